@@ -1,0 +1,117 @@
+"""The benchmark workloads, built from about 35 MB of real, non-repeating text.
+
+The text is every `*.rst.txt` in Debian's python3.11-doc and linux-doc-6.1 packages, in sorted path order, split into
+paragraphs. Off Debian 12, set ARROWFEED_BENCH_TEXT to a folder of `*.txt` files instead.
+"""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset, load_from_disk
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLDER = Path(os.environ.get("ARROWFEED_BENCH_DATA", Path.home() / ".cache" / "arrowfeed-benchmarks"))
+PACKAGES = ("python3.11-doc", "linux-doc-6.1")
+
+Message = dict[str, str]
+
+
+def paragraphs() -> list[str]:
+    if own := os.environ.get("ARROWFEED_BENCH_TEXT"):
+        files = sorted(Path(own).rglob("*.txt"))
+    else:
+        files = sorted(_unpacked_packages().rglob("*.rst.txt"))
+    texts = (file.read_text(encoding="utf-8", errors="replace") for file in files)
+    return [paragraph for text in texts for paragraph in text.split("\n\n") if paragraph.strip()]
+
+
+def _unpacked_packages() -> Path:
+    unpacked = FOLDER / "packages"
+    if not unpacked.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            subprocess.run(["apt-get", "download", *PACKAGES], cwd=scratch, check=True)
+            for package in Path(scratch).glob("*.deb"):
+                subprocess.run(["dpkg", "-x", package, "unpacked"], cwd=scratch, check=True)
+            Path(scratch, "unpacked").rename(unpacked)
+    return unpacked
+
+
+class Pieces:
+    """Hands out consecutive paragraphs, in pieces of lognormal length."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.remaining = iter(paragraphs())
+        self.rng = np.random.default_rng(seed)
+
+    def next(self, mean: float, sigma: float) -> str:
+        """Empty once the text has run out."""
+        wanted = self.rng.lognormal(mean, sigma)
+        taken = []
+        for paragraph in self.remaining:
+            taken.append(paragraph)
+            wanted -= len(paragraph)
+            if wanted <= 0:
+                break
+        return "\n\n".join(taken)
+
+
+def documents(seed: int = 0) -> Iterator[str]:
+    pieces = Pieces(seed)
+    return iter(lambda: pieces.next(6.9, 0.9), "")
+
+
+def conversations() -> Iterator[list[Message]]:
+    pieces = Pieces()
+    while True:
+        messages = [{"role": "system", "content": "You are a careful assistant."}] if pieces.rng.random() < 0.3 else []
+        for _ in range(pieces.rng.integers(1, 5)):
+            messages.append({"role": "user", "content": pieces.next(4.3, 0.8)})
+            messages.append({"role": "assistant", "content": pieces.next(6.0, 0.8)})
+        if not messages[-1]["content"]:
+            return
+        yield messages
+
+
+def text(times: int = 1) -> Dataset:
+    """The documents. Each further time over, the same text is cut at other places."""
+    return _saved(f"text-{times}", lambda: {"text": [text for seed in range(times) for text in documents(seed)]})
+
+
+def chat() -> Dataset:
+    return _saved("chat", lambda: {"messages": list(conversations())})
+
+
+def prompt_completion() -> Dataset:
+    def columns() -> dict[str, list]:
+        chats = list(conversations())
+        return {"prompt": [chat[:-1] for chat in chats], "completion": [chat[-1:] for chat in chats]}
+
+    return _saved("prompt-completion", columns)
+
+
+def preference(pairs: int = 10_000) -> Dataset:
+    """The first conversations, each with its own last answer as chosen and a later conversation's as rejected."""
+
+    def columns() -> dict[str, list]:
+        chats = list(conversations())
+        own, other = chats[:pairs], chats[-pairs:]
+        return {
+            "prompt": [chat[:-1] for chat in own],
+            "chosen": [chat[-1:] for chat in own],
+            "rejected": [chat[-1:] for chat in other],
+        }
+
+    return _saved(f"preference-{pairs}", columns)
+
+
+def _saved(name: str, columns: Callable[[], dict[str, list]]) -> Dataset:
+    """Workloads are read from disk, as a user's data would be."""
+    folder = FOLDER / name
+    if not (folder / "state.json").exists():
+        Dataset.from_dict(columns()).save_to_disk(folder)
+    return load_from_disk(folder)

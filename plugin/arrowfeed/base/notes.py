@@ -1,0 +1,55 @@
+"""What happened to one batch of rows.
+
+No stage removes rows. A stage that cannot use a row rejects it here and puts an empty value in its place, so row
+numbers mean the same in every stage, and one place decides whether a bad row is an error.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """Why a row cannot be used. `cause` and `fix` are clauses without a full stop."""
+
+    column: str | None
+    cause: str
+    fix: str
+
+
+class Notes:
+    """Counts by section and label, and the rejected rows. Labels are printed as they are in the report."""
+
+    def __init__(self) -> None:
+        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.faults: dict[int, Fault] = {}
+
+    def count(self, section: str, label: str, amount: int | np.integer) -> None:
+        if amount:
+            self.counts[section][label] += int(amount)
+
+    def repaired(self, label: str, rows: int | np.integer) -> None:
+        """Rows for which the result differs from stock TRL's on purpose. docs/differences.md lists each label."""
+        self.count("repaired", label, rows)
+
+    def dropped(self, reason: str, rows: int | np.integer) -> None:
+        self.count("dropped", reason, rows)
+
+    def reject(self, rows: Iterable[int] | np.ndarray, *, column: str | None, cause: str, fix: str) -> None:
+        """Mark rows of the batch as bad. A row keeps its first fault."""
+        fault = Fault(column=column, cause=cause, fix=fix)
+        for row in rows:
+            self.faults.setdefault(int(row), fault)
+
+    def usable(self, rows: int) -> np.ndarray:
+        """For a batch of this many rows, whether each has no fault."""
+        usable = np.ones(rows, bool)
+        usable[list(self.faults)] = False
+        return usable
+
+    def add_counts(self, counts: Mapping[str, Mapping[str, int]]) -> None:
+        for section, amounts in counts.items():
+            self.counts[section].update(amounts)

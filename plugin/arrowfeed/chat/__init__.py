@@ -1,0 +1,1 @@
+"""Conversations to text, with the byte spans that are trained."""

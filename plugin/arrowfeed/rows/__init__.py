@@ -1,0 +1,1 @@
+"""Labels, truncation and packing, as pure functions on buffers."""

@@ -1,0 +1,1 @@
+"""Files, streams and Datasets to Arrow batches in one of a few canonical shapes."""

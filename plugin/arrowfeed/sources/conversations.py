@@ -1,0 +1,87 @@
+"""The canonical form of chat data: flat Arrow columns with one entry per message."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.base.ragged import offsets_of, ranges
+
+_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "trained")
+_ROW_FIELDS = ("tools", "template_kwargs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversations:
+    """Row `i` holds messages `offsets[i]` up to `offsets[i + 1]`. A rejected row has no messages.
+
+    An optional column is None when no row of the batch uses it.
+    """
+
+    offsets: np.ndarray
+    roles: pa.LargeStringArray
+    contents: pa.LargeStringArray
+    """Null where the content is None, or is not a string and so stands in `extras`."""
+    reasoning: pa.LargeStringArray | None = None
+    """The `reasoning_content` key; null where a message lacks it."""
+    extras: pa.LargeStringArray | None = None
+    """A JSON object of the message's other keys, such as `tool_calls`; null where it has none."""
+    trained: np.ndarray | None = None
+    """False for an assistant message that must stay out of the loss."""
+    tools: pa.LargeStringArray | None = None
+    """Per row: a JSON list that is not empty, or null."""
+    template_kwargs: pa.LargeStringArray | None = None
+    """Per row: a JSON object of template variables, or null."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def messages(self, row: int) -> list[dict[str, Any]]:
+        """One row as `apply_chat_template` takes it."""
+        rows = slice(self.offsets[row], self.offsets[row + 1])
+        pairs = zip(self.roles[rows].to_pylist(), self.contents[rows].to_pylist(), strict=True)
+        messages = [{"role": role, "content": content} for role, content in pairs]
+        if self.reasoning is not None:
+            for message, reasoning in zip(messages, self.reasoning[rows].to_pylist(), strict=True):
+                if reasoning is not None:
+                    message["reasoning_content"] = reasoning
+        if self.extras is not None:
+            for message, extras in zip(messages, self.extras[rows].to_pylist(), strict=True):
+                message.update(json.loads(extras) if extras else {})
+        return messages
+
+    def tools_of(self, row: int) -> list[dict[str, Any]] | None:
+        return _parsed(self.tools, row)
+
+    def template_kwargs_of(self, row: int) -> dict[str, Any]:
+        return _parsed(self.template_kwargs, row) or {}
+
+    def take(self, rows: np.ndarray) -> Conversations:
+        lengths = self.lengths[rows]
+        chosen = self.with_messages(ranges(self.offsets[rows], lengths), lengths)
+        return replace(chosen, **self._taken(_ROW_FIELDS, rows))
+
+    def first(self, counts: np.ndarray) -> Conversations:
+        """Every row cut to its first `count` messages."""
+        counts = np.minimum(counts, self.lengths)
+        return self.with_messages(ranges(self.offsets[:-1], counts), counts)
+
+    def with_messages(self, messages: np.ndarray, lengths: np.ndarray) -> Conversations:
+        """The rows refilled with the messages at these flat positions, `lengths[i]` of them for row `i`."""
+        return replace(self, offsets=offsets_of(lengths), **self._taken(_MESSAGE_FIELDS, messages))
+
+    def _taken(self, fields: tuple[str, ...], positions: np.ndarray) -> dict[str, Any]:
+        return {name: column.take(positions) for name in fields if (column := getattr(self, name)) is not None}
+
+
+def _parsed(column: pa.LargeStringArray | None, row: int) -> Any:
+    text = None if column is None else column[row].as_py()
+    return None if text is None else json.loads(text)

@@ -1,0 +1,1 @@
+"""Keys, atomic commits, and sharing work between processes."""

@@ -1,0 +1,1 @@
+"""Text to flat token ids: the engines and their guards."""

@@ -1,0 +1,1 @@
+"""Thin adapters: the only place that knows the private methods of TRL and transformers."""

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+# Test processes run side by side, where torch's spinning threads only slow each other down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Every test starts with an empty cache of its own."""
+    folder = tmp_path / "arrowfeed-cache"
+    monkeypatch.setenv("ARROWFEED_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """Shared between tests: one that changes the tokenizer takes `fresh_tokenizer()` instead."""
+    from tests.support import fresh_tokenizer
+
+    return fresh_tokenizer()

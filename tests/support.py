@@ -1,0 +1,91 @@
+"""Real tokenizers, tiny models and real processes for the tests."""
+
+import functools
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = [
+    "the",
+    "a",
+    "model",
+    "learns",
+    "from",
+    "tokens",
+    "1024",
+    "café",
+    "日本語",
+    "🙂",
+    "it's",
+    "\n",
+    "  ",
+    "x=1;",
+    "Hello,",
+]
+
+
+@functools.cache
+def tokenizer_folder(name):
+    """The local folder of a Hub tokenizer, so that later loads need no request."""
+    from transformers import AutoTokenizer
+    from transformers.utils import cached_file
+
+    try:
+        return str(Path(cached_file(name, "tokenizer.json", local_files_only=True)).parent)
+    except OSError:
+        AutoTokenizer.from_pretrained(name)
+        return str(Path(cached_file(name, "tokenizer.json")).parent)
+
+
+def fresh_tokenizer(name=SMOLLM):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer_folder(name))
+
+
+def tiny_llama(tokenizer, seed=0, **overrides):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**{"vocab_size": len(tokenizer), **sizes, **overrides}))
+
+
+def sentence(rng: random.Random, most_words=12):
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, most_words)))
+
+
+def run_python(*args, timeout=240, env=None, cwd=ROOT, check=True):
+    """Run Python in a process group of its own, all of which is ended on a timeout."""
+    command = [sys.executable, *map(str, args)]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    with subprocess.Popen(command, cwd=cwd, env=environment, text=True, start_new_session=True, **pipes) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert not check or process.returncode == 0, f"{stdout[-3000:]}\n{stderr[-6000:]}"
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def run_ranks(ranks, *args, **options):
+    """Run a script, or `"-m", module`, under torchrun on the loopback interface."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    env = {"GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
+    return run_python(*launcher, *address, *args, env=env, **options)
