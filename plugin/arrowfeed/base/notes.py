@@ -5,7 +5,8 @@ numbers mean the same in every stage, and one place decides whether a bad row is
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ class Fault:
     column: str | None
     cause: str
     fix: str
+    skippable: bool = True
 
 
 class Notes:
@@ -38,9 +40,11 @@ class Notes:
     def dropped(self, reason: str, rows: int | np.integer) -> None:
         self.count("dropped", reason, rows)
 
-    def reject(self, rows: Iterable[int] | np.ndarray, *, column: str | None, cause: str, fix: str) -> None:
+    def reject(
+        self, rows: Iterable[int] | np.ndarray, *, column: str | None, cause: str, fix: str, skippable: bool = True
+    ) -> None:
         """Mark rows of the batch as bad. A row keeps its first fault."""
-        fault = Fault(column=column, cause=cause, fix=fix)
+        fault = Fault(column=column, cause=cause, fix=fix, skippable=skippable)
         for row in rows:
             self.faults.setdefault(int(row), fault)
 
@@ -49,6 +53,14 @@ class Notes:
         usable = np.ones(rows, bool)
         usable[list(self.faults)] = False
         return usable
+
+    @contextmanager
+    def only_faults(self, rows: np.ndarray | None = None) -> Iterator["Notes"]:
+        """Notes for a second look at the batch, or at `rows` of it, which must not count the same rows again."""
+        second = Notes()
+        yield second
+        for row, fault in second.faults.items():
+            self.faults.setdefault(row if rows is None else int(rows[row]), fault)
 
     def add_counts(self, counts: Mapping[str, Mapping[str, int]]) -> None:
         for section, amounts in counts.items():

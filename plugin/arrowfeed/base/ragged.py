@@ -110,14 +110,20 @@ class Ragged:
         taken = pc.take(slots, np.arange(1, len(bounds) - 1, 2), boundscheck=False)
         return Ragged(np.frombuffer(taken.buffers()[2], self.values.dtype, offsets[-1]), offsets)
 
-    def count_nonzero(self) -> np.ndarray:
-        """How many values in each row are true."""
-        counts = np.zeros(len(self), np.int64)
-        filled = self.lengths > 0
-        if filled.any():
-            flags = self.values if self.values.dtype == bool else self.values != 0
-            counts[filled] = np.add.reduceat(flags.view(np.uint8), self.offsets[:-1][filled], dtype=np.uint32)
-        return counts
+    def count_nonzero(self, starts: np.ndarray | None = None, stops: np.ndarray | None = None) -> np.ndarray:
+        """How many values are true in each row, or in each stretch `values[start:stop]`."""
+        if starts is None or stops is None:
+            starts, stops = self.offsets[:-1], self.offsets[1:]
+        # A prefix sum over words of 64 flags, which is 64 times smaller than one over the flags.
+        words = np.packbits(self.values.astype(bool, copy=False), bitorder="little")
+        words = np.concatenate([words, np.zeros(8 - len(words) % 8, np.uint8)]).view("<u8")
+        before_word = offsets_of(np.bitwise_count(words))
+
+        def before(positions: np.ndarray) -> np.ndarray:
+            lower_bits = (np.uint64(1) << (positions % 64).astype(np.uint64)) - np.uint64(1)
+            return before_word[positions // 64] + np.bitwise_count(words[positions // 64] & lower_bits)
+
+        return before(stops) - before(starts)
 
     def to_arrow(self) -> pa.ListArray | pa.LargeListArray:
         """A list array over the same values; a large one only when 32-bit offsets would overflow."""

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -20,9 +21,12 @@ def thread_count() -> int:
 
 
 def map_in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None, stop: Event | None = None
 ) -> Iterator[Result]:
-    """Like `map`, a few items ahead. The threads end with the iterator, so a later fork inherits none."""
+    """Like `map`, a few items ahead. The threads end with the iterator, so a later fork inherits none.
+
+    On an error or Ctrl-C, `stop` is set before the calls still running are waited for, so that long ones can give up.
+    """
     threads = threads or thread_count()
     if threads == 1:
         yield from map(function, items)
@@ -36,5 +40,9 @@ def map_in_threads(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BaseException:
+        if stop is not None:
+            stop.set()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)

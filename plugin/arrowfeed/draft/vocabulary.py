@@ -3,8 +3,7 @@
 One pass of `bincount` and one sort of the vocabulary. The choice, ties included, is SpecForge's.
 """
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -31,6 +30,13 @@ class TokenCounts:
             counts._add(ids, trained)
         return counts
 
+    @classmethod
+    def from_counter(cls, counter: Mapping[int, int], vocab_size: int) -> "TokenCounts":
+        """From counts whose keys are in the order in which the tokens were met."""
+        counts, tokens = cls(vocab_size), list(counter)
+        counts.counts[tokens], counts.first_rows[tokens] = list(counter.values()), np.arange(len(tokens))
+        return counts
+
     def _add(self, ids: Ragged, trained: np.ndarray) -> None:
         if len(ids.values) and (highest := ids.values.max()) >= len(self.counts):
             raise DataError(
@@ -47,7 +53,7 @@ class TokenCounts:
         """In ascending order. Ties go to the token met in an earlier row, then to the lower id."""
         if not 0 < size <= len(self.counts):
             raise ValueError(f"draft_vocab_size is {size}, but must be from 1 to the target's {len(self.counts)}.")
-        seen = np.flatnonzero(self.counts)
+        seen = np.flatnonzero(self.first_rows != _NEVER)
         if len(seen) >= size:
             return np.sort(np.lexsort((self.first_rows, -self.counts))[:size])
         # Any unseen tokens would fill the rest. A set's order, which is not always ascending, gives SpecForge's.
@@ -64,8 +70,3 @@ def vocabulary_map(tokens: np.ndarray, vocab_size: int) -> dict[str, torch.Tenso
     members = np.zeros(vocab_size, bool)
     members[tokens] = True
     return {"d2t": torch.from_numpy(tokens - np.arange(len(tokens))), "t2d": torch.from_numpy(members)}
-
-
-def save_vocabulary_map(tokens: np.ndarray, vocab_size: int, path: Path) -> None:
-    """SpecForge reads only `torch.save` files. This one holds two plain tensors, so `weights_only` loads it."""
-    torch.save(vocabulary_map(tokens, vocab_size), path)

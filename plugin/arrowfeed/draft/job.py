@@ -1,0 +1,141 @@
+"""Draft training data as a job of the shared pipeline: rows of `input_ids` and `loss_mask`, packed or not."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.ragged import Ragged
+from arrowfeed.draft.masks import NO_ANSWER_FOUND, Masker
+from arrowfeed.draft.templates import resolve_template, template_variables
+from arrowfeed.prepare.job import Job, Run
+from arrowfeed.prepare.pipeline import prepare
+from arrowfeed.prepare.report import Report
+from arrowfeed.rows.packing import pack_table
+from arrowfeed.rows.truncation import check_truncation, truncate
+from arrowfeed.sources.cells import TEXT
+from arrowfeed.sources.examples import Chats, Examples
+from arrowfeed.sources.shapes import Shape
+from arrowfeed.sources.shards import Rows
+from arrowfeed.sources.tables import is_list, is_valid, lengths_of, plain, rows_from_table
+
+_REVISION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftSettings:
+    chat_template: str | None = None
+    max_length: int | None = 2048
+    is_preformatted: bool = False
+    train_only_last_turn: bool = False
+    minimum_valid_tokens: int = 0
+    packing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_length is not None:
+            check_truncation(self.max_length, "keep_start")
+        elif self.packing:
+            raise ValueError("Packing needs a max_length, but it is None. Set one, or set packing=False.")
+        if self.minimum_valid_tokens < 0:
+            raise ValueError(f"minimum_valid_tokens is {self.minimum_valid_tokens}, but must be at least 0.")
+
+
+class DraftJob(Job):
+    kind = "draft"
+
+    def __init__(self, tokenizer: Any, shape: Shape, settings: DraftSettings) -> None:
+        self._tokenizer, self._shape, self._settings = tokenizer, shape, settings
+        self._template = resolve_template(settings.chat_template, tokenizer)
+        self._masker = Masker(
+            tokenizer, self._template, preformatted=settings.is_preformatted, last_turn_only=settings.train_only_last_turn
+        )
+        self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
+        self.row_capacity = settings.max_length if settings.packing else None
+
+    def run(self, dataset: Dataset, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
+        """As in SpecForge, a further column sets the template variable of its name."""
+        variables = template_variables(self._tokenizer) if self._shape.kind.startswith("chat") else set()
+        columns = [name for name in dataset.column_names if name in self._shape.columns or name in variables]
+        prepared, report = prepare(Rows(dataset, columns, order), self, run)
+        if NO_ANSWER_FOUND in report.noticed and not report.tokens_trained:
+            marker = f"The header of {self._template.name!r} is {self._template.header!r}. " if self._template else ""
+            raise DataError(
+                f"No answer was found in any row of {run.name}, so nothing would be trained. {marker}"
+                "Set chat_template to the name that fits this tokenizer, or leave it out to use the tokenizer's own."
+            )
+        return prepared, report
+
+    def identity(self) -> Any:
+        return [_REVISION, self._masker.identity(), asdict(self._shape), asdict(self._settings), self._truncation]
+
+    def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
+        whole_ids, trained = self._masker.encode(self._read(chunk, notes), notes)
+        ids, mask = whole_ids, whole_ids.with_values(trained)
+        if (limit := self._settings.max_length) is not None:
+            ids, mask = truncate(ids, limit, self._truncation), truncate(mask, limit, self._truncation)
+        counts, minimum = mask.count_nonzero(), self._settings.minimum_valid_tokens
+        kept, cut = notes.usable(len(chunk)), whole_ids.lengths - ids.lengths
+        notes.count("totals", "tokens_in", whole_ids.lengths[kept].sum())
+        notes.count("totals", "tokens_cut", cut[kept].sum())
+        notes.count("totals", "rows_cut", np.count_nonzero(cut[kept]))
+        for reason, rows in (
+            ("empty", ids.lengths == 0),
+            ("last turn lost to max_length", (counts == 0) & (cut > 0) & self._settings.train_only_last_turn),
+            ("no trained token" if minimum == 1 else f"fewer than {minimum} trained tokens", counts < minimum),
+        ):
+            notes.dropped(reason, np.count_nonzero(kept & rows))
+            kept &= ~rows
+        if not kept.all():
+            ids, mask = ids.take(np.flatnonzero(kept)), mask.take(np.flatnonzero(kept))
+        notes.count("totals", "tokens_out", len(ids.values))
+        notes.count("totals", "tokens_trained", counts[kept].sum())
+        return self.table(ids, mask)
+
+    def table(self, ids: Ragged, mask: Ragged) -> pa.Table:
+        return pa.table({"input_ids": ids.to_arrow(), "loss_mask": mask.with_values(mask.values.view(np.int8)).to_arrow()})
+
+    def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
+        return [shard] if self.row_capacity is None else pack_table(shard, self.row_capacity, "bfd")
+
+    def _read(self, chunk: pa.Table, notes: Notes) -> Examples:
+        examples = self._shape.read(unnested(chunk) if self._shape.kind == "tokenized" else chunk, notes)
+        for row in _empty_rows(chunk[self._shape.columns[0]]):  # SpecForge drops these, so they are no error.
+            notes.faults.pop(row, None)
+        if not isinstance(examples, Chats):
+            return examples
+        fixed = {"enable_thinking": True} if self._template and self._template.enables_thinking else {}
+        return _with_variables(examples, chunk, [n for n in chunk.column_names if n not in self._shape.columns], fixed)
+
+
+def unnested(table: pa.Table) -> pa.Table:
+    """Columns in SpecForge's shape, [1, n] per row, as plain lists."""
+    for index, field in enumerate(table.schema):
+        if is_list(field.type) and is_list(field.type.value_type):
+            column = plain(table[index])
+            if (lengths_of(column) == 1).all():
+                table = table.set_column(index, field.name, column.flatten())
+    return table
+
+
+def _empty_rows(column: pa.ChunkedArray) -> list[int]:
+    values = plain(column)
+    return np.flatnonzero(lengths_of(values) == 0 if is_list(values.type) else ~is_valid(values)).tolist()
+
+
+def _with_variables(chats: Chats, chunk: pa.Table, columns: Sequence[str], fixed: dict[str, Any]) -> Chats:
+    conversations = chats.conversations
+    if columns or (fixed and conversations.template_kwargs is not None):
+        rows = rows_from_table(chunk.select(columns)) if columns else [{}] * len(chunk)
+        merged = ({**own, **conversations.template_kwargs_of(row), **fixed} for row, own in enumerate(rows))
+        variables = pa.array([json.dumps(values, default=str) for values in merged], TEXT)
+    elif fixed:
+        variables = pa.repeat(pa.scalar(json.dumps(fixed), TEXT), len(chunk))
+    else:
+        return chats
+    return replace(chats, conversations=replace(conversations, template_kwargs=variables))

@@ -1,0 +1,88 @@
+"""SpecForge's rules for which messages of a conversation are rendered, and with which of their keys.
+
+They are applied to whole columns. Only a message with tool calls or other extra keys passes through Python.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.ragged import offsets_of
+from arrowfeed.draft.templates import NamedTemplate
+from arrowfeed.sources.cells import TEXT
+from arrowfeed.sources.conversations import Conversations
+from arrowfeed.sources.messages import as_messages, join
+
+
+def as_specforge_reads(conversations: Conversations, template: NamedTemplate, notes: Notes) -> Conversations:
+    conversations = _with_standard_keys(_in_valid_order(conversations, notes), template.keeps_reasoning)
+    lacking = conversations.lengths > 0
+    lacking[lacking] = ~has_role(conversations, "system")[conversations.offsets[:-1][lacking]]
+    if not template.system_prompt or not lacking.any():
+        return conversations
+    system = as_messages("system", pa.repeat(pa.scalar(template.system_prompt, TEXT), len(lacking)), lacking)
+    return replace(join([system, conversations]), tools=conversations.tools, template_kwargs=conversations.template_kwargs)
+
+
+def has_role(conversations: Conversations, role: str) -> np.ndarray:
+    return pc.equal(conversations.roles, role).to_numpy(zero_copy_only=False)
+
+
+def count_per_row(conversations: Conversations, flags: np.ndarray) -> np.ndarray:
+    """How many of each row's messages are flagged."""
+    return np.diff(offsets_of(flags)[conversations.offsets])
+
+
+def _in_valid_order(conversations: Conversations, notes: Notes) -> Conversations:
+    """A leading system message, then from the first user message up to the first message that is out of place."""
+    system, user, assistant, tool = (has_role(conversations, role) for role in ("system", "user", "assistant", "tool"))
+    row_starts = np.repeat(conversations.offsets[:-1], conversations.lengths)
+
+    def so_far(flags: np.ndarray) -> np.ndarray:
+        totals = offsets_of(flags)
+        return totals[1:] > totals[row_starts]
+
+    def note(section: str, label: str, flags: np.ndarray) -> None:
+        notes.count(section, label, np.count_nonzero(count_per_row(conversations, flags)))
+
+    started = so_far(user)
+    out_of_place = (tool & ~np.roll(assistant | tool, 1)) | (assistant & ~np.roll(user | assistant | tool, 1))
+    ended = so_far(started & out_of_place)
+    early = ~started & ~(system & (row_starts == np.arange(len(row_starts))))
+    kept = ~early & ~ended
+    note("noticed", "messages before the first user message left out", early)
+    note("noticed", "conversation ended at a message out of place", ended)
+    note("repaired", "answer after an answer kept", kept & assistant & np.roll(assistant, 1))
+    if kept.all():
+        return conversations
+    return conversations.with_messages(np.flatnonzero(kept), count_per_row(conversations, kept))
+
+
+def _with_standard_keys(conversations: Conversations, keeps_reasoning: bool) -> Conversations:
+    if not keeps_reasoning:
+        conversations = replace(conversations, reasoning=None)
+    if conversations.extras is None:
+        return conversations
+    # A content that is not a string stands among the extras.
+    keys = ("content", "tool_calls", *(("reasoning_content", "name", "tool_call_id") if keeps_reasoning else ()))
+    distinct = conversations.extras.dictionary_encode()
+    extras = pa.array([_standard_extras(json.loads(text), keys) for text in distinct.dictionary.to_pylist()], TEXT)
+    return replace(conversations, contents=conversations.contents.fill_null(""), extras=extras.take(distinct.indices))
+
+
+def _standard_extras(extras: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    kept = {key: value for key, value in extras.items() if key in keys}
+    if kept.get("tool_calls"):
+        kept["tool_calls"] = [_standard_call(call) for call in kept["tool_calls"]]
+    return json.dumps(kept, ensure_ascii=False) if kept else None
+
+
+def _standard_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"] if isinstance(call.get("function"), dict) else call
+    named = {"name": function.get("name", ""), "arguments": function.get("arguments", {})}
+    return {"id": call.get("id", ""), "type": call.get("type", "function"), "function": named}

@@ -1,0 +1,1 @@
+"""Masked language modelling: datasets, masking and isolation of packed documents."""

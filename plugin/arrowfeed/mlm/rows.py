@@ -1,0 +1,192 @@
+"""Texts to unmasked rows: one per text, packed, or joined into windows.
+
+Rows are made a block of texts at a time, and a `Cursor` holds all that is needed to make a block again. The cached
+dataset and the stream both resume from one, at the cost of tokenizing that one block.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.ragged import Ragged, ranges
+from arrowfeed.base.threads import map_in_threads
+from arrowfeed.mlm.reading import Place, Reader
+from arrowfeed.mlm.vocabulary import Vocabulary, Wrapper
+from arrowfeed.rows.packing import plan_best_fit
+from arrowfeed.tokens.encoder import Encoder
+
+SHORTEST_TEXT = 11
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How texts become rows of at most `length` tokens."""
+
+    length: int
+    wrapper: Wrapper
+    joining: bool
+    min_remainder: int
+    packing: bool
+    split_long_texts: bool
+
+    def __post_init__(self) -> None:
+        if self.joining and (self.packing or self.split_long_texts):
+            raise ValueError("join_temp_data_context_window fills every row: turn off packing and split_long_texts.")
+        if self.joining and not self.wrapper.after:
+            raise ValueError("Joining texts needs a tokenizer with a SEP or EOS token to put between them.")
+        if self.room < 1:
+            name = "join_temp_data_context_window" if self.joining else "max_length"
+            raise ValueError(f"{name} is {self.length}, but must be above the {len(self.wrapper)} special tokens of a row.")
+
+    @classmethod
+    def choose(cls, vocabulary: Vocabulary, max_length: int, window: int, **settings: Any) -> "Layout":
+        if window < 0:
+            raise ValueError(f"join_temp_data_context_window is {window}, but must be a row length, or 0 for off.")
+        wrapper = vocabulary.joined_wrapper if window else vocabulary.text_wrapper
+        return cls(length=window or max_length, wrapper=wrapper, joining=window > 0, **settings)
+
+    @property
+    def room(self) -> int:
+        return self.length - len(self.wrapper)
+
+
+@dataclass(frozen=True)
+class Rows:
+    ids: Ragged
+    document_lengths: Ragged | None = None
+    """Only for packed rows."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(self.ids.take(rows), None if self.document_lengths is None else self.document_lengths.take(rows))
+
+    @classmethod
+    def concatenate(cls, parts: list["Rows"]) -> "Rows":
+        lengths = [part.document_lengths for part in parts if part.document_lengths is not None]
+        return cls(Ragged.concatenate([part.ids for part in parts]), Ragged.concatenate(lengths) if lengths else None)
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The start of a block, and how many rows from there on are already used."""
+
+    place: Place = Place()  # noqa: RUF009 (a tuple)
+    leftover: tuple[int, ...] | None = None
+    """When joining, the tokens that did not fill a row. None before the first text, which needs no separator."""
+    used: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        leftover = None if self.leftover is None else list(self.leftover)
+        return {"place": list(self.place), "leftover": leftover, "used": self.used}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Cursor":
+        return cls(Place(*saved["place"]), None if saved["leftover"] is None else tuple(saved["leftover"]), saved["used"])
+
+    def advanced(self, rows: int) -> "Cursor":
+        return replace(self, used=self.used + rows)
+
+
+@dataclass(frozen=True)
+class Block:
+    rows: Rows
+    start: Cursor
+    """The first `start.used` rows were used before. That may be all of them."""
+    notes: Notes
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowMaker:
+    encoder: Encoder
+    layout: Layout
+    block_size: int
+    threads: int = 1
+    smallest_task: int = 1
+
+    def blocks(self, reader: Reader, start: Cursor) -> Iterator[Block]:
+        for texts, after in reader.blocks(start.place, self.block_size):
+            notes, leftover = Notes(), None
+            ids = self._encode(_usable(texts, notes), notes)
+            if self.layout.joining:
+                rows, leftover = _joined(ids, start.leftover, self.layout, notes, is_last=len(texts) < self.block_size)
+            else:
+                rows = _one_per_text(ids, self.layout, notes)
+            yield Block(rows, start, notes)
+            start = Cursor(after, leftover, max(0, start.used - len(rows)))
+
+    def _encode(self, texts: pa.Array, notes: Notes) -> Ragged:
+        def encode(task: pa.Array) -> tuple[Ragged, Notes]:
+            own = Notes()
+            return self.encoder.encode(task, own, add_special_tokens=False), own
+
+        size = max(self.smallest_task, -(-len(texts) // self.threads))
+        tasks = [texts[start : start + size] for start in range(0, len(texts), size)]
+        parts = [Ragged.from_lengths(np.empty(0, np.int32), np.empty(0, np.int64))] if not tasks else []
+        for ids, own in map_in_threads(encode, tasks, max(1, len(tasks))):
+            parts.append(ids)
+            notes.add_counts(own.counts)
+        ids = Ragged.concatenate(parts)
+        notes.dropped("text gives no tokens", np.sum(ids.lengths == 0))
+        return Ragged(ids.values, np.unique(ids.offsets))
+
+
+def _usable(texts: pa.Array, notes: Notes) -> pa.Array:
+    stripped = pc.utf8_trim_whitespace(texts)
+    kept = stripped.filter(pc.greater_equal(pc.utf8_length(stripped), SHORTEST_TEXT))
+    notes.count("read", "texts", len(texts))
+    notes.dropped("text is null", texts.null_count)
+    notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(texts) - texts.null_count - len(kept))
+    return kept
+
+
+def _one_per_text(ids: Ragged, layout: Layout, notes: Notes) -> Rows:
+    room, too_long = layout.room, ids.lengths > layout.room
+    if layout.split_long_texts:
+        notes.count("too long", "texts split", too_long.sum())
+        pieces = -(-ids.lengths // room)
+        starts = np.repeat(ids.offsets[:-1], pieces) + room * ranges(np.zeros_like(pieces), pieces)
+        ids = Ragged(ids.values, np.append(starts, len(ids.values)))
+    else:
+        notes.count("too long", "texts cut", too_long.sum())
+        notes.count("too long", "tokens cut off", np.sum(ids.lengths[too_long] - room))
+        ids = ids.slice_rows(0, room)
+    documents = _wrapped(ids, layout.wrapper)
+    return _packed(documents, layout.length) if layout.packing else Rows(documents)
+
+
+def _packed(documents: Ragged, length: int) -> Rows:
+    plan = plan_best_fit(documents.lengths, length)
+    ordered = documents.take(plan.values)
+    return Rows(Ragged(ordered.values, ordered.offsets[plan.offsets]), plan.with_values(ordered.lengths.astype(np.int32)))
+
+
+def _joined(
+    ids: Ragged, leftover: tuple[int, ...] | None, layout: Layout, notes: Notes, *, is_last: bool
+) -> tuple[Rows, tuple[int, ...] | None]:
+    separated = _wrapped(ids, Wrapper(before=layout.wrapper.after, after=())).values
+    tokens = separated[1:] if leftover is None else np.concatenate([np.array(leftover, np.int32), separated])
+    offsets = np.arange(0, len(tokens) + 1, layout.room)
+    rest = tokens[offsets[-1] :]
+    if is_last and len(rest) >= max(1, layout.min_remainder):
+        offsets = np.append(offsets, len(tokens))
+    elif is_last:
+        notes.count("joining", "tokens in a last row too short to keep", len(rest))
+    rows = Rows(_wrapped(Ragged(tokens[: offsets[-1]], offsets), layout.wrapper))
+    return rows, tuple(rest.tolist()) if len(ids) else leftover
+
+
+def _wrapped(ids: Ragged, wrapper: Wrapper) -> Ragged:
+    """Each row gathered from three stretches of one buffer: the opening tokens, its content and the closing tokens."""
+    end, opening = len(ids.values), len(wrapper.before)
+    buffer = np.concatenate([ids.values, np.array(wrapper.before + wrapper.after, np.int32)])
+    starts = np.column_stack(np.broadcast_arrays(end, ids.offsets[:-1], end + opening))
+    stops = np.column_stack(np.broadcast_arrays(end + opening, ids.offsets[1:], len(buffer)))
+    gathered = ids.with_values(buffer).gather(starts.ravel(), stops.ravel())
+    return Ragged(gathered.values, gathered.offsets[::3].copy())

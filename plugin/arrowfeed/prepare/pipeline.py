@@ -1,0 +1,144 @@
+"""A Dataset through a job, shard by shard, into the cache.
+
+A shard's key is the job's identity plus the shard's content. Each process first builds the shards that nobody else
+holds, then waits for the rest, so ranks and unrelated jobs share work without talking, whether or not they share
+a cache folder. Memory is bounded by a few shards, and a killed run loses only the shards in flight.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset
+from datasets.utils import are_progress_bars_disabled
+from tqdm.auto import tqdm
+
+from arrowfeed.base.notes import Fault, Notes
+from arrowfeed.base.threads import map_in_threads, thread_count
+from arrowfeed.prepare.job import Job, Run
+from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.shard import describe, run_shard
+from arrowfeed.rows.packing import TRL_BATCH_ROWS
+from arrowfeed.sources.load import locate_row, skipped_lines
+from arrowfeed.sources.shards import Rows, cut
+from arrowfeed.store.cache import Cache, Entry, Facts
+from arrowfeed.store.keys import key_of, table_key
+from arrowfeed.store.mapped import open_dataset
+
+SHARD_BYTES = 32 * 2**20
+"""Of input. A shard is also the window within which rows are packed."""
+
+# While one shard is packed and written on one thread, the next keeps the other cores busy.
+_SHARDS_IN_FLIGHT = 2
+
+
+def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
+    """The prepared rows, memory-mapped from the cache, and the report."""
+    started = time.perf_counter()
+    report = Report(name=run.name, row_capacity=job.row_capacity)
+    report.skipped += skipped_lines(rows.dataset)
+    if report.skipped:
+        report.dropped["unreadable line"] = len(report.skipped)
+    shards = cut(rows.sizes(), SHARD_BYTES, multiple=TRL_BATCH_ROWS if job.row_capacity else 1)
+    entries = _Builder(rows, shards, job, run).entries()
+    for (start, _), entry in zip(shards, entries, strict=True):
+        notes = Notes()
+        notes.add_counts(entry.facts["counts"])
+        report.add(notes)
+        report.skipped += [describe(_locate(rows, start, row), Fault(**fault)) for row, fault in entry.facts["faults"]]
+    dataset = open_dataset(entries, rows.dataset.features, job.aliases)
+    report.shards, report.shards_built = len(entries), sum(entry.built_here for entry in entries)
+    report.seconds = time.perf_counter() - started
+    job.review(report)
+    return dataset, report
+
+
+def prepare_sample(table: pa.Table, job: Job, run: Run) -> tuple[list[dict[str, Any]], set[int]]:
+    """A few rows as Python values, and which were rejected. Cached, so that a warm start loads no engine."""
+
+    def build(facts: Facts) -> Iterator[pa.Table]:
+        notes = Notes()
+        yield from run_shard(table, job, replace(run, on_bad_row="skip"), notes, lambda row: f"sampled row {row}")
+        facts["rejected"] = list(notes.faults)
+
+    entry = Cache("sample", run.cache_dir).get(key_of(job.kind, job.identity(), table_key(table)), build)
+    rows = entry.read().to_pylist()
+    aliased = [row | {alias: row[stored] for alias, stored in job.aliases.items()} for row in rows]
+    return aliased, set(entry.facts["rejected"])
+
+
+class _Builder:
+    def __init__(self, rows: Rows, shards: list[tuple[int, int]], job: Job, run: Run) -> None:
+        self._rows, self._shards, self._job, self._run = rows, shards, job, run
+        self._cache = Cache(job.kind, run.cache_dir)
+        self._identity = key_of(job.identity(), run.on_bad_row)
+        self._abandoned = threading.Event()
+        self._progress_lock = threading.Lock()
+        hidden = not run.progress or are_progress_bars_disabled()
+        self._progress = tqdm(total=len(rows), desc=f"Preparing {run.name}", unit=" rows", delay=0.5, disable=hidden)
+
+    def entries(self) -> list[Entry]:
+        order = self._run.peers.rotated(len(self._shards))
+        threads = min(_SHARDS_IN_FLIGHT, len(order), self._run.threads or thread_count())
+        # Reading stays on this thread, because it may call the user's formatting function.
+        tables = ((index, self._read(index)) for index in order)
+        attempts = map_in_threads(self._attempt, tables, threads, stop=self._abandoned)
+        with self._progress:
+            outcomes = dict(zip(order, attempts, strict=True))
+            return [self._wait_for(index, outcomes[index]) for index in range(len(order))]
+
+    def _read(self, index: int) -> pa.Table:
+        return self._rows.read(*self._shards[index])
+
+    def _key(self, table: pa.Table) -> str:
+        return key_of(self._identity, table_key(table))
+
+    def _attempt(self, shard: tuple[int, pa.Table]) -> Entry | str:
+        """The shard's entry, or its key if another process is building it."""
+        index, table = shard
+        self._stop_if_failed()
+        key = self._key(table)
+        entry = self._cache.try_get(key, partial(self._build, index, lambda: table))
+        return key if entry is None else self._counted(entry, index)
+
+    def _wait_for(self, index: int, outcome: Entry | str) -> Entry:
+        if isinstance(outcome, Entry):
+            return outcome
+        build = partial(self._build, index, partial(self._read_again, index, outcome))
+        return self._counted(self._cache.get(outcome, build, on_wait=self._stop_if_failed), index)
+
+    def _read_again(self, index: int, key: str) -> pa.Table:
+        table = self._read(index)
+        if self._key(table) != key:
+            raise RuntimeError("The rows changed during preparation. A formatting function must be deterministic.")
+        return table
+
+    def _build(self, index: int, read: Callable[[], pa.Table], facts: Facts) -> Iterator[pa.Table]:
+        notes = Notes()
+        locate = partial(_locate, self._rows, self._shards[index][0])
+        yield from run_shard(read(), self._job, self._run, notes, locate, self._advance)
+        facts.update(counts=notes.counts, faults=[(row, asdict(fault)) for row, fault in notes.faults.items()])
+
+    def _counted(self, entry: Entry, index: int) -> Entry:
+        start, stop = self._shards[index]
+        self._advance(0 if entry.built_here else stop - start)
+        return entry
+
+    def _advance(self, rows: int) -> None:
+        self._stop_if_failed()
+        with self._progress_lock:
+            self._progress.update(rows)
+
+    def _stop_if_failed(self) -> None:
+        if self._abandoned.is_set():
+            raise CancelledError
+        self._run.peers.raise_if_one_failed()
+
+
+def _locate(rows: Rows, start: int, row: int) -> str:
+    return locate_row(rows.dataset, rows.dataset_row(start + row))

@@ -1,0 +1,113 @@
+"""What a preparation did."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.printable import printable
+
+FAST = "fast"
+_SKIPPED_SHOWN = 5
+
+
+@dataclass(kw_only=True)
+class Report:
+    """Prints as a short table. A stream's counts grow as this process reads it."""
+
+    name: str
+    path: str = FAST
+    """"fast", or "host" when the trainer's own preparation ran."""
+    reason: str | None = None
+    """Why the host's path was taken."""
+    check: str | None = None
+    """The outcome of comparing a sample with the host's own preparation."""
+    streamed: bool = False
+    rows_in: int = 0
+    rows_out: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    tokens_trained: int = 0
+    tokens_cut: int = 0
+    rows_cut: int = 0
+    row_capacity: int | None = None
+    """The length of a full row, when packing."""
+    tokenizer: dict[str, int] = field(default_factory=dict)
+    """Texts by the engine that encoded them."""
+    template: dict[str, int] = field(default_factory=dict)
+    """Conversations by how they were rendered."""
+    dropped: dict[str, int] = field(default_factory=dict)
+    repaired: dict[str, int] = field(default_factory=dict)
+    noticed: dict[str, int] = field(default_factory=dict)
+    """Rows that are prepared as TRL prepares them, but deserve a look."""
+    skipped: list[str] = field(default_factory=list)
+    """The bad rows that `on_bad_row="skip"` left out."""
+    shards: int = 0
+    shards_built: int = 0
+    seconds: float = 0.0
+
+    def add(self, notes: Notes) -> None:
+        """The section "totals" adds to the fields that its labels name; each other section is a field."""
+        for section, amounts in notes.counts.items():
+            target = vars(self) if section == "totals" else getattr(self, section)
+            for label, amount in amounts.items():
+                target[label] = target.get(label, 0) + amount
+
+    @property
+    def share_trained(self) -> float | None:
+        return self.tokens_trained / self.tokens_out if self.tokens_out else None
+
+    @property
+    def fill(self) -> float | None:
+        return self.tokens_out / (self.rows_out * self.row_capacity) if self.row_capacity and self.rows_out else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "share_trained": self.share_trained, "fill": self.fill}
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {label if position == 0 else '':<10} {printable(value)}"
+            for label, values in self._lines().items()
+            for position, value in enumerate(values)
+            if value
+        ]
+        return "\n".join([f"arrowfeed: {printable(self.name)}", *lines])
+
+    def _lines(self) -> dict[str, list[str | None]]:
+        path = f"{self.path} ({self.reason})" if self.reason else self.path
+        so_far = " so far" if self.streamed else ""
+        cut = f"{self.tokens_cut:,} tokens ({self.tokens_cut / max(self.tokens_in, 1):.1%}) from {self.rows_cut:,} rows"
+        unlisted = len(self.skipped) - _SKIPPED_SHOWN
+        return {
+            "path": [path + ", streamed" if self.streamed else path],
+            "check": [self.check],
+            "template": [*_shares(self.template)],
+            "tokenizer": [*_shares(self.tokenizer)],
+            "rows": [f"{self.rows_in:,} in, {self.rows_out:,} out{so_far}" if self.rows_in else None],
+            "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
+            "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
+            "cut": [cut if self.tokens_cut else None],
+            "fill": [f"{self.fill:.2%}" if self.fill else None],
+            "dropped": [*_amounts(self.dropped)],
+            "repaired": [*_amounts(self.repaired)],
+            "noticed": [*_amounts(self.noticed)],
+            "skipped": [*self.skipped[:_SKIPPED_SHOWN], f"and {unlisted:,} more" if unlisted > 0 else None],
+            "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
+        }
+
+    def _cache_use(self) -> str:
+        if self.shards_built == self.shards:
+            return ""
+        if self.shards_built == 0:
+            return ", from the cache"
+        return f", {self.shards - self.shards_built} of {self.shards} shards from the cache or other ranks"
+
+
+def _amounts(counts: dict[str, int]) -> list[str]:
+    return [f"{amount:,}: {label}" for label, amount in counts.items()]
+
+
+def _shares(counts: dict[str, int]) -> list[str]:
+    total = sum(counts.values())
+    return [f"{amount / total:.1%} {label}" for label, amount in sorted(counts.items(), key=lambda item: -item[1])]

@@ -1,0 +1,55 @@
+"""List columns of any item type, cut and regrouped without touching Python objects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.base.ragged import INT32_MAX, Ragged, offsets_of, ranges
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """A null row is empty."""
+    if isinstance(column, pa.ChunkedArray):
+        return np.concatenate([np.empty(0, np.int64), *map(list_lengths, column.chunks)])
+    if pa.types.is_fixed_size_list(column.type):
+        lengths = np.full(len(column), column.type.list_size, np.int64)
+    else:
+        lengths = np.diff(column.offsets.to_numpy()).astype(np.int64) if len(column) else np.empty(0, np.int64)
+    return lengths * column.is_valid().to_numpy(zero_copy_only=False) if column.null_count else lengths
+
+
+@dataclass(frozen=True)
+class Items:
+    """The items of a list column, with the row boundaries taken away."""
+
+    items: pa.Array
+    large: bool
+
+    @classmethod
+    def of(cls, column: pa.Array | pa.ChunkedArray) -> Items:
+        chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+        flat = [chunk.flatten() for chunk in chunks] or [pa.array([], column.type.value_type)]
+        return cls(flat[0] if len(flat) == 1 else pa.concat_arrays(flat), pa.types.is_large_list(column.type))
+
+    def gather(self, starts: np.ndarray, stops: np.ndarray) -> Items:
+        kind = self.items.type
+        if (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not self.items.null_count:
+            whole = Ragged(self.items.to_numpy(), np.array([0, len(self.items)]))
+            return Items(pa.array(whole.gather(starts, stops).values), self.large)
+        return Items(self.items.take(ranges(starts, stops - starts)), self.large)
+
+    def slice(self, start: int, stop: int) -> Items:
+        return Items(self.items.slice(start, stop - start), self.large)
+
+    def in_rows(self, lengths: np.ndarray) -> pa.Array:
+        offsets = offsets_of(lengths)
+        if self.large or offsets[-1] > INT32_MAX:
+            return pa.LargeListArray.from_arrays(offsets, self.items)
+        return pa.ListArray.from_arrays(offsets.astype(np.int32), self.items)

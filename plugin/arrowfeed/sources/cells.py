@@ -1,0 +1,128 @@
+"""One column as the type a shape needs. Rows that hold something else are rejected, each with its own cause."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.sources import exact_json, repairs
+from arrowfeed.sources.exact_json import kind_of
+from arrowfeed.sources.tables import array_from_values, is_list, is_string, is_valid, plain, values_of
+
+TEXT = pa.large_string()
+FILL_IT_IN = "fill it in or remove the row"
+
+
+class BadValue(Exception):
+    """A value that cannot be used, with the clauses of a `Fault`."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        self.cause, self.fix = cause, fix
+
+
+class Reading:
+    """A batch being read. It keeps repairs as sets of rows, so that a row counts once and a rejected one not at all."""
+
+    def __init__(self, table: pa.Table, notes: Notes) -> None:
+        self.table, self.notes, self.rows = table, notes, len(table)
+        self._repaired: dict[str, np.ndarray] = {}
+
+    def column(self, name: str) -> pa.Array:
+        """All null if this batch lacks it, as a batch of a stream may."""
+        return plain(self.table[name]) if name in self.table.column_names else pa.nulls(self.rows)
+
+    def repair(self, label: str, rows: np.ndarray | int | slice = slice(None)) -> None:
+        if label not in self._repaired:
+            self._repaired[label] = np.zeros(self.rows, bool)
+        self._repaired[label][rows] = True
+
+    def reject(self, rows: np.ndarray, column: str, cause: str, fix: str) -> None:
+        """`rows` are positions or a mask."""
+        self.notes.reject(np.flatnonzero(rows) if rows.dtype == bool else rows, column=column, cause=cause, fix=fix)
+
+    def each(self, column: str, values: list[Any], rows: np.ndarray | range, read: Callable[[Any], Any]) -> list[Any]:
+        """`read` of each value, or None where it finds a fault, which rejects that value's row."""
+        results = []
+        for row, value in zip(rows, values, strict=True):
+            try:
+                results.append(read(value))
+            except BadValue as bad:
+                self.notes.reject([row], column=column, cause=bad.cause, fix=bad.fix)
+                results.append(None)
+        return results
+
+    @property
+    def usable(self) -> np.ndarray:
+        return self.notes.usable(self.rows)
+
+    def count_repairs(self) -> None:
+        usable = self.usable
+        for label, rows in self._repaired.items():
+            self.notes.repaired(label, np.count_nonzero(rows & usable))
+
+
+def read_texts(reading: Reading, name: str, *, required: bool = True) -> pa.LargeStringArray:
+    """Null becomes the empty string."""
+    array = reading.column(name)
+    if not is_string(array.type):
+        array = pa.array(reading.each(name, values_of(array), range(reading.rows), _optional_text), TEXT)
+    if required:
+        reading.reject(~is_valid(array), name, "the text is null", FILL_IT_IN)
+    return array.cast(TEXT).fill_null("") if array.null_count else array.cast(TEXT)
+
+
+def read_lists(reading: Reading, name: str, items: str) -> pa.Array:
+    """A list array, from lists or from JSON text such as a CSV cell. `items` says in words what the lists hold."""
+    array = reading.column(name)
+    if is_list(array.type):
+        return array
+
+    def as_list(value: Any) -> list[Any] | None:
+        if isinstance(value, str):
+            value = decoded(value, "the value") if value.strip() else None
+        if value is not None and not isinstance(value, list):
+            raise BadValue(f"the value is {kind_of(value)}", f"make it a list of {items}")
+        return value
+
+    values = values_of(array)
+    reading.repair(repairs.JSON_STRING, np.array([isinstance(value, str) for value in values], bool))
+    lists = array_from_values(reading.each(name, values, range(reading.rows), as_list))
+    return lists if is_list(lists.type) else pa.nulls(reading.rows, pa.list_(pa.null()))
+
+
+def _optional_text(value: Any) -> str | None:
+    return None if value is None else checked_text(value, "the value")
+
+
+def checked_text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadValue(f"{what} is {kind_of(value)}, not a string", "write it as a string")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise _lone_surrogate(error, what) from None
+    return value
+
+
+def checked_json(value: Any, what: str) -> bytes:
+    try:
+        return exact_json.dumps(value)
+    except UnicodeEncodeError as error:
+        raise _lone_surrogate(error, what) from None
+    except TypeError as error:
+        raise BadValue(f"{what} is not JSON data ({error})", "use only strings, numbers, lists and objects") from None
+
+
+def decoded(text: str, what: str) -> Any:
+    try:
+        return exact_json.loads(text)
+    except ValueError as error:
+        raise BadValue(f"{what} is a string that is not valid JSON ({error})", "correct the JSON") from None
+
+
+def _lone_surrogate(error: UnicodeEncodeError, what: str) -> BadValue:
+    cause = f"{what} holds the lone surrogate U+{ord(error.object[error.start]):04X}"
+    return BadValue(cause, "restore or remove that half of a character")

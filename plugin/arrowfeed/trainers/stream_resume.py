@@ -1,0 +1,201 @@
+"""Exact resume for a Trainer that reads a stream, by seeking instead of reading the stream again from its start.
+
+A stream is a torch IterableDataset with a JSON-able `state_dict()` and a `load_state_dict()`. It gives each rank and
+each loader worker its own rows. Workers read ahead, so every batch carries the position just after it, and the loader
+keeps the position of the last batch it handed over from each worker. A stream that ends starts its next epoch inside
+the loader: Trainer sees a single endless epoch, and no rank runs out before another.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count, cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from arrowfeed.base.errors import DataError
+
+STATE_VERSION = 1
+_START_OVER = "or pass ignore_data_skip=True to start the stream from its beginning"
+
+Position = dict[str, Any]
+
+
+def is_resumable_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+
+
+class StreamLoader:
+    """Endless batches from a stream, with a `state_dict` that is exact whatever the workers have read ahead."""
+
+    def __init__(self, dataset: Any, batch_size: int, collate_fn: Callable[[list], Any], **loader_options: Any) -> None:
+        self.dataset, self.batch_size, self.collate_fn = dataset, batch_size, collate_fn
+        self.loader_options = loader_options
+        self.positions: list[Position | None] = [None] * max(1, loader_options.get("num_workers", 0))
+        self.next_worker = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = _WorkerBatches(self.dataset, self.batch_size, self.collate_fn, list(self.positions))
+        # With a generator of its own, starting the workers does not move the one that dropout draws from.
+        loader = DataLoader(batches, None, collate_fn=_unchanged, generator=torch.Generator(), **self.loader_options)
+        arrivals, workers = iter(loader), len(self.positions)
+        # DataLoader always asks worker 0 first, but a resumed run may have stopped in the middle of a round.
+        waiting: list[deque] = [deque() for _ in range(workers)]
+        idle: set[int] = set()
+        for worker in islice(cycle(range(workers)), self.next_worker, None):
+            if worker in idle:
+                continue
+            while not waiting[worker]:
+                sender, *message = next(arrivals)
+                waiting[sender].append(message)
+            batch, position = waiting[worker].popleft()
+            if position is not None:
+                self.positions[worker], self.next_worker = json.loads(position), (worker + 1) % workers
+                yield batch
+                continue
+            idle.add(worker)
+            if len(idle) == workers:
+                raise DataError("The stream gives this process no rows. Use more data, or fewer processes.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "next_worker": self.next_worker, "workers": list(self.positions)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"The stream position has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}. "
+                f"Resume with the release that saved it, {_START_OVER}."
+            )
+        if len(state["workers"]) != len(self.positions):
+            raise ValueError(
+                f"The stream was read by {len(state['workers'])} loader worker(s), and now by {len(self.positions)}. "
+                f"Resume with the same dataloader_num_workers, {_START_OVER}."
+            )
+        self.positions, self.next_worker = list(state["workers"]), state["next_worker"]
+
+
+class _WorkerBatches(IterableDataset):
+    """(worker, batch, position after it as JSON). A worker that the stream gives no rows says so with None."""
+
+    def __init__(self, stream: Any, batch_size: int, collate_fn: Callable, starts: list[Position | None]) -> None:
+        self.stream, self.batch_size, self.collate_fn, self.starts = stream, batch_size, collate_fn, starts
+
+    def __iter__(self) -> Iterator[tuple[int, Any, str | None]]:
+        worker = info.id if (info := get_worker_info()) else 0
+        rows = []
+        for epoch, row in self._endless_rows(self.starts[worker]):
+            rows.append(row)
+            if len(rows) == self.batch_size:
+                yield worker, self.collate_fn(rows), json.dumps({"epoch": epoch, "stream": self.stream.state_dict()})
+                rows = []
+        yield worker, None, None
+
+    def _endless_rows(self, start: Position | None) -> Iterator[tuple[int, Any]]:
+        for epoch in count(start["epoch"] if start else 0):
+            if hasattr(self.stream, "set_epoch"):
+                self.stream.set_epoch(epoch)
+            if start:
+                self.stream.load_state_dict(start["stream"])
+            had_rows, start = start is not None, None
+            for row in self.stream:
+                had_rows = True
+                yield epoch, row
+            if not had_rows:
+                return
+
+
+def _unchanged(message: Any) -> Any:
+    return message
+
+
+class StreamResumeMixin(Trainer):
+    """Saves each rank's stream position in every checkpoint, and seeks to it on resume. Other datasets pass through."""
+
+    _stream_loader: StreamLoader | None = None
+    _resumed_checkpoint: str | None = None
+
+    def reads_stream(self) -> bool:
+        """Whether `train_dataset` is a stream that already gives each rank its own rows."""
+        return is_resumable_stream(self.train_dataset)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
+            if resume_from_checkpoint is None:
+                raise ValueError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
+        self._resumed_checkpoint = resume_from_checkpoint or None
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        if not self.reads_stream():
+            return super().get_train_dataloader()
+        args = self.args
+        self._stream_loader = StreamLoader(
+            self.train_dataset,
+            self._train_batch_size,
+            self._get_collator_with_removed_columns(self.data_collator, description="Training"),
+            num_workers=args.dataloader_num_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
+        )
+        if self._resumed_checkpoint is None:
+            return self._stream_loader
+        checkpoint = Path(self._resumed_checkpoint)
+        if json.loads((checkpoint / TRAINER_STATE_NAME).read_text())["global_step"] >= args.max_steps > 0:
+            return iter(())  # Trainer would take one step more than max_steps.
+        if not args.ignore_data_skip:
+            self._stream_loader.load_state_dict(self._saved_position(checkpoint))
+        return self._stream_loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader if self.reads_stream() else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._stream_loader is not None and not self.args.save_only_model:
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            state = {**self._stream_loader.state_dict(), "ranks": self.args.world_size}
+            self._position_file(folder).write_text(json.dumps(state))
+        super()._save_checkpoint(model, trial)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        # This is each rank's last file. Trainer's state comes next, and so shows that the checkpoint is complete.
+        self.accelerator.wait_for_everyone()
+
+    def _saved_position(self, checkpoint: Path) -> dict[str, Any]:
+        file = self._position_file(checkpoint)
+        try:
+            state = json.loads(file.read_text())
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"{file} is missing or damaged. Resume with the same number of processes from a checkpoint that has "
+                f"it, {_START_OVER}."
+            ) from error
+        if state["ranks"] != self.args.world_size:
+            raise ValueError(
+                f"{checkpoint} was saved by {state['ranks']} process(es), and this run has {self.args.world_size}. "
+                f"Resume with the same number, {_START_OVER}."
+            )
+        return state
+
+    def _position_file(self, checkpoint: Path) -> Path:
+        return checkpoint / f"stream_state_{self.args.process_index}.json"
+
+
+def last_complete_checkpoint(output_dir: str) -> str | None:
+    """The newest checkpoint, passing over one that a killed run left half written."""
+    steps = {}
+    for file in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"):
+        try:
+            steps[json.loads(file.read_text())["global_step"]] = str(file.parent)
+        except ValueError:
+            continue
+    return steps[max(steps)] if steps else None
