@@ -1,0 +1,106 @@
+"""What the training commands share: TRL's flags and YAML, and data from local files or the Hub."""
+
+import difflib
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+_HELP = """\
+usage: arrowfeed {command} [--config FILE.yaml] [--FLAG VALUE ...]
+
+{about}
+
+example:
+{example}
+
+Any flag can be a key of the YAML file instead, and a flag overrides its key. --help-all lists every flag."""
+
+
+def help_if_asked(argv: list[str], text: str) -> None:
+    """Answers before any slow import."""
+    if not argv or "--help" in argv or "-h" in argv:
+        print(text)
+        raise SystemExit(0 if argv else 2)
+
+
+def usage(command: str, about: str, example: str) -> str:
+    """The text for `help_if_asked`."""
+    return _HELP.format(command=command, about=about.strip(), example=textwrap.indent(example.strip(), "  "))
+
+
+def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "", example: str = "") -> tuple[Any, ...]:
+    """An instance of each dataclass, from flags and `--config`. An unknown flag or key is an error."""
+    help_if_asked(argv, usage(command, about, example))
+    from trl import TrlParser
+
+    def fail(message: str) -> NoReturn:
+        raise ValueError(f"{message}. `arrowfeed {command} --help-all` lists the flags.")
+
+    parser = TrlParser(dataclass_types, prog=f"arrowfeed {command}", usage="%(prog)s [flags]", allow_abbrev=False)
+    parser.error = fail
+    if "--help-all" in argv:
+        parser.print_help()
+        raise SystemExit(0)
+    known = [action.dest for action in parser._actions]
+    config_file, flags = take_flag(argv, "--config")
+    if config_file is not None:
+        _refuse_unknown([key for key in _read_config(config_file) if key not in (*known, "env")], known, config_file)
+    parser.set_defaults_with_config(**_device_defaults())
+    config = [] if config_file is None else ["--config", config_file]
+    if config_file is not None:  # So that a required flag may come from the file.
+        parser.set_defaults_with_config(**_read_config(config_file))
+    if unknown := parser.parse_known_args(flags)[1]:
+        _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
+    return tuple(parser.parse_args_and_config([*config, *flags]))
+
+
+def take_flag(argv: list[str], flag: str) -> tuple[str | None, list[str]]:
+    """The flag's last value, and the other arguments."""
+    value, rest, remaining = None, [], iter(argv)
+    for argument in remaining:
+        name, joined, text = argument.partition("=")
+        if name.replace("-", "_") != flag.replace("-", "_"):
+            rest.append(argument)
+        elif not (value := text if joined else next(remaining, "")) or value.startswith("--"):
+            raise ValueError(f"{flag} needs a value.")
+    return value, rest
+
+
+def _read_config(file: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        config = yaml.safe_load(Path(file).read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{file} must hold settings as lines of `key: value`.")
+    return {str(key): value for key, value in config.items()}
+
+
+def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str) -> None:
+    for name in unknown:
+        close = difflib.get_close_matches(name, known, n=1)
+        fix = f"Did you mean {close[0]}?" if close else "--help-all lists the settings."
+        raise ValueError(f"Unknown setting {name} in {where}. {fix}")
+
+
+def _device_defaults() -> dict[str, bool]:
+    """TRL's default, bf16 on an accelerator, is an error where there is none."""
+    import torch
+
+    return {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
+
+
+def load_splits(script_args: Any, on_bad_row: str = "error", mixture: Any = None) -> tuple[Any, Any]:
+    """The training split, and the test split or None, from `--dataset_name` or a YAML `datasets` mixture."""
+    from arrowfeed.cli.splits import find_splits
+
+    splits = find_splits(script_args, on_bad_row, mixture)
+    if script_args.dataset_train_split not in splits:
+        raise ValueError(
+            f"The dataset has no split {script_args.dataset_train_split!r}, only {list(splits)}. "
+            "Choose one with --dataset_train_split."
+        )
+    return splits[script_args.dataset_train_split], splits.get(script_args.dataset_test_split)
