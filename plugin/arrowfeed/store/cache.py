@@ -29,6 +29,8 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from xxhash import xxh3_128
 
+from arrowfeed.base.folders import cache_root
+
 FORMAT = 1
 ROWS_FILE = "rows.arrow"
 ENTRY_FILE = "entry.json"
@@ -42,12 +44,6 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Facts = dict[str, Any]
 Build = Callable[[Facts], Iterable[pa.Table]]
 """Yields at least one table, and by its end has put what is worth keeping beside the rows into the dict."""
-
-
-def cache_root(override: str | os.PathLike[str] | None = None) -> Path:
-    from huggingface_hub.constants import HF_HOME
-
-    return Path(override or os.environ.get("ARROWFEED_CACHE") or Path(HF_HOME, "arrowfeed")).expanduser().absolute()
 
 
 @dataclass(frozen=True)
