@@ -108,7 +108,7 @@ def _windows(rows: Rows, window_rows: int | None) -> list[tuple[int, int]]:
         return [(start, min(start + window_rows, len(rows))) for start in range(0, max(len(rows), 1), window_rows)]
     if not _is_large(rows.dataset) and len(rows) <= len(rows.dataset.data):
         return [(0, len(rows))]
-    return cut(rows.sizes(), WINDOW_BYTES, multiple=TRL_BATCH_ROWS)
+    return cut(rows.sizes, WINDOW_BYTES, multiple=TRL_BATCH_ROWS)
 
 
 def _formatted_like(source: Dataset, result: Dataset) -> Dataset:

@@ -52,7 +52,9 @@ class FormattedRows(Rows):
             if text is None or isinstance(text, str):
                 return text if text is None else text.encode()
         except Exception as error:
-            raise DataError(f"{self._locate(row)}: `formatting_func` failed with {error!r}. Mend it or the row.") from error
+            raise DataError(
+                f"{self._locate(row)}: `formatting_func` failed with {error!r}. Mend it or the row."
+            ) from error
         raise DataError(
             f"{self._locate(row)}: `formatting_func` returned a {type(text).__name__}. "
             "It is given one row, and must return one string."

@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import are_progress_bars_disabled
@@ -26,6 +27,7 @@ from arrowfeed.prepare.shard import describe, run_shard
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.sources.load import locate_row, skipped_lines
 from arrowfeed.sources.shards import Rows, cut
+from arrowfeed.sources.tables import rows_from_table
 from arrowfeed.store.cache import Cache, Entry, Facts
 from arrowfeed.store.keys import key_of, table_key
 from arrowfeed.store.mapped import open_dataset
@@ -44,12 +46,10 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     report.skipped += skipped_lines(rows.dataset)
     if report.skipped:
         report.dropped["unreadable line"] = len(report.skipped)
-    shards = cut(rows.sizes(), SHARD_BYTES, multiple=TRL_BATCH_ROWS if job.row_capacity else 1)
+    shards = cut(rows.sizes, SHARD_BYTES, multiple=TRL_BATCH_ROWS if job.row_capacity else 1)
     entries = _Builder(rows, shards, job, run).entries()
     for (start, _), entry in zip(shards, entries, strict=True):
-        notes = Notes()
-        notes.add_counts(entry.facts["counts"])
-        report.add(notes)
+        report.add(entry.facts["counts"])
         report.skipped += [describe(_locate(rows, start, row), Fault(**fault)) for row, fault in entry.facts["faults"]]
     dataset = open_dataset(entries, rows.dataset.features, job.aliases)
     report.shards, report.shards_built = len(entries), sum(entry.built_here for entry in entries)
@@ -58,18 +58,20 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     return dataset, report
 
 
-def prepare_sample(table: pa.Table, job: Job, run: Run) -> tuple[list[dict[str, Any]], set[int]]:
-    """A few rows as Python values, and which were rejected. Cached, so that a warm start loads no engine."""
+def prepare_sample(table: pa.Table, job: Job, run: Run) -> tuple[list[dict[str, Any]], Report, np.ndarray]:
+    """A few rows as Python values, their report, and which were usable. Cached, so a warm start loads no engine."""
 
     def build(facts: Facts) -> Iterator[pa.Table]:
         notes = Notes()
-        yield from run_shard(table, job, replace(run, on_bad_row="skip"), notes, lambda row: f"sampled row {row}")
-        facts["rejected"] = list(notes.faults)
+        # A row that stops the run is left for the run itself, which can say where it came from.
+        yield from run_shard(table, job, run, notes, locate=None)
+        facts.update(counts=notes.counts, usable=notes.usable(len(table)).tolist())
 
     entry = Cache("sample", run.cache_dir).get(key_of(job.kind, job.identity(), table_key(table)), build)
-    rows = entry.read().to_pylist()
-    aliased = [row | {alias: row[stored] for alias, stored in job.aliases.items()} for row in rows]
-    return aliased, set(entry.facts["rejected"])
+    report = Report(name="sample")
+    report.add(entry.facts["counts"])
+    rows = [row | {alias: row[name] for alias, name in job.aliases.items()} for row in rows_from_table(entry.read())]
+    return rows, report, np.array(entry.facts["usable"])
 
 
 class _Builder:

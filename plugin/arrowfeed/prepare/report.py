@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from arrowfeed.base.notes import Notes
 from arrowfeed.base.printable import printable
 
 FAST = "fast"
@@ -47,9 +47,9 @@ class Report:
     shards_built: int = 0
     seconds: float = 0.0
 
-    def add(self, notes: Notes) -> None:
+    def add(self, counts: Mapping[str, Mapping[str, int]]) -> None:
         """The section "totals" adds to the fields that its labels name; each other section is a field."""
-        for section, amounts in notes.counts.items():
+        for section, amounts in counts.items():
             target = vars(self) if section == "totals" else getattr(self, section)
             for label, amount in amounts.items():
                 target[label] = target.get(label, 0) + amount

@@ -53,18 +53,21 @@ class SFTJob(Job):
     kind = "sft"
 
     def __init__(self, shape: Shape, labeller: Labeller, lengths: Lengths, *, already_packed: bool = False) -> None:
-        self.shape, self.labeller, self.lengths, self._already_packed = shape, labeller, lengths, already_packed
+        self.shape, self.labeller, self.lengths, self.already_packed = shape, labeller, lengths, already_packed
         self.row_capacity = lengths.max_length if lengths.packing else None
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
             self.aliases = {"labels": "input_ids"}
 
+    def with_lengths(self, lengths: Lengths) -> "SFTJob":
+        return SFTJob(self.shape, self.labeller, lengths, already_packed=self.already_packed)
+
     def identity(self) -> Any:
-        return [_REVISION, asdict(self.shape), self.labeller.identity(), asdict(self.lengths), self._already_packed]
+        return [_REVISION, asdict(self.shape), self.labeller.identity(), asdict(self.lengths), self.already_packed]
 
     def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
         ids, flat_labels = self.labeller.label(self.shape.read(chunk, notes), notes)
         labels = ids.with_values(flat_labels)
-        if self._already_packed:
+        if self.already_packed:
             self._check_packed(chunk, ids, notes)
         rows = np.flatnonzero(self._within_policy(ids.lengths, notes))
         notes.count("totals", "tokens_in", ids.lengths[notes.usable(len(ids))].sum())
@@ -123,7 +126,9 @@ class SFTJob(Job):
             )
         return usable & ~too_long
 
-    def _limited(self, ids: Ragged, labels: Ragged, rows: np.ndarray, notes: Notes) -> tuple[Ragged, Ragged, np.ndarray]:
+    def _limited(
+        self, ids: Ragged, labels: Ragged, rows: np.ndarray, notes: Notes
+    ) -> tuple[Ragged, Ragged, np.ndarray]:
         """The parts of `rows` that fit and have a target, and the row each came from. Copies at most once."""
         starts, stops, rows = self._stretches(ids, rows)
         if labels.values is ids.values:

@@ -25,10 +25,13 @@ def run_shard(
     job: Job,
     run: Run,
     notes: Notes,
-    locate: Locate,
+    locate: Locate | None,
     on_rows: Callable[[int], None] = lambda rows: None,
 ) -> Iterator[pa.Table]:
-    """Yield the prepared rows. Afterwards `notes` holds the counts, and the faults of the rows that were skipped."""
+    """Yield the prepared rows. Afterwards `notes` holds the counts, and the faults of the rows that were skipped.
+
+    Without `locate`, every bad row is skipped.
+    """
 
     def convert(bounds: tuple[int, int]) -> tuple[pa.Table, Notes]:
         chunk_notes = Notes()
@@ -40,7 +43,7 @@ def run_shard(
     for (start, stop), (rows, chunk_notes) in zip(chunks, results, strict=True):
         notes.add_counts(chunk_notes.counts)
         for row, fault in sorted(chunk_notes.faults.items()):
-            if run.on_bad_row == "error" or not fault.skippable:
+            if locate is not None and (run.on_bad_row == "error" or not fault.skippable):
                 raise DataError(describe(locate(start + row), _offering_to_skip(fault)))
             notes.faults[start + row] = fault
         converted.append(_renumbered(rows, start))
@@ -58,7 +61,9 @@ def describe(where: str, fault: Fault) -> str:
 
 
 def _offering_to_skip(fault: Fault) -> Fault:
-    return replace(fault, fix=f'{fault.fix}. To leave such rows out, set on_bad_row="skip"') if fault.skippable else fault
+    return (
+        replace(fault, fix=f'{fault.fix}. To leave such rows out, set on_bad_row="skip"') if fault.skippable else fault
+    )
 
 
 def _renumbered(rows: pa.Table, start: int) -> pa.Table:

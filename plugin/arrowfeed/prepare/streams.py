@@ -34,6 +34,10 @@ def prepare_stream(stream: IterableDataset, columns: list[str], job: Job, run: R
     return stream.with_format(None).map(step, **options), report
 
 
+def table_of_batch(batch: Batch) -> pa.Table:
+    return table_from_rows([dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)])
+
+
 @dataclass(frozen=True)
 class _Step:
     columns: list[str]
@@ -43,8 +47,7 @@ class _Step:
     window: int
 
     def __call__(self, batch: Batch, numbers: list[int]) -> Batch:
-        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-        prepared = self._prepare(table_from_rows(rows), numbers[0])
+        prepared = self._prepare(table_of_batch(batch), numbers[0])
         out = rows_from_table(prepared)
         # `map` was told to remove only the columns of the first rows, and wants a value for any that come later.
         names = [*prepared.column_names, *(name for name in batch if name not in self.columns)]
@@ -58,7 +61,7 @@ class _Step:
         started = time.perf_counter()
         notes = Notes()
         prepared = pa.concat_tables(run_shard(table, self.job, self.run, notes, locate))
-        self.report.add(notes)
+        self.report.add(notes.counts)
         self.report.skipped += [describe(locate(row), fault) for row, fault in notes.faults.items()]
         self.report.seconds += time.perf_counter() - started
         # The first window speaks for the stream, unless a worker's share is so small that it may be untypical.

@@ -4,6 +4,7 @@ The cuts depend only on the rows' contents, not on how Arrow has chunked them, s
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -42,6 +43,7 @@ class Rows:
     def take(self, rows: np.ndarray) -> pa.Table:
         return self._gather(rows if self._positions is None else self._positions[rows])
 
+    @cached_property
     def sizes(self) -> np.ndarray:
         if self._positions is None:
             return row_sizes(self._table)

@@ -24,6 +24,7 @@ class PrepareOptions:
 
     on_bad_row: str = setting("error", "Stop at a row that cannot be used, or skip and list it.", BAD_ROW_POLICIES)
     prepare_cache_dir: str | None = setting(None, "Where prepared data is kept. Overrides ARROWFEED_CACHE.")
+    print_report: bool = setting(True, "Print what the preparation did.")
 
     def __post_init__(self) -> None:
         check_choice("on_bad_row", self.on_bad_row, BAD_ROW_POLICIES)
@@ -43,8 +44,12 @@ class HostOptions(PrepareOptions):
     def __post_init__(self) -> None:
         if not isinstance(self.fast_prepare, bool):
             raise ValueError(f"`fast_prepare` is {self.fast_prepare!r}, but must be True or False.")
-        self.dataset_columns = column_mapping(self.dataset_columns)
+        self.dataset_columns = self.columns
         super().__post_init__()
+
+    @property
+    def columns(self) -> dict[str, str] | None:
+        return column_mapping(self.dataset_columns)
 
 
 @dataclass

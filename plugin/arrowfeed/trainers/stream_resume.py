@@ -27,10 +27,6 @@ _START_OVER = "or pass ignore_data_skip=True to start the stream from its beginn
 Position = dict[str, Any]
 
 
-def is_resumable_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-
-
 class StreamLoader:
     """Endless batches from a stream, with a `state_dict` that is exact whatever the workers have read ahead."""
 
@@ -120,9 +116,9 @@ class StreamResumeMixin(Trainer):
     _stream_loader: StreamLoader | None = None
     _resumed_checkpoint: str | None = None
 
-    def reads_stream(self) -> bool:
-        """Whether `train_dataset` is a stream that already gives each rank its own rows."""
-        return is_resumable_stream(self.train_dataset)
+    def _train_stream(self) -> Any:
+        """The stream of this rank's own rows, or None to leave `train_dataset` to Trainer."""
+        raise NotImplementedError
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -133,11 +129,11 @@ class StreamResumeMixin(Trainer):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        if not self.reads_stream():
+        if (stream := self._train_stream()) is None:
             return super().get_train_dataloader()
         args = self.args
         self._stream_loader = StreamLoader(
-            self.train_dataset,
+            stream,
             self._train_batch_size,
             self._get_collator_with_removed_columns(self.data_collator, description="Training"),
             num_workers=args.dataloader_num_workers,
@@ -155,7 +151,9 @@ class StreamResumeMixin(Trainer):
         return self._stream_loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader if self.reads_stream() else super().get_resumed_dataloader(dataloader, num_batches)
+        return (
+            dataloader if self._stream_loader is not None else super().get_resumed_dataloader(dataloader, num_batches)
+        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._stream_loader is not None and not self.args.save_only_model:

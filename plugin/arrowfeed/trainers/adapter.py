@@ -1,0 +1,161 @@
+"""One call of a TRL trainer's `_prepare_dataset`, answered by the pipeline where that is exact, else by TRL."""
+
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.base.forking import fork_safe
+from arrowfeed.base.notes import Notes
+from arrowfeed.prepare.job import Job, Run
+from arrowfeed.prepare.pipeline import prepare
+from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.shard import describe
+from arrowfeed.prepare.streams import Batch, prepare_stream, table_of_batch
+from arrowfeed.sources.shards import Rows
+from arrowfeed.sources.tables import table_from_rows
+from arrowfeed.trainers.options import HostOptions, options_of, run_for
+from arrowfeed.trainers.sample_check import Mismatch, sample_of
+
+AnyDataset = Dataset | IterableDataset
+Rewrite = Callable[[pa.Table, Notes], list[dict[str, Any]]]
+
+HEAD_ROWS = 16
+_NOT_ABOUT_ROWS = ("fast_prepare", "prepare_cache_dir", "print_report", "check_packing")
+
+
+class Adapter(ABC):
+    """`call` holds the arguments of `_prepare_dataset` by name, and `host` is TRL's own method."""
+
+    parameters: ClassVar[tuple[str, ...]] = ("dataset", "processing_class", "args", "dataset_name")
+    options_type: ClassVar[type[HostOptions]] = HostOptions
+
+    def __init__(self, trainer: Any, host: Callable[..., Any], call: dict[str, Any]) -> None:
+        self.trainer, self.host, self.call = trainer, host, call
+        self.dataset, self.tokenizer, self.args = call["dataset"], call["processing_class"], call["args"]
+        self.name = str(call["dataset_name"])
+        self.options: Any = options_of(self.args, self.options_type)
+
+    @abstractmethod
+    def job_for(self, head: pa.Table) -> Job:
+        """From the first rows. Called before any other step."""
+
+    @abstractmethod
+    def check(self, sample: pa.Table, job: Any, run: Run) -> str:
+        """Compare a few rows with the host's result: say what was compared, or raise Mismatch."""
+
+    @abstractmethod
+    def as_the_host_reads_it(self, dataset: AnyDataset, job: Any) -> AnyDataset:
+        """The dataset with the repairs of its shape made, for the host's own preparation."""
+
+    def rows(self, job: Any) -> Rows:
+        return Rows(self.dataset)
+
+    def stream(self, job: Any) -> IterableDataset:
+        return self.dataset
+
+    def finish(self, prepared: AnyDataset, job: Any) -> AnyDataset:
+        """Steps on the dataset as a whole, such as shuffling."""
+        return prepared
+
+    def prepare(self) -> tuple[AnyDataset, Report]:
+        started = time.perf_counter()
+        if reason := self._obstacle():
+            prepared, report = self.on_the_host(self.dataset, reason)
+        else:
+            head = head_of(self.dataset, self.name)
+            job = self.job_for(head)
+            try:
+                prepared, report = self._on_the_pipeline(head, job)
+            except Mismatch as mismatch:
+                warnings.warn(
+                    f"arrowfeed and this release of TRL prepare a sample of the {self.name} dataset differently "
+                    f"({mismatch}), so TRL's own, slower preparation is used. A newer arrowfeed may know this release.",
+                    stacklevel=2,
+                )
+                clean = self.as_the_host_reads_it(self.dataset, job)
+                prepared, report = self.on_the_host(clean, "the sample check found a difference")
+        report.seconds = time.perf_counter() - started
+        return prepared, report
+
+    def _obstacle(self) -> str | None:
+        if not self.options.fast_prepare:
+            return "fast_prepare=False"
+        if not isinstance(self.tokenizer, PreTrainedTokenizerBase):
+            return "a processor, not a tokenizer"
+        if not isinstance(self.dataset, AnyDataset):
+            return f"a {type(self.dataset).__name__}, not a Dataset"
+        if isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
+            return "the dataset has a transform"
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            return "the tokenizer sanitizes control tokens"
+        return None
+
+    def _on_the_pipeline(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
+        run = run_for(self.args, self.name)
+        if isinstance(self.dataset, IterableDataset):
+            stream = self.stream(job)
+            head = head if stream is self.dataset else head_of(stream, self.name)
+            check = self.check(sample_of(Rows(Dataset(head, fingerprint="head"))), job, run)
+            prepared, report = prepare_stream(stream, head.column_names, job, run)
+        else:
+            rows = self.rows(job)
+            check = self.check(sample_of(rows), job, run)
+            with run.peers.together():
+                prepared, report = prepare(rows, job, run)
+        report.check = check
+        return _formatted_like(self.dataset, self.finish(prepared, job)), report
+
+    def on_the_host(self, dataset: AnyDataset, reason: str) -> tuple[AnyDataset, Report]:
+        applied = (*_NOT_ABOUT_ROWS, *(() if dataset is self.dataset else ("dataset_columns",)))
+        settings = [item for item in fields(self.options) if item.name not in applied]
+        if ignored := [item.name for item in settings if getattr(self.options, item.name) != item.default]:
+            warnings.warn(
+                f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.", stacklevel=2
+            )
+        with fork_safe(self.args.dataset_num_proc):
+            prepared = self.host(**self.call | {"dataset": dataset})
+        report = Report(name=self.name, path="host", reason=reason, streamed=isinstance(prepared, IterableDataset))
+        if isinstance(prepared, Dataset):
+            report.rows_in, report.rows_out = len(dataset), len(prepared)
+        return prepared, report
+
+
+def head_of(dataset: AnyDataset, name: str) -> pa.Table:
+    if isinstance(dataset, Dataset):
+        head = Rows(dataset).read(0, min(len(dataset), HEAD_ROWS))
+    else:
+        head = table_from_rows(list(islice(dataset.with_format(None), HEAD_ROWS)))
+    if len(head) == 0:
+        raise DataError(f"The {name} dataset has no rows. Check its path, its split and any filter.")
+    return head
+
+
+def rewritten(dataset: AnyDataset, rewrite: Rewrite) -> AnyDataset:
+    """With each batch of rows replaced by what `rewrite` makes of it."""
+    columns = head_of(dataset, "given").column_names
+    options = {"batched": True, "with_indices": True, "remove_columns": columns}
+    return dataset.with_format(None).map(partial(_rewritten_batch, rewrite), **options)
+
+
+def _rewritten_batch(rewrite: Rewrite, batch: Batch, numbers: list[int]) -> Batch:
+    notes = Notes()
+    rows = rewrite(table_of_batch(batch), notes)
+    for row, fault in notes.faults.items():
+        raise DataError(describe(f"row {numbers[row]}", fault))
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _formatted_like(source: AnyDataset, prepared: AnyDataset) -> AnyDataset:
+    if isinstance(source, Dataset) and source.format["type"] is not None:
+        return prepared.with_format(source.format["type"], **source.format["format_kwargs"])
+    return prepared

@@ -1,0 +1,133 @@
+"""What arrowfeed does around a TRL trainer's constructor and its `_prepare_dataset`.
+
+The mixin and `enable()` both come here, so the three ways in behave alike.
+"""
+
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any
+from weakref import WeakValueDictionary
+
+from datasets import Dataset
+
+from arrowfeed.base.forking import fork_safe
+from arrowfeed.prepare.report import Report
+from arrowfeed.sources.load import load_data
+from arrowfeed.trainers.adapter import Adapter, head_of
+from arrowfeed.trainers.leak_probe import refuse_leaky_packing
+from arrowfeed.trainers.leniency import lenient_constructor
+from arrowfeed.trainers.options import read_setting
+
+ADAPTERS = {
+    "SFTTrainer": ("sft_adapter", "SFTAdapter"),
+    "DPOTrainer": ("preference_adapters", "DPOAdapter"),
+    "KTOTrainer": ("preference_adapters", "KTOAdapter"),
+    "RewardTrainer": ("preference_adapters", "RewardAdapter"),
+}
+
+
+class _State:
+    """Kept on the trainer."""
+
+    def __init__(self) -> None:
+        self.prepared: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.leniency = ExitStack()
+
+
+def host_class(trainer_type: type) -> type:
+    for base in trainer_type.__mro__:
+        if base.__module__.startswith("trl.") and base.__name__ in ADAPTERS:
+            return base
+    raise TypeError(
+        f"FastPrepareMixin must come before one of TRL's {', '.join(ADAPTERS)} in the list of base classes."
+    )
+
+
+def argument(function: Callable[..., Any], name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """None if the call does not give it."""
+    return kwargs[name] if name in kwargs else _positional(function, args).get(name)
+
+
+def _positional(function: Callable[..., Any], args: tuple) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+    return dict(zip(names, args, strict=False))
+
+
+def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwargs: dict[str, Any]) -> None:
+    """Run the host's bound `__init__`."""
+    trainer.prepare_reports, trainer._arrowfeed = {}, _State()
+    host, config = host_class(type(trainer)), argument(constructor, "args", args, kwargs)
+    positional = _positional(constructor, args)
+    args = (*(_loaded(name, value, config) for name, value in positional.items()), *args[len(positional) :])
+    kwargs = {name: _loaded(name, value, config) for name, value in kwargs.items()}
+    fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
+    with trainer._arrowfeed.leniency as leniency:
+        if fast and host.__name__ == "SFTTrainer":
+            leniency.enter_context(lenient_constructor(sys.modules[host.__module__], config))
+        constructor(*args, **kwargs)
+    if not trainer.prepare_reports and getattr(trainer, "_is_vision_dataset", False):
+        _publish(
+            trainer, config, Report(name="train", path="host", reason="vision data, which TRL's collator prepares")
+        )
+    elif not trainer.prepare_reports:
+        _publish(trainer, config, Report(name="train", path="host", reason="the trainer skipped preparation"))
+    if fast and host.__name__ == "SFTTrainer":
+        refuse_leaky_packing(trainer)
+
+
+def _loaded(name: str, value: Any, config: Any) -> Any:
+    """A path in place of a dataset is loaded."""
+    if name not in ("train_dataset", "eval_dataset"):
+        return value
+    if name == "eval_dataset" and type(value) is dict:
+        return {key: _loaded(name, dataset, config) for key, dataset in value.items()}
+    paths = value if isinstance(value, list | tuple) and value else [value]
+    if all(isinstance(path, str | os.PathLike) for path in paths):
+        value = load_data(paths, on_bad_row=read_setting(config, "on_bad_row", "error"))
+    if name == "train_dataset" and isinstance(value, Dataset):
+        head_of(value, "train")  # TRL answers an empty dataset with StopIteration.
+    return value
+
+
+def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Answer a call of `_prepare_dataset`. `method` is the next one in line, bound."""
+    state: _State = trainer._arrowfeed
+    state.leniency.close()
+    host = host_class(type(trainer))
+    module, name = ADAPTERS[host.__name__]
+    adapter_type: type[Adapter] = getattr(import_module(f"arrowfeed.trainers.{module}"), name)
+    call = _positional(host._prepare_dataset, (trainer, *args)) | kwargs  # type: ignore[attr-defined]
+    del call["self"]
+    # `evaluate` hands the members of a dict of datasets back for a second preparation.
+    if id(call.get("dataset")) in state.prepared:
+        return call["dataset"]
+    if reason := _unknown_preparation(method, call, adapter_type):
+        warnings.warn(f"arrowfeed leaves the preparation to the trainer, because {reason}.", stacklevel=2)
+        with fork_safe(getattr(call.get("args"), "dataset_num_proc", None)):
+            prepared = method(*args, **kwargs)
+        report = Report(name=str(call.get("dataset_name", "train")), path="host", reason=reason)
+    else:
+        prepared, report = adapter_type(trainer, method, call).prepare()
+        state.prepared[id(prepared)] = prepared
+    _publish(trainer, call.get("args"), report)
+    return prepared
+
+
+def _unknown_preparation(method: Callable[..., Any], call: Mapping[str, Any], adapter: type[Adapter]) -> str | None:
+    if not method.__module__.startswith("trl."):
+        return f"{method.__qualname__} is not TRL's own. Put FastPrepareMixin after that class to speed it up"
+    if set(call) != set(adapter.parameters):
+        return "this release of TRL passes other arguments to _prepare_dataset"
+    return None
+
+
+def _publish(trainer: Any, config: Any, report: Report) -> None:
+    trainer.prepare_reports[report.name] = report
+    if getattr(config, "process_index", 0) == 0 and read_setting(config, "print_report", True):
+        print(report, file=sys.stderr)

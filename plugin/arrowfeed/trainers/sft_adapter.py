@@ -1,0 +1,119 @@
+"""TRL's supervised settings, as a job for the pipeline."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.base.notes import Notes
+from arrowfeed.prepare.formatting import FormattedRows, FormattingFunc
+from arrowfeed.prepare.job import Run
+from arrowfeed.prepare.sft import Lengths, SFTJob
+from arrowfeed.prepare.sft_labels import Labeller, Loss
+from arrowfeed.sources.clean_rows import clean_rows
+from arrowfeed.sources.shapes import Shape, ShapeSettings, detect_shape
+from arrowfeed.sources.shards import Rows
+from arrowfeed.trainers.adapter import Adapter, AnyDataset, rewritten
+from arrowfeed.trainers.options import SFTOptions
+from arrowfeed.trainers.sft_check import check_sft
+
+_FORMATTED = Shape(kind="text", names={"text": "text"}, native=True)
+
+
+class SFTAdapter(Adapter):
+    parameters = ("dataset", "processing_class", "args", "packing", "formatting_func", "dataset_name")
+    options_type = SFTOptions
+
+    def job_for(self, head: pa.Table) -> SFTJob:
+        args, shape = self.args, self._shape_of(head)
+        if args.assistant_only_loss and shape.kind in ("text", "text_pairs"):
+            raise DataError(
+                f"`assistant_only_loss` needs conversations, but the {self.name} dataset gives plain text in "
+                f"{list(shape.columns)}. Turn the setting off, or give the data as messages."
+            )
+        if args.completion_only_loss is None and not shape.native and shape.kind.endswith("pairs"):
+            self.trainer.completion_only_loss = True  # TRL found no columns named prompt and completion.
+        loss = Loss(
+            completion_only=bool(self.trainer.completion_only_loss),
+            assistant_only=args.assistant_only_loss,
+            last_turn_only=self.options.last_turn_only,
+        )
+        already_packed = shape.kind == "tokenized" and "seq_lengths" in head.column_names
+        lengths = Lengths(
+            max_length=args.max_length,
+            truncation_mode=args.truncation_mode,
+            on_too_long=self.options.on_too_long,
+            packing=args.packing_strategy if self.call["packing"] and not already_packed else None,
+            seed=args.seed,
+        )
+        labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template)
+        return SFTJob(shape, labeller, lengths, already_packed=already_packed)
+
+    def _shape_of(self, head: pa.Table) -> Shape:
+        settings = shape_settings(self.args, self.options, has_chat_template=bool(self.tokenizer.chat_template))
+        if self.call["formatting_func"] is None:
+            return detect_shape(head, settings)
+        try:
+            shape = detect_shape(head, settings)
+        except DataError:
+            return _FORMATTED
+        if not shape.native or shape.names == _FORMATTED.names:
+            return _FORMATTED
+        warnings.warn(
+            f"`formatting_func` has no effect, because TRL reads {list(shape.columns)} of the {self.name} dataset "
+            "instead of its result. Rename those columns to train on what the function returns.",
+            stacklevel=2,
+        )
+        return shape
+
+    def rows(self, job: SFTJob) -> Rows:
+        packing = job.lengths.packing is not None
+        order = None
+        if packing and self.args.shuffle_dataset:
+            order = np.random.default_rng(self.args.seed).permutation(len(self.dataset))
+        if job.shape is _FORMATTED:
+            return FormattedRows(self.dataset, self.call["formatting_func"], order, alone=packing)
+        return Rows(self.dataset, job.shape.columns if packing else None, order)
+
+    def stream(self, job: SFTJob) -> IterableDataset:
+        stream = self.dataset
+        if job.shape is _FORMATTED:
+            stream = stream.map(partial(_formatted, self.call["formatting_func"]))
+        return stream.shuffle(seed=self.args.seed) if job.lengths.packing and self.args.shuffle_dataset else stream
+
+    def check(self, sample: pa.Table, job: SFTJob, run: Run) -> str:
+        sample = sample.select(["text"]) if job.shape is _FORMATTED else sample
+        return check_sft(sample, job, run, self.host, self.call)
+
+    def finish(self, prepared: AnyDataset, job: SFTJob) -> AnyDataset:
+        if not self.args.shuffle_dataset:
+            return prepared
+        # In memory, so that the cache holds nothing but its own entries.
+        return prepared.shuffle(self.args.seed, **{"keep_in_memory": True} if isinstance(prepared, Dataset) else {})
+
+    def as_the_host_reads_it(self, dataset: AnyDataset, job: SFTJob) -> AnyDataset:
+        if job.shape.native:
+            return dataset
+        return rewritten(dataset, partial(_clean, job.shape, self.args.dataset_text_field))
+
+
+def shape_settings(args: Any, options: SFTOptions, *, has_chat_template: bool = True) -> ShapeSettings:
+    return ShapeSettings(
+        text_field=args.dataset_text_field,
+        columns=options.columns,
+        has_chat_template=has_chat_template,
+        completion_only_loss=args.completion_only_loss,
+    )
+
+
+def _formatted(function: FormattingFunc, example: dict[str, Any]) -> dict[str, str]:
+    return {"text": function(example)}
+
+
+def _clean(shape: Shape, text_field: str, table: pa.Table, notes: Notes) -> list[dict[str, Any]]:
+    rows = clean_rows(shape.read(table, notes))
+    return [{text_field: row["text"]} for row in rows] if shape.kind == "text" else rows
