@@ -4,26 +4,48 @@ orjson reads an integer beyond 64 bits as a float, refuses NaN and lone surrogat
 """
 
 import json
-import re
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import orjson
 
-LONG_INTEGER = re.compile(rb"[0-9]{19}")
+NESTING_LIMIT = 100
+TOO_DEEP = f"it is nested more than {NESTING_LIMIT} levels deep"
+
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_INTEGER = b"0" * 19
 
 
 def loads(text: str | bytes) -> Any:
-    """Raises ValueError for text that is not JSON."""
+    """Raises ValueError for text that is not JSON, or is nested beyond the limit."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    if not LONG_INTEGER.search(data):
-        try:
+    value = _parse(text, data)
+    if is_too_deep(value, data.count(b"[") + data.count(b"{")):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+def _parse(text: str | bytes, data: bytes) -> Any:
+    if _LONG_INTEGER not in data.translate(_DIGITS_AS_ZEROS):
+        with suppress(orjson.JSONDecodeError):
             return orjson.loads(data)
-        except orjson.JSONDecodeError:
-            pass
     try:
         return json.loads(text if isinstance(text, str) else text.decode())
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(TOO_DEEP) from None
+
+
+def is_too_deep(value: Any, openings: int) -> bool:
+    """`openings` counts the brackets of the value's text, which is nearly always enough to tell."""
+    if openings <= NESTING_LIMIT:
+        return False
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(NESTING_LIMIT):
+        items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def dumps(value: Any) -> bytes:

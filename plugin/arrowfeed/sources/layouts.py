@@ -29,6 +29,7 @@ _TEXT = Layout(("text",))
 _ALPACA = Layout(("instruction", "output"), ("input", "history", *_CHAT_EXTRAS))
 _LAYOUTS = (_TOKENIZED, _PAIRS, _MESSAGES, _CONVERSATIONS, _TEXT, _ALPACA)
 _CANONICAL = tuple(dict.fromkeys(key for layout in _LAYOUTS for key in layout.required + layout.optional))
+PARTS = (*_CANONICAL, "chosen", "rejected", "label")
 
 
 def find_layout(table: pa.Table, text_field: str, mapping: Mapping[str, str]) -> dict[str, str]:
