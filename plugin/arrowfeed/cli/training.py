@@ -1,11 +1,13 @@
 """What the training commands share: TRL's flags and YAML, and data from local files or the Hub."""
 
 import difflib
+import sys
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
+_STREAM_ROWS = 10_000
 _HELP = """\
 usage: arrowfeed {command} [--config FILE.yaml] [--FLAG VALUE ...]
 
@@ -104,3 +106,27 @@ def load_splits(script_args: Any, on_bad_row: str = "error", mixture: Any = None
             "Choose one with --dataset_train_split."
         )
     return splits[script_args.dataset_train_split], splits.get(script_args.dataset_test_split)
+
+
+def train_and_save(trainer: Any, dataset_name: str | None) -> None:
+    args = trainer.args
+    # A flag's value is always a string.
+    resume = {"true": True, "false": None}.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(args.output_dir)
+    if args.push_to_hub:
+        trainer.push_to_hub(dataset_name=dataset_name)
+    trainer.accelerator.print(f"Saved to {args.output_dir}")
+    getattr(trainer, "end", trainer.accelerator.end_training)()
+
+
+def at_most(dataset: Any) -> Any:
+    """A Dataset whole, and of a stream only its first rows."""
+    from datasets import Dataset
+
+    from arrowfeed.sources.tables import table_from_rows
+
+    if isinstance(dataset, Dataset):
+        return dataset
+    print(f"The data is a stream, so only its first {_STREAM_ROWS:,} rows are read.", file=sys.stderr)
+    return Dataset(table_from_rows(list(dataset.take(_STREAM_ROWS))))

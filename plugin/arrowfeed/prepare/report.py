@@ -68,11 +68,15 @@ class Report:
     def __str__(self) -> str:
         lines = [
             f"  {label if position == 0 else '':<10} {printable(value)}"
-            for label, values in self._lines().items()
+            for label, values in self.lines().items()
             for position, value in enumerate(values)
-            if value
         ]
         return "\n".join([f"arrowfeed: {printable(self.name)}", *lines])
+
+    def lines(self) -> dict[str, list[str]]:
+        """The lines of the table, under their labels."""
+        filled = {label: [value for value in values if value] for label, values in self._lines().items()}
+        return {label: values for label, values in filled.items() if values}
 
     def _lines(self) -> dict[str, list[str | None]]:
         path = f"{self.path} ({self.reason})" if self.reason else self.path

@@ -93,8 +93,8 @@ class SFTJob(Job):
         if report.tokens_cut:
             warnings.warn(
                 f"max_length={self.lengths.max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens "
-                f"of the {report.name} dataset, from {report.rows_cut:,} of {report.rows_in:,} rows. Raise `max_length`, "
-                'pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error".',
+                f"of the {report.name} dataset, from {report.rows_cut:,} of {report.rows_in:,} rows. "
+                'Raise `max_length`, pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error".',
                 stacklevel=2,
             )
 

@@ -100,10 +100,13 @@ class Cache:
             # Named after the host, so that a rerun clears what a killed run left.
             return (self.find(key) or self._commit(key, build, owner=socket.gethostname())) if held else None
 
+    def lock_file(self, key: str) -> Path:
+        return self.folder / f"{key}.lock"
+
     @contextmanager
     def lock(self, key: str) -> Iterator[bool]:
         """Yields False when another process holds the key. The system frees the lock of a process that dies."""
-        lock = FileLock(self.folder / f"{key}.lock", mode=0o666)
+        lock = FileLock(self.lock_file(key), mode=0o666)
         try:
             lock.acquire(blocking=False)
             free = True

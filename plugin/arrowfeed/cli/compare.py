@@ -1,0 +1,57 @@
+"""`arrowfeed compare`."""
+
+import tempfile
+from typing import Any
+
+from arrowfeed.base.printable import printable
+from arrowfeed.cli.training import help_if_asked, usage
+
+_ABOUT = """\
+Prepare your training data with stock TRL and with arrowfeed, each from an empty cache, and print both times and every
+difference. Loads the tokenizer alone. Exits with 1 if there is a difference.
+
+  --format KIND         sft (the default), dpo, kto or reward
+  --dataset_num_proc N  the processes that stock TRL may use"""
+_EXAMPLE = """\
+arrowfeed compare --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
+  --dataset_name examples/data/chat.jsonl --assistant_only_loss"""
+
+
+def main(argv: list[str]) -> None:
+    help_if_asked(argv, usage("compare", _ABOUT, _EXAMPLE))
+    from unittest.mock import patch
+
+    import datasets
+
+    from arrowfeed.cli.recipe import read_recipe
+    from arrowfeed.cli.training import at_most
+
+    recipe = read_recipe(argv, "compare")
+    train = at_most(recipe.datasets()[0])
+    packing = recipe.args.packing_strategy if getattr(recipe.args, "packing", False) else None
+    # Wrapped rows are compared as one run of tokens, which shuffling them would break up.
+    settings = {"print_report": False} | ({"shuffle_dataset": False} if packing == "wrapped" else {})
+    with tempfile.TemporaryDirectory() as cache, patch.object(datasets.fingerprint, "_CACHING_ENABLED", False):
+        ours = recipe.prepare(train, prepare_cache_dir=cache, **settings)
+        print(ours.reports["train"], end="\n\n")
+        try:
+            stock = recipe.prepare(train, fast_prepare=False, **settings)
+        except Exception as error:
+            print(printable(f"Stock TRL cannot prepare this data: {type(error).__name__}: {error}"))
+            raise SystemExit(1) from None
+        if _print_outcome(stock, ours, packing):
+            raise SystemExit(1)
+
+
+def _print_outcome(stock: Any, ours: Any, packing: str | None) -> int:
+    from arrowfeed.inspection.differences import differences
+
+    count = 0
+    for line in differences(stock.datasets["train"], ours.datasets["train"], ours.tokenizer, packing):
+        print(printable(line))
+        count += 1
+    slow, fast = stock.reports["train"], ours.reports["train"]
+    print(f"Differences: {count:,}" if count else "No differences: the same ids and labels.")
+    print(f"stock TRL  {slow.seconds:8.2f} s  {slow.rows_out:>10,} rows")
+    print(f"arrowfeed  {fast.seconds:8.2f} s  {fast.rows_out:>10,} rows  {slow.seconds / fast.seconds:.1f}x")
+    return count

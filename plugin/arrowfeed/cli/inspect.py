@@ -1,0 +1,60 @@
+"""`arrowfeed inspect`."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from arrowfeed.cli.training import at_most, help_if_asked, take_flag, usage
+
+_ABOUT = """\
+Show what a training recipe will learn: the report, the lengths, and sample rows with the trained tokens marked.
+It takes the recipe's own flags and YAML, and loads the tokenizer alone.
+
+  --format KIND  sft (the default), dpo, kto or reward
+  --samples N    how many rows to show (default 3)
+  --full         show long passages whole
+  --json         print JSON instead, for scripts
+  --html FILE    also write one self-contained page"""
+_EXAMPLE = "arrowfeed inspect --config recipes/sft/lora.yaml --html inspect.html"
+_PIECE_CHARACTERS = 400
+
+
+def main(argv: list[str]) -> None:
+    help_if_asked(argv, usage("inspect", _ABOUT, _EXAMPLE))
+    page_file, argv = take_flag(argv, "--html")
+    samples, argv = take_flag(argv, "--samples")
+    if samples is not None and not samples.isdecimal():
+        raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
+    from arrowfeed.cli.recipe import read_recipe
+    from arrowfeed.inspection.page import as_page
+    from arrowfeed.inspection.summary import summarize
+    from arrowfeed.inspection.terminal import as_text
+
+    recipe = read_recipe([flag for flag in argv if flag not in ("--json", "--full")], "inspect")
+    train = at_most(recipe.datasets()[0])
+    prepared = recipe.prepare(train, print_report=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The first preparation gave them.
+        whole = recipe.prepare(train, print_report=False, max_length=None, packing=False, shuffle_dataset=False)
+    report = prepared.reports["train"]
+    summary = summarize(
+        prepared.datasets["train"],
+        whole.datasets["train"],
+        report,
+        prepared.tokenizer,
+        max_length=recipe.args.max_length,
+        samples=int(samples or 3),
+    )
+    limit = None if "--full" in argv else _PIECE_CHARACTERS
+    if "--json" in argv:
+        print(json.dumps(summary, indent=2))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(report, as_text(summary, colour=colour, piece_limit=limit), sep="\n\n")
+    if page_file is not None:
+        title = f"{recipe.data.dataset_name or 'a mixture'}, tokenized for {recipe.model.model_name_or_path}"
+        Path(page_file).parent.mkdir(parents=True, exist_ok=True)
+        Path(page_file).write_text(as_page(summary, report, title=title, piece_limit=limit), encoding="utf-8")
+        print(f"Wrote {page_file}", file=sys.stderr)

@@ -1,0 +1,69 @@
+"""The `arrowfeed` command: finds the subcommand, and turns a user's mistake into one line."""
+
+import difflib
+import os
+import sys
+import warnings
+from importlib import import_module
+from typing import Any
+
+from arrowfeed import __version__
+from arrowfeed.base.printable import printable
+
+COMMANDS = {
+    "sft": ("train:sft", "fine-tune on text, conversations or prompt-completion pairs"),
+    "dpo": ("train:dpo", "train on preference pairs"),
+    "kto": ("train:kto", "train on examples labelled good or bad"),
+    "reward": ("train:reward", "train a reward model"),
+    "mlm": ("mlm:main", "pre-train or adapt an encoder"),
+    "draft": ("draft:main", "train an EAGLE-3 draft model"),
+    "train-tokenizer": ("train_tokenizer:main", "train a tokenizer"),
+    "inspect": ("inspect:main", "show what the model will learn, without loading it"),
+    "prepare": ("prepare:main", "prepare data ahead of training, without model weights"),
+    "compare": ("compare:main", "prepare your data with stock TRL and with arrowfeed"),
+    "cache": ("cache:main", "list and prune the cache"),
+    "env": ("env:main", "print versions and settings, for a bug report"),
+}
+_INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> None:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("--help", "-h", "--version"):
+        print(__version__ if name == "--version" else _help())
+        return
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _command(name)(arguments)
+    except KeyboardInterrupt:
+        print("\narrowfeed: interrupted. Finished shards and checkpoints are kept.", file=sys.stderr)
+        raise SystemExit(_INTERRUPTED) from None
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, ImportError) as error:
+        if os.environ.get("ARROWFEED_TRACEBACK"):
+            raise
+        raise SystemExit(f"arrowfeed: error: {_safe(error)}") from None
+
+
+def _command(name: str) -> Any:
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        fix = f"Did you mean {close[0]}?" if close else "`arrowfeed --help` lists them."
+        raise ValueError(f"There is no command {name!r}. {fix}")
+    module, function = COMMANDS[name][0].split(":")
+    return getattr(import_module(f"arrowfeed.cli.{module}"), function)
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:<16} {about}" for name, (_, about) in COMMANDS.items())
+    return f"usage: arrowfeed COMMAND [flags]\n\n{commands}\n\n`arrowfeed COMMAND --help` says more."
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {_safe(message)}", file=sys.stderr)
+
+
+def _safe(message: Any) -> str:
+    return printable(str(message), keep="\n")

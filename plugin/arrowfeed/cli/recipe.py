@@ -1,0 +1,61 @@
+"""A training command's flags and YAML, for the commands that train with them and those that only prepare."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import trl
+from transformers import AutoTokenizer
+
+import arrowfeed
+from arrowfeed.cli.splits import DataArguments
+from arrowfeed.cli.training import load_splits, parse, take_flag
+from arrowfeed.trainers.weightless import Prepared, prepare_without_weights, without_devices
+
+NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: str
+    data: DataArguments
+    args: Any
+    model: trl.ModelConfig
+    mixture: trl.DatasetMixtureConfig
+
+    @property
+    def trainer_type(self) -> Any:
+        return getattr(arrowfeed, f"{NAMES[self.kind]}Trainer")
+
+    def datasets(self) -> tuple[Any, Any]:
+        """The training data, and the evaluation data if the recipe evaluates."""
+        train, test = load_splits(self.data, self.args.on_bad_row, self.mixture)
+        if self.args.eval_strategy != "no" and test is None:
+            raise ValueError(
+                f"eval_strategy asks for evaluation, but the dataset has no split {self.data.dataset_test_split!r}. "
+                "Give --eval_dataset_name or --dataset_test_split."
+            )
+        return train, None if self.args.eval_strategy == "no" else test
+
+    def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
+        """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
+        trusted = getattr(self.args, "trust_remote_code", False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            self.model.model_name_or_path, revision=self.model.model_revision, trust_remote_code=trusted
+        )
+        return prepare_without_weights(self.trainer_type, tokenizer, self.args, train, test, **settings)
+
+
+def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recipe:
+    """Without `kind`, the command only prepares, and `--format` says for which trainer."""
+    trains = kind is not None
+    if kind is None:
+        given, argv = take_flag(argv, "--format")
+        kind = given or "sft"
+    if kind not in NAMES:
+        raise ValueError(f"--format is {kind!r}, but must be one of {', '.join(NAMES)}.")
+    config_type = getattr(arrowfeed, f"{NAMES[kind]}Config")
+    types = (DataArguments, config_type if trains else without_devices(config_type), trl.ModelConfig)
+    recipe = Recipe(kind, *parse(argv, command, *types, trl.DatasetMixtureConfig))
+    if recipe.model.model_name_or_path is None:
+        raise ValueError("Say which model with --model_name_or_path: a folder, or a name on the Hub.")
+    return recipe

@@ -1,0 +1,53 @@
+"""`arrowfeed sft`, `dpo`, `kto` and `reward`."""
+
+from functools import partial
+
+from arrowfeed.cli.training import help_if_asked, usage
+
+_ABOUT = """\
+Train with TRL's {trainer}, on data prepared by arrowfeed. It takes the flags of `trl {command}`.
+For several devices: accelerate launch --config_file ACCELERATE.yaml -m arrowfeed {command} ...
+
+  --model_name_or_path NAME   a folder, or a model on the Hub
+  --dataset_name DATA         a file, a glob, a folder, or a dataset on the Hub
+  --eval_dataset_name DATA    files to evaluate on, with --eval_strategy
+  --dataset_columns MAP       your names for the columns, as in prompt=question,{answer}=answer
+  --on_bad_row error|skip     what to do with a row that cannot be used
+  --output_dir FOLDER         where the model goes"""
+_EXAMPLE = """\
+arrowfeed {command} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
+  --dataset_name examples/data/{file} --output_dir outputs/{command}"""
+
+
+def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: str) -> None:
+    about = _ABOUT.format(command=command, trainer=trainer, answer=answer)
+    help_if_asked(argv, usage(command, about, _EXAMPLE.format(command=command, file=file)))
+    import trl
+
+    from arrowfeed.cli.recipe import read_recipe
+    from arrowfeed.cli.training import train_and_save
+
+    recipe = read_recipe(argv, command, kind=command)
+    args, model = recipe.args, recipe.model
+    loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    if quantization := trl.get_quantization_config(model):
+        args.model_init_kwargs["quantization_config"] = quantization
+    train, test = recipe.datasets()
+    built = recipe.trainer_type(
+        model=model.model_name_or_path,
+        args=args,
+        train_dataset=train,
+        eval_dataset=test,
+        peft_config=trl.get_peft_config(model),
+    )
+    if recipe.data.ignore_bias_buffers:
+        flags = [name for name, buffer in built.model.named_buffers() if str(buffer.dtype) == "torch.bool"]
+        built.model._ddp_params_and_buffers_to_ignore = flags
+    train_and_save(built, recipe.data.dataset_name)
+
+
+sft = partial(_train, command="sft", trainer="SFTTrainer", file="chat.jsonl", answer="completion")
+dpo = partial(_train, command="dpo", trainer="DPOTrainer", file="preferences.jsonl", answer="chosen")
+kto = partial(_train, command="kto", trainer="KTOTrainer", file="kto.jsonl", answer="completion")
+reward = partial(_train, command="reward", trainer="RewardTrainer", file="preferences.jsonl", answer="chosen")

@@ -1,0 +1,1 @@
+"""Prepared data made visible: what will be learned, and how two preparations differ."""

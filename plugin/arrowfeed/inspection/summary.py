@@ -1,0 +1,132 @@
+"""What a model will learn from a prepared dataset, as JSON values."""
+
+from itertools import groupby, pairwise
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from arrowfeed.inspection.sequences import TokenSequence, sequences_of
+from arrowfeed.prepare.report import Report
+from arrowfeed.rows.labels import IGNORED
+from arrowfeed.rows.lists import list_lengths
+
+VERSION = 1
+_PACKED_ROWS_SHOWN = 32
+
+Summary = dict[str, Any]
+
+
+def summarize(
+    prepared: Dataset, whole: Dataset, report: Report, tokenizer: Any, *, max_length: int | None, samples: int
+) -> Summary:
+    """`whole` holds the same examples, neither cut nor packed."""
+    lengths = _example_lengths(whole)
+    shown = _spread(len(prepared), samples)
+    packed = prepared.select(_spread(len(prepared), _PACKED_ROWS_SHOWN) if report.row_capacity else [])
+    return {
+        "version": VERSION,
+        "report": report.to_dict(),
+        "max_length": max_length,
+        "lengths": {
+            "median": int(np.median(lengths)),
+            "p95": int(np.percentile(lengths, 95)),
+            "longest": int(lengths.max()),
+            "histogram": _histogram(lengths),
+        },
+        "limits": [_lost_at(lengths, limit) for limit in _limits_to_try(lengths, max_length)],
+        "samples": [
+            {"row": shown[item.row], "title": item.title, "tokens": len(item.ids), "pieces": _pieces(item, tokenizer)}
+            for item in sequences_of(prepared.select(shown))
+        ],
+        "packed_rows": [
+            [_runs(item) for item in items] for _, items in groupby(sequences_of(packed), lambda item: item.row)
+        ],
+    }
+
+
+def _example_lengths(dataset: Dataset) -> np.ndarray:
+    """Of a pair, the longer side."""
+    table = dataset.data.table
+    lengths = {name: list_lengths(table[name]) for name in table.column_names if name.endswith("_ids")}
+    if "input_ids" in lengths:
+        return lengths["input_ids"]
+    answers = [lengths[name] for name in ("chosen_ids", "rejected_ids", "completion_ids") if name in lengths]
+    return lengths.get("prompt_ids", 0) + np.max(answers, axis=0)
+
+
+def _spread(rows: int, count: int) -> list[int]:
+    return np.unique(np.linspace(0, rows - 1, min(count, rows)).astype(np.int64)).tolist()
+
+
+def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
+    """Bins end at powers of two, as the usual limits do, and halfway between them where there would be few."""
+    edges = 2 ** np.arange(40)
+    if lengths.max() < 64 * max(lengths.min(), 1):
+        edges = np.unique([*edges, *(3 * edges)])
+    edges = np.array([-1, *edges])
+    first, last = np.searchsorted(edges, [lengths.min(), lengths.max()])
+    counts = np.bincount(np.searchsorted(edges, lengths))
+    return [
+        {"from": int(edges[index - 1]) + 1, "to": int(edges[index]), "examples": int(counts[index])}
+        for index in range(first, last + 1)
+    ]
+
+
+def _limits_to_try(lengths: np.ndarray, max_length: int | None) -> list[int]:
+    enough = 1 << int(max(lengths.max() - 1, 1)).bit_length()
+    centre = min(max_length or enough, enough // 2)
+    nearby = {min(max(int(centre * factor), 1), enough) for factor in (0.25, 0.5, 1, 2, 4)}
+    return sorted({*nearby, enough, max_length or enough})
+
+
+def _lost_at(lengths: np.ndarray, limit: int) -> dict[str, Any]:
+    lost = np.maximum(lengths - limit, 0)
+    return {
+        "max_length": limit,
+        "examples_cut": int(np.count_nonzero(lost)),
+        "tokens_lost": int(lost.sum()),
+        "share_lost": float(lost.sum() / max(lengths.sum(), 1)),
+    }
+
+
+def _pieces(item: TokenSequence, tokenizer: Any) -> list[dict[str, Any]]:
+    """Runs of tokens that are alike, with each special token alone."""
+    special_ids = [
+        *tokenizer.all_special_ids,
+        *(id for id, token in tokenizer.added_tokens_decoder.items() if token.special),
+    ]
+    trained, special = item.labels != IGNORED, np.isin(item.ids, special_ids)
+    starts = np.flatnonzero(np.append(True, (trained[1:] != trained[:-1]) | special[1:] | special[:-1]))
+    return [
+        {
+            "text": _text(item.ids, start, stop, tokenizer),
+            "trained": bool(trained[start]),
+            "special": bool(special[start]),
+        }
+        for start, stop in pairwise([*starts, len(item.ids)])
+        if stop > start
+    ]
+
+
+def _text(ids: np.ndarray, start: int, stop: int, tokenizer: Any) -> str:
+    # Decoders drop the space before a first token, so the token before is decoded too, and taken off again.
+    before, whole = (
+        tokenizer.decode(ids[max(start - 1, 0) : end].tolist(), clean_up_tokenization_spaces=False)
+        for end in (start, stop)
+    )
+    return whole[len(commonprefix([before, whole])) :]
+
+
+def _runs(item: TokenSequence) -> list[dict[str, Any]]:
+    return [
+        {"trained": trained, "tokens": len(list(run))} for trained, run in groupby((item.labels != IGNORED).tolist())
+    ]
+
+
+def shortened(text: str, limit: int | None) -> tuple[str, int, str]:
+    """The start, how many characters are left out, and the end."""
+    if limit is None or len(text) <= limit * 1.25:
+        return text, 0, ""
+    return text[: limit // 2], len(text) - 2 * (limit // 2), text[-(limit // 2) :]
