@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CONSTRAINTS ?= constraints.txt
+
+.PHONY: demo test lint test-oldest benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+benchmark: $(VENV)/installed-dev
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'
+	$(BIN)/python -m benchmarks.$(or $(NAME),sft)
+
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[peft]'
+	touch $@
+
+# SpecForge is the tests' reference for draft models. Its own pins would replace torch, and the tests need none of them.
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[dev]'
+	$(BIN)/pip install -q --no-deps specforge==0.2.0
+	touch $@
