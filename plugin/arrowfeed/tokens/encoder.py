@@ -1,50 +1,72 @@
 """Text to token ids, equal to the reference tokenizer's."""
 
-from functools import cached_property
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
+from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged
 from arrowfeed.base.spans import Spans
+from arrowfeed.base.threads import map_in_threads, thread_count
+from arrowfeed.tokens.buffers import from_lists
+from arrowfeed.tokens.engine import Engine, engine_for
+from arrowfeed.tokens.prefixes import common_lengths, settled
+from arrowfeed.tokens.reference import Original, identity_of_original
+from arrowfeed.tokens.snapshot import Snapshot, Unsupported
+
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 2 << 20
+
+# Locks and engines belong to one process: a forked child may inherit them held by a thread that it does not have.
+_loading: dict[int, threading.Lock] = {}
+
+
+@lru_cache(maxsize=4)
+def _shared_engine(snapshot: Snapshot, process: int) -> Engine:
+    return engine_for(snapshot)
 
 
 class Encoder:
+    """A tokenizer as it is when first used. Safe to call from several threads, to pickle, and after a fork.
+
+    Texts must have no nulls. Ids are int32.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self._source = tokenizer
+        self._engines: dict[int, Engine] = {}
+        self._reason = ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._snapshot()
+        return {**vars(self), "_engines": {}}
 
     @cached_property
     def identity(self) -> str:
-        if hasattr(self.tokenizer, "serialized_model_proto"):
-            return xxhash.xxh3_128_hexdigest(self.tokenizer.serialized_model_proto())
-        return xxhash.xxh3_128_hexdigest(self.tokenizer.backend_tokenizer.to_str().encode())
+        """Changes whenever the ids or masks could. Loads no engine."""
+        snapshot = self._snapshot()
+        return snapshot.identity if snapshot else identity_of_original(self._source)
 
     def load(self) -> None:
-        """Load the engine now."""
+        """Load the engine now rather than on the first call."""
+        self._engine()
 
     def encode(self, texts: pa.LargeStringArray, notes: Notes, *, add_special_tokens: bool) -> Ragged:
-        notes.count("tokenizer", "reference: no other engine", len(texts))
-        if hasattr(self.tokenizer, "serialized_model_proto"):
-            rows = self.tokenizer.encode(texts.to_pylist())
-        else:
-            rows = self._call(texts, add_special_tokens=add_special_tokens)["input_ids"]
-        return Ragged.from_arrow(pa.array(rows, pa.large_list(pa.int32())))
-
-    def _call(self, texts: pa.LargeStringArray, **options: bool) -> Any:
-        return self.tokenizer(texts.to_pylist(), verbose=False, **options) if len(texts) else {"input_ids": []}
+        if len(texts) == 0:
+            return from_lists([])
+        return self._engine().encode(texts, notes, add_special_tokens=add_special_tokens)
 
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
-        ids = self.encode(texts, notes, add_special_tokens=False)
-        encoded = self._call(texts, add_special_tokens=False, return_offsets_mapping=True)
-        data, mask = Ragged.from_strings(texts), ids.with_values(np.zeros(len(ids.values), bool))
-        for row, *bounds in zip(spans.rows, spans.starts, spans.stops, strict=True):
-            start, stop = (len(data[row][:bound].tobytes().decode()) for bound in bounds)
-            offsets = np.array(encoded["offset_mapping"][row]).reshape(-1, 2)
-            mask[row][(offsets[:, 0] < stop) & (offsets[:, 1] > start)] = True
-        return ids, mask.values
+        """Ids without added special tokens, and for each of the flat ids whether its token overlaps a span."""
+        if len(texts) == 0:
+            return from_lists([]), np.empty(0, bool)
+        return self._engine().encode_with_spans(texts, spans, notes)
 
     def shared_prefix(
         self,
@@ -55,13 +77,86 @@ class Encoder:
         *,
         add_special_tokens: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
-        own = self.encode(prompts, Notes(), add_special_tokens=add_special_tokens)
-        shared = np.minimum(own.lengths, ids.lengths)
-        for row, most in enumerate(shared):
-            shared[row] = np.append(own[row][:most] != ids[row][:most], True).argmax()
-        return shared, own.lengths
+        """For each row, how many leading ids its prompt alone shares with `ids`, and how many it has in all.
+
+        `ids` are those of `texts`, under the same `add_special_tokens`. Each row was counted when they were made.
+        """
+        snapshot, known = self._snapshot(), np.zeros(len(prompts), np.int64)
+        if snapshot and snapshot.frame and not (add_special_tokens and any(snapshot.frame)):
+            known_bytes, known = settled(snapshot, prompts, texts, ids)
+            data = Ragged.from_strings(prompts)
+            prompts = data.slice_rows(known_bytes, data.lengths).to_strings()
+        with notes.only_faults() as uncounted:
+            tails = self.encode(prompts, uncounted, add_special_tokens=add_special_tokens)
+        return known + common_lengths(tails, ids.slice_rows(known, known + tails.lengths)), known + tails.lengths
+
+    def _snapshot(self) -> Snapshot | None:
+        """None for a tokenizer that only its own code can run."""
+        with _process_lock():
+            if not self._reason and not isinstance(self._source, Snapshot):
+                try:
+                    self._source = Snapshot.of(self._source)
+                except Unsupported as reason:
+                    self._reason = str(reason)
+        return None if self._reason else self._source
+
+    def _engine(self) -> Engine:
+        process = os.getpid()
+        if process not in self._engines:
+            snapshot = self._snapshot()
+            with _process_lock():
+                engine = _shared_engine(snapshot, process) if snapshot else Engine(Original(self._source), self._reason)
+                self._engines.setdefault(process, engine)
+        return self._engines[process]
 
 
-def encode(tokenizer: Any, texts: Any, add_special_tokens: bool = True) -> pa.Array:
-    strings = pa.array(texts, pa.large_string())
-    return Encoder(tokenizer).encode(strings, Notes(), add_special_tokens=add_special_tokens).to_arrow()
+def _process_lock() -> threading.Lock:
+    return _loading.setdefault(os.getpid(), threading.Lock())
+
+
+def encode(
+    tokenizer: Any, texts: Iterable[str] | pa.Array | pa.ChunkedArray, add_special_tokens: bool = True
+) -> pa.Array:
+    """Tokenize many texts on all cores. The result equals `tokenizer(texts).input_ids`.
+
+    Args:
+        tokenizer: A transformers tokenizer, a `tokenizers.Tokenizer` or a `SentencePieceProcessor`.
+        texts: Strings, or an Arrow array of them.
+        add_special_tokens: Whether to add the tokens that the tokenizer puts around a text, such as BOS.
+
+    Returns:
+        An Arrow array with one list of int32 ids for each text.
+    """
+    encoder = Encoder(tokenizer)
+
+    def encode_chunk(chunk: pa.LargeStringArray) -> Ragged:
+        return encoder.encode(chunk, Notes(), add_special_tokens=add_special_tokens)
+
+    chunks = list(_chunks(_strings(texts)))
+    parts = map_in_threads(encode_chunk, chunks, min(len(chunks), thread_count()))
+    return Ragged.concatenate(list(parts)).to_arrow()
+
+
+def _strings(texts: Any) -> pa.LargeStringArray:
+    if isinstance(texts, str | bytes):
+        raise DataError("`texts` must be a list of strings, not one string. Pass `[text]`.")
+    try:
+        array = texts if isinstance(texts, pa.Array | pa.ChunkedArray) else pa.array(list(texts), pa.large_string())
+    except (pa.ArrowException, UnicodeEncodeError) as error:
+        raise DataError(f"`texts` must hold only valid strings: {error}.") from error
+    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+        raise DataError(f"`texts` must hold strings, not {array.type}. Pass the column that has the text.")
+    array = array.cast(pa.large_string())
+    if array.null_count:
+        row = array.is_null().to_numpy(zero_copy_only=False).argmax()
+        raise DataError(f"Row {row} of `texts` is null. Remove it, or replace it with an empty string.")
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _chunks(texts: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
+    """At least one."""
+    offsets = Ragged.from_strings(texts).offsets
+    size = np.clip(offsets[-1] // (4 * thread_count()), _SMALLEST_CHUNK, _LARGEST_CHUNK)
+    cuts = np.flatnonzero(np.diff(offsets[:-1] // size)) + 1
+    return (texts[start:stop] for start, stop in pairwise([0, *cuts.tolist(), len(texts)]))

@@ -1,0 +1,69 @@
+"""Calls into gigatoken: from Arrow buffers, from many threads, in bounded memory and safe after a fork."""
+
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.base.ragged import Ragged
+from arrowfeed.tokens.snapshot import Unsupported
+
+# gigatoken remembers every word it sees, in up to 6.5 bytes per byte of text. Only a new instance forgets.
+BYTES_PER_INSTANCE = 256 << 20
+
+# gigatoken's thread pool is certain to work only in the process that loaded the library.
+_FIRST_PROCESS = None if "gigatoken" in sys.modules else os.getpid()
+
+
+class Native:
+    def __init__(self, tokenizer_json: bytes, *, byte_level: bool) -> None:
+        self._json = tokenizer_json
+        # Only the byte-level backend keeps state between calls.
+        self._stateful = byte_level
+        self._renewing, self._serial_worker = threading.Lock(), threading.Lock()
+        self._instance, self._bytes_seen = _load(tokenizer_json), 0
+
+    def encode(self, texts: pa.LargeStringArray) -> Ragged:
+        import awkward as ak
+
+        data = Ragged.from_strings(texts)
+        # Built by hand, because an Arrow validity bitmap makes gigatoken panic even where there is no null.
+        characters = ak.contents.NumpyArray(data.values, parameters={"__array__": "char"})
+        rows = ak.contents.ListOffsetArray(
+            ak.index.Index64(data.offsets), characters, parameters={"__array__": "string"}
+        )
+        ids = self._encode_batch(ak.Array(rows), len(data.values)).layout
+        return Ragged(np.asarray(ids.content.data).view(np.int32), np.asarray(ids.offsets.data, np.int64))
+
+    def _encode_batch(self, batch: Any, size: int) -> Any:
+        if not self._stateful:
+            return self._instance.encode_batch(batch, parallel=False)
+        instance = self._instance_for(size)
+        if not self._serial_worker.acquire(blocking=False):
+            # An instance has one serial worker. Its pool has more, and starts only when threads would have to queue.
+            return instance.encode_batch(batch, parallel=os.getpid() == _FIRST_PROCESS or None)
+        try:
+            return instance.encode_batch(batch, parallel=False)
+        finally:
+            self._serial_worker.release()
+
+    def _instance_for(self, size: int) -> Any:
+        with self._renewing:
+            if self._bytes_seen >= BYTES_PER_INSTANCE:
+                self._instance, self._bytes_seen = _load(self._json), 0
+            self._bytes_seen += size
+            return self._instance
+
+
+def _load(tokenizer_json: bytes) -> Any:
+    try:
+        import gigatoken
+    except ImportError as error:
+        raise Unsupported("gigatoken is not installed") from error
+    try:
+        return gigatoken.Tokenizer.from_json(tokenizer_json)
+    except RuntimeError as error:
+        raise Unsupported("gigatoken does not support the pipeline") from error

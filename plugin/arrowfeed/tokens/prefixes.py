@@ -1,0 +1,78 @@
+"""How many leading tokens a text shares with its prompt, without encoding the whole prompt again.
+
+A tokenizer cuts text at its added tokens first and encodes the pieces apart. So where a text starts with its prompt,
+both have the same ids up to the prompt's last such token, and only the prompt's tail can differ. In a chat, that tail
+is the assistant's header.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.base.ragged import Ragged
+from arrowfeed.tokens.guards import can_hide
+from arrowfeed.tokens.snapshot import Json, Snapshot
+
+_MOST_CANDIDATES = 4
+
+
+def common_lengths(first: Ragged, second: Ragged) -> np.ndarray:
+    """For each row, the number of leading values that are equal."""
+    lengths = np.minimum(first.lengths, second.lengths)
+    first, second = first.slice_rows(0, lengths), second.slice_rows(0, lengths)
+    differences = np.append(np.flatnonzero(first.values != second.values), len(first.values))
+    starts = first.offsets[:-1]
+    return np.minimum(differences[np.searchsorted(differences, starts)] - starts, lengths)
+
+
+def settled(
+    snapshot: Snapshot, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, a number of bytes of the prompt and the number of `ids` that they are certain to give."""
+    known_bytes, known_ids = np.zeros((2, len(prompts)), np.int64)
+    anchor = _anchor(snapshot, prompts, ids)
+    if anchor is None:
+        return known_bytes, known_ids
+    data, prompt_bytes = Ragged.from_strings(texts), pc.binary_length(prompts).to_numpy()
+    spelling = anchor["content"].encode()
+    in_text, in_ids = _occurrences(data, spelling), np.flatnonzero(ids.values == anchor["id"])
+    first_in_text, first_in_ids = np.searchsorted(in_text, data.offsets), np.searchsorted(in_ids, ids.offsets)
+    in_prompt = np.searchsorted(in_text, data.offsets[:-1] + prompt_bytes - len(spelling), "right") - first_in_text[:-1]
+
+    # Viewed as binary, since a text that does not start with its prompt may be cut inside a character.
+    beginnings = data.slice_rows(0, prompt_bytes).to_strings().view(pa.large_binary())
+    starts_with_prompt = pc.equal(beginnings, prompts.view(pa.large_binary())).to_numpy(zero_copy_only=False)
+    # The counts differ where the model itself produces the id, as it does for the unknown token.
+    rows = np.flatnonzero(starts_with_prompt & (in_prompt > 0) & (np.diff(first_in_text) == np.diff(first_in_ids)))
+    last = in_prompt[rows] - 1
+    known_bytes[rows] = in_text[first_in_text[rows] + last] - data.offsets[rows]
+    known_ids[rows] = in_ids[first_in_ids[rows] + last] - ids.offsets[rows]
+    return known_bytes, known_ids
+
+
+def _anchor(snapshot: Snapshot, prompts: pa.LargeStringArray, ids: Ragged) -> Json | None:
+    """The added token nearest the end of the longest prompt, of those that are a token wherever they are spelled."""
+    if len(prompts) == 0:
+        return None
+    row = int(pc.binary_length(prompts).to_numpy().argmax())
+    prompt, present = prompts[row].as_py(), set(ids[row].tolist())
+    candidates = [token for token in snapshot.added if token["id"] in present and token["content"] in prompt]
+    candidates.sort(key=lambda token: prompt.rfind(token["content"]), reverse=True)
+    return next((token for token in candidates[:_MOST_CANDIDATES] if _always_matches(token, snapshot)), None)
+
+
+def _always_matches(token: Json, snapshot: Snapshot) -> bool:
+    content = token["content"]
+    if token["normalized"] or token["single_word"] or content[0].isspace():
+        return False
+    others = [other["content"] for other in snapshot.pipeline["added_tokens"] if not other["normalized"]]
+    others.remove(content)
+    return not can_hide([*others, content[1:]], [content])
+
+
+def _occurrences(data: Ragged, spelling: bytes) -> np.ndarray:
+    """Where `spelling` starts in the flat bytes."""
+    found = np.flatnonzero(data.values[: len(data.values) - len(spelling) + 1] == spelling[0])
+    for index in range(1, len(spelling)):
+        found = found[data.values[found + index] == spelling[index]]
+    return found[found + len(spelling) <= data.offsets[np.searchsorted(data.offsets, found, "right")]]

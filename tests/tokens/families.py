@@ -1,0 +1,197 @@
+"""Tiny tokenizers with each family's real pipeline, awkward texts, and the reference's answers."""
+
+import functools
+import itertools
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.spans import Spans
+from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.sweep import FAMILIES, pre_tokenizer
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+PLAIN = [
+    *[
+        "the",
+        "The",
+        "model",
+        "learns",
+        "HTTPServer",
+        "it's",
+        "WE'LL",
+        "'d",
+        "1024",
+        "3.14159",
+        "7",
+        "x=1;",
+        "a/b",
+        "...",
+    ],
+    *[" ", " ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n", "\xa0", "\u3000", "\u2028", "<", "|>"],
+    *[
+        "café",
+        "naïve",
+        "日本語",
+        "カタカナ",
+        "한국어",
+        "привет",
+        "مرحبا",
+        "हिन्दी",
+        "🙂",
+        "👩\u200d💻",
+        "ſ",
+        "İ",
+        "½",
+        "Ġ",
+    ],
+]
+AWKWARD = [
+    *PLAIN,
+    *SPECIAL,
+    "<think>",
+    "e\u0301",
+    "\u0301",
+    "\u212a",
+    "▁",
+    "\x00",
+    "\x04",
+    "\v",
+    "\f",
+    "\x85",
+    "\u088f",
+]
+BYTE_LEVEL = list(FAMILIES)
+SENTENCEPIECE = ["llama2", "gemma", "metaspace-first", "metaspace-always"]
+
+
+def texts(seed, count=300, pieces=AWKWARD, most=24):
+    rng = random.Random(seed)
+    return ["".join(rng.choices(pieces, k=rng.randint(0, most))) for _ in range(count)]
+
+
+def backend(family):
+    """A new tokenizer, which the caller may change."""
+    return Tokenizer.from_str(_trained(family))
+
+
+def stand_in(family, **options):
+    return wrapped(backend(family), **options)
+
+
+def wrapped(backend, **options):
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+def edited(family, edit):
+    config = json.loads(_trained(family))
+    edit(config)
+    return wrapped(Tokenizer.from_str(json.dumps(config)))
+
+
+@functools.cache
+def _trained(family):
+    train = _byte_level if family in BYTE_LEVEL else _sentencepiece if family in SENTENCEPIECE else _by_words
+    tokenizer = train(family, texts(0, pieces=PLAIN))
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
+    return tokenizer.to_str()
+
+
+def _framing(tokenizer, template):
+    return processors.TemplateProcessing(template, special_tokens=[(t, tokenizer.token_to_id(t)) for t in SPECIAL])
+
+
+def _byte_level(family, corpus):
+    tokenizer = Tokenizer(models.BPE(ignore_merges=family in ("llama3", "o200k")))
+    # Merges learned across word boundaries make a boundary in the wrong place show in the ids.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    options = {"special_tokens": SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=700, show_progress=False, **options))
+    tokenizer.pre_tokenizer = pre_tokenizer(FAMILIES[family])
+    if family.startswith("qwen"):
+        tokenizer.normalizer = normalizers.NFC()
+    if family == "llama3":
+        untrimmed = processors.ByteLevel(trim_offsets=False)
+        tokenizer.post_processor = processors.Sequence([untrimmed, _framing(tokenizer, "<s> $A")])
+    return tokenizer
+
+
+def _sentencepiece(family, corpus):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    replace = normalizers.Replace(" ", "▁")
+    if family == "llama2":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), replace])
+    elif family == "gemma":
+        tokenizer.normalizer, tokenizer.pre_tokenizer = replace, pre_tokenizers.Split(" ", "merged_with_previous")
+    else:
+        scheme = family.removeprefix("metaspace-")
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=scheme == "always")
+    reserved = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=reserved, show_progress=False)
+    tokenizer.train_from_iterator([text.replace("🙂", "").replace("語", "") for text in corpus], trainer)
+    tokenizer.post_processor = _framing(tokenizer, "<s> $A")
+    config = json.loads(tokenizer.to_str())
+    del config["added_tokens"][len(SPECIAL) :]
+    return Tokenizer.from_str(json.dumps(config))
+
+
+def _by_words(family, corpus):
+    options = {"vocab_size": 200, "special_tokens": SPECIAL, "show_progress": False}
+    if family == "wordpiece":
+        tokenizer, trainer = Tokenizer(models.WordPiece(unk_token="<unk>")), trainers.WordPieceTrainer(**options)
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    else:
+        tokenizer, trainer = Tokenizer(models.Unigram()), trainers.UnigramTrainer(unk_token="<unk>", **options)
+        tokenizer.normalizer = normalizers.NFKC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        )
+    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.post_processor = _framing(tokenizer, "<s> $A </s>")
+    return tokenizer
+
+
+def strings(rows):
+    return pa.array(rows, pa.large_string())
+
+
+def checked_ids(tokenizer, rows, add_special_tokens=True):
+    """Assert that the ids are the reference's, and return how many rows took each path."""
+    notes = Notes()
+    ids = Encoder(tokenizer).encode(strings(rows), notes, add_special_tokens=add_special_tokens)
+    expected = tokenizer(rows, add_special_tokens=add_special_tokens, verbose=False).input_ids
+    assert ids.values.dtype == np.int32
+    for text, ours, theirs in zip(rows, ids.to_arrow().to_pylist(), expected, strict=True):
+        assert ours == theirs, ascii(text)
+    assert notes.counts["tokenizer"].total() == len(rows)
+    return notes.counts["tokenizer"]
+
+
+_ALTERNATING = (
+    "{% for m in messages %}{% if loop.index0 % 2 %}{% generation %}{{ m.content }}{% endgeneration %}"
+    "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+)
+
+
+def checked_masks(tokenizer, rows, seed=0):
+    """Cut rows anywhere and train every other piece. Assert that the masks are transformers', and return the paths."""
+    rng, chats, spans, notes = random.Random(seed), [], [], Notes()
+    for row, text in enumerate(rows):
+        cuts = sorted(rng.choices(range(len(text) + 1), k=2 * rng.randint(0, 3)))
+        chats.append([{"role": "user", "content": text[a:b]} for a, b in itertools.pairwise([0, *cuts, len(text)])])
+        in_bytes = [len(text[:cut].encode()) for cut in cuts]
+        spans += [(row, start, stop) for start, stop in zip(in_bytes[::2], in_bytes[1::2], strict=True)]
+    expected = tokenizer.apply_chat_template(chats, chat_template=_ALTERNATING, return_assistant_tokens_mask=True)
+    ids, mask = Encoder(tokenizer).encode_with_spans(
+        strings(rows), Spans(*np.array(spans, np.int64).reshape(-1, 3).T), notes
+    )
+    assert ids.to_arrow().to_pylist() == expected["input_ids"]
+    masks = ids.with_values(mask).to_arrow().to_pylist()
+    for chat, ours, theirs in zip(chats, masks, expected["assistant_masks"], strict=True):
+        assert ours == theirs, ascii([message["content"] for message in chat])
+    return notes.counts["tokenizer"]
