@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Test processes run side by side, where torch's spinning threads only slow each other down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -15,7 +15,6 @@ lora_target_modules: all-linear
 learning_rate: 1.0e-3
 num_train_epochs: 3
 per_device_train_batch_size: 2
-gradient_checkpointing: false
 logging_steps: 2
 save_strategy: "no"
 report_to: none

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="arrowfeed cache",
-        description="List the cache, print its size in bytes, or prune it. Other files in the folder are never touched.",
+        description="List the cache, print its size in bytes, or prune it. Other files in its folder are left alone.",
     )
     parser.add_argument("action", nargs="?", choices=["list", "size", "prune"], default="list")
     parser.add_argument("--cache_dir", metavar="FOLDER", help="instead of ARROWFEED_CACHE or the default")

@@ -33,7 +33,8 @@ def differences(stock: Dataset, ours: Dataset, tokenizer: Any, packing: str | No
         yield f"{_place(my)}: {counts}. The labels first differ at token {start:,}, {text(my.ids[start:])}"
     for their, my in changed:
         start = _first_difference(their.ids, my.ids)
-        yield f"{_place(my)}: from token {start:,}, TRL has {text(their.ids[start:])} and arrowfeed {text(my.ids[start:])}"
+        texts = f"TRL has {text(their.ids[start:])} and arrowfeed {text(my.ids[start:])}"
+        yield f"{_place(my)}: from token {start:,}, {texts}"
     for owner, items in (("TRL", theirs), ("arrowfeed", mine)):
         for item in items:
             size = f"{len(item.ids):,} tokens, {_targets(item):,} trained"

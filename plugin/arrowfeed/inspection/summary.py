@@ -1,7 +1,6 @@
 """What a model will learn from a prepared dataset, as JSON values."""
 
 from itertools import groupby, pairwise
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -116,7 +115,7 @@ def _text(ids: np.ndarray, start: int, stop: int, tokenizer: Any) -> str:
         tokenizer.decode(ids[max(start - 1, 0) : end].tolist(), clean_up_tokenization_spaces=False)
         for end in (start, stop)
     )
-    return whole[len(commonprefix([before, whole])) :]
+    return whole.removeprefix(before.rstrip("\N{REPLACEMENT CHARACTER}"))
 
 
 def _runs(item: TokenSequence) -> list[dict[str, Any]]:

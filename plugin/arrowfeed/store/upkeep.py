@@ -47,7 +47,7 @@ def _scan(root: Path) -> Iterator[Stored]:
 
 
 def to_prune(stored: list[Stored], *, older_than: float | None = None, max_size: int | None = None) -> list[Stored]:
-    """What killed runs left, what was last used `older_than` seconds ago, and the oldest of the rest over `max_size`."""
+    """What killed runs left, what has been unused for `older_than` seconds, and the oldest beyond `max_size`."""
     chosen, size, now = [], sum(item.size for item in stored), time.time()
     for item in stored:
         age = now - item.last_used

@@ -17,6 +17,12 @@ class FastPrepareMixin(StreamResumeMixin):
     prepare_reports: dict[str, Report]
     """What happened to each dataset, under "train", "eval" or its own key."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        if any(base.__module__.startswith("trl.") for base in order[: order.index(FastPrepareMixin)]):
+            raise TypeError(f"FastPrepareMixin must come before TRL's trainer in the base classes of {cls.__name__}.")
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         hosts.construct(self, super().__init__, args, kwargs)
 
