@@ -38,6 +38,9 @@ class Reading:
             self._repaired[label] = np.zeros(self.rows, bool)
         self._repaired[label][rows] = True
 
+    def withdraw(self, label: str) -> None:
+        self._repaired.pop(label, None)
+
     def reject(self, rows: np.ndarray, column: str, cause: str, fix: str) -> None:
         """`rows` are positions or a mask."""
         self.notes.reject(np.flatnonzero(rows) if rows.dtype == bool else rows, column=column, cause=cause, fix=fix)
@@ -82,12 +85,15 @@ def read_lists(reading: Reading, name: str, items: str) -> pa.Array:
     def as_list(value: Any) -> list[Any] | None:
         if isinstance(value, str):
             value = decoded(value, "the value") if value.strip() else None
+        if isinstance(value, dict) and items == "messages":
+            return [value]
         if value is not None and not isinstance(value, list):
             raise BadValue(f"the value is {kind_of(value)}", f"make it a list of {items}")
         return value
 
     values = values_of(array)
     reading.repair(repairs.JSON_STRING, np.array([isinstance(value, str) for value in values], bool))
+    reading.repair(repairs.AS_MESSAGE, np.array([isinstance(value, dict) for value in values], bool))
     lists = array_from_values(reading.each(name, values, range(reading.rows), as_list))
     return lists if is_list(lists.type) else pa.nulls(reading.rows, pa.list_(pa.null()))
 

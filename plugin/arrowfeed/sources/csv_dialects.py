@@ -28,8 +28,8 @@ class Dialect:
 
     def records(self, lines: Iterable[str]) -> Iterator[Record]:
         """Those that are not empty. Raises `csv.Error` with the line as its last argument."""
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
+        quote = '"' if self.quoted else None
+        reader = csv.reader(lines, delimiter=self.delimiter, quotechar=quote, skipinitialspace=self.spaced, strict=True)
         line = 1
         try:
             for cells in reader:

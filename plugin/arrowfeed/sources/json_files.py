@@ -62,9 +62,9 @@ def _needs_care(lines: list[bytes]) -> list[bool]:
     starts = offsets_of(np.fromiter(map(len, lines), np.int64, len(lines)))
     openings = np.flatnonzero(data | 0x20 == ord("{"))  # "[" differs from "{" in that one bit.
     delicate = np.diff(np.searchsorted(openings, starts)) > exact_json.NESTING_LIMIT
-    # Any 19 digits in a row cover an aligned word of 8 bytes, each of which then starts with the hex digit 3.
-    words = data[: len(data) // 8 * 8].view(np.uint64)
-    digits = np.flatnonzero(words & np.uint64(0xF0F0F0F0F0F0F0F0) == np.uint64(0x3030303030303030))
+    # Any 19 digits in a row cover an aligned word of 8 bytes.
+    is_digit = data[: len(data) // 8 * 8] - ord("0") < 10
+    digits = np.flatnonzero(is_digit.view(np.uint64) == np.uint64(0x0101010101010101))
     delicate[np.searchsorted(starts, 8 * digits, side="right") - 1] = True
     return delicate.tolist()
 

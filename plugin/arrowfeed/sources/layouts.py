@@ -1,18 +1,19 @@
 """Matching a table's column names to one of the known layouts."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from arrowfeed.base.errors import DataError
+from arrowfeed.sources import exact_json
 from arrowfeed.sources.tables import is_list, plain, values_of
 from arrowfeed.sources.tokenized import MASKS
 
 _ROWS_LOOKED_AT = 16
-_CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
+CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -20,31 +21,53 @@ class Layout:
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.required + self.optional
+
 
 _TOKENIZED = Layout(("input_ids",), ("labels", "attention_mask", *MASKS))
-_PAIRS = Layout(("prompt", "completion"), _CHAT_EXTRAS)
-_MESSAGES = Layout(("messages",), _CHAT_EXTRAS)
-_CONVERSATIONS = Layout(("conversations",), _CHAT_EXTRAS)
+_PAIRS = Layout(("prompt", "completion"), CHAT_EXTRAS)
+_MESSAGES = Layout(("messages",), CHAT_EXTRAS)
+_CONVERSATIONS = Layout(("conversations",), CHAT_EXTRAS)
 _TEXT = Layout(("text",))
-_ALPACA = Layout(("instruction", "output"), ("input", "history", *_CHAT_EXTRAS))
+_ALPACA = Layout(("instruction", "output"), ("input", "history", *CHAT_EXTRAS))
 _LAYOUTS = (_TOKENIZED, _PAIRS, _MESSAGES, _CONVERSATIONS, _TEXT, _ALPACA)
-_CANONICAL = tuple(dict.fromkeys(key for layout in _LAYOUTS for key in layout.required + layout.optional))
-PARTS = (*_CANONICAL, "chosen", "rejected", "label")
+
+PREFERRED = Layout(("chosen", "rejected"), ("prompt", "conversations", "messages", "instruction", *_ALPACA.optional))
+LABELLED = tuple(
+    Layout((*each.required, "label"), each.optional) for each in (_PAIRS, _MESSAGES, _CONVERSATIONS, _ALPACA)
+)
+PARTS = frozenset(key for layout in (*_LAYOUTS, PREFERRED, *LABELLED) for key in layout.parts)
 
 
 def find_layout(table: pa.Table, text_field: str, mapping: Mapping[str, str]) -> dict[str, str]:
-    """The user's column for each canonical name of the layout that fits, the required ones first."""
-    found = table.column_names
-    wanted = {key: key for key in _CANONICAL} | {"text": text_field} | _checked_mapping(found, mapping)
-    layouts = [layout for layout in _by_precedence(table) if set(mapping) <= {*layout.required, *layout.optional}]
+    """The user's column for each canonical name of the supervised layout that fits, the required ones first."""
+    if names := match_layout(table.column_names, _by_precedence(table), mapping, text_field):
+        return names
+    expected = f"{text_field}; prompt and completion; messages; conversations; instruction and output; or input_ids"
+    raise no_layout(table.column_names, mapping, expected, ("text",) if table.num_columns == 1 else _PAIRS.required)
+
+
+def match_layout(
+    found: list[str], layouts: Sequence[Layout], mapping: Mapping[str, str], text_field: str = "text"
+) -> dict[str, str] | None:
+    """Like `find_layout`, for the first of these layouts that fits."""
+    parts = list(dict.fromkeys(key for layout in layouts for key in layout.parts))
+    wanted = {key: key for key in parts} | {"text": text_field} | _checked_mapping(found, mapping, parts)
+    # A column that the user mapped does not also play the part that its own name suggests.
+    taken = {wanted[key] for key in mapping}
+    free = [name for name in found if name not in taken]
     for any_case in (False, True):
-        for layout in layouts:
-            if all(wanted[key] in found or (any_case and _column(found, wanted[key])) for key in layout.required):
-                names = {key: _column(found, wanted[key]) for key in layout.required + layout.optional}
-                # A column that the user mapped does not also play the part that its own name suggests.
-                taken = {wanted[key] for key in mapping}
-                return {key: name for key, name in names.items() if name and (key in mapping or name not in taken)}
-    raise DataError(_no_layout(found, text_field, mapping))
+        for layout in (layout for layout in layouts if set(mapping) <= set(layout.parts)):
+            if all(key in mapping or _has(free, wanted[key], any_case) for key in layout.required):
+                names = {key: wanted[key] if key in mapping else _column(free, wanted[key]) for key in layout.parts}
+                return {key: name for key, name in names.items() if name is not None}
+    return None
+
+
+def _has(found: list[str], name: str, any_case: bool) -> bool:
+    return name in found or (any_case and _column(found, name) is not None)
 
 
 def _by_precedence(table: pa.Table) -> list[Layout]:
@@ -69,13 +92,28 @@ def holds_messages(table: pa.Table, name: str) -> bool:
 
 def first_message(table: pa.Table, name: str) -> dict[str, Any]:
     """Empty if the column is missing or its first rows hold no message."""
-    if name not in table.column_names:
-        return {}
-    for value in values_of(plain(table[name][:_ROWS_LOOKED_AT])):
-        message = value[0] if isinstance(value, list) and value else value
-        if isinstance(message, dict) and {"role", "from"} & set(map(str.lower, message)):
-            return message
-    return {}
+    return next(iter(first_messages(table, name)), {})
+
+
+def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[Any]:
+    """Those of the first row that has any. With `quoted`, those of the first row that has them as JSON text."""
+    for value in first_values(table, name):
+        value = _unquoted(value) if quoted else value
+        messages = value if isinstance(value, list) else [value]
+        if messages and isinstance(messages[0], dict) and {"role", "from"} & set(map(str.lower, messages[0])):
+            return messages
+    return []
+
+
+def first_values(table: pa.Table, name: str) -> list[Any]:
+    return values_of(plain(table[name][:_ROWS_LOOKED_AT])) if name in table.column_names else []
+
+
+def _unquoted(value: Any) -> Any:
+    try:
+        return exact_json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else None
+    except ValueError:
+        return None
 
 
 def _column(found: list[str], name: str) -> str | None:
@@ -87,28 +125,24 @@ def _column(found: list[str], name: str) -> str | None:
     return alike[0] if alike else None
 
 
-def _checked_mapping(found: list[str], mapping: Mapping[str, str]) -> dict[str, str]:
+def _checked_mapping(found: list[str], mapping: Mapping[str, str], parts: list[str]) -> dict[str, str]:
     checked = {}
     for key, name in mapping.items():
-        if key not in _CANONICAL:
-            hint = f" Each key is a part and each value is your column: {_setting({name: key})}." * (name in _CANONICAL)
-            raise DataError(f"dataset_columns has the key {key!r}, which is none of {', '.join(_CANONICAL)}.{hint}")
+        if key not in parts:
+            hint = f" Each key is a part and each value is your column: {_setting({name: key})}." * (name in parts)
+            raise DataError(f"dataset_columns has the key {key!r}, which is none of {', '.join(parts)}.{hint}")
         if (column := _column(found, name)) is None:
             raise DataError(f"dataset_columns maps {key!r} to {name!r}, but the columns are {found}. Use one of them.")
         checked[key] = column
     return checked
 
 
-def _no_layout(found: list[str], text_field: str, mapping: Mapping[str, str]) -> str:
-    if len(found) == 1:
-        example = {"text": found[0]}
-    else:
-        pair = found if len(found) == 2 else ["question", "answer"]
-        example = dict(zip(_PAIRS.required, pair, strict=True))
-    return (
+def no_layout(found: list[str], mapping: Mapping[str, str], expected: str, parts: tuple[str, ...]) -> DataError:
+    """`parts` are those to show in the example."""
+    example = dict(zip(parts, found if len(found) == len(parts) else ["COLUMN"] * len(parts), strict=True))
+    return DataError(
         f"No training examples were found in the columns {found}{f' with {_setting(mapping)}' if mapping else ''}. "
-        f"Expected {text_field}; prompt and completion; messages; conversations; instruction and output; or input_ids. "
-        f"Say which columns to use, for example {_setting(example)}."
+        f"Expected {expected}. Say which columns to use, for example {_setting(example)}."
     )
 
 

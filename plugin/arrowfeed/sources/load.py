@@ -64,7 +64,8 @@ def _load(files: list[Path], stamps: list[tuple[int, int]], spill: Spill, bad: B
     if (contents := spill.find()) is None:
         contents = Contents(skipped=bad.skipped)
         tables = _read(files, stamps, bad, contents)
-        held, size = [], 0
+        held: list[pa.Table] = []
+        size = 0
         while size <= MEMORY_BYTES:
             if (table := next(tables, None)) is None:
                 return InMemoryTable(open_traced(_as_stream(held), contents)), contents

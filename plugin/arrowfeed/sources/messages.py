@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged, offsets_of, ranges
 from arrowfeed.sources import repairs
 from arrowfeed.sources.cells import FILL_IT_IN, TEXT, Reading, read_lists, read_texts
@@ -28,18 +27,6 @@ _TEXT_COLUMNS = {"roles": "role", "contents": "content", "reasoning": "reasoning
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
 _ONLY_TEXT_KEYS = rf"^\{{{_ENTRY}(?:,{_ENTRY})*\}}$"
-
-
-def read_conversations(table: pa.Table, columns: Sequence[str], notes: Notes) -> Conversations:
-    """The columns' messages joined per row, with the table's `tools` and `chat_template_kwargs`."""
-    reading = Reading(table, notes)
-    parts = [read_messages(reading, name) for name in columns]
-    if "system" in table.column_names and columns[0].lower() == "conversations":
-        parts[0] = with_system(reading, parts[0], "system")
-    present = {name: name for name in table.column_names}
-    conversations = finished(reading, join(parts), present)
-    reading.count_repairs()
-    return conversations
 
 
 def finished(reading: Reading, conversations: Conversations, names: Mapping[str, str]) -> Conversations:

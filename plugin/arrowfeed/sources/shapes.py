@@ -5,7 +5,7 @@ names in another letter case, so whatever TRL can read is read its way.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import pyarrow as pa
@@ -17,11 +17,12 @@ from arrowfeed.sources.alpaca import as_plain_text, read_alpaca_prompts
 from arrowfeed.sources.cells import TEXT, Reading, read_texts
 from arrowfeed.sources.conversations import Conversations
 from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts
-from arrowfeed.sources.layouts import find_layout, first_message, holds_messages
+from arrowfeed.sources.layouts import CHAT_EXTRAS, find_layout, first_messages, first_values, holds_messages
 from arrowfeed.sources.messages import as_messages, finished, join, read_messages, with_system
 from arrowfeed.sources.tokenized import MASKS, read_tokenized
 
 Kind = Literal["text", "text_pairs", "chat", "chat_pairs", "tokenized"]
+_CHAT_KEYS = ("messages", "conversations", "prompt", "completion", "output")
 _TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
 # TRL decides whether data is conversational by looking at one of these, whichever a set yields first.
 _TRL_KEYS = ("prompt", "completion", "chosen", "rejected", "messages")
@@ -55,15 +56,20 @@ class Shape:
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.names.values()))
 
+    @property
+    def is_conversational(self) -> bool:
+        return self.kind in ("chat", "chat_pairs")
+
     def read(self, table: pa.Table, notes: Notes) -> Examples:
         reading = Reading(table, notes)
         for label in self.repairs:
             reading.repair(label)
-        examples = self._read(reading)
+        examples = self.read_into(reading)
         reading.count_repairs()
         return examples
 
-    def _read(self, reading: Reading) -> Examples:
+    def read_into(self, reading: Reading) -> Examples:
+        """For a caller that reads more of the same rows, and counts the repairs itself."""
         if self.kind == "tokenized":
             return read_tokenized(reading, self.names, self.new_masks)
         if self.kind == "text":
@@ -74,11 +80,17 @@ class Shape:
         alpaca = read_alpaca_prompts(reading, self.names) if "instruction" in self.names else None
         answer = "completion" if alpaca is None else "output"
         if self.kind == "text_pairs":
-            texts = read_texts(reading, self.names["prompt"]) if alpaca is None else as_plain_text(alpaca)
-            return TextPairs(*_emptied(reading, texts, read_texts(reading, self.names[answer])))
+            texts = self._plain_prompts(reading) if alpaca is None else as_plain_text(alpaca)
+            return TextPairs(*emptied(reading, texts, read_texts(reading, self.names[answer])))
         prompts = self._opening(reading, "prompt") if alpaca is None else alpaca
         conversations = finished(reading, join([prompts, self._messages(reading, answer, "assistant")]), self.names)
         return Chats(conversations, prompts.lengths * reading.usable)
+
+    def _plain_prompts(self, reading: Reading) -> pa.LargeStringArray:
+        texts = read_texts(reading, self.names["prompt"])
+        if "system" not in self.names:
+            return texts
+        return as_plain_text(with_system(reading, as_messages("user", texts), self.names["system"]))
 
     def _opening(self, reading: Reading, key: str) -> Conversations:
         conversations = self._messages(reading, key, "user")
@@ -90,7 +102,7 @@ class Shape:
         return read_messages(reading, self.names[key])
 
 
-def _emptied(reading: Reading, *columns: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
+def emptied(reading: Reading, *columns: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
     for texts in columns:
         yield pc.if_else(reading.usable, texts, pa.scalar("", TEXT)) if reading.notes.faults else texts
 
@@ -100,34 +112,51 @@ def detect_shape(table: pa.Table, settings: ShapeSettings) -> Shape:
     names = find_layout(table, settings.text_field, settings.columns or {})
     if "input_ids" in names:
         return _tokenized_shape(table, names, settings)
+    shape = shape_of(table, names, settings)
+    applies = {
+        repairs.RENAMED: is_renamed(shape.names, settings),
+        repairs.SPARE_COLUMN: _has_misleading_column(table, shape, settings),
+    }
+    made = tuple(label for label, needed in applies.items() if needed)
+    return replace(shape, native=shape.native and not made, repairs=shape.repairs + made)
+
+
+def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> Shape:
+    """The shape of text or chats in these columns, whatever they are called and whatever others there are."""
     kind, plain_columns = _kind_of(table, names, settings)
     if kind in ("text", "text_pairs"):
         names = {key: name for key, name in names.items() if key not in _TEMPLATE_INPUTS}
-    opening = next(iter(names.values()))
-    sharegpt = "from" in map(str.lower, first_message(table, opening))
+    chats = [names[key] for key in _CHAT_KEYS if key in names and key not in plain_columns] * ("chat" in kind)
+    firsts = [(first_messages(table, name) or first_messages(table, name, quoted=True))[:1] for name in chats]
+    sharegpt = any(key.lower() == "from" for first in firsts for message in first for key in message)
     if not (sharegpt or "conversations" in names or "instruction" in names or "system" in (settings.columns or {})):
-        names.pop("system", None)  # TRL ignores it, and is not wrong to.
+        names = {key: name for key, name in names.items() if key != "system"}  # TRL ignores it, and is not wrong to.
 
     applies = {
         repairs.ALPACA: "instruction" in names,
         repairs.CONVERSATIONS: "conversations" in names and not sharegpt,
-        repairs.RENAMED: _renamed(names, settings),
-        repairs.SPARE_COLUMN: _has_misleading_column(table, kind, names, settings),
         repairs.AS_MESSAGE: bool(plain_columns) and "instruction" not in names,
     }
     made = tuple(label for label, needed in applies.items() if needed)
-    if sharegpt and not made and "conversations" not in names:
-        made = (repairs.SHAREGPT,)
-    return Shape(kind=kind, names=names, native=not made, repairs=made, plain_columns=plain_columns)
+    as_lists = not any(isinstance(value, str | dict) for name in chats for value in first_values(table, name))
+    native = as_lists and not made and "system" not in names and (not sharegpt or "conversations" in names)
+    return Shape(kind=kind, names=names, native=native, repairs=made, plain_columns=plain_columns)
 
 
 def _kind_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> tuple[Kind, tuple[str, ...]]:
     if "instruction" in names:
+        if holds_messages(table, names["output"]):
+            return "chat_pairs", ()
         return ("chat_pairs", ("output",)) if settings.has_chat_template else ("text_pairs", ())
-    if "prompt" in names:
-        plain_columns = tuple(key for key in ("prompt", "completion") if not holds_messages(table, names[key]))
-        return ("text_pairs", ()) if len(plain_columns) == 2 else ("chat_pairs", plain_columns)
-    return ("text" if "text" in names else "chat"), ()
+    if "prompt" not in names:
+        return ("text" if "text" in names else "chat"), ()
+    sides = ("prompt", "completion")
+    # One side alone may well be JSON that the model is to read or write. Both are chats in the cells of a CSV.
+    if all(first_messages(table, names[key], quoted=True) for key in sides):
+        return "chat_pairs", ()
+    plain_columns = tuple(key for key in sides if not holds_messages(table, names[key]))
+    wants_template = settings.has_chat_template and not set(CHAT_EXTRAS).isdisjoint(settings.columns or {})
+    return ("text_pairs", ()) if plain_columns == sides and not wants_template else ("chat_pairs", plain_columns)
 
 
 def _tokenized_shape(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> Shape:
@@ -136,19 +165,22 @@ def _tokenized_shape(table: pa.Table, names: dict[str, str], settings: ShapeSett
     has_pairs = {"prompt", "completion"} <= set(table.column_names)
     ignored_by_trl = MASKS[2:] if settings.completion_only_loss or has_pairs else MASKS[1:]
     new_masks = tuple(key for key in ignored_by_trl if key in names)
-    made = (repairs.RENAMED,) if _renamed(names, settings) else ()
+    made = (repairs.RENAMED,) if is_renamed(names, settings) else ()
     return Shape(kind="tokenized", names=names, native=not (made or new_masks), repairs=made, new_masks=new_masks)
 
 
-def _renamed(names: dict[str, str], settings: ShapeSettings) -> bool:
+def is_renamed(names: dict[str, str], settings: ShapeSettings) -> bool:
     return any(name != (settings.text_field if key == "text" else key) for key, name in names.items())
 
 
-def _has_misleading_column(table: pa.Table, kind: Kind, names: dict[str, str], settings: ShapeSettings) -> bool:
+def _has_misleading_column(table: pa.Table, shape: Shape, settings: ShapeSettings) -> bool:
     """Whether a column that is not read would send stock TRL down the wrong branch."""
-    spare = set(table.column_names) - set(names.values())
-    if "prompt" in spare or (kind == "text_pairs" and settings.text_field in spare):
+    spare = set(table.column_names) - set(shape.columns)
+    if "prompt" in spare or (shape.kind == "text_pairs" and settings.text_field in spare):
         return True
-    if kind == "text" and names["text"] == "prompt":
-        return True
-    return any(holds_messages(table, name) != (kind in ("chat", "chat_pairs")) for name in spare & set(_TRL_KEYS))
+    return (shape.kind == "text" and shape.names["text"] == "prompt") or has_other_kind(table, shape, spare)
+
+
+def has_other_kind(table: pa.Table, shape: Shape, spare: set[str]) -> bool:
+    """Whether stock TRL could take one of the spare columns for proof that chats are plain text, or the reverse."""
+    return any(holds_messages(table, name) != shape.is_conversational for name in spare & set(_TRL_KEYS))

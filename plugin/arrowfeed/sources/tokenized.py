@@ -22,7 +22,7 @@ def read_tokenized(reading: Reading, names: Mapping[str, str], new_masks: Collec
     columns = {key: _read_numbers(reading, name) for key, name in names.items()}
     lengths = columns["input_ids"].lengths
     for key, column in columns.items():
-        for row in np.flatnonzero(column.lengths != lengths):
+        for row in np.flatnonzero(column.lengths != lengths).tolist():
             cause = f"it has {len(column[row])} values for {lengths[row]} tokens"
             reading.reject(np.array([row]), names[key], cause, "give it one value per token")
         if key in ("input_ids", "labels"):

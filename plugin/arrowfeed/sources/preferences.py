@@ -1,0 +1,151 @@
+"""Preference data: a chosen and a rejected answer, or one answer with a label.
+
+Each answer is read as a supervised prompt and completion, so every shape and repair of those applies here too.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.ragged import ranges
+from arrowfeed.sources import repairs
+from arrowfeed.sources.cells import FILL_IT_IN, TEXT, BadValue, Reading
+from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.sources.prompts import shared_messages, split_texts
+from arrowfeed.sources.shapes import Shape, emptied
+from arrowfeed.sources.tables import is_valid, owners_of, values_of
+
+Method = Literal["dpo", "kto", "reward"]
+Answers = TextPairs | Chats | Tokenized
+"""Chats always have `prompt_lengths`. Only reward data can be tokenized."""
+
+_LABEL_OF_TEXT = {"true": True, "false": False, "1": True, "0": False}
+
+
+@dataclass(frozen=True)
+class Preferred:
+    """Both are of one type, with the same prompts. Reward data without a prompt column has empty prompts."""
+
+    chosen: Answers
+    rejected: Answers
+
+
+@dataclass(frozen=True)
+class Labelled:
+    answers: Answers
+    labels: np.ndarray
+    """True where the answer is desirable."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceShape:
+    """Made by `preference_layouts.detect_preferences`."""
+
+    method: Method
+    names: dict[str, str]
+    """The user's column for each canonical name that is read."""
+    sides: tuple[Shape, ...]
+    """How to read the chosen and the rejected answer, or the labelled one."""
+    native: bool
+    """Whether stock TRL reads these columns this way."""
+    repairs: tuple[str, ...] = ()
+    """The repairs that apply to every row."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.names.values()))
+
+    @property
+    def is_paired(self) -> bool:
+        return len(self.sides) == 2
+
+    @property
+    def is_conversational(self) -> bool:
+        return self.sides[0].is_conversational
+
+    def read(self, table: pa.Table, notes: Notes) -> Preferred | Labelled:
+        """One entry per input row, empty where it was rejected."""
+        reading = Reading(table, notes)
+        for label in self.repairs:
+            reading.repair(label)
+        answers = self._with_prompts(reading, [side.read_into(reading) for side in self.sides])
+        answers = [self._unweighted(reading, each) if isinstance(each, Chats) else each for each in answers]
+        labels = None if self.is_paired else _read_labels(reading, self.names["label"])
+        if notes.faults:
+            answers = [_emptied(reading, each) for each in answers]
+        reading.count_repairs()
+        return Preferred(*answers) if labels is None else Labelled(answers[0], labels & reading.usable)
+
+    def _with_prompts(self, reading: Reading, sides: list[Examples]) -> list[Any]:
+        column = self.sides[0].columns[0]
+        match sides:
+            case [Texts(chosen), Texts(rejected)] if self.method == "reward":
+                return [TextPairs(pa.repeat(pa.scalar("", TEXT), reading.rows), texts) for texts in (chosen, rejected)]
+            case [Texts(chosen), Texts(rejected)]:
+                return split_texts(reading, chosen, rejected)
+            case [Chats(first, None), Chats(second, None)] if self.method == "reward":
+                return [Chats(side, np.zeros(reading.rows, np.int64)) for side in (first, second)]
+            case [Chats(first, None), Chats(second, None)]:
+                shared = shared_messages(first, second)
+                cause = "the two conversations do not start with the same message, so there is no prompt"
+                reading.reject(shared == 0, column, cause, "start both with the prompt, or add a prompt column")
+                return [Chats(first, shared), Chats(second, shared)]
+            case [Chats(_, None) as whole]:
+                return [_last_as_completion(reading, whole, column)]
+        return sides
+
+    def _unweighted(self, reading: Reading, chats: Chats) -> Chats:
+        """These losses cover whole answers and no prompt, so a weight either changes nothing or cannot be honoured."""
+        conversations = chats.conversations
+        if conversations.trained is None:
+            return chats
+        reading.withdraw(repairs.WEIGHT)
+        if self.method != "reward" and chats.prompt_lengths is not None:
+            lengths = np.maximum(conversations.lengths - chats.prompt_lengths, 0)
+            untrained = ~conversations.trained[ranges(conversations.offsets[1:] - lengths, lengths)]
+            cause = "a message of the answer has weight 0, but preference training scores whole answers"
+            reading.notes.reject(owners_of(lengths)[untrained], column=None, cause=cause, fix="remove the weight")
+        return replace(chats, conversations=replace(conversations, trained=None))
+
+
+def _last_as_completion(reading: Reading, chats: Chats, column: str) -> Chats:
+    conversations = chats.conversations
+    answered = conversations.lengths > 1
+    last_roles = conversations.roles.take(conversations.offsets[1:][answered] - 1)
+    answered[answered] = pc.equal(last_roles, "assistant").to_numpy(zero_copy_only=False)
+    cause = "the messages are not a prompt followed by an assistant's answer"
+    reading.reject(~answered, column, cause, "end them with the answer that the label is about")
+    return Chats(conversations, np.maximum(conversations.lengths - 1, 0))
+
+
+def _read_labels(reading: Reading, name: str) -> np.ndarray:
+    column = reading.column(name)
+    reading.reject(~is_valid(column), name, "the label is null", FILL_IT_IN)
+    if pa.types.is_boolean(column.type):
+        return column.fill_null(False).to_numpy(zero_copy_only=False)
+    values = values_of(column)
+    reading.repair(repairs.TEXT_LABEL, np.array([isinstance(value, str) for value in values], bool))
+    return np.array(reading.each(name, values, range(reading.rows), _label), bool)
+
+
+def _label(value: Any) -> bool:
+    label = _LABEL_OF_TEXT.get(value.strip().lower()) if isinstance(value, str) else value
+    if label not in (False, True):
+        raise BadValue(f"the label is {value!r:.40}", "use true for a desirable answer and false for another")
+    return bool(label)
+
+
+def _emptied(reading: Reading, answers: Answers) -> Answers:
+    """A side does not know of the faults that were found after it was read."""
+    usable = reading.usable
+    match answers:
+        case TextPairs(prompts, completions):
+            return TextPairs(*emptied(reading, prompts, completions))
+        case Chats(conversations, prompt_lengths):
+            return Chats(conversations.first(conversations.lengths * usable), prompt_lengths * usable)
+        case Tokenized(ids):
+            return Tokenized(ids.slice_rows(0, ids.lengths * usable))
