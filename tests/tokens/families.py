@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 import random
 
 import numpy as np
@@ -195,3 +196,35 @@ def checked_masks(tokenizer, rows, seed=0):
     for chat, ours, theirs in zip(chats, masks, expected["assistant_masks"], strict=True):
         assert ours == theirs, ascii([message["content"] for message in chat])
     return notes.counts["tokenizer"]
+
+
+def checked_prefixes(tokenizer, prompts, rows, add_special_tokens=False):
+    """Assert that `shared_prefix` agrees with encoding each whole prompt."""
+    encoder, options = Encoder(tokenizer), {"add_special_tokens": add_special_tokens}
+    ids = encoder.encode(strings(rows), Notes(), **options)
+    found = zip(*encoder.shared_prefix(strings(prompts), strings(rows), ids, Notes(), **options), strict=True)
+    alone, whole = (tokenizer(column, verbose=False, **options).input_ids for column in (prompts, rows))
+    for prompt, text, own, other, lengths in zip(prompts, rows, alone, whole, found, strict=True):
+        assert lengths == (len(os.path.commonprefix([own, other])), len(own)), ascii((prompt, text))
+
+
+def customised(seed):
+    """A stand-in with random added tokens and options, and the pieces of text that provoke them."""
+    rng = random.Random(seed)
+    family = rng.choice(["gpt2", "gpt2", "qwen2", "llama3", *SENTENCEPIECE, "wordpiece", "unigram"])
+    tokenizer = backend(family)
+    pool = ["<a>", "<a><b>", "[M]", "model", "the", "é", "日本", "  ", "\n\n", " x", "y ", "aa", "▁▁", "Ġ", "K", "d>", "<|"]
+    contents = rng.sample(pool, rng.randint(1, 3))
+    for content in contents:
+        odds = {"lstrip": 0.3, "rstrip": 0.3, "normalized": 0.4, "special": 0.3, "single_word": 0.04}
+        flags = {flag: rng.random() < odds[flag] for flag in odds}
+        # tokenizers itself panics on whitespace that strips, and picks at random between two equal normalized tokens.
+        flags["lstrip"] &= not content.isspace()
+        flags["normalized"] &= content != "▁▁"
+        tokenizer.add_tokens([AddedToken(content, **flags)])
+    if family == "gpt2":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=rng.random() < 0.3)
+    if family in BYTE_LEVEL and rng.random() < 0.4:
+        tokenizer.post_processor = processors.ByteLevel(add_prefix_space=rng.random() < 0.5, trim_offsets=True)
+    pieces = [*AWKWARD, *(contents * 8), *([" ", "a", "x", "<b>"] * 3)]
+    return wrapped(tokenizer, split_special_tokens=rng.random() < 0.2), pieces

@@ -45,9 +45,9 @@ class Reference:
 
 
 def _overlapping(offsets: Offsets, spans: np.ndarray) -> np.ndarray:
-    """Whether each token reaches into the first span that is not over when the token starts."""
+    """Whether each token reaches into the first span that no token so far starts beyond."""
     starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
-    following = np.searchsorted(spans[:, 1], starts, "right")
+    following = np.maximum.accumulate(np.searchsorted(spans[:, 1], starts, "right"))
     return stops > np.append(spans[:, 0], np.iinfo(np.int64).max)[following]
 
 

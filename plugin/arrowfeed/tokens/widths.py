@@ -17,34 +17,29 @@ from arrowfeed.tokens.snapshot import Snapshot
 # Unicode's White_Space property, which is what added tokens strip.
 WHITESPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
-_ADDED, _LSTRIP, _RSTRIP, _RESPELLED = 1, 2, 4, 8
+_ADDED, _LSTRIP, _RSTRIP, _ELUSIVE = 1, 2, 4, 8
 
 
 class Widths:
     def __init__(self, snapshot: Snapshot, vocabulary: dict[str, int], size: int) -> None:
         self._byte_fallback = snapshot.model["byte_fallback"]
         self._contents = {token["id"]: token["content"] for token in snapshot.added}
-        self._table, self._flags = np.ones(size, np.int32), np.zeros(size, np.uint8)
+        self._content_widths = np.zeros(size, np.int32)
+        self._content_widths[list(self._contents)] = [len(content.encode()) for content in self._contents.values()]
+        self._table = self._content_widths.copy()
         self._table[np.fromiter(vocabulary.values(), np.int64, len(vocabulary))] = self._spelled_widths(vocabulary)
         if self._byte_fallback:
             self._table[[vocabulary[token] for token in BYTE_TOKENS]] = 1
-        normalizers = snapshot.steps("normalizer")
-        for token in snapshot.added:
-            # An id that BPE can produce too keeps its spelled width, which is never the larger one.
-            if token["content"] not in vocabulary or not self._is_spelling(token["content"]):
-                self._table[token["id"]] = len(token["content"].encode())
-            respelled = token["normalized"] and PREPEND in normalizers
-            self._flags[token["id"]] = (
-                _ADDED | _LSTRIP * token["lstrip"] | _RSTRIP * token["rstrip"] | _RESPELLED * respelled
-            )
+        else:
+            # An added token in the vocabulary keeps the narrower, spelled width only if BPE can produce it too.
+            raw = [token for token, content in self._contents.items() if not BYTE_ALPHABET.issuperset(content)]
+            self._table[raw] = self._content_widths[raw]
+        self._flags = _flags(snapshot, size)
         self.strips = bool((self._flags & (_LSTRIP | _RSTRIP)).any())
-        self.adds_space = PREPEND in normalizers or any(
+        self.adds_space = PREPEND in snapshot.steps("normalizer") or any(
             step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
             for step in snapshot.steps("pre_tokenizer")
         )
-
-    def _is_spelling(self, content: str) -> bool:
-        return self._byte_fallback or BYTE_ALPHABET.issuperset(content)
 
     def _spelled_widths(self, vocabulary: dict[str, int]) -> np.ndarray:
         spellings = pa.array(list(vocabulary), pa.string())
@@ -59,28 +54,30 @@ class Widths:
     def corrected(self, texts: pa.LargeStringArray, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
         """The widths, in which an added space counts for nothing, and the rows where they cannot be trusted."""
         widths, flags = self.spelled(ids).copy(), look_up(self._flags, ids.values)
-        added = np.flatnonzero(flags)
-        segments = self._split(texts, np.unique(ids.values[added]))
-        regular = pc.list_value_length(segments).to_numpy() == np.diff(np.searchsorted(added, ids.offsets)) + 1
-        regular[rows_of(added[(flags[added] & _RESPELLED) > 0], ids)] = False
+        added = np.flatnonzero(flags > 0)
+        widths[added] = self._content_widths[ids.values[added]]
+        elusive = (flags[added] & _ELUSIVE) > 0
+        segments = self._split(texts, np.unique(ids.values[added[~elusive]]))
+        counts = pc.list_value_length(segments).to_numpy()
+        regular = counts == np.diff(np.searchsorted(added, ids.offsets)) + 1
+        regular[rows_of(added[elusive], ids)] = False
         if self._byte_fallback:
             regular[rows_matching(texts, METASPACE)] = False
 
-        # Segment `i` of the regular rows is `strings[i]`, and tokens `starts[i]` up to `stops[i]`.
+        # Segment `i` of the regular rows is `strings[i]`, and tokens `starts[i]` up to `stops[i]` of row `owners[i]`.
         strings, rows = segments.filter(regular).flatten(), np.flatnonzero(regular)
         added = added[regular[rows_of(added, ids)]]
         starts = np.sort(np.concatenate([ids.offsets[rows], added + 1]))
         stops = np.sort(np.concatenate([ids.offsets[rows + 1], added]))
-        owners = np.repeat(rows, pc.list_value_length(segments).to_numpy()[rows])
+        owners = np.repeat(rows, counts[rows])
         before = offsets_of(widths)
-        spelled = before[stops] - before[starts]
 
         if self.strips:
             follows = np.flatnonzero(starts > ids.offsets[owners])
             strings = _strip(strings, follows, starts[follows] - 1, flags, _RSTRIP, widths)
             precedes = np.flatnonzero(stops < ids.offsets[owners + 1])
             strings = _strip(strings, precedes, stops[precedes], flags, _LSTRIP, widths)
-        surplus = spelled - pc.binary_length(strings).to_numpy()
+        surplus = before[stops] - before[starts] - pc.binary_length(strings).to_numpy()
         spaced = (surplus == 1) & self.adds_space
         widths[starts[spaced]] -= 1
         regular[owners[surplus != spaced]] = False
@@ -91,6 +88,17 @@ class Widths:
             return pa.ListArray.from_arrays(np.arange(len(texts) + 1, dtype=np.int32), texts)
         longest_first = sorted(map(self._contents.__getitem__, present.tolist()), key=len, reverse=True)
         return pc.split_pattern_regex(texts, "|".join(map(literal, longest_first)))
+
+
+def _flags(snapshot: Snapshot, size: int) -> np.ndarray:
+    """Normalized tokens are matched last and in rewritten text, so some elude a plain search of the original."""
+    rewritten = snapshot.model["byte_fallback"] and bool(snapshot.steps("normalizer"))
+    strips_first = any(token["lstrip"] and not token["normalized"] for token in snapshot.added)
+    flags = np.zeros(size, np.uint8)
+    for token in snapshot.added:
+        elusive = token["normalized"] and (rewritten or (token["rstrip"] and strips_first))
+        flags[token["id"]] = _ADDED | _LSTRIP * token["lstrip"] | _RSTRIP * token["rstrip"] | _ELUSIVE * elusive
+    return flags
 
 
 def _strip(
