@@ -3,68 +3,73 @@
 from __future__ import annotations
 
 import json
-import re
-from typing import Any
+from datetime import date
+from itertools import pairwise
+from threading import Lock
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 import xxhash
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.spans import Spans
 from arrowfeed.sources.conversations import Conversations
 
+if TYPE_CHECKING:
+    from arrowfeed.chat.batch import Batch
+    from arrowfeed.chat.compiler import Compiler
+    from arrowfeed.chat.dialects import Dialects
+
+
+def has_marks(template: str) -> bool:
+    """Whether the template has a `{% generation %}` block. One that is only mentioned in a comment does not count."""
+    import jinja2
+
+    try:
+        tokens = [token for token in jinja2.Environment().lex(template) if token[1] != "whitespace"]
+    except jinja2.TemplateSyntaxError:
+        return False
+    return any(kind == "block_begin" and name == "generation" for (_, kind, _), (_, _, name) in pairwise(tokens))
+
 
 class Renderer:
+    """Gives the text of `apply_chat_template`. A row that is rejected, or has no messages, gets an empty one.
+
+    `template` is a template or the name of one of the tokenizer's. Calls may come from several threads at once.
+    """
+
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer, self._template, self._today = tokenizer, template, date.today()
+        self._lock = Lock()
+        self._state: tuple[Dialects, Compiler] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Renderer, (self._tokenizer, self._template), {"_today": self._today}
 
     @property
     def identity(self) -> str:
-        parts = [self._template, self._tokenizer.chat_template, self._tokenizer.special_tokens_map]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+        """Changes with everything but the rows that changes the text."""
+        tokenizer = self._tokenizer
+        own = tokenizer.chat_template
+        templates = json.dumps([self._template, own if self._template is None or isinstance(own, dict) else None])
+        today = self._today.isoformat() if "strftime_now" in templates else None
+        parts = [templates, tokenizer.special_tokens_map, today, type(tokenizer).apply_chat_template.__qualname__]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     def render(
         self, conversations: Conversations, notes: Notes, *, add_generation_prompt: bool = False
     ) -> pa.LargeStringArray:
-        return self._render(conversations, notes, add_generation_prompt, False)[0]
+        return self._batch(conversations, notes).texts(add_generation_prompt)
 
     def render_with_spans(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
-        return self._render(conversations, notes, False, True)
+        return self._batch(conversations, notes).texts_and_spans()
 
-    def _render(
-        self, conversations: Conversations, notes: Notes, prompt: bool, with_spans: bool
-    ) -> tuple[pa.LargeStringArray, Spans]:
-        texts, spans = [""] * len(conversations), []
-        for row in np.flatnonzero(conversations.lengths):
-            try:
-                texts[row], found = self._row(conversations, row, prompt, with_spans)
-            except Exception as error:
-                notes.reject([row], column=None, cause=f"the chat template fails: {error}", fix="correct the row")
-                continue
-            notes.count("template", "Jinja: not compiled", 1)
-            spans += [(row, *(len(texts[row][:end].encode()) for end in span)) for span in found]
-        return pa.array(texts, pa.large_string()), Spans(*np.array(spans, np.int64).reshape(-1, 3).T.copy())
+    def _batch(self, conversations: Conversations, notes: Notes) -> Batch:
+        # Imported late, because a run that finds its data in the cache renders nothing.
+        from arrowfeed.chat.batch import Batch
+        from arrowfeed.chat.compiler import Compiler
+        from arrowfeed.chat.dialects import Dialects
 
-    def _row(self, conversations: Conversations, row: int, prompt: bool, with_spans: bool) -> tuple[str, list]:
-        messages = [{k: v for k, v in m.items() if v is not None} for m in conversations.messages(row)]
-        tools = conversations.tools_of(row)
-        template = self._tokenizer.get_chat_template(self._template, tools)
-        options = {"tools": tools, "chat_template": template, **self._tokenizer.special_tokens_map}
-        options.update(conversations.template_kwargs_of(row))
-
-        def text(count: int, prompt: bool) -> str:
-            return render_jinja_template([messages[:count]], add_generation_prompt=prompt, **options)[0][0]
-
-        if not with_spans:
-            return text(len(messages), prompt), []
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if re.search(r"\{%-?\s*generation\s*-?%\}", template):
-            (whole,), (spans,) = render_jinja_template([messages], return_assistant_tokens_mask=True, **options)
-        else:
-            whole, spans = text(len(messages), False), [(len(text(k, True)), len(text(k + 1, False))) for k in turns]
-        if conversations.trained is not None:
-            trained = conversations.trained[conversations.offsets[row] :]
-            spans = [span for span, turn in zip(spans, turns, strict=True) if trained[turn]]
-        return whole, spans
+        with self._lock:
+            self._state = self._state or (Dialects(self._tokenizer, self._template, self._today), Compiler())
+        return Batch(*self._state, conversations, notes)

@@ -1,0 +1,157 @@
+"""The trained parts of a text whose template has no `{% generation %}` blocks.
+
+An answer's turn is what the template writes while its loop is at that message. The turn is trained, except for the
+opening that the generation prompt supplies, which probes reveal. That takes one run per conversation, and text is only
+ever compared at the edge of a turn, so nothing in a message can pass for a header.
+
+A template that does not write one turn per visit is run on each prefix of the conversation instead.
+"""
+
+import re
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from arrowfeed.chat.marks import Part, answers_of, is_answer
+from arrowfeed.chat.probes import CALL, REASONED, Run, label, probe
+from arrowfeed.chat.template import Message, Transcript
+
+_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+_UNIT = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+_LEADING_TAG = re.compile(rf"\s*(?:{_TAG})")
+
+# By the role before an answer, the shortest conversation that leads up to it.
+_LEADS: dict[str | None, tuple[str, ...]] = {
+    None: (),
+    "system": ("system",),
+    "user": ("user",),
+    "assistant": ("user", "assistant"),
+    "tool": ("user", CALL, "tool"),
+}
+# Templates open a turn differently when it is not the last, reasons or calls a tool.
+_ENDINGS = (("assistant",), ("assistant", "user", "assistant"), (REASONED,), (CALL,))
+
+
+class NoSpans(Exception):
+    """The template does not show which text belongs to the assistant."""
+
+
+class _Turn(NamedTuple):
+    before: str
+    text: str
+    after: str
+
+
+class Derivation:
+    def __init__(self, run: Run, eos_token: str | None) -> None:
+        self._run, self._eos = run, [eos_token] if isinstance(eos_token, str) and eos_token else []
+        self._openings: dict[str | None, list[str]] = {}
+
+    def parts(self, transcript: Transcript) -> list[Part] | None:
+        """None if the transcript does not show one turn for each answer."""
+        stretches, messages = transcript.stretches(), transcript.messages
+        answers = answers_of([item for _, item in stretches if is_answer(item)], messages)
+        if answers is None or (any(message.get("role") == "tool" for message in messages) and self._encloses_replies):
+            return None
+        parts: list[Part] = []
+        remaining, open_answer = iter(answers), None
+        for text, item in stretches:
+            if is_answer(item):
+                answer = open_answer = next(remaining)
+                opening = _first_start(text, self._openings_after(messages[answer - 1]["role"] if answer else None))
+                if opening is None:
+                    return None
+                parts += [Part(opening), Part(text.removeprefix(opening), answer)]
+                continue
+            if open_answer is not None and (end := _first_start(text, self._ends + self._eos * (item is None))):
+                parts[-1], text = Part(parts[-1].text + end, open_answer), text.removeprefix(end)
+            parts.append(Part(text))
+            open_answer = None
+        return parts
+
+    def _openings_after(self, role: str | None) -> list[str]:
+        """What the generation prompt supplies of an answer's turn, longest first. Empty if that is not known."""
+        role = role if role in _LEADS else "user"
+        if role not in self._openings:
+            openings = self._prompted(_LEADS[role]) or (self._borrowed(_LEADS[role]) if role != "user" else set())
+            self._openings[role] = sorted(openings, key=len, reverse=True)
+        return self._openings[role]
+
+    def _prompted(self, lead: tuple[str, ...]) -> set[str]:
+        prompt = probe(self._run, lead, prompt=True) if lead else None
+        plain, *others = (self._turn(lead, ending) for ending in _ENDINGS)
+        if prompt is None or plain is None or not prompt.text.startswith(plain.before):
+            return set()
+        cue = prompt.text.removeprefix(plain.before)
+        shared = {_shared_start(cue, turn.text) for turn in (plain, *others) if turn}
+        shared = {opening for opening in shared if opening.strip() or not cue.strip()}
+        return shared and shared | {cue}
+
+    def _borrowed(self, lead: tuple[str, ...]) -> set[str]:
+        """Where no generation prompt applies, a turn must open as it does after a user, perhaps after other text."""
+        usual, turn = self._turn(_LEADS["user"], _ENDINGS[0]), self._turn(lead, _ENDINGS[0])
+        if usual is None or turn is None:
+            return set()
+        usual_head, head = usual.text.partition(label(1))[0], turn.text.partition(label(len(lead)))[0]
+        if not head.endswith(usual_head):
+            return set()
+        return {head.removesuffix(usual_head) + opening for opening in self._openings_after("user")}
+
+    @cached_property
+    def _ends(self) -> list[str]:
+        """Where turns have no end marker of their own, the markers that follow them, at which the model must stop."""
+        followed = self._turn(("user",), ("assistant", "user", "assistant"))
+        if followed is None or followed.text.partition(label(1))[2].strip():
+            return []
+        turns = [followed, *(self._turn(("user",), ending) for ending in (("assistant", "system"), (CALL, "tool")))]
+        return [tag[0] for turn in turns if turn and (tag := _LEADING_TAG.match(turn.after))] + self._eos
+
+    @cached_property
+    def _encloses_replies(self) -> bool:
+        transcript = probe(self._run, ("user", CALL, "tool", "assistant"))
+        return transcript is not None and any(
+            is_answer(item) and label(2) in text for text, item in transcript.stretches()
+        )
+
+    def _turn(self, lead: tuple[str, ...], ending: tuple[str, ...]) -> _Turn | None:
+        """The turn of the answer that follows `lead`, if it holds that answer and no other message."""
+        if (transcript := probe(self._run, lead + ending)) is None:
+            return None
+        stretches = transcript.stretches()
+        places = [place for place, (_, item) in enumerate(stretches) if is_answer(item)]
+        answers = answers_of([stretches[place][1] for place in places], transcript.messages)
+        if answers is None:
+            return None
+        texts, place = [text for text, _ in stretches], places[answers.index(len(lead))]
+        held = [index for index in range(len(lead + ending)) if label(index) in texts[place]]
+        if held != ([] if ending[0] == CALL else [len(lead)]):
+            return None
+        return _Turn("".join(texts[:place]), texts[place], "".join(texts[place + 1 :]))
+
+
+def parts_by_prefixes(run: Run, messages: list[Message], text: str) -> list[Part]:
+    """Each answer is what it adds to the prompt before it, provided that later messages change neither."""
+    parts, done = [], 0
+    for index in (index for index, message in enumerate(messages) if is_answer(message)):
+        try:
+            prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
+        except Exception as error:
+            raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
+        if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
+            raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
+        parts += [Part(text[done : len(prompt)]), Part(answered[len(prompt) :], index)]
+        done = len(answered)
+    return [*parts, Part(text[done:])]
+
+
+def _first_start(text: Any, starts: list[str]) -> str | None:
+    return next((start for start in starts if text.startswith(start)), None)
+
+
+def _shared_start(cue: str, turn: str) -> str:
+    """Their common prefix, in whole tags and words: `<think>` and `</think>` share nothing."""
+    pairs = zip(_UNIT.findall(cue), _UNIT.findall(turn), strict=False)
+    shared = "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    rest = turn.removeprefix(shared)
+    # A run of line breaks is one token, and the model is never asked for a token that the prompt has begun.
+    return shared + "\n" * (len(rest) - len(rest.lstrip("\n"))) if shared == cue and cue.endswith("\n") else shared

@@ -1,0 +1,146 @@
+"""A chat template, compiled by Jinja in transformers' sandbox, that records where it is as it writes.
+
+Two things are added to the syntax tree, and neither writes any text: the outermost loops report each item they visit,
+and `{% generation %}` blocks report what they wrote. Text is converted and joined through attributes of the
+environment, so that the same code can be bound to a second environment in which text is symbolic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jinja2
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.runtime import Context, str_join
+from transformers.utils import chat_template_utils
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+# Templates cannot spell these names.
+_TRANSCRIPT, VISIT = "the transcript", "record visit"
+
+# What `apply_chat_template` does to messages before a template sees them. Earlier releases have fewer steps.
+_PREPARATIONS = [
+    getattr(chat_template_utils, name)
+    for name in ("_normalize_chat_messages", "_alias_reasoning_fields")
+    if hasattr(chat_template_utils, name)
+]
+
+
+class Visit(NamedTuple):
+    """From block `start` on, an outermost loop is at `item`. None stands for no loop."""
+
+    start: int
+    item: Any
+
+
+class Mark(NamedTuple):
+    """A `{% generation %}` block wrote `text`, when `start` blocks had been written."""
+
+    start: int
+    text: Any
+    visit: Visit
+
+
+@dataclass
+class Transcript:
+    """One run of a template. The text is the blocks, joined."""
+
+    messages: list[Message]
+    join: Callable[[Iterable[Any]], Any]
+    blocks: list[Any] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=lambda: [Visit(0, None)])
+    marks: list[Mark] = field(default_factory=list)
+
+    @property
+    def text(self) -> Any:
+        return self.join(self.blocks)
+
+    def stretches(self) -> list[tuple[Any, Any]]:
+        """The text written during each visit, with the item visited. Visits that wrote nothing are left out."""
+        stops = [*(visit.start for visit in self.visits[1:]), len(self.blocks)]
+        pairs = zip(self.visits, stops, strict=True)
+        return [
+            (text, item)
+            for (start, item), stop in pairs
+            if start < stop and (text := self.join(self.blocks[start:stop]))
+        ]
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        environment: Any = chat_template_utils._compile_jinja_template("").environment.overlay()
+        environment.intercepted_binops = frozenset("%")
+        environment.filters = {**environment.filters, VISIT: _record_visit}
+        environment.record_mark, environment.text_of, environment.text_of_all = _record_mark, str, str_join
+        tree = environment.parse(source)
+        self.escapes = tree.find(nodes.EvalContextModifier) is not None
+        environment.code_generator_class = CodeGenerator if self.escapes else _Generator
+        marks = [
+            block for block in tree.find_all(nodes.CallBlock) if isinstance(block.call.node, nodes.ExtensionAttribute)
+        ]
+        for block in marks:
+            block.call.node = nodes.EnvironmentAttribute("record_mark")
+        tree.body = _with_visits(tree.body)
+        self.has_marks, self.environment = bool(marks), environment
+        self._code = environment.compile(tree.set_environment(environment))
+        self._plain = self.bound_to(environment)
+
+    def bound_to(self, environment: jinja2.Environment) -> jinja2.Template:
+        return jinja2.Template.from_code(environment, self._code, dict(environment.globals))
+
+    def run(
+        self, messages: list[Message], variables: dict[str, Any], bound: jinja2.Template | None = None
+    ) -> Transcript:
+        bound = bound or self._plain
+        for prepare in _PREPARATIONS:
+            messages = prepare(messages)
+        transcript = Transcript(messages, bound.environment.concat)
+        context = bound.new_context({**variables, "messages": messages, _TRANSCRIPT: transcript})
+        for block in bound.root_render_func(context):
+            transcript.blocks.append(block)
+        return transcript
+
+
+class _Generator(CodeGenerator):
+    def _output_child_pre(self, node: nodes.Expr, frame: Frame, finalize: Any) -> None:
+        self.write("environment.text_of(")
+
+    def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:
+        self.write("environment.text_of_all(")
+        self.visit(nodes.Tuple(node.nodes, "load"), frame)
+        self.write(")")
+
+
+def _with_visits(body: list[nodes.Node]) -> list[nodes.Node]:
+    statements = []
+    for node in body:
+        statements.append(node)
+        if isinstance(node, nodes.If):
+            for branch in (node, *node.elif_):
+                branch.body, branch.else_ = _with_visits(branch.body), _with_visits(branch.else_)
+        elif isinstance(node, nodes.For) and isinstance(node.target, nodes.Name) and not node.recursive:
+            node.body.insert(0, _visit(nodes.Name(node.target.name, "load"), node.lineno))
+            statements.append(_visit(nodes.Const(None), node.lineno))
+    return statements
+
+
+def _visit(item: nodes.Expr, line: int) -> nodes.Node:
+    return nodes.ExprStmt(nodes.Filter(item, VISIT, [], [], None, None)).set_lineno(line)
+
+
+@jinja2.pass_context
+def _record_visit(context: Context, item: Any) -> None:
+    transcript = context.parent[_TRANSCRIPT]
+    transcript.visits.append(Visit(len(transcript.blocks), item))
+
+
+@jinja2.pass_context
+def _record_mark(context: Context, caller: Callable[[], Any]) -> Any:
+    text, transcript = caller(), context.parent[_TRANSCRIPT]
+    transcript.marks.append(Mark(len(transcript.blocks), text, transcript.visits[-1]))
+    return text

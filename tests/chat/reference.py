@@ -1,0 +1,88 @@
+"""Conversations as the Renderer takes them, and what transformers makes of them."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from transformers.utils import chat_template_utils
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.ragged import offsets_of
+from arrowfeed.sources.conversations import Conversations
+
+SHIPPED = {
+    path.stem: path.read_text(encoding="utf-8")
+    for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
+}
+
+
+def chat(*turns):
+    """From `"role: content"` strings and whole messages."""
+    return [
+        dict(zip(("role", "content"), turn.split(": ", 1), strict=True)) if isinstance(turn, str) else turn
+        for turn in turns
+    ]
+
+
+def conversations_of(chats, tools=None, kwargs=None, trained=None):
+    messages = [message for messages in chats for message in messages]
+
+    def column(values):
+        return pa.array(values, pa.large_string()) if any(value is not None for value in values) else None
+
+    def as_json(values):
+        return column([json.dumps(value) if value else None for value in values or []])
+
+    def extras(message):
+        own = ("role", "reasoning_content") + (() if isinstance(message["content"], list) else ("content",))
+        return {key: value for key, value in message.items() if key not in own}
+
+    return Conversations(
+        offsets=offsets_of(np.array([len(messages) for messages in chats], np.int64)),
+        roles=pa.array([message["role"] for message in messages], pa.large_string()),
+        contents=pa.array(
+            [m["content"] if isinstance(m["content"], str) else None for m in messages], pa.large_string()
+        ),
+        reasoning=column([message.get("reasoning_content") for message in messages]),
+        extras=as_json([extras(message) for message in messages]),
+        tools=as_json(tools),
+        template_kwargs=as_json(kwargs),
+        trained=None if trained is None else np.array(trained, bool),
+    )
+
+
+def rendered(renderer, chats, **columns):
+    """The texts, each row's spans in characters, and the notes."""
+    notes = Notes()
+    texts, spans = renderer.render_with_spans(conversations_of(chats, **columns), notes)
+    texts.validate(full=True)
+    texts, by_row = texts.to_pylist(), [[] for _ in chats]
+    for row, start, stop in zip(spans.rows, spans.starts, spans.stops, strict=True):
+        by_row[row].append(tuple(len(texts[row].encode()[:end].decode()) for end in (start, stop)))
+    return texts, by_row, notes
+
+
+def trained_texts(renderer, messages, **columns):
+    (text,), (spans,), notes = rendered(renderer, [messages], **columns)
+    assert not notes.faults
+    return [text[start:stop] for start, stop in spans]
+
+
+def expected_text(tokenizer, template, messages, **options):
+    """None where the template fails."""
+    try:
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+    except Exception:
+        return None
+
+
+def expected_spans(tokenizer, template, messages, **options):
+    """In characters, which `apply_chat_template` only shows as a mask over tokens."""
+    messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    variables = {**tokenizer.special_tokens_map, **options}
+    _, (spans,) = chat_template_utils.render_jinja_template(
+        [messages], chat_template=template, return_assistant_tokens_mask=True, **variables
+    )
+    return [(start, stop) for start, stop in spans if start < stop]
