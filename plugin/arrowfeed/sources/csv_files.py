@@ -65,7 +65,8 @@ def _batches(path: Path, records: Iterator[Record], names: list[str], bad: BadLi
         text = "".join(cells)
         if len(cells) < len(names) or any(cells[len(names) :]):
             cause = f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}"
-            bad.reject(path, line, cause, "give it one cell per column, in quotes where it holds the delimiter")
+            fix = "give it one cell per column, in quotes where it holds the delimiter"
+            bad.reject(path, line, cause, fix if rows else f"remove any title above the header, {fix}")
         elif raw.has_stray_bytes(text):
             bad.reject(path, line, *NOT_UTF8)
         elif cells[-1].strip() in (names[-1], "") and [cell.strip("\ufeff ") for cell in cells[: len(names)]] == names:

@@ -1,6 +1,7 @@
 """JSON in and out with no value changed: orjson where it is exact, the standard library where it is not.
 
-orjson reads an integer beyond 64 bits as a float, refuses NaN and lone surrogates, and writes NaN as null.
+orjson reads an integer beyond 64 bits as a float, refuses NaN and lone surrogates, and writes NaN as null and a date
+as a string.
 """
 
 import json
@@ -51,7 +52,7 @@ def is_too_deep(value: Any, openings: int) -> bool:
 def dumps(value: Any) -> bytes:
     """UTF-8. Raises UnicodeEncodeError for a lone surrogate, and TypeError for what JSON cannot hold."""
     try:
-        data = orjson.dumps(value)
+        data = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
         if b"null" not in data:
             return data
     except orjson.JSONEncodeError:

@@ -86,6 +86,8 @@ def _read(files: list[Path], stamps: list[tuple[int, int]], bad: BadLines, conte
                 contents.files.append((str(file), batch.unit))
                 contents.first_rows.append(rows)
             rows += len(batch.places)
+            if any("\0" in name for name in batch.table.column_names):
+                raise DataError(f"{file} has a column whose name holds a NUL character. Rename the column.")
             has_columns |= batch.table.num_columns > 0
             columns = dict(zip(batch.table.column_names, batch.table.columns, strict=True))
             yield pa.table(columns | {PLACE: pa.array(batch.places, pa.int64())}, metadata=batch.table.schema.metadata)

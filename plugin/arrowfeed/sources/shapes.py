@@ -4,7 +4,7 @@ The first layout whose columns are all there wins, in stock TRL's order. Names a
 names in another letter case, so whatever TRL can read is read its way.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -138,8 +138,9 @@ def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) ->
         repairs.AS_MESSAGE: bool(plain_columns) and "instruction" not in names,
     }
     made = tuple(label for label, needed in applies.items() if needed)
-    as_lists = not any(isinstance(value, str | dict) for name in chats for value in first_values(table, name))
-    native = as_lists and not made and "system" not in names and (not sharegpt or "conversations" in names)
+    native = (
+        _are_lists(table, chats) and not made and "system" not in names and (not sharegpt or "conversations" in names)
+    )
     return Shape(kind=kind, names=names, native=native, repairs=made, plain_columns=plain_columns)
 
 
@@ -166,7 +167,12 @@ def _tokenized_shape(table: pa.Table, names: dict[str, str], settings: ShapeSett
     ignored_by_trl = MASKS[2:] if settings.completion_only_loss or has_pairs else MASKS[1:]
     new_masks = tuple(key for key in ignored_by_trl if key in names)
     made = (repairs.RENAMED,) if is_renamed(names, settings) else ()
-    return Shape(kind="tokenized", names=names, native=not (made or new_masks), repairs=made, new_masks=new_masks)
+    native = not (made or new_masks) and _are_lists(table, names.values())
+    return Shape(kind="tokenized", names=names, native=native, repairs=made, new_masks=new_masks)
+
+
+def _are_lists(table: pa.Table, columns: Iterable[str]) -> bool:
+    return not any(isinstance(value, str | dict) for name in columns for value in first_values(table, name))
 
 
 def is_renamed(names: dict[str, str], settings: ShapeSettings) -> bool:
