@@ -37,12 +37,14 @@ class Corpus:
     def from_batches(cls, batches: Iterable[pa.LargeStringArray], splitting: Splitting, keep_documents: bool) -> Corpus:
         whole = cls(pa.array([], pa.large_string()), np.zeros(0, np.int64), [])
         waiting: list[Corpus] = []
+        waiting_words = 0
         read = partial(cls.from_texts, splitting=splitting, keep_documents=keep_documents)
         # A user's function may not be safe on threads, and would hold the GIL anyway.
         for part in map_in_threads(read, batches, 1 if callable(splitting.pre_tokenizer) else None):
             waiting.append(part)
-            if sum(len(each.words) for each in waiting) > max(len(whole.words), FEWEST_WORDS_TO_FOLD):
-                whole, waiting = whole.followed_by(waiting), []
+            waiting_words += len(part.words)
+            if waiting_words > max(len(whole.words), FEWEST_WORDS_TO_FOLD):
+                whole, waiting, waiting_words = whole.followed_by(waiting), [], 0
         return whole.followed_by(waiting)
 
     def followed_by(self, others: Sequence[Corpus]) -> Corpus:

@@ -37,7 +37,7 @@ class Engine:
         self._add_runs(self._changed)
 
     def learn(self, vocabulary: Vocabulary) -> bool:
-        """Merge the best candidate and add it to a vocabulary whose merges have all been applied. False if none is left."""
+        """Merge the best candidate, and add it to a vocabulary whose merges are all applied. False if none is left."""
         self._reach(len(vocabulary.merges))
         length, places = index.best_candidate(self._layout, self._index, self._tokens, self._places)
         if places:

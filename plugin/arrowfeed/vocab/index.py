@@ -108,7 +108,7 @@ def best_candidate(layout: Layout, index: Index, tokens: np.ndarray, places: np.
 
 @kernel
 def next_present(index: Index, tokens: np.ndarray, offsets: np.ndarray, places: np.ndarray) -> tuple[int, int]:
-    """The first of the merges `tokens[offsets[i]:offsets[i + 1]]` that has runs: `i` and the number of places written."""
+    """Find the first merge `tokens[offsets[i]:offsets[i + 1]]` with runs. Writes its places; returns `i`, how many."""
     for merge in range(len(offsets) - 1):
         found = ~np.int64(tokens[offsets[merge]])
         for at in range(offsets[merge] + 1, offsets[merge + 1]):
@@ -140,7 +140,7 @@ def _add_runs_from(layout: Layout, index: Index, start: int) -> None:
 
 
 @inlined
-def _remove_runs_over(layout: Layout, index: Index, start: int, length: int) -> int:
+def _remove_runs_over(layout: Layout, index: Index, start: int, length: int) -> np.int64:
     """Remove every run that shares a slot with the one given. Returns the slot after it."""
     slots, width = layout.slots, index.width
     weight = layout.groups[slots[start].group].weight
@@ -171,7 +171,7 @@ def _link(index: Index, place: int, number: int, score: int) -> None:
 
 
 @inlined
-def _unlink(index: Index, place: int, score: int) -> None:
+def _unlink(index: Index, place: np.int64, score: int) -> None:
     run = index.places[place]
     if run.candidate != NONE:
         candidate = index.candidates[run.candidate]
@@ -186,7 +186,7 @@ def _unlink(index: Index, place: int, score: int) -> None:
 
 
 @inlined
-def _list_places(index: Index, number: int, places: np.ndarray) -> int:
+def _list_places(index: Index, number: int | np.int64, places: np.ndarray) -> int:
     place, count = index.candidates[number].head, 0
     while place != NONE:
         places[count] = place
@@ -195,7 +195,7 @@ def _list_places(index: Index, number: int, places: np.ndarray) -> int:
 
 
 @inlined
-def _key(prefix: int, token: int) -> np.int64:
+def _key(prefix: int | np.int64, token: int) -> np.int64:
     return np.int64(prefix) << 32 | token
 
 

@@ -1,7 +1,11 @@
 """Whatever holds the texts -> batches of Arrow strings of a few megabytes, read lazily."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,82 +13,148 @@ import pyarrow as pa
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.ragged import Ragged
+from arrowfeed.sources.batches import BadLines
+from arrowfeed.sources.files import find_files, format_of
+from arrowfeed.sources.tables import is_string, plain, values_of
 
 BATCH_BYTES = 1 << 21
 BATCH_ROWS = 8192
 
-# Strings, rows with a text field, an Arrow array or table, a Dataset, a path, or a list of `Path` objects.
+# Strings, rows, a Dataset, a data frame, Arrow arrays or tables, a path, or a list of `Path` objects.
 Texts = Iterable[Any] | str | os.PathLike[str]
+Locate = Callable[[int], str]  # tells a user where a row is
+
+_ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
 
 
-def text_batches(texts: Texts, text_field: str = "text") -> Iterator[pa.LargeStringArray]:
+def text_batches(texts: Texts, text_field: str = "text", on_bad_row: str = "error") -> Iterator[pa.LargeStringArray]:
     """One string for each row, in order."""
-    source = _load(texts) if _names_files(texts) else texts
-    row = 0
-    for values in _columns(source, text_field):
-        try:
-            yield from _in_batches(_as_strings(values))
-        except _NotText as fault:
-            raise DataError(f"{_locate(source, row + fault.row)}: {fault.problem}") from None
-        row += len(values)
+    bad = _BadRows(skip=BadLines(on_bad_row).policy == "skip")
+    try:
+        for source, locate in _sources(texts, on_bad_row):
+            yield from _read(source, text_field, locate, bad)
+    finally:  # also for a reader that stops early
+        if bad.skipped:
+            warnings.warn(f"Rows without usable text skipped: {bad.skipped}. The first is {bad.first}.", stacklevel=2)
+
+
+def check_not_file_names(texts: Texts) -> None:
+    """Training on a list of file names would succeed, and learn the names."""
+    if isinstance(texts, list | tuple) and texts and all(map(_is_data_file, texts)):
+        raise DataError(
+            f"A list of strings is the texts themselves, but these name files, such as {texts[0]!r}. "
+            "Pass them as pathlib.Path objects."
+        )
 
 
 def byte_count(texts: pa.LargeStringArray) -> int:
     return len(Ragged.from_strings(texts).values)
 
 
-class _NotText(Exception):
-    def __init__(self, row: int, problem: str) -> None:
-        self.row, self.problem = row, problem
+@dataclass
+class _BadRows:
+    skip: bool
+    skipped: int = 0
+    first: str = ""
+
+    def reject(self, row: int, fault: str, locate: Locate) -> None:
+        self.first = self.first or f"{locate(row)}: {fault}"
+        if not self.skip:
+            raise DataError(f'{self.first}. Fix the row, or skip such rows with on_bad_row="skip".')
+        self.skipped += 1
+
+
+class _NoColumn(Exception):
+    """Holds the columns that there are."""
+
+
+def _read(source: Any, text_field: str, locate: Locate, bad: _BadRows) -> Iterator[pa.LargeStringArray]:
+    first_row = 0
+    try:
+        for values in _columns(source, text_field):
+            strings, faults = _as_strings(values)
+            for row, fault in faults:
+                bad.reject(first_row + row, fault, locate)
+            first_row += len(values)
+            yield from _in_batches(strings)
+    except _NoColumn as error:
+        raise DataError(
+            f"{locate(first_row)}: there is no column {text_field!r}, only {error.args[0]}. "
+            "Set text_field (--dataset_text_field) to the one with the text."
+        ) from None
+
+
+def _is_data_file(text: Any) -> bool:
+    # Unlike Path.is_file, this takes a name of any length.
+    return isinstance(text, str) and os.path.isfile(text) and format_of(Path(text)) is not None  # noqa: PTH113
 
 
 def _names_files(texts: Texts) -> bool:
-    if isinstance(texts, (list, tuple)):
+    if isinstance(texts, list | tuple):
         return bool(texts) and all(isinstance(each, os.PathLike) for each in texts)
-    return isinstance(texts, (str, os.PathLike))
-
-
-def _load(paths: Any) -> Any:
-    from arrowfeed.sources.load import load_data  # imports datasets, which a list of strings can do without
-
-    return load_data(paths)
+    return isinstance(texts, str | os.PathLike)
 
 
 def _is_dataset(source: Any) -> bool:
     return hasattr(source, "with_format") and hasattr(source, "__len__")
 
 
-def _locate(source: Any, row: int) -> str:
-    if not _is_dataset(source):
-        return f"row {row}"
-    from arrowfeed.sources.load import locate_row
+def _sources(texts: Any, on_bad_row: str) -> Iterator[tuple[Any, Locate]]:
+    if not _names_files(texts) and not _is_dataset(texts):
+        yield texts, "row {}".format
+        return
+    from arrowfeed.sources.load import iter_tables, locate_row  # imports datasets, which strings can do without
 
-    return locate_row(source, row)
+    if _is_dataset(texts):
+        yield texts, lambda row: locate_row(texts, row) if row < len(texts) else "the dataset"
+    else:
+        for file in find_files(texts):
+            yield iter_tables(file, on_bad_row=on_bad_row), partial(_locate_in_file, file)
+
+
+def _locate_in_file(file: Path, row: int) -> str:
+    """Reads the file again, which costs nothing until a row is bad."""
+    from arrowfeed.sources.formats import read_file
+
+    for batch in read_file(file, BadLines("skip")):
+        if row < len(batch.places):
+            return f"{file} {batch.unit} {batch.places[row]}"
+        row -= len(batch.places)
+    return str(file)
 
 
 def _columns(source: Any, text_field: str) -> Iterator[pa.Array | list[Any]]:
     if isinstance(source, Mapping):
         raise DataError(f"Expected texts, but got a mapping with the keys {list(source)[:8]}. Pass one of its values.")
-    if isinstance(source, pa.Table):
+    if isinstance(source, pa.Table | pa.RecordBatch):
         source = source[_checked_field(text_field, source.column_names)]
-    if isinstance(source, (pa.Array, pa.ChunkedArray)):
+    elif hasattr(source, "columns"):  # a data frame, which would iterate over its columns
+        source = source[_checked_field(text_field, source.columns)]
+    if isinstance(source, pa.Array | pa.ChunkedArray):
         yield from getattr(source, "chunks", [source])
     elif _is_dataset(source) and source.format["type"] != "custom":
         column = source.with_format("arrow", columns=[_checked_field(text_field, source.column_names)])
         for table in column.iter(BATCH_ROWS):
             yield from _columns(table.combine_chunks(), text_field)
     else:
-        yield from _lists(source, text_field)
+        yield from _from_items(source, text_field)
 
 
-def _lists(rows: Iterable[Any], text_field: str) -> Iterator[list[Any]]:
+def _from_items(items: Iterable[Any], text_field: str) -> Iterator[pa.Array | list[Any]]:
+    """An item is a text, a row, or a batch of either in Arrow."""
     values: list[Any] = []
     size = 0
-    for row in rows:
-        if not isinstance(row, str) and isinstance(row, Mapping):
-            row = row[_checked_field(text_field, row)]
-        values.append(row)
-        size += len(row) + 1 if isinstance(row, str) else BATCH_BYTES  # a bad value is reported at once
+    for number, item in enumerate(items):
+        if not isinstance(item, str):
+            if isinstance(item, _ARROW):
+                yield values
+                yield from _columns(item, text_field)
+                values, size = [], 0
+                continue
+            if isinstance(item, Mapping):
+                item = item.get(text_field if number else _checked_field(text_field, item))
+        values.append(item)
+        size += len(item) + 1 if isinstance(item, str) else BATCH_BYTES // BATCH_ROWS
         if size >= BATCH_BYTES:
             yield values
             values, size = [], 0
@@ -93,27 +163,40 @@ def _lists(rows: Iterable[Any], text_field: str) -> Iterator[list[Any]]:
 
 def _checked_field(text_field: str, fields: Iterable[str]) -> str:
     if text_field not in fields:
-        raise DataError(
-            f"There is no column {text_field!r}, only {list(fields)}. Set text_field to the one with the text."
-        )
+        raise _NoColumn(list(fields))
     return text_field
 
 
-def _as_strings(values: pa.Array | list[Any]) -> pa.LargeStringArray:
+def _as_strings(values: pa.Array | list[Any]) -> tuple[pa.LargeStringArray, list[tuple[int, str]]]:
+    """The values that are text, and the row and the fault of each other one."""
     if isinstance(values, pa.Array):
-        if values.type in (pa.string(), pa.large_string(), pa.string_view()) and not values.null_count:
-            return values.cast(pa.large_string())
-        values = values.to_pylist()
-    for row, value in enumerate(values):
-        if not isinstance(value, str):
-            raise _NotText(row, f"expected a string, but found {value!r:.60}. Fix or remove the row.")
+        values = plain(values)
+        if is_string(values.type):
+            _check_utf8(values)
+            nulls = np.flatnonzero(values.is_null()).tolist() if values.null_count else []
+            return values.drop_null().cast(pa.large_string()), [(row, _fault_of(None)) for row in nulls]
+        values = values_of(values)
+    faults = {row: fault for row, value in enumerate(values) if (fault := _fault_of(value))}
+    texts = [value for row, value in enumerate(values) if row not in faults]
+    return pa.array(texts, pa.large_string()), list(faults.items())
+
+
+def _check_utf8(strings: pa.Array) -> None:
+    """Arrow takes its strings' encoding on trust, and so do the kernels."""
     try:
-        return pa.array(values, pa.large_string())
+        strings.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise DataError(f"The texts are not sound Arrow strings ({error}). Decode them as UTF-8 first.") from None
+
+
+def _fault_of(value: Any) -> str:
+    if not isinstance(value, str):
+        return f"expected a string, but found {value!r:.60}"
+    try:
+        value.encode()
     except UnicodeEncodeError as error:
-        problem = (
-            f"the text holds the lone surrogate {error.object[error.start]!r}, which has no UTF-8 form. Remove it."
-        )
-        raise _NotText(values.index(error.object), problem) from None
+        return f"the text holds the lone surrogate {value[error.start]!r}, which has no UTF-8 form"
+    return ""
 
 
 def _in_batches(texts: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:

@@ -21,6 +21,7 @@ from arrowfeed.base.ragged import Ragged
 from arrowfeed.vocab.corpus import Corpus
 from arrowfeed.vocab.engine import Engine
 from arrowfeed.vocab.export import build_config, build_tokenizer
+from arrowfeed.vocab.jit import require_numba
 from arrowfeed.vocab.layout import lay_out, read_documents
 from arrowfeed.vocab.specials import NO_TOKEN, Specials
 from arrowfeed.vocab.splitting import Split, Splitting
@@ -64,6 +65,8 @@ class TrainedTokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids that applying the merges in order gives. Nothing is added around them."""
+        if not isinstance(text, str):
+            raise TypeError(f"encode takes one string, not {text!r:.60}. For several, use encode_batch.")
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Texts, *, text_field: str = "text") -> list[list[int]]:
@@ -91,7 +94,11 @@ class TrainedTokenizer:
         return size / tokens
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that `AutoTokenizer` loads, and that `from_pretrained` restores exactly."""
+        """Write a folder that `AutoTokenizer` loads, and that `from_pretrained` restores exactly.
+
+        Only plain BPE fits tokenizer.json. For the others `AutoTokenizer` splits text into the same vocabulary, but not
+        always as `encode` does, so give a model the ids of one of the two throughout.
+        """
         pre_tokenizer, unit = (
             rule if isinstance(rule, str) else None for rule in (self._splitting.pre_tokenizer, self._splitting.unit)
         )
@@ -133,6 +140,8 @@ class TrainedTokenizer:
             saved = json.loads(path.read_bytes())
             if saved["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"it has format {saved['format_version']!r}, and this release reads {FORMAT_VERSION}")
+            if saved["connected_from"] not in (None, *range(len(saved["merges"]))):
+                raise ValueError(f"its connected_from is {saved['connected_from']!r}, which is no merge's number")
             loaded = cls(
                 Vocabulary([*map(bytes.fromhex, line.split())] for line in saved["merges"]),
                 Splitting(
@@ -153,6 +162,7 @@ class TrainedTokenizer:
         return [" ".join(part.hex() for part in merge) for merge in self._vocabulary.merges]
 
     def _encode_batches(self, texts: Texts, text_field: str) -> Iterator[tuple[pa.LargeStringArray, Ragged]]:
+        require_numba()
         for batch in text_batches(texts, text_field):
             stretches, following = self._specials.cut(batch)
             layout = lay_out(Corpus.from_texts(stretches, self._splitting), self._splitting)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 
 import pyarrow as pa
@@ -11,11 +11,12 @@ from tqdm.auto import tqdm
 from arrowfeed.base.errors import DataError
 from arrowfeed.vocab.corpus import Corpus
 from arrowfeed.vocab.engine import Engine
+from arrowfeed.vocab.jit import require_numba
 from arrowfeed.vocab.layout import lay_out
 from arrowfeed.vocab.o200k import O200K
 from arrowfeed.vocab.specials import Specials
 from arrowfeed.vocab.splitting import Split, Splitting
-from arrowfeed.vocab.texts import Texts, byte_count, text_batches
+from arrowfeed.vocab.texts import Texts, byte_count, check_not_file_names, text_batches
 from arrowfeed.vocab.tokenizer import TrainedTokenizer, same_rule
 from arrowfeed.vocab.vocabulary import Vocabulary
 
@@ -39,12 +40,13 @@ def train_tokenizer(
     unit: str | Split | None = None,
     start_from: Start = None,
     text_field: str = "text",
+    on_bad_row: str = "error",
     progress: bool | None = None,
 ) -> TrainedTokenizer:
     """Learn a byte-level tokenizer. The same texts in the same order always give the same merges.
 
     Args:
-        texts: Strings, a Dataset or a stream of rows, Arrow strings, a path, or a list of `Path` objects.
+        texts: Strings, a Dataset, a data frame or a stream of rows, Arrow data, a path, or a list of `Path` objects.
         algorithm: "bpe" merges pairs within words, "bne" up to `n` tokens at once, "boundless" also pairs of whole
             words, and "superbpe" those too after its first `disconnected_merges` merges (by default, half).
         num_merges: How many merges to end with. Give this or `vocab_size`.
@@ -56,9 +58,12 @@ def train_tokenizer(
             "bytes", or the pieces that a function cuts a word into.
         start_from: A trained tokenizer, its folder or a list of merges, to continue from.
         text_field: The column that holds the text.
+        on_bad_row: "error" stops at a row that holds no text, and "skip" leaves it out with a warning.
         progress: Whether to show progress bars. By default, only on a terminal.
     """
+    require_numba()
     _check_settings(algorithm, num_merges, vocab_size, n, disconnected_merges)
+    check_not_file_names(texts)
     start = _starting_point(start_from, pre_tokenizer, unit)
     vocabulary, splitting = Vocabulary(start.merges), start._splitting
     specials = Specials(
@@ -73,12 +78,11 @@ def train_tokenizer(
     connected_from = {"boundless": 0, "superbpe": disconnected_merges}.get(algorithm)
     if isinstance(start_from, (TrainedTokenizer, str, os.PathLike)):  # a bare list does not say how it was learned
         connected_from = _continued_connection(start, algorithm, connected_from)
-    if vocabulary.longest_merge > longest_run:
-        longest = vocabulary.longest_merge
+    if (longest := vocabulary.longest_merge) > longest_run:
         raise ValueError(f'start_from has merges of {longest} tokens. Continue with "bne" and n={longest} or more.')
 
     hidden = None if progress is None else not progress
-    batches = _stretches(texts, text_field, specials, hidden)
+    batches = _stretches(text_batches(texts, text_field, on_bad_row), specials, hidden)
     corpus = Corpus.from_batches(batches, splitting, keep_documents=connected_from is not None)
     if not len(corpus.words):
         raise DataError("There is no text to train on: there are no rows, or all are empty.")
@@ -144,9 +148,11 @@ def _countdown(
     return lambda: goal - fixed - len(growing)
 
 
-def _stretches(texts: Texts, text_field: str, specials: Specials, hidden: bool | None) -> Iterator[pa.LargeStringArray]:
+def _stretches(
+    batches: Iterable[pa.LargeStringArray], specials: Specials, hidden: bool | None
+) -> Iterator[pa.LargeStringArray]:
     with tqdm(desc="Reading", unit="B", unit_scale=True, disable=hidden) as bar:
-        for batch in text_batches(texts, text_field):
+        for batch in batches:
             yield specials.cut(batch)[0]
             bar.update(byte_count(batch))
 

@@ -1,4 +1,4 @@
-"""Merges and the tokens they make. The first 256 tokens are the bytes; two merges that spell the same bytes share one."""
+"""Merges and the tokens they make. The first 256 are the bytes, and merges that spell the same bytes share one."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
