@@ -22,3 +22,22 @@ def smollm():
     from tests.support import fresh_tokenizer
 
     return fresh_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def small():
+    """Shared between tests, like `smollm`."""
+    from tests.support import small_tokenizer
+
+    return small_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, small):
+    """A tiny random Llama with its tokenizer, for whatever takes a model's name."""
+    from tests.support import tiny_llama
+
+    folder = tmp_path_factory.mktemp("model")
+    tiny_llama(small).save_pretrained(folder)
+    small.save_pretrained(folder)
+    return str(folder)

@@ -1,6 +1,7 @@
 """Real tokenizers, tiny models and real processes for the tests."""
 
 import functools
+import json
 import os
 import random
 import signal
@@ -47,6 +48,25 @@ def fresh_tokenizer(name=SMOLLM):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(tokenizer_folder(name))
+
+
+@functools.cache
+def _small_vocabulary(size=2048):
+    spec = json.loads(Path(tokenizer_folder(SMOLLM), "tokenizer.json").read_bytes())
+    vocab = {token: number for token, number in spec["model"]["vocab"].items() if number < size}
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
+    spec["model"].update(vocab=vocab, merges=[pair for pair in merges if {*pair, "".join(pair)} <= vocab.keys()])
+    return json.dumps(spec), fresh_tokenizer().chat_template
+
+
+def small_tokenizer():
+    """SmolLM2's tokenizer cut to its first 2,048 tokens, which makes models and fingerprints far quicker."""
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    spec, template = _small_vocabulary()
+    specials = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(spec), chat_template=template, **specials)
 
 
 def tiny_llama(tokenizer, seed=0, **overrides):

@@ -8,7 +8,7 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
-from tests.support import fresh_tokenizer, sentence, tiny_llama
+from tests.support import sentence, small_tokenizer, tiny_llama
 
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
 OUTPUT = tempfile.TemporaryDirectory()
@@ -34,7 +34,7 @@ def ours(data, tokenizer, **settings):
     trainer = build(arrowfeed, data, tokenizer, **settings)
     for report in trainer.prepare_reports.values():
         assert report.path == "fast", report
-        assert "sampled rows have TRL's" in report.check, report
+        assert report.check.startswith("same ids"), report
     return trainer
 
 
@@ -56,7 +56,7 @@ def trained_text(trainer, row=0):
 
 
 def with_template(template):
-    tokenizer = fresh_tokenizer()
+    tokenizer = small_tokenizer()
     tokenizer.chat_template = template
     return tokenizer
 

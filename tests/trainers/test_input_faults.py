@@ -77,12 +77,12 @@ def test_alpaca_is_plain_text_without_a_chat_template():
     assert trained_text(trainer).lstrip() == "3<|im_end|>"
 
 
-def test_other_column_names_need_a_mapping_and_the_error_shows_it(smollm):
+def test_other_column_names_need_a_mapping_and_the_error_shows_it(small):
     data = [{"question": "Why?", "answer": " So."}]
     with pytest.raises(DataError, match=r"\['question', 'answer'\].*dataset_columns=") as raised:
-        ours(data, smollm)
+        ours(data, small)
     mapping = json.loads(re.search(r"dataset_columns=(\{.*\})", str(raised.value))[1])
-    assert trained_text(ours(data, smollm, dataset_columns=mapping)) == " So.<|im_end|>"
+    assert trained_text(ours(data, small, dataset_columns=mapping)) == " So.<|im_end|>"
 
 
 def test_a_role_that_the_template_leaves_out_is_named():
@@ -134,33 +134,33 @@ def test_an_unknown_template_gives_the_spans_of_its_marked_twin():
 
 
 @pytest.mark.parametrize("assistant_only", [True, False])
-def test_a_message_of_weight_zero_is_not_trained(smollm, assistant_only):
+def test_a_message_of_weight_zero_is_not_trained(small, assistant_only):
     messages = [user("Hi"), assistant("Wrong", weight=0), user("Again"), assistant("Right", weight=1)]
-    trainer = ours([{"messages": messages}], smollm, assistant_only_loss=assistant_only)
+    trainer = ours([{"messages": messages}], small, assistant_only_loss=assistant_only)
     text = trained_text(trainer)
     assert ("Wrong" in text, "Right<|im_end|>" in text, "Again" in text) == (False, True, not assistant_only)
     assert_listed(trainer.prepare_reports["train"])
 
 
-def test_the_last_turn_can_be_trained_alone(smollm):
-    assert trained_text(ours([{"messages": TWO_ANSWERS}], smollm, last_turn_only=True)).strip() == "Two<|im_end|>"
+def test_the_last_turn_can_be_trained_alone(small):
+    assert trained_text(ours([{"messages": TWO_ANSWERS}], small, last_turn_only=True)).strip() == "Two<|im_end|>"
 
 
 @pytest.mark.parametrize("mask", ["loss_mask", "completion_mask"])
-def test_supplied_masks_are_honoured_unless_turned_off(smollm, mask):
+def test_supplied_masks_are_honoured_unless_turned_off(small, mask):
     data = [{"input_ids": [5, 6, 7], mask: [0, 1, 1]}]
-    trainer = ours(data, smollm)
+    trainer = ours(data, small)
     assert trainer.train_dataset[0]["labels"] == [-100, 6, 7]
-    assert ours(data, smollm, completion_only_loss=False).train_dataset[0]["labels"] == [5, 6, 7]
+    assert ours(data, small, completion_only_loss=False).train_dataset[0]["labels"] == [5, 6, 7]
     assert_listed(trainer.prepare_reports["train"])
 
 
-def test_padding_is_removed(smollm):
+def test_padding_is_removed(small):
     data = [
         {"input_ids": [5, 6, 2], "attention_mask": [1, 1, 0]},
         {"input_ids": [2, 8, 9], "attention_mask": [0, 1, 1]},
     ]
-    trainer = ours(data, smollm)
+    trainer = ours(data, small)
     assert examples(trainer.train_dataset) == [([5, 6], [5, 6]), ([8, 9], [8, 9])]
     assert_listed(trainer.prepare_reports["train"])
 
@@ -168,27 +168,27 @@ def test_padding_is_removed(smollm):
 LONG_PROMPT, SHORT = {"prompt": "word " * 30, "completion": "end"}, {"prompt": "a", "completion": " b"}
 
 
-def test_rows_without_a_target_are_dropped_before_packing(smollm):
-    trainer = ours([LONG_PROMPT, SHORT], smollm, packing=True, max_length=16)
-    assert documents(trainer.train_dataset) == examples(stock([SHORT], smollm).train_dataset)
+def test_rows_without_a_target_are_dropped_before_packing(small):
+    trainer = ours([LONG_PROMPT, SHORT], small, packing=True, max_length=16)
+    assert documents(trainer.train_dataset) == examples(stock([SHORT], small).train_dataset)
     assert trainer.prepare_reports["train"].dropped == {"no token to train on within max_length": 1}
 
 
-def test_nothing_to_train_on_is_an_error_that_says_why(smollm):
+def test_nothing_to_train_on_is_an_error_that_says_why(small):
     with pytest.raises(DataError, match=r"nothing to train on.*Raise `max_length`, which is 16"):
-        ours([LONG_PROMPT], smollm, packing=True, max_length=16)
+        ours([LONG_PROMPT], small, packing=True, max_length=16)
     with pytest.raises(DataError, match="has no rows"):
-        ours(Dataset.from_dict({"text": []}), smollm)
+        ours(Dataset.from_dict({"text": []}), small)
 
 
-def test_long_documents_are_cut_with_a_warning_dropped_or_refused(smollm):
+def test_long_documents_are_cut_with_a_warning_dropped_or_refused(small):
     data = [{"input_ids": [5] * 10}, {"input_ids": [6] * 30}]
     with pytest.warns(UserWarning, match=r"cuts 50\.0% of the tokens"):
-        report = ours(data, smollm, max_length=10).prepare_reports["train"]
+        report = ours(data, small, max_length=10).prepare_reports["train"]
     assert (report.tokens_in, report.tokens_out, report.tokens_cut, report.rows_cut) == (40, 20, 20, 1)
-    assert examples(ours(data, smollm, max_length=10, on_too_long="drop").train_dataset) == [([5] * 10, [5] * 10)]
+    assert examples(ours(data, small, max_length=10, on_too_long="drop").train_dataset) == [([5] * 10, [5] * 10)]
     with pytest.raises(DataError, match=r"row 1.*30 tokens, and max_length is 10"):
-        ours(data, smollm, max_length=10, on_too_long="error", on_bad_row="skip")
+        ours(data, small, max_length=10, on_too_long="error", on_bad_row="skip")
 
 
 BAD_ROWS = {
@@ -202,27 +202,27 @@ BAD_ROWS = {
 
 @pytest.mark.parametrize("position", [0, 2])
 @pytest.mark.parametrize("fault", BAD_ROWS)
-def test_a_bad_row_is_named_or_skipped_and_listed(smollm, fault, position):
+def test_a_bad_row_is_named_or_skipped_and_listed(small, fault, position):
     good, bad, column = BAD_ROWS[fault]
     data, settings = [good] * position + [bad, good], {"assistant_only_loss": column == "messages"}
     with pytest.raises(DataError, match=rf"row {position}, column '{column}': .*on_bad_row"):
-        ours(data, smollm, **settings)
-    report = ours(data, smollm, on_bad_row="skip", **settings).prepare_reports["train"]
+        ours(data, small, **settings)
+    report = ours(data, small, on_bad_row="skip", **settings).prepare_reports["train"]
     assert (report.rows_out, report.dropped) == (position + 1, {"bad row": 1})
     assert report.skipped[0].startswith(f"row {position}, column '{column}'")
 
 
 @pytest.mark.parametrize("line", ['{"text": "cut off', '{"text": "\\ud800"}', '{"text": null}'])
-def test_a_bad_line_is_named_by_file_and_line(smollm, tmp_path, line):
+def test_a_bad_line_is_named_by_file_and_line(small, tmp_path, line):
     file = tmp_path / "data.jsonl"
     file.write_text(f'{{"text": "a"}}\n\n{line}\n{{"text": "b"}}\n')
     with pytest.raises(DataError, match=r"data\.jsonl.* line 3"):
-        ours(file, smollm)
-    report = ours(file, smollm, on_bad_row="skip").prepare_reports["train"]
+        ours(file, small)
+    report = ours(file, small, on_bad_row="skip").prepare_reports["train"]
     assert (report.rows_out, sum(report.dropped.values())) == (2, 1)
     assert "line 3" in report.skipped[0]
 
 
-def test_assistant_only_loss_on_plain_text_is_refused(smollm):
+def test_assistant_only_loss_on_plain_text_is_refused(small):
     with pytest.raises(DataError, match="needs conversations"):
-        build(arrowfeed, [{"text": "Hi"}], smollm, assistant_only_loss=True)
+        build(arrowfeed, [{"text": "Hi"}], small, assistant_only_loss=True)

@@ -25,31 +25,31 @@ def tiny(name, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["bloom", "mpt", "mamba", "lfm2"])
-def test_a_model_that_cannot_isolate_documents_is_refused_with_the_setting(smollm, name):
+def test_a_model_that_cannot_isolate_documents_is_refused_with_the_setting(small, name):
     with pytest.raises(ValueError, match=rf"(?s){name} models (let packed|cannot run).*Set packing=False"):
-        ours(rows_of("text", 4), smollm, model=tiny(name, smollm), packing=True)
+        ours(rows_of("text", 4), small, model=tiny(name, small), packing=True)
 
 
 @pytest.mark.parametrize("settings", [{}, {"packing": True, "check_packing": False}])
-def test_such_a_model_trains_unpacked_or_when_told_to(smollm, settings):
-    assert len(ours(rows_of("text", 4), smollm, model=tiny("bloom", smollm), **settings).train_dataset) > 0
+def test_such_a_model_trains_unpacked_or_when_told_to(small, settings):
+    assert len(ours(rows_of("text", 4), small, model=tiny("bloom", small), **settings).train_dataset) > 0
 
 
-def test_a_sharded_model_is_judged_by_its_name_and_never_run(smollm, monkeypatch):
+def test_a_sharded_model_is_judged_by_its_name_and_never_run(small, monkeypatch):
     monkeypatch.setattr("arrowfeed.trainers.leak_probe._is_sharded", lambda trainer: True)
-    model, calls = tiny("bloom", smollm), []
+    model, calls = tiny("bloom", small), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     with pytest.raises(ValueError, match="let packed documents see each other"):
-        ours(rows_of("text", 4), smollm, model=model, packing=True)
+        ours(rows_of("text", 4), small, model=model, packing=True)
     assert calls == []
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3", "mixtral"])
-def test_a_model_that_isolates_documents_is_probed_and_left_as_it_was(smollm, name):
+def test_a_model_that_isolates_documents_is_probed_and_left_as_it_was(small, name):
     def after(side):
-        model, calls = tiny(name, smollm).train(), []
+        model, calls = tiny(name, small).train(), []
         model.register_forward_pre_hook(lambda *_: calls.append(1))
-        side(rows_of("text", 4), smollm, model=model, packing=True)
+        side(rows_of("text", 4), small, model=model, packing=True)
         return len(calls), all(module.training for module in model.modules()), torch.rand(1).item()
 
     assert after(ours) == (4, *after(stock)[1:])

@@ -39,26 +39,28 @@ def random_settings(rng, shape):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shape", SHAPES)
 def test_rows_and_their_order_are_trls(shape, seed):
-    tokenizer, data = with_template(qwen3_chat_template), rows_of(shape, seed=seed)
+    tokenizer, data = with_template(qwen3_chat_template) if seed else fresh_tokenizer(), rows_of(shape, seed=seed)
     settings = random_settings(random.Random(f"{shape}{seed}"), shape)
+    if seed == 0:  # TRL needs marks, and releases differ in whether they have them for this template.
+        settings["assistant_only_loss"] = False
     expected = examples(stock(data, tokenizer, **settings).train_dataset)
     assert examples(ours(data, tokenizer, **settings).train_dataset) == expected
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "bfd_split"])
 @pytest.mark.parametrize("shape", ["text", "chat_pairs"])
-def test_best_fit_rows_hold_trls_documents_in_no_more_rows(smollm, shape, strategy):
+def test_best_fit_rows_hold_trls_documents_in_no_more_rows(small, shape, strategy):
     data, settings = rows_of(shape, 80), {"packing": True, "packing_strategy": strategy, "max_length": 64}
-    theirs, mine = stock(data, smollm, **settings).train_dataset, ours(data, smollm, **settings).train_dataset
+    theirs, mine = stock(data, small, **settings).train_dataset, ours(data, small, **settings).train_dataset
     assert documents(mine) == [document for document in documents(theirs) if set(document[1]) != {-100}]
     assert len(mine) <= len(theirs)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_wrapped_rows_are_trls(smollm, shuffle):
+def test_wrapped_rows_are_trls(small, shuffle):
     settings = {"packing": True, "packing_strategy": "wrapped", "max_length": 32, "shuffle_dataset": shuffle}
-    expected = examples(stock(rows_of("text_pairs"), smollm, **settings).train_dataset)
-    assert examples(ours(rows_of("text_pairs"), smollm, **settings).train_dataset) == expected
+    expected = examples(stock(rows_of("text_pairs"), small, **settings).train_dataset)
+    assert examples(ours(rows_of("text_pairs"), small, **settings).train_dataset) == expected
 
 
 def test_the_fast_engines_do_the_work():
@@ -78,23 +80,23 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_views_of_a_dataset_are_read_as_they_appear(smollm, view):
+def test_views_of_a_dataset_are_read_as_they_appear(small, view):
     data = VIEWS[view](Dataset.from_list(rows_of("chat")))
-    assert examples(ours(data, smollm).train_dataset) == examples(stock(data, smollm).train_dataset)
+    assert examples(ours(data, small).train_dataset) == examples(stock(data, small).train_dataset)
 
 
-def test_extra_columns_keep_their_values_and_features_beside_dropped_rows(smollm):
+def test_extra_columns_keep_their_values_and_features_beside_dropped_rows(small):
     data = Dataset.from_list(rows_of("text_pairs")).add_column("topic", [0, 1] * 20)
     data = data.cast_column("topic", ClassLabel(names=["a", "b"])).add_column("number", range(40))
-    theirs, mine = (side(data, smollm, max_length=8).train_dataset for side in (stock, ours))
+    theirs, mine = (side(data, small, max_length=8).train_dataset for side in (stock, ours))
     assert 0 < len(mine) < 40
     assert set(mine.column_names) == set(theirs.column_names)
     assert mine.select_columns(["topic", "number"]).to_list() == theirs.select_columns(["topic", "number"]).to_list()
     assert mine.features["topic"].names == ["a", "b"]
 
 
-def test_a_torch_format_is_kept(smollm):
-    prepared = ours(Dataset.from_list(rows_of("text")).with_format("torch"), smollm).train_dataset
+def test_a_torch_format_is_kept(small):
+    prepared = ours(Dataset.from_list(rows_of("text")).with_format("torch"), small).train_dataset
     assert isinstance(prepared[0]["input_ids"], torch.Tensor)
 
 
@@ -115,7 +117,7 @@ def test_tools_and_template_variables_reach_the_template():
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("packing", [False, True])
-def test_a_formatting_function_gives_trls_text(smollm, packing, streamed):
+def test_a_formatting_function_gives_trls_text(small, packing, streamed):
     data = Dataset.from_list([{"q": row["prompt"], "a": row["completion"]} for row in rows_of("text_pairs")])
     data = data.to_iterable_dataset() if streamed else data
     settings = {
@@ -124,46 +126,46 @@ def test_a_formatting_function_gives_trls_text(smollm, packing, streamed):
         "given": {"formatting_func": lambda row: f"Q: {row['q']} A: {row['a']}"},
     }
     view = documents if packing else examples
-    assert view(ours(data, smollm, **settings).train_dataset) == view(stock(data, smollm, **settings).train_dataset)
+    assert view(ours(data, small, **settings).train_dataset) == view(stock(data, small, **settings).train_dataset)
 
 
-def test_a_formatting_function_that_trl_ignores_is_warned_of(smollm):
+def test_a_formatting_function_that_trl_ignores_is_warned_of(small):
     settings = {"given": {"formatting_func": lambda row: "unused"}}
     with pytest.warns(UserWarning, match="`formatting_func` has no effect"):
-        prepared = ours(rows_of("chat"), smollm, **settings).train_dataset
-    assert examples(prepared) == examples(stock(rows_of("chat"), smollm, **settings).train_dataset)
+        prepared = ours(rows_of("chat"), small, **settings).train_dataset
+    assert examples(prepared) == examples(stock(rows_of("chat"), small, **settings).train_dataset)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("shape", ["text", "chat_pairs", "tokenized"])
-def test_a_stream_gives_trls_rows(smollm, shape, shuffle):
+def test_a_stream_gives_trls_rows(small, shape, shuffle):
     stream = Dataset.from_list(rows_of(shape)).to_iterable_dataset(num_shards=2)
     settings = {"max_steps": 1, "max_length": 64, "shuffle_dataset": shuffle}
-    expected = examples(stock(stream, smollm, **settings).train_dataset)
-    assert examples(ours(stream, smollm, **settings).train_dataset) == expected
+    expected = examples(stock(stream, small, **settings).train_dataset)
+    assert examples(ours(stream, small, **settings).train_dataset) == expected
 
 
-def test_a_stream_is_read_only_as_far_as_it_is_used(smollm):
+def test_a_stream_is_read_only_as_far_as_it_is_used(small):
     seen = []
     stream = Dataset.from_list(rows_of("text", 2500)).to_iterable_dataset().map(lambda row: seen.append(row) or row)
-    trainer = ours(stream, smollm, max_steps=1)
+    trainer = ours(stream, small, max_steps=1)
     assert len(seen) < 100
     next(iter(trainer.train_dataset))
     assert trainer.prepare_reports["train"].rows_in == 1000
 
 
-def test_evaluation_sets_follow_eval_packing_and_give_trls_loss(smollm):
+def test_evaluation_sets_follow_eval_packing_and_give_trls_loss(small):
     sets = {name: Dataset.from_list(rows_of(name, 6, seed=1)) for name in ("text", "chat")}
     settings = {"packing": True, "eval_packing": False, "given": {"eval_dataset": sets}}
-    theirs, mine = stock(rows_of("text"), smollm, **settings), ours(rows_of("text"), smollm, **settings)
+    theirs, mine = stock(rows_of("text"), small, **settings), ours(rows_of("text"), small, **settings)
     assert list(mine.prepare_reports) == ["train", "text", "chat"]
     assert examples(mine.eval_dataset["chat"]) == examples(theirs.eval_dataset["chat"])
     assert mine.evaluate(sets["chat"])["eval_loss"] == theirs.evaluate(sets["chat"])["eval_loss"]
     assert mine.prepare_reports["eval"].rows_in == 6
 
 
-def test_evaluating_a_dict_packs_each_set_once(smollm):
-    trainer, held_out = ours(rows_of("text"), smollm, packing=True), Dataset.from_list(rows_of("text", 6, seed=1))
+def test_evaluating_a_dict_packs_each_set_once(small):
+    trainer, held_out = ours(rows_of("text"), small, packing=True), Dataset.from_list(rows_of("text", 6, seed=1))
     assert trainer.evaluate({"one": held_out})["eval_one_loss"] == trainer.evaluate(held_out)["eval_loss"]
 
 
@@ -173,14 +175,14 @@ def losses(trainer):
 
 
 @pytest.mark.parametrize("variant", ["plain", "padding_free", "lora"])
-def test_training_has_trls_loss_at_every_step(smollm, variant):
+def test_training_has_trls_loss_at_every_step(small, variant):
     from peft import LoraConfig
 
     def run(side):
         given = {"peft_config": LoraConfig(target_modules=["q_proj"])} if variant == "lora" else {}
         settings = {"max_steps": 4, "logging_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 0.01}
         return losses(
-            side(rows_of("chat_pairs", 8), smollm, padding_free=variant == "padding_free", given=given, **settings)
+            side(rows_of("chat_pairs", 8), small, padding_free=variant == "padding_free", given=given, **settings)
         )
 
     expected = run(stock)
@@ -188,7 +190,7 @@ def test_training_has_trls_loss_at_every_step(smollm, variant):
     assert run(ours) == expected
 
 
-def test_packed_tokens_have_the_loss_they_have_unpacked(smollm):
+def test_packed_tokens_have_the_loss_they_have_unpacked(small):
     def token_losses(trainer):
         batch = trainer.data_collator(list(trainer.train_dataset))
         labels = batch.pop("labels")[:, 1:]
@@ -198,7 +200,7 @@ def test_packed_tokens_have_the_loss_they_have_unpacked(smollm):
             logits[labels != -100], labels[labels != -100], reduction="none"
         ).sort()[0]
 
-    packed, unpacked = (ours(rows_of("text_pairs", 12), smollm, packing=on, max_length=128) for on in (True, False))
+    packed, unpacked = (ours(rows_of("text_pairs", 12), small, packing=on, max_length=128) for on in (True, False))
     assert len(packed.train_dataset) < 12
     torch.testing.assert_close(token_losses(packed), token_losses(unpacked), atol=1e-5, rtol=0)
 

@@ -1,6 +1,5 @@
 """The data that a command names: local files through `load_data`, anything else through `datasets`."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +9,10 @@ from unittest.mock import patch
 
 import datasets
 import trl
-from datasets.data_files import DataFilesDict, get_data_patterns
 
-from arrowfeed.sources.load import find_files, is_local, iter_tables, load_data
+from arrowfeed.sources.files import find_files, is_local, splits_of
+from arrowfeed.sources.load import iter_tables, load_data
 from arrowfeed.sources.tables import rows_from_table
-
-_FILE_NAME = re.compile(r"[*?]|^[./~]|\.(jsonl?|parquet|arrow|[ct]sv|txt)(\.(gz|zst))?$", re.IGNORECASE)
 
 
 @dataclass
@@ -32,7 +29,7 @@ def find_splits(script_args: Any, on_bad_row: str, mixture: Any) -> dict[str, An
             splits = dict(trl.get_dataset(mixture))
     elif name is None:
         raise ValueError("Say what to train on with --dataset_name: a file, a glob, a folder or a dataset on the Hub.")
-    elif _is_path(name) and script_args.dataset_config is None:
+    elif is_local(name) and script_args.dataset_config is None:
         wanted = (script_args.dataset_train_split, script_args.dataset_test_split)
         splits = _local_splits(name, wanted, script_args.dataset_streaming, on_bad_row)
     else:
@@ -42,30 +39,11 @@ def find_splits(script_args: Any, on_bad_row: str, mixture: Any) -> dict[str, An
     return splits
 
 
-def _is_path(name: str) -> bool:
-    """A mistyped file name counts, so that the error is about the file and not about the Hub."""
-    return is_local(name) or _FILE_NAME.search(name) is not None
-
-
 def _local_splits(name: str, wanted: tuple[str, str], streaming: bool, on_bad_row: str) -> dict[str, Any]:
     folder = Path(name).expanduser()
-    paths: dict[str, Any] = {wanted[0]: name}
-    if (folder / datasets.config.DATASETDICT_JSON_FILENAME).exists():
-        paths = {state.parent.name: state.parent for state in folder.glob("*/state.json")}
-    elif folder.is_dir() and not (folder / "state.json").exists():
-        paths = _by_file_name(folder) or paths
+    paths: dict[str, Any] = splits_of(folder) if folder.is_dir() else {wanted[0]: name}
     # The others stay unread, but are listed in the error for a split that does not exist.
     return {split: _read(path, streaming, on_bad_row) if split in wanted else None for split, path in paths.items()}
-
-
-def _by_file_name(folder: Path) -> dict[str, list[str]]:
-    """Splits as the Hub finds them, from names like train-00001.parquet or test/. Empty if there is only one."""
-    base = str(folder.resolve())
-    try:
-        files = DataFilesDict.from_patterns(get_data_patterns(base), base)
-    except FileNotFoundError:
-        return {}
-    return {str(split): list(names) for split, names in files.items()} if len(files) > 1 else {}
 
 
 def _read(paths: Any, streaming: bool, on_bad_row: str) -> Any:
@@ -81,7 +59,7 @@ def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
 
 
 def _mixture_part(load_dataset: Callable[..., Any], on_bad_row: str, path: str, **options: Any) -> Any:
-    if not _is_path(path) or any(options.get(key) for key in ("name", "data_dir", "data_files")):
+    if not is_local(path) or any(options.get(key) for key in ("name", "data_dir", "data_files")):
         return load_dataset(path, **options)
     split = options["split"]
     splits = _local_splits(path, (split, split), options["streaming"], on_bad_row)

@@ -1,10 +1,11 @@
 """What the pipeline needs to know about one kind of training data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from arrowfeed.base.notes import Notes
@@ -26,6 +27,8 @@ class Job(ABC):
     """Output columns that equal a stored column, and so are not stored."""
     row_capacity: int | None = None
     """The length of a full row, if the job packs."""
+    rows_together = 1
+    """Shards hold a multiple of this many rows, for a job that works on batches of them."""
 
     @abstractmethod
     def identity(self) -> Any:
@@ -41,6 +44,13 @@ class Job(ABC):
 
     def review(self, report: Report) -> None:  # noqa: B027
         """Warn or raise about the outcome as a whole."""
+
+
+def carried(chunk: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
+    """The user's own columns, for the rows that are kept."""
+    table = chunk.select([name for name in chunk.column_names if name not in without])
+    table = table if len(rows) == len(chunk) or not table.num_columns else table.take(rows)
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)

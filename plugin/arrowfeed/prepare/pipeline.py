@@ -46,7 +46,7 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     report.skipped += skipped_lines(rows.dataset)
     if report.skipped:
         report.dropped["unreadable line"] = len(report.skipped)
-    shards = cut(rows.sizes, SHARD_BYTES, multiple=TRL_BATCH_ROWS if job.row_capacity else 1)
+    shards = cut(rows.sizes, SHARD_BYTES, multiple=TRL_BATCH_ROWS if job.row_capacity else job.rows_together)
     entries = _Builder(rows, shards, job, run).entries()
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])

@@ -1,6 +1,5 @@
 """The supervised fine-tuning job: label, limit the length, drop what has no target, pack."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged, offsets_of
-from arrowfeed.prepare.job import Job
+from arrowfeed.prepare.job import Job, carried
 from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.review import review_outcome
 from arrowfeed.prepare.sft_labels import Labeller
 from arrowfeed.prepare.shard import SOURCE_ROW
 from arrowfeed.rows.labels import IGNORED
@@ -78,7 +77,8 @@ class SFTJob(Job):
             return pa.table({**columns, SOURCE_ROW: rows})
         if "attention_mask" in chunk.column_names and self.shape.kind == "tokenized":
             columns["attention_mask"] = ids.with_values(np.ones(len(ids.values), np.int8)).to_arrow()
-        return pa.table(self._carried(chunk, rows) | columns)
+        replaced = ["input_ids", "labels", *(self.shape.columns if self.shape.kind == "tokenized" else ())]
+        return pa.table(carried(chunk, rows, without=replaced) | columns)
 
     def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
         if self.lengths.packing is None or self.row_capacity is None:
@@ -88,24 +88,8 @@ class SFTJob(Job):
         return pack_table(tokens, self.row_capacity, self.lengths.packing, self.lengths.seed, source_rows)
 
     def review(self, report: Report) -> None:
-        if report.tokens_trained == 0:
-            raise DataError(f"The {report.name} dataset has nothing to train on. {self._why_empty(report)}")
-        if report.tokens_cut:
-            warnings.warn(
-                f"max_length={self.lengths.max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens "
-                f"of the {report.name} dataset, from {report.rows_cut:,} of {report.rows_in:,} rows. "
-                'Raise `max_length`, pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error".',
-                stacklevel=2,
-            )
-
-    def _why_empty(self, report: Report) -> str:
-        reasons = "; ".join(f"{rows:,} dropped: {reason}" for reason, rows in report.dropped.items())
-        account = f"Of its {report.rows_in:,} rows, {reasons or 'none has a token to train on'}."
-        if NO_TARGET_LEFT in report.dropped or TOO_LONG in report.dropped:
-            return f"{account} Raise `max_length`, which is {self.lengths.max_length}."
-        if report.skipped:
-            return f"{account} The first bad one is {report.skipped[0]}"
-        return f"{account} Check its masks, labels and message weights."
+        advice = 'Raise `max_length`, pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error"'
+        review_outcome(report, self.lengths.max_length, advice)
 
     def _within_policy(self, lengths: np.ndarray, notes: Notes) -> np.ndarray:
         limit, policy = self.lengths.max_length, self.lengths.on_too_long
@@ -164,13 +148,6 @@ class SFTJob(Job):
         # TRL's best fit keeps the start, whatever the truncation mode.
         starts, stops = kept_range(lengths, limit, "keep_start" if packing else self.lengths.truncation_mode)
         return row_starts + starts, row_starts + stops, rows
-
-    def _carried(self, chunk: pa.Table, rows: np.ndarray) -> dict[str, pa.ChunkedArray]:
-        """The user's own columns, less the per-token ones that the labels replace."""
-        replaced = {"input_ids", "labels", *(self.shape.columns if self.shape.kind == "tokenized" else ())}
-        table = chunk.select([name for name in chunk.column_names if name not in replaced])
-        table = table if len(rows) == len(chunk) or not table.num_columns else table.take(rows)
-        return dict(zip(table.column_names, table.columns, strict=True))
 
     def _check_packed(self, chunk: pa.Table, ids: Ragged, notes: Notes) -> None:
         documents = Ragged.from_arrow(chunk["seq_lengths"])

@@ -3,6 +3,7 @@
 The work is a batched `map`, so the stream keeps its sharding between workers, its epochs and its `state_dict`.
 """
 
+import math
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +28,9 @@ PACKING_WINDOW_ROWS = 4 * TRL_BATCH_ROWS
 def prepare_stream(stream: IterableDataset, columns: list[str], job: Job, run: Run) -> tuple[IterableDataset, Report]:
     """`columns` are those of the stream's first rows."""
     report = Report(name=run.name, streamed=True, row_capacity=job.row_capacity)
-    window = PACKING_WINDOW_ROWS if job.row_capacity else TRL_BATCH_ROWS
+    window = (
+        PACKING_WINDOW_ROWS if job.row_capacity else math.ceil(TRL_BATCH_ROWS / job.rows_together) * job.rows_together
+    )
     # The step is pickled for workers, and a process group cannot be.
     step = _Step(columns, job, replace(run, peers=Peers()), report, window)
     options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": columns}

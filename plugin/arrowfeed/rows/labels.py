@@ -15,7 +15,3 @@ def after_prefix(rows: Ragged, prefix_lengths: np.ndarray) -> np.ndarray:
     """A flat mask that is false on the first `prefix_lengths[i]` values of row `i`."""
     runs = np.column_stack([prefix_lengths, rows.lengths - prefix_lengths]).ravel()
     return np.repeat(np.tile([False, True], len(rows)), runs)
-
-
-def count_targets(labels: Ragged) -> np.ndarray:
-    return labels.with_values(labels.values != IGNORED).count_nonzero()

@@ -10,10 +10,10 @@ from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts, Tokeni
 Row = dict[str, Any]
 
 
-def clean_rows(examples: Examples) -> list[Row]:
+def clean_rows(examples: Examples, text_field: str = "text") -> list[Row]:
     match examples:
         case Texts(texts):
-            return [{"text": text} for text in texts.to_pylist()]
+            return [{text_field: text} for text in texts.to_pylist()]
         case TextPairs(prompts, completions):
             pairs = zip(prompts.to_pylist(), completions.to_pylist(), strict=True)
             return [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]

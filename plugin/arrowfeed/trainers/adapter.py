@@ -5,7 +5,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -15,19 +14,17 @@ from transformers import PreTrainedTokenizerBase
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.forking import fork_safe
-from arrowfeed.base.notes import Notes
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare
 from arrowfeed.prepare.report import Report
-from arrowfeed.prepare.shard import describe
-from arrowfeed.prepare.streams import Batch, prepare_stream, table_of_batch
+from arrowfeed.prepare.streams import prepare_stream
 from arrowfeed.sources.shards import Rows
 from arrowfeed.sources.tables import table_from_rows
+from arrowfeed.trainers.fallback import Clean, repaired_for_the_host
 from arrowfeed.trainers.options import HostOptions, options_of, run_for
-from arrowfeed.trainers.sample_check import Mismatch, sample_of
+from arrowfeed.trainers.sample_check import Mismatch, NothingToCompare, sample_of
 
 AnyDataset = Dataset | IterableDataset
-Rewrite = Callable[[pa.Table, Notes], list[dict[str, Any]]]
 
 HEAD_ROWS = 16
 _NOT_ABOUT_ROWS = ("fast_prepare", "prepare_cache_dir", "print_report", "check_packing")
@@ -54,8 +51,8 @@ class Adapter(ABC):
         """Compare a few rows with the host's result: say what was compared, or raise Mismatch."""
 
     @abstractmethod
-    def as_the_host_reads_it(self, dataset: AnyDataset, job: Any) -> AnyDataset:
-        """The dataset with the repairs of its shape made, for the host's own preparation."""
+    def clean(self, job: Any) -> Clean | None:
+        """Writes the job's examples as the plain rows that the host reads. None if it needs the rows as they are."""
 
     def rows(self, job: Any) -> Rows:
         return Rows(self.dataset)
@@ -63,7 +60,7 @@ class Adapter(ABC):
     def stream(self, job: Any) -> IterableDataset:
         return self.dataset
 
-    def finish(self, prepared: AnyDataset, job: Any) -> AnyDataset:
+    def finish(self, prepared: AnyDataset, job: Any, run: Run) -> AnyDataset:
         """Steps on the dataset as a whole, such as shuffling."""
         return prepared
 
@@ -82,7 +79,7 @@ class Adapter(ABC):
                     f"({mismatch}), so TRL's own, slower preparation is used. A newer arrowfeed may know this release.",
                     stacklevel=2,
                 )
-                clean = self.as_the_host_reads_it(self.dataset, job)
+                clean = repaired_for_the_host(self.dataset, head, job, self.clean(job), self.options.on_bad_row)
                 prepared, report = self.on_the_host(clean, "the sample check found a difference")
         report.seconds = time.perf_counter() - started
         return prepared, report
@@ -102,21 +99,28 @@ class Adapter(ABC):
 
     def _on_the_pipeline(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
         run = run_for(self.args, self.name)
-        if isinstance(self.dataset, IterableDataset):
-            stream = self.stream(job)
-            head = head if stream is self.dataset else head_of(stream, self.name)
-            check = self.check(sample_of(Rows(Dataset(head, fingerprint="head"))), job, run)
-            prepared, report = prepare_stream(stream, head.column_names, job, run)
-        else:
-            rows = self.rows(job)
-            check = self.check(sample_of(rows), job, run)
+        source = self.stream(job) if isinstance(self.dataset, IterableDataset) else self.rows(job)
+        if isinstance(source, Rows):
+            check = self._checked(source, job, run)
             with run.peers.together():
-                prepared, report = prepare(rows, job, run)
+                prepared, report = prepare(source, job, run)
+                prepared = _formatted_like(self.dataset, self.finish(prepared, job, run))
+        else:
+            head = head if source is self.dataset else head_of(source, self.name)
+            check = self._checked(Rows(Dataset(head, fingerprint="head")), job, run)
+            prepared, report = prepare_stream(source, head.column_names, job, run)
+            prepared = self.finish(prepared, job, run)
         report.check = check
-        return _formatted_like(self.dataset, self.finish(prepared, job)), report
+        return prepared, report
+
+    def _checked(self, rows: Rows, job: Job, run: Run) -> str:
+        try:
+            return self.check(sample_of(rows), job, run)
+        except NothingToCompare as reason:
+            return f"skipped, because {reason}"
 
     def on_the_host(self, dataset: AnyDataset, reason: str) -> tuple[AnyDataset, Report]:
-        applied = (*_NOT_ABOUT_ROWS, *(() if dataset is self.dataset else ("dataset_columns",)))
+        applied = (*_NOT_ABOUT_ROWS, *(() if dataset is self.dataset else ("dataset_columns", "on_bad_row")))
         settings = [item for item in fields(self.options) if item.name not in applied]
         if ignored := [item.name for item in settings if getattr(self.options, item.name) != item.default]:
             warnings.warn(
@@ -140,22 +144,12 @@ def head_of(dataset: AnyDataset, name: str) -> pa.Table:
     return head
 
 
-def rewritten(dataset: AnyDataset, rewrite: Rewrite) -> AnyDataset:
-    """With each batch of rows replaced by what `rewrite` makes of it."""
-    columns = head_of(dataset, "given").column_names
-    options = {"batched": True, "with_indices": True, "remove_columns": columns}
-    return dataset.with_format(None).map(partial(_rewritten_batch, rewrite), **options)
-
-
-def _rewritten_batch(rewrite: Rewrite, batch: Batch, numbers: list[int]) -> Batch:
-    notes = Notes()
-    rows = rewrite(table_of_batch(batch), notes)
-    for row, fault in notes.faults.items():
-        raise DataError(describe(f"row {numbers[row]}", fault))
-    return {name: [row[name] for row in rows] for name in rows[0]}
+def shuffled(dataset: AnyDataset, seed: int) -> AnyDataset:
+    # In memory, so that the cache holds nothing but its own entries.
+    return dataset.shuffle(seed, keep_in_memory=True) if isinstance(dataset, Dataset) else dataset.shuffle(seed)
 
 
 def _formatted_like(source: AnyDataset, prepared: AnyDataset) -> AnyDataset:
-    if isinstance(source, Dataset) and source.format["type"] is not None:
+    if source.format["type"] is not None:
         return prepared.with_format(source.format["type"], **source.format["format_kwargs"])
     return prepared

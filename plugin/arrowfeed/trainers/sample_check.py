@@ -1,7 +1,12 @@
-"""A few rows through the host's own preparation, so that a TRL release that differs costs speed, not correctness."""
+"""A few rows through the host's own preparation, so that a TRL release that differs costs speed, not correctness.
+
+Rows that needed no repair go to the host as they are. Repaired rows go in their clean form.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 from unittest.mock import patch
 
@@ -11,7 +16,12 @@ from accelerate import PartialState
 from datasets import IterableDataset
 from datasets.iterable_dataset import ExamplesIterable
 
+from arrowfeed.base.notes import Notes
+from arrowfeed.prepare.job import Job, Run
+from arrowfeed.prepare.pipeline import prepare_sample
 from arrowfeed.sources.shards import Rows
+from arrowfeed.sources.tables import rows_from_table
+from arrowfeed.trainers.fallback import Clean
 
 Row = dict[str, Any]
 
@@ -24,6 +34,10 @@ class Mismatch(Exception):
     """The host prepares the sample differently."""
 
 
+class NothingToCompare(Exception):
+    """The sample has no result on one side."""
+
+
 def sample_of(rows: Rows) -> pa.Table:
     """Rows spread over the dataset, and a long one to meet the length limit."""
     sizes = rows.sizes
@@ -32,22 +46,45 @@ def sample_of(rows: Rows) -> pa.Table:
     return rows.take(np.unique([*spread, small[sizes[small].argmax()]]))
 
 
-def through_the_host(host: Callable[..., Any], call: dict[str, Any], rows: list[Row], **settings: Any) -> list[Row]:
-    """The host's result for these rows, with `settings` changed in its config."""
-    args = copy.copy(call["args"])
-    vars(args).update(settings)
-    # A stream spares the host its fingerprinting. Each rank checks alone, so none waits at the host's barriers.
-    stream = IterableDataset(ExamplesIterable(_Examples(rows), {}))
-    with patch.object(PartialState, "wait_for_everyone", lambda self: None):
-        return list(host(**call | {"dataset": stream, "args": args}))
+class SampleCheck:
+    def __init__(self, sample: pa.Table, job: Any, run: Run, clean: Clean) -> None:
+        self._sample, self._job, self._run = sample, job, run
+        self._ours, self.report, usable = prepare_sample(sample, job, run)
+        if not usable.any():
+            raise NothingToCompare("every sampled row is bad")
+        reading, good = Notes(), sample if usable.all() else sample.filter(usable)
+        examples = job.shape.read(good, reading)
+        self.cleaned = not job.shape.native or bool(reading.counts["repaired"])
+        self.given = clean(examples) if self.cleaned else rows_from_table(good)
+        self.tokens_repaired = bool(self.report.repaired.keys() - reading.counts["repaired"].keys())
+        """Whether something was repaired that clean rows cannot express, so that the results differ on purpose."""
+
+    def through(self, job: Job) -> list[Row]:
+        return self._ours if job is self._job else prepare_sample(self._sample, job, self._run)[0]
+
+    def through_the_host(
+        self, host: Callable[..., Any], call: dict[str, Any], known_columns: Sequence[str], **settings: Any
+    ) -> list[Row]:
+        """The host's result, with `settings` changed in its config."""
+        args = copy.copy(call["args"])
+        vars(args).update(settings)
+        # A stream spares the host its fingerprinting. Each rank checks alone, so none waits at the host's barriers.
+        stream = IterableDataset(ExamplesIterable(partial(_numbered, self.given), {}))
+        try:
+            with patch.object(PartialState, "wait_for_everyone", lambda self: None):
+                theirs = list(host(**call | {"dataset": stream, "args": args}))
+        except Exception as error:
+            raise NothingToCompare(f"TRL fails on the sample: {type(error).__name__}: {str(error)[:120]}") from error
+        if theirs and (new := theirs[0].keys() - self.given[0].keys() - set(known_columns)):
+            raise Mismatch(f"TRL adds the columns {sorted(new)}")
+        return theirs
+
+    def passed(self, compared: str) -> str:
+        return f"same {compared} as TRL on a sample of {len(self.given)}"
 
 
-class _Examples:
-    def __init__(self, rows: list[Row]) -> None:
-        self._rows = rows
-
-    def __call__(self) -> Iterator[tuple[int, Row]]:
-        return enumerate(copy.deepcopy(self._rows))
+def _numbered(rows: list[Row]) -> Iterator[tuple[int, Row]]:
+    return enumerate(copy.deepcopy(rows))
 
 
 def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[str]) -> None:
@@ -55,17 +92,15 @@ def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[
         raise Mismatch(f"TRL gives {len(theirs)} rows and arrowfeed {len(ours)}")
     for our_row, their_row in zip(ours, theirs, strict=True):
         for column in columns:
-            if column not in their_row:
-                raise Mismatch(f"TRL gives no column {column}")
-            if our_row[column] != their_row[column]:
+            if our_row[column] != their_row.get(column):
                 raise Mismatch(f"the {column} differ")
 
 
-def require_no_new_columns(given: Sequence[Row], theirs: Sequence[Row], known: Sequence[str]) -> None:
-    if theirs and (new := theirs[0].keys() - given[0].keys() - set(known)):
-        raise Mismatch(f"TRL adds the columns {sorted(new)}")
+def with_single_ends(rows: Sequence[Row], tokenizer: Any) -> list[Row]:
+    """With a repeated BOS or EOS written once."""
+    ends = {tokenizer.bos_token_id, tokenizer.eos_token_id}
 
+    def single(ids: list[int]) -> list[int]:
+        return [token for value, run in groupby(ids) for token in ([value] if value in ends else run)]
 
-def skipped(error: Exception) -> str:
-    """What the report says when the host cannot prepare the sample, which leaves nothing to compare."""
-    return f"skipped, because TRL fails on the sample: {type(error).__name__}: {str(error)[:120]}"
+    return [{name: single(value) if name.endswith("_ids") else value for name, value in row.items()} for row in rows]

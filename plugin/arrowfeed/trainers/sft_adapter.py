@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, IterableDataset
+from datasets import IterableDataset
 
 from arrowfeed.base.errors import DataError
-from arrowfeed.base.notes import Notes
 from arrowfeed.prepare.formatting import FormattedRows, FormattingFunc
 from arrowfeed.prepare.job import Run
 from arrowfeed.prepare.sft import Lengths, SFTJob
@@ -17,7 +16,8 @@ from arrowfeed.prepare.sft_labels import Labeller, Loss
 from arrowfeed.sources.clean_rows import clean_rows
 from arrowfeed.sources.shapes import Shape, ShapeSettings, detect_shape
 from arrowfeed.sources.shards import Rows
-from arrowfeed.trainers.adapter import Adapter, AnyDataset, rewritten
+from arrowfeed.trainers.adapter import Adapter, AnyDataset, shuffled
+from arrowfeed.trainers.fallback import Clean
 from arrowfeed.trainers.options import SFTOptions
 from arrowfeed.trainers.sft_check import check_sft
 
@@ -54,7 +54,12 @@ class SFTAdapter(Adapter):
         return SFTJob(shape, labeller, lengths, already_packed=already_packed)
 
     def _shape_of(self, head: pa.Table) -> Shape:
-        settings = shape_settings(self.args, self.options, has_chat_template=bool(self.tokenizer.chat_template))
+        settings = ShapeSettings(
+            text_field=self.args.dataset_text_field,
+            columns=self.options.columns,
+            has_chat_template=bool(self.tokenizer.chat_template),
+            completion_only_loss=self.args.completion_only_loss,
+        )
         if self.call["formatting_func"] is None:
             return detect_shape(head, settings)
         try:
@@ -89,31 +94,14 @@ class SFTAdapter(Adapter):
         sample = sample.select(["text"]) if job.shape is _FORMATTED else sample
         return check_sft(sample, job, run, self.host, self.call)
 
-    def finish(self, prepared: AnyDataset, job: SFTJob) -> AnyDataset:
-        if not self.args.shuffle_dataset:
-            return prepared
-        # In memory, so that the cache holds nothing but its own entries.
-        return prepared.shuffle(self.args.seed, **{"keep_in_memory": True} if isinstance(prepared, Dataset) else {})
+    def finish(self, prepared: AnyDataset, job: SFTJob, run: Run) -> AnyDataset:
+        return shuffled(prepared, self.args.seed) if self.args.shuffle_dataset else prepared
 
-    def as_the_host_reads_it(self, dataset: AnyDataset, job: SFTJob) -> AnyDataset:
-        if job.shape.native:
-            return dataset
-        return rewritten(dataset, partial(_clean, job.shape, self.args.dataset_text_field))
-
-
-def shape_settings(args: Any, options: SFTOptions, *, has_chat_template: bool = True) -> ShapeSettings:
-    return ShapeSettings(
-        text_field=args.dataset_text_field,
-        columns=options.columns,
-        has_chat_template=has_chat_template,
-        completion_only_loss=args.completion_only_loss,
-    )
+    def clean(self, job: SFTJob) -> Clean | None:
+        if job.shape is _FORMATTED or job.already_packed:
+            return None
+        return partial(clean_rows, text_field=self.args.dataset_text_field)
 
 
 def _formatted(function: FormattingFunc, example: dict[str, Any]) -> dict[str, str]:
     return {"text": function(example)}
-
-
-def _clean(shape: Shape, text_field: str, table: pa.Table, notes: Notes) -> list[dict[str, Any]]:
-    rows = clean_rows(shape.read(table, notes))
-    return [{text_field: row["text"]} for row in rows] if shape.kind == "text" else rows

@@ -1,0 +1,28 @@
+"""What to tell the user about a finished preparation, beyond its report."""
+
+import warnings
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.prepare.report import Report
+
+
+def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
+    """Refuse a dataset with nothing to train on, and warn of tokens cut. `against_cutting` is the advice for that."""
+    if report.tokens_trained == 0:
+        raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
+    if report.tokens_cut:
+        warnings.warn(
+            f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "
+            f"{report.name} dataset, from {report.rows_cut:,} of {report.rows_in:,} rows. {against_cutting}.",
+            stacklevel=2,
+        )
+
+
+def _why_empty(report: Report, max_length: int | None) -> str:
+    reasons = "; ".join(f"{rows:,} dropped: {reason}" for reason, rows in report.dropped.items())
+    account = f"Of its {report.rows_in:,} rows, {reasons or 'none has a token to train on'}."
+    if max_length is not None and "max_length" in reasons:
+        return f"{account} Raise `max_length`, which is {max_length}."
+    if report.skipped:
+        return f"{account} The first bad one is {report.skipped[0]}"
+    return f"{account} Check its masks, labels and message weights."
