@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import random
 
 import numpy as np
@@ -15,6 +14,7 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.base.spans import Spans
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.sweep import FAMILIES, pre_tokenizer
+from tests.support import fresh_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 PLAIN = [
@@ -74,6 +74,12 @@ SENTENCEPIECE = ["llama2", "gemma", "metaspace-first", "metaspace-always"]
 def texts(seed, count=300, pieces=AWKWARD, most=24):
     rng = random.Random(seed)
     return ["".join(rng.choices(pieces, k=rng.randint(0, most))) for _ in range(count)]
+
+
+@functools.cache
+def real(name):
+    """Shared between tests, which must not change it."""
+    return fresh_tokenizer(name)
 
 
 def backend(family):
@@ -205,7 +211,8 @@ def checked_prefixes(tokenizer, prompts, rows, add_special_tokens=False):
     found = zip(*encoder.shared_prefix(strings(prompts), strings(rows), ids, Notes(), **options), strict=True)
     alone, whole = (tokenizer(column, verbose=False, **options).input_ids for column in (prompts, rows))
     for prompt, text, own, other, lengths in zip(prompts, rows, alone, whole, found, strict=True):
-        assert lengths == (len(os.path.commonprefix([own, other])), len(own)), ascii((prompt, text))
+        shared = next((at for at, token in enumerate(own) if other[at : at + 1] != [token]), len(own))
+        assert lengths == (shared, len(own)), ascii((prompt, text))
 
 
 def customised(seed):
@@ -213,7 +220,25 @@ def customised(seed):
     rng = random.Random(seed)
     family = rng.choice(["gpt2", "gpt2", "qwen2", "llama3", *SENTENCEPIECE, "wordpiece", "unigram"])
     tokenizer = backend(family)
-    pool = ["<a>", "<a><b>", "[M]", "model", "the", "é", "日本", "  ", "\n\n", " x", "y ", "aa", "▁▁", "Ġ", "K", "d>", "<|"]
+    pool = [
+        "<a>",
+        "<a><b>",
+        "[M]",
+        "model",
+        "the",
+        "é",
+        "日本",
+        "  ",
+        "\n\n",
+        " x",
+        "y ",
+        "aa",
+        "▁▁",
+        "Ġ",
+        "K",
+        "d>",
+        "<|",
+    ]
     contents = rng.sample(pool, rng.randint(1, 3))
     for content in contents:
         odds = {"lstrip": 0.3, "rstrip": 0.3, "normalized": 0.4, "special": 0.3, "single_word": 0.04}

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged
 from arrowfeed.base.spans import Spans
 from arrowfeed.base.threads import map_in_threads, thread_count
 from arrowfeed.tokens.buffers import from_lists
 from arrowfeed.tokens.engine import Engine, engine_for
+from arrowfeed.tokens.inputs import as_strings
 from arrowfeed.tokens.prefixes import common_lengths, settled
 from arrowfeed.tokens.reference import Original, identity_of_original
 from arrowfeed.tokens.snapshot import Snapshot, Unsupported
@@ -132,26 +132,9 @@ def encode(
     def encode_chunk(chunk: pa.LargeStringArray) -> Ragged:
         return encoder.encode(chunk, Notes(), add_special_tokens=add_special_tokens)
 
-    chunks = list(_chunks(_strings(texts)))
+    chunks = list(_chunks(as_strings(texts)))
     parts = map_in_threads(encode_chunk, chunks, min(len(chunks), thread_count()))
     return Ragged.concatenate(list(parts)).to_arrow()
-
-
-def _strings(texts: Any) -> pa.LargeStringArray:
-    if isinstance(texts, str | bytes):
-        raise DataError("`texts` must be a list of strings, not one string. Pass `[text]`.")
-    try:
-        array = texts if isinstance(texts, pa.Array | pa.ChunkedArray) else pa.array(list(texts), pa.large_string())
-    except (pa.ArrowException, UnicodeEncodeError) as error:
-        raise DataError(f"`texts` must hold only valid strings: {error}.") from error
-    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-    if kind not in (pa.string(), pa.large_string(), pa.string_view()):
-        raise DataError(f"`texts` must hold strings, not {array.type}. Pass the column that has the text.")
-    array = array.cast(pa.large_string())
-    if array.null_count:
-        row = array.is_null().to_numpy(zero_copy_only=False).argmax()
-        raise DataError(f"Row {row} of `texts` is null. Remove it, or replace it with an empty string.")
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def _chunks(texts: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:

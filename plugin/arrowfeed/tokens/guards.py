@@ -34,8 +34,8 @@ def can_hide(first: Iterable[str], second: Iterable[str]) -> bool:
     """Whether one of `second` can start inside one of `first`, so that matching the first consumes it."""
     whole = set(second)
     beginnings = {token[:size] for token in whole for size in range(1, len(token))}
-    sizes = {len(token) for token in whole}
-    tails = (token[start:] for token in first for start in range(len(token))) if whole else ()
+    sizes, initials = {len(token) for token in whole}, {token[0] for token in whole}
+    tails = (token[start:] for token in first for start, character in enumerate(token) if character in initials)
     return any(tail in beginnings or any(tail[:size] in whole for size in sizes) for tail in tails)
 
 
@@ -57,8 +57,10 @@ def _added_tokens(snapshot: Snapshot) -> Iterator[str]:
 def _byte_fallback(snapshot: Snapshot, vocabulary: dict[str, int]) -> Iterator[str]:
     if snapshot.model["ignore_merges"]:
         yield "byte_fallback with ignore_merges"
-    if not all(token in vocabulary for token in BYTE_TOKENS):
-        yield "byte_fallback without all 256 byte tokens"
+    # An ASCII character with a token of its own never falls back. Gemma leaves out the tab's byte token.
+    missing = [chr(byte) for byte, token in enumerate(BYTE_TOKENS) if token not in vocabulary]
+    if not all(character.isascii() and character in vocabulary for character in missing):
+        yield "byte_fallback with a byte token missing"
     normalizers = snapshot.steps("normalizer")
     metaspace = any(step["type"] == "Metaspace" for step in snapshot.steps("pre_tokenizer"))
     if normalizers not in ([[]] if metaspace else [[_REPLACE], [PREPEND, _REPLACE]]):

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from arrowfeed.base.ragged import INT32_MAX, Ragged
 from arrowfeed.base.spans import Spans
-from arrowfeed.tokens.buffers import rows_matching
+from arrowfeed.tokens.buffers import NO_ROWS, rows_matching
 from arrowfeed.tokens.snapshot import Snapshot
 from arrowfeed.tokens.widths import WHITESPACE, Widths
 
@@ -23,11 +23,11 @@ class Masker:
         self._trim = _Trim(snapshot, vocabulary, size, trimmers[0]["add_prefix_space"]) if trimmers else None
         # Offsets trimmed twice, or around a space that is not in the text, follow no rule worth copying.
         odd = len(trimmers) > 1 or self._widths.adds_space or snapshot.model["byte_fallback"]
-        self._hopeless = bool(trimmers) and odd
+        self._unplaceable = bool(trimmers) and odd
 
     def mask(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
         """The mask over the flat ids, and the rows in which it cannot be trusted."""
-        if self._hopeless:
+        if self._unplaceable:
             return np.zeros(len(ids.values), bool), np.arange(len(texts))
         edges, irregular = self._place(texts, ids)
         regular = np.ones(len(texts), bool)
@@ -80,7 +80,7 @@ class _Trim:
         self._wide_blanks = "".join(wide.intersection(blank))
 
     def irregular_rows(self, texts: pa.LargeStringArray) -> np.ndarray:
-        return rows_matching(texts, f"[{self._wide_blanks}]") if self._wide_blanks else np.empty(0, np.int64)
+        return rows_matching(texts, f"[{self._wide_blanks}]") if self._wide_blanks else NO_ROWS
 
     def start(self, ids: Ragged, edges: np.ndarray, tokens: np.ndarray, is_first: np.ndarray) -> np.ndarray:
         leading = self._leading[ids.values[tokens]]

@@ -60,6 +60,7 @@ class Native:
 
 def _load(tokenizer_json: bytes) -> Any:
     try:
+        import awkward  # noqa: F401 - gigatoken's array library, so that loading leaves nothing to the first call
         import gigatoken
     except ImportError as error:
         raise Unsupported("gigatoken is not installed") from error

@@ -86,7 +86,8 @@ class Original(Reference):
 
     def ids(self, text: str, add_special_tokens: bool) -> list[int]:
         if _is_sentencepiece(self._tokenizer):
-            return self._tokenizer.encode(text, out_type=int)
+            bare = {} if add_special_tokens else {"add_bos": False, "add_eos": False}
+            return self._tokenizer.encode(text, out_type=int, **bare)
         with self._borrowed() as tokenizer:
             return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 

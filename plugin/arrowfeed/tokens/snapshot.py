@@ -109,9 +109,7 @@ class Snapshot:
         """A private copy of the tokenizer."""
         if self.model["type"] == "Unigram":
             backend = self.around(self.live_model or self._exact_unigram())
-            for token in self.pipeline["added_tokens"]:
-                added = tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS})
-                (backend.add_special_tokens if token["special"] else backend.add_tokens)([added])
+            backend.add_tokens(list(map(_added_token, self.pipeline["added_tokens"])))
         else:
             backend = tokenizers.Tokenizer.from_buffer(self.to_json())
         backend.encode_special_tokens = self.split_special_tokens
@@ -139,6 +137,10 @@ class Snapshot:
         if ids.count(marker) != 1 or probe.encode("x", add_special_tokens=False).ids != [marker]:
             return None
         return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
+
+
+def _added_token(token: Json) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS})
 
 
 def _backend(tokenizer: Any) -> tuple[tokenizers.Tokenizer, bool]:

@@ -29,7 +29,7 @@ class Widths:
         self._table = self._content_widths.copy()
         self._table[np.fromiter(vocabulary.values(), np.int64, len(vocabulary))] = self._spelled_widths(vocabulary)
         if self._byte_fallback:
-            self._table[[vocabulary[token] for token in BYTE_TOKENS]] = 1
+            self._table[[vocabulary[token] for token in BYTE_TOKENS if token in vocabulary]] = 1
         else:
             # An added token in the vocabulary keeps the narrower, spelled width only if BPE can produce it too.
             raw = [token for token, content in self._contents.items() if not BYTE_ALPHABET.issuperset(content)]

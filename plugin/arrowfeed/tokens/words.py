@@ -19,12 +19,12 @@ from arrowfeed.tokens.snapshot import Json, Snapshot, Unsupported
 
 CACHE_BYTES = 128 << 20
 _BYTES_PER_ENTRY = 130
-_WORDS_PER_CALL = 1024
+_WORDS_PER_CALL = 256
 
 _BOUNDARIES = " \t\n\r"
 # Arrow splits at these too, but normalizers delete them, which joins the words on either side.
 _FALSE_BOUNDARY = r"[\v\f]"
-# A charsmap rewrites whole graphemes, and these characters form one with a neighbouring space.
+# A charsmap rewrites whole graphemes, and these sets hold every character that forms one with a space.
 _JOINS_PREVIOUS = r"\p{M}\p{Cf}\x{E33}\x{EB3}\x{FF9E}\x{FF9F}\x{1F3FB}-\x{1F3FF}"
 _JOINS_NEXT = r"\p{Cf}\x{D4E}\x{111C2}-\x{11F02}"
 _SPACE_IN_GRAPHEME = f" [{_JOINS_PREVIOUS}]|[{_JOINS_NEXT}] "
@@ -55,6 +55,8 @@ class WordCache:
         self._backend.post_processor = None
         self._backend.add_tokens([AddedToken(_SEPARATOR, normalized=False)])
         self._separator = self._backend.token_to_id(_SEPARATOR)
+        if self._backend.model.id_to_token(self._separator) is not None:
+            raise Unsupported("the vocabulary's ids have gaps")
         self._known: dict[str, bytes] = {}
         self._known_bytes = 0
 
