@@ -123,7 +123,7 @@ def test_an_array_of_strings_is_texts(load):
     ],
 )
 def test_the_delimiter_is_found(content, load):
-    assert load("a.csv", content).to_dict() == {"prompt": ["a, b; c", "d"], "completion": ["1,5", ""]}
+    assert load("a.csv", content).to_dict() == {"prompt": ["a, b; c", "d"], "completion": ["1,5", None]}
 
 
 @pytest.mark.parametrize("names", ["prompt,completion", "Source text,Target text"])
@@ -132,6 +132,11 @@ def test_a_title_above_the_header_is_passed_over_with_a_warning(title, names, lo
     with pytest.warns(UserWarning, match="as a title"):
         dataset = load("a.csv", f"{title}{names}\na,b\nc,d\ne,f\n")
     assert dataset.to_dict() == dict(zip(names.split(","), map(list, ["ace", "bdf"]), strict=True))
+
+
+def test_group_names_above_the_header_are_a_title(load):
+    with pytest.warns(UserWarning, match="as a title"):
+        assert load("a.csv", "Data,,Notes,\nprompt,completion,by,on\na,b,c,d\n").column_names[0] == "prompt"
 
 
 def test_a_one_word_title_is_passed_over_only_when_the_header_is_beyond_doubt(load):
@@ -208,6 +213,8 @@ BAD_FILES = [
     ("a.csv", b'text\na\n"b\nc\n', "line 3: the quotes do not match"),
     ("a.csv", b'text\n"a" b\n', "line 2: the quotes do not match"),
     ("a.csv", b"text,text\na,b\n", "'text' twice"),
+    ("a.csv", b"abcd\0e,text\nc,d\n", "NUL character"),
+    ("a.jsonl", b"".join(b'{"%d": "a"}\n' % key for key in range(1001)), "more than 1000 different keys"),
     ("a.csv", b"text\n", "no rows"),
     ("a.jsonl", b"", "no rows"),
     ("a.jsonl", b"{}\n", "no rows"),

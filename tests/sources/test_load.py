@@ -238,6 +238,9 @@ def test_tables_are_read_lazily(small_blocks, tmp_path):
     with pytest.warns(UserWarning, match="line 41"):
         sizes = [len(table) for table in iter_tables(path, on_bad_row="skip")]
     assert sum(sizes) == 40
+    path.write_bytes(b"broken\n" + path.read_bytes())
+    with pytest.warns(UserWarning, match="line 1"):
+        next(iter_tables(path, on_bad_row="skip"))
     assert max(sizes) < 4
 
 

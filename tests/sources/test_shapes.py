@@ -64,6 +64,18 @@ CASES = {
         [repairs.SHAREGPT],
         {},
     ),
+    "roles spelled otherwise": (
+        {"messages": [{"role": "human", "content": "Hi"}, {"role": "Assistant", "content": "Yo"}]},
+        {"messages": CHAT},
+        [repairs.ROLE_NAME],
+        {},
+    ),
+    "a weight on a role spelled otherwise": (
+        {"messages": [{"role": "GPT", "content": "No", "weight": 0}, {"role": "model", "content": "Yo", "weight": 1}]},
+        {"messages": [assistant("No", weight=0), {"role": "model", "content": "Yo"}]},
+        [repairs.ROLE_NAME, repairs.WEIGHT],
+        {},
+    ),
     "conversations with roles": ({"conversations": CHAT}, {"messages": CHAT}, [repairs.CONVERSATIONS], {}),
     "alpaca": (ALPACA, {"prompt": [user("Add\n\n1 2")], "completion": [assistant("3")]}, [repairs.ALPACA], {}),
     "alpaca without a template": (

@@ -81,7 +81,7 @@ def header_position(records: list[Record]) -> int:
         return 0
     width = Counter(len(cells) for _, cells in records).most_common(1)[0][0]
     plain_names = all(_IDENTIFIER.fullmatch(cell.strip()) for cell in rows[0])
-    if plain_names and _filled(rows[0]) >= min(2, width):
+    if plain_names and _filled(rows[0]) >= max(min(2, width), width - 1):
         return 0
     for position, cells in enumerate(rows):
         if _has_usual_name(cells) and (position == 0 or _is_title(rows[0], cells)):

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and scripts save them. Every cell stays a string.
+"""CSV and TSV as spreadsheets and scripts save them. Every cell stays a string, and an empty one is null.
 
 The standard library's reader is used because it refuses broken quoting, which Arrow's reads as other text, and
 because it knows each row's line.
@@ -60,7 +60,8 @@ def _column_names(path: Path, above: list[Record]) -> list[str]:
 
 
 def _batches(path: Path, records: Iterator[Record], names: list[str], bad: BadLines) -> Iterator[Batch]:
-    rows, places, size = [], [], 0
+    rows: list[list[str]] = []
+    places, size = [], 0
     for line, cells in records:
         text = "".join(cells)
         if len(cells) < len(names) or any(cells[len(names) :]):
@@ -83,4 +84,5 @@ def _batches(path: Path, records: Iterator[Record], names: list[str], bad: BadLi
 
 
 def _table(names: list[str], rows: list[list[str]]) -> pa.Table:
-    return pa.table({name: pa.array([row[index] for row in rows], pa.string()) for index, name in enumerate(names)})
+    columns = {name: [row[index] or None for row in rows] for index, name in enumerate(names)}
+    return pa.table(columns, pa.schema(dict.fromkeys(names, pa.string())))

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from arrowfeed.base.errors import DataError
 from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources import exact_json, raw
 from arrowfeed.sources.batches import NOT_UTF8, BadLines, Batch
@@ -22,6 +23,10 @@ from arrowfeed.sources.json_document import Document, row_starts
 from arrowfeed.sources.tables import table_from_rows
 
 Row = dict[str, Any]
+Block = tuple[list[Row], list[int]]
+"""Rows and their lines."""
+
+COLUMN_LIMIT = 1000
 
 # An object that goes on over indented lines. After a broken line of JSON Lines comes the next object instead.
 _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
@@ -31,8 +36,19 @@ def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Ba
     head = list(islice(chunks, 2))
     start = b"".join(head).lstrip()
     if (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start):
-        return _read_document(Document(path, chain(head, chunks)), bad)
-    return _read_lines(path, chain(head, chunks), bad)
+        blocks = _read_document(Document(path, chain(head, chunks)), bad)
+    else:
+        blocks = _read_lines(path, chain(head, chunks), bad)
+    names: set[str] = set()
+    for rows, places in blocks:
+        names.update(chain.from_iterable(rows))
+        if len(names) > COLUMN_LIMIT:  # Every row has every column, so the cost would be the square of the size.
+            raise DataError(
+                f"{path} has more than {COLUMN_LIMIT} different keys in its rows, each of which would be a column. "
+                'Write each example as an object with the same few keys, such as {"id": ..., "text": ...}.'
+            )
+        if rows:
+            yield Batch(table_from_rows(rows), places)
 
 
 def _second_line_is_row(start: bytes) -> bool:
@@ -41,7 +57,7 @@ def _second_line_is_row(start: bytes) -> bool:
     return len(lines) == 2 and all(line.startswith(b"{") and line.endswith(b"}") for line in lines)
 
 
-def _read_lines(path: Path, chunks: Iterable[bytes], bad: BadLines) -> Iterator[Batch]:
+def _read_lines(path: Path, chunks: Iterable[bytes], bad: BadLines) -> Iterator[Block]:
     for first, lines in raw.line_blocks(path, chunks):
         rows, places = [], []
         for number, (line, delicate) in enumerate(zip(lines, _needs_care(lines), strict=True), first):
@@ -52,8 +68,7 @@ def _read_lines(path: Path, chunks: Iterable[bytes], bad: BadLines) -> Iterator[
             if type(row) is dict or (row := _read_line(path, number, line, bad)) is not None:
                 rows.append(row)
                 places.append(number)
-        if rows:
-            yield Batch(table_from_rows(rows), places)
+        yield rows, places
 
 
 def _needs_care(lines: list[bytes]) -> list[bool]:
@@ -99,7 +114,7 @@ def _not_json(problem: str, column: int) -> str:
     return f"the text is not valid JSON ({problem.removesuffix(' at')} at character {column})"
 
 
-def _read_document(document: Document, bad: BadLines) -> Iterator[Batch]:
+def _read_document(document: Document, bad: BadLines) -> Iterator[Block]:
     rows, places, size = [], [], 0
     for line in row_starts(document):
         value, text = document.value()
@@ -112,10 +127,9 @@ def _read_document(document: Document, bad: BadLines) -> Iterator[Batch]:
             places.append(line)
             size += len(text)
         if size >= raw.BLOCK_BYTES:
-            yield Batch(table_from_rows(rows), places)
+            yield rows, places
             rows, places, size = [], [], 0
-    if rows:
-        yield Batch(table_from_rows(rows), places)
+    yield rows, places
 
 
 def _as_row(value: Any) -> Any:

@@ -56,8 +56,10 @@ def iter_tables(paths: Paths, *, on_bad_row: str = "error") -> Iterator[pa.Table
     """The same rows lazily, a few MB at a time. Each table has the columns and types of its own rows."""
     for file in find_files(paths):
         bad = BadLines(on_bad_row)
-        yield from (batch.table for batch in read_file(file, bad))
-        bad.warn()
+        try:
+            yield from (batch.table for batch in read_file(file, bad))
+        finally:  # Also for a reader that stops early.
+            bad.warn()
 
 
 def _load(files: list[Path], stamps: list[tuple[int, int]], spill: Spill, bad: BadLines) -> tuple[Table, Contents]:

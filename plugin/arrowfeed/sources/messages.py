@@ -19,7 +19,7 @@ from arrowfeed.sources.cells import FILL_IT_IN, TEXT, Reading, read_lists, read_
 from arrowfeed.sources.conversations import Conversations
 from arrowfeed.sources.tables import is_json, is_padded, is_string, is_valid, lengths_of, owners_of, plain, values_of
 from arrowfeed.sources.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.sources.turns import CALL_SPEAKERS, ROLE_OF_SPEAKER, Turn, read_turn
+from arrowfeed.sources.turns import CALL_SPEAKERS, ROLE_OF_SPEAKER, Turn, read_turn, usual_role
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
 _TEXT_COLUMNS = {"roles": "role", "contents": "content", "reasoning": "reasoning", "extras": "extras"}
@@ -61,6 +61,8 @@ def read_messages(reading: Reading, name: str) -> Conversations:
         roles, calls = _sharegpt_roles(fields["from"])
         reading.repair(repairs.SHAREGPT, owners[simple & _mask(pc.not_equal(roles, fields["from"]))])
         roles, simple = _first_valid(fields["role"], roles), simple & ~calls
+    roles, renamed = _usual_roles(roles)
+    reading.repair(repairs.ROLE_NAME, owners[simple & renamed])
     reading.repair(repairs.NULL_PADDING, owners[simple & is_padded(messages)])
     conversations = Conversations(
         offsets=offsets_of(lengths),
@@ -113,6 +115,15 @@ def _sharegpt_roles(speakers: pa.LargeStringArray) -> tuple[pa.LargeStringArray,
     roles = pa.array([ROLE_OF_SPEAKER.get(name.lower(), name) for name in names], TEXT)
     calls = pa.array([name.lower() in CALL_SPEAKERS for name in names])
     return roles.take(distinct.indices), _mask(calls.take(distinct.indices))
+
+
+def _usual_roles(roles: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
+    """The roles as templates spell them, and which of them were spelled otherwise."""
+    distinct = roles.dictionary_encode()
+    usual = pa.array(map(usual_role, distinct.dictionary.to_pylist()), TEXT)
+    if usual.equals(distinct.dictionary):
+        return roles, np.zeros(len(roles), bool)
+    return usual.take(distinct.indices), _mask(pc.not_equal(usual, distinct.dictionary).take(distinct.indices))
 
 
 def _read_turns(reading: Reading, name: str, messages: pa.Array, chosen: np.ndarray, owners: np.ndarray) -> list[Turn]:

@@ -1,6 +1,7 @@
 """The labels under which reading counts its repairs. The report and the docs print them as they are."""
 
 SHAREGPT = "ShareGPT turns"
+ROLE_NAME = "role renamed"
 CONVERSATIONS = "conversations column"
 ALPACA = "Alpaca columns"
 RENAMED = "columns mapped"

@@ -20,8 +20,8 @@ from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources import exact_json
 
 JSON = pa.json_()
-# Arrow's file format stops at 64 levels, and typed columns that deep help nobody.
-DEEPEST_TYPE = 16
+# Indexing a Dataset takes twice as long with each level of lists, and an object with hundreds of keys is a mapping.
+DEEPEST_TYPE, WIDEST_TYPE = 10, 256
 _SCALAR_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _JSON_KINDS = {*_SCALAR_TYPES, list, dict}
 
@@ -78,7 +78,11 @@ def _from_lists(values: list[list[Any]], depth: int) -> pa.Array:
 
 def _from_dicts(values: list[dict[str, Any]], depth: int) -> pa.Array:
     keys, *others = set(map(tuple, values))
-    if others or not keys or not all(isinstance(key, str) and key.isprintable() for key in keys):
+    if (
+        others
+        or not 0 < len(keys) <= WIDEST_TYPE
+        or not all(isinstance(key, str) and key.isprintable() for key in keys)
+    ):
         return json_array(values)
     fields = [array_from_values(list(map(itemgetter(key), values)), depth) for key in keys]
     if any(field.null_count for field in fields):

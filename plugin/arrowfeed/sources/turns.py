@@ -47,7 +47,10 @@ def read_turn(message: Any) -> Turn:
     if "role" not in rest:
         raise BadValue(f"a message has no role, only the keys {list(rest)}", 'give it a "role" or "from" key')
 
-    turn = Turn(checked_text(rest.pop("role"), "a role"), repairs=made)
+    role = checked_text(rest.pop("role"), "a role")
+    turn = Turn(usual_role(role), repairs=made)
+    if turn.role != role:
+        made.add(repairs.ROLE_NAME)
     _take_weight(turn, rest)
     if rest.get("tool_calls"):
         rest["tool_calls"] = _read_calls(rest["tool_calls"], made)
@@ -56,6 +59,12 @@ def read_turn(message: Any) -> Turn:
     _take_content(turn, rest, has_content)
     turn.extras = checked_json(rest, "a message") if rest else None
     return turn
+
+
+def usual_role(role: str) -> str:
+    """Other names, such as "model" or "observation", stay, since some templates ask for them."""
+    name = role.strip().lower()
+    return ROLE_OF_SPEAKER[name] if name in ("system", "user", "assistant", "tool", "human", "gpt") else role
 
 
 def _convert_sharegpt(message: dict[str, Any]) -> None:
