@@ -1,0 +1,27 @@
+"""A real SFT job over many small shards, without a trainer."""
+
+import random
+
+from datasets import Dataset
+
+from arrowfeed.prepare import pipeline
+from arrowfeed.prepare.job import Run
+from arrowfeed.prepare.sft import Lengths, SFTJob
+from arrowfeed.prepare.sft_labels import Labeller, Loss
+from arrowfeed.sources.shapes import ShapeSettings, detect_shape
+from arrowfeed.sources.shards import Rows
+from tests.support import sentence
+
+SHARD_BYTES = 2**15
+
+
+def texts(count=4000):
+    rng = random.Random(0)
+    return Dataset.from_dict({"text": [sentence(rng) for _ in range(count)]})
+
+
+def prepared(data, tokenizer, *, run=None, loss=None, rows=Rows, **lengths):
+    job_rows = rows(data)
+    shape = detect_shape(job_rows.read(0, 1), ShapeSettings())
+    job = SFTJob(shape, Labeller(tokenizer, shape, loss or Loss()), Lengths(**lengths))
+    return pipeline.prepare(job_rows, job, run or Run())
