@@ -3,8 +3,9 @@ import random
 import pytest
 from tokenizers import AddedToken
 
+from arrowfeed.base.notes import Notes
 from arrowfeed.tokens.encoder import Encoder
-from tests.tokens.families import PLAIN, backend, checked_prefixes, customised, stand_in, texts, wrapped
+from tests.tokens.families import PLAIN, backend, checked_prefixes, customised, stand_in, strings, texts, wrapped
 
 FAMILIES = ["gpt2", "llama3", "qwen2", "llama2", "metaspace-first", "wordpiece"]
 
@@ -24,15 +25,39 @@ def test_shared_prefix_equals_encoding_the_whole_prompt(family, add_special_toke
     checked_prefixes(tokenizer, prompts, rows, add_special_tokens)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_only_the_tail_of_a_chat_prompt_is_encoded_again(family, monkeypatch):
-    encoded, original = [], Encoder.encode
+@pytest.fixture
+def encoded(monkeypatch):
+    """The texts of each call to `Encoder.encode`."""
+    calls, original = [], Encoder.encode
 
     def recording(self, rows, *args, **options):
-        encoded.append(rows.to_pylist())
+        calls.append(rows.to_pylist())
         return original(self, rows, *args, **options)
 
     monkeypatch.setattr(Encoder, "encode", recording)
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("add_special_tokens", [False, True])
+def test_encode_like_equals_encode_and_skips_what_is_known(family, add_special_tokens, encoded):
+    tokenizer, notes, options = stand_in(family), Notes(), {"add_special_tokens": add_special_tokens}
+    known = texts(1, 200, [*PLAIN, *["<|im_start|>"] * 8])
+    prompts = cut_anywhere(known, 1)
+    rows = [prompt + ending for prompt, ending in zip(prompts, texts(2, 200), strict=True)]
+    rows[::5] = [row.replace("e", "é") for row in rows[::5]]
+    encoder = Encoder(tokenizer)
+    known_ids = encoder.encode(strings(known), Notes(), **options)
+    ids = encoder.encode_like(
+        strings(rows), notes, prompts=strings(prompts), known_texts=strings(known), known_ids=known_ids, **options
+    )
+    assert ids.to_arrow().to_pylist() == tokenizer(rows, **options).input_ids
+    assert notes.counts["tokenizer"].total() == 200
+    assert add_special_tokens or encoded[-1] != rows
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_the_tail_of_a_chat_prompt_is_encoded_again(family, encoded):
     prompts = [f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in texts(1, 20, PLAIN)]
     checked_prefixes(stand_in(family), prompts, [f"{prompt}\nthe model<|im_end|>" for prompt in prompts])
     assert encoded[-1] == ["<|im_start|>assistant\n"] * 20

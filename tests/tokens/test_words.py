@@ -30,7 +30,7 @@ def test_a_deleted_control_character_sends_its_row_to_the_reference():
 
 
 def test_a_mark_on_a_space_sends_its_row_to_the_reference_under_a_charsmap():
-    paths = checked_ids(real("google-t5/t5-small"), ["a \u0344\u0301b", "a b"])
+    paths = checked_ids(real("google-t5/t5-small"), ["a \u200d\u0301b", "a b"])
     assert paths == {"word cache": 1, "reference: character that joins a space": 1}
 
 

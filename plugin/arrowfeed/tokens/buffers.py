@@ -12,6 +12,7 @@ Doubts = dict[str, np.ndarray]
 """For each reason, the rows whose fast result cannot be trusted."""
 
 NO_ROWS = np.empty(0, np.int64)
+_NOTHING = pa.scalar(b"", pa.large_binary())
 
 
 def from_lists(rows: Sequence[Sequence[int]]) -> Ragged:
@@ -34,6 +35,18 @@ def rows_matching(texts: pa.LargeStringArray, pattern: str, among: np.ndarray | 
     matches = pc.match_substring_regex(texts if among is None else texts.take(among), pattern)
     found = np.flatnonzero(matches.to_numpy(zero_copy_only=False))
     return found if among is None else among[found]
+
+
+def starts_with(texts: pa.LargeStringArray, prefixes: pa.LargeStringArray) -> np.ndarray:
+    beginnings = Ragged.from_strings(texts).slice_rows(0, pc.binary_length(prefixes).to_numpy()).to_strings()
+    # As binary, since a text that starts otherwise may have been cut inside a character.
+    equal = pc.equal(beginnings.view(pa.large_binary()), prefixes.view(pa.large_binary()))
+    return equal.to_numpy(zero_copy_only=False)
+
+
+def after(texts: pa.LargeStringArray, skipped_bytes: np.ndarray) -> pa.LargeStringArray:
+    data = Ragged.from_strings(texts)
+    return data.slice_rows(skipped_bytes, data.lengths).to_strings()
 
 
 def literal(text: str) -> str:
@@ -62,11 +75,15 @@ def from_binary(rows: pa.LargeBinaryArray) -> Ragged:
     return Ragged(data.values.view(np.int32), data.offsets // 4)
 
 
-def framed(ids: Ragged, before: list[int], after: list[int]) -> Ragged:
-    if not before and not after:
+def joined(first: Ragged, second: Ragged) -> Ragged:
+    return from_binary(pc.binary_join_element_wise(as_binary(first), as_binary(second), _NOTHING))
+
+
+def framed(ids: Ragged, opening: list[int], closing: list[int]) -> Ragged:
+    if not opening and not closing:
         return ids
-    first, last, nothing = as_binary(from_lists([before, after, []]))
-    return from_binary(pc.binary_join_element_wise(first, as_binary(ids), last, nothing))
+    first, last = as_binary(from_lists([opening, closing]))
+    return from_binary(pc.binary_join_element_wise(first, as_binary(ids), last, _NOTHING))
 
 
 def replaced(old: Ragged, rows: np.ndarray, new: Ragged) -> Ragged:

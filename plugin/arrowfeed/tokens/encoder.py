@@ -14,7 +14,7 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged
 from arrowfeed.base.spans import Spans
 from arrowfeed.base.threads import map_in_threads, thread_count
-from arrowfeed.tokens.buffers import from_lists
+from arrowfeed.tokens.buffers import after, from_lists, joined, starts_with
 from arrowfeed.tokens.engine import Engine, engine_for
 from arrowfeed.tokens.inputs import as_strings
 from arrowfeed.tokens.prefixes import common_lengths, settled
@@ -81,14 +81,37 @@ class Encoder:
 
         `ids` are those of `texts`, under the same `add_special_tokens`. Each row was counted when they were made.
         """
-        snapshot, known = self._snapshot(), np.zeros(len(prompts), np.int64)
-        if snapshot and snapshot.frame and not (add_special_tokens and any(snapshot.frame)):
-            known_bytes, known = settled(snapshot, prompts, texts, ids)
-            data = Ragged.from_strings(prompts)
-            prompts = data.slice_rows(known_bytes, data.lengths).to_strings()
+        known_bytes, known = self._settled(prompts, texts, ids, add_special_tokens)
         with notes.only_faults() as uncounted:
-            tails = self.encode(prompts, uncounted, add_special_tokens=add_special_tokens)
+            tails = self.encode(after(prompts, known_bytes), uncounted, add_special_tokens=add_special_tokens)
         return known + common_lengths(tails, ids.slice_rows(known, known + tails.lengths)), known + tails.lengths
+
+    def encode_like(
+        self,
+        texts: pa.LargeStringArray,
+        notes: Notes,
+        *,
+        prompts: pa.LargeStringArray,
+        known_texts: pa.LargeStringArray,
+        known_ids: Ragged,
+        add_special_tokens: bool,
+    ) -> Ragged:
+        """The same as `encode`, reusing ids from `known_texts` in rows where both texts start with the prompt."""
+        known_bytes, known = self._settled(prompts, known_texts, known_ids, add_special_tokens)
+        if not known.any():
+            return self.encode(texts, notes, add_special_tokens=add_special_tokens)
+        reusable = starts_with(texts, prompts)
+        tails = self.encode(after(texts, known_bytes * reusable), notes, add_special_tokens=add_special_tokens)
+        return joined(known_ids.slice_rows(0, known * reusable), tails)
+
+    def _settled(
+        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, add_special_tokens: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        snapshot, nothing = self._snapshot(), np.zeros(len(prompts), np.int64)
+        # A tail encoded alone would get the text's opening tokens again.
+        if snapshot is None or snapshot.frame is None or (add_special_tokens and any(snapshot.frame)):
+            return nothing, nothing
+        return settled(snapshot, prompts, texts, ids)
 
     def _snapshot(self) -> Snapshot | None:
         """None for a tokenizer that only its own code can run."""

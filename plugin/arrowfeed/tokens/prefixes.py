@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.base.ragged import Ragged
+from arrowfeed.tokens.buffers import starts_with
 from arrowfeed.tokens.guards import can_hide
 from arrowfeed.tokens.snapshot import Json, Snapshot
 
@@ -39,11 +40,9 @@ def settled(
     first_in_text, first_in_ids = np.searchsorted(in_text, data.offsets), np.searchsorted(in_ids, ids.offsets)
     in_prompt = np.searchsorted(in_text, data.offsets[:-1] + prompt_bytes - len(spelling), "right") - first_in_text[:-1]
 
-    # Viewed as binary, since a text that does not start with its prompt may be cut inside a character.
-    beginnings = data.slice_rows(0, prompt_bytes).to_strings().view(pa.large_binary())
-    starts_with_prompt = pc.equal(beginnings, prompts.view(pa.large_binary())).to_numpy(zero_copy_only=False)
     # The counts differ where the model itself produces the id, as it does for the unknown token.
-    rows = np.flatnonzero(starts_with_prompt & (in_prompt > 0) & (np.diff(first_in_text) == np.diff(first_in_ids)))
+    paired = np.diff(first_in_text) == np.diff(first_in_ids)
+    rows = np.flatnonzero(paired & (in_prompt > 0) & starts_with(texts, prompts))
     last = in_prompt[rows] - 1
     known_bytes[rows] = in_text[first_in_text[rows] + last] - data.offsets[rows]
     known_ids[rows] = in_ids[first_in_ids[rows] + last] - ids.offsets[rows]
