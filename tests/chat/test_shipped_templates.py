@@ -17,7 +17,9 @@ FAMILIES = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "deepseek",
 ORDINARY = [
     chat("user: Hi there", "assistant: Hello."),
     chat("user: One?", "assistant: 1", "user: Two?", "assistant: 2"),
-    chat("user: One?", "assistant: <think>\nHm.\n</think>\n\n1", "user: Two?", "assistant: <think>\nSo.\n</think>\n\n2"),
+    chat(
+        "user: One?", "assistant: <think>\nHm.\n</think>\n\n1", "user: Two?", "assistant: <think>\nSo.\n</think>\n\n2"
+    ),
     chat("user: One?", {"role": "assistant", "content": "1", "reasoning_content": "Hm."}),
 ]
 TOOL_USE = [awkward.message(random.Random(3), kind, lambda _: "x") for kind in ("user", "caller", "tool", "assistant")]
@@ -48,7 +50,10 @@ def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, re
     marked = has_marks(template)
     for row, messages in enumerate(chats):
         options = {"tools": tools[row], **(kwargs[row] or {})}
-        for got, faults, prompt in ((texts[row], notes.faults, False), (prompts[row].as_py(), prompt_notes.faults, True)):
+        for got, faults, prompt in (
+            (texts[row], notes.faults, False),
+            (prompts[row].as_py(), prompt_notes.faults, True),
+        ):
             expected = expected_text(smollm, template, messages, add_generation_prompt=prompt, **options)
             if row not in faults:
                 assert got == expected
@@ -64,7 +69,11 @@ def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, re
 
 
 def test_ordinary_and_reasoning_chats_compile_for_nine_templates_in_ten_and_all_of_the_main_families(renderer_of):
-    compiled = {name for name in SHIPPED if rendered(renderer_of(name), ORDINARY)[2].counts["template"]["compiled"] == len(ORDINARY)}
+    compiled = {
+        name
+        for name in SHIPPED
+        if rendered(renderer_of(name), ORDINARY)[2].counts["template"]["compiled"] == len(ORDINARY)
+    }
     assert len(compiled) >= 0.9 * len(SHIPPED)
     assert {name for name in SHIPPED if name.startswith(FAMILIES)} <= compiled
 
@@ -82,4 +91,6 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
                 agree = covered(spans[row]) == covered(expected_spans(smollm, training, messages))
                 (same if agree else different).add(name)
     assert len(same) >= 50
-    assert all(name.startswith(("nemotron_3", "qwen3_5_nothink", "gemma4_v10", "diffusion_gemma")) for name in different)
+    assert all(
+        name.startswith(("nemotron_3", "qwen3_5_nothink", "gemma4_v10", "diffusion_gemma")) for name in different
+    )

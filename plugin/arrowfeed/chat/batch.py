@@ -11,14 +11,13 @@ from arrowfeed.base.spans import Spans
 from arrowfeed.chat import kernels
 from arrowfeed.chat.compiler import Compiler, Group
 from arrowfeed.chat.derivation import NoSpans
-from arrowfeed.chat.dialect import Dialect, Goal
+from arrowfeed.chat.dialect import Goal
 from arrowfeed.chat.dialects import BadKwargs, Dialects
-from arrowfeed.chat.formulas import Formula, Values
+from arrowfeed.chat.formulas import Formula, Values, View
 from arrowfeed.chat.marks import UNKNOWN
 from arrowfeed.chat.omissions import omitted
 from arrowfeed.chat.plans import Plan, Written, write
 from arrowfeed.chat.shapes import Shape, Shapes
-from arrowfeed.chat.template import Tools
 from arrowfeed.sources.conversations import Conversations
 
 DERIVED = "spans derived from the template"
@@ -51,18 +50,18 @@ class Batch:
         self._compiler.earn(len(self._conversations.roles))
         for shape, rows in self._shapes.groups():
             try:
-                dialect = self._dialects.choose(shape.template_kwargs, shape.tools is not None)
+                dialect, omissions = self._dialects.choose(shape.template_kwargs, shape.tools is not None)
             except BadKwargs as error:
                 self._notes.reject(rows, column="chat_template_kwargs", cause=str(error), fix="remove it")
-            else:
-                self._plan(dialect, shape, rows, goal)
+                continue
+            group = Group(
+                dialect, self._conversations.tools_of(rows[0]), shape, goal, self._values, self._first_messages
+            )
+            doubtful = not dialect.host and omissions.are_possible(shape.messages)
+            self._plan(group, self._without_omissions(group, rows) if doubtful else rows)
         return write(self._plans, self._chosen, self._first_messages, self._values)
 
-    def _plan(self, dialect: Dialect, shape: Shape, rows: np.ndarray, goal: Goal) -> None:
-        tools = self._conversations.tools_of(rows[0])
-        if not dialect.host and dialect.omissions.are_possible(shape.messages):
-            rows = self._without_omissions(dialect, tools, shape, rows)
-        group = Group(dialect, tools, shape, goal, self._values, self._first_messages)
+    def _plan(self, group: Group, rows: np.ndarray) -> None:
         for outcome, alike in self._compiler.plan(group, rows):
             if isinstance(outcome, Plan):
                 self._follow(outcome, alike, group, "compiled")
@@ -91,13 +90,13 @@ class Batch:
         if group.goal is Goal.SPANS and not group.dialect.template.has_marks:
             self._notes.repaired(DERIVED, len(rows))
 
-    def _without_omissions(self, dialect: Dialect, tools: Tools, shape: Shape, rows: np.ndarray) -> np.ndarray:
-        for index in omitted(partial(dialect.run, tools), self._conversations.messages(rows[0])):
-            lost = self._values[_HAS_TEXT][self._first_messages[rows] + index]
+    def _without_omissions(self, group: Group, rows: np.ndarray) -> np.ndarray:
+        for index in omitted(partial(group.dialect.run, group.tools), self._conversations.messages(rows[0])):
+            lost, role = group.answers(View(_HAS_TEXT, index), rows), group.shape.messages[index].role
             self._notes.reject(
                 rows[lost],
                 column=None,
-                cause=f"the chat template leaves out message {index + 1}, whose role is {shape.messages[index].role!r}",
+                cause=f"the chat template leaves out message {index + 1}, whose role is {role!r}",
                 fix="move its text to a message that the template writes, or use another chat template",
             )
             rows = rows[~lost]

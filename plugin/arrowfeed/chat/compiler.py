@@ -28,8 +28,10 @@ from arrowfeed.chat.symbols import Opaque, Text, Unsupported
 from arrowfeed.chat.template import Template, Tools
 
 ENOUGH_ROWS = 32
-# In messages traced: at the start, for each message rendered, and in all, which bounds the trees' memory.
-FIRST_RATION, RATION_PER_MESSAGE, MOST_TRACED = 500, 1 / 32, 100_000
+# In messages traced: at the start, and for each message rendered.
+FIRST_RATION, RATION_PER_MESSAGE = 500, 1 / 64
+# The bound on the trees' memory, in messages. Rare branches may fill half of it.
+MOST_TRACED, TOOL_BYTES_PER_MESSAGE = 100_000, 500
 # Each formula costs a pass over every batch that uses it.
 MOST_FORMULAS = 512
 
@@ -98,10 +100,10 @@ class Compiler:
         with self._lock:
             if key not in branches:
                 rare = len(rows) < ENOUGH_ROWS
-                if (rare and self._ration <= 0) or self._traced >= MOST_TRACED:
+                if (rare and self._ration <= 0) or self._traced >= MOST_TRACED // (1 + rare):
                     return "too few rows have this shape"
                 self._ration -= rare * len(group.shape.messages)
-                self._traced += len(group.shape.messages)
+                self._traced += len(group.shape.messages) + len(group.shape.tools or "") // TOOL_BYTES_PER_MESSAGE
                 guards: dict[View, bool] = {}
                 node: _Fork | Outcome = self._trace(group, rows[0], guards)
                 # The row came down the tree by the same first guards that its trace asked.
@@ -125,7 +127,9 @@ class Compiler:
             self._symbolic[template] = with_symbols(template)
         messages = [shape.message(partial(symbol, index)) for index, shape in enumerate(group.shape.messages)]
         try:
-            transcript = group.dialect.run(group.tools, messages, group.goal is Goal.PROMPT, self._symbolic[template])
+            transcript = group.dialect.run(
+                group.tools, messages, group.dialect.prompts(group.goal), self._symbolic[template]
+            )
             if (parts := group.dialect.parts_of(transcript, group.goal)) is None:
                 return "the spans need a run for each answer"
             plan = Plan.of(parts)

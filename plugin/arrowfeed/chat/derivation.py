@@ -28,8 +28,9 @@ _LEADS: dict[str | None, tuple[str, ...]] = {
     "assistant": ("user", "assistant"),
     "tool": ("user", CALL, "tool"),
 }
+_NOT_LAST = ("assistant", "user", "assistant")
 # Templates open a turn differently when it is not the last, reasons or calls a tool.
-_ENDINGS = (("assistant",), ("assistant", "user", "assistant"), (REASONED,), (CALL,))
+_ENDINGS = (("assistant",), _NOT_LAST, (REASONED,), (CALL,))
 
 
 class NoSpans(Exception):
@@ -89,7 +90,7 @@ class Derivation:
 
     def _borrowed(self, lead: tuple[str, ...]) -> set[str]:
         """Where no generation prompt applies, a turn must open as it does after a user, perhaps after other text."""
-        usual, turn = self._turn(_LEADS["user"], _ENDINGS[0]), self._turn(lead, _ENDINGS[0])
+        usual, turn = self._turn(_LEADS["user"], _NOT_LAST), self._turn(lead, _NOT_LAST)
         if usual is None or turn is None:
             return set()
         usual_head, head = usual.text.partition(label(1))[0], turn.text.partition(label(len(lead)))[0]
@@ -100,7 +101,7 @@ class Derivation:
     @cached_property
     def _ends(self) -> list[str]:
         """Where turns have no end marker of their own, the markers that follow them, at which the model must stop."""
-        followed = self._turn(("user",), ("assistant", "user", "assistant"))
+        followed = self._turn(("user",), _NOT_LAST)
         if followed is None or followed.text.partition(label(1))[2].strip():
             return []
         turns = [followed, *(self._turn(("user",), ending) for ending in (("assistant", "system"), (CALL, "tool")))]

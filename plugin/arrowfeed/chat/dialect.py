@@ -12,7 +12,6 @@ import jinja2
 from arrowfeed.chat import probes
 from arrowfeed.chat.derivation import Derivation, NoSpans, parts_by_prefixes
 from arrowfeed.chat.marks import Part, marked_parts
-from arrowfeed.chat.omissions import Omissions
 from arrowfeed.chat.template import Message, Template, Tools, Transcript
 
 
@@ -29,22 +28,24 @@ class Dialect:
     """
 
     def __init__(
-        self, template: Template, variables: dict[str, Any], *, has_tools: bool, host: Callable[..., str] | None
+        self, template: Template, variables: dict[str, Any], *, has_tools: bool, host: Callable[..., str] | None = None
     ) -> None:
         self.template, self.host, self._variables = template, host, variables
-        run_probe = partial(self.run, probes.TOOLS if has_tools else None)
-        self.omissions = Omissions(run_probe)
-        self._derivation = Derivation(run_probe, variables.get("eos_token"))
+        self.run_probe = partial(self.run, probes.TOOLS if has_tools else None)
+        self._derivation = Derivation(self.run_probe, variables.get("eos_token"))
 
     def run(
         self, tools: Tools, messages: list[Message], prompt: bool, bound: jinja2.Template | None = None
     ) -> Transcript:
-        variables = {"tools": tools, "documents": None, "add_generation_prompt": prompt, **self._variables}
+        variables = {"tools": tools, "documents": None, **self._variables, "add_generation_prompt": prompt}
         return self.template.run(messages, variables, bound)
+
+    def prompts(self, goal: Goal) -> bool:
+        return goal is Goal.PROMPT or bool(self._variables.get("add_generation_prompt"))
 
     def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
         """One row, by Jinja."""
-        prompt = goal is Goal.PROMPT
+        prompt = self.prompts(goal)
         hosted = self.host(messages, tools=tools, add_generation_prompt=prompt) if self.host else None
         if hosted is not None and goal is not Goal.SPANS:
             return [Part(hosted)]

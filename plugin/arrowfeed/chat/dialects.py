@@ -9,6 +9,7 @@ import jinja2
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.chat.dialect import Dialect
+from arrowfeed.chat.omissions import Omissions
 from arrowfeed.chat.template import Template
 
 # Arguments of `apply_chat_template` that a row's `chat_template_kwargs` could hold beside the template's variables.
@@ -25,8 +26,10 @@ class Dialects:
         self._variables = {**tokenizer.special_tokens_map, "strftime_now": lambda format: today.strftime(format)}
         self._compiled = cache(_compiled)
         self._dialect = lru_cache(maxsize=1024)(self._new_dialect)
+        self._omissions = cache(self._new_omissions)
+        self.choose = lru_cache(maxsize=1024)(self._choose)
 
-    def choose(self, template_kwargs: str | None, has_tools: bool) -> Dialect:
+    def _choose(self, template_kwargs: str | None, has_tools: bool) -> tuple[Dialect, Omissions]:
         kwargs = json.loads(template_kwargs or "{}")
         if options := sorted(_TOKEN_OPTIONS & kwargs.keys()):
             raise BadKwargs(f"{options[0]!r} is an option of the tokenizer, not a variable of the chat template")
@@ -35,7 +38,10 @@ class Dialects:
         hosted = bool(kwargs.get("continue_final_message")) or _has_own_method(self._tokenizer)
         # A template reads only the variables that it names, so the others need not tell dialects apart.
         read = {name: value for name, value in kwargs.items() if hosted or name in source}
-        return self._dialect(source, json.dumps(read), has_tools, hosted)
+        return self._dialect(source, json.dumps(read), has_tools, hosted), self._omissions(source, has_tools)
+
+    def _new_omissions(self, source: str, has_tools: bool) -> Omissions:
+        return Omissions(Dialect(self._compiled(source), self._variables, has_tools=has_tools).run_probe)
 
     def _new_dialect(self, source: str, kwargs_text: str, has_tools: bool, hosted: bool) -> Dialect:
         kwargs = json.loads(kwargs_text)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from arrowfeed.chat.template import Message, Transcript
+from arrowfeed.chat.template import Mark, Message, Transcript
 
 UNKNOWN = -1
 """In place of a message's index: trained, but the template does not show for which answer."""
@@ -16,23 +16,25 @@ class Part(NamedTuple):
 
 
 def marked_parts(transcript: Transcript) -> list[Part]:
-    blocks, answers = transcript.blocks, _answers_of_marks(transcript)
+    # Some templates pass through an empty block for every message.
+    marks = [mark for mark in transcript.marks if is_answer(mark.visit.item) or mark.text]
+    blocks, answers = transcript.blocks, _answers_of_marks(marks, transcript.messages)
     parts, done = [], 0
-    for (start, text, _), answer in zip(transcript.marks, answers, strict=True):
+    for (start, text, _), answer in zip(marks, answers, strict=True):
         if not done <= start < len(blocks) or blocks[start] is not text:
-            return _parts_by_position(transcript, answers)
+            return _parts_by_position(transcript, marks, answers)
         parts += [Part(transcript.join(blocks[done:start])), Part(text, answer)]
         done = start + 1
     return [*parts, Part(transcript.join(blocks[done:]))]
 
 
-def _parts_by_position(transcript: Transcript, answers: list[int]) -> list[Part]:
+def _parts_by_position(transcript: Transcript, marks: list[Mark], answers: list[int]) -> list[Part]:
     """For blocks inside a macro or another block, which transformers places after the text written so far."""
     text, positions = transcript.text, [0]
     for block in transcript.blocks:
         positions.append(positions[-1] + len(block))
     parts, done = [], 0
-    for mark, answer in zip(transcript.marks, answers, strict=True):
+    for mark, answer in zip(marks, answers, strict=True):
         start = max(done, positions[mark.start])
         stop = max(start, positions[mark.start] + len(mark.text))
         parts += [Part(text[done:start]), Part(text[start:stop], answer)]
@@ -40,18 +42,18 @@ def _parts_by_position(transcript: Transcript, answers: list[int]) -> list[Part]
     return [*parts, Part(text[done:])]
 
 
-def _answers_of_marks(transcript: Transcript) -> list[int]:
+def _answers_of_marks(marks: list[Mark], messages: list[Message]) -> list[int]:
     """Blocks of one visit belong to one answer, and a block after the loop, such as a final EOS, to the last."""
     items: list[Any] = []
     turns, latest = [], None
-    for mark in transcript.marks:
+    for mark in marks:
         if mark.visit.item is not None and mark.visit is not latest:
             items.append(mark.visit.item)
             latest = mark.visit
         elif latest is None:
             items.append(None)
         turns.append(len(items) - 1)
-    answers = answers_of(items, transcript.messages)
+    answers = answers_of(items, messages)
     return [UNKNOWN if answers is None else answers[turn] for turn in turns]
 
 

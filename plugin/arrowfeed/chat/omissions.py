@@ -1,6 +1,6 @@
 """Messages whose text a template silently leaves out.
 
-The usual messages (a first system message, users, assistants, and tools after a call) are probed once for each dialect.
+The usual messages (system, user, assistant, and tool after a call) are probed once for each template.
 A conversation with any other is run once for its shape, with labels in place of its texts.
 """
 
@@ -10,12 +10,17 @@ from arrowfeed.chat.probes import CALL, Run, label, probe
 from arrowfeed.chat.shapes import MessageShape
 from arrowfeed.chat.template import Message
 
-_PLAIN = ("user", "assistant", "user", "assistant")
-_USUAL = {
-    "user": _PLAIN,
-    "assistant": _PLAIN,
-    "system": ("system", *_PLAIN),
-    "tool": ("user", CALL, "tool", "assistant"),
+_EXCHANGE = ("user", "assistant")
+_LATER_SYSTEM = "system, but not first"
+_PROBES: dict[str, list[tuple[str, ...]]] = {
+    "user": [_EXCHANGE * 2],
+    "assistant": [_EXCHANGE * 2],
+    "system": [("system", *_EXCHANGE * 2)],
+    _LATER_SYSTEM: [
+        ("system", "system", *_EXCHANGE, "system", *_EXCHANGE),
+        (*_EXCHANGE, "system", *_EXCHANGE, "system"),
+    ],
+    "tool": [("user", CALL, "tool", "assistant")],
 }
 
 
@@ -25,16 +30,19 @@ class Omissions:
         self._is_written = cache(self._probe)
 
     def are_possible(self, shapes: tuple[MessageShape, ...]) -> bool:
-        called = False
+        places, called = set(), False
         for index, shape in enumerate(shapes):
-            usual = {"user": True, "assistant": True, "system": index == 0, "tool": called}.get(shape.role)
-            if not (usual and self._is_written(shape.role)):
+            if shape.role not in _PROBES or (shape.role == "tool" and not called):
                 return True
+            places.add(_LATER_SYSTEM if index and shape.role == "system" else shape.role)
             called = shape.role == "tool" or shape.has_key("tool_calls")
-        return False
+        return not all(map(self._is_written, places))
 
-    def _probe(self, role: str) -> bool:
-        kinds = _USUAL[role]
+    def _probe(self, place: str) -> bool:
+        role = "system" if place == _LATER_SYSTEM else place
+        return all(self._writes(role, kinds) for kinds in _PROBES[place])
+
+    def _writes(self, role: str, kinds: tuple[str, ...]) -> bool:
         transcript = probe(self._run_probe, kinds)
         labels = [label(index) for index, kind in enumerate(kinds) if kind == role]
         return transcript is not None and all(text in transcript.text for text in labels)

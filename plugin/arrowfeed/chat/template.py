@@ -17,18 +17,17 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context, str_join
 from transformers.utils import chat_template_utils
 
+from arrowfeed.chat.lookups import add_shortcuts
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 # Templates cannot spell these names.
 _TRANSCRIPT, VISIT = "the transcript", "record visit"
 
-# What `apply_chat_template` does to messages before a template sees them. Earlier releases have fewer steps.
-_PREPARATIONS = [
-    getattr(chat_template_utils, name)
-    for name in ("_normalize_chat_messages", "_alias_reasoning_fields")
-    if hasattr(chat_template_utils, name)
-]
+# What `apply_chat_template` does to messages before a template sees them. Earlier releases do neither.
+_DROPS_NONE = hasattr(chat_template_utils, "_normalize_chat_messages")
+_with_aliases = getattr(chat_template_utils, "_alias_reasoning_fields", list)
 
 
 class Visit(NamedTuple):
@@ -77,6 +76,7 @@ class Template:
         environment.intercepted_binops = frozenset("%")
         environment.filters = {**environment.filters, VISIT: _record_visit}
         environment.record_mark, environment.text_of, environment.text_of_all = _record_mark, str, str_join
+        add_shortcuts(environment)
         tree = environment.parse(source)
         self.escapes = tree.find(nodes.EvalContextModifier) is not None
         environment.code_generator_class = CodeGenerator if self.escapes else _Generator
@@ -97,10 +97,11 @@ class Template:
         self, messages: list[Message], variables: dict[str, Any], bound: jinja2.Template | None = None
     ) -> Transcript:
         bound = bound or self._plain
-        for prepare in _PREPARATIONS:
-            messages = prepare(messages)
+        if _DROPS_NONE:
+            messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        messages = _with_aliases(messages)
         transcript = Transcript(messages, bound.environment.concat)
-        context = bound.new_context({**variables, "messages": messages, _TRANSCRIPT: transcript})
+        context = bound.new_context({**bound.globals, **variables, "messages": messages, _TRANSCRIPT: transcript}, True)
         for block in bound.root_render_func(context):
             transcript.blocks.append(block)
         return transcript
@@ -123,10 +124,14 @@ def _with_visits(body: list[nodes.Node]) -> list[nodes.Node]:
         if isinstance(node, nodes.If):
             for branch in (node, *node.elif_):
                 branch.body, branch.else_ = _with_visits(branch.body), _with_visits(branch.else_)
-        elif isinstance(node, nodes.For) and isinstance(node.target, nodes.Name) and not node.recursive:
+        elif isinstance(node, nodes.For) and isinstance(node.target, nodes.Name) and _writes_as_it_goes(node):
             node.body.insert(0, _visit(nodes.Name(node.target.name, "load"), node.lineno))
             statements.append(_visit(nodes.Const(None), node.lineno))
     return statements
+
+
+def _writes_as_it_goes(loop: nodes.For) -> bool:
+    return not loop.recursive and loop.find(nodes.Output) is not None
 
 
 def _visit(item: nodes.Expr, line: int) -> nodes.Node:
