@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from functools import cache
 
 import pytest
@@ -94,3 +95,16 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
     assert all(
         name.startswith(("nemotron_3", "qwen3_5_nothink", "gemma4_v10", "diffusion_gemma")) for name in different
     )
+
+
+def test_a_training_template_without_its_marks_gets_them_back(smollm):
+    same, different = set(), set()
+    for name in (name for name in SHIPPED if name.endswith("_training")):
+        unmarked = re.sub(r"(\{%-?\s*)generation(?=\s*-?%\})", r"\1if true", SHIPPED[name])
+        unmarked = re.sub(r"(\{%-?\s*)endgeneration(?=\s*-?%\})", r"\1endif", unmarked)
+        _, (spans,), notes = rendered(Renderer(smollm, unmarked), [ORDINARY[1]])
+        if notes.counts["repaired"]["spans derived from the template"]:
+            agree = covered(spans) == covered(expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
+            (same if agree else different).add(name)
+    assert len(same) >= 80
+    assert all(name.startswith("nemotron_3") for name in different)
