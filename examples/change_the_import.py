@@ -7,7 +7,7 @@ from arrowfeed import SFTConfig, SFTTrainer
 gpu = torch.cuda.is_available()
 trainer = SFTTrainer(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    args=SFTConfig("outputs/import", assistant_only_loss=True, max_steps=2, use_cpu=not gpu, bf16=gpu),
+    args=SFTConfig("outputs/import", assistant_only_loss=True, max_steps=2, bf16=gpu),
     train_dataset="examples/data/chat.jsonl",
 )
 trainer.train()

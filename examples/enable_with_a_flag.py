@@ -9,7 +9,7 @@ import arrowfeed
 arrowfeed.enable()
 
 gpu = torch.cuda.is_available()
-args = trl.SFTConfig("outputs/enable", dataset_kwargs={"fast_prepare": True}, max_steps=2, use_cpu=not gpu, bf16=gpu)
+args = trl.SFTConfig("outputs/enable", dataset_kwargs={"fast_prepare": True}, max_steps=2, bf16=gpu)
 trainer = trl.SFTTrainer(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     args=args,

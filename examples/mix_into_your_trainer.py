@@ -17,7 +17,7 @@ class CountingTrainer(arrowfeed.FastPrepareMixin, trl.SFTTrainer):
 gpu = torch.cuda.is_available()
 trainer = CountingTrainer(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    args=trl.SFTConfig("outputs/mixin", max_steps=2, use_cpu=not gpu, bf16=gpu),
+    args=trl.SFTConfig("outputs/mixin", max_steps=2, bf16=gpu),
     train_dataset=arrowfeed.load_data("examples/data/text.jsonl"),
 )
 trainer.train()

@@ -52,11 +52,12 @@ def fresh_tokenizer(name=SMOLLM):
 
 @functools.cache
 def _small_vocabulary(size=2048):
-    spec = json.loads(Path(tokenizer_folder(SMOLLM), "tokenizer.json").read_bytes())
+    tokenizer = fresh_tokenizer()
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
     vocab = {token: number for token, number in spec["model"]["vocab"].items() if number < size}
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
-    spec["model"].update(vocab=vocab, merges=[pair for pair in merges if {*pair, "".join(pair)} <= vocab.keys()])
-    return json.dumps(spec), fresh_tokenizer().chat_template
+    merges = [pair for pair in spec["model"]["merges"] if {*pair, "".join(pair)} <= vocab.keys()]
+    spec["model"].update(vocab=vocab, merges=merges)
+    return json.dumps(spec), tokenizer.chat_template
 
 
 def small_tokenizer():

@@ -38,6 +38,7 @@ for name, work in CASES.items():
 TRAINING = """
 import torch
 from datasets import Dataset
+from tokenizers import normalizers
 import arrowfeed
 from tests.support import small_tokenizer
 from tests.trainers.both import build, ours, rows_of
@@ -57,9 +58,9 @@ on_the_host = build(arrowfeed, [{"a": 1}] * 2, tokenizer, fast_prepare=False, da
 print("host", len(on_the_host.train_dataset))
 
 refused = small_tokenizer()
-refused.backend_tokenizer.normalizer = __import__("tokenizers").normalizers.Lowercase()
+refused.backend_tokenizer.normalizer = normalizers.Lowercase()
 for engine in (tokenizer, refused):
-    trainer = ours(data.to_iterable_dataset(2), engine, max_steps=1, dataloader_num_workers=2, per_device_train_batch_size=2)
+    trainer = ours(data.to_iterable_dataset(2), engine, max_steps=1, dataloader_num_workers=2)
     print("workers", sum(len(batch["input_ids"]) for batch in trainer.get_train_dataloader()))
 """
 

@@ -16,7 +16,6 @@ import arrowfeed
 from arrowfeed.prepare.formatting import FormattedRows
 from arrowfeed.prepare.job import Run
 from arrowfeed.prepare.sft_labels import Loss
-from arrowfeed.store import cache as cache_module
 from arrowfeed.store.cache import Cache
 from tests.prepare.jobs import SHARD_BYTES, prepared, texts
 from tests.support import run_python, small_tokenizer
@@ -32,7 +31,7 @@ from tests.support import small_tokenizer
 
 pipeline.SHARD_BYTES = SHARD_BYTES
 tokenizer, data = small_tokenizer(), texts()
-STEPS = {"writing": (cache, "_write_rows"), "summing": (cache, "_checksum"), "renaming": (cache.Cache, "_publish")}
+STEPS = {"writing": (cache.Cache, "_write_rows"), "summing": (cache, "_checksum"), "renaming": (cache.Cache, "_publish")}
 for moment, (owner, name) in STEPS.items():
     if os.fork() == 0:  # Only to spare each victim the imports.
         original, calls = getattr(owner, name), []
@@ -40,7 +39,7 @@ for moment, (owner, name) in STEPS.items():
             calls.append(args)
             if len(calls) == 3:
                 if moment == "writing":
-                    args[0].write_bytes(b"half a shard")
+                    args[1].write_bytes(b"half a shard")
                 os.kill(os.getpid(), signal.SIGKILL)
             return original(*args)
         setattr(owner, name, fatal)
@@ -176,7 +175,7 @@ def test_two_jobs_on_one_cache_build_each_shard_once(small, right):
 
 def test_a_lock_whose_holder_is_stuck_only_delays(small, right, cache_dir, tmp_path, monkeypatch):
     prepared(texts(), small, run=Run(cache_dir=str(tmp_path / "other")))
-    monkeypatch.setattr(cache_module, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(Cache, "patience_seconds", 0.1)
     cache = Cache("sft")
     cache.folder.mkdir(parents=True)
     stuck, dead = (folder.name for folder in shards_in(tmp_path / "other")[:2])

@@ -218,6 +218,16 @@ def test_an_entry_that_was_cut_short_is_written_again(name, spilling, tmp_path, 
     assert list(load_data(tmp_path / "a.jsonl")) == rows
 
 
+def test_an_entry_with_one_altered_letter_is_written_again(spilling, tmp_path, cache_dir):
+    file = tmp_path / "data.txt"
+    file.write_text("needle\n" * 5000)
+    load_data(file)
+    (rows,) = cache_dir.glob("v1/loaded/*/rows.arrow")
+    rows.write_bytes(rows.read_bytes().replace(b"needle", b"noodle", 1))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert set(load_data(file)["text"]) == {"needle"}
+
+
 def test_loads_side_by_side_share_one_entry(spilling, tmp_path, cache_dir):
     with ThreadPoolExecutor(3) as pool:
         datasets = list(pool.map(load_data, [numbered(tmp_path / "a.jsonl", 200)] * 3))

@@ -49,11 +49,15 @@ class Renderer:
     @property
     def identity(self) -> str:
         """Changes with everything but the rows that changes the text."""
+        import transformers
+
         tokenizer = self._tokenizer
         own = tokenizer.chat_template
         templates = json.dumps([self._template, own if self._template is None or isinstance(own, dict) else None])
         today = self._today.isoformat() if "strftime_now" in templates else None
-        parts = [templates, tokenizer.special_tokens_map, today, type(tokenizer).apply_chat_template.__qualname__]
+        # transformers rewrites messages before the template sees them, in ways that change between releases.
+        host = [type(tokenizer).apply_chat_template.__qualname__, transformers.__version__]
+        parts = [templates, tokenizer.special_tokens_map, today, host]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     def render(

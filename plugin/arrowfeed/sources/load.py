@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from functools import reduce
 from itertools import chain
 from pathlib import Path
@@ -17,7 +18,8 @@ from arrowfeed.sources.files import Paths, find_files, is_local, is_saved_datase
 from arrowfeed.sources.formats import read_file
 from arrowfeed.sources.origins import PLACE, Contents, locate_row, open_traced, skipped_lines
 from arrowfeed.sources.schemas import common_schema, conform, exact_features
-from arrowfeed.sources.spill import Spill
+from arrowfeed.sources.spill import KIND, Spill
+from arrowfeed.store.cache import Facts
 
 __all__ = ["is_local", "iter_tables", "load_data", "locate_row", "skipped_lines"]
 
@@ -41,7 +43,7 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
     files = find_files(names)
     stamps = _stamps(files)
     key = _key(files, on_bad_row)
-    table, contents = _load(files, stamps, Spill(key), bad)
+    table, contents = _load(files, stamps, key, bad)
     BadLines(on_bad_row, contents.skipped).warn()
     try:
         features = exact_features(Features.from_arrow_schema(table.schema))
@@ -62,8 +64,9 @@ def iter_tables(paths: Paths, *, on_bad_row: str = "error") -> Iterator[pa.Table
             bad.warn()
 
 
-def _load(files: list[Path], stamps: list[tuple[int, int]], spill: Spill, bad: BadLines) -> tuple[Table, Contents]:
-    if (contents := spill.find()) is None:
+def _load(files: list[Path], stamps: list[tuple[int, int]], key: str, bad: BadLines) -> tuple[Table, Contents]:
+    spill = Spill(KIND)
+    if (entry := spill.find(key)) is None:
         contents = Contents(skipped=bad.skipped)
         tables = _read(files, stamps, bad, contents)
         held: list[pa.Table] = []
@@ -73,10 +76,16 @@ def _load(files: list[Path], stamps: list[tuple[int, int]], spill: Spill, bad: B
                 return InMemoryTable(open_traced(_as_stream(held), contents)), contents
             held.append(table)
             size += table.get_total_buffer_size()
-        contents = spill.write(chain(held, tables), contents)
-    with pa.memory_map(str(spill.rows_file)) as file:
-        table = open_traced(file.read_buffer(), contents)
-    return MemoryMappedTable(table, str(spill.rows_file), [("drop_columns", ([PLACE],), {})]), contents
+
+        def build(facts: Facts) -> Iterator[pa.Table]:
+            yield from chain(held, tables)
+            facts.update(asdict(contents))
+
+        entry = spill.get(key, build)
+    stored = Contents(**entry.facts)
+    with pa.memory_map(str(entry.rows_file)) as file:
+        table = open_traced(file.read_buffer(), stored)
+    return MemoryMappedTable(table, str(entry.rows_file), [("drop_columns", ([PLACE],), {})]), stored
 
 
 def _read(files: list[Path], stamps: list[tuple[int, int]], bad: BadLines, contents: Contents) -> Iterator[pa.Table]:

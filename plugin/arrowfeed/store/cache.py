@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,6 @@ FORMAT = 1
 ROWS_FILE = "rows.arrow"
 ENTRY_FILE = "entry.json"
 PARTIAL_SUFFIX = ".partial"
-PATIENCE_SECONDS = 120.0
-"""How long to wait for a lock before taking its holder for stuck, and building the entry as well."""
 
 _POLL_SECONDS = 0.02
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -63,6 +62,9 @@ class Entry:
 class Cache:
     """The entries of one kind, such as "sft"."""
 
+    patience_seconds = 120.0
+    """How long to wait for a lock before taking its holder for stuck, and building the entry as well."""
+
     def __init__(self, kind: str, root: str | os.PathLike[str] | None = None) -> None:
         self.root = cache_root(root)
         self.folder = self.root / f"v{FORMAT}" / kind
@@ -82,7 +84,7 @@ class Cache:
 
     def get(self, key: str, build: Build, on_wait: Callable[[], None] = lambda: None) -> Entry:
         """Find the entry, wait for whoever is building it, or build it."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + self.patience_seconds
         while (entry := self.try_get(key, build)) is None:
             if time.monotonic() > deadline:
                 return self._commit(key, build, owner=uuid.uuid4().hex)
@@ -95,7 +97,7 @@ class Cache:
         if entry := self.find(key):
             return entry
         if not self._is_writable():
-            return Cache(self.folder.name, _stand_in_for(self.root)).try_get(key, build)
+            return type(self)(self.folder.name, _stand_in_for(self.root)).try_get(key, build)
         with self.lock(key) as held:
             # Named after the host, so that a rerun clears what a killed run left.
             return (self.find(key) or self._commit(key, build, owner=socket.gethostname())) if held else None
@@ -121,11 +123,11 @@ class Cache:
 
     def _is_writable(self) -> bool:
         try:
-            with self._explaining_a_full_disk():
-                self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
-                raise
+                problem = f"The cache at {self.root} cannot be made ({error.strerror})"
+                raise OSError(error.errno, f"{problem}. Set ARROWFEED_CACHE to a writable folder with room") from error
             return False
         return os.access(self.folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
@@ -136,13 +138,20 @@ class Cache:
         try:
             with self._explaining_a_full_disk():
                 scratch.mkdir()
-                _write_rows(scratch / ROWS_FILE, build(facts))
+                self._write_rows(scratch / ROWS_FILE, build(facts))
                 facts = json.loads(json.dumps(facts))  # As every later reader will see them.
                 record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
                 (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
                 return self._publish(scratch, key) or Entry(self.folder / key, facts, built_here=True)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def _write_rows(self, path: Path, tables: Iterable[pa.Table]) -> None:
+        remaining = iter(tables)
+        first = next(remaining)
+        with writing(path, first.schema) as writer:
+            for table in chain([first], remaining):
+                writer.write_table(table)
 
     def _publish(self, scratch: Path, key: str) -> Entry | None:
         """Rename the scratch folder into place, or return the sound entry that got there first."""
@@ -174,13 +183,10 @@ class Cache:
             ) from error
 
 
-def _write_rows(path: Path, tables: Iterable[pa.Table]) -> None:
-    remaining = iter(tables)
-    first = next(remaining)
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-        writer.write_table(first)
-        for table in remaining:
-            writer.write_table(table)
+@contextmanager
+def writing(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatchStreamWriter]:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        yield writer
 
 
 def _checksum(folder: Path, facts: Facts) -> str:

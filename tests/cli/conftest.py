@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+from arrowfeed.cli.main import main
+from tests.support import ROOT
+
+
+@pytest.fixture(autouse=True)
+def in_a_checkout(tmp_path, monkeypatch):
+    """Commands see the examples and recipes, and write to a temporary folder."""
+    for name in ("examples", "recipes"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(capsys, model_folder):
+    """Run a command on the tiny model, and return what it printed."""
+
+    def run(*argv):
+        capsys.readouterr()
+        main([*map(str, argv), "--model_name_or_path", model_folder])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="data.jsonl"):
+        file = tmp_path / name
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return file
+
+    return write

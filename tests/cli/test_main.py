@@ -1,0 +1,78 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from arrowfeed.cli.main import COMMANDS, main
+from tests.support import run_python
+
+HELP = """
+import sys
+from arrowfeed.cli.main import COMMANDS, main
+
+for command in COMMANDS:
+    try:
+        main([command, "--help"])
+    except SystemExit as exit:
+        assert not exit.code
+print("loaded:", *{"torch", "trl", "transformers", "datasets", "pyarrow", "numpy"} & set(sys.modules))
+"""
+
+
+def test_every_command_has_help_that_loads_nothing_heavy():
+    printed = run_python("-c", HELP).stdout
+    assert all(f"usage: arrowfeed {command} " in printed for command in COMMANDS)
+    assert printed.endswith("loaded:\n")
+
+
+def test_the_module_lists_the_commands():
+    assert all(command in run_python("-m", "arrowfeed").stdout for command in ("sft", "inspect"))
+
+
+CHAT = ["--dataset_name", "examples/data/chat.jsonl"]
+MISTAKES = {
+    "no command 'stf'. Did you mean sft?": ["stf"],
+    "Unknown setting --pakcing in the command line. Did you mean --packing?": ["sft", *CHAT, "--pakcing"],
+    "Unknown setting max_lenght in typo.yaml. Did you mean max_length?": ["sft", "--config", "typo.yaml"],
+    "broken.yaml is not valid YAML": ["sft", "--config", "broken.yaml"],
+    "missing.yaml": ["sft", "--config", "missing.yaml"],
+    "chats.jsonl": ["sft", "--dataset_name", "examples/data/chats.jsonl"],
+    "invalid int value: 'long'": ["sft", *CHAT, "--max_length", "long"],
+    "Say what to train on with --dataset_name": ["sft"],
+    "has no split 'test'. Give --eval_dataset_name": ["sft", *CHAT, "--eval_strategy", "epoch"],
+    "--format is 'ppo'": ["inspect", *CHAT, "--format", "ppo"],
+    "--samples is 'many'": ["inspect", *CHAT, "--samples", "many"],
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message):
+    (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
+    (tmp_path / "broken.yaml").write_text("packing: [\n")
+    with pytest.raises(SystemExit) as raised:
+        run(*MISTAKES[message])
+    assert raised.value.code.startswith("arrowfeed: error: ")
+    assert message in raised.value.code
+    assert "\n" not in raised.value.code
+
+
+def test_ctrl_c_ends_training_without_a_traceback(model_folder):
+    flags = ["--model_name_or_path", model_folder, *CHAT, "--max_steps", "99999", "--logging_steps", "1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, "-u", "-m", "arrowfeed", "sft", *flags], **pipes) as process:
+        try:
+            next(line for line in process.stdout if "'loss'" in line)
+            process.send_signal(signal.SIGINT)
+            rest = process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
+    assert (process.returncode, "interrupted" in rest, "Traceback" in rest) == (130, True, False)
+
+
+def test_env_gives_versions_and_the_cache(capsys, cache_dir):
+    import trl
+
+    main(["env"])
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert (lines["trl"], lines["cache"]) == (trl.__version__, str(cache_dir))

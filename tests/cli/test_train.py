@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import pytest
+from accelerate.commands.config.config_args import load_config_from_file
+
+from tests.support import ROOT, free_port, run_python
+from tests.trainers.both import rows_of
+
+RECIPES = {
+    "sft/lora": "sft",
+    "sft/full": "sft",
+    "preference/dpo": "dpo",
+    "preference/kto": "kto",
+    "preference/reward": "reward",
+}
+
+
+def steps_taken(folder):
+    return max(json.loads(file.read_text())["global_step"] for file in Path(folder).glob("*/trainer_state.json"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_and_saves(run, recipe):
+    run(RECIPES[recipe], "--config", f"recipes/{recipe}.yaml", "--max_steps", 1, "--output_dir", "out")
+    assert list(Path("out").glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "recipes" / "accelerate").iterdir()), ids=lambda file: file.stem)
+def test_accelerate_reads_its_configs(file):
+    assert load_config_from_file(str(file)).num_processes >= 1
+
+
+def test_the_recipe_trains_under_accelerate_on_two_processes(model_folder, tmp_path):
+    launch = ["-m", "accelerate.commands.launch", "--config_file", "recipes/accelerate/cpu_two_processes.yaml"]
+    command = ["-m", "arrowfeed", "sft", "--config", "recipes/sft/lora.yaml", "--model_name_or_path", model_folder]
+    flags = ["--use_cpu", "--bf16=false", "--num_train_epochs=1", "--save_strategy=epoch", "--output_dir=out"]
+    result = run_python(*launch, "--main_process_port", free_port(), *command, *flags, cwd=tmp_path)
+    assert result.stderr.count("path       fast") == 1
+    assert len(list(tmp_path.glob("out/checkpoint-*/rng_state_*.pth"))) == 2
+
+
+def test_a_run_resumes_from_its_last_checkpoint(run):
+    flags = ["sft", "--dataset_name", "examples/data/text.jsonl", "--output_dir", "out", "--logging_steps", 1]
+    assert run(*flags, "--max_steps", 2).count("'loss'") == 2
+    assert run(*flags, "--max_steps", 3, "--resume_from_checkpoint", "true").count("'loss'") == 1
+
+
+def test_a_folder_gives_its_splits_and_streams(run, jsonl):
+    jsonl(rows_of("text"), "splits/train.jsonl"), jsonl(rows_of("text", 3), "splits/test.jsonl")
+    flags = ["--dataset_streaming", "--packing", "--max_steps", 2, "--eval_strategy", "steps", "--eval_steps", 2]
+    assert "eval_loss" in run("sft", "--dataset_name", "splits", "--output_dir", "out", *flags)
+    assert steps_taken("out") == 2
+
+
+def test_a_mixture_takes_local_files(run, jsonl, tmp_path):
+    parts = [{"path": str(jsonl(rows_of("text", count), f"{count}.jsonl"))} for count in (3, 4)]
+    (tmp_path / "mixture.yaml").write_text(json.dumps({"datasets": parts}))
+    assert json.loads(run("inspect", "--config", "mixture.yaml", "--json"))["report"]["rows_in"] == 7
+
+
+def test_a_name_that_is_not_a_file_goes_to_datasets(run, jsonl, tmp_path):
+    jsonl(rows_of("text", 5), "repository/part.jsonl")
+    card = "---\nconfigs:\n- config_name: small\n  data_files: part.jsonl\n---\n"
+    (tmp_path / "repository" / "README.md").write_text(card)
+    summary = json.loads(run("inspect", "--dataset_name", "repository", "--dataset_config", "small", "--json"))
+    assert summary["report"]["rows_in"] == 5
