@@ -1,4 +1,5 @@
 import pickle
+import string
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
@@ -75,8 +76,8 @@ def test_each_distinct_word_is_encoded_once(monkeypatch):
     original = cache._encode_words
     monkeypatch.setattr(cache, "_encode_words", lambda new: seen.extend(new) or original(new))
     cache.encode(strings(["the model the", "model\nlearns"]))
-    cache.encode(strings(["learns the rest"]))
-    assert seen == ["the", "model", "learns", "rest"]
+    cache.encode(strings(["learns the,rest"]))
+    assert seen == ["the", "model", "learns", ",", "rest"]
 
 
 def test_the_cache_stays_within_its_budget(monkeypatch):
@@ -94,3 +95,11 @@ def test_the_cache_stays_within_its_budget(monkeypatch):
 def test_unigram_scores_survive_pickling_to_the_last_bit():
     snapshot = Snapshot.of(real("google-t5/t5-small"))
     assert Snapshot.of(pickle.loads(pickle.dumps(snapshot)).build()) == snapshot
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_cutting_words_at_punctuation_spares_added_tokens(normalized):
+    tokenizer = backend("wordpiece")
+    tokenizer.add_tokens([AddedToken("é.b", normalized=normalized), AddedToken("c++", normalized=normalized)])
+    rows = texts(1, pieces=["é.b", "E.B", "c++", "C++", "the", " ", "\u0301", *string.punctuation], most=8)
+    assert checked_ids(wrapped(tokenizer), rows) == {"word cache": 300}

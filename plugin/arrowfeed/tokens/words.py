@@ -2,10 +2,11 @@
 
 Where whitespace is a hard boundary, a text's ids are its words' ids in order. Arrow splits the texts and finds the
 distinct words, the reference encodes those not seen before, and Arrow gathers the result. Python works per distinct
-word, never per occurrence.
+word, never per occurrence. BERT's words are cut at punctuation too, which leaves far fewer to encode.
 """
 
-from collections.abc import Iterator
+import string
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ CACHE_BYTES = 128 << 20
 _BYTES_PER_ENTRY = 130
 _WORDS_PER_CALL = 256
 
+_IS_PUNCTUATION = np.isin(np.arange(256), list(string.punctuation.encode()))
 _BOUNDARIES = " \t\n\r"
 # Arrow splits at these too, but normalizers delete them, which joins the words on either side.
 _FALSE_BOUNDARY = r"[\v\f]"
@@ -57,19 +59,23 @@ class WordCache:
         self._separator = self._backend.token_to_id(_SEPARATOR)
         if self._backend.model.id_to_token(self._separator) is not None:
             raise Unsupported("the vocabulary's ids have gaps")
+        self._token_initials = _token_initials(snapshot)
         self._known: dict[str, bytes] = {}
         self._known_bytes = 0
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, Doubts]:
         split = pc.ascii_split_whitespace(texts)
-        words = split.flatten().dictionary_encode()
-        by_word = from_binary(self._ids_of(words.dictionary).take(words.indices))
-        ids = Ragged(by_word.values, by_word.offsets[split.offsets.to_numpy()])
+        ids = _gathered(split.flatten(), split.offsets.to_numpy(), self._ids_of_words)
         doubts = {"control character between words": rows_matching(texts, _FALSE_BOUNDARY)}
         if self._has_charsmap:
             not_ascii = np.flatnonzero(row_maxima(Ragged.from_strings(texts)) > 0x7F)
             doubts["character that joins a space"] = rows_matching(texts, _SPACE_IN_GRAPHEME, not_ascii)
         return ids, doubts
+
+    def _ids_of_words(self, words: pa.LargeStringArray) -> pa.LargeBinaryArray:
+        if self._token_initials is None:
+            return self._ids_of(words)
+        return as_binary(_gathered(*_cut_at_punctuation(words, self._token_initials), self._ids_of))
 
     def _ids_of(self, words: pa.LargeStringArray) -> pa.LargeBinaryArray:
         known = pa.array(list(map(self._known.get, words.to_pylist())), pa.large_binary())
@@ -99,6 +105,35 @@ class WordCache:
         if size <= CACHE_BYTES:
             self._known_bytes += size
             self._known.update(zip(words.to_pylist(), ids.to_pylist(), strict=True))
+
+
+def _gathered(parts: pa.Array, offsets: np.ndarray, ids_of: Callable[[pa.Array], pa.Array]) -> Ragged:
+    """The joined ids of the parts between each pair of offsets. `ids_of` sees each distinct part once."""
+    encoded = parts.dictionary_encode()
+    by_part = from_binary(ids_of(encoded.dictionary).take(encoded.indices))
+    return Ragged(by_part.values, by_part.offsets[offsets])
+
+
+def _token_initials(snapshot: Snapshot) -> np.ndarray | None:
+    """Whether each byte can start an added token. None unless punctuation is otherwise a hard boundary."""
+    added = snapshot.pipeline["added_tokens"]
+    kinds = {step["type"] for stage in ("normalizer", "pre_tokenizer") for step in snapshot.steps(stage)}
+    if not kinds <= {"BertNormalizer", "BertPreTokenizer"} or any(token["normalized"] for token in added):
+        return None
+    return np.isin(np.arange(256), [token["content"].encode()[0] for token in added])
+
+
+def _cut_at_punctuation(words: pa.LargeStringArray, token_initials: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """The pieces of the words, and where each word's pieces begin. A word that may hold an added token stays whole."""
+    data = Ragged.from_strings(words)
+    may_hold_token = row_maxima(data.with_values(token_initials[data.values]))
+    punctuation = _IS_PUNCTUATION[data.values] & np.repeat(~may_hold_token, data.lengths)
+    is_cut = np.zeros(len(data.values) + 1, bool)
+    is_cut[data.offsets] = True
+    is_cut[:-1] |= punctuation
+    is_cut[1:] |= punctuation
+    cuts = np.flatnonzero(is_cut)
+    return Ragged(data.values, cuts).to_strings(), np.searchsorted(cuts, data.offsets)
 
 
 def splits_on_whitespace(snapshot: Snapshot) -> bool:
