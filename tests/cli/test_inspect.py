@@ -64,7 +64,7 @@ def test_data_stays_text_in_the_terminal_and_in_the_page(run, jsonl):
     printed = run("inspect", "--dataset_name", file, "--packing", "--on_bad_row", "skip", "--html", "page.html")
     page = Page("page.html")
     for text in (printed, page.text):
-        assert not set(CONTROLS) & set(text)
+        assert text.replace("\n", "").isprintable()
         assert MARKUP + r"\x1b[2J\x07\r\x9b\u202e" in text
     assert not page.tags & {"script", "img", "link"}
     assert not page.attributes & {"src", "href"}

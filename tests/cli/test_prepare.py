@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def weightless(model_folder, tmp_path):
 
 
 def test_training_finds_in_the_cache_what_was_prepared_without_weights_or_a_gpu(weightless, model_folder):
-    main(["prepare", *RECIPE, *weightless, "--bf16", "--tf32", "true", "--deepspeed", "absent.json"])
+    main(["prepare", *RECIPE, *weightless, "--bf16=true", "--tf32=true", "--deepspeed", "absent.json"])
     args = arrowfeed.SFTConfig("out", **QUIET, **SETTINGS)
     report = arrowfeed.SFTTrainer(model_folder, args, train_dataset="examples/data/chat.jsonl").prepare_reports["train"]
     assert (report.shards, report.shards_built) == (1, 0)
@@ -69,8 +70,8 @@ def test_the_slurm_recipe_prepares_with_two_tasks(weightless, tmp_path):
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
     batch = ["bash", str(ROOT / "recipes/slurm/prepare.sbatch"), RECIPE[1], *weightless, "--output_dir", "ready"]
-    launch = f"import os, subprocess, sys; subprocess.run({batch!r}, check=True, env=os.environ | dict(PYTHON=sys.executable))"
-    result = run_python("-c", launch, cwd=tmp_path, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable}
+    result = run_python("-c", f"import subprocess; subprocess.run({batch!r}, check=True)", cwd=tmp_path, env=env)
     assert (result.stdout.count("Wrote ready"), result.stderr.count("from the cache")) == (1, 1)
 
 

@@ -26,12 +26,13 @@ from pathlib import Path
 from arrowfeed.prepare import pipeline
 from arrowfeed.prepare.job import Run
 from arrowfeed.store import cache
+from arrowfeed.store.cache import Cache
 from tests.prepare.jobs import SHARD_BYTES, prepared, texts
 from tests.support import small_tokenizer
 
 pipeline.SHARD_BYTES = SHARD_BYTES
 tokenizer, data = small_tokenizer(), texts()
-STEPS = {"writing": (cache.Cache, "_write_rows"), "summing": (cache, "_checksum"), "renaming": (cache.Cache, "_publish")}
+STEPS = {"writing": (Cache, "_write_rows"), "summing": (cache, "_checksum"), "renaming": (Cache, "_publish")}
 for moment, (owner, name) in STEPS.items():
     if os.fork() == 0:  # Only to spare each victim the imports.
         original, calls = getattr(owner, name), []
