@@ -1,7 +1,7 @@
 """Tokenizer training against other trainers and against the naive rule: `python -m benchmarks.vocab`.
 
-Each timing is one call in a new process. Imports and reading the texts are left out, and loading our compiled code from
-numba's cache is counted.
+Each timing is one call in a new process. Imports and reading the texts are left out. Loading our compiled code from
+numba's cache is counted against the other trainers, but not against the naive rule, where it would be most of the time.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from tests.vocab import naive
 VOCAB_SIZE = 32_000
 ALGORITHMS = ("bpe", "bne", "boundless", "superbpe")
 NAIVE_MERGES = 500
-NAIVE_BYTES = 500_000
+NAIVE_BYTES = 60_000  # the naive rule takes minutes for each megabyte
 HOLD_OUT_EVERY = 50
 
 # Does the imports, and gives a call that trains and returns the number of ids.
@@ -65,7 +65,8 @@ def with_tokenizers(texts: list[str]) -> Callable[[], int]:
 def with_gigatoken(texts: list[str]) -> Callable[[], int]:
     from gigatoken import train_bpe
 
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # it reports its progress there
+    for stream in sys.stdout, sys.stderr:  # it reports its progress to both
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     separator = "<|endoftext|>"
     data = separator.join(texts).encode()
     return lambda: len(train_bpe(data, VOCAB_SIZE, [], separator=separator.encode())[0])
@@ -85,20 +86,30 @@ def _peak_megabytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (10**6 if sys.platform == "darwin" else 10**3)
 
 
-def time_merges(texts: list[str], algorithm: str, num_merges: int, naively: bool = False) -> tuple[float, list]:
+def time_first_call() -> float:
     from arrowfeed import train_tokenizer
 
+    text = "".join(map(chr, range(0x4E00, 0x5E00)))  # enough pairs for the index to grow, so that every kernel runs
     with stopwatch() as watch:
-        if naively:
-            merges = naive.train(texts, algorithm, num_merges)
-        else:
-            merges = train_tokenizer(texts, algorithm, num_merges=num_merges, progress=False).merges
-    return watch.seconds, merges
+        train_tokenizer([text], num_merges=2, progress=False).encode(text)
+    return watch.seconds
+
+
+def time_both_ways(texts: list[str], algorithm: str) -> tuple[float, float]:
+    from arrowfeed import train_tokenizer
+
+    time_first_call()
+    with stopwatch() as fast:
+        merges = train_tokenizer(texts, algorithm, num_merges=NAIVE_MERGES, progress=False).merges
+    with stopwatch() as slow:
+        expected = naive.train(texts, algorithm, NAIVE_MERGES)
+    assert merges == expected
+    return slow.seconds, fast.seconds
 
 
 def first_run() -> None:
     """Also leaves the compiled code in the cache for what follows."""
-    times = [cold(time_merges, ["a first run"], "bpe", 2)[0] for _ in range(2)]
+    times = [cold(time_first_call) for _ in range(2)]
     print_table(["Tiny corpus", "Seconds"], list(zip(["first run, compiling", "later runs"], times, strict=True)))
 
 
@@ -112,7 +123,7 @@ def against_other_trainers() -> None:
     workloads.text()
     results = {name: cold(time_on_workload, contestant) for name, contestant in contestants.items()}
     rows = [[name, seconds, seconds / results["arrowfeed bpe"][0], peak] for name, (seconds, peak) in results.items()]
-    print_table([f"Text workload to {VOCAB_SIZE:,} ids", "Seconds", "Times our BPE", "Added peak MB"], rows)
+    print_table([f"Text workload to {VOCAB_SIZE:,} ids", "Seconds", "Time / our BPE's", "Added peak MB"], rows)
 
 
 def against_naive(file: Path | None) -> None:
@@ -123,12 +134,10 @@ def against_naive(file: Path | None) -> None:
         texts = [line for line in file.read_bytes().decode().split("\n") if line.strip()]
     rows: list[list[Any]] = []
     for algorithm in ("boundless", "superbpe"):
-        slow, expected = cold(time_merges, texts, algorithm, NAIVE_MERGES, True)
-        fast, merges = cold(time_merges, texts, algorithm, NAIVE_MERGES)
-        assert merges == expected
+        slow, fast = cold(time_both_ways, texts, algorithm)
         rows.append([algorithm, slow, fast, f"{slow / fast:.0f}x"])
     megabytes = len("".join(texts).encode()) / 1e6
-    print_table([f"{NAIVE_MERGES} merges on {megabytes:.1f} MB", "Naive, s", "arrowfeed, s", "Speed-up"], rows)
+    print_table([f"{NAIVE_MERGES} merges on {megabytes:.2f} MB", "Naive, s", "arrowfeed, s", "Speed-up"], rows)
 
 
 def exports() -> None:
