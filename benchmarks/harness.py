@@ -7,23 +7,34 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing import get_context
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
-def cold(function: Callable[..., Result], *args: Any) -> Result:
-    """Call a module-level function in a new process. It does its own timing, so that set-up stays out."""
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_with_empty_caches, scratch, function, *args).result()
+def cold(function: Callable[..., Any], *args: Any, again: bool = False) -> Any:
+    """Call a module-level function in a new process. It does its own timing, so that set-up stays out.
+
+    With `again`, a second new process then finds the caches of the first, and both results come back.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        results = [_in_a_new_process(scratch, function, *args) for _ in range(1 + again)]
+    return results if again else results[0]
 
 
-def _with_empty_caches(scratch: str, function: Callable[..., Result], *args: Any) -> Result:
+def _in_a_new_process(scratch: str, function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_with_caches_in, scratch, function, *args).result()
+
+
+def _with_caches_in(scratch: str, function: Callable[..., Any], *args: Any) -> Any:
     import datasets
+    import multiprocess
 
     os.environ["ARROWFEED_CACHE"] = scratch
+    datasets.config.HF_DATASETS_CACHE = scratch
     datasets.disable_caching()
     datasets.disable_progress_bars()
+    # A spawned process would hand spawning on to `dataset_num_proc`, which then pays for the imports again.
+    multiprocess.set_start_method("fork", force=True)
     return function(*args)
 
 

@@ -4,6 +4,7 @@ The text is every `*.rst.txt` in Debian's python3.11-doc and linux-doc-6.1 packa
 paragraphs. Off Debian 12, set ARROWFEED_BENCH_TEXT to a folder of `*.txt` files instead.
 """
 
+import json
 import os
 import subprocess
 import tempfile
@@ -84,6 +85,13 @@ def text(times: int = 1) -> Dataset:
 
 def chat() -> Dataset:
     return _saved("chat", lambda: {"messages": list(conversations())})
+
+
+def chat_file() -> Path:
+    file = FOLDER / "chat.jsonl"
+    if not file.exists():
+        file.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in chat()), encoding="utf-8")
+    return file
 
 
 def prompt_completion() -> Dataset:

@@ -108,12 +108,14 @@ def load_splits(script_args: Any, on_bad_row: str = "error", mixture: Any = None
     return splits[script_args.dataset_train_split], splits.get(script_args.dataset_test_split)
 
 
-def train_and_save(trainer: Any, dataset_name: str | None) -> None:
+def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool = False) -> None:
     args = trainer.args
     # A flag's value is always a string.
     resume = {"true": True, "false": None}.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
+    if evaluate:
+        trainer.save_metrics("eval", trainer.evaluate(), combined=False)
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_name)
     trainer.accelerator.print(f"Saved to {args.output_dir}")

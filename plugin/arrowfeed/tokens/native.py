@@ -27,15 +27,8 @@ class Native:
         self._instance, self._bytes_seen = _load(tokenizer_json), 0
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
-        import awkward as ak
-
         data = Ragged.from_strings(texts)
-        # Built by hand, because an Arrow validity bitmap makes gigatoken panic even where there is no null.
-        characters = ak.contents.NumpyArray(data.values, parameters={"__array__": "char"})
-        rows = ak.contents.ListOffsetArray(
-            ak.index.Index64(data.offsets), characters, parameters={"__array__": "string"}
-        )
-        ids = self._encode_batch(ak.Array(rows), len(data.values)).layout
+        ids = self._encode_batch(as_awkward(data), len(data.values)).layout
         return Ragged(np.asarray(ids.content.data).view(np.int32), np.asarray(ids.offsets.data, np.int64))
 
     def _encode_batch(self, batch: Any, size: int) -> Any:
@@ -56,6 +49,15 @@ class Native:
                 self._instance, self._bytes_seen = _load(self._json), 0
             self._bytes_seen += size
             return self._instance
+
+
+def as_awkward(data: Ragged) -> Any:
+    """Built by hand, because an Arrow validity bitmap makes gigatoken panic even where there is no null."""
+    import awkward as ak
+
+    characters = ak.contents.NumpyArray(data.values, parameters={"__array__": "char"})
+    offsets = ak.index.Index64(data.offsets)
+    return ak.Array(ak.contents.ListOffsetArray(offsets, characters, parameters={"__array__": "string"}))
 
 
 def _load(tokenizer_json: bytes) -> Any:

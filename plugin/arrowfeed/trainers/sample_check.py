@@ -4,7 +4,9 @@ Rows that needed no repair go to the host as they are. Repaired rows go in their
 """
 
 import copy
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -71,7 +73,7 @@ class SampleCheck:
         # A stream spares the host its fingerprinting. Each rank checks alone, so none waits at the host's barriers.
         stream = IterableDataset(ExamplesIterable(partial(_numbered, self.given), {}))
         try:
-            with patch.object(PartialState, "wait_for_everyone", lambda self: None):
+            with patch.object(PartialState, "wait_for_everyone", lambda self: None), _without_logging():
                 theirs = list(host(**call | {"dataset": stream, "args": args}))
         except Exception as error:
             raise NothingToCompare(f"TRL fails on the sample: {type(error).__name__}: {str(error)[:120]}") from error
@@ -81,6 +83,17 @@ class SampleCheck:
 
     def passed(self, compared: str) -> str:
         return f"same {compared} as TRL on a sample of {len(self.given)}"
+
+
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """What the host has to say about a few rows, the report says about all of them."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
 
 
 def _numbered(rows: list[Row]) -> Iterator[tuple[int, Row]]:

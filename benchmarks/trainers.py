@@ -1,0 +1,47 @@
+"""Times a real trainer's `_prepare_dataset`, whole: for arrowfeed, the engine's loading and the sample check too."""
+
+import warnings
+from typing import Any
+
+import trl
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
+
+import arrowfeed
+from benchmarks import workloads
+from benchmarks.harness import stopwatch
+
+
+def tokenizer_with(template: str | None = None) -> Any:
+    """`template` names one of TRL's."""
+    tokenizer = AutoTokenizer.from_pretrained(workloads.TOKENIZER)
+    if template is not None:
+        tokenizer.chat_template = getattr(trl.chat_template_utils, f"{template}_chat_template")
+    return tokenizer
+
+
+def preparation(package: Any, kind: str, dataset: Any, tokenizer: Any, **settings: Any) -> tuple[float, Any]:
+    """The seconds, and the trainer."""
+    seconds = []
+
+    class Timed(getattr(package, f"{kind}Trainer")):
+        def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
+            with stopwatch() as watch:
+                prepared = super()._prepare_dataset(*args, **kwargs)
+            seconds.append(watch.seconds)
+            return prepared
+
+    warnings.simplefilter("ignore")
+    quiet = {"print_report": False} if package is arrowfeed else {}
+    args = getattr(package, f"{kind}Config")("outputs/benchmark", use_cpu=True, bf16=False, **quiet, **settings)
+    references = {"ref_model": _tiny_model(kind, tokenizer)} if kind in ("DPO", "KTO") else {}
+    model = _tiny_model(kind, tokenizer)
+    trainer = Timed(model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **references)
+    if package is arrowfeed and trainer.prepare_reports["train"].path != "fast":
+        raise RuntimeError(f"The fast path did not run.\n{trainer.prepare_reports['train']}")
+    return sum(seconds), trainer
+
+
+def _tiny_model(kind: str, tokenizer: Any) -> Any:
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_labels=1, **sizes)
+    return (LlamaForSequenceClassification if kind == "Reward" else LlamaForCausalLM)(config)
