@@ -115,7 +115,9 @@ def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool = F
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
     if evaluate:
-        trainer.save_metrics("eval", trainer.evaluate(), combined=False)
+        metrics = trainer.evaluate()
+        trainer.log_metrics("eval", metrics)
+        trainer.save_metrics("eval", metrics, combined=False)
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_name)
     trainer.accelerator.print(f"Saved to {args.output_dir}")

@@ -10,6 +10,7 @@ All tensors are [heads, slots, head size].
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -17,6 +18,12 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 # Channels added to each head to carry the stand-in. Two are used; the kernels want a multiple of 8.
 _EXTRA = 8
+
+
+def document_lengths(positions: Tensor) -> list[int]:
+    """A document starts wherever the position is 0."""
+    starts = (positions == 0).nonzero()[:, 0].tolist()
+    return [stop - start for start, stop in pairwise([*starts, len(positions)])]
 
 
 class UnrolledAttention:

@@ -45,7 +45,9 @@ def build_eagle3_dataset(
         raise TypeError(f"loss_mask_filter is {loss_mask_filter!r}, but must be a function or None.")
     settings = DraftSettings(
         chat_template=chat_template,
-        max_length=tokenizer.model_max_length if max_length is None and tokenizer.model_max_length < 2**31 else max_length,
+        max_length=tokenizer.model_max_length
+        if max_length is None and tokenizer.model_max_length < 2**31
+        else max_length,
         is_preformatted=bool(is_preformatted),
         train_only_last_turn=bool(train_only_last_turn),
         minimum_valid_tokens=minimum_valid_tokens or 0,
@@ -83,7 +85,10 @@ class _SpecForgeJob(DraftJob):
         }
         one_each = np.arange(len(ids) + 1, dtype=np.int32)
         return pa.table(
-            {name: pa.ListArray.from_arrays(one_each, ids.with_values(flat).to_arrow()) for name, flat in columns.items()}
+            {
+                name: pa.ListArray.from_arrays(one_each, ids.with_values(flat).to_arrow())
+                for name, flat in columns.items()
+            }
         )
 
 

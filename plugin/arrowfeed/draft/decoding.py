@@ -5,7 +5,7 @@ choices are emitted, so the output is the target's greedy output whatever the dr
 """
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,11 @@ def speculative_decode(
         tokens += following
         round_lengths.append(len(following))
     return Decoded(tokens, round_lengths)
+
+
+def prompt_of(row: Mapping[str, list[int]]) -> list[int]:
+    """A prepared row up to its first trained token. Of a row that is trained from the start, the first half."""
+    return row["input_ids"][: row["loss_mask"].index(1) or (len(row["input_ids"]) + 1) // 2]
 
 
 def _emitted(proposal: list[int], choices: list[int], stop: Collection[int]) -> list[int]:

@@ -39,7 +39,9 @@ class SpecForgeParser:
         if not source:
             return _nothing()
         entry = ChatTemplate(**self._template.entry)
-        variables = {} if entry.parser_type == "openai-harmony" else {name: [value] for name, value in variables.items()}
+        variables = (
+            {} if entry.parser_type == "openai-harmony" else {name: [value] for name, value in variables.items()}
+        )
         settings = (_UNLIMITED, isinstance(examples, Texts), self._last_turn_only)
         try:
             parsed = preprocess_conversations(self._tokenizer, [source], entry, *settings, [tools], **variables)

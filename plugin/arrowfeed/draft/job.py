@@ -12,7 +12,7 @@ from datasets import Dataset
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged
-from arrowfeed.draft.masks import NO_ANSWER_FOUND, Masker
+from arrowfeed.draft.masks import NO_ANSWER_FOUND, Masker, PlainMasker
 from arrowfeed.draft.templates import resolve_template, template_variables
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare
@@ -50,26 +50,35 @@ class DraftJob(Job):
     kind = "draft"
 
     def __init__(self, tokenizer: Any, shape: Shape, settings: DraftSettings) -> None:
+        if settings.is_preformatted and shape.kind != "text":
+            raise DataError(
+                f"is_preformatted=True reads a column of text, but {shape.columns[0]!r} holds something else. "
+                "Leave the setting out."
+            )
         self._tokenizer, self._shape, self._settings = tokenizer, shape, settings
         self._template = resolve_template(settings.chat_template, tokenizer)
-        self._masker = Masker(
-            tokenizer, self._template, preformatted=settings.is_preformatted, last_turn_only=settings.train_only_last_turn
-        )
+        self._masker: Masker | PlainMasker
+        if shape.is_conversational or settings.is_preformatted:
+            choices = {"preformatted": settings.is_preformatted, "last_turn_only": settings.train_only_last_turn}
+            self._masker = Masker(tokenizer, self._template, **choices)
+        else:
+            self._masker = PlainMasker(tokenizer, shape)
         self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
         self.row_capacity = settings.max_length if settings.packing else None
 
     def run(self, dataset: Dataset, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
         """As in SpecForge, a further column sets the template variable of its name."""
-        variables = template_variables(self._tokenizer) if self._shape.kind.startswith("chat") else set()
+        variables = template_variables(self._tokenizer) if self._shape.is_conversational else set()
         columns = [name for name in dataset.column_names if name in self._shape.columns or name in variables]
-        prepared, report = prepare(Rows(dataset, columns, order), self, run)
+        return prepare(Rows(dataset, columns, order), self, run)
+
+    def review(self, report: Report) -> None:
         if NO_ANSWER_FOUND in report.noticed and not report.tokens_trained:
             marker = f"The header of {self._template.name!r} is {self._template.header!r}. " if self._template else ""
             raise DataError(
-                f"No answer was found in any row of {run.name}, so nothing would be trained. {marker}"
+                f"No answer was found in any row of the {report.name} dataset, so nothing would be trained. {marker}"
                 "Set chat_template to the name that fits this tokenizer, or leave it out to use the tokenizer's own."
             )
-        return prepared, report
 
     def identity(self) -> Any:
         return [_REVISION, self._masker.identity(), asdict(self._shape), asdict(self._settings), self._truncation]
@@ -98,15 +107,18 @@ class DraftJob(Job):
         return self.table(ids, mask)
 
     def table(self, ids: Ragged, mask: Ragged) -> pa.Table:
-        return pa.table({"input_ids": ids.to_arrow(), "loss_mask": mask.with_values(mask.values.view(np.int8)).to_arrow()})
+        return pa.table(
+            {"input_ids": ids.to_arrow(), "loss_mask": mask.with_values(mask.values.view(np.int8)).to_arrow()}
+        )
 
     def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
         return [shard] if self.row_capacity is None else pack_table(shard, self.row_capacity, "bfd")
 
     def _read(self, chunk: pa.Table, notes: Notes) -> Examples:
         examples = self._shape.read(unnested(chunk) if self._shape.kind == "tokenized" else chunk, notes)
-        for row in _empty_rows(chunk[self._shape.columns[0]]):  # SpecForge drops these, so they are no error.
-            notes.faults.pop(row, None)
+        if self._shape.kind in ("chat", "text"):
+            for row in _empty_rows(chunk[self._shape.columns[0]]):  # SpecForge drops these, so they are no error.
+                notes.faults.pop(row, None)
         if not isinstance(examples, Chats):
             return examples
         fixed = {"enable_thinking": True} if self._template and self._template.enables_thinking else {}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from arrowfeed.draft.attention import UnrolledAttention
+from arrowfeed.draft.attention import UnrolledAttention, document_lengths
 from arrowfeed.draft.loss import Lesson, Scores, distillation_loss
 from arrowfeed.draft.target import Target
 from arrowfeed.draft.vocabulary import vocabulary_map
@@ -83,11 +83,6 @@ class Eagle3Draft(nn.Module):
         slots = [(lesson.trained - step - 1).clamp(min=0) for step in range(len(states))]
         outputs = self.norm(torch.stack([state[slot] for state, slot in zip(states, slots, strict=True)]))
         return distillation_loss(outputs, self.lm_head.weight, self.target_tokens, lesson, step_weights)
-
-
-def document_lengths(positions: Tensor) -> list[int]:
-    starts = (positions == 0).nonzero()[:, 0].tolist()
-    return np.diff([*starts, len(positions)]).tolist()
 
 
 class _Layer(nn.Module):

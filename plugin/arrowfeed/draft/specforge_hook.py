@@ -1,12 +1,14 @@
 """Puts arrowfeed's builder and vocabulary map in the place of SpecForge's, in this process.
 
-SpecForge looks these functions up in their module each time it calls them, so rebinding them there is enough.
+SpecForge looks these functions up in their module each time it calls them, so rebinding them there is enough. That
+module is never imported here: if it is not loaded yet, it is rebound when its user imports it.
 """
 
+import sys
 from collections.abc import Mapping
-from importlib import import_module
-from importlib.util import find_spec
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from datasets import Dataset
@@ -17,22 +19,53 @@ from arrowfeed.draft.specforge_files import save_vocabulary_map
 from arrowfeed.draft.vocabulary import TokenCounts, vocabulary_map
 
 _MODULE = "specforge.data.preprocessing"
-_originals: dict[str, Any] = {}
+_originals: list[tuple[ModuleType, str, Any]] = []
 
 
 def install() -> None:
-    """Does nothing when SpecForge is absent, or when called again."""
-    if _originals or find_spec("specforge") is None:
-        return
-    module = import_module(_MODULE)
-    for function in (build_eagle3_dataset, generate_vocab_mapping_file, process_token_dict_to_mappings):
-        _originals[function.__name__] = getattr(module, function.__name__)
-        setattr(module, function.__name__, function)
+    if _MODULE in sys.modules:
+        _rebind(sys.modules[_MODULE])
+    if _RebindOnImport not in sys.meta_path:
+        sys.meta_path.insert(0, _RebindOnImport)
 
 
 def uninstall() -> None:
+    if _RebindOnImport in sys.meta_path:
+        sys.meta_path.remove(_RebindOnImport)
     while _originals:
-        setattr(import_module(_MODULE), *_originals.popitem())
+        setattr(*_originals.pop())
+
+
+def _rebind(module: ModuleType) -> None:
+    for function in (build_eagle3_dataset, generate_vocab_mapping_file, process_token_dict_to_mappings):
+        if (original := getattr(module, function.__name__, function)) is not function:
+            _originals.append((module, function.__name__, original))
+            setattr(module, function.__name__, function)
+
+
+class _RebindOnImport:
+    """Lets the other finders find the module, and rebinds it once its code has run."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != _MODULE:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not cls)
+        if spec := next(filter(None, specs), None):
+            spec.loader = _RebindingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _RebindingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _rebind(module)
 
 
 def generate_vocab_mapping_file(

@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from arrowfeed.draft.attention import document_lengths
 from arrowfeed.draft.loss import Lesson
+
+PASS_TOKENS = 4096
+"""Documents share a forward pass up to this length. Most attention kernels isolate them by a mask of its square."""
 
 
 class Target:
@@ -30,14 +34,12 @@ class Target:
 
     @torch.no_grad()
     def teach(self, input_ids: Tensor, position_ids: Tensor, loss_mask: Tensor) -> Lesson:
-        """For [rows, length] tensors, in which a document starts wherever the position is 0."""
+        """For documents laid end to end. One starts wherever the position is 0."""
         ids, positions = input_ids.flatten(), position_ids.flatten()
-        if self.isolates_documents:
-            features, last = self.states(input_ids, position_ids=position_ids, use_cache=False)
-        else:
-            documents = ids.tensor_split((positions == 0).nonzero()[1:, 0].tolist())
-            runs = [self.states(document[None], use_cache=False) for document in documents]
-            features, last = (torch.cat(parts) for parts in zip(*runs, strict=True))
+        sizes = _pass_sizes(document_lengths(positions), PASS_TOKENS if self.isolates_documents else 0)
+        passes = zip(ids[None].split(sizes, dim=1), positions[None].split(sizes, dim=1), strict=True)
+        runs = [self.states(tokens, position_ids=places, use_cache=False) for tokens, places in passes]
+        features, last = (torch.cat(parts) for parts in zip(*runs, strict=True))
         return Lesson(
             features=features,
             embeddings=self.embed(ids),
@@ -119,6 +121,17 @@ class TargetSequence:
 def is_trained(position_ids: Tensor, loss_mask: Tensor) -> Tensor:
     """A document's first token has no slot before it to predict from."""
     return loss_mask.bool() & (position_ids > 0)
+
+
+def _pass_sizes(lengths: list[int], limit: int) -> list[int]:
+    """Neighbouring documents joined, as long as they stay within the limit."""
+    sizes = lengths[:1]
+    for length in lengths[1:]:
+        if sizes[-1] + length <= limit:
+            sizes[-1] += length
+        else:
+            sizes.append(length)
+    return sizes
 
 
 def _has_only_attention(target: Target) -> bool:

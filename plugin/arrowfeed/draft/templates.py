@@ -35,7 +35,9 @@ def resolve_template(name: str | None, tokenizer: Any) -> NamedTemplate | None:
     try:
         from specforge.data.template import TEMPLATE_REGISTRY
     except ImportError:
-        warnings.warn(f"SpecForge is not installed, so the tokenizer's own template stands in for {name!r}.", stacklevel=2)
+        warnings.warn(
+            f"SpecForge is not installed, so the tokenizer's own template stands in for {name!r}.", stacklevel=2
+        )
         return None
     if name not in (names := TEMPLATE_REGISTRY.get_all_template_names()):
         raise ValueError(

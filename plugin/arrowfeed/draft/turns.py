@@ -26,7 +26,9 @@ def as_specforge_reads(conversations: Conversations, template: NamedTemplate, no
     if not template.system_prompt or not lacking.any():
         return conversations
     system = as_messages("system", pa.repeat(pa.scalar(template.system_prompt, TEXT), len(lacking)), lacking)
-    return replace(join([system, conversations]), tools=conversations.tools, template_kwargs=conversations.template_kwargs)
+    return replace(
+        join([system, conversations]), tools=conversations.tools, template_kwargs=conversations.template_kwargs
+    )
 
 
 def has_role(conversations: Conversations, role: str) -> np.ndarray:

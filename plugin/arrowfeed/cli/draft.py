@@ -1,0 +1,52 @@
+"""`arrowfeed draft`."""
+
+from dataclasses import dataclass, field
+
+from arrowfeed.cli.training import help_if_asked, load_splits, parse, train_and_save, usage
+
+_ABOUT = """\
+Train an EAGLE-3 draft for speculative decoding, and save it in the layout that SGLang and vLLM read.
+For several devices: accelerate launch --config_file ACCELERATE.yaml -m arrowfeed draft ...
+
+  --model_name_or_path NAME   the target: a folder, or a model on the Hub
+  --dataset_name DATA         a file, a glob, a folder, or a dataset on the Hub
+  --eval_dataset_name DATA    held-out data, on which accepted length is measured at the end
+  --draft_vocab_size N        how many of the target's tokens the draft can propose (32000)
+  --ttt_length N              how many tokens ahead the draft is trained (7)
+  --output_dir FOLDER         where the draft goes"""
+_EXAMPLE = "arrowfeed draft --config recipes/draft/smollm2_cpu.yaml"
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str = field(metadata={"help": "The target: a folder, or a model on the Hub."})
+    model_revision: str = field(default="main", metadata={"help": "Its branch, tag or commit."})
+    trust_remote_code: bool = field(default=False, metadata={"help": "Run the code that comes with it."})
+
+    @property
+    def loading(self) -> dict[str, str | bool]:
+        return {"revision": self.model_revision, "trust_remote_code": self.trust_remote_code}
+
+
+@dataclass
+class _TargetArguments(ModelArguments):
+    dtype: str = field(default="auto", metadata={"help": "The target's precision, and that of the saved draft."})
+    attn_implementation: str | None = field(default=None, metadata={"help": "The target's attention kernel."})
+
+
+def main(argv: list[str]) -> None:
+    help_if_asked(argv, usage("draft", _ABOUT, _EXAMPLE))
+    from arrowfeed.cli.splits import DataArguments
+    from arrowfeed.trainers.draft import DraftConfig, DraftTrainer
+
+    data, args, target = parse(argv, "draft", DataArguments, DraftConfig, _TargetArguments)
+    loading = target.loading | {"dtype": target.dtype, "attn_implementation": target.attn_implementation}
+    args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    train, test = load_splits(data, args.on_bad_row)
+    if args.eval_strategy != "no" and test is None:
+        raise ValueError(
+            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
+            "Give --eval_dataset_name or --dataset_test_split."
+        )
+    trainer = DraftTrainer(target.model_name_or_path, args, train, test)
+    train_and_save(trainer, data.dataset_name, evaluate=test is not None)

@@ -1,0 +1,60 @@
+"""`arrowfeed prepare --format specforge`."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from arrowfeed.cli.draft import ModelArguments
+from arrowfeed.cli.training import help_if_asked, load_splits, parse, usage
+
+_COMMAND = "prepare --format specforge"
+_ABOUT = """\
+Write the two files that let an unmodified SpecForge skip its own preparation: prompts.jsonl for `data.prompts_path`,
+and vocab_mapping.pt for `model.vocab_mapping_path`. No weights are loaded.
+
+  --model_name_or_path NAME   the target: a folder, or a model on the Hub
+  --dataset_name DATA         a file, a glob, a folder, or a dataset on the Hub
+  --chat_template NAME        a name in SpecForge's registry; by default the tokenizer's own template
+  --max_length N              longer examples are cut (2048)
+  --draft_vocab_size N        as in the draft's config (32000)
+  --output_dir FOLDER         where the files go"""
+_EXAMPLE = """\
+arrowfeed prepare --format specforge --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
+  --dataset_name examples/data/chat.jsonl --output_dir outputs/specforge"""
+
+
+@dataclass
+class _Output:
+    output_dir: str = field(metadata={"help": "Where the files go."})
+    shuffle_seed: int = field(default=42, metadata={"help": "Orders the rows, since SpecForge reads them in order."})
+
+
+def main(argv: list[str]) -> None:
+    help_if_asked(argv, usage(_COMMAND, _ABOUT, _EXAMPLE))
+    from transformers import AutoConfig, AutoTokenizer
+
+    from arrowfeed.cli.splits import DataArguments
+    from arrowfeed.draft.dataset import masked_batches, shuffled
+    from arrowfeed.draft.specforge_files import save_prompts, save_vocabulary_map
+    from arrowfeed.draft.vocabulary import TokenCounts
+    from arrowfeed.prepare.job import Run
+    from arrowfeed.trainers.draft_config import DraftDataOptions
+
+    data, options, target, output = parse(argv, _COMMAND, DataArguments, DraftDataOptions, ModelArguments, _Output)
+    if data.dataset_streaming or data.eval_dataset_name:
+        raise ValueError("One whole dataset is written at a time. Leave out dataset_streaming and eval_dataset_name.")
+    tokenizer = AutoTokenizer.from_pretrained(target.model_name_or_path, **target.loading)
+    # The map is as long as the target's head, which is often longer than its tokenizer.
+    vocab_size = AutoConfig.from_pretrained(target.model_name_or_path, **target.loading).get_text_config().vocab_size
+    dataset, _ = load_splits(data, options.on_bad_row)
+    run = Run(on_bad_row=options.on_bad_row, cache_dir=options.prepare_cache_dir)
+    prepared, report = options.prepare(dataset, tokenizer, run, order=shuffled(dataset, output.shuffle_seed))
+    if options.print_report:
+        print(report, file=sys.stderr)
+
+    tokens = TokenCounts.of(masked_batches(prepared), vocab_size).most_frequent(options.draft_vocab_size)
+    prompts, mapping = (Path(output.output_dir, name).absolute() for name in ("prompts.jsonl", "vocab_mapping.pt"))
+    save_prompts(masked_batches(prepared), prompts)
+    save_vocabulary_map(tokens, vocab_size, mapping)
+    print(f"In SpecForge's config, remove data.train_data_path and set\n  data.prompts_path: {prompts}")
+    print(f"  model.vocab_mapping_path: {mapping}")

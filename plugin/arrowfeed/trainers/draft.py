@@ -1,0 +1,194 @@
+"""EAGLE-3 training on transformers' Trainer. The trainer's `model` is the draft; its frozen `target` stays outside."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Trainer, set_seed
+
+from arrowfeed.draft.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
+from arrowfeed.draft.dataset import masked_batches
+from arrowfeed.draft.decoding import prompt_of, speculative_decode
+from arrowfeed.draft.export import load_draft, save_draft
+from arrowfeed.draft.model import Eagle3Draft
+from arrowfeed.draft.target import Target
+from arrowfeed.draft.vocabulary import TokenCounts
+from arrowfeed.prepare.report import Report
+from arrowfeed.rows.labels import IGNORED
+from arrowfeed.sources.load import load_data
+from arrowfeed.trainers.draft_config import UNSHARDED, DraftConfig
+from arrowfeed.trainers.options import run_for
+
+__all__ = ["DraftConfig", "DraftTrainer"]
+
+_LOADING = ("revision", "trust_remote_code", "cache_dir", "token")
+
+
+class DraftTrainer(Trainer):
+    """Trains an EAGLE-3 draft for the target `model`, a name or a loaded causal language model.
+
+    Datasets may also be paths, which `load_data` reads. Other arguments, such as `callbacks`, are Trainer's.
+    `save_model` writes the folder that SGLang and vLLM take as a draft model.
+    """
+
+    prepare_reports: dict[str, Report]
+    """What happened to each dataset, under "train", "eval" or its own key."""
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        args: DraftConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        **options: Any,
+    ) -> None:
+        args = args or DraftConfig("draft")
+        _check(args, train_dataset)
+        self.args, self.prepare_reports = args, {}
+        self.processing_class = processing_class or _tokenizer_of(model, args)
+        # Data first, so that a fault in it shows before the target has taken minutes to load.
+        train_dataset, eval_dataset = self._prepared(train_dataset, "train"), self._prepared(eval_dataset, "eval")
+        self.target = Target(_on_device(model, args), args.target_layers)
+        draft = self._new_draft(train_dataset) if args.draft_path is None else self._saved_draft(args.draft_path)
+        super().__init__(draft, args, collate, train_dataset, eval_dataset, self.processing_class, **options)
+        self.label_names, self.model_accepts_loss_kwargs, self._signature_columns = ["labels"], True, list(COLUMNS)
+        self._train_tally = self._eval_tally = torch.zeros(3, args.ttt_length, device=args.device)
+        self._checkpointing = False
+
+    def _prepare_dataset(
+        self, dataset: Dataset, processing_class: Any, args: DraftConfig, dataset_name: str
+    ) -> Dataset:
+        """Rows of `input_ids` and `loss_mask`. Only training rows are packed."""
+        run = run_for(args, dataset_name)
+        with run.peers.together():
+            packing = args.packing and dataset_name == "train"
+            prepared, self.prepare_reports[dataset_name] = args.prepare(dataset, processing_class, run, packing=packing)
+        self._tell(self.prepare_reports[dataset_name])
+        return prepared
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The mean over the trained tokens of all accumulation steps and ranks, however they fall into rows."""
+        lesson = self.target.teach(inputs["input_ids"], inputs["position_ids"], inputs["labels"] != IGNORED)
+        total, scores = model(lesson, self.args.step_weights)
+        tally = tally_by_row(scores, lesson, inputs["rows"])
+        if model.training:
+            self._train_tally = self._train_tally + tally.sum(0)
+        else:  # Without the rows that were repeated to give every rank a last batch.
+            self._eval_tally = self._eval_tally + self.accelerator.gather_for_metrics(tally).sum(0)
+        if num_items_in_batch is None:
+            loss = total / max(1, len(lesson.trained))
+        else:
+            ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
+            loss = total * ranks / num_items_in_batch.clamp(min=1)
+        return (loss, {}) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(accuracies(self.accelerator.reduce(self._train_tally, "sum")))
+            self._train_tally = torch.zeros_like(self._train_tally)
+        super().log(logs, *args, **kwargs)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Data that `evaluate` is given is prepared like the constructor's."""
+        is_own = isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict)
+        if eval_dataset is not None and eval_dataset is not self.eval_dataset and not is_own:
+            eval_dataset = self._prepared(eval_dataset, "eval")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        self._eval_tally = torch.zeros_like(self._eval_tally)
+        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        metrics = {"loss": mean_loss(self._eval_tally, self.args.step_weights), **accuracies(self._eval_tally)}
+        metrics |= self._accepted_length(dataloader.dataset)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def _accepted_length(self, dataset: Dataset) -> dict[str, float]:
+        """Tokens per forward pass of the target, in greedy speculative decoding. The ranks share the prompts."""
+        args = self.args
+        ends = getattr(getattr(self.target.model, "generation_config", None), "eos_token_id", None)
+        stop = {self.processing_class.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        limits = {"steps": args.speculative_steps, "max_new_tokens": args.eval_new_tokens, "stop": stop}
+        lengths: list[int] = []
+        for row in range(args.process_index, min(args.eval_prompts, len(dataset)), args.world_size):
+            lengths += speculative_decode(self.target, self.model, prompt_of(dataset[row]), **limits).round_lengths
+        totals = torch.tensor([sum(lengths), len(lengths)], device=args.device)
+        tokens, rounds = self.accelerator.reduce(totals, "sum").tolist()
+        return {"accepted_length": tokens / rounds} if rounds else {}
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._checkpointing = True
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            self._checkpointing = False
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self.args.should_save:
+            save_draft(self.model, self.target, output_dir or self.args.output_dir, to_resume=self._checkpointing)
+
+    def _prepared(self, data: Any, name: str) -> Any:
+        if data is None:
+            return None
+        if isinstance(data, dict) and name != "train":
+            return {key: self._prepared(dataset, key) for key, dataset in data.items()}
+        paths = data if isinstance(data, list | tuple) and data else [data]
+        if all(isinstance(path, str | os.PathLike) for path in paths):
+            data = load_data(paths, on_bad_row=self.args.on_bad_row)
+        return self._prepare_dataset(data, self.processing_class, self.args, name)
+
+    def _new_draft(self, dataset: Dataset) -> Eagle3Draft:
+        counts = TokenCounts.of(masked_batches(dataset), self.target.vocab_size)
+        tokens = counts.most_frequent(min(self.args.draft_vocab_size, self.target.vocab_size))
+        self._tell(f"  {'vocabulary':<10} {len(tokens):,} tokens cover {counts.coverage(tokens):.1%} of those trained")
+        set_seed(self.args.seed)
+        return Eagle3Draft.for_target(self.target, tokens)
+
+    def _saved_draft(self, folder: str) -> Eagle3Draft:
+        draft = load_draft(folder)
+        saved = (draft.config.hidden_size, draft.config.vocab_size, draft.config.eagle_aux_hidden_state_layer_ids)
+        needed = (self.target.config.hidden_size, self.target.vocab_size, list(self.target.layers))
+        if saved != needed:
+            raise ValueError(
+                f"The draft in {folder} is for a target whose width, vocabulary and target_layers are {saved}, "
+                f"but these are {needed}. Give the target and the target_layers that it was trained with."
+            )
+        return draft
+
+    def _tell(self, message: Any) -> None:
+        if self.args.print_report and self.args.process_index == 0:
+            print(message, file=sys.stderr)
+
+
+def _check(args: Any, train_dataset: Any) -> None:
+    if not isinstance(args, DraftConfig):
+        raise TypeError(f"`args` is a {type(args).__name__}, but must be an arrowfeed.DraftConfig.")
+    if train_dataset is None and args.draft_path is None:
+        raise ValueError("A new draft needs a train_dataset. To evaluate a saved one, set `draft_path`.")
+    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+        raise ValueError(UNSHARDED)
+    if args.n_gpu > 1:  # DataParallel would split a batch along an axis that it does not have.
+        warnings.warn(f"One of the {args.n_gpu} GPUs is used. Start with `accelerate launch` to use all.", stacklevel=3)
+        args._n_gpu = 1
+
+
+def _tokenizer_of(model: str | PreTrainedModel, args: Any) -> Any:
+    if not (name := model if isinstance(model, str | os.PathLike) else model.name_or_path):
+        raise ValueError("The target was not loaded by name, so give its tokenizer as `processing_class`.")
+    loading = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in _LOADING}
+    return AutoTokenizer.from_pretrained(name, **loading)
+
+
+def _on_device(model: Any, args: Any) -> PreTrainedModel:
+    if isinstance(model, str | os.PathLike):
+        model = AutoModelForCausalLM.from_pretrained(model, **(args.model_init_kwargs or {}))
+    elif args.model_init_kwargs:
+        warnings.warn("The target is already loaded, so `model_init_kwargs` is ignored.", stacklevel=3)
+    return model if getattr(model, "hf_device_map", None) else model.to(args.device)

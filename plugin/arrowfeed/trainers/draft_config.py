@@ -1,0 +1,107 @@
+"""The settings of draft training, and of the data that it shares with `arrowfeed prepare --format specforge`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from datasets import Dataset
+from transformers import TrainingArguments
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.draft.job import DraftJob, DraftSettings, unnested
+from arrowfeed.prepare.job import Run
+from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.review import review_outcome
+from arrowfeed.sources.shapes import ShapeSettings, detect_shape
+from arrowfeed.trainers.adapter import head_of
+from arrowfeed.trainers.options import PrepareOptions, column_mapping, setting
+
+
+@dataclass
+class DraftDataOptions(PrepareOptions):
+    chat_template: str | None = setting(None, "A name in SpecForge's registry. By default, the tokenizer's own.")
+    max_length: int = setting(2048, "Longer examples are cut to this many tokens.")
+    is_preformatted: bool = setting(False, "The column `text` holds conversations that are already rendered.")
+    train_only_last_turn: bool = setting(False, "Train on the last answer of each conversation alone.")
+    dataset_columns: dict[str, str] | str | None = setting(
+        None, "Your column for each part of an example, as in prompt=question,completion=answer."
+    )
+    draft_vocab_size: int = setting(32_000, "How many of the target's tokens the draft can propose, at most.")
+    build_dataset_num_proc: int | None = setting(None, "Accepted for SpecForge's sake. Nothing forks, whatever it is.")
+
+    def __post_init__(self) -> None:
+        self.dataset_columns = column_mapping(self.dataset_columns)
+        _check_at_least(self, max_length=2, draft_vocab_size=1)
+        super().__post_init__()
+
+    def prepare(
+        self, dataset: Dataset, tokenizer: Any, run: Run, *, packing: bool = False, order: np.ndarray | None = None
+    ) -> tuple[Dataset, Report]:
+        """Rows of `input_ids` and `loss_mask`, and when packing `seq_lengths`, from data of any supervised shape."""
+        if not isinstance(dataset, Dataset):
+            raise DataError(
+                f"The {run.name} dataset is a {type(dataset).__name__}, but a draft needs a datasets.Dataset, "
+                "because its vocabulary is counted over all rows. Give one split, with streaming off."
+            )
+        reading = ShapeSettings(
+            columns=column_mapping(self.dataset_columns), has_chat_template=bool(tokenizer.chat_template)
+        )
+        settings = DraftSettings(
+            chat_template=self.chat_template,
+            max_length=self.max_length,
+            is_preformatted=self.is_preformatted,
+            train_only_last_turn=self.train_only_last_turn,
+            minimum_valid_tokens=1,
+            packing=packing,
+        )
+        job = DraftJob(tokenizer, detect_shape(unnested(head_of(dataset, run.name)), reading), settings)
+        prepared, report = job.run(dataset, run, order)
+        review_outcome(report, self.max_length, "Raise `max_length` to train on them")
+        return prepared, report
+
+
+@dataclass
+class DraftConfig(DraftDataOptions, TrainingArguments):
+    """`TrainingArguments` with SpecForge's defaults for EAGLE-3, and the settings of the draft and its data."""
+
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+
+    learning_rate: float = setting(1e-4, "The peak learning rate.")
+    lr_scheduler_type: str = setting("cosine", "How the learning rate falls.")
+    warmup_steps: float = setting(0.015, "Steps of warm-up, or below 1 their share of all steps.")
+    max_grad_norm: float = setting(0.5, "Gradients are clipped to this norm.")
+    per_device_train_batch_size: int = setting(1, "Rows in each device's batch.")
+    logging_steps: float = setting(10, "Steps between logs, or below 1 their share of all steps.")
+    ddp_find_unused_parameters: bool | None = setting(False, "Every weight of a draft is always used.")
+    ddp_broadcast_buffers: bool | None = setting(False, "A draft's buffers never change.")
+
+    model_init_kwargs: dict[str, Any] | str | None = setting(None, "For `from_pretrained`, if the target is a name.")
+    draft_path: str | None = setting(None, "The folder of a saved draft, to go on training or to evaluate.")
+    target_layers: list[int] | None = setting(None, "The three layers whose inputs the draft reads.")
+    packing: bool = setting(True, "Pack whole training examples into rows of max_length, by best fit.")
+    ttt_length: int = setting(7, "Steps of the training-time test: how many tokens ahead the draft is trained.")
+    ttt_decay: float = setting(0.8, "Each step's loss weighs this much of the one before.")
+    eval_prompts: int = setting(8, "Evaluation rows whose prompts are decoded, to measure accepted length.")
+    eval_new_tokens: int = setting(64, "Tokens decoded for each of those prompts, at most.")
+    speculative_steps: int = setting(3, "Tokens the draft proposes in each round of that decoding.")
+
+    def __post_init__(self) -> None:
+        _check_at_least(self, ttt_length=1, ttt_decay=0, eval_prompts=0, eval_new_tokens=2, speculative_steps=1)
+        if self.fsdp or self.deepspeed:
+            raise ValueError(UNSHARDED)
+        super().__post_init__()
+        if self.gradient_checkpointing:
+            raise ValueError("A draft has one layer, so checkpointing its activations is not offered. Turn it off.")
+
+    @property
+    def step_weights(self) -> list[float]:
+        return [self.ttt_decay**step for step in range(self.ttt_length)]
+
+
+UNSHARDED = "A draft is small, and is not sharded. Leave out FSDP and DeepSpeed, and launch it as plain multi-GPU."
+
+
+def _check_at_least(options: Any, **least: int) -> None:
+    for name, bound in least.items():
+        if (value := getattr(options, name)) is None or value < bound:
+            raise ValueError(f"`{name}` is {value}, but must be at least {bound}.")
