@@ -27,14 +27,11 @@ def _in_a_new_process(scratch: str, function: Callable[..., Any], *args: Any) ->
 
 def _with_caches_in(scratch: str, function: Callable[..., Any], *args: Any) -> Any:
     import datasets
-    import multiprocess
 
     os.environ["ARROWFEED_CACHE"] = scratch
     datasets.config.HF_DATASETS_CACHE = scratch
     datasets.disable_caching()
     datasets.disable_progress_bars()
-    # A spawned process would hand spawning on to `dataset_num_proc`, which then pays for the imports again.
-    multiprocess.set_start_method("fork", force=True)
     return function(*args)
 
 

@@ -9,6 +9,7 @@ from trl.chat_template_utils import qwen2_5_chat_template, qwen3_chat_template
 
 import arrowfeed
 from arrowfeed import DataError
+from arrowfeed.sources import repairs
 from tests.support import ROOT, fresh_tokenizer
 from tests.trainers.both import assistant, build, documents, examples, ours, stock, trained_text, user, with_template
 
@@ -226,3 +227,19 @@ def test_a_bad_line_is_named_by_file_and_line(small, tmp_path, line):
 def test_assistant_only_loss_on_plain_text_is_refused(small):
     with pytest.raises(DataError, match="needs conversations"):
         build(arrowfeed, [{"text": "Hi"}], small, assistant_only_loss=True)
+
+
+def test_tool_calls_that_the_template_leaves_out_are_warned_of(small, qwen):
+    with pytest.warns(UserWarning, match="For 1 rows .* leaves out tool calls"):
+        ours([HELLO, calling("f", {"a": 1})], small)
+    assert ours([calling("f", {"a": 1})], qwen).prepare_reports["train"].noticed == {}
+
+
+def test_wrapped_packing_is_warned_of_with_the_setting_to_change(small):
+    with pytest.warns(UserWarning, match='see each other, which packing_strategy="bfd_split"'):
+        ours([SHORT], small, packing=True, packing_strategy="wrapped")
+
+
+def test_every_repair_is_in_the_table_of_differences():
+    table = (ROOT / "docs" / "differences.md").read_text()
+    assert [label for name, label in vars(repairs).items() if name.isupper() and f"`{label}`" not in table] == []

@@ -21,6 +21,8 @@ from arrowfeed.chat.shapes import Shape, Shapes
 from arrowfeed.sources.conversations import Conversations
 
 DERIVED = "spans derived from the template"
+CALLS_LEFT_OUT = "the chat template leaves out tool calls, so use a template that writes them"
+TOOLS_LEFT_OUT = "the chat template leaves out the list of tools, so use a template that writes it"
 
 _MARK_IT = "use a chat template that puts each answer between {% generation %} and {% endgeneration %}"
 _TRIMMED = Formula(kernels.lstrip, (Formula(None, ("contents",)), kernels.WHITESPACE))
@@ -57,9 +59,16 @@ class Batch:
             group = Group(
                 dialect, self._conversations.tools_of(rows[0]), shape, goal, self._values, self._first_messages
             )
+            self._notice_unread_tools(shape, dialect.template.source, len(rows))
             doubtful = not dialect.host and omissions.are_possible(shape.messages)
             self._plan(group, self._without_omissions(group, rows) if doubtful else rows)
         return write(self._plans, self._chosen, self._first_messages, self._values)
+
+    def _notice_unread_tools(self, shape: Shape, source: str, rows: int) -> None:
+        if "tool_calls" not in source and any(message.has_key("tool_calls") for message in shape.messages):
+            self._notes.count("noticed", CALLS_LEFT_OUT, rows)
+        elif "tools" not in source and shape.tools is not None:
+            self._notes.count("noticed", TOOLS_LEFT_OUT, rows)
 
     def _plan(self, group: Group, rows: np.ndarray) -> None:
         for outcome, alike in self._compiler.plan(group, rows):

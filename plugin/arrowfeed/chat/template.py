@@ -72,6 +72,7 @@ class Transcript:
 
 class Template:
     def __init__(self, source: str) -> None:
+        self.source = source
         environment: Any = chat_template_utils._compile_jinja_template("").environment.overlay()
         environment.intercepted_binops = frozenset("%")
         environment.filters = {**environment.filters, VISIT: _record_visit}

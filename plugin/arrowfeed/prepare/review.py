@@ -7,9 +7,11 @@ from arrowfeed.prepare.report import Report
 
 
 def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
-    """Refuse a dataset with nothing to train on, and warn of tokens cut. `against_cutting` is the advice for that."""
+    """Refuse a dataset with nothing to train on, and warn of what was noticed or cut, with that advice."""
     if report.tokens_trained == 0:
         raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
+    for label, rows in report.noticed.items():
+        warnings.warn(f"For {rows:,} rows of the {report.name} dataset, {label}.", stacklevel=2)
     if report.tokens_cut:
         warnings.warn(
             f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "

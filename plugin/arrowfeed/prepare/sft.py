@@ -24,6 +24,7 @@ NO_TARGET = "no token to train on"
 NO_TARGET_LEFT = "no token to train on within max_length"
 PIECE_WITHOUT_TARGET = "piece of a split row with no token to train on"
 TOO_LONG = "longer than max_length"
+WRAPPED = 'wrapped packing lets documents see each other, which packing_strategy="bfd_split" prevents'
 
 _REVISION = 1
 
@@ -74,6 +75,7 @@ class SFTJob(Job):
         notes.count("totals", "tokens_out", len(ids.values))
         columns = {"input_ids": ids.to_arrow()} | ({} if self.aliases else {"labels": labels.to_arrow()})
         if self.lengths.packing:
+            notes.count("noticed", WRAPPED, len(rows) * (self.lengths.packing == "wrapped"))
             return pa.table({**columns, SOURCE_ROW: rows})
         if "attention_mask" in chunk.column_names and self.shape.kind == "tokenized":
             columns["attention_mask"] = ids.with_values(np.ones(len(ids.values), np.int8)).to_arrow()
