@@ -17,6 +17,7 @@ _HOME_OF = {
     "truncate_dataset": "prepare.datasets",
     "train_tokenizer": "vocab.train",
     "StreamingMLMDataset": "mlm.dataset",
+    "IterableMLMDataset": "mlm.stream",
     "build_eagle3_dataset": "draft.dataset",
     "FastPrepareMixin": "trainers.mixin",
     "enable": "trainers.switch",
@@ -31,6 +32,7 @@ _HOME_OF = {
     "RewardTrainer": "trainers.preference",
     "MLMConfig": "trainers.mlm",
     "MLMTrainer": "trainers.mlm",
+    "register_mlm_dataset": "trainers.mlm_datasets",
     "DraftConfig": "trainers.draft",
     "DraftTrainer": "trainers.draft",
 }

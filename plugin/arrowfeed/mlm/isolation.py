@@ -5,12 +5,12 @@ to be additive: eager attention adds a boolean mask as zeros and ones, without c
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-_POSITIONS_FROM_ZERO = ("bert", "modernbert")
-_POSITIONS_AFTER_PAD_ID = ("roberta", "xlm-roberta")
+POSITIONS_AFTER_PAD_ID = ("roberta", "xlm-roberta")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +29,12 @@ class Isolation:
                 "does not take the mask that keeps documents apart. Change it, or turn packing off."
             )
         after_pad_id = (getattr(config, "pad_token_id", None) or 0) + 1
-        if config.model_type in _POSITIONS_FROM_ZERO:
-            window = config.sliding_window if config.model_type == "modernbert" else None
-            return cls(first_position=0, sliding_window=window)
-        if config.model_type in _POSITIONS_AFTER_PAD_ID:
+        if config.model_type == "bert":
+            return cls(first_position=0)
+        if config.model_type == "modernbert":
+            _let_masks_through(model)
+            return cls(first_position=0, sliding_window=config.local_attention // 2)
+        if config.model_type in POSITIONS_AFTER_PAD_ID:
             return cls(first_position=after_pad_id)
         failures = []
         for candidate in (cls(first_position=0), cls(first_position=after_pad_id)):
@@ -61,7 +63,9 @@ class Isolation:
         """Why a packed row gives this model other states than its documents do alone, or None if it does not."""
         generator = torch.Generator().manual_seed(0)
         vocab_size, cut = model.config.vocab_size, max(1, length // 3)
-        ids, others = torch.randint(vocab_size // 2, vocab_size - 1, (2, 1, length), generator=generator).to(model.device)
+        ids, others = torch.randint(vocab_size // 2, vocab_size - 1, (2, 1, length), generator=generator).to(
+            model.device
+        )
         in_second = torch.arange(length, device=model.device)[None] >= cut
         isolated = self.inputs(in_second + 1, model.dtype)
         encoder, was_training = model.base_model, model.training
@@ -85,3 +89,16 @@ class Isolation:
 
 def _additive(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
+
+
+def _let_masks_through(model: Any) -> None:
+    """In transformers 5.0 ModernBERT makes its two masks itself, from a 2-D one, and has no way to be given them."""
+    for module in model.modules():
+        if hasattr(type(module), "_update_attention_mask"):
+            module._update_attention_mask = partial(_given_or_own_masks, module)
+
+
+def _given_or_own_masks(module: Any, mask: Any, **options: Any) -> Any:
+    if isinstance(mask, dict):
+        return mask["full_attention"], mask["sliding_attention"]
+    return type(module)._update_attention_mask(module, mask, **options)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from arrowfeed.mlm.masking import IGNORED, Masker
-from arrowfeed.mlm.rows import Rows
+from arrowfeed.mlm.rows import Layout, Rows
+from arrowfeed.mlm.vocabulary import Vocabulary
 
 Item = dict[str, torch.Tensor]
 
@@ -17,6 +19,13 @@ class ItemMaker:
     length: int
     pad_id: int
     masker: Masker | None
+
+    @classmethod
+    def of(
+        cls, tokenizer: Any, vocabulary: Vocabulary, layout: Layout, masking: bool, whole_words: bool
+    ) -> "ItemMaker":
+        masker = Masker(tokenizer, vocabulary, whole_words=whole_words) if masking else None
+        return cls(length=layout.length, pad_id=vocabulary.pad_id, masker=masker)
 
     def items(
         self, picks: Sequence[tuple[Rows, int]], keys_of: Callable[[np.ndarray], np.ndarray], rates: np.ndarray

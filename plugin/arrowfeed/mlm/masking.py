@@ -80,6 +80,11 @@ def row_keys(rows: np.ndarray, *context: int) -> np.ndarray:
     return scramble(scramble(rows.astype(np.uint64)) ^ salt)
 
 
+def content_of(ids: np.ndarray) -> np.ndarray:
+    """A number for each row of a padded batch, made from its tokens. It stands in where rows have no index."""
+    return (ids.view(np.uint64) * scramble(np.arange(ids.shape[1], dtype=np.uint64))).sum(axis=1)
+
+
 def scramble(values: np.ndarray) -> np.ndarray:
     """The SplitMix64 generator's output at these counters."""
     values = (values + np.uint64(1)) * _GOLDEN_64

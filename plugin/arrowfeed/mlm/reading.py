@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.base.ragged import Ragged
 from arrowfeed.mlm.corpus import Corpus
 
 # With fewer than this many each, one shard or part more or less would make a reader's share clearly uneven.
 SHARDS_PER_READER, PARTS_PER_READER = 4, 16
+BLOCK_BYTES = 128 * 2**20
 
 
 class Place(NamedTuple):
@@ -26,6 +28,12 @@ class Place(NamedTuple):
     row: int = 0
 
 
+class Block(NamedTuple):
+    texts: pa.LargeStringArray
+    after: Place | None
+    """None at the end of the reader's share."""
+
+
 @dataclass(frozen=True)
 class Reader:
     corpus: Corpus
@@ -34,39 +42,48 @@ class Reader:
     shuffle_seed: tuple[int, ...] | None = None
     """The same for all readers, which is what keeps their shares apart."""
 
-    def blocks(self, start: Place, size: int) -> Iterator[tuple[pa.Array, Place]]:
-        """Every `size` rows, with the place after them. The last block is shorter, and may be empty."""
+    def blocks(self, start: Place, size: int) -> Iterator[Block]:
+        """Every `size` rows, or fewer where they are very long. The last block may be empty."""
         held: list[pa.Array] = []
-        wanted, after = size, start
+        rows, room = size, BLOCK_BYTES
         for texts, first, step in self._runs(start):
             while len(texts):
-                taken, texts = texts[:wanted], texts[wanted:]
-                held.append(taken)
-                wanted -= len(taken)
-                after = first._replace(row=first.row + (len(taken) - 1) * step + 1)
-                first = first._replace(row=first.row + len(taken) * step)
-                if wanted == 0:
-                    yield pa.concat_arrays(held), after
-                    held, wanted = [], size
-        yield pa.concat_arrays([pa.array([], pa.large_string()), *held]), after
+                ends = Ragged.from_strings(texts[:rows]).offsets[1:]
+                count = min(len(ends), int(np.searchsorted(ends, room)) + 1)
+                held.append(texts[:count])
+                texts, rows, room = texts[count:], rows - count, room - int(ends[count - 1])
+                if rows == 0 or room <= 0:
+                    yield Block(pa.concat_arrays(held), first._replace(row=first.row + (count - 1) * step + 1))
+                    held, rows, room = [], size, BLOCK_BYTES
+                first = first._replace(row=first.row + count * step)
+        yield Block(pa.concat_arrays([pa.array([], pa.large_string()), *held]), None)
 
     def _runs(self, start: Place) -> Iterator[tuple[pa.Array, Place, int]]:
         """This reader's texts as they arrive, with the place of the first and the distance between them."""
-        shards = self.corpus.shard_count
-        teams = self.readers if shards >= SHARDS_PER_READER * self.readers else math.gcd(shards, self.readers)
+        teams = self._teams()
         (seat, team), team_size = divmod(self.index, teams), self.readers // teams
-        for shard_place, shard in list(enumerate(self._order(shards)[team::teams]))[start.shard :]:
+        shards = self._order(self.corpus.shard_count)[team::teams]
+        for shard_place in range(start.shard, len(shards)):
+            shard = shards[shard_place]
             parts = self._order(self.corpus.part_count(shard), shard)
             step = 1 if len(parts) >= PARTS_PER_READER * team_size else team_size
             own_parts = parts[seat::team_size] if step == 1 else parts
             for part_place in range(start.part, len(own_parts)):
-                part, row = own_parts[part_place], start.row
-                for texts in self.corpus.read(shard, part, row):
-                    offset = (seat + shard + part - row) % step
-                    yield texts[offset::step], Place(shard_place, part_place, row + offset), step
+                part, row = own_parts[part_place], 0
+                for texts in self.corpus.read(shard, part):
+                    first = max(row, start.row)
+                    first += (seat + shard + part - first) % step
+                    yield texts[first - row :][::step], Place(shard_place, part_place, first), step
                     row += len(texts)
                 start = Place()
             start = Place()
+
+    def _teams(self) -> int:
+        """Each team of readers has shards of its own."""
+        shards = self.corpus.shard_count
+        if shards >= SHARDS_PER_READER * self.readers:
+            return self.readers
+        return math.gcd(shards, self.readers) if self.corpus.is_costly_to_read else 1
 
     def _order(self, count: int, *context: int) -> list[int]:
         if self.shuffle_seed is None:

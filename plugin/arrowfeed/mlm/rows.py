@@ -1,11 +1,6 @@
-"""Texts to unmasked rows: one per text, packed, or joined into windows.
+"""Texts to unmasked rows: one per text, packed, or joined into windows."""
 
-Rows are made a block of texts at a time, and a `Cursor` holds all that is needed to make a block again. The cached
-dataset and the stream both resume from one, at the cost of tokenizing that one block.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +10,16 @@ import pyarrow.compute as pc
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged, ranges
 from arrowfeed.base.threads import map_in_threads
-from arrowfeed.mlm.reading import Place, Reader
 from arrowfeed.mlm.vocabulary import Vocabulary, Wrapper
-from arrowfeed.rows.packing import plan_best_fit
+from arrowfeed.rows.best_fit import plan_best_fit
 from arrowfeed.tokens.encoder import Encoder
 
 SHORTEST_TEXT = 11
+_REVISION = 1
+"""Raise it when the rows made from the same texts change."""
+
+Leftover = list[int] | None
+"""When joining, the tokens that did not fill a row. None before the first text, which needs no separator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +38,13 @@ class Layout:
             raise ValueError("join_temp_data_context_window fills every row: turn off packing and split_long_texts.")
         if self.joining and not self.wrapper.after:
             raise ValueError("Joining texts needs a tokenizer with a SEP or EOS token to put between them.")
+        if self.min_remainder < 0:
+            raise ValueError(f"join_temp_data_min_remainder_tokens is {self.min_remainder}, but must be at least 0.")
         if self.room < 1:
             name = "join_temp_data_context_window" if self.joining else "max_length"
-            raise ValueError(f"{name} is {self.length}, but must be above the {len(self.wrapper)} special tokens of a row.")
+            raise ValueError(
+                f"{name} is {self.length}, but must be above the {len(self.wrapper)} special tokens of a row."
+            )
 
     @classmethod
     def choose(cls, vocabulary: Vocabulary, max_length: int, window: int, **settings: Any) -> "Layout":
@@ -54,6 +57,11 @@ class Layout:
     def room(self) -> int:
         return self.length - len(self.wrapper)
 
+    @property
+    def capacity(self) -> int | None:
+        """For the report, which shows how full the rows are if they are meant to be."""
+        return self.length if self.joining or self.packing else None
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -64,62 +72,35 @@ class Rows:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, rows: np.ndarray) -> "Rows":
-        return Rows(self.ids.take(rows), None if self.document_lengths is None else self.document_lengths.take(rows))
+    def to_arrow(self) -> pa.Table:
+        columns = {"input_ids": self.ids, "document_lengths": self.document_lengths}
+        return pa.table({name: rows.to_arrow() for name, rows in columns.items() if rows is not None})
 
     @classmethod
-    def concatenate(cls, parts: list["Rows"]) -> "Rows":
-        lengths = [part.document_lengths for part in parts if part.document_lengths is not None]
-        return cls(Ragged.concatenate([part.ids for part in parts]), Ragged.concatenate(lengths) if lengths else None)
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """The start of a block, and how many rows from there on are already used."""
-
-    place: Place = Place()  # noqa: RUF009 (a tuple)
-    leftover: tuple[int, ...] | None = None
-    """When joining, the tokens that did not fill a row. None before the first text, which needs no separator."""
-    used: int = 0
-
-    def to_json(self) -> dict[str, Any]:
-        leftover = None if self.leftover is None else list(self.leftover)
-        return {"place": list(self.place), "leftover": leftover, "used": self.used}
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Cursor":
-        return cls(Place(*saved["place"]), None if saved["leftover"] is None else tuple(saved["leftover"]), saved["used"])
-
-    def advanced(self, rows: int) -> "Cursor":
-        return replace(self, used=self.used + rows)
-
-
-@dataclass(frozen=True)
-class Block:
-    rows: Rows
-    start: Cursor
-    """The first `start.used` rows were used before. That may be all of them."""
-    notes: Notes
+    def from_arrow(cls, batch: pa.RecordBatch) -> "Rows":
+        return cls(*map(Ragged.from_arrow, batch.columns))
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowMaker:
     encoder: Encoder
     layout: Layout
-    block_size: int
     threads: int = 1
     smallest_task: int = 1
 
-    def blocks(self, reader: Reader, start: Cursor) -> Iterator[Block]:
-        for texts, after in reader.blocks(start.place, self.block_size):
-            notes, leftover = Notes(), None
-            ids = self._encode(_usable(texts, notes), notes)
-            if self.layout.joining:
-                rows, leftover = _joined(ids, start.leftover, self.layout, notes, is_last=len(texts) < self.block_size)
-            else:
-                rows = _one_per_text(ids, self.layout, notes)
-            yield Block(rows, start, notes)
-            start = Cursor(after, leftover, max(0, start.used - len(rows)))
+    def identity(self) -> list[Any]:
+        return [_REVISION, self.encoder.identity, asdict(self.layout)]
+
+    def make(self, texts: pa.Array, leftover: Leftover, notes: Notes, *, is_last: bool) -> tuple[Rows, Leftover]:
+        """The rows, and what to pass as `leftover` with the texts that follow."""
+        ids = self._encode(_usable(texts, notes), notes)
+        if self.layout.joining:
+            rows, leftover = _joined(ids, leftover, self.layout, notes, is_last=is_last)
+        else:
+            rows = _one_per_text(ids, self.layout, notes)
+        totals = {"rows_in": len(texts), "rows_out": len(rows), "tokens_out": len(rows.ids.values)}
+        notes.add_counts({"totals": totals | {"tokens_in": len(ids.values) + len(ids) * len(self.layout.wrapper)}})
+        return rows, leftover
 
     def _encode(self, texts: pa.Array, notes: Notes) -> Ragged:
         def encode(task: pa.Array) -> tuple[Ragged, Notes]:
@@ -127,9 +108,9 @@ class RowMaker:
             return self.encoder.encode(task, own, add_special_tokens=False), own
 
         size = max(self.smallest_task, -(-len(texts) // self.threads))
-        tasks = [texts[start : start + size] for start in range(0, len(texts), size)]
-        parts = [Ragged.from_lengths(np.empty(0, np.int32), np.empty(0, np.int64))] if not tasks else []
-        for ids, own in map_in_threads(encode, tasks, max(1, len(tasks))):
+        tasks = [texts[start : start + size] for start in range(0, len(texts), size)] or [texts]
+        parts = []
+        for ids, own in map_in_threads(encode, tasks, len(tasks)):
             parts.append(ids)
             notes.add_counts(own.counts)
         ids = Ragged.concatenate(parts)
@@ -140,8 +121,7 @@ class RowMaker:
 def _usable(texts: pa.Array, notes: Notes) -> pa.Array:
     stripped = pc.utf8_trim_whitespace(texts)
     kept = stripped.filter(pc.greater_equal(pc.utf8_length(stripped), SHORTEST_TEXT))
-    notes.count("read", "texts", len(texts))
-    notes.dropped("text is null", texts.null_count)
+    notes.dropped("no text", texts.null_count)
     notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(texts) - texts.null_count - len(kept))
     return kept
 
@@ -149,27 +129,27 @@ def _usable(texts: pa.Array, notes: Notes) -> pa.Array:
 def _one_per_text(ids: Ragged, layout: Layout, notes: Notes) -> Rows:
     room, too_long = layout.room, ids.lengths > layout.room
     if layout.split_long_texts:
-        notes.count("too long", "texts split", too_long.sum())
+        notes.count("noticed", "long text split over several rows", too_long.sum())
         pieces = -(-ids.lengths // room)
         starts = np.repeat(ids.offsets[:-1], pieces) + room * ranges(np.zeros_like(pieces), pieces)
         ids = Ragged(ids.values, np.append(starts, len(ids.values)))
     else:
-        notes.count("too long", "texts cut", too_long.sum())
-        notes.count("too long", "tokens cut off", np.sum(ids.lengths[too_long] - room))
+        notes.count("totals", "rows_cut", too_long.sum())
+        notes.count("totals", "tokens_cut", np.sum(ids.lengths[too_long] - room))
         ids = ids.slice_rows(0, room)
     documents = _wrapped(ids, layout.wrapper)
     return _packed(documents, layout.length) if layout.packing else Rows(documents)
 
 
 def _packed(documents: Ragged, length: int) -> Rows:
-    plan = plan_best_fit(documents.lengths, length)
+    plan = plan_best_fit(documents.lengths, length, seed=0)
     ordered = documents.take(plan.values)
-    return Rows(Ragged(ordered.values, ordered.offsets[plan.offsets]), plan.with_values(ordered.lengths.astype(np.int32)))
+    return Rows(
+        Ragged(ordered.values, ordered.offsets[plan.offsets]), plan.with_values(ordered.lengths.astype(np.int32))
+    )
 
 
-def _joined(
-    ids: Ragged, leftover: tuple[int, ...] | None, layout: Layout, notes: Notes, *, is_last: bool
-) -> tuple[Rows, tuple[int, ...] | None]:
+def _joined(ids: Ragged, leftover: Leftover, layout: Layout, notes: Notes, *, is_last: bool) -> tuple[Rows, Leftover]:
     separated = _wrapped(ids, Wrapper(before=layout.wrapper.after, after=())).values
     tokens = separated[1:] if leftover is None else np.concatenate([np.array(leftover, np.int32), separated])
     offsets = np.arange(0, len(tokens) + 1, layout.room)
@@ -177,9 +157,9 @@ def _joined(
     if is_last and len(rest) >= max(1, layout.min_remainder):
         offsets = np.append(offsets, len(tokens))
     elif is_last:
-        notes.count("joining", "tokens in a last row too short to keep", len(rest))
+        notes.dropped("tokens of a last joined row that is too short", len(rest))
     rows = Rows(_wrapped(Ragged(tokens[: offsets[-1]], offsets), layout.wrapper))
-    return rows, tuple(rest.tolist()) if len(ids) else leftover
+    return rows, rest.tolist() if len(ids) else leftover
 
 
 def _wrapped(ids: Ragged, wrapper: Wrapper) -> Ragged:

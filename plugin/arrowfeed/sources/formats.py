@@ -39,7 +39,7 @@ def read_file(path: Path, bad: BadLines) -> Iterator[Batch]:
         elif format == "json":
             yield from read_json(path, raw.as_utf8(path, chunks), bad)
         elif format == "text":
-            yield from _read_text(path, raw.as_utf8(path, chunks), bad)
+            yield from read_text(path, raw.as_utf8(path, chunks), bad)
         else:
             yield from read_csv(path, raw.as_utf8(path, chunks), bad, "\t" if format == "tsv" else ",")
 
@@ -56,7 +56,7 @@ def _find_format(path: Path, head: bytes) -> str:
     raise DataError(f"The format of {path} is unknown. End its name in one of {', '.join(FORMAT_OF_SUFFIX)}.")
 
 
-def _read_text(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
+def read_text(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
     """A row for each line that is not blank."""
     for first, lines in raw.line_blocks(path, chunks):
         try:

@@ -1,0 +1,71 @@
+"""The model and the texts that the flags of `arrowfeed mlm` name."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from arrowfeed.cli.splits import DataArguments
+from arrowfeed.cli.training import load_splits
+from arrowfeed.sources.files import is_local, splits_of
+from arrowfeed.trainers.mlm_config import MLMConfig, json_object
+from arrowfeed.trainers.mlm_model import open_encoder
+from arrowfeed.trainers.options import setting
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str | None = setting(None, "A checkpoint to start from.")
+    model_config: dict[str, Any] | str | None = setting(
+        None, "Start from scratch, with the architecture of this model, or with these settings and their model_type."
+    )
+    tokenizer_name_or_path: str | None = setting(None, "By default the model's.")
+    attn_implementation: str | None = setting(None, "Packing needs sdpa or eager.")
+    dtype: str = setting("float32", "Of the weights. For mixed precision, keep it and set bf16.")
+    trust_remote_code: bool = setting(False, "Run the code that comes with a model on the Hub.")
+
+    def open(self, seed: int) -> tuple[Any, Any]:
+        """The model and its tokenizer."""
+        if (self.model_name_or_path is None) == (self.model_config is None):
+            raise ValueError(
+                "Give either --model_name_or_path, a checkpoint, or --model_config, to start from scratch."
+            )
+        model = self.model_name_or_path or self.model_config
+        if isinstance(model, str) and model.lstrip().startswith("{"):
+            model = json_object("model_config", model)
+        if self.tokenizer_name_or_path is None and isinstance(model, dict):
+            raise ValueError("A model from scratch needs a tokenizer. Name one with --tokenizer_name_or_path.")
+        trust = {"trust_remote_code": self.trust_remote_code}
+        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_name_or_path or model, **trust)
+        if isinstance(model, str) and self.model_config is not None:
+            model = AutoConfig.from_pretrained(model, **trust)
+        loading = {"attn_implementation": self.attn_implementation, "dtype": self.dtype, **trust}
+        return open_encoder(model, tokenizer, seed, **loading), tokenizer
+
+
+def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
+    """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is always streamed."""
+    name = data.dataset_name
+    if name is None or not is_local(name) or data.dataset_config is not None:
+        streamed = copy.copy(data)
+        streamed.dataset_streaming, streamed.eval_dataset_name = True, None
+        train, test = load_splits(streamed, args.on_bad_row)
+    else:
+        folder = Path(name).expanduser()
+        splits: dict[str, Any] = splits_of(folder) if folder.is_dir() else {data.dataset_train_split: name}
+        if data.dataset_train_split not in splits:
+            raise ValueError(
+                f"{name} has no split {data.dataset_train_split!r}, only {list(splits)}. "
+                "Choose one with --dataset_train_split."
+            )
+        train, test = splits[data.dataset_train_split], splits.get(data.dataset_test_split)
+    if args.eval_strategy == "no":
+        return train, None
+    if data.eval_dataset_name is None and test is None:
+        raise ValueError(
+            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
+            "Give --eval_dataset_name or --dataset_test_split."
+        )
+    return train, test if data.eval_dataset_name is None else [data.eval_dataset_name]

@@ -1,0 +1,140 @@
+"""A stream as a corpus: a dataset on the Hub, an IterableDataset, or anything else that yields texts or rows.
+
+A plain `datasets` stream has a shard for each file, and Parquet a part for each row group. A stream that was shuffled,
+interleaved, skipped or cut would give other rows if it were split, so it is one part.
+"""
+
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from arrowfeed.mlm.corpus import PART_ROWS, Corpus
+from arrowfeed.sources.tables import array_from_values
+
+RETRY_SECONDS = (1.0, 4.0, 16.0, 60.0)
+"""The wait before each new attempt at a part."""
+
+_SPLITTABLE_STEPS = {
+    "ExamplesIterable",
+    "ArrowExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "FormattedExamplesIterable",
+    "SelectColumnsIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+}
+_AT_A_COMMIT = re.compile(r"hf://datasets/[^@]+@[0-9a-f]{40}/")
+_HTTP_LIBRARIES = ("aiohttp", "httpx", "httpcore", "requests", "urllib3")
+
+
+class StreamCorpus(Corpus):
+    is_costly_to_read = True
+
+    def __init__(self, name: str, stream: Any, column: str, on_bad_row: str) -> None:
+        super().__init__(column, on_bad_row)
+        self.name, self._splits = name, False
+        if isinstance(stream, datasets.IterableDataset):
+            if stream._distributed is not None:
+                raise ValueError("The stream is already split between ranks. Pass it before split_dataset_by_node.")
+            self._splits, self.version = _can_split(stream._ex_iterable), _version_of(stream._ex_iterable)
+            self.shard_count = stream.num_shards if self._splits else 1
+            if column in (stream.column_names or ()):  # So that images and audio are not decoded.
+                stream = stream.select_columns([column])
+        self._stream, self.outline = stream, self.version or self.shard_count
+        self._opened: tuple[int, Any] | None = None
+
+    def part_count(self, shard: int) -> int:
+        return self._parts_of(shard).num_shards if self._splits else 1
+
+    def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
+        done = 0
+
+        def locate(row: int) -> str:
+            return f"{self.name}, {f'shard {shard} part {part} ' if self._splits else ''}row {done + row}"
+
+        source = self._parts_of(shard).shard(self.part_count(shard), part) if self._splits else self._stream
+        for values in self._retried(partial(self._values, source)):
+            yield self._texts(pa.table({self.column: array_from_values(values)}), locate)
+            done += len(values)
+
+    def _parts_of(self, shard: int) -> Any:
+        if self._opened is None or self._opened[0] != shard:
+            whole = self._stream.shard(self.shard_count, shard)
+            [[parts]] = self._retried(lambda done: iter([[whole.reshard()]]))
+            self._opened = shard, parts
+        return self._opened[1]
+
+    def _values(self, source: Any, skip: int) -> Iterator[list[Any]]:
+        rows = islice(self._rows(source), skip, None)
+        while values := list(islice(rows, PART_ROWS)):
+            yield values
+
+    def _rows(self, source: Any) -> Iterator[Any]:
+        if isinstance(source, datasets.IterableDataset):
+            # `iter` is quicker than `__iter__`, and does not divide the rows between loader workers once more.
+            for batch in source.with_format(None).iter(PART_ROWS):
+                yield from self._cell(batch)
+        else:
+            rows = source if hasattr(source, "__iter__") else map(source.__getitem__, range(len(source)))
+            yield from (self._cell(row) if isinstance(row, dict) else row for row in rows)
+
+    def _cell(self, row: dict[str, Any]) -> Any:
+        if self.column not in row:
+            raise self._no_column(self.name, list(row))
+        return row[self.column]
+
+    def _retried(self, attempt: Callable[[int], Iterator[list[Any]]]) -> Iterator[list[Any]]:
+        """`attempt` is told how many values it has to pass over, because an earlier one gave them."""
+        done, waits = 0, iter(RETRY_SECONDS)
+        while True:
+            try:
+                for values in attempt(done):
+                    done, waits = done + len(values), iter(RETRY_SECONDS)
+                    yield values
+                return
+            except Exception as error:
+                if not _is_about_the_network(error):
+                    raise
+                problem = f"Reading {self.name} failed ({type(error).__name__}: {error})"
+                if (wait := next(waits, None)) is None:
+                    raise ConnectionError(
+                        f"{problem}, and so did {len(RETRY_SECONDS)} more attempts. Check the connection and run "
+                        "again: finished shards and checkpoints are kept."
+                    ) from error
+                warnings.warn(f"{problem}. Trying again in {wait:g} s.", stacklevel=2)
+                time.sleep(wait)
+
+
+def _can_split(step: Any) -> bool:
+    source = getattr(step, "ex_iterable", None)
+    return type(step).__name__ in _SPLITTABLE_STEPS and (source is None or _can_split(source))
+
+
+def _version_of(step: Any) -> list[Any] | None:
+    """Known only for files at a commit of the Hub, read with no step of the user's."""
+    builder = getattr(getattr(step, "generate_tables_fn", None), "__self__", None)
+    if not isinstance(builder, datasets.DatasetBuilder) or not builder.config.data_files:
+        return None
+    files = [file for split in builder.config.data_files.values() for file in split]
+    # These name the files of this split, or of the share of it that `shard` left.
+    own = [file for file in step.kwargs.get("files") or step.kwargs.get("base_files") or () if isinstance(file, str)]
+    if not own or not all(map(_AT_A_COMMIT.match, files)):
+        return None
+    return [datasets.__version__, builder.name, builder.config_id, own, step.kwargs.get("row_groups_list")]
+
+
+def _is_about_the_network(error: BaseException | None) -> bool:
+    """Libraries wrap such errors in others, even in FileNotFoundError."""
+    while error is not None:
+        from_http = any(kind.__module__.startswith(_HTTP_LIBRARIES) for kind in type(error).__mro__)
+        if from_http or isinstance(error, ConnectionError | TimeoutError):
+            return True
+        error = error.__cause__
+    return False
