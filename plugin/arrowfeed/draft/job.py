@@ -17,6 +17,7 @@ from arrowfeed.draft.templates import resolve_template, template_variables
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare
 from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.sft import NO_TARGET, NO_TARGET_LEFT
 from arrowfeed.rows.packing import pack_table
 from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.sources.cells import TEXT
@@ -93,10 +94,11 @@ class DraftJob(Job):
         notes.count("totals", "tokens_in", whole_ids.lengths[kept].sum())
         notes.count("totals", "tokens_cut", cut[kept].sum())
         notes.count("totals", "rows_cut", np.count_nonzero(cut[kept]))
+        lost = (counts == 0) & (cut > 0) & (minimum > 0 or self._settings.train_only_last_turn)
         for reason, rows in (
             ("empty", ids.lengths == 0),
-            ("last turn lost to max_length", (counts == 0) & (cut > 0) & self._settings.train_only_last_turn),
-            ("no trained token" if minimum == 1 else f"fewer than {minimum} trained tokens", counts < minimum),
+            (NO_TARGET_LEFT, lost),
+            (NO_TARGET if minimum == 1 else f"fewer than {minimum} tokens to train on", counts < minimum),
         ):
             notes.dropped(reason, np.count_nonzero(kept & rows))
             kept &= ~rows
