@@ -1,10 +1,12 @@
 import json
+import math
+import runpy
 
 import pytest
 from transformers import AutoTokenizer, BertConfig
 
 from arrowfeed import train_tokenizer
-from tests.support import tiny_llama
+from tests.support import ROOT, tiny_llama
 from tests.vocab.corpora import ALGORITHMS, PROSE, awkward_texts
 
 
@@ -75,3 +77,11 @@ def test_the_sft_trainer_takes_the_export(algorithm, tmp_path):
     )
     assert list(trainer.train_dataset["input_ids"]) == theirs([text + "<|eos|>" for text in PROSE]).input_ids
     assert trainer.train().training_loss > 0
+
+
+def test_the_example_trains_an_encoder_on_its_new_tokenizer(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path("examples/tokenizer_then_encoder.py")
+    assert example["trainer"].model.config.vocab_size == len(AutoTokenizer.from_pretrained("outputs/encoder")) == 600
+    assert example["trainer"].evaluate()["eval_loss"] < math.log(600) - 0.3
