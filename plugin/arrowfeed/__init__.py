@@ -16,6 +16,7 @@ _HOME_OF = {
     "pack_dataset": "prepare.datasets",
     "truncate_dataset": "prepare.datasets",
     "train_tokenizer": "vocab.train",
+    "TrainedTokenizer": "vocab.tokenizer",
     "StreamingMLMDataset": "mlm.dataset",
     "IterableMLMDataset": "mlm.stream",
     "build_eagle3_dataset": "draft.dataset",

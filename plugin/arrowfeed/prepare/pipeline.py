@@ -35,6 +35,9 @@ from arrowfeed.store.mapped import open_dataset
 SHARD_BYTES = 32 * 2**20
 """Of input. A shard is also the window within which rows are packed."""
 
+# Less input than this many is cut four times finer. Stages then overlap, ranks have shards to divide, and later shards
+# reuse the memory of earlier ones: touching new pages costs as much as tokenizing does.
+_FEW_SHARDS = 8
 # While one shard is packed and written on one thread, the next keeps the other cores busy.
 _SHARDS_IN_FLIGHT = 2
 
@@ -46,7 +49,8 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     report.skipped += skipped_lines(rows.dataset)
     if report.skipped:
         report.dropped["unreadable line"] = len(report.skipped)
-    shards = cut(rows.sizes, SHARD_BYTES, multiple=TRL_BATCH_ROWS if job.row_capacity else job.rows_together)
+    shard_bytes = SHARD_BYTES // 4 if rows.sizes.sum() < _FEW_SHARDS * SHARD_BYTES else SHARD_BYTES
+    shards = cut(rows.sizes, shard_bytes, multiple=TRL_BATCH_ROWS if job.row_capacity else job.rows_together)
     entries = _Builder(rows, shards, job, run).entries()
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
