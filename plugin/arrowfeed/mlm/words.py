@@ -2,7 +2,7 @@
 
 WordPiece marks its own continuations. For other vocabularies a word is a run of letters, marks and digits, and each Han
 character stands alone, as in BERT. Two tables give the class of each token's first and last character; a token
-continues the word before it when letter meets letter, or when it begins inside a UTF-8 character.
+continues the word before it when letter meets letter, when it begins inside a UTF-8 character, or after a lone space.
 """
 
 import json
@@ -15,7 +15,7 @@ import numpy as np
 
 from arrowfeed.mlm.vocabulary import is_sentencepiece
 
-LETTER, OTHER, INSIDE = range(3)
+LETTER, OTHER, INSIDE, SPACE = range(4)
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
@@ -25,7 +25,7 @@ _HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af
 class WordEdges:
     first: np.ndarray
     last: np.ndarray
-    """INSIDE where the token only carries on a character that an earlier token began."""
+    """INSIDE where the token only carries on a character that an earlier token began. SPACE only for a lone space."""
 
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
         """For each token of a 2-D batch, the column at which its word starts."""
@@ -35,6 +35,7 @@ class WordEdges:
             last = np.take_along_axis(last, np.maximum.accumulate(columns * (last != INSIDE), axis=1), axis=1)
         continues = first == INSIDE
         continues[:, 1:] |= (first[:, 1:] == LETTER) & (last[:, :-1] == LETTER)
+        continues[:, 1:] |= (first[:, 1:] != SPACE) & (last[:, :-1] == SPACE)
         return np.maximum.accumulate(columns * ~continues, axis=1)
 
 
@@ -42,7 +43,7 @@ def read_word_edges(tokenizer: Any, special: np.ndarray) -> WordEdges:
     edges = np.full((2, len(special)), OTHER, np.uint8)
     for index, classes in _classes_by_id(tokenizer).items():
         edges[:, index] = classes
-    edges[:, special] = OTHER
+    edges[:, special] = [[SPACE], [OTHER]]
     return WordEdges(*edges)
 
 
@@ -86,12 +87,13 @@ def _piece_bytes(piece: str) -> bytes:
 
 def _classes(token: bytes) -> tuple[int, int]:
     if token == b" ":
-        return OTHER, LETTER  # A lone space marker belongs to the word it introduces.
+        return SPACE, SPACE  # A lone space marker belongs to the word it introduces.
     started = token.lstrip(_CONTINUATION_BYTES)
     if not started:
         return INSIDE, INSIDE
     text = _completed(started)
-    return _class_of(text[0]) if started == token else INSIDE, _class_of(text[-1])
+    first = SPACE if text[0].isspace() else _class_of(text[0])
+    return first if started == token else INSIDE, _class_of(text[-1])
 
 
 def _completed(token: bytes) -> str:

@@ -157,7 +157,7 @@ class _FreshMasks(TrainerCallback):
     """accelerate tells a dataset of a new epoch only with some samplers, and never through a Subset."""
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        data = getattr(kwargs["train_dataloader"], "dataset", None)
+        data: Any = getattr(kwargs["train_dataloader"], "dataset", None)
         while isinstance(data, Subset):
             data = data.dataset
         if hasattr(data, "set_epoch"):

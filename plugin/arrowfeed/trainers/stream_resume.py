@@ -9,11 +9,14 @@ the loader: Trainer sees a single endless epoch, and no rank runs out before ano
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from accelerate import skip_first_batches
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
@@ -126,7 +129,8 @@ class StreamResumeMixin(Trainer):
             if resume_from_checkpoint is None:
                 raise ValueError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
         self._resumed_checkpoint = resume_from_checkpoint or None
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with _seeking_instead_of_skipping():
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         if (stream := self._train_stream()) is None:
@@ -186,6 +190,17 @@ class StreamResumeMixin(Trainer):
 
     def _position_file(self, checkpoint: Path) -> Path:
         return checkpoint / f"stream_state_{self.args.process_index}.json"
+
+
+def _seeking_instead_of_skipping() -> AbstractContextManager[Any]:
+    """Releases of transformers without `get_resumed_dataloader` hand every loader to accelerate, to skip batches."""
+    if hasattr(Trainer, "get_resumed_dataloader"):
+        return nullcontext()
+
+    def skip(loader: Any, batches: int) -> Any:
+        return loader if isinstance(loader, StreamLoader) else skip_first_batches(loader, batches)
+
+    return patch("transformers.trainer.skip_first_batches", skip)
 
 
 def last_complete_checkpoint(output_dir: str) -> str | None:
