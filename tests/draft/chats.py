@@ -4,6 +4,7 @@ import random
 import warnings
 from pathlib import Path
 
+import pytest
 import trl
 from datasets import Dataset
 from tokenizers import Regex, pre_tokenizers
@@ -32,8 +33,11 @@ def dataset_of(conversations, **columns):
 
 def tokenizer_with(template, *markers):
     """With one of the real templates that TRL ships, whose markers are single tokens as in the real tokenizer."""
+    path = Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja"
+    if not path.exists():
+        pytest.skip(f"TRL {trl.__version__} does not ship {path.name}")
     tokenizer = small_tokenizer()
-    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
+    tokenizer.chat_template = path.read_text()
     # As in these families, and unlike in SmolLM2, a run of newlines is one word whatever follows it.
     newlines = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([newlines, pre_tokenizers.ByteLevel(False)])

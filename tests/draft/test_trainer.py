@@ -104,13 +104,13 @@ def test_the_saved_folder_is_the_export_and_can_be_evaluated_again(build, tmp_pa
 
 
 def test_each_of_several_evaluation_sets_is_prepared_once_and_scored_apart(build):
-    sets = {"a": CHATS.select([0]), "b": CHATS.select([1, 2])}
+    sets = {"train": CHATS.select([0]), "b": CHATS.select([1, 2])}
     trainer = build(held_out=sets, eval_prompts=0)
     reports = dict(trainer.prepare_reports)
     metrics = trainer.evaluate()
-    assert {name: report.rows_in for name, report in reports.items()} == {"train": 12, "a": 1, "b": 2}
+    assert {name: report.rows_in for name, report in reports.items()} == {"train": 12, "eval_train": 1, "b": 2}
     assert all(trainer.prepare_reports[name] is report for name, report in reports.items())
-    assert metrics["eval_b_loss"] == trainer.evaluate(sets["b"])["eval_loss"] != metrics["eval_a_loss"]
+    assert metrics["eval_b_loss"] == trainer.evaluate(sets["b"])["eval_loss"] != metrics["eval_train_loss"]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +149,7 @@ def test_the_report_is_printed_unless_turned_off(build, capsys):
     ("settings", "error", "message"),
     [
         ({"train": CHATS.to_iterable_dataset()}, DataError, "streaming off"),
+        ({"train": Dataset.from_list([{"input_ids": [5, 6], "seq_lengths": [1, 1]}])}, DataError, "already packed"),
         ({"train": None}, ValueError, "needs a train_dataset"),
         ({"train": dataset_of([turns("A", None)])}, DataError, "on_bad_row"),
         ({"max_length": 4}, DataError, "nothing to train on.*Raise `max_length`"),

@@ -138,7 +138,7 @@ class DraftTrainer(Trainer):
         if data is None:
             return None
         if isinstance(data, dict) and name != "train":
-            return {key: self._prepared(dataset, key) for key, dataset in data.items()}
+            return {key: self._prepared(part, "eval_train" if key == "train" else key) for key, part in data.items()}
         paths = data if isinstance(data, list | tuple) and data else [data]
         if all(isinstance(path, str | os.PathLike) for path in paths):
             data = load_data(paths, on_bad_row=self.args.on_bad_row)

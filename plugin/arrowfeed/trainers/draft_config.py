@@ -43,6 +43,8 @@ class DraftDataOptions(PrepareOptions):
                 f"The {run.name} dataset is a {type(dataset).__name__}, but a draft needs a datasets.Dataset, "
                 "because its vocabulary is counted over all rows. Give one split, with streaming off."
             )
+        if "seq_lengths" in dataset.column_names:
+            raise DataError(f"The {run.name} dataset is already packed. Give its examples one to a row.")
         reading = ShapeSettings(
             columns=column_mapping(self.dataset_columns), has_chat_template=bool(tokenizer.chat_template)
         )
