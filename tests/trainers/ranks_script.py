@@ -17,7 +17,7 @@ from tests.support import small_tokenizer
 from tests.trainers.both import ours
 from tests.trainers.test_stream_resume import batches_seen, stream
 
-TIMEOUT_SECONDS = 2
+TIMEOUT_SECONDS = 4
 
 folder, tokenizer, convert = Path(sys.argv[1]), small_tokenizer(), SFTJob.convert
 pipeline.SHARD_BYTES = SHARD_BYTES
@@ -43,7 +43,7 @@ def prepare(cache, data=None, on_shard=lambda: time.sleep(0.2)):
 
 
 def outlasting_the_timeout():
-    pauses = iter([2 * TIMEOUT_SECONDS * rank])
+    pauses = iter([1.5 * TIMEOUT_SECONDS * rank])
     group = distributed.group.WORLD
 
     def on_shard():

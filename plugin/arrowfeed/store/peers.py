@@ -1,7 +1,7 @@
 """The other ranks of a job.
 
-Ranks divide work through the cache's locks. All they tell each other is "I failed" and "I am done", by polling the
-process group's key-value store, so no rank waits in a collective and no timeout runs while work goes on.
+Ranks divide work through the cache's locks. All they tell each other is "I am working", "I failed" and "I am done",
+through the process group's key-value store, so no rank waits in a collective and no timeout runs while work goes on.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from typing import Any
 from arrowfeed.base.errors import DataError
 
 _POLL_SECONDS = 0.02
+_PULSE_SECONDS = 0.25
 _FAREWELL_SECONDS = 10.0
 _meetings = itertools.count()
 
@@ -25,8 +27,10 @@ _meetings = itertools.count()
 class Peers:
     """`Peers()` waits for nobody, and is right wherever only some ranks may be making the call."""
 
-    def __init__(self, board: Any = None, rank: int | None = None, size: int | None = None) -> None:
-        self._board = board
+    def __init__(
+        self, board: Any = None, rank: int | None = None, size: int | None = None, patience: float = 0
+    ) -> None:
+        self._board, self._patience = board, patience
         self.rank = _from_launcher("RANK", "SLURM_PROCID", default=0) if rank is None else rank
         self.size = _from_launcher("WORLD_SIZE", "SLURM_NTASKS", default=1) if size is None else size
 
@@ -38,8 +42,9 @@ class Peers:
             return cls()
         # An elastic restart keeps the store, with the last attempt's failure on it.
         prefix = f"arrowfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
-        board = distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
-        return cls(board, distributed.get_rank(), distributed.get_world_size())
+        store = distributed.distributed_c10d._get_default_store()
+        board = distributed.PrefixStore(prefix, store)
+        return cls(board, distributed.get_rank(), distributed.get_world_size(), store.timeout.total_seconds())
 
     def rotated(self, count: int) -> list[int]:
         """`range(count)` from this rank's own starting point, so that ranks seldom want the same shard."""
@@ -58,14 +63,43 @@ class Peers:
             yield
             return
         try:
-            yield
-            self._board.add("finished", 1)
-            while self._board.add("finished", 0) < self.size:
-                self.raise_if_one_failed()
-                time.sleep(_POLL_SECONDS)
+            with self._pulsing():
+                yield
+            self._wait_for_the_others()
         except Exception as error:
             self._announce(error)
             raise
+
+    @contextmanager
+    def _pulsing(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def pulse() -> None:
+            while not done.wait(_PULSE_SECONDS):
+                self._board.add("pulse", 1)
+
+        thread = threading.Thread(target=pulse, name="arrowfeed-pulse", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _wait_for_the_others(self) -> None:
+        """A rank that is killed reports nothing, so the group's timeout runs while no rank shows a sign of life."""
+        self._board.add("finished", 1)
+        signs, since = (0, 0), time.monotonic()
+        while (finished := self._board.add("finished", 0)) < self.size:
+            self.raise_if_one_failed()
+            if signs != (signs := (finished, self._board.add("pulse", 0))):
+                since = time.monotonic()
+            elif time.monotonic() - since > self._patience:
+                raise TimeoutError(
+                    f"{self.size - finished} of {self.size} ranks have been silent for {self._patience:.0f} s during "
+                    "data preparation. Look for a process that was killed, for instance for lack of memory."
+                )
+            time.sleep(_POLL_SECONDS)
 
     def _announce(self, error: Exception) -> None:
         bad_data = isinstance(error, DataError)

@@ -101,8 +101,8 @@ class Adapter(ABC):
         run = run_for(self.args, self.name)
         source = self.stream(job) if isinstance(self.dataset, IterableDataset) else self.rows(job)
         if isinstance(source, Rows):
-            check = self._checked(source, job, run)
             with run.peers.together():
+                check = self._checked(source, job, run)
                 prepared, report = prepare(source, job, run)
                 prepared = _formatted_like(self.dataset, self.finish(prepared, job, run))
         else:

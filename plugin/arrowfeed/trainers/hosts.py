@@ -107,7 +107,7 @@ def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
     # `evaluate` hands the members of a dict of datasets back for a second preparation.
     if id(call.get("dataset")) in state.prepared:
         return call["dataset"]
-    if reason := _unknown_preparation(method, call, adapter_type):
+    if reason := _unknown_preparation(method, host, call, adapter_type):
         warnings.warn(f"arrowfeed leaves the preparation to the trainer, because {reason}.", stacklevel=2)
         with fork_safe(getattr(call.get("args"), "dataset_num_proc", None)):
             prepared = method(*args, **kwargs)
@@ -119,8 +119,10 @@ def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
     return prepared
 
 
-def _unknown_preparation(method: Callable[..., Any], call: Mapping[str, Any], adapter: type[Adapter]) -> str | None:
-    if not method.__module__.startswith("trl."):
+def _unknown_preparation(
+    method: Callable[..., Any], host: type, call: Mapping[str, Any], adapter: type[Adapter]
+) -> str | None:
+    if method.__module__ != host.__module__:
         return f"{method.__qualname__} is not TRL's own. Put FastPrepareMixin after that class to speed it up"
     if set(call) != set(adapter.parameters):
         return "this release of TRL passes other arguments to _prepare_dataset"
