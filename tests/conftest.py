@@ -41,3 +41,15 @@ def model_folder(tmp_path_factory, small):
     tiny_llama(small).save_pretrained(folder)
     small.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def in_a_checkout(tmp_path, monkeypatch, model_folder):
+    """A temporary folder with the examples and recipes, in which SmolLM2's name is a folder with the tiny model."""
+    from tests.support import ROOT, SMOLLM
+
+    (tmp_path / SMOLLM).parent.mkdir()
+    (tmp_path / SMOLLM).symlink_to(model_folder)
+    for name in ("examples", "recipes"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)

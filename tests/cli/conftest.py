@@ -3,15 +3,11 @@ import json
 import pytest
 
 from arrowfeed.cli.main import main
-from tests.support import ROOT
 
 
 @pytest.fixture(autouse=True)
-def in_a_checkout(tmp_path, monkeypatch):
-    """Commands see the examples and recipes, and write to a temporary folder."""
-    for name in ("examples", "recipes"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    monkeypatch.chdir(tmp_path)
+def _always(in_a_checkout):
+    pass
 
 
 @pytest.fixture
