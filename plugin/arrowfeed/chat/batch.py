@@ -67,7 +67,7 @@ class Batch:
     def _notice_unread_tools(self, shape: Shape, source: str, rows: int) -> None:
         if "tool_calls" not in source and any(message.has_key("tool_calls") for message in shape.messages):
             self._notes.count("noticed", CALLS_LEFT_OUT, rows)
-        elif "tools" not in source and shape.tools is not None:
+        elif "tools" not in source and shape.tools not in (None, "[]"):
             self._notes.count("noticed", TOOLS_LEFT_OUT, rows)
 
     def _plan(self, group: Group, rows: np.ndarray) -> None:

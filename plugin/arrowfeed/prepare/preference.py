@@ -85,11 +85,7 @@ class DPOJob(PreferenceJob):
     kind = "dpo"
 
     def _convert(self, examples: Preferred, chunk: pa.Table, notes: Notes) -> pa.Table:
-        prompts, texts, chosen, rejected = _encoded(examples, self.tokenizing, notes)
-        # Whatever the prompt shares with both, the two answers share with each other.
-        shared = np.minimum(
-            self.tokenizing.prompt_tokens(prompts, texts, chosen, notes), common_lengths(chosen, rejected)
-        )
+        (chosen, rejected), shared = _encoded(examples, self.tokenizing, notes)
         first, second = self.limit.seen(chosen), self.limit.seen(rejected)
         identical = common_lengths(first, second) == np.maximum(first.lengths, second.lengths)
         kept = _dropping(self._without_long_prompts(shared, notes), identical, IDENTICAL, notes)
@@ -148,9 +144,10 @@ class KTOJob(PreferenceJob):
         return pa.concat_tables(tables)
 
     def _with_prompt(self, answers: Any, notes: Notes) -> tuple[Ragged, np.ndarray]:
-        texts = self.tokenizing.texts(answers, notes)
-        ids = self.tokenizing.ids(texts, notes)
-        return ids, self.tokenizing.prompt_tokens(self.tokenizing.prompts(answers, notes), texts, ids, notes)
+        tokenizing = self.tokenizing
+        texts, prompts = tokenizing.texts(answers, notes), tokenizing.prompts(answers, notes)
+        (ids,), prompt_tokens = tokenizing.with_one_prompt(prompts, texts, [tokenizing.ids(texts, notes)], notes)
+        return ids, prompt_tokens
 
     def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
         if self.shape.is_paired:  # TRL's order: of each batch of pairs, first the chosen answers.
@@ -179,16 +176,12 @@ class MismatchJob(Job):
         return [shard.append_column("KL_completion_ids", shard["completion_ids"].take(before))]
 
 
-def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[pa.Array, pa.Array, Ragged, Ragged]:
-    """The prompts, the chosen texts, and the ids of both sides."""
+def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence[Ragged], np.ndarray]:
+    """The ids of both sides, and how many of them are the prompt."""
     prompts, texts = tokenizing.prompts(pairs.chosen, notes), tokenizing.texts(pairs.chosen, notes)
     chosen, others = tokenizing.ids(texts, notes), tokenizing.texts(pairs.rejected, notes)
-    return (
-        prompts,
-        texts,
-        chosen,
-        tokenizing.ids_like(others, notes, prompts=prompts, known_texts=texts, known_ids=chosen),
-    )
+    rejected = tokenizing.ids_like(others, notes, prompts=prompts, known_texts=texts, known_ids=chosen)
+    return tokenizing.with_one_prompt(prompts, texts, [chosen, rejected], notes)
 
 
 def _dropping(kept: np.ndarray, unwanted: np.ndarray, reason: str, notes: Notes) -> np.ndarray:

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged, offsets_of
 from arrowfeed.base.spans import Spans
-from arrowfeed.prepare.tokenizing import Tokenizing
+from arrowfeed.prepare.span_edges import count_misread_spans
+from arrowfeed.prepare.tokenizing import NEWEST, Rules, Tokenizing
 from arrowfeed.rows.labels import after_prefix, labels_from
 from arrowfeed.sources.conversations import Conversations
 from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts, Tokenized
@@ -30,10 +31,12 @@ class Loss:
 
 
 class Labeller:
-    def __init__(self, tokenizer: Any, shape: Shape, loss: Loss, chat_template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, shape: Shape, loss: Loss, chat_template: str | None = None, rules: Rules = NEWEST
+    ) -> None:
         self.loss = loss
         self._column = shape.columns[0]
-        self._tokenizing = Tokenizing(tokenizer, shape, chat_template)
+        self._tokenizing = Tokenizing(tokenizer, shape, chat_template, rules)
 
     def identity(self) -> list[Any]:
         return [asdict(self.loss), *self._tokenizing.identity]
@@ -60,6 +63,8 @@ class Labeller:
         if isinstance(examples, Chats) and self.loss.assistant_only:
             conversations = self._with_trained_turns(examples.conversations, notes)
             texts, spans = tokenizing.renderer.render_with_spans(conversations, notes)
+            if tokenizing.rules.masks_by_end_characters:
+                count_misread_spans(texts, spans, tokenizing.encoder, notes)
             return texts, *tokenizing.encoder.encode_with_spans(texts, spans, notes)
         texts = tokenizing.texts(examples, notes)
         if isinstance(examples, Chats) and examples.conversations.trained is not None:

@@ -33,7 +33,7 @@ class Conversations:
     trained: np.ndarray | None = None
     """False for an assistant message that must stay out of the loss."""
     tools: pa.LargeStringArray | None = None
-    """Per row: a JSON list that is not empty, or null."""
+    """Per row: a JSON list, or null. It is empty only under `keeps_empty_tools`."""
     template_kwargs: pa.LargeStringArray | None = None
     """Per row: a JSON object of template variables, or null."""
 

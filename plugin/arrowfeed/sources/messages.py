@@ -29,10 +29,12 @@ _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
 _ONLY_TEXT_KEYS = rf"^\{{{_ENTRY}(?:,{_ENTRY})*\}}$"
 
 
-def finished(reading: Reading, conversations: Conversations, names: Mapping[str, str]) -> Conversations:
+def finished(
+    reading: Reading, conversations: Conversations, names: Mapping[str, str], keeps_empty_tools: bool
+) -> Conversations:
     """With the template's other inputs, whose columns `names` gives, and with the rejected rows emptied."""
     if "tools" in names:
-        conversations = replace(conversations, tools=read_tools(reading, names["tools"]))
+        conversations = replace(conversations, tools=read_tools(reading, names["tools"], keeps_empty_tools))
     if "chat_template_kwargs" in names:
         kwargs = read_template_kwargs(reading, names["chat_template_kwargs"])
         conversations = replace(conversations, template_kwargs=kwargs)

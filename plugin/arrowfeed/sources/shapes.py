@@ -36,6 +36,8 @@ class ShapeSettings:
     has_chat_template: bool = True
     completion_only_loss: bool | None = None
     """As the user set it: None honours supplied masks, False does not."""
+    keeps_empty_tools: bool = False
+    """Whether the template gets an empty list of tools as it is, rather than None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class Shape:
     """The side of a conversational pair that is only text."""
     new_masks: tuple[str, ...] = ()
     """The supplied masks that stock TRL would ignore."""
+    keeps_empty_tools: bool = False
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -76,14 +79,15 @@ class Shape:
             return Texts(read_texts(reading, self.names["text"]))
         if self.kind == "chat":
             key = "messages" if "messages" in self.names else "conversations"
-            return Chats(finished(reading, self._opening(reading, key), self.names))
+            return Chats(finished(reading, self._opening(reading, key), self.names, self.keeps_empty_tools))
         alpaca = read_alpaca_prompts(reading, self.names) if "instruction" in self.names else None
         answer = "completion" if alpaca is None else "output"
         if self.kind == "text_pairs":
             texts = self._plain_prompts(reading) if alpaca is None else as_plain_text(alpaca)
             return TextPairs(*emptied(reading, texts, read_texts(reading, self.names[answer])))
         prompts = self._opening(reading, "prompt") if alpaca is None else alpaca
-        conversations = finished(reading, join([prompts, self._messages(reading, answer, "assistant")]), self.names)
+        whole = join([prompts, self._messages(reading, answer, "assistant")])
+        conversations = finished(reading, whole, self.names, self.keeps_empty_tools)
         return Chats(conversations, prompts.lengths * reading.usable)
 
     def _plain_prompts(self, reading: Reading) -> pa.LargeStringArray:
@@ -141,7 +145,8 @@ def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) ->
     native = (
         _are_lists(table, chats) and not made and "system" not in names and (not sharegpt or "conversations" in names)
     )
-    return Shape(kind=kind, names=names, native=native, repairs=made, plain_columns=plain_columns)
+    shape = Shape(kind=kind, names=names, native=native, repairs=made, plain_columns=plain_columns)
+    return replace(shape, keeps_empty_tools=settings.keeps_empty_tools)
 
 
 def _kind_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> tuple[Kind, tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """The `tools` and `chat_template_kwargs` columns, as JSON text. Text that repeats is checked once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from arrowfeed.sources.exact_json import kind_of
 from arrowfeed.sources.tables import is_json, is_list, is_padded, is_string, is_valid, lengths_of, plain, values_of
 
 
-def read_tools(reading: Reading, name: str) -> pa.LargeStringArray | None:
-    return _read_json(reading, name, _tools)
+def read_tools(reading: Reading, name: str, keep_empty: bool) -> pa.LargeStringArray | None:
+    return _read_json(reading, name, partial(_tools, keep_empty=keep_empty), keep_empty)
 
 
 def read_template_kwargs(reading: Reading, name: str) -> pa.LargeStringArray | None:
@@ -24,13 +25,15 @@ def read_template_kwargs(reading: Reading, name: str) -> pa.LargeStringArray | N
     return _read_json(reading, name, _template_kwargs)
 
 
-def _read_json(reading: Reading, name: str, read: Callable[[Any], bytes | None]) -> pa.LargeStringArray | None:
+def _read_json(
+    reading: Reading, name: str, read: Callable[[Any], bytes | None], keep_empty: bool = False
+) -> pa.LargeStringArray | None:
     column = reading.column(name)
     if is_string(column.type) or is_json(column.type):
         texts = _read_distinct(reading, name, column, read)
     else:
         reading.repair(repairs.NULL_PADDING, is_padded(column))
-        filled = lengths_of(column) > 0 if is_list(column.type) else is_valid(column)
+        filled = lengths_of(column) > 0 if is_list(column.type) and not keep_empty else is_valid(column)
         rows = np.flatnonzero(filled)
         texts = pa.array(reading.each(name, values_of(column.take(rows)), rows, read), TEXT)
         texts = texts.take(pa.array(np.cumsum(filled) - 1, mask=~filled))
@@ -51,9 +54,9 @@ def _read_distinct(
     return pa.array(texts, TEXT).take(distinct.indices)
 
 
-def _tools(value: Any) -> bytes | None:
+def _tools(value: Any, keep_empty: bool) -> bytes | None:
     if not (tools := _unquoted(value)):
-        return None
+        return b"[]" if keep_empty and tools == [] else None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadValue("the tools are not a list of objects", "write a list with one JSON schema per tool")
     return checked_json(tools, "a tool")

@@ -18,7 +18,7 @@ from arrowfeed.tokens.buffers import after, from_lists, joined, starts_with
 from arrowfeed.tokens.engine import Engine, engine_for
 from arrowfeed.tokens.inputs import as_strings
 from arrowfeed.tokens.prefixes import common_lengths, settled
-from arrowfeed.tokens.reference import Original, identity_of_original
+from arrowfeed.tokens.reference import Offsets, Original, identity_of_original
 from arrowfeed.tokens.snapshot import Snapshot, Unsupported
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 2 << 20
@@ -67,6 +67,10 @@ class Encoder:
         if len(texts) == 0:
             return from_lists([]), np.empty(0, bool)
         return self._engine().encode_with_spans(texts, spans, notes)
+
+    def offsets(self, text: str) -> Offsets:
+        """The characters that each token covers, at the reference's speed."""
+        return self._engine().offsets(text)
 
     def shared_prefix(
         self,

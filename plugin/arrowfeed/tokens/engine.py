@@ -8,7 +8,7 @@ from arrowfeed.base.ragged import Ragged
 from arrowfeed.base.spans import Spans
 from arrowfeed.tokens.bpe import Bpe
 from arrowfeed.tokens.buffers import Doubts, framed, replaced
-from arrowfeed.tokens.reference import Copy, Reference
+from arrowfeed.tokens.reference import Copy, Offsets, Reference
 from arrowfeed.tokens.snapshot import Snapshot, Unsupported
 from arrowfeed.tokens.words import WordCache, splits_on_whitespace
 
@@ -26,6 +26,9 @@ class Engine:
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
         notes.count("tokenizer", f"reference: {self._reason}", len(texts))
         return self._reference.encode_with_spans(texts, spans)
+
+    def offsets(self, text: str) -> Offsets:
+        return self._reference.ids_and_offsets(text)[1]
 
 
 class FastEngine(Engine):

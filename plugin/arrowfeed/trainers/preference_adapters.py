@@ -16,6 +16,7 @@ from arrowfeed.sources.clean_preferences import clean_preferences
 from arrowfeed.sources.preference_layouts import detect_preferences
 from arrowfeed.sources.shapes import ShapeSettings
 from arrowfeed.sources.shards import Rows
+from arrowfeed.trainers import releases
 from arrowfeed.trainers.adapter import Adapter, AnyDataset, shuffled
 from arrowfeed.trainers.fallback import Clean
 from arrowfeed.trainers.sample_check import Row, SampleCheck, require_equal, with_single_ends
@@ -30,10 +31,14 @@ class _PreferenceAdapter(Adapter):
     columns: ClassVar[tuple[str, ...]]
 
     def job_for(self, head: pa.Table) -> PreferenceJob:
-        settings = ShapeSettings(columns=self.options.columns, has_chat_template=bool(self.tokenizer.chat_template))
+        settings = ShapeSettings(
+            columns=self.options.columns,
+            has_chat_template=bool(self.tokenizer.chat_template),
+            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
+        )
         shape = detect_preferences(head, settings, self.job_type.kind)
         limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
-        return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0]), limit)
+        return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=releases.RULES), limit)
 
     def clean(self, job: PreferenceJob) -> Clean:
         return clean_preferences
@@ -78,7 +83,7 @@ class KTOAdapter(_PreferenceAdapter):
     def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
         if self.name == "train" and isinstance(prepared, Dataset):
             self._warn_if_unbalanced(prepared)
-            prepared = shuffled(prepared, self.args.seed)
+            prepared = shuffled(prepared, self.args.seed) if releases.SHUFFLES_KTO else prepared
         if not self.trainer.calculate_KL:
             return prepared
         mismatch = MismatchJob(self.args.per_device_train_batch_size)

@@ -1,6 +1,7 @@
 """TRL's supervised settings, as a job for the pipeline."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,13 @@ from arrowfeed.prepare.sft_labels import Labeller, Loss
 from arrowfeed.sources.clean_rows import clean_rows
 from arrowfeed.sources.shapes import Shape, ShapeSettings, detect_shape
 from arrowfeed.sources.shards import Rows
+from arrowfeed.trainers import releases
 from arrowfeed.trainers.adapter import Adapter, AnyDataset, shuffled
 from arrowfeed.trainers.fallback import Clean
 from arrowfeed.trainers.options import SFTOptions
 from arrowfeed.trainers.sft_check import check_sft
+
+TEXT_FIELD_EOS = "EOS whatever the text column is called"
 
 _FORMATTED = Shape(kind="text", names={"text": "text"}, native=True)
 
@@ -30,6 +34,8 @@ class SFTAdapter(Adapter):
 
     def job_for(self, head: pa.Table) -> SFTJob:
         args, shape = self.args, self._shape_of(head)
+        if self._host_leaves_out_eos(shape, head):
+            shape = replace(shape, native=False, repairs=(*shape.repairs, TEXT_FIELD_EOS))
         if args.assistant_only_loss and shape.kind in ("text", "text_pairs"):
             raise DataError(
                 f"`assistant_only_loss` needs conversations, but the {self.name} dataset gives plain text in "
@@ -50,7 +56,7 @@ class SFTAdapter(Adapter):
             packing=args.packing_strategy if self.call["packing"] and not already_packed else None,
             seed=args.seed,
         )
-        labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template)
+        labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, releases.RULES)
         return SFTJob(shape, labeller, lengths, already_packed=already_packed)
 
     def _shape_of(self, head: pa.Table) -> Shape:
@@ -59,6 +65,7 @@ class SFTAdapter(Adapter):
             columns=self.options.columns,
             has_chat_template=bool(self.tokenizer.chat_template),
             completion_only_loss=self.args.completion_only_loss,
+            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
         )
         if self.call["formatting_func"] is None:
             return detect_shape(head, settings)
@@ -74,6 +81,13 @@ class SFTAdapter(Adapter):
             stacklevel=2,
         )
         return shape
+
+    def _host_leaves_out_eos(self, shape: Shape, head: pa.Table) -> bool:
+        if releases.ENDS_ANY_TEXT_FIELD or not shape.native:
+            return False
+        if shape.kind == "text":
+            return shape.names["text"] != "text"
+        return shape.kind == "text_pairs" and "text" in head.column_names
 
     def rows(self, job: SFTJob) -> Rows:
         packing = job.lengths.packing is not None
