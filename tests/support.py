@@ -50,9 +50,19 @@ def fresh_tokenizer(name=SMOLLM):
     return AutoTokenizer.from_pretrained(tokenizer_folder(name))
 
 
+def without_digit_split(tokenizer):
+    """SmolLM2's file splits digits, a step that only early transformers 5 keeps and that gigatoken is not given."""
+    from tokenizers import pre_tokenizers
+
+    backend = tokenizer.backend_tokenizer
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence) and "Digits" in repr(backend.pre_tokenizer):
+        backend.pre_tokenizer = backend.pre_tokenizer[1]
+    return tokenizer
+
+
 @functools.cache
 def _small_vocabulary(size=2048):
-    tokenizer = fresh_tokenizer()
+    tokenizer = without_digit_split(fresh_tokenizer())
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     vocab = {token: number for token, number in spec["model"]["vocab"].items() if number < size}
     merges = [pair for pair in spec["model"]["merges"] if {*pair, "".join(pair)} <= vocab.keys()]

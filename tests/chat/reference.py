@@ -1,11 +1,14 @@
 """Conversations as the Renderer takes them, and what transformers makes of them."""
 
 import json
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pytest
+from packaging.version import Version
 from transformers.utils import chat_template_utils
 
 from arrowfeed.base.notes import Notes
@@ -16,6 +19,13 @@ SHIPPED = {
     path.stem: path.read_text(encoding="utf-8")
     for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
 }
+HAS_EVERY_TEMPLATE = Version(version("trl")).release >= (1, 20)
+
+
+def shipped(name):
+    if name not in SHIPPED and not HAS_EVERY_TEMPLATE:
+        pytest.skip(f"this release of TRL does not ship the template {name}")
+    return SHIPPED[name]
 
 
 def chat(*turns):
@@ -80,7 +90,9 @@ def expected_text(tokenizer, template, messages, **options):
 
 def expected_spans(tokenizer, template, messages, **options):
     """In characters, which `apply_chat_template` only shows as a mask over tokens."""
-    messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    probe = [{"role": "user", "content": None}]
+    if expected_text(tokenizer, "{{ messages[0].content is defined }}", probe) == "False":
+        messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
     variables = {**tokenizer.special_tokens_map, **options}
     _, (spans,) = chat_template_utils.render_jinja_template(
         [messages], chat_template=template, return_assistant_tokens_mask=True, **variables

@@ -10,7 +10,7 @@ from arrowfeed.chat import compiler
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.template import Template
 from tests.chat import awkward
-from tests.chat.reference import SHIPPED, chat, conversations_of, expected_text, rendered
+from tests.chat.reference import SHIPPED, chat, conversations_of, expected_text, rendered, shipped
 
 # Each is the body of a template in which `a` and `b` are the contents of two messages.
 COMPILED = [
@@ -159,7 +159,7 @@ def test_shared_tools_are_rendered_once_although_the_calls_differ(smollm, runs):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_training"])
 def test_a_long_conversation_is_run_once(smollm, runs, name):
-    _, (spans,), _ = rendered(Renderer(smollm, SHIPPED[name]), [chat("user: q", "assistant: a") * 110])
+    _, (spans,), _ = rendered(Renderer(smollm, shipped(name)), [chat("user: q", "assistant: a") * 110])
     assert len(spans) == 110
     assert [length for length in runs if length > 10] == [220]
 
@@ -167,8 +167,8 @@ def test_a_long_conversation_is_run_once(smollm, runs, name):
 def test_rows_that_each_have_their_own_shape_are_mostly_not_traced(smollm, runs):
     rng = random.Random(0)
     chats = [chat(*rng.choices(["user: q", "assistant: a"], k=20)) for _ in range(400)]
-    texts, _, notes = rendered(Renderer(smollm, SHIPPED["smollm2_training"]), chats)
-    assert texts == [expected_text(smollm, SHIPPED["smollm2_training"], messages) for messages in chats]
+    texts, _, notes = rendered(Renderer(smollm, shipped("smollm2_training")), chats)
+    assert texts == [expected_text(smollm, shipped("smollm2_training"), messages) for messages in chats]
     assert notes.counts["template"]["Jinja: too few rows have this shape"] >= 360
     assert Counter(runs)[20] == 400
 

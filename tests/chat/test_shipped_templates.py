@@ -11,7 +11,15 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.chat import compiler
 from arrowfeed.chat.renderer import Renderer, has_marks
 from tests.chat import awkward
-from tests.chat.reference import SHIPPED, chat, conversations_of, expected_spans, expected_text, rendered
+from tests.chat.reference import (
+    HAS_EVERY_TEMPLATE,
+    SHIPPED,
+    chat,
+    conversations_of,
+    expected_spans,
+    expected_text,
+    rendered,
+)
 
 SEED = os.environ.get("ARROWFEED_TEST_SEED", "0")
 FAMILIES = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "deepseek", "gptoss")
@@ -91,7 +99,7 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
             if row not in notes.faults and texts[row] == expected_text(smollm, training, messages):
                 agree = covered(spans[row]) == covered(expected_spans(smollm, training, messages))
                 (same if agree else different).add(name)
-    assert len(same) >= 50
+    assert len(same) >= (50 if HAS_EVERY_TEMPLATE else 13)
     assert all(
         name.startswith(("nemotron_3", "qwen3_5_nothink", "gemma4_v10", "diffusion_gemma")) for name in different
     )
@@ -106,5 +114,5 @@ def test_a_training_template_without_its_marks_gets_them_back(smollm):
         if notes.counts["repaired"]["spans derived from the template"]:
             agree = covered(spans) == covered(expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
             (same if agree else different).add(name)
-    assert len(same) >= 80
+    assert len(same) >= (80 if HAS_EVERY_TEMPLATE else 14)
     assert all(name.startswith("nemotron_3") for name in different)

@@ -3,7 +3,7 @@
 import pytest
 
 from arrowfeed.chat.renderer import Renderer, has_marks
-from tests.chat.reference import SHIPPED, chat, expected_spans, rendered, trained_texts
+from tests.chat.reference import SHIPPED, chat, expected_spans, rendered, shipped, trained_texts
 
 TWO_EXCHANGES = chat("user: Q1", "assistant: Á1", "user: Q2", "assistant: Á2")
 CALL = {
@@ -30,7 +30,7 @@ CUE = "{% if add_generation_prompt %}<assistant>{% endif %}"
     ],
 )
 def test_an_answer_is_trained_from_the_generation_prompt_through_its_end_of_turn(smollm, name, trained):
-    assert trained_texts(Renderer(smollm, SHIPPED[name]), TWO_EXCHANGES) == trained
+    assert trained_texts(Renderer(smollm, shipped(name)), TWO_EXCHANGES) == trained
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_generation_prompt_follows_the_rows_kwargs(smollm):
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen3"])
 def test_an_answer_may_open_the_conversation(smollm, name):
-    assert trained_texts(Renderer(smollm, SHIPPED[name]), TWO_EXCHANGES[1:])[0] == "Á1<|im_end|>\n"
+    assert trained_texts(Renderer(smollm, shipped(name)), TWO_EXCHANGES[1:])[0] == "Á1<|im_end|>\n"
 
 
 def test_a_tools_reply_inside_the_assistants_turn_is_not_trained(smollm):
@@ -89,14 +89,14 @@ def test_a_template_that_hides_its_turns_and_rewrites_them_is_refused(smollm):
 
 @pytest.mark.parametrize(("name", "rows"), [("smollm2", 2), ("smollm2_training", 0)])
 def test_rows_with_derived_spans_are_counted(smollm, name, rows):
-    _, _, notes = rendered(Renderer(smollm, SHIPPED[name]), [TWO_EXCHANGES, [], TWO_EXCHANGES[:2]])
+    _, _, notes = rendered(Renderer(smollm, shipped(name)), [TWO_EXCHANGES, [], TWO_EXCHANGES[:2]])
     assert notes.counts["repaired"]["spans derived from the template"] == rows
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_training", "phi3", "phi3_training", "gemma4_v5_training", "glm4_7"])
 @pytest.mark.parametrize("left_out", [1, 3])
 def test_an_untrained_answer_gets_no_span(smollm, name, left_out):
-    renderer, trained = Renderer(smollm, SHIPPED[name]), [index != left_out for index in range(4)]
+    renderer, trained = Renderer(smollm, shipped(name)), [index != left_out for index in range(4)]
     (text,), (every,), _ = rendered(renderer, [TWO_EXCHANGES])
     texts, spans, _ = rendered(renderer, [TWO_EXCHANGES] * 2, trained=[True] * 4 + trained)
     assert texts == [text] * 2

@@ -185,6 +185,31 @@ _ALTERNATING = (
 )
 
 
+def alternating(tokenizer, chats):
+    """transformers' ids and masks, with every second message trained."""
+    return tokenizer.apply_chat_template(chats, chat_template=_ALTERNATING, return_assistant_tokens_mask=True)
+
+
+@functools.cache
+def masks_by_overlap():
+    """Early releases of transformers train only the first token of a span's last character."""
+    chat = [{"role": "user", "content": text} for text in ("a", "\U00040000")]
+    return alternating(stand_in("gpt2"), chat)["assistant_masks"][-1] == 1
+
+
+def _by_overlap(tokenizer, chats):
+    """The rule of later releases, on the installed one's offsets."""
+    pieces = [[message["content"] for message in chat] for chat in chats]
+    encoded = tokenizer(list(map("".join, pieces)), add_special_tokens=False, return_offsets_mapping=True)
+    masks = []
+    for own, offsets in zip(pieces, encoded["offset_mapping"], strict=True):
+        spans = list(itertools.pairwise(itertools.accumulate(map(len, own))))[::2]
+        # Offsets can step back, but a span that some token has started beyond stays closed.
+        furthest = zip(itertools.accumulate((start for start, _ in offsets), max), offsets, strict=True)
+        masks.append([any(start < b and stop > a for a, b in spans) for start, (_, stop) in furthest])
+    return {"input_ids": encoded["input_ids"], "assistant_masks": masks}
+
+
 def checked_masks(tokenizer, rows, seed=0):
     """Cut rows anywhere and train every other piece. Assert that the masks are transformers', and return the paths."""
     rng, chats, spans, notes = random.Random(seed), [], [], Notes()
@@ -193,7 +218,7 @@ def checked_masks(tokenizer, rows, seed=0):
         chats.append([{"role": "user", "content": text[a:b]} for a, b in itertools.pairwise([0, *cuts, len(text)])])
         in_bytes = [len(text[:cut].encode()) for cut in cuts]
         spans += [(row, start, stop) for start, stop in zip(in_bytes[::2], in_bytes[1::2], strict=True)]
-    expected = tokenizer.apply_chat_template(chats, chat_template=_ALTERNATING, return_assistant_tokens_mask=True)
+    expected = (alternating if masks_by_overlap() else _by_overlap)(tokenizer, chats)
     ids, mask = Encoder(tokenizer).encode_with_spans(
         strings(rows), Spans(*np.array(spans, np.int64).reshape(-1, 3).T), notes
     )

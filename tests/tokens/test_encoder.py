@@ -16,6 +16,7 @@ from arrowfeed.base.spans import Spans
 from arrowfeed.tokens import encoder as encoder_module
 from arrowfeed.tokens import native
 from arrowfeed.tokens.encoder import Encoder, encode
+from tests.support import fresh_tokenizer, without_digit_split
 from tests.tokens.families import (
     AWKWARD,
     BYTE_LEVEL,
@@ -25,7 +26,6 @@ from tests.tokens.families import (
     backend,
     checked_ids,
     checked_masks,
-    real,
     stand_in,
     strings,
     texts,
@@ -57,7 +57,7 @@ def count_calls(monkeypatch, module, name):
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_tokenizers_take_gigatoken_and_give_the_reference_ids_and_masks(name):
-    tokenizer = real(name)
+    tokenizer = without_digit_split(fresh_tokenizer(name))
     ordinary = texts(1, pieces=[*PLAIN, tokenizer.eos_token or tokenizer.sep_token])
     assert checked_ids(tokenizer, ordinary) == checked_masks(tokenizer, ordinary) == {"gigatoken": 300}
     awkward = texts(2, pieces=[*AWKWARD, *tokenizer.all_special_tokens], most=12)

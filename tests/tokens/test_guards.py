@@ -10,6 +10,7 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.snapshot import Snapshot
 from arrowfeed.tokens.sweep import FAMILIES, pre_tokenizer
+from tests.support import fresh_tokenizer, without_digit_split
 from tests.tokens.families import (
     PLAIN,
     backend,
@@ -203,7 +204,8 @@ def test_a_row_with_a_whitespace_token_before_a_stripping_token_goes_to_the_refe
     assert checked_ids(tokenizer, ["a [M]  b"]) == {"gigatoken": 1}
 
 
-def test_a_row_with_a_byte_that_the_vocabulary_lacks_goes_to_the_reference(smollm):
+def test_a_row_with_a_byte_that_the_vocabulary_lacks_goes_to_the_reference():
+    smollm = without_digit_split(fresh_tokenizer())
     rows = ["the model", "a\x04b", "", "\U00040000"]
     assert checked_ids(smollm, rows) == {"gigatoken": 2, "reference: byte missing from the vocabulary": 2}
 

@@ -31,7 +31,10 @@ def test_a_deleted_control_character_sends_its_row_to_the_reference():
 
 
 def test_a_mark_on_a_space_sends_its_row_to_the_reference_under_a_charsmap():
-    paths = checked_ids(real("google-t5/t5-small"), ["a \u200d\u0301b", "a b"])
+    tokenizer = real("google-t5/t5-small")
+    if tokenizer.backend_tokenizer.normalizer is None:
+        pytest.skip("this release of transformers loads T5 without its charsmap")
+    paths = checked_ids(tokenizer, ["a \u200d\u0301b", "a b"])
     assert paths == {"word cache": 1, "reference: character that joins a space": 1}
 
 

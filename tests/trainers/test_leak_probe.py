@@ -13,7 +13,8 @@ ARCHITECTURES = {
     "gpt2": SIZES,
     "qwen3": LLAMA_LIKE | {"head_dim": 8},
     "mixtral": LLAMA_LIKE | {"num_local_experts": 2},
-    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    # Its convolution is what leaks, and under the default initialization that layer adds next to nothing.
+    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"], "initializer_range": 0.3},
 }
 
 

@@ -181,9 +181,9 @@ def test_training_has_trls_loss_at_every_step(small, variant):
     def run(side):
         given = {"peft_config": LoraConfig(target_modules=["q_proj"])} if variant == "lora" else {}
         settings = {"max_steps": 4, "logging_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 0.01}
-        return losses(
-            side(rows_of("chat_pairs", 8), small, padding_free=variant == "padding_free", given=given, **settings)
-        )
+        if variant == "padding_free":  # Early releases of TRL refuse it beside a `max_length`.
+            settings |= {"padding_free": True, "max_length": None}
+        return losses(side(rows_of("chat_pairs", 8), small, given=given, **settings))
 
     expected = run(stock)
     assert len(set(expected)) == 4

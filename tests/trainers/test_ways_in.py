@@ -100,7 +100,7 @@ def test_a_processor_takes_the_hosts_path(small):
         def __len__(self):
             return len(self.tokenizer)
 
-    trainer = build(arrowfeed, rows_of("text"), TextProcessor(small))
+    trainer = build(arrowfeed, rows_of("text"), TextProcessor(small), loss_type="nll")
     assert "a processor, not a tokenizer" in str(trainer.prepare_reports["train"])
     assert examples(trainer.train_dataset) == examples(stock(rows_of("text"), small).train_dataset)
 

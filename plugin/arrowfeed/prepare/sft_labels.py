@@ -63,9 +63,10 @@ class Labeller:
         if isinstance(examples, Chats) and self.loss.assistant_only:
             conversations = self._with_trained_turns(examples.conversations, notes)
             texts, spans = tokenizing.renderer.render_with_spans(conversations, notes)
+            ids, trained = tokenizing.encoder.encode_with_spans(texts, spans, notes)
             if tokenizing.rules.masks_by_end_characters:
-                count_misread_spans(texts, spans, tokenizing.encoder, notes)
-            return texts, *tokenizing.encoder.encode_with_spans(texts, spans, notes)
+                count_misread_spans(texts, spans, ids.with_values(trained), tokenizing.encoder, notes)
+            return texts, ids, trained
         texts = tokenizing.texts(examples, notes)
         if isinstance(examples, Chats) and examples.conversations.trained is not None:
             spans = self._spans_left_out(examples.conversations, notes)

@@ -16,11 +16,12 @@ from arrowfeed.tokens.reference import Offsets
 SPAN_EDGE = "mask kept to its span"
 
 
-def count_misread_spans(texts: pa.LargeStringArray, spans: Spans, encoder: Encoder, notes: Notes) -> None:
+def count_misread_spans(
+    texts: pa.LargeStringArray, spans: Spans, trained: Ragged, encoder: Encoder, notes: Notes
+) -> None:
+    """`trained` has a flag for each token."""
     data = Ragged.from_strings(texts)
-    first, last = (data.values[data.offsets[spans.rows] + at] for at in (spans.starts, spans.stops - 1))
-    unplaced = [ord(blank) for blank in " \t\n\r" if not _tokens_at(encoder.offsets(f"a{blank}b"), 1)]
-    doubtful = np.isin(first, unplaced) | np.isin(last, unplaced) | (last > 127) | (spans.starts == 0)
+    doubtful = _doubtful(data, spans, trained, encoder)
     for row in np.unique(spans.rows[doubtful]):
         text, own = data[row].tobytes(), doubtful & (spans.rows == row)
         offsets = encoder.offsets(text.decode())
@@ -28,6 +29,14 @@ def count_misread_spans(texts: pa.LargeStringArray, spans: Spans, encoder: Encod
             [len(text[:at].decode()) for at in span] for span in zip(spans.starts[own], spans.stops[own], strict=True)
         )
         notes.repaired(SPAN_EDGE, any(_is_misread(offsets, start, stop) for start, stop in bounds))
+
+
+def _doubtful(data: Ragged, spans: Spans, trained: Ragged, encoder: Encoder) -> np.ndarray:
+    trims_spaces, drops_whitespace = (not _tokens_at(encoder.offsets(f"a{blank}b"), 1) for blank in " \n")
+    first, last = (data.values[data.offsets[spans.rows] + at] for at in (spans.starts, spans.stops - 1))
+    at_a_space = (first == ord(" ")) | (last == ord(" "))
+    opens_trained = trained.slice_rows(0, 1).count_nonzero() > 0
+    return (last > 127) | opens_trained[spans.rows] | (at_a_space & trims_spaces) | drops_whitespace
 
 
 def _is_misread(offsets: Offsets, start: int, stop: int) -> bool:
