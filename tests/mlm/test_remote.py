@@ -5,8 +5,11 @@ from itertools import islice
 
 import datasets
 import pytest
+from datasets.packaged_modules.parquet.parquet import Parquet
+from packaging.version import Version
 
 from arrowfeed import IterableMLMDataset, StreamingMLMDataset
+from arrowfeed.mlm import remote
 from arrowfeed.mlm.remote import StreamCorpus
 from tests.mlm.tiny import plain, rows_of, texts, write_parquet
 from tests.support import ROOT, run_python
@@ -80,4 +83,15 @@ def test_resuming_a_parquet_stream_reads_only_the_row_groups_of_one_buffer(token
     monkeypatch.setattr(StreamCorpus, "read", lambda *args: (rows_read.append(len(run)) or run for run in read(*args)))
     stream.load_state_dict(state)
     assert plain(stream) == rest and len(rest) == 7
-    assert rows_read == [10, 10]
+    assert rows_read == [10, 10] or (rows_read == [90] and Version(datasets.__version__) < Version("5.2"))
+
+
+def test_row_groups_are_not_used_where_datasets_would_repeat_their_rows(tokenizer, tmp_path, monkeypatch):
+    def whole_file_for_each(self, files, row_groups_list):
+        yield {"files": files * 2, "row_groups_list": [None, None]}
+
+    monkeypatch.setattr(Parquet, "_generate_more_gen_kwargs", whole_file_for_each)
+    monkeypatch.setattr(remote, "_reshards_correctly", remote._reshards_correctly.__wrapped__)
+    file = str(write_parquet(tmp_path / "a.parquet", TEXTS))
+    source = datasets.load_dataset("parquet", data_files=file, split="train", streaming=True, cache_dir=tmp_path)
+    assert rows_of(StreamingMLMDataset(tokenizer, dataset=source)) == tokenizer(TEXTS).input_ids

@@ -119,8 +119,9 @@ def test_a_mistyped_or_unsound_source_is_an_error(tokenizer, tmp_path):
 
 @pytest.mark.parametrize("line", ['{"text": 12345678901}', '{"text": "no end', '{"text": "half a pair \\ud83d here"}'])
 @pytest.mark.parametrize("loaded", [False, True])
-def test_a_bad_line_deep_in_a_file_is_named_or_skipped_and_listed(tokenizer, tmp_path, line, loaded):
+def test_a_bad_line_deep_in_a_file_is_named_or_skipped_and_listed(tokenizer, tmp_path, monkeypatch, line, loaded):
     lines = write_jsonl(file := tmp_path / "a.jsonl", TEXTS).read_text().splitlines()
+    monkeypatch.setattr("arrowfeed.sources.raw.BLOCK_BYTES", 256)
     file.write_text("\n".join([*lines[:41], line, *lines[41:]]))
 
     def build(policy):
@@ -134,3 +135,10 @@ def test_a_bad_line_deep_in_a_file_is_named_or_skipped_and_listed(tokenizer, tmp
             dataset = build("skip")
         assert rows_of(dataset) == tokenizer(TEXTS).input_ids
         assert [problem.count("a.jsonl line 42") for problem in dataset.report.skipped] == [1]
+
+
+def test_a_run_of_rows_without_the_key_is_dropped_and_counted(tokenizer, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    file.write_text(file.read_text() + '{"title": "no text here"}\n' * 20)
+    dataset = StreamingMLMDataset(tokenizer, 32, dataset=file)
+    assert (len(dataset), dataset.report.dropped) == (60, {"no text": 20})

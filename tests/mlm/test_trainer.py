@@ -169,3 +169,12 @@ def test_what_cannot_work_is_refused_before_training(make, tokenizer):
         make(test=IterableMLMDataset(tokenizer, dataset=DATA))
     with pytest.raises(ValueError, match="max_steps"):
         make(dataset_type="iterable_mlm")
+
+
+def test_lora_trains_on_packed_rows_in_mixed_precision(make):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(make(MODERNBERT).model, peft.LoraConfig(target_modules=["Wqkv"]))
+    trainer = make(model, test=DATA, packing=True, bf16=True, max_steps=2)
+    before = weights(trainer)
+    assert not torch.equal(weights(trained(trainer)), before)
+    assert 0 < trainer.evaluate()["eval_loss"] < 4

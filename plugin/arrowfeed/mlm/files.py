@@ -5,7 +5,8 @@ such as a compressed one, can be read only from its start, and is one part.
 """
 
 import codecs
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ class FileCorpus(Corpus):
         self.name, self.shard_count = name, len(files)
         self.outline = [whole, [(file.name, file.stat().st_size) for file in files]]
         self._files, self._whole = [file.absolute() for file in files], whole
+        self._lines = _LineCounter()
         self._footer: tuple[Path, pq.FileMetaData] | None = None
 
     def part_count(self, shard: int) -> int:
@@ -46,14 +48,19 @@ class FileCorpus(Corpus):
             yield from self._read_parquet(path, part)
             return
         start = _line_start(path, part * PART_BYTES) if part else 0
-        bad = _BadLinesFrom(self.bad.policy, self.bad.skipped, start)
+        lines_before = partial(self._lines.before, path, start)
+        bad = _LaterBadLines(self.bad.policy, self.bad.skipped, lines_before)
         if _has_a_row_per_line(path):
             read = read_text if format_of(path) == "text" else read_json
             batches = read(path, iter([_bytes(path, start, _line_start(path, (part + 1) * PART_BYTES))]), bad)
         else:
             batches = read_file(path, bad)
         for batch in batches:
-            yield self._texts(batch.table, partial(_locate, path, start, batch))
+            # Rows of JSON may lack a key. That is a mistaken name only if the file's first rows all do.
+            if self.column not in batch.table.column_names and self.column in _first_columns(path):
+                yield pa.nulls(len(batch.table), pa.large_string())
+            else:
+                yield self._texts(batch.table, partial(_locate, path, lines_before, batch))
 
     def _metadata(self, path: Path) -> pq.FileMetaData:
         if self._footer is None or self._footer[0] != path:
@@ -88,23 +95,33 @@ class FileCorpus(Corpus):
         return (pa.Table.from_batches([batch]) for batch in batches)
 
 
-@dataclass
-class _BadLinesFrom(BadLines):
-    """For a reader that starts in the middle of a file. The lines before are counted only when one has to be named."""
+class _LineCounter:
+    """A reader that starts in the middle of a file needs the lines before it only to name a bad one."""
 
-    start: int = 0
+    def __init__(self) -> None:
+        self._in_block: defaultdict[Path, list[int]] = defaultdict(list)
+
+    def before(self, path: Path, offset: int) -> int:
+        block, size, counts = offset // raw.BLOCK_BYTES, raw.BLOCK_BYTES, self._in_block[path]
+        for index in range(len(counts), block):
+            counts.append(_bytes(path, index * size, (index + 1) * size).count(b"\n"))
+        return sum(counts[:block]) + _bytes(path, block * size, offset).count(b"\n")
+
+
+@dataclass
+class _LaterBadLines(BadLines):
+    lines_before: Callable[[], int] = lambda: 0
 
     def reject(self, path: Path, line: int, cause: str, fix: str) -> None:
-        super().reject(path, _lines_before(path, self.start) + line, cause, fix)
+        super().reject(path, self.lines_before() + line, cause, fix)
 
 
-def _locate(path: Path, start: int, batch: Batch, row: int) -> str:
-    return f"{path} {batch.unit} {_lines_before(path, start) + batch.places[row]}"
+def _locate(path: Path, lines_before: Callable[[], int], batch: Batch, row: int) -> str:
+    return f"{path} {batch.unit} {lines_before() + batch.places[row]}"
 
 
-def _lines_before(path: Path, stop: int) -> int:
-    starts = range(0, stop, raw.BLOCK_BYTES)
-    return sum(_bytes(path, start, min(stop, start + raw.BLOCK_BYTES)).count(b"\n") for start in starts)
+def _first_columns(path: Path) -> list[str]:
+    return next((batch.table.column_names for batch in read_file(path, BadLines("skip"))), [])
 
 
 def _is_parquet(path: Path) -> bool:

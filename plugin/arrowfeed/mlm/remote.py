@@ -5,15 +5,17 @@ interleaved, skipped or cut would give other rows if it were split, so it is one
 """
 
 import re
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from arrowfeed.mlm.corpus import PART_ROWS, Corpus
 from arrowfeed.sources.tables import array_from_values
@@ -57,7 +59,8 @@ class StreamCorpus(Corpus):
         done = 0
 
         def locate(row: int) -> str:
-            return f"{self.name}, {f'shard {shard} part {part} ' if self._splits else ''}row {done + row}"
+            where = f"shard {shard} part {part} " if self._splits else ""
+            return f"{self.name}, {where}row {done + row}"
 
         source = self._parts_of(shard).shard(self.part_count(shard), part) if self._splits else self._stream
         for values in self._retried(partial(self._values, source)):
@@ -67,8 +70,9 @@ class StreamCorpus(Corpus):
     def _parts_of(self, shard: int) -> Any:
         if self._opened is None or self._opened[0] != shard:
             whole = self._stream.shard(self.shard_count, shard)
+            # It reads the file's footer, so it too may have to be tried again.
             [[parts]] = self._retried(lambda done: iter([[whole.reshard()]]))
-            self._opened = shard, parts
+            self._opened = shard, parts if parts.num_shards == 1 or _reshards_correctly() else whole
         return self._opened[1]
 
     def _values(self, source: Any, skip: int) -> Iterator[list[Any]]:
@@ -115,6 +119,15 @@ class StreamCorpus(Corpus):
 def _can_split(step: Any) -> bool:
     source = getattr(step, "ex_iterable", None)
     return type(step).__name__ in _SPLITTABLE_STEPS and (source is None or _can_split(source))
+
+
+@cache
+def _reshards_correctly() -> bool:
+    """Older releases of `datasets` read the whole file when asked for one row group, which would repeat its rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(pa.table({"row": [0, 1]}), file := f"{folder}/probe.parquet", row_group_size=1)
+        parts = datasets.IterableDataset.from_parquet(file, "train", cache_dir=folder).reshard()
+        return [batch["row"] for batch in parts.iter(4)] == [[0, 1]]
 
 
 def _version_of(step: Any) -> list[Any] | None:
