@@ -38,7 +38,7 @@ def model_folder(tmp_path_factory, small):
     from tests.support import tiny_llama
 
     folder = tmp_path_factory.mktemp("model")
-    tiny_llama(small).save_pretrained(folder)
+    tiny_llama(small, num_hidden_layers=8).save_pretrained(folder)  # A draft reads three of its layers.
     small.save_pretrained(folder)
     return str(folder)
 
