@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+from pathlib import Path
 
 import pytest
 import trl
@@ -28,6 +30,11 @@ def test_importing_arrowfeed_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(arrowfeed, name)) for name in arrowfeed.__all__)
+
+
+def test_the_stub_declares_the_same_names():
+    declared = re.findall(r"from (\S+) import (\w+) as", Path(arrowfeed.__file__ + "i").read_text())
+    assert set(declared) == {(getattr(arrowfeed, name).__module__, name) for name in arrowfeed.__all__}
 
 
 def test_the_mixin_keeps_a_subclass_and_its_own_arguments(small):

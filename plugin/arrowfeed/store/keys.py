@@ -60,8 +60,8 @@ def _feed_values(streams: _Streams, role: str, array: pa.Array) -> None:
         _feed(streams, f"{role}/item", array.flatten())
     elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         rows = Ragged.from_strings(array.cast(pa.large_binary()))
-        streams[f"{role}.length"].update(rows.lengths)
-        streams[role].update(rows.values)
+        streams[f"{role}.length"].update(rows.lengths.data)
+        streams[role].update(rows.values.data)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         streams[role].update(array.to_numpy(zero_copy_only=False).view(np.uint8))
     else:

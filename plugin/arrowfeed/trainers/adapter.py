@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
@@ -24,7 +24,7 @@ from arrowfeed.trainers.fallback import Clean, repaired_for_the_host
 from arrowfeed.trainers.options import HostOptions, options_of, run_for
 from arrowfeed.trainers.sample_check import Mismatch, NothingToCompare, sample_of
 
-AnyDataset = Dataset | IterableDataset
+AnyDataset: TypeAlias = Dataset | IterableDataset
 
 HEAD_ROWS = 16
 _NOT_ABOUT_ROWS = ("fast_prepare", "prepare_cache_dir", "print_report", "check_packing")

@@ -53,4 +53,4 @@ def _documents(rows: list[Row]) -> list[Row]:
 
 def _unpacked(row: Row) -> Iterator[Row]:
     for start, stop in pairwise(accumulate(row.get("seq_lengths", [len(row["input_ids"])]), initial=0)):
-        yield {name: row.get(name, row["input_ids"])[start:stop] for name in _COLUMNS}
+        yield {name: row[name if name in row else "input_ids"][start:stop] for name in _COLUMNS}
