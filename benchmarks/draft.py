@@ -23,7 +23,8 @@ from benchmarks.harness import cold, print_table, stopwatch
 
 EXCHANGES = (14, 28, 55, 110)
 COPIES = 100
-"""Of each long conversation, for arrowfeed: one alone takes too little time to show a trend."""
+"""Of each long conversation, for arrowfeed: one alone takes too little time to show a trend. Repeated text is quicker
+to tokenize, so that table shows growth and is no speed-up."""
 
 
 def builder(name: str) -> Callable[..., Dataset]:
@@ -68,7 +69,7 @@ def on_long_conversations(name: str) -> list[float]:
     sizes = (("user", 4.3), ("assistant", 6.7))
     messages = [{"role": role, "content": pieces.next(size, 0.3)} for _ in range(110) for role, size in sizes]
     seconds = []
-    for exchanges in (EXCHANGES[-1], *EXCHANGES):  # The first run warms up.
+    for exchanges in (EXCHANGES[0], *EXCHANGES):  # The first run warms up.
         dataset = Dataset.from_dict({"conversations": [messages[: 2 * exchanges]] * copies})
         with tempfile.TemporaryDirectory() as empty:
             start = time.process_time()

@@ -156,12 +156,18 @@ def test_the_report_is_printed_unless_turned_off(build, capsys):
         ({"is_preformatted": True}, DataError, "reads a column of text"),
         ({"ttt_length": 0}, ValueError, "at least 1"),
         ({"gradient_checkpointing": True}, ValueError, "not offered"),
+        ({"label_smoothing_factor": 0.1}, ValueError, "not offered"),
         ({"deepspeed": "zero3.json"}, ValueError, "not sharded"),
     ],
 )
 def test_what_cannot_be_trained_is_explained(build, settings, error, message):
     with pytest.raises(error, match=message):
         build(**settings)
+
+
+def test_evaluation_data_from_another_tokenizer_is_explained(build):
+    with pytest.raises(DataError, match="token id 2048, but the target has 2048"):
+        build().evaluate(Dataset.from_dict({"input_ids": [[5, 2048]]}))
 
 
 def test_another_kind_of_config_is_refused(target_folder, tmp_path):

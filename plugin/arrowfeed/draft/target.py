@@ -15,6 +15,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from arrowfeed.draft.attention import document_lengths
 from arrowfeed.draft.loss import Lesson
+from arrowfeed.draft.vocabulary import check_highest_id
 
 PASS_TOKENS = 4096
 """Documents share a forward pass up to this length. Most attention kernels isolate them by a mask of its square."""
@@ -36,6 +37,7 @@ class Target:
     def teach(self, input_ids: Tensor, position_ids: Tensor, loss_mask: Tensor) -> Lesson:
         """For documents laid end to end. One starts wherever the position is 0."""
         ids, positions = input_ids.flatten(), position_ids.flatten()
+        check_highest_id(int(ids.max()), self.vocab_size)
         sizes = _pass_sizes(document_lengths(positions), PASS_TOKENS if self.isolates_documents else 0)
         passes = zip(ids[None].split(sizes, dim=1), positions[None].split(sizes, dim=1), strict=True)
         runs = [self.states(tokens, position_ids=places, use_cache=False) for tokens, places in passes]

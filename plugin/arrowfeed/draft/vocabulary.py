@@ -38,11 +38,7 @@ class TokenCounts:
         return counts
 
     def _add(self, ids: Ragged, trained: np.ndarray) -> None:
-        if len(ids.values) and (highest := ids.values.max()) >= len(self.counts):
-            raise DataError(
-                f"The data holds token id {highest}, but the target has {len(self.counts)} tokens. "
-                "Use the target's own tokenizer."
-            )
+        check_highest_id(ids.values.max(initial=0), len(self.counts))
         tokens = ids.values[trained]
         self.counts += np.bincount(tokens, minlength=len(self.counts))
         rows = np.repeat(np.arange(self._rows, self._rows + len(ids)), ids.with_values(trained).count_nonzero())
@@ -63,6 +59,14 @@ class TokenCounts:
     def coverage(self, tokens: np.ndarray) -> float:
         """The share of trained positions that hold one of these tokens."""
         return float(self.counts[tokens].sum() / max(1, self.counts.sum()))
+
+
+def check_highest_id(highest: int, vocab_size: int) -> None:
+    if highest >= vocab_size:
+        raise DataError(
+            f"The data holds token id {highest}, but the target has {vocab_size} tokens. "
+            "Use the target's own tokenizer."
+        )
 
 
 def vocabulary_map(tokens: np.ndarray, vocab_size: int) -> dict[str, torch.Tensor]:

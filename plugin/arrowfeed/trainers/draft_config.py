@@ -92,8 +92,9 @@ class DraftConfig(DraftDataOptions, TrainingArguments):
         if self.fsdp or self.deepspeed:
             raise ValueError(UNSHARDED)
         super().__post_init__()
-        if self.gradient_checkpointing:
-            raise ValueError("A draft has one layer, so checkpointing its activations is not offered. Turn it off.")
+        for name in ("gradient_checkpointing", "neftune_noise_alpha", "label_smoothing_factor"):
+            if getattr(self, name):
+                raise ValueError(f"`{name}` is not offered for a draft. Leave it out.")
 
     @property
     def step_weights(self) -> list[float]:
