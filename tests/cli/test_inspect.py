@@ -82,7 +82,10 @@ DIFFERENT = {
         [{"input_ids": [50, 51], "loss_mask": [1, 1]}, {"input_ids": [52, 53], "loss_mask": [0, 1]}],
         [],
     ),
-    "row 0: from token": ([{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}], []),
+    "row 0: from token": (
+        [{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}],
+        ["--dataset_kwargs", '{"fast_prepare": true}'],
+    ),
     "only in TRL's row": (
         [{"prompt": "word " * 30, "completion": "end"}, {"prompt": "a", "completion": " b"}],
         ["--packing", "--max_length", 16],

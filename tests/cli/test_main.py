@@ -41,6 +41,9 @@ MISTAKES = {
     "invalid int value: 'long'": ["sft", *CHAT, "--max_length", "long"],
     "Say what to train on with --dataset_name": ["sft"],
     "has no split 'test'. Give --eval_dataset_name": ["sft", *CHAT, "--eval_strategy", "epoch"],
+    "no split 'train[:5]'": ["sft", *CHAT, "--dataset_train_split", "train[:5]"],
+    "no preparation to run": ["inspect", *CHAT, "--dataset_kwargs", '{"skip_prepare_dataset": true}'],
+    "chat template": ["inspect", *CHAT, "--chat_template_path", "broken.jinja"],
     "--format is 'ppo'": ["inspect", *CHAT, "--format", "ppo"],
     "--samples is 'many'": ["inspect", *CHAT, "--samples", "many"],
 }
@@ -49,6 +52,7 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message):
     (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
+    (tmp_path / "broken.jinja").write_text("{% if %}")
     (tmp_path / "broken.yaml").write_text("packing: [\n")
     with pytest.raises(SystemExit) as raised:
         run(*MISTAKES[message])

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
+from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
 
+from arrowfeed.cli.main import main
 from tests.support import ROOT, free_port, run_python
 from tests.trainers.both import rows_of
 
@@ -65,3 +67,23 @@ def test_a_name_that_is_not_a_file_goes_to_datasets(run, jsonl, tmp_path):
     (tmp_path / "repository" / "README.md").write_text(card)
     summary = json.loads(run("inspect", "--dataset_name", "repository", "--dataset_config", "small", "--json"))
     assert summary["report"]["rows_in"] == 5
+
+
+def test_a_mixture_slices_local_files(run, jsonl, tmp_path):
+    parts = [{"path": str(jsonl(rows_of("text", 20))), "split": split} for split in ("train[:3]", "train[90%:]")]
+    (tmp_path / "mixture.yaml").write_text(json.dumps({"datasets": parts}))
+    assert json.loads(run("inspect", "--config", "mixture.yaml", "--json"))["report"]["rows_in"] == 5
+
+
+def test_a_model_that_takes_images_trains_on_text_by_the_fast_path_when_asked(small, capsys):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = LlavaConfig(
+        text_config=LlamaConfig(vocab_size=len(small), **sizes), vision_config=CLIPVisionConfig(image_size=32, **sizes)
+    )
+    LlavaForConditionalGeneration(config).save_pretrained("llava")
+    small.save_pretrained("llava")
+    flags = ["--model_name_or_path", "llava", "--dataset_name", "examples/data/text.jsonl", "--max_steps", "1"]
+    main(["prepare", *flags])
+    assert "give the training command --text_only" in capsys.readouterr().err
+    main(["sft", *flags, "--text_only"])
+    assert "from the cache" in capsys.readouterr().err

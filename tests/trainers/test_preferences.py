@@ -177,3 +177,16 @@ def test_a_trl_that_prepares_differently_is_followed_with_a_warning(small, monke
     with pytest.warns(UserWarning, match="the chosen_ids differ"):
         mine = trainer(functools.partial(both.build, arrowfeed), "DPO", pairs("chat", 3), small)
     assert ids(mine, "DPO") == ids(stock("DPO", pairs("chat", 3), small), "DPO")
+
+
+def test_reference_log_probabilities_are_not_reused_under_other_settings(small):
+    def reference(side, ld_alpha):
+        built = side("DPO", pairs("plain", 3), small, precompute_ref_log_probs=True, ld_alpha=ld_alpha)
+        return list(built.train_dataset["ref_rejected_logps"])
+
+    assert [reference(ours, alpha) for alpha in (None, 0.0)] == [reference(stock, alpha) for alpha in (None, 0.0)]
+
+
+def test_part_of_the_prepared_kto_data_can_be_evaluated(small):
+    built = ours("KTO", pairs("labelled plain", 6), small, per_device_eval_batch_size=3)
+    assert built.evaluate(built.train_dataset.select(range(3)))["eval_loss"] > 0

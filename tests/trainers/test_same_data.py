@@ -2,13 +2,15 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
 import trl
-from datasets import ClassLabel, Dataset, concatenate_datasets
+from datasets import ClassLabel, Dataset, IterableDataset, concatenate_datasets
 from trl.chat_template_utils import qwen3_chat_template
 
+from arrowfeed import DataError
 from tests.support import fresh_tokenizer
 from tests.trainers.both import (
     SHAPES,
@@ -213,3 +215,43 @@ def test_a_tokenizer_that_the_fast_engine_refuses_still_gives_trls_ids():
     trainer = ours(rows_of("chat_pairs"), tokenizer, config=trl.SFTConfig)
     assert examples(trainer.train_dataset) == examples(stock(rows_of("chat_pairs"), tokenizer).train_dataset)
     assert "gigatoken" not in trainer.prepare_reports["train"].tokenizer
+
+
+def generated(rows):
+    return IterableDataset.from_generator(lambda: iter(rows))
+
+
+def test_a_column_that_first_appears_late_in_a_stream_is_read():
+    tools = json.dumps([{"type": "function", "function": {"name": "add"}}])
+    data = generated([*rows_of("chat", 20), {"messages": [user("Hi"), assistant("Yo")], "tools": tools}])
+    tokenizer = with_template(qwen3_chat_template)
+    prepared = examples(ours(data, tokenizer, max_steps=1).train_dataset)
+    assert prepared == examples(stock(data, tokenizer, max_steps=1).train_dataset)
+    assert '"name": "add"' in tokenizer.decode(prepared[-1][0])
+
+
+def test_a_stream_that_changes_its_shape_is_refused(small):
+    trainer = ours(generated(rows_of("text", 20) + rows_of("chat", 1)), small, max_steps=1)
+    with pytest.raises(DataError, match=r"examples in \['messages'\], where its first rows have them in \['text'\]"):
+        list(trainer.train_dataset)
+
+
+def test_a_streams_spare_column_may_hold_anything(small):
+    data = generated(
+        [{"input_ids": [5, 6], "labels": [-100, number], "file": Path(f"{number}")} for number in (-100, 6)]
+    )
+    assert [row["file"] for row in ours(data, small, max_steps=1).train_dataset] == [Path("6")]
+
+
+def test_a_stream_may_start_with_rows_that_are_all_dropped(small):
+    data = generated([{"input_ids": [5], "labels": [-100]}] * 1001 + [{"input_ids": [5], "labels": [5]}])
+    with pytest.warns(UserWarning, match="So far: The train dataset has nothing to train on"):
+        assert examples(ours(data, small, max_steps=1).train_dataset) == [([5], [5])]
+
+
+def test_the_training_data_alone_decides_whether_prompts_are_trained(small):
+    data = generated([{"prompt": "a"}, {"prompt": "a", "completion": " b"}])
+    assert next(iter(ours(data, small, max_steps=1, on_bad_row="skip").train_dataset))["labels"][0] == -100
+    alpaca = Dataset.from_list([{"instruction": "Add", "output": "3"}])
+    trainer = ours(rows_of("text", 2), small, given={"eval_dataset": {"train": alpaca}})
+    assert (trainer.completion_only_loss, list(trainer.prepare_reports)) == (False, ["train", "eval_train"])

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
     # Wrapped rows are compared as one run of tokens, which shuffling them would break up.
     settings = {"print_report": False} | ({"shuffle_dataset": False} if packing == "wrapped" else {})
     with tempfile.TemporaryDirectory() as cache, patch.object(datasets.fingerprint, "_CACHING_ENABLED", False):
-        ours = recipe.prepare(train, prepare_cache_dir=cache, **settings)
+        ours = recipe.prepare(train, fast_prepare=True, prepare_cache_dir=cache, **settings)
         print(ours.reports["train"], end="\n\n")
         try:
             stock = recipe.prepare(train, fast_prepare=False, **settings)

@@ -24,6 +24,7 @@ COMMANDS = {
     "cache": ("cache:main", "list and prune the cache"),
     "env": ("env:main", "print versions and settings, for a bug report"),
 }
+_USERS_ERRORS = (ValueError, OSError, ImportError)
 _INTERRUPTED = 130
 
 
@@ -41,10 +42,11 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit(_INTERRUPTED) from None
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, OSError, ImportError) as error:
-        if os.environ.get("ARROWFEED_TRACEBACK"):
+    except Exception as error:
+        in_template = type(error).__module__.startswith("jinja2")
+        if os.environ.get("ARROWFEED_TRACEBACK") or not (in_template or isinstance(error, _USERS_ERRORS)):
             raise
-        raise SystemExit(f"arrowfeed: error: {_safe(error)}") from None
+        raise SystemExit(f"arrowfeed: error: {'The chat template fails: ' * in_template}{_safe(error)}") from None
 
 
 def _command(name: str) -> Any:

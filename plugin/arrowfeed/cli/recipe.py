@@ -1,10 +1,11 @@
 """A training command's flags and YAML, for the commands that train with them and those that only prepare."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import trl
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 import arrowfeed
 from arrowfeed.cli.splits import DataArguments
@@ -34,15 +35,34 @@ class Recipe:
                 f"eval_strategy asks for evaluation, but the dataset has no split {self.data.dataset_test_split!r}. "
                 "Give --eval_dataset_name or --dataset_test_split."
             )
+        if self.args.eval_strategy == "no" and self.data.eval_dataset_name:
+            warnings.warn("--eval_dataset_name has no effect without --eval_strategy steps or epoch.", stacklevel=2)
         return train, None if self.args.eval_strategy == "no" else test
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
-        trusted = getattr(self.args, "trust_remote_code", False)
-        tokenizer = AutoTokenizer.from_pretrained(
-            self.model.model_name_or_path, revision=self.model.model_revision, trust_remote_code=trusted
+        if not self.data.text_only and self._takes_images():
+            warnings.warn(
+                "This model takes images, so TRL will load its processor and prepare the data itself. "
+                "To train on the data prepared here, give the training command --text_only.",
+                stacklevel=2,
+            )
+        return prepare_without_weights(self.trainer_type, self.tokenizer(), self.args, train, test, **settings)
+
+    def tokenizer(self) -> Any:
+        return self._load(AutoTokenizer)
+
+    def _takes_images(self) -> bool:
+        try:
+            return hasattr(self._load(AutoConfig), "vision_config")
+        except (OSError, ValueError):  # A folder that holds only a tokenizer.
+            return False
+
+    def _load(self, loader: Any) -> Any:
+        model, trusted = self.model, getattr(self.args, "trust_remote_code", False)
+        return loader.from_pretrained(
+            model.model_name_or_path, revision=model.model_revision, trust_remote_code=trusted
         )
-        return prepare_without_weights(self.trainer_type, tokenizer, self.args, train, test, **settings)
 
 
 def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recipe:

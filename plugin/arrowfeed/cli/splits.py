@@ -18,7 +18,11 @@ from arrowfeed.sources.tables import rows_from_table
 @dataclass
 class DataArguments(trl.ScriptArguments):
     eval_dataset_name: str | None = field(
-        default=None, metadata={"help": "A file, glob or folder to evaluate on, in place of the dataset's test split."}
+        default=None,
+        metadata={"help": "A file, glob or folder to evaluate on, in place of the dataset's test split."},
+    )
+    text_only: bool = field(
+        default=False, metadata={"help": "For a model that also takes images: use its tokenizer, not its processor."}
     )
 
 
@@ -41,7 +45,7 @@ def find_splits(script_args: Any, on_bad_row: str, mixture: Any) -> dict[str, An
 
 def _local_splits(name: str, wanted: tuple[str, str], streaming: bool, on_bad_row: str) -> dict[str, Any]:
     folder = Path(name).expanduser()
-    paths: dict[str, Any] = splits_of(folder) if folder.is_dir() else {wanted[0]: name}
+    paths: dict[str, Any] = splits_of(folder) if folder.is_dir() else {"train": name}
     # The others stay unread, but are listed in the error for a split that does not exist.
     return {split: _read(path, streaming, on_bad_row) if split in wanted else None for split, path in paths.items()}
 
@@ -61,8 +65,13 @@ def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
 def _mixture_part(load_dataset: Callable[..., Any], on_bad_row: str, path: str, **options: Any) -> Any:
     if not is_local(path) or any(options.get(key) for key in ("name", "data_dir", "data_files")):
         return load_dataset(path, **options)
-    split = options["split"]
+    split = options["split"].partition("[")[0]
     splits = _local_splits(path, (split, split), options["streaming"], on_bad_row)
     if split not in splits:
         raise ValueError(f"{path} has no split {split!r}, only {list(splits)}.")
-    return splits[split]
+    if split == options["split"]:
+        return splits[split]
+    if options["streaming"]:
+        raise ValueError(f"A stream cannot be sliced, as {options['split']!r} asks. Turn streaming off.")
+    parts = datasets.ReadInstruction.from_spec(options["split"]).to_absolute({split: len(splits[split])})
+    return splits[split].select([row for part in parts for row in range(part.from_, part.to)])

@@ -39,6 +39,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
         args=args,
         train_dataset=train,
         eval_dataset=test,
+        processing_class=recipe.tokenizer() if recipe.data.text_only else None,
         peft_config=trl.get_peft_config(model),
     )
     if recipe.data.ignore_bias_buffers:

@@ -67,7 +67,7 @@ def _apply(dataset: Any, operation: Operation, identity: list[Any], options: dic
         return _on_stream(dataset, operation, options.get("batch_size") or stream_rows)
     if not isinstance(dataset, Dataset):
         raise TypeError(f"Expected a Dataset, DatasetDict or IterableDataset, but got a {type(dataset).__name__}.")
-    return _formatted_like(dataset, _on_dataset(dataset, operation, identity, options))
+    return formatted_like(dataset, _on_dataset(dataset, operation, identity, options))
 
 
 def _on_stream(stream: IterableDataset, operation: Operation, window_rows: int) -> IterableDataset:
@@ -111,11 +111,10 @@ def _windows(rows: Rows, window_rows: int | None) -> list[tuple[int, int]]:
     return cut(rows.sizes, WINDOW_BYTES, multiple=TRL_BATCH_ROWS)
 
 
-def _formatted_like(source: Dataset, result: Dataset) -> Dataset:
+def formatted_like(source: Dataset, result: Dataset) -> Dataset:
+    """With the source's format, which then also shows the columns that are new."""
     layout = source.format
     if layout["type"] is not None or layout["columns"] != source.column_names:
-        added = [name for name in result.column_names if name not in source.column_names]
-        result.set_format(
-            layout["type"], [*layout["columns"], *added], layout["output_all_columns"], **layout["format_kwargs"]
-        )
+        shown = [name for name in result.column_names if name in layout["columns"] or name not in source.column_names]
+        result.set_format(layout["type"], shown, layout["output_all_columns"], **layout["format_kwargs"])
     return result

@@ -12,7 +12,7 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged
 from arrowfeed.prepare.job import Job, carried
 from arrowfeed.prepare.report import Report
-from arrowfeed.prepare.review import review_outcome
+from arrowfeed.prepare.review import TOO_LONG, review_outcome
 from arrowfeed.prepare.shard import SOURCE_ROW
 from arrowfeed.prepare.tokenizing import Tokenizing
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
@@ -23,7 +23,6 @@ from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"
-TOO_LONG = "longer than max_length"
 
 _REVISION = 1
 
@@ -173,7 +172,7 @@ class MismatchJob(Job):
     def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
         rows = np.arange(len(shard))
         before = np.where(rows % self.rows_together, rows, np.minimum(rows + self.rows_together, len(rows))) - 1
-        return [shard.append_column("KL_completion_ids", shard["completion_ids"].take(before))]
+        return [pa.table(carried(shard, rows) | {"KL_completion_ids": shard["completion_ids"].take(before)})]
 
 
 def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence[Ragged], np.ndarray]:

@@ -5,6 +5,8 @@ import warnings
 from arrowfeed.base.errors import DataError
 from arrowfeed.prepare.report import Report
 
+TOO_LONG = "longer than max_length"
+
 
 def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
     """Refuse a dataset with nothing to train on, and warn of what was noticed or cut, with that advice."""

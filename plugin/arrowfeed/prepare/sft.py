@@ -11,7 +11,7 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged, offsets_of
 from arrowfeed.prepare.job import Job, carried
 from arrowfeed.prepare.report import Report
-from arrowfeed.prepare.review import review_outcome
+from arrowfeed.prepare.review import TOO_LONG, review_outcome
 from arrowfeed.prepare.sft_labels import Labeller
 from arrowfeed.prepare.shard import SOURCE_ROW
 from arrowfeed.rows.labels import IGNORED
@@ -23,7 +23,6 @@ TOO_LONG_POLICIES = ("truncate", "drop", "error")
 NO_TARGET = "no token to train on"
 NO_TARGET_LEFT = "no token to train on within max_length"
 PIECE_WITHOUT_TARGET = "piece of a split row with no token to train on"
-TOO_LONG = "longer than max_length"
 WRAPPED = 'wrapped packing lets documents see each other, which packing_strategy="bfd_split" prevents'
 
 _REVISION = 1

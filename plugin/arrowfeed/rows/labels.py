@@ -3,8 +3,7 @@
 import numpy as np
 
 from arrowfeed.base.ragged import Ragged
-
-IGNORED = -100
+from arrowfeed.sources.tokenized import IGNORED
 
 
 def labels_from(ids: np.ndarray, trained: np.ndarray) -> np.ndarray:

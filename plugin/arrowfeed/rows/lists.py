@@ -10,10 +10,6 @@ import pyarrow as pa
 from arrowfeed.base.ragged import INT32_MAX, Ragged, offsets_of, ranges
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A null row is empty."""
     if isinstance(column, pa.ChunkedArray):

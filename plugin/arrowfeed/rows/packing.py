@@ -8,7 +8,8 @@ import pyarrow as pa
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.ragged import Ragged, offsets_of, ranges
 from arrowfeed.rows.best_fit import plan_best_fit
-from arrowfeed.rows.lists import Items, is_list, list_lengths
+from arrowfeed.rows.lists import Items, list_lengths
+from arrowfeed.sources.tables import is_list
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
 TRL_BATCH_ROWS = 1000

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.base.ragged import Ragged, offsets_of
-from arrowfeed.rows.lists import Items, is_list, list_lengths
+from arrowfeed.rows.lists import Items, list_lengths
+from arrowfeed.sources.tables import is_list
 
 MODES = ("keep_start", "keep_end")
 

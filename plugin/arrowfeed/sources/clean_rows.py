@@ -6,6 +6,7 @@ import numpy as np
 
 from arrowfeed.sources.conversations import Conversations
 from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.sources.tokenized import IGNORED
 
 Row = dict[str, Any]
 
@@ -21,7 +22,7 @@ def clean_rows(examples: Examples, text_field: str = "text") -> list[Row]:
             return [_chat(conversations, row, prompt_lengths) for row in range(len(conversations))]
         case Tokenized(ids, labels, trained):
             if labels is None:
-                labels = ids.values if trained is None else np.where(trained, ids.values, -100)
+                labels = ids.values if trained is None else np.where(trained, ids.values, IGNORED)
             by_row = ids.with_values(labels)
             return [{"input_ids": ids[row].tolist(), "labels": by_row[row].tolist()} for row in range(len(ids))]
 

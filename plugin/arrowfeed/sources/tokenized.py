@@ -14,7 +14,8 @@ from arrowfeed.sources.examples import Tokenized
 from arrowfeed.sources.tables import is_valid, lengths_of, plain, values_of
 
 MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-IGNORED_LABEL = -100
+IGNORED = -100
+"""The label of a token that is not trained."""
 
 
 def read_tokenized(reading: Reading, names: Mapping[str, str], new_masks: Collection[str]) -> Tokenized:
@@ -68,12 +69,12 @@ def _check_ids(reading: Reading, name: str, column: Ragged, *, allow_ignored: bo
     values = column.values
     wrong = (values < 0) | (values > INT32_MAX)
     if allow_ignored:
-        wrong &= values != IGNORED_LABEL
+        wrong &= values != IGNORED
     if values.dtype.kind == "f":
         wrong |= values != np.floor(values)
     if wrong.any():
         rows = column.with_values(wrong).count_nonzero() > 0
-        fix = f"use token ids, or {IGNORED_LABEL} for no loss" if allow_ignored else "use the tokenizer's ids"
+        fix = f"use token ids, or {IGNORED} for no loss" if allow_ignored else "use the tokenizer's ids"
         reading.reject(rows, name, "it holds a number that is not a token id", fix)
 
 

@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, ClassVar, TypeAlias
 
 import pyarrow as pa
@@ -14,12 +14,12 @@ from transformers import PreTrainedTokenizerBase
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.forking import fork_safe
+from arrowfeed.prepare.datasets import formatted_like
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare
 from arrowfeed.prepare.report import Report
-from arrowfeed.prepare.streams import prepare_stream
+from arrowfeed.prepare.streams import Detect, prepare_stream, table_of_batch
 from arrowfeed.sources.shards import Rows
-from arrowfeed.sources.tables import table_from_rows
 from arrowfeed.trainers.fallback import Clean, repaired_for_the_host
 from arrowfeed.trainers.options import HostOptions, options_of, run_for
 from arrowfeed.trainers.sample_check import Mismatch, NothingToCompare, sample_of
@@ -53,6 +53,10 @@ class Adapter(ABC):
     @abstractmethod
     def clean(self, job: Any) -> Clean | None:
         """Writes the job's examples as the plain rows that the host reads. None if it needs the rows as they are."""
+
+    @abstractmethod
+    def detector(self, job: Any) -> Detect | None:
+        """For a stream whose later rows have further columns. It is pickled, so it must not hold the trainer."""
 
     def rows(self, job: Any) -> Rows:
         return Rows(self.dataset)
@@ -104,11 +108,11 @@ class Adapter(ABC):
             with run.peers.together():
                 check = self._checked(source, job, run)
                 prepared, report = prepare(source, job, run)
-                prepared = _formatted_like(self.dataset, self.finish(prepared, job, run))
+                prepared = formatted_like(self.dataset, self.finish(prepared, job, run))
         else:
             head = head if source is self.dataset else head_of(source, self.name)
             check = self._checked(Rows(Dataset(head, fingerprint="head")), job, run)
-            prepared, report = prepare_stream(source, head.column_names, job, run)
+            prepared, report = prepare_stream(source, head.column_names, job, run, self.detector(job))
             prepared = self.finish(prepared, job, run)
         report.check = check
         return prepared, report
@@ -138,7 +142,8 @@ def head_of(dataset: AnyDataset, name: str) -> pa.Table:
     if isinstance(dataset, Dataset):
         head = Rows(dataset).read(0, min(len(dataset), HEAD_ROWS))
     else:
-        head = table_from_rows(list(islice(dataset.with_format(None), HEAD_ROWS)))
+        rows = list(islice(dataset.with_format(None), HEAD_ROWS))
+        head, _ = table_of_batch({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))})
     if len(head) == 0:
         raise DataError(f"The {name} dataset has no rows. Check its path, its split and any filter.")
     return head
@@ -147,9 +152,3 @@ def head_of(dataset: AnyDataset, name: str) -> pa.Table:
 def shuffled(dataset: AnyDataset, seed: int) -> AnyDataset:
     # In memory, so that the cache holds nothing but its own entries.
     return dataset.shuffle(seed, keep_in_memory=True) if isinstance(dataset, Dataset) else dataset.shuffle(seed)
-
-
-def _formatted_like(source: AnyDataset, prepared: AnyDataset) -> AnyDataset:
-    if source.format["type"] is not None:
-        return prepared.with_format(source.format["type"], **source.format["format_kwargs"])
-    return prepared

@@ -43,7 +43,7 @@ class _Rewrite:
 
     def __call__(self, batch: Batch, numbers: list[int]) -> Batch:
         notes = Notes()
-        rows = self.clean(self.shape.read(table_of_batch(batch), notes))
+        rows = self.clean(self.shape.read(table_of_batch(batch)[0], notes))
         if notes.faults and self.on_bad_row == "error":
             first = min(notes.faults)
             raise DataError(describe(f"row {numbers[first]}", notes.faults[first]))

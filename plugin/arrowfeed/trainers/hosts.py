@@ -130,6 +130,8 @@ def _unknown_preparation(
 
 
 def _publish(trainer: Any, config: Any, report: Report) -> None:
+    if report.name == "train" and "train" in trainer.prepare_reports:  # An evaluation set under that key.
+        report.name = "eval_train"
     trainer.prepare_reports[report.name] = report
     if getattr(config, "process_index", 0) == 0 and read_setting(config, "print_report", True):
         print(report, file=sys.stderr)

@@ -23,9 +23,10 @@ def refuse_leaky_packing(trainer: Any) -> None:
     if setting is None or not read_setting(args, "check_packing", True):
         return
     if problem := _problem(trainer):
+        prompted = getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False)
+        subject = "Adapters with virtual tokens" if prompted else f"{trainer.model.config.model_type} models"
         raise ValueError(
-            f"{trainer.model.config.model_type} models {problem}. Set {setting}=False. "
-            "To train like this all the same, set check_packing=False."
+            f"{subject} {problem}. Set {setting}=False. To train like this all the same, set check_packing=False."
         )
 
 

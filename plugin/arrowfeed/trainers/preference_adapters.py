@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -10,18 +11,20 @@ from datasets import Dataset
 from arrowfeed.prepare.job import Run
 from arrowfeed.prepare.pipeline import prepare
 from arrowfeed.prepare.preference import DPOJob, KTOJob, Limit, MismatchJob, PreferenceJob, RewardJob
-from arrowfeed.prepare.streams import prepare_stream
+from arrowfeed.prepare.streams import Detect, prepare_stream
 from arrowfeed.prepare.tokenizing import Tokenizing
 from arrowfeed.sources.clean_preferences import clean_preferences
 from arrowfeed.sources.preference_layouts import detect_preferences
 from arrowfeed.sources.shapes import ShapeSettings
 from arrowfeed.sources.shards import Rows
+from arrowfeed.store.keys import key_of
 from arrowfeed.trainers import releases
 from arrowfeed.trainers.adapter import Adapter, AnyDataset, shuffled
 from arrowfeed.trainers.fallback import Clean
 from arrowfeed.trainers.sample_check import Row, SampleCheck, require_equal, with_single_ends
 
 _TEXT_COLUMNS = ("prompt", "completion", "KL_completion_ids")
+_REFERENCE_SETTINGS = ("ld_alpha", "loss_type", "bf16", "fp16", "tf32")
 # The KTO paper's range for the total weight of desirable examples over that of undesirable ones.
 _BALANCED = (1, 4 / 3)
 
@@ -30,13 +33,16 @@ class _PreferenceAdapter(Adapter):
     job_type: ClassVar[Any]
     columns: ClassVar[tuple[str, ...]]
 
-    def job_for(self, head: pa.Table) -> PreferenceJob:
+    def detector(self, job: PreferenceJob | None = None) -> Detect:
         settings = ShapeSettings(
             columns=self.options.columns,
             has_chat_template=bool(self.tokenizer.chat_template),
             keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
         )
-        shape = detect_preferences(head, settings, self.job_type.kind)
+        return partial(detect_preferences, settings=settings, method=self.job_type.kind)
+
+    def job_for(self, head: pa.Table) -> PreferenceJob:
+        shape = self.detector()(head)
         limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
         return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=releases.RULES), limit)
 
@@ -57,6 +63,13 @@ class _PreferenceAdapter(Adapter):
 
     def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
         return rows
+
+    def finish(self, prepared: AnyDataset, job: Any, run: Run) -> AnyDataset:
+        if isinstance(prepared, Dataset) and getattr(self.args, "precompute_ref_log_probs", False):
+            # TRL keeps the reference's log-probabilities under the fingerprint, which here outlives the process.
+            settings = [getattr(self.args, name, None) for name in _REFERENCE_SETTINGS]
+            prepared._fingerprint = key_of(prepared._fingerprint, settings)[:16]
+        return prepared
 
 
 class DPOAdapter(_PreferenceAdapter):
@@ -84,12 +97,12 @@ class KTOAdapter(_PreferenceAdapter):
         if self.name == "train" and isinstance(prepared, Dataset):
             self._warn_if_unbalanced(prepared)
             prepared = shuffled(prepared, self.args.seed) if releases.SHUFFLES_KTO else prepared
-        if not self.trainer.calculate_KL:
-            return prepared
         mismatch = MismatchJob(self.args.per_device_train_batch_size)
-        if isinstance(prepared, Dataset):
-            return prepare(Rows(prepared), mismatch, run)[0]
-        return prepare_stream(prepared, [], mismatch, run)[0]
+        if self.trainer.calculate_KL and isinstance(prepared, Dataset):
+            prepared, _ = prepare(Rows(prepared), mismatch, run)
+        elif self.trainer.calculate_KL:
+            prepared, _ = prepare_stream(prepared, [], mismatch, run)
+        return super().finish(prepared, job, run)
 
     def _warn_if_unbalanced(self, dataset: Dataset) -> None:
         good = int(dataset.data["label"].to_numpy().sum())

@@ -14,6 +14,8 @@ from arrowfeed.prepare.formatting import FormattedRows, FormattingFunc
 from arrowfeed.prepare.job import Run
 from arrowfeed.prepare.sft import Lengths, SFTJob
 from arrowfeed.prepare.sft_labels import Labeller, Loss
+from arrowfeed.prepare.streams import Detect
+from arrowfeed.sources import repairs
 from arrowfeed.sources.clean_rows import clean_rows
 from arrowfeed.sources.shapes import Shape, ShapeSettings, detect_shape
 from arrowfeed.sources.shards import Rows
@@ -41,8 +43,9 @@ class SFTAdapter(Adapter):
                 f"`assistant_only_loss` needs conversations, but the {self.name} dataset gives plain text in "
                 f"{list(shape.columns)}. Turn the setting off, or give the data as messages."
             )
-        if args.completion_only_loss is None and not shape.native and shape.kind.endswith("pairs"):
-            self.trainer.completion_only_loss = True  # TRL found no columns named prompt and completion.
+        if args.completion_only_loss is None and shape.kind.endswith("pairs") and not self.trainer.prepare_reports:
+            # TRL decides this once, by the column names of the first training row.
+            self.trainer.completion_only_loss = True
         loss = Loss(
             completion_only=bool(self.trainer.completion_only_loss),
             assistant_only=args.assistant_only_loss,
@@ -59,7 +62,7 @@ class SFTAdapter(Adapter):
         labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, releases.RULES)
         return SFTJob(shape, labeller, lengths, already_packed=already_packed)
 
-    def _shape_of(self, head: pa.Table) -> Shape:
+    def _detect(self) -> Detect:
         settings = ShapeSettings(
             text_field=self.args.dataset_text_field,
             columns=self.options.columns,
@@ -67,10 +70,16 @@ class SFTAdapter(Adapter):
             completion_only_loss=self.args.completion_only_loss,
             keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
         )
+        return partial(detect_shape, settings=settings)
+
+    def detector(self, job: SFTJob) -> Detect | None:
+        return None if job.shape is _FORMATTED else self._detect()
+
+    def _shape_of(self, head: pa.Table) -> Shape:
         if self.call["formatting_func"] is None:
-            return detect_shape(head, settings)
+            return self._detect()(head)
         try:
-            shape = detect_shape(head, settings)
+            shape = self._detect()(head)
         except DataError:
             return _FORMATTED
         if not shape.native or shape.names == _FORMATTED.names:
@@ -80,6 +89,8 @@ class SFTAdapter(Adapter):
             "instead of its result. Rename those columns to train on what the function returns.",
             stacklevel=2,
         )
+        if shape.kind == "text_pairs":  # TRL gives the EOS to the formatted text, which it then does not read.
+            return replace(shape, native=False, repairs=(repairs.SPARE_COLUMN,))
         return shape
 
     def _host_leaves_out_eos(self, shape: Shape, head: pa.Table) -> bool:

@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassifi
 
 from arrowfeed.prepare.report import Report
 from arrowfeed.trainers.hosts import host_class
+from arrowfeed.trainers.options import read_setting
 
 # Settings that do not change the data, but need hardware or packages that a preparing machine may lack.
 _WITHOUT_DEVICES = {
@@ -63,6 +64,10 @@ def prepare_without_weights(
 ) -> Prepared:
     args = copy.copy(args)
     vars(args).update(settings)
+    if read_setting(args, "skip_prepare_dataset", False):
+        raise ValueError("With skip_prepare_dataset there is no preparation to run. Take it out of dataset_kwargs.")
+    if getattr(args, "dataset_kwargs", None):  # Its keys would override the settings.
+        args.dataset_kwargs = {name: value for name, value in args.dataset_kwargs.items() if name not in settings}
     scores = host_class(trainer_type).__name__ == "RewardTrainer"
     sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = LlamaConfig(vocab_size=len(tokenizer), num_labels=1, **sizes)
