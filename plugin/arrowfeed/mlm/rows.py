@@ -12,6 +12,7 @@ from arrowfeed.base.ragged import Ragged, ranges
 from arrowfeed.base.threads import map_in_threads
 from arrowfeed.mlm.vocabulary import Vocabulary, Wrapper
 from arrowfeed.rows.best_fit import plan_best_fit
+from arrowfeed.tokens.buffers import framed
 from arrowfeed.tokens.encoder import Encoder
 
 SHORTEST_TEXT = 11
@@ -150,7 +151,7 @@ def _packed(documents: Ragged, length: int) -> Rows:
 
 
 def _joined(ids: Ragged, leftover: Leftover, layout: Layout, notes: Notes, *, is_last: bool) -> tuple[Rows, Leftover]:
-    separated = _wrapped(ids, Wrapper(before=layout.wrapper.after, after=())).values
+    separated = framed(ids, list(layout.wrapper.after), []).values
     tokens = separated[1:] if leftover is None else np.concatenate([np.array(leftover, np.int32), separated])
     offsets = np.arange(0, len(tokens) + 1, layout.room)
     rest = tokens[offsets[-1] :]
@@ -163,10 +164,4 @@ def _joined(ids: Ragged, leftover: Leftover, layout: Layout, notes: Notes, *, is
 
 
 def _wrapped(ids: Ragged, wrapper: Wrapper) -> Ragged:
-    """Each row gathered from three stretches of one buffer: the opening tokens, its content and the closing tokens."""
-    end, opening = len(ids.values), len(wrapper.before)
-    buffer = np.concatenate([ids.values, np.array(wrapper.before + wrapper.after, np.int32)])
-    starts = np.column_stack(np.broadcast_arrays(end, ids.offsets[:-1], end + opening))
-    stops = np.column_stack(np.broadcast_arrays(end + opening, ids.offsets[1:], len(buffer)))
-    gathered = ids.with_values(buffer).gather(starts.ravel(), stops.ravel())
-    return Ragged(gathered.values, gathered.offsets[::3].copy())
+    return framed(ids, list(wrapper.before), list(wrapper.after))
