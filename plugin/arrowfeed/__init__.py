@@ -31,10 +31,10 @@ _HOME_OF = {
     "KTOTrainer": "trainers.preference",
     "RewardConfig": "trainers.preference",
     "RewardTrainer": "trainers.preference",
-    "MLMConfig": "trainers.mlm",
+    "MLMConfig": "trainers.mlm_config",
     "MLMTrainer": "trainers.mlm",
     "register_mlm_dataset": "trainers.mlm_datasets",
-    "DraftConfig": "trainers.draft",
+    "DraftConfig": "trainers.draft_config",
     "DraftTrainer": "trainers.draft",
 }
 __all__ = list(_HOME_OF)

@@ -8,11 +8,11 @@ from arrowfeed.prepare.datasets import pack_dataset as pack_dataset
 from arrowfeed.prepare.datasets import truncate_dataset as truncate_dataset
 from arrowfeed.sources.load import load_data as load_data
 from arrowfeed.tokens.encoder import encode as encode
-from arrowfeed.trainers.draft import DraftConfig as DraftConfig
 from arrowfeed.trainers.draft import DraftTrainer as DraftTrainer
+from arrowfeed.trainers.draft_config import DraftConfig as DraftConfig
 from arrowfeed.trainers.mixin import FastPrepareMixin as FastPrepareMixin
-from arrowfeed.trainers.mlm import MLMConfig as MLMConfig
 from arrowfeed.trainers.mlm import MLMTrainer as MLMTrainer
+from arrowfeed.trainers.mlm_config import MLMConfig as MLMConfig
 from arrowfeed.trainers.mlm_datasets import register_mlm_dataset as register_mlm_dataset
 from arrowfeed.trainers.preference import DPOConfig as DPOConfig
 from arrowfeed.trainers.preference import DPOTrainer as DPOTrainer

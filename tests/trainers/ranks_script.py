@@ -51,11 +51,11 @@ def outlasting_the_timeout():
 
     distributed.barrier()
     distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT_SECONDS), group)
-    group.get_group_store().set_timeout(timedelta(seconds=TIMEOUT_SECONDS))
+    distributed.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=TIMEOUT_SECONDS))
     seen = prepare(f"slow{rank}", on_shard=on_shard)
     distributed.barrier()  # Times out, unless the quick rank has waited for the slow one.
     distributed.distributed_c10d._set_pg_timeout(timedelta(minutes=5), group)
-    group.get_group_store().set_timeout(timedelta(minutes=5))
+    distributed.distributed_c10d._get_default_store().set_timeout(timedelta(minutes=5))
     return seen
 
 

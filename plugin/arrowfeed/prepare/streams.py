@@ -80,7 +80,7 @@ class _Step:
         names = [*prepared.column_names, *(name for name in batch if name not in self.columns)]
         result = {name: [row.get(name) for row in out] for name in names}
         for name in set(stand_ins) & set(prepared.column_names):
-            result[name] = [batch[name][row] for row in result[name]]
+            result[name] = [batch[name][row[name]] for row in out]
         return result | {alias: result[stored] for alias, stored in self.job.aliases.items()}
 
     def _prepare(self, table: pa.Table, first: int) -> pa.Table:
