@@ -1,5 +1,6 @@
 """Run by test_ranks.py on two processes. Each writes what it saw to FOLDER/RANK.json."""
 
+import gc
 import json
 import sys
 import time
@@ -74,4 +75,5 @@ seen = {
     "streams": [resumed(shards) for shards in (1, 2)],
 }
 (folder / f"{rank}.json").write_text(json.dumps(seen))
+gc.collect()  # A DDP model that outlives the group can hang as it frees it.
 distributed.destroy_process_group()
