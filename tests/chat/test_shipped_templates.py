@@ -49,6 +49,13 @@ def covered(spans):
     return {position for start, stop in spans for position in range(start, stop)}
 
 
+def agrees(derived, marked):
+    if HAS_EVERY_TEMPLATE:
+        return covered(derived) == covered(marked)
+    # Some training templates of earlier releases mark the assistant's header too.
+    return covered(derived) <= covered(marked) and {stop for _, stop in derived} <= {stop for _, stop in marked}
+
+
 @pytest.mark.parametrize("name", SHIPPED)
 def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, renderer_of, monkeypatch, name):
     template, renderer = SHIPPED[name], renderer_of(name)
@@ -97,7 +104,7 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
         texts, spans, notes = rendered(renderer_of(name), chats)
         for row, messages in enumerate(chats):
             if row not in notes.faults and texts[row] == expected_text(smollm, training, messages):
-                agree = covered(spans[row]) == covered(expected_spans(smollm, training, messages))
+                agree = agrees(spans[row], expected_spans(smollm, training, messages))
                 (same if agree else different).add(name)
     assert len(same) >= (50 if HAS_EVERY_TEMPLATE else 13)
     assert all(
@@ -112,7 +119,7 @@ def test_a_training_template_without_its_marks_gets_them_back(smollm):
         unmarked = re.sub(r"(\{%-?\s*)endgeneration(?=\s*-?%\})", r"\1endif", unmarked)
         _, (spans,), notes = rendered(Renderer(smollm, unmarked), [ORDINARY[1]])
         if notes.counts["repaired"]["spans derived from the template"]:
-            agree = covered(spans) == covered(expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
+            agree = agrees(spans, expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
             (same if agree else different).add(name)
     assert len(same) >= (80 if HAS_EVERY_TEMPLATE else 14)
     assert all(name.startswith("nemotron_3") for name in different)

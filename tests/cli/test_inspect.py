@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chat.reference import SHIPPED
 from tests.trainers.both import assistant, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
@@ -72,7 +73,9 @@ def test_data_stays_text_in_the_terminal_and_in_the_page(run, jsonl):
 
 
 def test_compare_finds_no_difference_on_ordinary_data(run):
-    printed = run("compare", "--config", "recipes/sft/lora.yaml", "--max_length", 1024)
+    # Stock TRL can mask by turn only if it ships a marked template for the model.
+    unmasked = [] if "smollm2_training" in SHIPPED else ["--assistant_only_loss", "false"]
+    printed = run("compare", "--config", "recipes/sft/lora.yaml", "--max_length", 1024, *unmasked)
     assert "No differences" in printed
     assert printed.count(" rows") >= 2
 

@@ -29,6 +29,5 @@ def test_a_mask_is_the_installed_transformers_unless_its_row_is_counted(family):
         count_misread_spans(texts, spans, ids.with_values(mask), encoder, notes)
         different |= {row} if mask.tolist() != theirs else set()
         counted |= {row} if notes.counts["repaired"][SPAN_EDGE] else set()
-    assert different <= counted
     assert 0 < len(counted) < 250
-    assert different == set() if masks_by_overlap() else len(different) > 0.8 * len(counted)
+    assert different == (set() if masks_by_overlap() else counted)

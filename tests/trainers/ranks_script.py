@@ -2,13 +2,16 @@
 
 import gc
 import json
+import os
 import sys
 import time
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as distributed
+import transformers
 from datasets import Dataset
+from packaging.version import Version
 
 from arrowfeed import DataError
 from arrowfeed.prepare import pipeline
@@ -19,6 +22,10 @@ from tests.trainers.both import ours
 from tests.trainers.test_stream_resume import batches_seen, stream
 
 TIMEOUT_SECONDS = 4
+
+if Version(transformers.__version__).release < (5, 27):
+    # Earlier releases can ask torch to load a checkpoint onto "cpu:0", which it refuses.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
 folder, tokenizer, convert = Path(sys.argv[1]), small_tokenizer(), SFTJob.convert
 pipeline.SHARD_BYTES = SHARD_BYTES

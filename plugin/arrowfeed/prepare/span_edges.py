@@ -21,29 +21,30 @@ def count_misread_spans(
 ) -> None:
     """`trained` has a flag for each token."""
     data = Ragged.from_strings(texts)
-    doubtful = _doubtful(data, spans, trained, encoder)
-    for row in np.unique(spans.rows[doubtful]):
-        text, own = data[row].tobytes(), doubtful & (spans.rows == row)
-        offsets = encoder.offsets(text.decode())
-        bounds = (
-            [len(text[:at].decode()) for at in span] for span in zip(spans.starts[own], spans.stops[own], strict=True)
-        )
-        notes.repaired(SPAN_EDGE, any(_is_misread(offsets, start, stop) for start, stop in bounds))
+    for row in np.unique(spans.rows[_doubtful(data, spans, trained, encoder)]):
+        text, own = data[row].tobytes(), spans.rows == row
+        starts, stops = ([len(text[:at].decode()) for at in edges[own]] for edges in (spans.starts, spans.stops))
+        misread = _mask_by_end_characters(encoder.offsets(text.decode()), starts, stops)
+        notes.repaired(SPAN_EDGE, not np.array_equal(misread, trained[row]))
 
 
 def _doubtful(data: Ragged, spans: Spans, trained: Ragged, encoder: Encoder) -> np.ndarray:
-    trims_spaces, drops_whitespace = (not _tokens_at(encoder.offsets(f"a{blank}b"), 1) for blank in " \n")
+    trims_spaces, drops_whitespace = (_token_at(encoder.offsets(f"a{blank}b"), 1) is None for blank in " \n")
     first, last = (data.values[data.offsets[spans.rows] + at] for at in (spans.starts, spans.stops - 1))
     at_a_space = (first == ord(" ")) | (last == ord(" "))
     opens_trained = trained.slice_rows(0, 1).count_nonzero() > 0
     return (last > 127) | opens_trained[spans.rows] | (at_a_space & trims_spaces) | drops_whitespace
 
 
-def _is_misread(offsets: Offsets, start: int, stop: int) -> bool:
-    closing = _tokens_at(offsets, stop - 1)
-    # Token 0 is taken for no token.
-    return not _tokens_at(offsets, start) or len(closing) != 1 or closing == [0]
+def _mask_by_end_characters(offsets: Offsets, starts: list[int], stops: list[int]) -> np.ndarray:
+    mask = np.zeros(len(offsets), bool)
+    for start, stop in zip(starts, stops, strict=True):
+        if (first := _token_at(offsets, start)) is None:
+            break
+        last = _token_at(offsets, stop - 1) or len(offsets)  # Token 0 is taken for no token, too.
+        mask[first : last + 1] = True
+    return mask
 
 
-def _tokens_at(offsets: Offsets, character: int) -> list[int]:
-    return [token for token, (start, stop) in enumerate(offsets) if start <= character < stop]
+def _token_at(offsets: Offsets, character: int) -> int | None:
+    return next((token for token, (start, stop) in enumerate(offsets) if start <= character < stop), None)
