@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -120,3 +121,12 @@ def run_ranks(ranks, *args, **options):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     env = {"GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
     return run_python(*launcher, *address, *args, env=env, **options)
+
+
+def skip_if_trl_cannot_parse(flags):
+    """Early releases take `dataset_kwargs` from a YAML file only."""
+    import pytest
+    from trl import SFTConfig
+
+    if "--dataset_kwargs" in flags and str not in typing.get_args(SFTConfig.__annotations__["dataset_kwargs"]):
+        pytest.skip("this release of TRL cannot parse --dataset_kwargs")

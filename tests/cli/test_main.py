@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from arrowfeed.cli.main import COMMANDS, main
-from tests.support import run_python
+from tests.support import run_python, skip_if_trl_cannot_parse
 
 HELP = """
 import sys
@@ -51,6 +51,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message):
+    skip_if_trl_cannot_parse(MISTAKES[message])
     (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
     (tmp_path / "broken.jinja").write_text("{% if %}")
     (tmp_path / "broken.yaml").write_text("packing: [\n")
