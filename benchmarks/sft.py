@@ -7,6 +7,7 @@
 
 import argparse
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -103,7 +104,10 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--chart", metavar="FILE")
     args = parser.parse_args()
-    rows = {name: measure(WORKLOADS[name], args.quick) for name in args.names or WORKLOADS}
+    rows = {}
+    for name in args.names or WORKLOADS:
+        rows[name] = measure(WORKLOADS[name], args.quick)
+        print(name, rows[name], file=sys.stderr)
     print_table(["workload", *next(iter(rows.values()))], [[name, *row.values()] for name, row in rows.items()])
     if args.chart:
         from benchmarks.chart import draw

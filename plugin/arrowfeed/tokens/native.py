@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.base.ragged import Ragged
+from arrowfeed.base.threads import thread_count
 from arrowfeed.tokens.snapshot import Unsupported
 
 # gigatoken remembers every word it sees, in up to 6.5 bytes per byte of text. Only a new instance forgets.
@@ -35,7 +36,8 @@ class Native:
         if not self._stateful:
             return self._instance.encode_batch(batch, parallel=False)
         instance = self._instance_for(size)
-        if not self._serial_worker.acquire(blocking=False):
+        # On two cores one worker keeps up with the other stages, and a second would learn every word again.
+        if not self._serial_worker.acquire(blocking=thread_count() <= 2):
             # An instance has one serial worker. Its pool has more, and starts only when threads would have to queue.
             return instance.encode_batch(batch, parallel=os.getpid() == _FIRST_PROCESS or None)
         try:
