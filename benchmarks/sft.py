@@ -22,7 +22,7 @@ from benchmarks.harness import cold, print_table, stopwatch
 from benchmarks.trainers import preparation, tokenizer_with
 
 RUNS = 5
-"""Of the contestants that take about a second. The median counts."""
+"""Of arrowfeed from an empty cache. The median counts."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,9 @@ def floor(workload: Workload) -> float:
 
 def measure(workload: Workload, quick: bool) -> dict[str, Any]:
     workload.dataset()
-    runs = [cold(ours, workload, again=True) for _ in range(RUNS)]
-    (_, tokens), _ = runs[0]
+    (once, tokens), (warm, _) = cold(ours, workload, again=True)
+    first = statistics.median([once, *(cold(ours, workload)[0] for _ in range(RUNS - 1))])
     row: dict[str, Any] = {"tokens": f"{tokens / 1e6:.1f}M"}
-    first, second = (statistics.median(seconds for seconds, _ in side) for side in zip(*runs, strict=True))
     if not quick:
         for name, num_proc in {"TRL": None, "TRL, 2 processes": 2}.items():
             row[name], their_tokens = cold(stock, workload, num_proc)
@@ -95,7 +94,7 @@ def measure(workload: Workload, quick: bool) -> dict[str, Any]:
         row["batched map"] = "" if workload.from_file else cold(do_it_yourself, workload)
         row["speed-up"] = f"{min(row['TRL'], row['TRL, 2 processes']) / first:.0f}x"
     least = "" if workload.from_file else statistics.median(cold(floor, workload) for _ in range(3))
-    return row | {"arrowfeed": first, "warm": second, "floor": least}
+    return row | {"arrowfeed": first, "warm": warm, "floor": least}
 
 
 def main() -> None:
