@@ -1,8 +1,8 @@
 #!/bin/bash
 # Prepare on CPU nodes, then train with the same recipe and the same ARROWFEED_CACHE:
 #
-#   export ARROWFEED_CACHE=/shared/arrowfeed
-#   sbatch recipes/slurm/prepare.sbatch recipes/sft/full.yaml --dataset_name '/shared/corpus/*.parquet'
+#   export ARROWFEED_CACHE=/scratch/arrowfeed
+#   sbatch recipes/slurm/prepare.sbatch recipes/sft/full.yaml --dataset_name '/scratch/corpus/*.parquet'
 #
 #SBATCH --job-name=arrowfeed-prepare
 #SBATCH --nodes=4

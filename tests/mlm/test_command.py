@@ -42,7 +42,7 @@ def test_the_cpu_recipe_lowers_the_held_out_loss_and_saves_a_checkpoint_to_go_on
     main(["mlm", "--config", "recipes/mlm/cpu.yaml", *flags, "--dataset_name", str(data), *evaluation])
     before, after = (entry for entry in history(tmp_path / "out", 20) if "eval_loss" in entry)
     assert after["eval_loss"] < before["eval_loss"] - 0.3 and after["eval_masked_accuracy"] > 0.1
-    assert "200 in" in (printed := capsys.readouterr().out) and "40 in" in printed
+    assert "200 in" in (printed := capsys.readouterr().err) and "40 in" in printed
     assert AutoModelForMaskedLM.from_pretrained(tmp_path / "out").config.vocab_size == 37
     assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 37
 
@@ -79,7 +79,7 @@ def test_a_dataset_type_comes_from_the_users_module(flags, tmp_path, monkeypatch
         ["mlm", "--config", "recipes/mlm/cpu.yaml", *flags, "--dataset_type", "own_mlm_types:three", "--max_steps", "1"]
     )
     del sys.modules["own_mlm_types"]
-    assert "32 in, 3 out" in capsys.readouterr().out
+    assert "32 in, 3 out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -136,10 +136,10 @@ def test_resuming_from_every_step_gives_the_same_batches_and_weights(make, tmp_p
 def test_a_checkpoint_brings_its_weights_and_its_tokenizer(make, tmp_path, capsys):
     first = make()
     first.save_model(tmp_path / "encoder")
-    assert "arrowfeed: train" not in capsys.readouterr().out
+    assert "arrowfeed: train" not in capsys.readouterr().err
     second = make(str(tmp_path / "encoder"), tokenizer=None, print_report=True, seed=1)
     assert torch.equal(weights(second), weights(first)) and not torch.equal(weights(make(seed=1)), weights(first))
-    assert str(second.prepare_reports["train"]) in capsys.readouterr().out
+    assert str(second.prepare_reports["train"]) in capsys.readouterr().err
     assert second.prepare_reports["train"].rows_out == 24
 
 

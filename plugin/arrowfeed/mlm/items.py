@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowfeed.mlm.masking import IGNORED, Masker
+from arrowfeed.mlm.masking import Masker
 from arrowfeed.mlm.rows import Layout, Rows
 from arrowfeed.mlm.vocabulary import Vocabulary
+from arrowfeed.rows.labels import IGNORED
 
 Item = dict[str, torch.Tensor]
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from arrowfeed.mlm.vocabulary import Vocabulary
 from arrowfeed.mlm.words import read_word_edges
+from arrowfeed.rows.labels import IGNORED
 
-IGNORED = -100
 MASKED_SHARE, RANDOM_SHARE = 0.8, 0.1
 _GOLDEN_64, _GOLDEN_32 = np.uint64(0x9E3779B97F4A7C15), np.uint32(0x9E3779B9)
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from functools import reduce
 from itertools import chain
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features
@@ -52,6 +54,13 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
             f"{files[0]} has a column that a Dataset cannot hold ({error}). Convert or remove it."
         ) from None
     return Dataset(table, DatasetInfo(features=features), fingerprint=key[:16])
+
+
+def loaded_if_paths(data: Any, *, on_bad_row: str) -> Any:
+    """What a trainer was given for a dataset: loaded if it is a path or a list of them, and otherwise as it is."""
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    are_paths = all(isinstance(path, str | PathLike) for path in paths)
+    return load_data(paths, on_bad_row=on_bad_row) if are_paths else data
 
 
 def iter_tables(paths: Paths, *, on_bad_row: str = "error") -> Iterator[pa.Table]:

@@ -19,11 +19,9 @@ from arrowfeed.draft.target import Target
 from arrowfeed.draft.vocabulary import TokenCounts
 from arrowfeed.prepare.report import Report
 from arrowfeed.rows.labels import IGNORED
-from arrowfeed.sources.load import load_data
+from arrowfeed.sources.load import loaded_if_paths
 from arrowfeed.trainers.draft_config import UNSHARDED, DraftConfig
 from arrowfeed.trainers.options import run_for
-
-__all__ = ["DraftConfig", "DraftTrainer"]
 
 _LOADING = ("revision", "trust_remote_code", "cache_dir", "token")
 
@@ -139,9 +137,7 @@ class DraftTrainer(Trainer):
             return None
         if isinstance(data, dict) and name != "train":
             return {key: self._prepared(part, "eval_train" if key == "train" else key) for key, part in data.items()}
-        paths = data if isinstance(data, list | tuple) and data else [data]
-        if all(isinstance(path, str | os.PathLike) for path in paths):
-            data = load_data(paths, on_bad_row=self.args.on_bad_row)
+        data = loaded_if_paths(data, on_bad_row=self.args.on_bad_row)
         return self._prepare_dataset(data, self.processing_class, self.args, name)
 
     def _new_draft(self, dataset: Dataset) -> Eagle3Draft:

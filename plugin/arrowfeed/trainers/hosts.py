@@ -4,7 +4,6 @@ The mixin and `enable()` both come here, so the three ways in behave alike.
 """
 
 import inspect
-import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ from datasets import Dataset
 
 from arrowfeed.base.forking import fork_safe
 from arrowfeed.prepare.report import Report
-from arrowfeed.sources.load import load_data
+from arrowfeed.sources.load import loaded_if_paths
 from arrowfeed.trainers.adapter import Adapter, head_of
 from arrowfeed.trainers.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.leniency import lenient_constructor
@@ -87,9 +86,7 @@ def _loaded(name: str, value: Any, config: Any) -> Any:
         return value
     if name == "eval_dataset" and type(value) is dict:
         return {key: _loaded(name, dataset, config) for key, dataset in value.items()}
-    paths = value if isinstance(value, list | tuple) and value else [value]
-    if all(isinstance(path, str | os.PathLike) for path in paths):
-        value = load_data(paths, on_bad_row=read_setting(config, "on_bad_row", "error"))
+    value = loaded_if_paths(value, on_bad_row=read_setting(config, "on_bad_row", "error"))
     if name == "train_dataset" and isinstance(value, Dataset):
         head_of(value, "train")  # TRL answers an empty dataset with StopIteration.
     return value

@@ -1,6 +1,7 @@
 """transformers' Trainer for masked language modelling, from texts."""
 
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +21,6 @@ from arrowfeed.trainers.mlm_datasets import builder_of, data_seed
 from arrowfeed.trainers.mlm_model import check_fit, open_encoder
 from arrowfeed.trainers.mlm_scores import MaskedScoresMixin
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
-
-__all__ = ["MLMConfig", "MLMTrainer"]
 
 _OUR_DATASETS = StreamingMLMDataset | IterableMLMDataset
 
@@ -89,7 +88,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         if not any(report is shown for shown in self.prepare_reports.values()):
             report.name, self.prepare_reports[name] = name, report
             if self.args.print_report and self.args.process_index == 0:
-                print(report)
+                print(report, file=sys.stderr)
 
     def _for_evaluation(self, data: Any, name: str = "eval") -> Any:
         if isinstance(data, dict):

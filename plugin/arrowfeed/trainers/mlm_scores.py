@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import Trainer
 
-from arrowfeed.mlm.masking import IGNORED
+from arrowfeed.rows.labels import IGNORED
 
 
 class MaskedScoresMixin(Trainer):
