@@ -58,7 +58,9 @@ def _prepared(package: Any, workload: Workload, **settings: Any) -> tuple[float,
 
 
 def _tokens(trainer: Any) -> int:
-    return sum(len(chunk.flatten()) for chunk in trainer.train_dataset.data["input_ids"].chunks)
+    """Through the dataset's filters, which leave the stored table whole."""
+    batches = trainer.train_dataset.select_columns("input_ids").with_format("arrow").iter(1000)
+    return sum(len(chunk.flatten()) for batch in batches for chunk in batch["input_ids"].chunks)
 
 
 def stock(workload: Workload, num_proc: int | None) -> tuple[float, int]:
