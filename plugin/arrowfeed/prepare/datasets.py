@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, DatasetInfo, IterableDataset, IterableDatasetDict
+from datasets import Dataset, DatasetDict, DatasetInfo, IterableDataset, IterableDatasetDict, List, Value
 from datasets.table import InMemoryTable
 
 from arrowfeed.base.threads import map_in_threads
@@ -94,9 +94,15 @@ def _on_dataset(dataset: Dataset, operation: Operation, identity: list[Any], opt
         return open_dataset(list(map_in_threads(cached, windows, threads)), dataset.features)
     parts = map_in_threads(lambda window: _one_table(operation, rows.read(*window)), windows, threads)
     table = pa.concat_tables(parts)
-    info = DatasetInfo(features=features_of(table.schema, dataset.features))
+    features = dataset.info.features
+    # Describing the columns costs more than wrapping a million tokens, so it is left to Arrow where that loses nothing.
+    info = None if all(map(_is_plain, features.values())) else DatasetInfo(features=features_of(table.schema, features))
     fingerprint = key_of(_REVISION, identity, windows, dataset._fingerprint)[:16]
     return Dataset(InMemoryTable(table), info, dataset.split, fingerprint=fingerprint)
+
+
+def _is_plain(feature: Any) -> bool:
+    return type(feature) is Value or (type(feature) is List and _is_plain(feature.feature))
 
 
 def _is_large(dataset: Dataset) -> bool:

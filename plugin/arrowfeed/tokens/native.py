@@ -6,13 +6,16 @@ import threading
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 
 from arrowfeed.base.ragged import Ragged
 from arrowfeed.base.threads import thread_count
 from arrowfeed.tokens.snapshot import Unsupported
 
-# gigatoken remembers every word it sees, in up to 6.5 bytes per byte of text. Only a new instance forgets.
+# gigatoken remembers every word it sees, and only a new instance forgets. Prose adds little, and random text ten times
+# its own size, so the process's growth decides. The limit on text is for memory that was freed and is used again.
+GROWTH_PER_INSTANCE = 256 << 20
 BYTES_PER_INSTANCE = 256 << 20
 
 # gigatoken's thread pool is certain to work only in the process that loaded the library.
@@ -25,7 +28,7 @@ class Native:
         # Only the byte-level backend keeps state between calls.
         self._stateful = byte_level
         self._renewing, self._serial_worker = threading.Lock(), threading.Lock()
-        self._instance, self._bytes_seen = _load(tokenizer_json), 0
+        self._renew()
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
         data = Ragged.from_strings(texts)
@@ -35,22 +38,31 @@ class Native:
     def _encode_batch(self, batch: Any, size: int) -> Any:
         if not self._stateful:
             return self._instance.encode_batch(batch, parallel=False)
-        instance = self._instance_for(size)
         # On two cores one worker keeps up with the other stages, and a second would learn every word again.
         if not self._serial_worker.acquire(blocking=thread_count() <= 2):
             # An instance has one serial worker. Its pool has more, and starts only when threads would have to queue.
-            return instance.encode_batch(batch, parallel=os.getpid() == _FIRST_PROCESS or None)
+            return self._instance_for(size).encode_batch(batch, parallel=os.getpid() == _FIRST_PROCESS or None)
         try:
-            return instance.encode_batch(batch, parallel=False)
+            return self._instance_for(size).encode_batch(batch, parallel=False)
         finally:
             self._serial_worker.release()
 
     def _instance_for(self, size: int) -> Any:
         with self._renewing:
-            if self._bytes_seen >= BYTES_PER_INSTANCE:
-                self._instance, self._bytes_seen = _load(self._json), 0
+            if self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() - self._memory_at_start >= GROWTH_PER_INSTANCE:
+                self._renew()
             self._bytes_seen += size
             return self._instance
+
+    def _renew(self) -> None:
+        self._instance, self._bytes_seen = _load(self._json), 0
+        self._memory_at_start = _own_memory()
+
+
+def _own_memory() -> int:
+    """Resident bytes, less those of mapped files where the system tells them apart."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def as_awkward(data: Ragged) -> Any:
