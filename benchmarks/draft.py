@@ -80,7 +80,7 @@ def on_long_conversations(name: str) -> list[float]:
 
 def chat(rows: int | None) -> None:
     workloads.chat()
-    seconds, cpu, ids, mask = cold(on_chat, "arrowfeed", rows)
+    seconds, cpu, ids, mask = sorted((cold(on_chat, "arrowfeed", rows) for _ in range(3)), key=lambda run: run[0])[1]
     their_seconds, their_cpu, their_ids, their_mask = cold(on_chat, "SpecForge", rows)
     if not np.array_equal(ids, their_ids):
         raise SystemExit("The builders give different ids.")

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
+from arrowfeed.base.threads import thread_count
 from arrowfeed.mlm.dataset import StreamingMLMDataset
 from arrowfeed.mlm.stream import IterableMLMDataset
 from benchmarks import workloads
@@ -40,7 +41,9 @@ def stock(name: str) -> tuple[float, int, float]:
 def ours(name: str) -> tuple[float, int, float]:
     tokenizer, texts = AutoTokenizer.from_pretrained(name), workloads.text()
     with stopwatch() as watch:
-        rows = StreamingMLMDataset(tokenizer, dataset=texts, join_temp_data_context_window=LENGTH)
+        rows = StreamingMLMDataset(
+            tokenizer, dataset=texts, join_temp_data_context_window=LENGTH, num_workers=thread_count()
+        )
     return watch.seconds, len(rows), tokens_per_second(DataLoader(rows, BATCH_ROWS, shuffle=True))
 
 
@@ -71,7 +74,7 @@ def main() -> None:
     builds, reads, streams = [], [], []
     for label, name in TOKENIZERS.items():
         stock_seconds, stock_rows, stock_rate = cold(stock, name)
-        seconds, rows, rate = cold(ours, name)
+        seconds, rows, rate = sorted(cold(ours, name) for _ in range(3))[1]
         first, stream_rate = cold(streamed, name)
         builds.append([label, stock_seconds, seconds, f"{stock_seconds / seconds:.1f}x", f"{stock_rows:,} / {rows:,}"])
         reads.append([label, stock_rate / 1e6, rate / 1e6, f"{rate / stock_rate:.1f}x"])

@@ -12,7 +12,7 @@ from arrowfeed.sources.shapes import ShapeSettings, detect_shape
 from arrowfeed.sources.shards import Rows
 from tests.support import sentence
 
-SHARD_BYTES = 2**17
+SHARD_BYTES = 2**16
 
 
 def texts(count=4000):

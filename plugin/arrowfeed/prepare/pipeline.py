@@ -32,12 +32,10 @@ from arrowfeed.store.cache import Cache, Entry, Facts
 from arrowfeed.store.keys import key_of, table_key
 from arrowfeed.store.mapped import open_dataset
 
-SHARD_BYTES = 32 * 2**20
+SHARD_BYTES = 16 * 2**20
 """Of input. A shard is also the window within which rows are packed."""
 
-# Less input than this many is cut four times finer. Stages then overlap, ranks have shards to divide, and later shards
-# reuse the memory of earlier ones: touching new pages costs as much as tokenizing does.
-_FEW_SHARDS = 8
+_FEW_SHARDS, _MOST_SHARDS = 16, 16_384
 # While one shard is packed and written on one thread, the next keeps the other cores busy.
 _SHARDS_IN_FLIGHT = 2
 
@@ -49,8 +47,8 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     report.skipped += skipped_lines(rows.dataset)
     if report.skipped:
         report.dropped["unreadable line"] = len(report.skipped)
-    shard_bytes = SHARD_BYTES // 4 if rows.sizes.sum() < _FEW_SHARDS * SHARD_BYTES else SHARD_BYTES
-    shards = cut(rows.sizes, shard_bytes, multiple=TRL_BATCH_ROWS if job.row_capacity else job.rows_together)
+    multiple = TRL_BATCH_ROWS if job.row_capacity else job.rows_together
+    shards = cut(rows.sizes, _shard_bytes(int(rows.sizes.sum())), multiple)
     entries = _Builder(rows, shards, job, run).entries()
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
@@ -60,6 +58,13 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     report.seconds = time.perf_counter() - started
     job.review(report)
     return dataset, report
+
+
+def _shard_bytes(total: int) -> int:
+    # Finer shards let a small input's stages overlap and reuse memory: touching new pages costs as much as tokenizing.
+    if total < _FEW_SHARDS * SHARD_BYTES:
+        return SHARD_BYTES // 2
+    return max(SHARD_BYTES, total // _MOST_SHARDS)  # Each shard takes one of a process's 65,530 memory maps.
 
 
 def prepare_sample(table: pa.Table, job: Job, run: Run) -> tuple[list[dict[str, Any]], Report, np.ndarray]:
