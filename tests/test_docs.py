@@ -8,6 +8,7 @@ import pytest
 import arrowfeed
 from arrowfeed.cli.main import main
 from tests.chat.reference import SHIPPED
+from arrowfeed.trainers import mlm_datasets
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,7 +28,8 @@ def named(paths):
 
 
 @pytest.fixture(autouse=True)
-def _unpatched_afterwards(in_a_checkout):
+def _unpatched_afterwards(in_a_checkout, monkeypatch):
+    monkeypatch.setattr(mlm_datasets, "_types", dict(mlm_datasets._types))
     yield
     arrowfeed.disable()
 

@@ -24,7 +24,9 @@ in_forked_child(import_and_encode)
 
 import pyarrow as pa
 from arrowfeed.base.notes import Notes
-from arrowfeed.tokens import encoder as module
+from arrowfeed.tokens import encoder as module, native
+
+native.thread_count = lambda: 8  # With two cores, threads queue for the serial worker instead of using the pool.
 
 encoders = [module.Encoder(tokenizer) for tokenizer in tokenizers]
 large = pa.array(rows[:1] * 6000, pa.large_string())
