@@ -203,12 +203,14 @@ def test_gigatoken_is_renewed_so_that_its_cache_stays_bounded(monkeypatch):
 def test_gigatoken_is_renewed_once_the_process_has_grown(monkeypatch):
     loads, tokenizer = count_calls(monkeypatch, native, "_load"), stand_in("gpt2")
     tokenizer.add_tokens(["<grown>"])
+    monkeypatch.setattr(native, "FIRST_GROWTH", 160 << 20)
     monkeypatch.setattr(native, "GROWTH_PER_INSTANCE", 32 << 20)
-    for _ in range(2):
+    held, counts = [], []
+    for megabytes in (0, 96, 128, 0, 96):
+        held.append(b"x" * (megabytes << 20))
         checked_ids(tokenizer, ["the model"])
-    before, growth = len(loads), b"x" * (96 << 20)
-    checked_ids(tokenizer, [growth[:3].decode()])
-    assert (before, len(loads)) == (1, 2)
+        counts.append(len(loads))
+    assert counts == [1, 1, 2, 2, 3]
 
 
 @pytest.mark.parametrize(

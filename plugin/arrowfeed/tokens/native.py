@@ -15,8 +15,10 @@ from arrowfeed.tokens.snapshot import Unsupported
 
 # gigatoken remembers every word it sees, and only a new instance forgets. Prose adds little, and random text ten times
 # its own size, so the process's growth decides. The limit on text is for memory that was freed and is used again.
-GROWTH_PER_INSTANCE = 256 << 20
+GROWTH_PER_INSTANCE = 128 << 20
 BYTES_PER_INSTANCE = 256 << 20
+# The other stages take their buffers during the first instance's life, which is not held against it.
+FIRST_GROWTH = 2 * GROWTH_PER_INSTANCE
 
 # gigatoken's thread pool is certain to work only in the process that loaded the library.
 _FIRST_PROCESS = None if "gigatoken" in sys.modules else os.getpid()
@@ -28,7 +30,7 @@ class Native:
         # Only the byte-level backend keeps state between calls.
         self._stateful = byte_level
         self._renewing, self._serial_worker = threading.Lock(), threading.Lock()
-        self._renew()
+        self._renew(FIRST_GROWTH)
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
         data = Ragged.from_strings(texts)
@@ -49,14 +51,14 @@ class Native:
 
     def _instance_for(self, size: int) -> Any:
         with self._renewing:
-            if self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() - self._memory_at_start >= GROWTH_PER_INSTANCE:
-                self._renew()
+            if self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() >= self._memory_limit:
+                self._renew(GROWTH_PER_INSTANCE)
             self._bytes_seen += size
             return self._instance
 
-    def _renew(self) -> None:
+    def _renew(self, growth: int) -> None:
         self._instance, self._bytes_seen = _load(self._json), 0
-        self._memory_at_start = _own_memory()
+        self._memory_limit = _own_memory() + growth
 
 
 def _own_memory() -> int:
