@@ -65,6 +65,27 @@ def test_truncation_cuts_lists_and_keeps_other_columns(mode, kept, view):
     assert list(truncate_dataset(data, 9, mode=mode)) == expected
 
 
+@pytest.mark.parametrize("view", ["plain", "sliced", "shuffled", "chunked"])
+def test_a_result_with_the_same_columns_is_what_the_constructor_would_make(view, tmp_path):
+    tokens(2).save_to_disk(tmp_path / "source")
+    source = VIEWS[view](load_from_disk(tmp_path / "source"))
+    rows = source.to_list()
+    result = truncate_dataset(source, 9)
+    constructed = Dataset(result.data.table, source.info, source.split, fingerprint=result._fingerprint)
+    assert result.data.table.equals(constructed.data.table)
+    compared_apart = {"_data": None, "_format_columns": None}
+    assert (vars(result) | compared_apart, result.format) == (vars(constructed) | compared_apart, constructed.format)
+    assert result._fingerprint != source._fingerprint
+
+    result.save_to_disk(tmp_path / "result")
+    assert load_from_disk(tmp_path / "result").to_list() == result.to_list()
+    result.set_format("torch")
+    result.info.description = "cut"
+    del result.info.features["mask"]
+    assert (source.to_list(), source.format["type"], source.description) == (rows, None, "")
+    assert list(source.features) == ["input_ids", "mask"]
+
+
 def test_each_kind_of_dataset_comes_back_as_that_kind():
     both = pack_dataset(DatasetDict(train=tokens(0), test=tokens(1).with_format("torch")), 64)
     assert (type(both), list(both)) == (DatasetDict, ["train", "test"])

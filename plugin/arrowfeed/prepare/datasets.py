@@ -1,11 +1,12 @@
 """`pack_dataset` and `truncate_dataset`: the operations of `rows/` on every kind of dataset."""
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, DatasetInfo, IterableDataset, IterableDatasetDict, List, Value
+from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict, List, Value
 from datasets.table import InMemoryTable
 
 from arrowfeed.base.threads import map_in_threads
@@ -93,12 +94,19 @@ def _on_dataset(dataset: Dataset, operation: Operation, identity: list[Any], opt
 
         return open_dataset(list(map_in_threads(cached, windows, threads)), dataset.features)
     parts = map_in_threads(lambda window: _one_table(operation, rows.read(*window)), windows, threads)
-    table = pa.concat_tables(parts)
-    features = dataset.info.features
-    # Describing the columns costs more than wrapping a million tokens, so it is left to Arrow where that loses nothing.
-    info = None if all(map(_is_plain, features.values())) else DatasetInfo(features=features_of(table.schema, features))
     fingerprint = key_of(_REVISION, identity, windows, dataset._fingerprint)[:16]
-    return Dataset(InMemoryTable(table), info, dataset.split, fingerprint=fingerprint)
+    return _with_rows(dataset, pa.concat_tables(parts), fingerprint)
+
+
+def _with_rows(dataset: Dataset, table: pa.Table, fingerprint: str) -> Dataset:
+    info = copy.copy(dataset.info)
+    if table.schema != dataset.data.schema or not all(map(_is_plain, info.features.values())):
+        info.features = features_of(table.schema, info.features)
+        return Dataset(InMemoryTable(table), info, dataset.split, fingerprint=fingerprint)
+    # The constructor would describe the same columns again, which costs more than wrapping a million tokens.
+    result, info.features = copy.copy(dataset), Features(info.features)
+    vars(result).update(_data=InMemoryTable(table), _indices=None, _indexes={}, _info=info, _fingerprint=fingerprint)
+    return result
 
 
 def _is_plain(feature: Any) -> bool:

@@ -37,9 +37,12 @@ def _truncate_chunk(chunk: pa.Array, max_length: int, mode: str) -> pa.Array:
     fixed = pa.types.is_fixed_size_list(chunk.type)
     if (chunk.type.list_size if fixed else lengths.max(initial=0)) <= max_length:
         return chunk
-    starts, stops = kept_range(lengths, max_length, mode)
-    row_starts = offsets_of(lengths)[:-1]
-    cut = Items.of(chunk).gather(row_starts + starts, row_starts + stops).in_rows(stops - starts)
+    # What lies between two cuts moves in one piece, however many rows it spans.
+    offsets, long = offsets_of(lengths), np.flatnonzero(lengths > max_length)
+    cut_starts = offsets[long] + (0 if mode == "keep_end" else max_length)
+    cut_stops = cut_starts + lengths[long] - max_length
+    kept = Items.of(chunk).gather(np.append(0, cut_stops), np.append(cut_starts, offsets[-1]))
+    cut = kept.in_rows(np.minimum(lengths, max_length))
     if chunk.null_count:
         cut = type(cut).from_arrays(cut.offsets, cut.values, mask=chunk.is_null())
     return cut if fixed else cut.cast(chunk.type)
