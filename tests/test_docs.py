@@ -7,8 +7,8 @@ import pytest
 
 import arrowfeed
 from arrowfeed.cli.main import main
-from tests.chat.reference import SHIPPED
 from arrowfeed.trainers import mlm_datasets
+from tests.chat.reference import SHIPPED
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
