@@ -200,6 +200,18 @@ def test_gigatoken_is_renewed_so_that_its_cache_stays_bounded(monkeypatch):
     assert len(loads) == 3
 
 
+def test_threads_renew_gigatoken_only_while_it_is_idle(monkeypatch):
+    borrowers, renew = [], native.Native._renew
+    monkeypatch.setattr(native.Native, "_renew", lambda self, to: borrowers.append(self._borrowers) or renew(self, to))
+    monkeypatch.setattr(native, "BYTES_PER_INSTANCE", 1_000_000)
+    tokenizer, batches = stand_in("gpt2"), [[f"the model {seed} " * 60] * 500 for seed in range(24)]
+    encoder = Encoder(tokenizer)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda rows: ids_of(encoder, rows), batches))
+    assert found == [tokenizer(rows[:1]).input_ids * 500 for rows in batches]
+    assert borrowers == [0] * 8
+
+
 def test_gigatoken_is_renewed_once_the_process_has_grown(monkeypatch):
     loads, tokenizer = count_calls(monkeypatch, native, "_load"), stand_in("gpt2")
     tokenizer.add_tokens(["<grown>"])

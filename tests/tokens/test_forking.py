@@ -24,9 +24,7 @@ in_forked_child(import_and_encode)
 
 import pyarrow as pa
 from arrowfeed.base.notes import Notes
-from arrowfeed.tokens import encoder as module, native
-
-native.thread_count = lambda: 8  # With two cores, threads queue for the serial worker instead of using the pool.
+from arrowfeed.tokens import encoder as module
 
 encoders = [module.Encoder(tokenizer) for tokenizer in tokenizers]
 large = pa.array(rows[:1] * 6000, pa.large_string())
@@ -41,7 +39,7 @@ def encode_all():
 
 encode_all()
 # As if other threads were loading and encoding at the moment of the fork.
-with module._process_lock(), encoders[0]._engine()._fast._native._renewing:
+with module._process_lock(), encoders[0]._engine()._fast._native._returned:
     in_forked_child(encode_all)
 print("finished")
 """

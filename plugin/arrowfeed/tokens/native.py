@@ -3,6 +3,8 @@
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,6 @@ import psutil
 import pyarrow as pa
 
 from arrowfeed.base.ragged import Ragged
-from arrowfeed.base.threads import thread_count
 from arrowfeed.tokens.snapshot import Unsupported
 
 # gigatoken remembers every word it sees, and only a new instance forgets. Prose adds little, and random text ten times
@@ -29,7 +30,8 @@ class Native:
         self._json = tokenizer_json
         # Only the byte-level backend keeps state between calls.
         self._stateful = byte_level
-        self._renewing, self._serial_worker = threading.Lock(), threading.Lock()
+        self._serial_worker = threading.Lock()
+        self._borrowers, self._returned = 0, threading.Condition()
         self._renew(FIRST_GROWTH)
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
@@ -40,24 +42,37 @@ class Native:
     def _encode_batch(self, batch: Any, size: int) -> Any:
         if not self._stateful:
             return self._instance.encode_batch(batch, parallel=False)
-        # On two cores one worker keeps up with the other stages, and a second would learn every word again.
-        if not self._serial_worker.acquire(blocking=thread_count() <= 2):
-            # An instance has one serial worker. Its pool has more, and starts only when threads would have to queue.
-            return self._instance_for(size).encode_batch(batch, parallel=os.getpid() == _FIRST_PROCESS or None)
-        try:
-            return self._instance_for(size).encode_batch(batch, parallel=False)
-        finally:
-            self._serial_worker.release()
+        with self._borrowed(size) as instance:
+            if not self._serial_worker.acquire(blocking=False):
+                # An instance has one serial worker. Its pool has more, and starts only when threads would queue.
+                return instance.encode_batch(batch, parallel=os.getpid() == _FIRST_PROCESS or None)
+            try:
+                return instance.encode_batch(batch, parallel=False)
+            finally:
+                self._serial_worker.release()
 
-    def _instance_for(self, size: int) -> Any:
-        with self._renewing:
-            if self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() >= self._memory_limit:
+    @contextmanager
+    def _borrowed(self, size: int) -> Iterator[Any]:
+        with self._returned:
+            # An old instance that is still at work would count as part of what the new one starts from.
+            self._returned.wait_for(lambda: not self._borrowers or not self._is_spent())
+            if not self._borrowers and self._is_spent():
                 self._renew(GROWTH_PER_INSTANCE)
             self._bytes_seen += size
-            return self._instance
+            self._borrowers += 1
+        try:
+            yield self._instance
+        finally:
+            with self._returned:
+                self._borrowers -= 1
+                self._returned.notify_all()
+
+    def _is_spent(self) -> bool:
+        return self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() >= self._memory_limit
 
     def _renew(self, growth: int) -> None:
         self._instance, self._bytes_seen = _load(self._json), 0
+        pa.default_memory_pool().release_unused()  # Or each limit would build on what the last one left.
         self._memory_limit = _own_memory() + growth
 
 
