@@ -202,7 +202,7 @@ def test_gigatoken_is_renewed_so_that_its_cache_stays_bounded(monkeypatch):
 
 def test_threads_renew_gigatoken_only_while_it_is_idle(monkeypatch):
     borrowers, renew = [], native.Native._renew
-    monkeypatch.setattr(native.Native, "_renew", lambda self, to: borrowers.append(self._borrowers) or renew(self, to))
+    monkeypatch.setattr(native.Native, "_renew", lambda self: borrowers.append(self._borrowers) or renew(self))
     monkeypatch.setattr(native, "BYTES_PER_INSTANCE", 1_000_000)
     tokenizer, batches = stand_in("gpt2"), [[f"the model {seed} " * 60] * 500 for seed in range(24)]
     encoder = Encoder(tokenizer)
@@ -215,10 +215,11 @@ def test_threads_renew_gigatoken_only_while_it_is_idle(monkeypatch):
 def test_gigatoken_is_renewed_once_the_process_has_grown(monkeypatch):
     loads, tokenizer = count_calls(monkeypatch, native, "_load"), stand_in("gpt2")
     tokenizer.add_tokens(["<grown>"])
-    monkeypatch.setattr(native, "FIRST_GROWTH", 160 << 20)
     monkeypatch.setattr(native, "GROWTH_PER_INSTANCE", 32 << 20)
+    monkeypatch.setattr(native, "GROWTH_PER_THREAD", 32 << 20)
+    monkeypatch.setattr(native, "thread_count", lambda: 4)
     held, counts = [], []
-    for megabytes in (0, 96, 128, 0, 96):
+    for megabytes in (0, 96, 128, 96, 128):
         held.append(b"x" * (megabytes << 20))
         checked_ids(tokenizer, ["the model"])
         counts.append(len(loads))

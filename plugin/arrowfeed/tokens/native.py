@@ -1,5 +1,6 @@
 """Calls into gigatoken: from Arrow buffers, from many threads, in bounded memory and safe after a fork."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -12,14 +13,15 @@ import psutil
 import pyarrow as pa
 
 from arrowfeed.base.ragged import Ragged
+from arrowfeed.base.threads import thread_count
 from arrowfeed.tokens.snapshot import Unsupported
 
 # gigatoken remembers every word it sees, and only a new instance forgets. Prose adds little, and random text ten times
 # its own size, so the process's growth decides. The limit on text is for memory that was freed and is used again.
 GROWTH_PER_INSTANCE = 128 << 20
 BYTES_PER_INSTANCE = 256 << 20
-# The other stages take their buffers during the first instance's life, which is not held against it.
-FIRST_GROWTH = 2 * GROWTH_PER_INSTANCE
+# Each thread also takes buffers and a worker of its own, whatever the text.
+GROWTH_PER_THREAD = 64 << 20
 
 # gigatoken's thread pool is certain to work only in the process that loaded the library.
 _FIRST_PROCESS = None if "gigatoken" in sys.modules else os.getpid()
@@ -32,7 +34,7 @@ class Native:
         self._stateful = byte_level
         self._serial_worker = threading.Lock()
         self._borrowers, self._returned = 0, threading.Condition()
-        self._renew(FIRST_GROWTH)
+        self._renew()
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
         data = Ragged.from_strings(texts)
@@ -57,7 +59,7 @@ class Native:
             # An old instance that is still at work would count as part of what the new one starts from.
             self._returned.wait_for(lambda: not self._borrowers or not self._is_spent())
             if not self._borrowers and self._is_spent():
-                self._renew(GROWTH_PER_INSTANCE)
+                self._renew()
             self._bytes_seen += size
             self._borrowers += 1
         try:
@@ -70,10 +72,17 @@ class Native:
     def _is_spent(self) -> bool:
         return self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() >= self._memory_limit
 
-    def _renew(self, growth: int) -> None:
+    def _renew(self) -> None:
         self._instance, self._bytes_seen = _load(self._json), 0
-        pa.default_memory_pool().release_unused()  # Or each limit would build on what the last one left.
-        self._memory_limit = _own_memory() + growth
+        _return_freed_memory()
+        self._memory_limit = _own_memory() + GROWTH_PER_INSTANCE + GROWTH_PER_THREAD * thread_count()
+
+
+def _return_freed_memory() -> None:
+    """Allocators keep it for later, so each limit would build on what the last one left."""
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _own_memory() -> int:
