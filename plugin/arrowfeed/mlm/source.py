@@ -12,7 +12,7 @@ from arrowfeed.base.errors import DataError
 from arrowfeed.mlm.corpus import Corpus, TableCorpus
 from arrowfeed.mlm.files import FileCorpus
 from arrowfeed.mlm.remote import StreamCorpus
-from arrowfeed.sources.files import find_files, is_local, is_saved_dataset, listed, splits_of
+from arrowfeed.sources.files import are_paths, find_files, is_local, is_saved_dataset, listed, splits_of
 from arrowfeed.sources.load import load_data
 
 
@@ -38,7 +38,7 @@ class Source:
         if isinstance(data, str) and (self.config is not None or not is_local(data)):
             stream = datasets.load_dataset(data, self.config, split=self.split, streaming=True)
             return StreamCorpus(data, stream, self.column, self.on_bad_row)
-        if isinstance(data, str | os.PathLike) or (isinstance(data, list | tuple) and _are_paths(data)):
+        if are_paths(data):
             return self._local(listed(data))
         return self._from_object(self._own_split(data, "The dataset") if isinstance(data, Mapping) else data)
 
@@ -69,11 +69,6 @@ class Source:
                 "more than once. Wrap a generator function in datasets.IterableDataset.from_generator."
             )
         return StreamCorpus(type(data).__name__, data, self.column, self.on_bad_row)
-
-
-def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
-    """As for `load_data`, strings in a list are paths and never texts."""
-    return all(isinstance(item, str | os.PathLike) for item in items)
 
 
 def _parquet_under(folder: Path) -> list[Path]:

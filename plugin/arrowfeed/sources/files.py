@@ -53,6 +53,11 @@ def find_files(paths: Paths) -> list[Path]:
     return files
 
 
+def are_paths(data: object) -> bool:
+    """Whether this is a path or a list of them. Strings in a list are paths and never texts."""
+    return all(isinstance(item, str | os.PathLike) for item in (data if isinstance(data, list | tuple) else [data]))
+
+
 def listed(paths: Paths) -> list[Path]:
     return [Path(name).expanduser() for name in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from functools import reduce
 from itertools import chain
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from xxhash import xxh3_128
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.sources.batches import BadLines
-from arrowfeed.sources.files import Paths, find_files, is_local, is_saved_dataset, listed
+from arrowfeed.sources.files import Paths, are_paths, find_files, is_local, is_saved_dataset, listed
 from arrowfeed.sources.formats import read_file
 from arrowfeed.sources.origins import PLACE, Contents, locate_row, open_traced, skipped_lines
 from arrowfeed.sources.schemas import common_schema, conform, exact_features
@@ -59,8 +58,7 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
 def loaded_if_paths(data: Any, *, on_bad_row: str) -> Any:
     """What a trainer was given for a dataset: loaded if it is a path or a list of them, and otherwise as it is."""
     paths = data if isinstance(data, list | tuple) and data else [data]
-    are_paths = all(isinstance(path, str | PathLike) for path in paths)
-    return load_data(paths, on_bad_row=on_bad_row) if are_paths else data
+    return load_data(paths, on_bad_row=on_bad_row) if are_paths(paths) else data
 
 
 def iter_tables(paths: Paths, *, on_bad_row: str = "error") -> Iterator[pa.Table]:
