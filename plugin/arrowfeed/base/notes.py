@@ -26,12 +26,19 @@ class Notes:
     """Counts by section and label, and the rejected rows. Labels are printed as they are in the report."""
 
     def __init__(self) -> None:
+        self._marked: dict[tuple[str, str], np.ndarray] = {}
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.faults: dict[int, Fault] = {}
 
     def count(self, section: str, label: str, amount: int | np.integer) -> None:
         if amount:
             self.counts[section][label] += int(amount)
+
+    def mark(self, section: str, label: str, rows: np.ndarray) -> None:
+        """Count these rows, each once under this label however often it is marked."""
+        known = self._marked.get((section, label), np.empty(0, np.int64))
+        self._marked[section, label] = np.union1d(known, rows)
+        self.count(section, label, len(self._marked[section, label]) - len(known))
 
     def repaired(self, label: str, rows: int | np.integer) -> None:
         """Rows for which the result differs from stock TRL's on purpose. docs/differences.md lists each label."""
@@ -61,6 +68,16 @@ class Notes:
         yield second
         for row, fault in second.faults.items():
             self.faults.setdefault(row if rows is None else int(rows[row]), fault)
+
+    @contextmanager
+    def of_pieces(self, owners: np.ndarray) -> Iterator["Notes"]:
+        """Notes for pieces that were made of the batch's rows. A piece's marks and its fault go to its owner."""
+        with self.only_faults(owners) as pieces:
+            yield pieces
+        for (section, label), rows in pieces._marked.items():
+            pieces.counts[section].pop(label, None)
+            self.mark(section, label, owners[rows])
+        self.add_counts(pieces.counts)
 
     def add_counts(self, counts: Mapping[str, Mapping[str, int]]) -> None:
         for section, amounts in counts.items():

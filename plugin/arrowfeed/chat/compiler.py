@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from arrowfeed.chat.dialect import Dialect, Goal
+from arrowfeed.chat.bound import BoundTemplate, Goal
 from arrowfeed.chat.formulas import Formula, Values, View
 from arrowfeed.chat.plans import Plan
 from arrowfeed.chat.sandbox import with_symbols
@@ -42,7 +42,7 @@ Outcome = Plan | str
 class Group(NamedTuple):
     """The rows of one shape in one batch."""
 
-    dialect: Dialect
+    bound: BoundTemplate
     tools: Tools
     shape: Shape
     goal: Goal
@@ -74,13 +74,13 @@ class Compiler:
 
     def plan(self, group: Group, rows: np.ndarray) -> Iterator[tuple[Outcome, np.ndarray]]:
         """Each outcome with its rows."""
-        if group.dialect.host:
+        if group.bound.host:
             yield "`apply_chat_template` does more than run the template", rows
             return
-        if group.dialect.template.escapes:
+        if group.bound.template.escapes:
             yield "the template escapes HTML", rows
             return
-        root = (group.dialect, group.shape.messages, group.shape.tools, group.goal)
+        root = (group.bound, group.shape.messages, group.shape.tools, group.goal)
         pending: list[tuple[dict[Any, _Fork | Outcome], Any, int, np.ndarray]] = [(self._trees, root, 0, rows)]
         while pending:
             branches, key, depth, rows = pending.pop()
@@ -122,15 +122,15 @@ class Compiler:
             text = Text((View(Formula(None, (source,)), message),), ask)
             return text if kind is str else Opaque(text, kind)
 
-        template = group.dialect.template
+        template = group.bound.template
         if template not in self._symbolic:
             self._symbolic[template] = with_symbols(template)
         messages = [shape.message(partial(symbol, index)) for index, shape in enumerate(group.shape.messages)]
         try:
-            transcript = group.dialect.run(
-                group.tools, messages, group.dialect.prompts(group.goal), self._symbolic[template]
+            transcript = group.bound.run(
+                group.tools, messages, group.bound.prompts(group.goal), self._symbolic[template]
             )
-            if (parts := group.dialect.parts_of(transcript, group.goal)) is None:
+            if (parts := group.bound.parts_of(transcript, group.goal)) is None:
                 return "the spans need a run for each answer"
             plan = Plan.of(parts)
             for piece in plan.pieces:

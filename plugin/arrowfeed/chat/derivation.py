@@ -4,7 +4,8 @@ An answer's turn is what the template writes while its loop is at that message. 
 opening that the generation prompt supplies, which probes reveal. That takes one run per conversation, and text is only
 ever compared at the edge of a turn, so nothing in a message can pass for a header.
 
-A template that does not write one turn per visit is run on each prefix of the conversation instead.
+A template that writes a tool's reply inside the answer's turn is run twice more, to see which blocks are the reply.
+One that does not write one turn per visit is run on each prefix of the conversation instead.
 """
 
 import re
@@ -48,11 +49,46 @@ class Derivation:
         self._run, self._eos = run, [eos_token] if isinstance(eos_token, str) and eos_token else []
         self._openings: dict[str | None, list[str]] = {}
 
-    def parts(self, transcript: Transcript) -> list[Part] | None:
-        """None if the transcript does not show one turn for each answer."""
+    def parts(self, transcript: Transcript, *, closes: bool = False) -> list[Part] | None:
+        """None if the transcript does not show one turn for each answer, and nothing else in it.
+
+        With `closes`, a last answer that has no end marker gets the one that would follow it.
+        """
+        if any(map(_is_reply, transcript.messages)) and self._encloses_replies:
+            return None
+        parts = self._by_turns(transcript)
+        if parts and closes and self.lacks_end_marker and (answer := parts[-1].answer) is not None:
+            ending = (CALL, "tool") if transcript.messages[answer].get("tool_calls") else _NOT_LAST
+            if not parts[-1].text.endswith(tuple(self._ends)):
+                parts[-1] = Part(parts[-1].text + (self._tag_after(ending) or self._ends[0]), answer)
+        return parts
+
+    def parts_around_replies(self, run: Run, messages: list[Message], transcript: Transcript) -> list[Part] | None:
+        """For a template that writes replies inside the turn of their call. None for any other."""
+        if not self._encloses_replies or (turns := self._by_turns(transcript)) is None:
+            return None
+        changed = [each | {"content": label(0)} if _is_reply(each) else each for each in messages]
+        others = [run(changed, False), run([each for each in messages if not _is_reply(each)], False)]
+        own, relabelled, unanswered = (
+            [blocks for blocks, item in each.blocks_by_visit() if is_answer(item)] for each in (transcript, *others)
+        )
+        answers = [index for index, message in enumerate(messages) if is_answer(message)]
+        if not len(answers) == len(own) == len(relabelled) == len(unanswered):
+            return None
+        replies = dict(zip(answers, map(_reply_in, own, relabelled, unanswered), strict=True))
+        parts = []
+        for before, (text, answer) in zip([Part(""), *turns], turns, strict=False):
+            if answer is None or (reply := replies[answer]) is None:
+                parts.append(Part(text, answer))
+                continue
+            start, stop = (edge - len(before.text) for edge in reply)  # The part before is the turn's opening.
+            parts += [Part(text[:start], answer), Part(text[start:stop]), Part(text[stop:], answer)]
+        return parts
+
+    def _by_turns(self, transcript: Transcript) -> list[Part] | None:
         stretches, messages = transcript.stretches(), transcript.messages
         answers = answers_of([item for _, item in stretches if is_answer(item)], messages)
-        if answers is None or (any(message.get("role") == "tool" for message in messages) and self._encloses_replies):
+        if answers is None:
             return None
         parts: list[Part] = []
         remaining, open_answer = iter(answers), None
@@ -104,8 +140,15 @@ class Derivation:
         followed = self._turn(("user",), _NOT_LAST)
         if followed is None or followed.text.partition(label(1))[2].strip():
             return []
-        turns = [followed, *(self._turn(("user",), ending) for ending in (("assistant", "system"), (CALL, "tool")))]
-        return [tag[0] for turn in turns if turn and (tag := _LEADING_TAG.match(turn.after))] + self._eos
+        return [*filter(None, map(self._tag_after, (_NOT_LAST, ("assistant", "system"), (CALL, "tool")))), *self._eos]
+
+    @property
+    def lacks_end_marker(self) -> bool:
+        return bool(self._ends)
+
+    def _tag_after(self, ending: tuple[str, ...]) -> str | None:
+        turn = self._turn(("user",), ending)
+        return tag[0] if turn and (tag := _LEADING_TAG.match(turn.after)) else None
 
     @cached_property
     def _encloses_replies(self) -> bool:
@@ -143,6 +186,29 @@ def parts_by_prefixes(run: Run, messages: list[Message], text: str) -> list[Part
         parts += [Part(text[done : len(prompt)]), Part(answered[len(prompt) :], index)]
         done = len(answered)
     return [*parts, Part(text[done:])]
+
+
+def _is_reply(message: Message) -> bool:
+    return message.get("role") == "tool"
+
+
+def _reply_in(own: list[str], relabelled: list[str], unanswered: list[str]) -> tuple[int, int] | None:
+    """The characters of a turn that are its tools' replies, given its blocks with other replies and with none.
+
+    They start where the unanswered turn parts from it, and end where that turn goes on.
+    """
+    if own == relabelled:
+        return None
+    first, after = _shared_blocks(own, unanswered), len(own) - _shared_blocks(own[::-1], relabelled[::-1])
+    after = next((index for index in range(after, len(own)) if own[index] in unanswered[first:]), len(own))
+    start, stop = (sum(map(len, own[:index])) for index in (first, max(first, after)))
+    # The marker with which an unanswered call ends is the one at which the model must stop.
+    marker = unanswered[-1] if first < len(unanswered) and "".join(own[first:after]).startswith(unanswered[-1]) else ""
+    return start + len(marker), stop
+
+
+def _shared_blocks(first: list[str], second: list[str]) -> int:
+    return len(list(takewhile(bool, map(str.__eq__, first, second))))
 
 
 def _first_start(text: Any, starts: list[str]) -> str | None:

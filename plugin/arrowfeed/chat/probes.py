@@ -1,6 +1,7 @@
 """Small made-up conversations that show how a template behaves. No user's text is ever part of one."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from arrowfeed.chat.template import Message, Transcript
 
@@ -10,7 +11,9 @@ Run = Callable[[list[Message], bool], Transcript]
 CALL, REASONED = "assistant with a tool call", "assistant with reasoning"
 
 _PARAMETERS = {"type": "object", "properties": {"q": {"type": "string", "description": "Query"}}, "required": ["q"]}
-TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds", "parameters": _PARAMETERS}}]
+TOOL_LABEL = "5520917364"
+_FUNCTION = {"name": "find", "description": f"Finds {TOOL_LABEL}", "parameters": _PARAMETERS}
+TOOLS: list[dict[str, Any]] = [{"type": "function", "function": _FUNCTION}]
 _CALL_ID = "call00001"
 
 

@@ -8,17 +8,20 @@ from itertools import pairwise
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.spans import Spans
+from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
 from arrowfeed.sources.conversations import Conversations
 
 if TYPE_CHECKING:
-    from arrowfeed.chat.batch import Batch
-    from arrowfeed.chat.compiler import Compiler
-    from arrowfeed.chat.dialects import Dialects
+    from arrowfeed.chat.session import Session
+
+_REVISION = 2
+"""Of how conversations are read, fitted and rendered."""
 
 
 def has_marks(template: str) -> bool:
@@ -38,42 +41,62 @@ class Renderer:
     `template` is a template or the name of one of the tokenizer's. Calls may come from several threads at once.
     """
 
-    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
-        self._tokenizer, self._template, self._today = tokenizer, template, date.today()
+    def __init__(self, processing_class: Any, template: str | None = None) -> None:
+        self._owner, self._template, self._today = processing_class, template, date.today()
         self._lock = Lock()
-        self._state: tuple[Dialects, Compiler] | None = None
+        self._started: Session | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self._tokenizer, self._template), {"_today": self._today}
+        return Renderer, (self._owner, self._template), {"_today": self._today}
 
     @property
     def identity(self) -> str:
-        """Changes with everything but the rows that changes the text."""
+        """Changes with everything but the rows that changes the text, unless the renderer `runs_own_code`."""
         import transformers
 
-        tokenizer = self._tokenizer
-        own = tokenizer.chat_template
+        own = self._owner.chat_template
         templates = json.dumps([self._template, own if self._template is None or isinstance(own, dict) else None])
         today = self._today.isoformat() if "strftime_now" in templates else None
         # transformers rewrites messages before the template sees them, in ways that change between releases.
-        host = [type(tokenizer).apply_chat_template.__qualname__, transformers.__version__]
-        parts = [templates, tokenizer.special_tokens_map, today, host]
+        host = [is_processor(self._owner), transformers.__version__]
+        parts = [_REVISION, templates, tokenizer_of(self._owner).special_tokens_map, today, host]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether `apply_chat_template` is the user's, so that only its result can show what it does."""
+        return has_own_method(self._owner)
+
+    def fit(self, conversations: Conversations, notes: Notes, *, decodes_arguments: bool = False) -> Conversations:
+        """Canonical conversations in the form that the template reads."""
+        return self._session.fit(conversations, notes, decodes_arguments)
+
+    def spelled(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
+        """One row of fitted conversations as the template is given it."""
+        return self._session.spelled(conversations, row)
+
+    def split_turns(
+        self, conversations: Conversations, notes: Notes, spare_template: str | None
+    ) -> tuple[Conversations, np.ndarray]:
+        """Rows in which each trained answer has its context of inference, and the row that each came from."""
+        return self._session.split_turns(conversations, notes, spare_template)
 
     def render(
         self, conversations: Conversations, notes: Notes, *, add_generation_prompt: bool = False
     ) -> pa.LargeStringArray:
-        return self._batch(conversations, notes).texts(add_generation_prompt)
+        return self._session.render(conversations, notes, add_generation_prompt)
 
-    def render_with_spans(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
-        return self._batch(conversations, notes).texts_and_spans()
+    def render_with_spans(
+        self, conversations: Conversations, notes: Notes, *, are_split: bool = False
+    ) -> tuple[pa.LargeStringArray, Spans]:
+        """`are_split` is for the rows of `split_turns`."""
+        return self._session.render_with_spans(conversations, notes, are_split)
 
-    def _batch(self, conversations: Conversations, notes: Notes) -> Batch:
+    @property
+    def _session(self) -> Session:
         # Imported late, because a run that finds its data in the cache renders nothing.
-        from arrowfeed.chat.batch import Batch
-        from arrowfeed.chat.compiler import Compiler
-        from arrowfeed.chat.dialects import Dialects
+        from arrowfeed.chat.session import Session
 
         with self._lock:
-            self._state = self._state or (Dialects(self._tokenizer, self._template, self._today), Compiler())
-        return Batch(*self._state, conversations, notes)
+            self._started = self._started or Session(self._owner, self._template, self._today)
+        return self._started

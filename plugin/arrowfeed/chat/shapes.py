@@ -30,9 +30,6 @@ class MessageShape(NamedTuple):
     skeleton: Any
     """The other keys, or None. An object is `(dict, *pairs)`, a list `(list, *items)` and a leaf its type."""
 
-    def has_key(self, name: str) -> bool:
-        return self.skeleton is not None and any(key == name for key, _ in self.skeleton[1:])
-
     def message(self, value: Callable[[Source, type], Any]) -> Message:
         """As `Conversations.messages` gives it, with the values of the sources that `value` makes."""
         message = {"role": self.role, "content": value("contents", str) if self.has_content else None}
@@ -50,7 +47,7 @@ class Shape(NamedTuple):
 class Shapes:
     def __init__(self, conversations: Conversations) -> None:
         self._conversations = conversations
-        self._extras, extras = _codes(conversations.extras, len(conversations.roles))
+        self._extras, extras = codes_of(conversations.extras, len(conversations.roles))
         self._leaves: list[list[str]] = [[] for _ in extras]
         self._skeletons = [
             text and _skeleton(json.loads(text), found) for text, found in zip(extras, self._leaves, strict=True)
@@ -68,9 +65,9 @@ class Shapes:
         conversations, rows = self._conversations, len(self._conversations)
         codes, kinds = self._message_shapes()
         as_bytes = Ragged(codes.astype(np.int32).view(np.uint8), conversations.offsets * 4)
-        sequences, _ = _codes(as_bytes.to_strings().view(pa.large_binary()), rows)
+        sequences, _ = codes_of(as_bytes.to_strings().view(pa.large_binary()), rows)
         (tools, tools_texts), (kwargs, kwargs_texts) = (
-            _codes(column, rows) for column in (conversations.tools, conversations.template_kwargs)
+            codes_of(column, rows) for column in (conversations.tools, conversations.template_kwargs)
         )
         keys = (sequences * len(tools_texts) + tools) * len(kwargs_texts) + kwargs
         order = np.argsort(keys, kind="stable")
@@ -83,7 +80,7 @@ class Shapes:
 
     def _message_shapes(self) -> tuple[np.ndarray, list[MessageShape]]:
         conversations, count = self._conversations, len(self._extras)
-        roles, names = _codes(conversations.roles, count)
+        roles, names = codes_of(conversations.roles, count)
         numbers: dict[Any, int] = {}
         skeletons = np.array([numbers.setdefault(skeleton, len(numbers)) for skeleton in self._skeletons])[self._extras]
         contents, reasoning = _is_present(conversations.contents, count), _is_present(conversations.reasoning, count)
@@ -95,7 +92,7 @@ class Shapes:
         ]
 
 
-def _codes(column: pa.Array | None, count: int) -> tuple[np.ndarray, list[Any]]:
+def codes_of(column: pa.Array | None, count: int) -> tuple[np.ndarray, list[Any]]:
     """A number for each value, and the value of each number."""
     if column is None:
         return np.zeros(count, np.int64), [None]

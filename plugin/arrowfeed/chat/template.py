@@ -25,6 +25,9 @@ Tools = list[dict[str, Any]] | None
 # Templates cannot spell these names.
 _TRANSCRIPT, VISIT = "the transcript", "record visit"
 
+_CUTTING = ("split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "startswith", "endswith")
+_THINK = ("<think>", "</think>")
+
 # What `apply_chat_template` does to messages before a template sees them. Earlier releases do neither.
 _DROPS_NONE = hasattr(chat_template_utils, "_normalize_chat_messages")
 _with_aliases = getattr(chat_template_utils, "_alias_reasoning_fields", list)
@@ -59,15 +62,13 @@ class Transcript:
     def text(self) -> Any:
         return self.join(self.blocks)
 
+    def blocks_by_visit(self) -> list[tuple[list[Any], Any]]:
+        stops = [*(visit.start for visit in self.visits[1:]), len(self.blocks)]
+        return [(self.blocks[start:stop], item) for (start, item), stop in zip(self.visits, stops, strict=True)]
+
     def stretches(self) -> list[tuple[Any, Any]]:
         """The text written during each visit, with the item visited. Visits that wrote nothing are left out."""
-        stops = [*(visit.start for visit in self.visits[1:]), len(self.blocks)]
-        pairs = zip(self.visits, stops, strict=True)
-        return [
-            (text, item)
-            for (start, item), stop in pairs
-            if start < stop and (text := self.join(self.blocks[start:stop]))
-        ]
+        return [(text, item) for blocks, item in self.blocks_by_visit() if blocks and (text := self.join(blocks))]
 
 
 class Template:
@@ -81,6 +82,8 @@ class Template:
         tree = environment.parse(source)
         self.escapes = tree.find(nodes.EvalContextModifier) is not None
         environment.code_generator_class = CodeGenerator if self.escapes else _Generator
+        self.markers = _markers(tree, source)
+        """What it may look for in a text, such as `</think>`."""
         marks = [
             block for block in tree.find_all(nodes.CallBlock) if isinstance(block.call.node, nodes.ExtensionAttribute)
         ]
@@ -116,6 +119,26 @@ class _Generator(CodeGenerator):
         self.write("environment.text_of_all(")
         self.visit(nodes.Tuple(node.nodes, "load"), frame)
         self.write(")")
+
+
+def _markers(tree: nodes.Template, source: str) -> tuple[str, ...]:
+    """The constants that it cuts a text at or searches one for, also by way of a variable."""
+    methods = [call for call in tree.find_all(nodes.Call) if getattr(call.node, "attr", None) in _CUTTING]
+    cutting = [argument for call in methods for argument in call.args[:1]]
+    searched = [test.expr for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")]
+    constants = {
+        getattr(each.target, "name", None): each.node
+        for each in tree.find_all(nodes.Assign)
+        if isinstance(each.node, nodes.Const)
+    }
+
+    def values(expressions: list[nodes.Expr]) -> list[str]:
+        found = (constants.get(each.name) if isinstance(each, nodes.Name) else each for each in expressions)
+        return [each.value.strip() for each in found if isinstance(each, nodes.Const) and isinstance(each.value, str)]
+
+    # A word before `in` is a key of a message.
+    markers = values(cutting) + [value for value in values(searched) if not value.isidentifier()]
+    return tuple(dict.fromkeys([*(marker for marker in markers if len(marker) > 2), *_THINK * ("think>" in source)]))
 
 
 def _with_visits(body: list[nodes.Node]) -> list[nodes.Node]:

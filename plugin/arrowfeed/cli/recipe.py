@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import trl
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 import arrowfeed
 from arrowfeed.cli.splits import DataArguments
@@ -41,16 +41,19 @@ class Recipe:
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
-        if not self.data.text_only and self._takes_images():
-            warnings.warn(
-                "This model takes images, so TRL will load its processor and prepare the data itself. "
-                "To train on the data prepared here, give the training command --text_only.",
-                stacklevel=2,
-            )
-        return prepare_without_weights(self.trainer_type, self.tokenizer(), self.args, train, test, **settings)
+        return prepare_without_weights(self.trainer_type, self.processing_class(), self.args, train, test, **settings)
 
-    def tokenizer(self) -> Any:
-        return self._load(AutoTokenizer)
+    def processing_class(self) -> Any:
+        """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""
+        if self.data.text_only or self.kind == "reward" or not self._takes_images():
+            return self._load(AutoTokenizer)
+        try:
+            return self._load(AutoProcessor)
+        except (ImportError, OSError) as error:
+            raise ValueError(
+                f"The model takes images, but its processor cannot be loaded ({' '.join(str(error).split())}). "
+                "To train on text with its tokenizer alone, give --text_only."
+            ) from error
 
     def _takes_images(self) -> bool:
         try:

@@ -24,8 +24,10 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     help_if_asked(argv, usage(command, about, _EXAMPLE.format(command=command, file=file)))
     import trl
 
+    from arrowfeed.chat.processors import is_processor
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import train_and_save
+    from arrowfeed.trainers.images import keep_processor_files
 
     recipe = read_recipe(argv, command, kind=command)
     args, model = recipe.args, recipe.model
@@ -39,9 +41,11 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
         args=args,
         train_dataset=train,
         eval_dataset=test,
-        processing_class=recipe.tokenizer() if recipe.data.text_only else None,
+        processing_class=recipe.processing_class(),
         peft_config=trl.get_peft_config(model),
     )
+    if not is_processor(built.processing_class) and hasattr(built.model.config, "vision_config"):
+        keep_processor_files(built, model.model_name_or_path, model.model_revision)
     if recipe.data.ignore_bias_buffers:
         flags = [name for name, buffer in built.model.named_buffers() if str(buffer.dtype) == "torch.bool"]
         built.model._ddp_params_and_buffers_to_ignore = flags

@@ -19,7 +19,6 @@ from arrowfeed.base.spans import Spans
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.draft import markers
 from arrowfeed.draft.templates import NamedTemplate
-from arrowfeed.draft.turns import count_per_row, has_role
 from arrowfeed.sources.cells import TEXT
 from arrowfeed.sources.conversations import Conversations
 
@@ -91,10 +90,10 @@ def _as_in(column: str, string: str) -> str:
 def _trained_only(spans: Spans, conversations: Conversations, notes: Notes) -> Spans:
     """Without the answers that must stay out of the loss. In a row with such answers, each needs its own span."""
     assert conversations.trained is not None
-    assistant = has_role(conversations, "assistant")
-    matched = np.bincount(spans.rows, minlength=len(conversations)) == count_per_row(conversations, assistant)
+    assistant = conversations.has_role("assistant")
+    matched = np.bincount(spans.rows, minlength=len(conversations)) == conversations.count_per_row(assistant)
     notes.reject(
-        np.flatnonzero(~matched & (count_per_row(conversations, assistant & ~conversations.trained) > 0)),
+        np.flatnonzero(~matched & (conversations.count_per_row(assistant & ~conversations.trained) > 0)),
         column=None,
         cause="some answers must stay out of the loss, but the template's markers do not tell the answers apart",
         fix="leave chat_template out, to use the tokenizer's own",

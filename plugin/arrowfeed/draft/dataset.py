@@ -15,8 +15,10 @@ from arrowfeed.base.ragged import Ragged
 from arrowfeed.draft.job import DraftJob, DraftSettings, unnested
 from arrowfeed.prepare.job import Run
 from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.review import warn_of_losses
 from arrowfeed.sources.shapes import Shape
 from arrowfeed.sources.shards import Rows
+from arrowfeed.sources.unread_columns import columns_that_matter
 
 _ROWS_PER_BATCH = 1000
 
@@ -103,7 +105,9 @@ def _specforge_shape(dataset: Dataset, settings: DraftSettings) -> Shape:
         )
     if settings.is_preformatted:
         return Shape(kind="text", names={"text": "text"}, native=True)
-    return Shape(kind="chat", names={name: name for name in (column, "tools") if name in dataset.features}, native=True)
+    names = {name: name for name in (column, "tools") if name in dataset.features}
+    unread = columns_that_matter(dataset.column_names, list(names), has_answer=True)
+    return Shape(kind="chat", names=names, native=True, unread=unread)
 
 
 def _filtered(dataset: Dataset, keep: Callable[[Any], bool], report: Report) -> Dataset:
@@ -120,5 +124,6 @@ def _tell(report: Report) -> None:
         raise DataError(f"No row can be used. The first fault is at {report.skipped[0]}")
     if report.skipped:
         warnings.warn(f"{len(report.skipped):,} bad rows were left out. One is at {report.skipped[0]}", stacklevel=3)
+    warn_of_losses(report)
     if not are_progress_bars_disabled():
         print(report, file=sys.stderr)

@@ -26,7 +26,7 @@ from arrowfeed.sources.shapes import Shape
 from arrowfeed.sources.shards import Rows
 from arrowfeed.sources.tables import is_list, is_valid, lengths_of, plain, rows_from_table
 
-_REVISION = 1
+_REVISION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +58,23 @@ class DraftJob(Job):
             )
         self._tokenizer, self._shape, self._settings = tokenizer, shape, settings
         self._template = resolve_template(settings.chat_template, tokenizer)
+        self._variables: list[str] = []
         self._masker: Masker | PlainMasker
         if shape.is_conversational or settings.is_preformatted:
             choices = {"preformatted": settings.is_preformatted, "last_turn_only": settings.train_only_last_turn}
             self._masker = Masker(tokenizer, self._template, **choices)
         else:
             self._masker = PlainMasker(tokenizer, shape)
+        self.runs_own_code = self._masker.runs_own_code
         self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
         self.row_capacity = settings.max_length if settings.packing else None
 
     def run(self, dataset: Dataset, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
         """As in SpecForge, a further column sets the template variable of its name."""
         variables = template_variables(self._tokenizer) if self._shape.is_conversational else set()
-        columns = [name for name in dataset.column_names if name in self._shape.columns or name in variables]
+        self._variables = [name for name in dataset.column_names if name in variables - set(self._shape.columns)]
+        self._shape = replace(self._shape, unread=tuple(name for name in self._shape.unread if name not in variables))
+        columns = [name for name in dataset.column_names if name in (*self._shape.inputs, *self._variables)]
         return prepare(Rows(dataset, columns, order), self, run)
 
     def review(self, report: Report) -> None:
@@ -124,7 +128,7 @@ class DraftJob(Job):
         if not isinstance(examples, Chats):
             return examples
         fixed = {"enable_thinking": True} if self._template and self._template.enables_thinking else {}
-        return _with_variables(examples, chunk, [n for n in chunk.column_names if n not in self._shape.columns], fixed)
+        return _with_variables(examples, chunk, self._variables, fixed)
 
 
 def unnested(table: pa.Table) -> pa.Table:

@@ -15,7 +15,7 @@ from arrowfeed.draft import markers
 from arrowfeed.draft.answers import own_markers, render_with_markers
 from arrowfeed.draft.delegation import SpecForgeParser
 from arrowfeed.draft.templates import NamedTemplate
-from arrowfeed.draft.turns import as_specforge_reads, count_per_row, has_role
+from arrowfeed.draft.turns import as_specforge_reads
 from arrowfeed.prepare.sft_labels import Labeller, Loss
 from arrowfeed.rows.labels import IGNORED
 from arrowfeed.sources.conversations import Conversations
@@ -41,6 +41,8 @@ class Masker:
                 "Set `tokenizer.chat_template`, or install SpecForge and set chat_template to one of its names."
             )
         self._encoder, self._renderer = Encoder(tokenizer), Renderer(tokenizer)
+        self._has_template = bool(tokenizer.chat_template)
+        self.runs_own_code = self._renderer.runs_own_code
         self._template, self._preformatted, self._last_turn_only = template, preformatted, last_turn_only
         self._parser = SpecForgeParser(tokenizer, template, last_turn_only) if template and template.delegated else None
 
@@ -50,6 +52,10 @@ class Masker:
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
         assert isinstance(examples, Chats | Texts)
+        if isinstance(examples, Chats) and self._has_template:
+            # SpecForge decodes arguments, whatever the template does with their text.
+            conversations = self._renderer.fit(examples.conversations, notes, decodes_arguments=bool(self._template))
+            examples = replace(examples, conversations=conversations)
         if self._parser:
             return self._parser.encode(examples, notes)
         if isinstance(examples, Chats) and self._template is None:
@@ -72,7 +78,7 @@ class Masker:
             conversations = as_specforge_reads(_with_trained_answers(examples), template, notes)
             texts, spans = render_with_markers(conversations, self._renderer, template, notes)
             trained = True if conversations.trained is None else conversations.trained
-            expected = count_per_row(conversations, has_role(conversations, "assistant") & trained) > 0
+            expected = conversations.count_per_row(conversations.has_role("assistant") & trained) > 0
         expected[spans.rows] = False
         notes.count("noticed", NO_ANSWER_FOUND, np.count_nonzero(expected & notes.usable(len(expected))))
         return texts, spans
@@ -80,6 +86,8 @@ class Masker:
 
 class PlainMasker:
     """For plain text, prompt-completion text and token ids, which are trained where fine-tuning would train them."""
+
+    runs_own_code = False
 
     def __init__(self, tokenizer: Any, shape: Shape) -> None:
         self._labeller = Labeller(tokenizer, shape, Loss())
@@ -95,7 +103,7 @@ class PlainMasker:
 def _with_trained_answers(chats: Chats, last_only: bool = False) -> Conversations:
     """Answers inside the prompt of a prompt-completion row are not trained."""
     conversations = chats.conversations
-    answers = has_role(conversations, "assistant")
+    answers = conversations.has_role("assistant")
     left_out = np.zeros(len(answers), bool)
     if chats.prompt_lengths is not None:
         left_out[ranges(conversations.offsets[:-1], chats.prompt_lengths)] = True

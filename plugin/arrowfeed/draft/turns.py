@@ -20,9 +20,14 @@ from arrowfeed.sources.messages import as_messages, join
 
 
 def as_specforge_reads(conversations: Conversations, template: NamedTemplate, notes: Notes) -> Conversations:
+    if conversations.reasoning is not None and not template.keeps_reasoning:
+        reasoned = conversations.count_per_row(pc.binary_length(conversations.reasoning).fill_null(0).to_numpy() > 0)
+        notes.count(
+            "noticed", f"SpecForge's template {template.name!r} leaves out reasoning", np.count_nonzero(reasoned)
+        )
     conversations = _with_standard_keys(_in_valid_order(conversations, notes), template.keeps_reasoning)
     lacking = conversations.lengths > 0
-    lacking[lacking] = ~has_role(conversations, "system")[conversations.offsets[:-1][lacking]]
+    lacking[lacking] = ~conversations.has_role("system")[conversations.offsets[:-1][lacking]]
     if not template.system_prompt or not lacking.any():
         return conversations
     system = as_messages("system", pa.repeat(pa.scalar(template.system_prompt, TEXT), len(lacking)), lacking)
@@ -31,18 +36,9 @@ def as_specforge_reads(conversations: Conversations, template: NamedTemplate, no
     )
 
 
-def has_role(conversations: Conversations, role: str) -> np.ndarray:
-    return pc.equal(conversations.roles, role).to_numpy(zero_copy_only=False)
-
-
-def count_per_row(conversations: Conversations, flags: np.ndarray) -> np.ndarray:
-    """How many of each row's messages are flagged."""
-    return np.diff(offsets_of(flags)[conversations.offsets])
-
-
 def _in_valid_order(conversations: Conversations, notes: Notes) -> Conversations:
     """A leading system message, then from the first user message up to the first message that is out of place."""
-    system, user, assistant, tool = (has_role(conversations, role) for role in ("system", "user", "assistant", "tool"))
+    system, user, assistant, tool = (conversations.has_role(role) for role in ("system", "user", "assistant", "tool"))
     row_starts = np.repeat(conversations.offsets[:-1], conversations.lengths)
 
     def so_far(flags: np.ndarray) -> np.ndarray:
@@ -50,19 +46,19 @@ def _in_valid_order(conversations: Conversations, notes: Notes) -> Conversations
         return totals[1:] > totals[row_starts]
 
     def note(section: str, label: str, flags: np.ndarray) -> None:
-        notes.count(section, label, np.count_nonzero(count_per_row(conversations, flags)))
+        notes.count(section, label, np.count_nonzero(conversations.count_per_row(flags)))
 
     started = so_far(user)
     out_of_place = (tool & ~np.roll(assistant | tool, 1)) | (assistant & ~np.roll(user | assistant | tool, 1))
     ended = so_far(started & out_of_place)
     early = ~started & ~(system & (row_starts == np.arange(len(row_starts))))
     kept = ~early & ~ended
-    note("noticed", "messages before the first user message left out", early)
-    note("noticed", "conversation ended at a message out of place", ended)
+    note("noticed", "messages before the first user message are left out", early)
+    note("noticed", "the conversation is ended at a message out of place", ended)
     note("repaired", "answer after an answer kept", kept & assistant & np.roll(assistant, 1))
     if kept.all():
         return conversations
-    return conversations.with_messages(np.flatnonzero(kept), count_per_row(conversations, kept))
+    return conversations.with_messages(np.flatnonzero(kept), conversations.count_per_row(kept))
 
 
 def _with_standard_keys(conversations: Conversations, keeps_reasoning: bool) -> Conversations:

@@ -29,6 +29,8 @@ class Job(ABC):
     """The length of a full row, if the job packs."""
     rows_together = 1
     """Shards hold a multiple of this many rows, for a job that works on batches of them."""
+    runs_own_code = False
+    """Whether it calls a user's function, which `identity` cannot describe. Then its result is part of the key."""
 
     @abstractmethod
     def identity(self) -> Any:
@@ -49,7 +51,7 @@ class Job(ABC):
 def carried(chunk: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
     """The user's own columns, for the rows that are kept."""
     table = chunk.select([name for name in chunk.column_names if name not in without])
-    table = table if len(rows) == len(chunk) or not table.num_columns else table.take(rows)
+    table = table if np.array_equal(rows, np.arange(len(chunk))) or not table.num_columns else table.take(rows)
     return dict(zip(table.column_names, table.columns, strict=True))
 
 

@@ -23,10 +23,10 @@ class TextEnds:
     """The EOS token's id, if the tokenizer adds it by itself."""
 
     @classmethod
-    def of(cls, tokenizer: Any) -> TextEnds:
+    def of(cls, tokenizer: Any, add_special_tokens: bool = True) -> TextEnds:
         if tokenizer.eos_token is None:
             raise DataError("The tokenizer has no EOS token to end each text with. Set `eos_token` in the config.")
-        ids = tokenizer("a")["input_ids"]
+        ids = tokenizer("a", add_special_tokens=add_special_tokens)["input_ids"]
         return cls(
             eos=tokenizer.eos_token,
             added_bos=tokenizer.bos_token if len(ids) > 1 and ids[0] == tokenizer.bos_token_id else None,

@@ -24,7 +24,7 @@ from arrowfeed.tokens.prefixes import common_lengths
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"
 
-_REVISION = 1
+_REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,18 @@ class PreferenceJob(Job):
     def without_limit(self) -> "PreferenceJob":
         return replace(self, limit=Limit())
 
+    @property
+    def runs_own_code(self) -> bool:  # type: ignore[override]
+        return self.tokenizing.runs_own_code
+
+    def read(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
+        examples, fit = self.shape.read(chunk, notes), self.tokenizing.fit
+        if isinstance(examples, Labelled):
+            return replace(examples, answers=fit(examples.answers, notes))
+        return Preferred(fit(examples.chosen, notes), fit(examples.rejected, notes))
+
     def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
-        return self._convert(self.shape.read(chunk, notes), chunk, notes)
+        return self._convert(self.read(chunk, notes), chunk, notes)
 
     @abstractmethod
     def _convert(self, examples: Any, chunk: pa.Table, notes: Notes) -> pa.Table: ...
@@ -108,7 +118,8 @@ class RewardJob(PreferenceJob):
         self._count(sides, np.zeros_like(longer), kept, notes)
         rows = np.flatnonzero(kept)
         chosen, rejected = (side.take(rows).to_arrow() for side in sides)
-        return pa.table(carried(chunk, rows) | {"chosen_ids": chosen, "rejected_ids": rejected})
+        renamed = self.shape.columns if isinstance(examples.chosen, Tokenized) else ()
+        return pa.table(carried(chunk, rows, without=renamed) | {"chosen_ids": chosen, "rejected_ids": rejected})
 
     def _ids(self, side: Any, notes: Notes) -> Ragged:
         return (
@@ -128,6 +139,7 @@ class KTOJob(PreferenceJob):
             chunk = chunk.drop_columns([self.shape.names["chosen"], self.shape.names["rejected"]])
         # Both sides first, since a fault in either takes the pair out.
         encoded = [self._with_prompt(answers, notes) for answers, _ in sides]
+        notes.count("totals", "rows_added", (len(sides) - 1) * notes.usable(len(chunk)).sum())
         tables = []
         for (ids, prompt_tokens), (_, labels) in zip(encoded, sides, strict=True):
             kept = self._without_long_prompts(prompt_tokens, notes)

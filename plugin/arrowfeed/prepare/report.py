@@ -9,7 +9,9 @@ from typing import Any
 from arrowfeed.base.printable import printable
 
 FAST = "fast"
-_SKIPPED_SHOWN = 5
+UNREADABLE = "unreadable line"
+TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
+_SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
 
 
 @dataclass(kw_only=True)
@@ -25,6 +27,8 @@ class Report:
     """The outcome of comparing a sample with the host's own preparation."""
     streamed: bool = False
     rows_in: int = 0
+    rows_added: int = 0
+    """The examples beyond the first that a row gave: the pieces of a split conversation, or a pair's second answer."""
     rows_out: int = 0
     tokens_in: int = 0
     tokens_out: int = 0
@@ -35,6 +39,8 @@ class Report:
     """The length of a full row, when packing."""
     tokenizer: dict[str, int] = field(default_factory=dict)
     """Texts by the engine that encoded them."""
+    training_template: bool = False
+    """Whether TRL has put a training template in the place of the model's own."""
     template: dict[str, int] = field(default_factory=dict)
     """Conversations by how they were rendered."""
     dropped: dict[str, int] = field(default_factory=dict)
@@ -53,6 +59,11 @@ class Report:
             target = vars(self) if section == "totals" else getattr(self, section)
             for label, amount in amounts.items():
                 target[label] = target.get(label, 0) + amount
+
+    def list_unreadable(self, lines: list[str]) -> None:
+        """The lines that `load_data` skipped."""
+        if lines:
+            self.skipped[:0], self.dropped[UNREADABLE] = lines, len(lines)
 
     @property
     def share_trained(self) -> float | None:
@@ -82,13 +93,14 @@ class Report:
         path = f"{self.path} ({self.reason})" if self.reason else self.path
         so_far = " so far" if self.streamed else ""
         cut = f"{self.tokens_cut:,} tokens ({self.tokens_cut / max(self.tokens_in, 1):.1%}) from {self.rows_cut:,} rows"
+        added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
         return {
             "path": [path + ", streamed" if self.streamed else path],
             "check": [self.check],
-            "template": [*_shares(self.template)],
+            "template": [TRAINING_TEMPLATE if self.training_template else None, *_shares(self.template)],
             "tokenizer": [*_shares(self.tokenizer)],
-            "rows": [f"{self.rows_in:,} in, {self.rows_out:,} out{so_far}" if self.rows_in else None],
+            "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
             "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
             "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
             "cut": [cut if self.tokens_cut else None],
@@ -109,7 +121,10 @@ class Report:
 
 
 def _amounts(counts: dict[str, int]) -> list[str]:
-    return [f"{amount:,}: {label}" for label, amount in counts.items()]
+    lines = [f"{amount:,}: {label}" for label, amount in counts.items()]
+    return (
+        lines if len(lines) <= _LABELS_SHOWN else [*lines[:_LABELS_SHOWN], f"and {len(lines) - _LABELS_SHOWN:,} more"]
+    )
 
 
 def _shares(counts: dict[str, int]) -> list[str]:

@@ -3,21 +3,40 @@
 import warnings
 
 from arrowfeed.base.errors import DataError
-from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.report import UNREADABLE, Report
 
 TOO_LONG = "longer than max_length"
+PIECE_WITHOUT_TARGET = "piece of a split row with no token to train on"
+
+_MOST_DROPPED = 0.05
+_MOST_NOTICES = 20
+
+
+def warn_of_losses(report: Report) -> None:
+    """Of what was noticed, and of a large share of dropped rows."""
+    for label, rows in list(report.noticed.items())[:_MOST_NOTICES]:
+        warnings.warn(f"For {rows:,} rows of the {report.name} dataset, {label}.", stacklevel=3)
+    dropped = {reason: rows for reason, rows in report.dropped.items() if reason != PIECE_WITHOUT_TARGET}
+    total = report.rows_in + report.rows_added + dropped.get(UNREADABLE, 0)
+    if total and sum(dropped.values()) > _MOST_DROPPED * total:
+        reasons = "; ".join(f"{rows:,}: {reason}" for reason, rows in dropped.items())
+        warnings.warn(
+            f"{sum(dropped.values()):,} of the {total:,} rows of the {report.name} dataset "
+            f"({sum(dropped.values()) / total:.1%}) are dropped ({reasons}).",
+            stacklevel=3,
+        )
 
 
 def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
-    """Refuse a dataset with nothing to train on, and warn of what was noticed or cut, with that advice."""
+    """Refuse a dataset with nothing to train on, and warn of what was noticed, dropped or cut, with that advice."""
     if report.tokens_trained == 0:
         raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
-    for label, rows in report.noticed.items():
-        warnings.warn(f"For {rows:,} rows of the {report.name} dataset, {label}.", stacklevel=2)
+    warn_of_losses(report)
     if report.tokens_cut:
         warnings.warn(
             f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "
-            f"{report.name} dataset, from {report.rows_cut:,} of {report.rows_in:,} rows. {against_cutting}.",
+            f"{report.name} dataset, from {report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows. "
+            f"{against_cutting}.",
             stacklevel=2,
         )
 

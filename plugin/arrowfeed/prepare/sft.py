@@ -1,6 +1,7 @@
 """The supervised fine-tuning job: label, limit the length, drop what has no target, pack."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,21 +12,21 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import Ragged, offsets_of
 from arrowfeed.prepare.job import Job, carried
 from arrowfeed.prepare.report import Report
-from arrowfeed.prepare.review import TOO_LONG, review_outcome
+from arrowfeed.prepare.review import PIECE_WITHOUT_TARGET, TOO_LONG, review_outcome
 from arrowfeed.prepare.sft_labels import Labeller
 from arrowfeed.prepare.shard import SOURCE_ROW
 from arrowfeed.rows.labels import IGNORED
 from arrowfeed.rows.packing import check_packing, pack_table, split_ranges
 from arrowfeed.rows.truncation import check_truncation, kept_range
+from arrowfeed.sources.examples import Examples
 from arrowfeed.sources.shapes import Shape
 
 TOO_LONG_POLICIES = ("truncate", "drop", "error")
 NO_TARGET = "no token to train on"
 NO_TARGET_LEFT = "no token to train on within max_length"
-PIECE_WITHOUT_TARGET = "piece of a split row with no token to train on"
 WRAPPED = 'wrapped packing lets documents see each other, which packing_strategy="bfd_split" prevents'
 
-_REVISION = 1
+_REVISION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class SFTJob(Job):
     def __init__(self, shape: Shape, labeller: Labeller, lengths: Lengths, *, already_packed: bool = False) -> None:
         self.shape, self.labeller, self.lengths, self.already_packed = shape, labeller, lengths, already_packed
         self.row_capacity = lengths.max_length if lengths.packing else None
+        self.runs_own_code = labeller.tokenizing.runs_own_code
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
             self.aliases = {"labels": "input_ids"}
 
@@ -63,14 +65,22 @@ class SFTJob(Job):
     def identity(self) -> Any:
         return [_REVISION, asdict(self.shape), self.labeller.identity(), asdict(self.lengths), self.already_packed]
 
+    def read(self, chunk: pa.Table, notes: Notes) -> Examples:
+        return self.labeller.tokenizing.fit(self.shape.read(chunk, notes), notes)
+
     def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
-        ids, flat_labels = self.labeller.label(self.shape.read(chunk, notes), notes)
-        labels = ids.with_values(flat_labels)
+        examples, owners = self.labeller.split(self.read(chunk, notes), notes)
+        with nullcontext(notes) if owners is None else notes.of_pieces(owners) as piece_notes:
+            ids, flat_labels = self.labeller.label(examples, piece_notes)
+        owners = np.arange(len(chunk)) if owners is None else owners
         if self.already_packed:
             self._check_packed(chunk, ids, notes)
-        rows = np.flatnonzero(self._within_policy(ids.lengths, notes))
-        notes.count("totals", "tokens_in", ids.lengths[notes.usable(len(ids))].sum())
-        ids, labels, rows = self._limited(ids, labels, rows, notes)
+        usable = notes.usable(len(chunk))
+        notes.count("totals", "rows_added", usable[owners].sum() - usable.sum())
+        notes.count("totals", "tokens_in", ids.lengths[usable[owners]].sum())
+        kept = np.flatnonzero(self._within_policy(ids.lengths, usable[owners], owners, notes))
+        ids, labels, kept = self._limited(ids, ids.with_values(flat_labels), kept, notes)
+        rows = owners[kept]
         notes.count("totals", "tokens_out", len(ids.values))
         columns = {"input_ids": ids.to_arrow()} | ({} if self.aliases else {"labels": labels.to_arrow()})
         if self.lengths.packing:
@@ -92,9 +102,8 @@ class SFTJob(Job):
         advice = 'Raise `max_length`, pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error"'
         review_outcome(report, self.lengths.max_length, advice)
 
-    def _within_policy(self, lengths: np.ndarray, notes: Notes) -> np.ndarray:
+    def _within_policy(self, lengths: np.ndarray, usable: np.ndarray, owners: np.ndarray, notes: Notes) -> np.ndarray:
         limit, policy = self.lengths.max_length, self.lengths.on_too_long
-        usable = notes.usable(len(lengths))
         if limit is None or policy == "truncate":
             return usable
         too_long = usable & (lengths > limit)
@@ -103,7 +112,7 @@ class SFTJob(Job):
         elif too_long.any():
             first = int(too_long.argmax())
             notes.reject(
-                [first],
+                [owners[first]],
                 column=self.shape.columns[0],
                 cause=f"it has {lengths[first]:,} tokens, and max_length is {limit:,}",
                 fix='raise `max_length`, or set on_too_long to "truncate" or "drop"',

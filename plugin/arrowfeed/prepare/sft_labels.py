@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from arrowfeed.base.notes import Notes
-from arrowfeed.base.ragged import Ragged, offsets_of
+from arrowfeed.base.ragged import Ragged, ranges
 from arrowfeed.base.spans import Spans
 from arrowfeed.prepare.span_edges import count_misread_spans
 from arrowfeed.prepare.tokenizing import NEWEST, Rules, Tokenizing
@@ -28,18 +27,36 @@ class Loss:
     completion_only: bool = True
     assistant_only: bool = False
     last_turn_only: bool = False
+    split_turns: bool = False
 
 
 class Labeller:
     def __init__(
         self, tokenizer: Any, shape: Shape, loss: Loss, chat_template: str | None = None, rules: Rules = NEWEST
     ) -> None:
+        """`chat_template` is TRL's training template. With `split_turns` it is a spare beside the model's own."""
         self.loss = loss
-        self._column = shape.columns[0]
-        self._tokenizing = Tokenizing(tokenizer, shape, chat_template, rules)
+        self._column, self._spare_template = shape.columns[0], chat_template if loss.split_turns else None
+        self.tokenizing = Tokenizing(tokenizer, shape, None if loss.split_turns else chat_template, rules)
 
     def identity(self) -> list[Any]:
-        return [asdict(self.loss), *self._tokenizing.identity]
+        return [asdict(self.loss), self._spare_template, *self.tokenizing.identity]
+
+    def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:
+        """The examples to label, and if they were split, the row that each came from."""
+        if not (self.loss.split_turns and isinstance(examples, Chats)):
+            return examples, None
+        conversations, prompt_lengths = self._with_trained_turns(examples.conversations, notes), examples.prompt_lengths
+        if prompt_lengths is not None and self.loss.completion_only:
+            trained = (
+                np.ones(len(conversations.roles), bool)
+                if conversations.trained is None
+                else conversations.trained.copy()
+            )
+            trained[ranges(conversations.offsets[:-1], prompt_lengths)] = False
+            conversations = replace(conversations, trained=trained)
+        pieces, owners = self.tokenizing.renderer.split_turns(conversations, notes, self._spare_template)
+        return Chats(pieces), owners
 
     def label(self, examples: Examples, notes: Notes) -> Labelled:
         if isinstance(examples, Tokenized):
@@ -50,8 +67,8 @@ class Labeller:
         )
         if has_prompt and self.loss.completion_only:
             assert not isinstance(examples, Texts)
-            prompts = self._tokenizing.prompts(examples, notes)
-            completion = after_prefix(ids, self._tokenizing.prompt_tokens(prompts, texts, ids, notes))
+            prompts = self.tokenizing.prompts(examples, notes)
+            completion = after_prefix(ids, self.tokenizing.prompt_tokens(prompts, texts, ids, notes))
             trained = completion if trained is None else trained & completion
         return ids, _masked(ids, trained)
 
@@ -59,23 +76,23 @@ class Labeller:
         self, examples: Texts | TextPairs | Chats, notes: Notes
     ) -> tuple[pa.LargeStringArray, Ragged, np.ndarray | None]:
         """Texts, ids, and which of the ids are trained, prompts aside. None stands for all."""
-        tokenizing = self._tokenizing
+        tokenizing = self.tokenizing
         if isinstance(examples, Chats) and self.loss.assistant_only:
             conversations = self._with_trained_turns(examples.conversations, notes)
-            texts, spans = tokenizing.renderer.render_with_spans(conversations, notes)
-            ids, trained = tokenizing.encoder.encode_with_spans(texts, spans, notes)
+            texts, spans = tokenizing.renderer.render_with_spans(conversations, notes, are_split=self.loss.split_turns)
+            ids, trained = tokenizing.ids_and_mask(texts, spans, notes)
             if tokenizing.rules.masks_by_end_characters:
                 count_misread_spans(texts, spans, ids.with_values(trained), tokenizing.encoder, notes)
             return texts, ids, trained
         texts = tokenizing.texts(examples, notes)
         if isinstance(examples, Chats) and examples.conversations.trained is not None:
             spans = self._spans_left_out(examples.conversations, notes)
-            ids, left_out = tokenizing.encoder.encode_with_spans(texts, spans, notes)
+            ids, left_out = tokenizing.ids_and_mask(texts, spans, notes)
             return texts, ids, ~left_out
         return texts, tokenizing.ids(texts, notes), None
 
     def _with_trained_turns(self, conversations: Conversations, notes: Notes) -> Conversations:
-        answers = np.flatnonzero(_is_assistant(conversations))
+        answers = np.flatnonzero(conversations.has_role("assistant"))
         answers_before = np.searchsorted(answers, conversations.offsets)
         answered = np.diff(answers_before) > 0
         notes.reject(
@@ -94,16 +111,12 @@ class Labeller:
         """The turns of weight 0, where every other token is trained. Only their rows need spans."""
         assert conversations.trained is not None
         left_out = ~conversations.trained
-        rows = np.flatnonzero(np.diff(offsets_of(left_out)[conversations.offsets]))
+        rows = np.flatnonzero(conversations.count_per_row(left_out))
         with notes.only_faults(rows) as uncounted:
-            _, spans = self._tokenizing.renderer.render_with_spans(
+            _, spans = self.tokenizing.renderer.render_with_spans(
                 replace(conversations, trained=left_out).take(rows), uncounted
             )
         return replace(spans, rows=rows[spans.rows])
-
-
-def _is_assistant(conversations: Conversations) -> np.ndarray:
-    return pc.equal(conversations.roles, "assistant").to_numpy(zero_copy_only=False)
 
 
 def _masked(ids: Ragged, trained: np.ndarray | None) -> np.ndarray:

@@ -44,7 +44,7 @@ def run_shard(
         notes.add_counts(chunk_notes.counts)
         for row, fault in sorted(chunk_notes.faults.items()):
             if locate is not None and (run.on_bad_row == "error" or not fault.skippable):
-                raise DataError(describe(locate(start + row), _offering_to_skip(fault)))
+                raise DataError(describe(locate(start + row), offering_to_skip(fault)))
             notes.faults[start + row] = fault
         converted.append(_renumbered(rows, start))
         on_rows(stop - start)
@@ -60,7 +60,7 @@ def describe(where: str, fault: Fault) -> str:
     return f"{where}{column}: {fault.cause}. {fault.fix[:1].upper()}{fault.fix[1:]}."
 
 
-def _offering_to_skip(fault: Fault) -> Fault:
+def offering_to_skip(fault: Fault) -> Fault:
     return (
         replace(fault, fix=f'{fault.fix}. To leave such rows out, set on_bad_row="skip"') if fault.skippable else fault
     )

@@ -1,7 +1,7 @@
 """Examples of one shape to text and to token ids, as every TRL trainer does it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,14 @@ import pyarrow as pa
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.base.ragged import Ragged, ranges
+from arrowfeed.base.spans import Spans
+from arrowfeed.chat.processors import adds_special_tokens, is_processor, tokenizer_of
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.prepare.plain_text import TextEnds, joined
+from arrowfeed.sources.conversations import Conversations
 from arrowfeed.sources.examples import Chats, TextPairs, Texts
+from arrowfeed.sources.messages import as_messages
 from arrowfeed.sources.shapes import Shape
 from arrowfeed.tokens.buffers import joined as joined_ids
 from arrowfeed.tokens.encoder import Encoder
@@ -37,21 +41,53 @@ NEWEST = Rules()
 class Tokenizing:
     """Plain text gets the tokenizer's special tokens and an EOS. A chat template writes its own."""
 
-    def __init__(self, tokenizer: Any, shape: Shape, chat_template: str | None = None, rules: Rules = NEWEST) -> None:
+    def __init__(
+        self, processing_class: Any, shape: Shape, chat_template: str | None = None, rules: Rules = NEWEST
+    ) -> None:
+        tokenizer = tokenizer_of(processing_class)
         self.encoder, self.rules = Encoder(tokenizer), rules
         self.identity: list[Any] = []
         self._plain = shape.kind in ("text", "text_pairs")
+        self.runs_own_code = False
         if self._plain:
-            self._ends = TextEnds.of(tokenizer)
-            self.identity = [self.encoder.identity, asdict(self._ends), asdict(rules)]
+            self._adds_specials = adds_special_tokens(processing_class)
+            self._ends = TextEnds.of(tokenizer, self._adds_specials)
+            self.identity = [self.encoder.identity, asdict(self._ends), asdict(rules), self._adds_specials]
         elif shape.kind != "tokenized":
-            if chat_template is None and tokenizer.chat_template is None:
+            if chat_template is None and processing_class.chat_template is None:
+                owner = "processor" if is_processor(processing_class) else "tokenizer"
                 raise DataError(
-                    f"Column {shape.columns[0]!r} holds conversations, but the tokenizer has no chat template. "
+                    f"Column {shape.columns[0]!r} holds conversations, but the {owner} has no chat template. "
                     "Set `chat_template_path` to a template file or to a model that has one."
                 )
-            self.renderer = Renderer(tokenizer, chat_template)
-            self.identity = [self.encoder.identity, self.renderer.identity, asdict(rules)]
+            self.renderer = Renderer(processing_class, chat_template)
+            self.runs_own_code = self.renderer.runs_own_code
+            self._frame = _frame_of_chats(processing_class, self.renderer)
+            self._adds_specials = any(self._frame)
+            self.identity = [self.encoder.identity, self.renderer.identity, asdict(rules), self._frame]
+
+    def fit(self, examples: Any, notes: Notes) -> Any:
+        """Chats in the form that the template reads, and other examples as they are."""
+        if not isinstance(examples, Chats):
+            return examples
+        return replace(examples, conversations=self.renderer.fit(examples.conversations, notes))
+
+    def spell(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
+        return self.renderer.spelled(conversations, row)
+
+    def ids_and_mask(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
+        """The ids of rendered chats, and for each of the flat ids whether it lies in a span."""
+        ids, mask = self.encoder.encode_with_spans(texts, spans, notes)
+        if not self._adds_specials:
+            return ids, mask
+        before, after = (
+            Ragged.from_lengths(np.tile(np.array(end, np.int32), len(ids)), np.full(len(ids), len(end)))
+            for end in self._frame
+        )
+        framed = joined_ids(joined_ids(before, ids), after)
+        inside = np.zeros(len(framed.values), bool)
+        inside[ranges(framed.offsets[:-1] + before.lengths, ids.lengths)] = mask
+        return framed, inside
 
     def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         match examples:
@@ -72,7 +108,7 @@ class Tokenizing:
             return self.renderer.render(opening, uncounted, add_generation_prompt=True)
 
     def ids(self, texts: pa.LargeStringArray, notes: Notes) -> Ragged:
-        return self._with_one_eos(self.encoder.encode(texts, notes, add_special_tokens=self._plain), notes)
+        return self._with_one_eos(self.encoder.encode(texts, notes, add_special_tokens=self._adds_specials), notes)
 
     def ids_like(
         self,
@@ -86,14 +122,14 @@ class Tokenizing:
         """As `ids`, without encoding again what `known_texts` start with too."""
         known = {"prompts": prompts, "known_texts": known_texts, "known_ids": known_ids}
         return self._with_one_eos(
-            self.encoder.encode_like(texts, notes, add_special_tokens=self._plain, **known), notes
+            self.encoder.encode_like(texts, notes, add_special_tokens=self._adds_specials, **known), notes
         )
 
     def prompt_tokens(
         self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
     ) -> np.ndarray:
         """How many of each row's ids are its prompt: those that the prompt alone starts with too, as a rule."""
-        shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=self._plain)
+        shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=self._adds_specials)
         if self.rules.whole_prompt:
             notes.count("noticed", PROMPT_DIVERGES, (shared < alone).sum())
             return np.minimum(alone, ids.lengths)
@@ -111,9 +147,24 @@ class Tokenizing:
             return sides, np.minimum.reduce([self.prompt_tokens(prompts, texts, sides[0], notes), *shared])
         with notes.only_faults() as uncounted:
             known = {"prompts": prompts, "known_texts": texts, "known_ids": sides[0]}
-            alone = self.encoder.encode_like(prompts, uncounted, add_special_tokens=self._plain, **known)
+            alone = self.encoder.encode_like(prompts, uncounted, add_special_tokens=self._adds_specials, **known)
         notes.count("noticed", PROMPT_DIVERGES, (common_lengths(alone, sides[0]) < alone.lengths).sum())
         return [joined_ids(alone, side.slice_rows(alone.lengths, side.lengths)) for side in sides], alone.lengths
 
     def _with_one_eos(self, ids: Ragged, notes: Notes) -> Ragged:
         return self._ends.with_one_eos(ids, notes) if self._plain else ids
+
+
+def _frame_of_chats(processing_class: Any, renderer: Renderer) -> tuple[list[int], list[int]]:
+    """The ids before and after a chat's. Unlike a tokenizer, a processor adds them unless the template writes a BOS."""
+    if not is_processor(processing_class):
+        return [], []
+    tokenizer = processing_class.tokenizer
+    bare, framed = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
+    if bare == framed or not adds_special_tokens(processing_class):
+        return [], []
+    text = renderer.render(as_messages("user", pa.array(["a"], pa.large_string())), Notes())[0].as_py()
+    if tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token):
+        return [], []
+    start = framed.index(bare[0])
+    return framed[:start], framed[start + len(bare) :]

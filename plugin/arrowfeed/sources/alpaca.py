@@ -1,4 +1,4 @@
-"""Alpaca columns: `instruction` and `output`, with `input`, `system` and `history` where present."""
+"""Alpaca's columns, which other shapes borrow: `instruction` with its `input`, and `history`."""
 
 from collections.abc import Mapping
 from itertools import chain
@@ -11,32 +11,41 @@ import pyarrow.compute as pc
 from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources.cells import TEXT, BadValue, Reading, checked_text, read_lists, read_texts
 from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.messages import as_messages, join, with_system
-from arrowfeed.sources.tables import values_of
+from arrowfeed.sources.messages import as_messages, join, read_message_lists
+from arrowfeed.sources.tables import is_list, plain, values_of
+from arrowfeed.sources.turns import is_message
 
 _BLANK_LINE = pa.scalar("\n\n", TEXT)
 
 
-def read_alpaca_prompts(reading: Reading, names: Mapping[str, str]) -> Conversations:
+def read_requests(reading: Reading, names: Mapping[str, str]) -> Conversations:
     requests = read_texts(reading, names["instruction"])
     if "input" in names:
         inputs = read_texts(reading, names["input"], required=False)
         both = pc.and_(pc.not_equal(requests, ""), pc.not_equal(inputs, ""))
         requests = pc.binary_join_element_wise(requests, inputs, pc.if_else(both, _BLANK_LINE, pa.scalar("", TEXT)))
-    prompts = as_messages("user", requests)
-    if "history" in names:
-        prompts = join([_read_history(reading, names["history"]), prompts])
-    return with_system(reading, prompts, names["system"]) if "system" in names else prompts
+    return as_messages("user", requests)
 
 
 def as_plain_text(prompts: Conversations) -> pa.LargeStringArray:
     """For a tokenizer without a chat template: the messages with blank lines between them."""
-    return pc.binary_join(pa.LargeListArray.from_arrays(prompts.offsets, prompts.contents), _BLANK_LINE)
+    return pc.binary_join(pa.LargeListArray.from_arrays(prompts.offsets, prompts.contents.fill_null("")), _BLANK_LINE)
+
+
+def with_history(reading: Reading, conversations: Conversations, name: str) -> tuple[Conversations, np.ndarray]:
+    """With the earlier turns after any system message, and which rows have some."""
+    history = _read_history(reading, name)
+    opened = conversations.lengths > 0
+    opened[opened] = conversations.has_role("system")[conversations.offsets[:-1][opened]]
+    return join([conversations.first(opened), history, conversations.after(opened)]), history.lengths > 0
 
 
 def _read_history(reading: Reading, name: str) -> Conversations:
-    histories = values_of(read_lists(reading, name, "[request, answer] pairs"))
-    rows = [texts or [] for texts in reading.each(name, histories, range(reading.rows), _history_texts)]
+    lists = read_lists(reading, name, "[request, answer] pairs")
+    items = plain(lists.flatten())
+    if not is_list(items.type) and any(map(is_message, values_of(items.drop_null()[:1]))):
+        return read_message_lists(reading, name, lists)
+    rows = [texts or [] for texts in reading.each(name, values_of(lists), range(reading.rows), _history_texts)]
     contents = pa.array(chain.from_iterable(rows), TEXT)
     roles = pa.array(["user", "assistant"], TEXT).take(np.arange(len(contents)) % 2)
     return Conversations(offsets=offsets_of(np.array(list(map(len, rows)), np.int64)), roles=roles, contents=contents)

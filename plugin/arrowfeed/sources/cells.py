@@ -1,6 +1,7 @@
 """One column as the type a shape needs. Rows that hold something else are rejected, each with its own cause."""
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from arrowfeed.sources.tables import array_from_values, is_list, is_string, is_v
 TEXT = pa.large_string()
 FILL_IT_IN = "fill it in or remove the row"
 
+_FLAG_OF_TEXT = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
 
 class BadValue(Exception):
     """A value that cannot be used, with the clauses of a `Fault`."""
@@ -23,23 +26,37 @@ class BadValue(Exception):
 
 
 class Reading:
-    """A batch being read. It keeps repairs as sets of rows, so that a row counts once and a rejected one not at all."""
+    """A batch being read. It keeps its counts as sets of rows, so a row counts once and a rejected one not at all."""
 
     def __init__(self, table: pa.Table, notes: Notes) -> None:
         self.table, self.notes, self.rows = table, notes, len(table)
-        self._repaired: dict[str, np.ndarray] = {}
+        self._marked: dict[tuple[str, str], np.ndarray] = {}
+        self.unwrapped: dict[str, pa.Array] = {}
+        """Columns that were taken out of the objects in another, and stand in for the table's."""
 
     def column(self, name: str) -> pa.Array:
         """All null if this batch lacks it, as a batch of a stream may."""
+        if name in self.unwrapped:
+            return self.unwrapped[name]
         return plain(self.table[name]) if name in self.table.column_names else pa.nulls(self.rows)
 
     def repair(self, label: str, rows: np.ndarray | int | slice = slice(None)) -> None:
-        if label not in self._repaired:
-            self._repaired[label] = np.zeros(self.rows, bool)
-        self._repaired[label][rows] = True
+        self._mark("repaired", label)[rows] = True
+
+    def notice(self, label: str, rows: np.ndarray | int | slice = slice(None)) -> None:
+        self._mark("noticed", label)[rows] = True
+
+    def _mark(self, section: str, label: str) -> np.ndarray:
+        if (section, label) not in self._marked:
+            self._marked[section, label] = np.zeros(self.rows, bool)
+        return self._marked[section, label]
+
+    def repaired(self, labels: Iterable[str]) -> np.ndarray:
+        """Which rows have had any of these repairs."""
+        return np.logical_or.reduce([self._mark("repaired", label) for label in labels])
 
     def withdraw(self, label: str) -> None:
-        self._repaired.pop(label, None)
+        self._marked.pop(("repaired", label), None)
 
     def reject(self, rows: np.ndarray, column: str, cause: str, fix: str) -> None:
         """`rows` are positions or a mask."""
@@ -60,10 +77,10 @@ class Reading:
     def usable(self) -> np.ndarray:
         return self.notes.usable(self.rows)
 
-    def count_repairs(self) -> None:
+    def count(self) -> None:
         usable = self.usable
-        for label, rows in self._repaired.items():
-            self.notes.repaired(label, np.count_nonzero(rows & usable))
+        for (section, label), rows in self._marked.items():
+            self.notes.count(section, label, np.count_nonzero(rows & usable))
 
 
 def read_texts(reading: Reading, name: str, *, required: bool = True) -> pa.LargeStringArray:
@@ -77,7 +94,7 @@ def read_texts(reading: Reading, name: str, *, required: bool = True) -> pa.Larg
 
 
 def read_lists(reading: Reading, name: str, items: str) -> pa.Array:
-    """A list array, from lists or from JSON text such as a CSV cell. `items` says in words what the lists hold."""
+    """A list array, from lists or from text such as a CSV cell. `items` says in words what the lists hold."""
     array = reading.column(name)
     if is_list(array.type):
         return array
@@ -123,10 +140,23 @@ def checked_json(value: Any, what: str) -> bytes:
 
 
 def decoded(text: str, what: str) -> Any:
+    """JSON, or the Python literal that pandas writes for a list or a dict."""
     try:
         return exact_json.loads(text)
     except ValueError as error:
-        raise BadValue(f"{what} is a string that is not valid JSON ({error})", "correct the JSON") from None
+        problem = f"{what} is a string that is not valid JSON ({error})"
+    if "'" in text and text.lstrip().startswith(("[", "{")):
+        try:
+            return exact_json.loads(exact_json.dumps_escaped(ast.literal_eval(text.strip())))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            problem += " or a Python literal"
+    raise BadValue(problem, "write it as JSON")
+
+
+def read_flag(value: Any) -> bool | None:
+    """None for a value that is neither true nor false."""
+    flag = _FLAG_OF_TEXT.get(value.strip().lower()) if isinstance(value, str) else value
+    return bool(flag) if flag in (False, True) else None
 
 
 def _lone_surrogate(error: UnicodeEncodeError, what: str) -> BadValue:

@@ -1,5 +1,6 @@
 """Examples written back as the plain rows that stock TRL reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts, Tokeni
 from arrowfeed.sources.tokenized import IGNORED
 
 Row = dict[str, Any]
+Spell = Callable[[Conversations, int], list[Row]]
+"""Gives the messages of one row."""
 
 
-def clean_rows(examples: Examples, text_field: str = "text") -> list[Row]:
+def clean_rows(examples: Examples, text_field: str = "text", spell: Spell = Conversations.messages) -> list[Row]:
     match examples:
         case Texts(texts):
             return [{text_field: text} for text in texts.to_pylist()]
@@ -19,7 +22,7 @@ def clean_rows(examples: Examples, text_field: str = "text") -> list[Row]:
             pairs = zip(prompts.to_pylist(), completions.to_pylist(), strict=True)
             return [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
         case Chats(conversations, prompt_lengths):
-            return [_chat(conversations, row, prompt_lengths) for row in range(len(conversations))]
+            return [_chat(conversations, row, prompt_lengths, spell) for row in range(len(conversations))]
         case Tokenized(ids, labels, trained):
             if labels is None:
                 labels = ids.values if trained is None else np.where(trained, ids.values, IGNORED)
@@ -35,8 +38,8 @@ def template_inputs(conversations: Conversations, row: int) -> Row:
     return inputs
 
 
-def _chat(conversations: Conversations, row: int, prompt_lengths: np.ndarray | None) -> Row:
-    messages = conversations.messages(row)
+def _chat(conversations: Conversations, row: int, prompt_lengths: np.ndarray | None, spell: Spell) -> Row:
+    messages = spell(conversations, row)
     if conversations.trained is not None:
         for message, trained in zip(messages, conversations.trained[conversations.offsets[row] :], strict=False):
             message.update({} if trained else {"weight": 0})

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arrowfeed.base.ragged import offsets_of, ranges
+from arrowfeed.sources import exact_json
 
 _MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "trained")
 _ROW_FIELDS = ("tools", "template_kwargs")
@@ -44,6 +45,18 @@ class Conversations:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @property
+    def owners(self) -> np.ndarray:
+        """The row of each message."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def has_role(self, role: str) -> np.ndarray:
+        return pc.equal(self.roles, role).to_numpy(zero_copy_only=False)
+
+    def count_per_row(self, flags: np.ndarray) -> np.ndarray:
+        """How many of each row's messages are flagged."""
+        return np.diff(offsets_of(flags)[self.offsets])
+
     def messages(self, row: int) -> list[dict[str, Any]]:
         """One row as `apply_chat_template` takes it."""
         rows = slice(self.offsets[row], self.offsets[row + 1])
@@ -55,7 +68,7 @@ class Conversations:
                     message["reasoning_content"] = reasoning
         if self.extras is not None:
             for message, extras in zip(messages, self.extras[rows].to_pylist(), strict=True):
-                message.update(json.loads(extras) if extras else {})
+                message.update(exact_json.loads(extras) if extras else {})
         return messages
 
     def tools_of(self, row: int) -> list[dict[str, Any]] | None:
@@ -64,8 +77,9 @@ class Conversations:
     def template_kwargs_of(self, row: int) -> dict[str, Any]:
         return _parsed(self.template_kwargs, row) or {}
 
-    def take(self, rows: np.ndarray) -> Conversations:
-        lengths = self.lengths[rows]
+    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Conversations:
+        """These rows, whole or cut to these lengths."""
+        lengths = self.lengths[rows] if lengths is None else lengths
         chosen = self.with_messages(ranges(self.offsets[rows], lengths), lengths)
         return replace(chosen, **self._taken(_ROW_FIELDS, rows))
 
@@ -73,6 +87,11 @@ class Conversations:
         """Every row cut to its first `count` messages."""
         counts = np.minimum(counts, self.lengths)
         return self.with_messages(ranges(self.offsets[:-1], counts), counts)
+
+    def after(self, counts: np.ndarray) -> Conversations:
+        """Every row without its first `count` messages."""
+        lengths = np.maximum(self.lengths - counts, 0)
+        return self.with_messages(ranges(self.offsets[1:] - lengths, lengths), lengths)
 
     def with_messages(self, messages: np.ndarray, lengths: np.ndarray) -> Conversations:
         """The rows refilled with the messages at these flat positions, `lengths[i]` of them for row `i`."""
@@ -84,4 +103,4 @@ class Conversations:
 
 def _parsed(column: pa.LargeStringArray | None, row: int) -> Any:
     text = None if column is None else column[row].as_py()
-    return None if text is None else json.loads(text)
+    return None if text is None else exact_json.loads(text)

@@ -37,6 +37,14 @@ def _parse(text: str | bytes, data: bytes) -> Any:
         raise ValueError(TOO_DEEP) from None
 
 
+def is_container(text: str) -> bool:
+    """Whether the text is an object or a list in JSON."""
+    try:
+        return isinstance(loads(text), dict | list)
+    except ValueError:
+        return False
+
+
 def is_too_deep(value: Any, openings: int) -> bool:
     """`openings` counts the brackets of the value's text, which is nearly always enough to tell."""
     if openings <= NESTING_LIMIT:

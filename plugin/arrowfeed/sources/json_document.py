@@ -57,6 +57,14 @@ class Document:
         self._move_to(end)
         return value, text
 
+    def items(self, opening: str, closing: str) -> Iterator[int]:
+        """Enters an array or an object and stops before each item, which the caller then takes. Yields its line."""
+        self.take(opening)
+        while not self.take(closing):
+            yield self.line
+            if not self.take(",") and self.peek() != closing:
+                raise self.broken(f"expected a comma or the {'array' if closing == ']' else 'object'}'s end")
+
     def broken(self, problem: str) -> DataError:
         near = self._text[self._at : self._at + 30]
         return DataError(
@@ -80,13 +88,10 @@ class Document:
 
 def row_starts(document: Document) -> Iterator[int]:
     """Stops before each row, which the caller then takes."""
-    if not document.take("["):
+    if document.peek() != "[":
         while document.peek():
             yield document.line
         return
-    while not document.take("]"):
-        yield document.line
-        if not document.take(",") and document.peek() != "]":
-            raise document.broken("expected a comma or the array's end")
+    yield from document.items("[", "]")
     if document.peek():
         raise document.broken("more follows the array, but a file holds one array, or one object on each line")

@@ -20,7 +20,9 @@ from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources import exact_json, raw
 from arrowfeed.sources.batches import NOT_UTF8, BadLines, Batch
 from arrowfeed.sources.json_document import Document, row_starts
+from arrowfeed.sources.json_wrappers import key_of_rows, row_starts_under
 from arrowfeed.sources.tables import table_from_rows
+from arrowfeed.sources.turns import is_message
 
 Row = dict[str, Any]
 Block = tuple[list[Row], list[int]]
@@ -30,13 +32,21 @@ COLUMN_LIMIT = 1000
 
 # An object that goes on over indented lines. After a broken line of JSON Lines comes the next object instead.
 _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
+_LISTS_ON_LINES = re.compile(rb"\[[^\r\n]*\][ \t]*[\r\n]\s*\[")
+_ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
+_LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
 
 def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
     head = list(islice(chunks, 2))
     start = b"".join(head).lstrip()
-    if (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start):
-        blocks = _read_document(Document(path, chain(head, chunks)), bad)
+    is_named_lines = bool(_LINES_SUFFIXES & {suffix.lower() for suffix in path.suffixes})
+    if not is_named_lines and start.startswith(b"{") and (key := key_of_rows(path)) is not None:
+        blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts_under(document, key))
+    elif _LISTS_ON_LINES.match(start) or (is_named_lines and _ONE_CONVERSATION.match(start)):
+        blocks = _read_lines(path, chain(head, chunks), bad)
+    elif (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start):
+        blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts(document))
     else:
         blocks = _read_lines(path, chain(head, chunks), bad)
     names: set[str] = set()
@@ -100,6 +110,8 @@ def _read_line(path: Path, number: int, line: bytes, bad: BadLines) -> Row | Non
 
 
 def _checked_row(path: Path, line: int, value: Any, bad: BadLines) -> Row | None:
+    if isinstance(value, list) and value and is_message(value[0]):
+        return {"messages": value}
     if not isinstance(value, dict):
         cause = f"the row is {exact_json.kind_of(value)}, not an object"
         bad.reject(path, line, cause, 'write it as {"text": ...} or {"messages": [...]}')
@@ -114,9 +126,9 @@ def _not_json(problem: str, column: int) -> str:
     return f"the text is not valid JSON ({problem.removesuffix(' at')} at character {column})"
 
 
-def _read_document(document: Document, bad: BadLines) -> Iterator[Block]:
+def _read_document(document: Document, bad: BadLines, starts: Iterator[int]) -> Iterator[Block]:
     rows, places, size = [], [], 0
-    for line in row_starts(document):
+    for line in starts:
         value, text = document.value()
         if raw.has_stray_bytes(text):
             bad.reject(document.path, line, *NOT_UTF8)

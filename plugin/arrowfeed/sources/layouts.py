@@ -3,17 +3,22 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
 from arrowfeed.base.errors import DataError
-from arrowfeed.sources import exact_json
-from arrowfeed.sources.tables import is_list, plain, values_of
+from arrowfeed.sources.first_rows import first_messages, holds_messages
 from arrowfeed.sources.tokenized import MASKS
 
-_ROWS_LOOKED_AT = 16
-CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
+CHAT_EXTRAS = ("system", "history", "tools", "chat_template_kwargs")
+
+
+class ColumnError(DataError):
+    """The columns fit no layout. `mapping` is what is sound of the user's, from which a better one can be guessed."""
+
+    def __init__(self, message: str, mapping: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.mapping = mapping or {}
 
 
 @dataclass(frozen=True)
@@ -31,49 +36,72 @@ _PAIRS = Layout(("prompt", "completion"), CHAT_EXTRAS)
 _MESSAGES = Layout(("messages",), CHAT_EXTRAS)
 _CONVERSATIONS = Layout(("conversations",), CHAT_EXTRAS)
 _TEXT = Layout(("text",))
-_ALPACA = Layout(("instruction", "output"), ("input", "history", *CHAT_EXTRAS))
+_ALPACA = Layout(("instruction", "output"), ("input", *CHAT_EXTRAS))
 _LAYOUTS = (_TOKENIZED, _PAIRS, _MESSAGES, _CONVERSATIONS, _TEXT, _ALPACA)
 
 PREFERRED = Layout(("chosen", "rejected"), ("prompt", "conversations", "messages", "instruction", *_ALPACA.optional))
 LABELLED = tuple(
     Layout((*each.required, "label"), each.optional) for each in (_PAIRS, _MESSAGES, _CONVERSATIONS, _ALPACA)
 )
+
+_OTHER_NAMES = {
+    "messages": ("contents", "conversation", "input"),
+    "prompt": ("input",),
+    "completion": ("output",),
+    "instruction": ("query",),
+    "output": ("response",),
+    "system": ("systemInstruction", "system_instruction", "system_prompt", "instructions"),
+    "tools": ("functions", "toolConfig", "tool_config"),
+    "chosen": ("preferred_output", "chosen_messages", "messages", "conversations"),
+    "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
+    "label": ("kto_tag",),
+}
+"""What the dialects call each part."""
+# These are everyday words too, so each counts only if one of the columns listed for it holds messages.
+_CHAT_EVIDENCE = {
+    **{name: (name,) for name in ("contents", "conversation")},
+    **dict.fromkeys(("input", "output", "instructions"), ("input", "output")),
+}
 PARTS = frozenset(key for layout in (*_LAYOUTS, PREFERRED, *LABELLED) for key in layout.parts)
 
 
 def find_layout(table: pa.Table, text_field: str, mapping: Mapping[str, str]) -> dict[str, str]:
     """The user's column for each canonical name of the supervised layout that fits, the required ones first."""
-    if names := match_layout(table.column_names, _by_precedence(table), mapping, text_field):
-        return names
     expected = f"{text_field}; prompt and completion; messages; conversations; instruction and output; or input_ids"
-    raise no_layout(table.column_names, mapping, expected, ("text",) if table.num_columns == 1 else _PAIRS.required)
+    return match_layout(table, _by_precedence(table), mapping, expected, text_field)
 
 
 def match_layout(
-    found: list[str], layouts: Sequence[Layout], mapping: Mapping[str, str], text_field: str = "text"
-) -> dict[str, str] | None:
-    """Like `find_layout`, for the first of these layouts that fits."""
-    parts = list(dict.fromkeys(key for layout in layouts for key in layout.parts))
-    wanted = {key: key for key in parts} | {"text": text_field} | _checked_mapping(found, mapping, parts)
+    table: pa.Table, layouts: Sequence[Layout], mapping: Mapping[str, str], expected: str, text_field: str = "text"
+) -> dict[str, str]:
+    """Like `find_layout`, for the first of these layouts that fits. `expected` describes them."""
+    found, parts = table.column_names, list(dict.fromkeys(key for layout in layouts for key in layout.parts))
+    mapping = _checked_mapping(found, mapping, parts)
     # A column that the user mapped does not also play the part that its own name suggests.
-    taken = {wanted[key] for key in mapping}
-    free = [name for name in found if name not in taken]
-    for any_case in (False, True):
+    free = [name for name in found if name not in mapping.values()]
+    usual = {key: [text_field if key == "text" else key] for key in parts}
+    others = {key: usual[key] + [name for name in _OTHER_NAMES.get(key, ()) if _counts(table, name)] for key in parts}
+    for spellings, any_case in ((usual, False), (usual, True), (others, True)):
         for layout in (layout for layout in layouts if set(mapping) <= set(layout.parts)):
-            if all(key in mapping or _has(free, wanted[key], any_case) for key in layout.required):
-                names = {key: wanted[key] if key in mapping else _column(free, wanted[key]) for key in layout.parts}
+            names = {key: mapping.get(key) or _column(free, key, spellings[key], any_case) for key in layout.required}
+            if all(names.values()):
+                for key in layout.optional:
+                    rest = [name for name in free if name not in names.values()]
+                    names[key] = mapping.get(key) or _column(rest, key, others[key])
                 return {key: name for key, name in names.items() if name is not None}
-    return None
+    raise no_layout(found, mapping, expected)
 
 
-def _has(found: list[str], name: str, any_case: bool) -> bool:
-    return name in found or (any_case and _column(found, name) is not None)
+def _counts(table: pa.Table, name: str) -> bool:
+    if name not in _CHAT_EVIDENCE:
+        return True
+    return name in table.column_names and any(first_messages(table, each, quoted=True) for each in _CHAT_EVIDENCE[name])
 
 
 def _by_precedence(table: pa.Table) -> list[Layout]:
     """TRL's order, which depends on what the chat columns hold."""
     layouts = list(_LAYOUTS)
-    if {"from", "value"} <= first_message(table, "conversations").keys():
+    if any({"from", "value"} <= message.keys() for message in first_messages(table, "conversations")[:1]):
         layouts.insert(2, layouts.pop(3))
     elif "conversations" in table.column_names:
         layouts.insert(4, layouts.pop(3))
@@ -83,68 +111,35 @@ def _by_precedence(table: pa.Table) -> list[Layout]:
     return layouts
 
 
-def holds_messages(table: pa.Table, name: str) -> bool:
-    """Judged by the first rows, since one column of JSON may hold any type."""
-    if first_message(table, name):
-        return True
-    return is_list(table[name].type) and pa.types.is_struct(table[name].type.value_type)
-
-
-def first_message(table: pa.Table, name: str) -> dict[str, Any]:
-    """Empty if the column is missing or its first rows hold no message."""
-    return next(iter(first_messages(table, name)), {})
-
-
-def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[Any]:
-    """Those of the first row that has any. With `quoted`, those of the first row that has them as JSON text."""
-    for value in first_values(table, name):
-        value = _unquoted(value) if quoted else value
-        messages = value if isinstance(value, list) else [value]
-        if messages and isinstance(messages[0], dict) and {"role", "from"} & set(map(str.lower, messages[0])):
-            return messages
-    return []
-
-
-def first_values(table: pa.Table, name: str) -> list[Any]:
-    return values_of(plain(table[name][:_ROWS_LOOKED_AT])) if name in table.column_names else []
-
-
-def _unquoted(value: Any) -> Any:
-    try:
-        return exact_json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else None
-    except ValueError:
-        return None
-
-
-def _column(found: list[str], name: str) -> str | None:
-    if name in found:
-        return name
-    alike = [column for column in found if column.strip().casefold() == name.casefold()]
-    if len(alike) > 1:
-        raise DataError(f"The columns {alike} could each be {name!r}. Choose one with {_setting({name: alike[0]})}.")
-    return alike[0] if alike else None
+def _column(found: list[str], part: str, names: Sequence[str], any_case: bool = True) -> str | None:
+    for name in names:
+        if name in found:
+            return name
+        alike = [column for column in found if any_case and column.strip().casefold() == name.casefold()]
+        if len(alike) > 1:
+            raise ColumnError(f"The columns {alike} could each be {name!r}.", {part: alike[0]})
+        if alike:
+            return alike[0]
+    return None
 
 
 def _checked_mapping(found: list[str], mapping: Mapping[str, str], parts: list[str]) -> dict[str, str]:
-    checked = {}
+    checked = {key: column for key, name in mapping.items() if key in parts and (column := _column(found, key, [name]))}
     for key, name in mapping.items():
         if key not in parts:
-            hint = f" Each key is a part and each value is your column: {_setting({name: key})}." * (name in parts)
-            raise DataError(f"dataset_columns has the key {key!r}, which is none of {', '.join(parts)}.{hint}")
-        if (column := _column(found, name)) is None:
-            raise DataError(f"dataset_columns maps {key!r} to {name!r}, but the columns are {found}. Use one of them.")
-        checked[key] = column
+            swapped = {part: column for column, part in mapping.items() if part in parts and column in found}
+            hint = " Each key is a part and each value is your column." * bool(swapped)
+            problem = f"dataset_columns has the key {key!r}, which is none of {', '.join(parts)}.{hint}"
+            raise ColumnError(problem, swapped | checked)
+        if key not in checked:
+            raise ColumnError(f"dataset_columns maps {key!r} to {name!r}, but the columns are {found}.", checked)
     return checked
 
 
-def no_layout(found: list[str], mapping: Mapping[str, str], expected: str, parts: tuple[str, ...]) -> DataError:
-    """`parts` are those to show in the example."""
-    example = dict(zip(parts, found if len(found) == len(parts) else ["COLUMN"] * len(parts), strict=True))
-    return DataError(
-        f"No training examples were found in the columns {found}{f' with {_setting(mapping)}' if mapping else ''}. "
-        f"Expected {expected}. Say which columns to use, for example {_setting(example)}."
-    )
+def no_layout(found: list[str], mapping: Mapping[str, str], expected: str) -> ColumnError:
+    given = f" with {as_setting(mapping)}" if mapping else ""
+    return ColumnError(f"No training examples were found in the columns {found}{given}. Expected {expected}.", mapping)
 
 
-def _setting(mapping: Mapping[str, str]) -> str:
+def as_setting(mapping: Mapping[str, str]) -> str:
     return f"dataset_columns={json.dumps(dict(mapping), ensure_ascii=False)}"

@@ -1,11 +1,13 @@
 """Columns of messages to `Conversations`.
 
 A message that is only a role, a text and perhaps reasoning is read by Arrow kernels, whether it is stored as a
-struct or as JSON. From a struct its text is not even copied. Any other message goes through `turns.read_turn`.
+struct or as JSON. From a struct its text is not even copied. Any other message goes through `turns.read_turns`.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,18 +17,33 @@ import pyarrow.json
 
 from arrowfeed.base.ragged import Ragged, offsets_of, ranges
 from arrowfeed.sources import repairs
-from arrowfeed.sources.cells import FILL_IT_IN, TEXT, Reading, read_lists, read_texts
+from arrowfeed.sources.cells import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.tables import is_json, is_padded, is_string, is_valid, lengths_of, owners_of, plain, values_of
+from arrowfeed.sources.roles import USUAL_ROLES, is_call_role, role_of_speaker, usual_role
+from arrowfeed.sources.tables import (
+    array_from_values,
+    is_json,
+    is_padded,
+    is_string,
+    is_valid,
+    lengths_of,
+    owners_of,
+    plain,
+    values_of,
+)
 from arrowfeed.sources.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.sources.turns import CALL_SPEAKERS, ROLE_OF_SPEAKER, Turn, read_turn, usual_role
+from arrowfeed.sources.turns import ENCRYPTED, read_plain_text, read_turns
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
-_TEXT_COLUMNS = {"roles": "role", "contents": "content", "reasoning": "reasoning", "extras": "extras"}
+_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras")
 # A JSON string whose surrogate escapes all come in pairs.
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
 _ONLY_TEXT_KEYS = rf"^\{{{_ENTRY}(?:,{_ENTRY})*\}}$"
+_QUOTED_PARTS = r"""^\s*\[?\s*\{\s*['"](text|parts|type|role)['"]\s*:.*['"]text['"]|^\s*\[\s*\{\s*['"]text['"]\s*:"""
+
+WRAPPED_INPUTS = {"messages": ("messages",), "system": ("system",), "tools": ("tools", "functions")}
+"""For each part, its keys in an object that holds a whole conversation."""
 
 
 def finished(
@@ -41,29 +58,51 @@ def finished(
     return conversations.first(conversations.lengths * reading.usable) if reading.notes.faults else conversations
 
 
+def unwrap(reading: Reading, name: str) -> dict[str, str]:
+    """Reads a column of objects such as {"messages": ..., "tools": ...} as several. Gives the name of each part."""
+
+    def as_object(value: Any) -> dict[str, Any]:
+        value = decoded(value, "the value") if isinstance(value, str) and value.strip() else value
+        return value if isinstance(value, dict) and "messages" in value else {"messages": value}
+
+    names = {part: name if part == "messages" else f"{name}.{part}" for part in WRAPPED_INPUTS}
+    if name not in reading.unwrapped:
+        objects = [
+            each or {} for each in reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
+        ]
+        for part, keys in WRAPPED_INPUTS.items():
+            values = [next(filter(None, map(each.get, keys)), None) for each in objects]
+            reading.unwrapped[names[part]] = array_from_values(values)
+    return names
+
+
 def read_messages(reading: Reading, name: str) -> Conversations:
     """A column of lists of messages, or of single messages."""
     column = reading.column(name)
     if pa.types.is_struct(column.type):
-        lengths, messages = is_valid(column).astype(np.int64), column.drop_null()
+        valid = is_valid(column)
+        column = pa.LargeListArray.from_arrays(offsets_of(valid), column.filter(valid), mask=pa.array(~valid))
         reading.repair(repairs.AS_MESSAGE)
     else:
         column = read_lists(reading, name, "messages")
-        lengths, messages = lengths_of(column), plain(column.flatten())
     reading.reject(~is_valid(column), name, "the messages are null", FILL_IT_IN)
-    reading.reject(lengths == 0, name, "the list of messages is empty", FILL_IT_IN)
+    reading.reject(lengths_of(column) == 0, name, "the list of messages is empty", FILL_IT_IN)
+    return read_message_lists(reading, name, column)
 
+
+def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversations:
+    lengths, messages = lengths_of(lists), plain(lists.flatten())
     owners = owners_of(lengths)
     fields, simple = _text_fields(messages)
     simple &= (is_valid(fields["role"]) ^ is_valid(fields["from"])) & (
         is_valid(fields["content"]) ^ is_valid(fields["value"])
     )
-    roles = fields["role"]
+    roles, renamed, calls = _roles(fields["role"], usual_role)
     if fields["from"].null_count < len(messages):
-        roles, calls = _sharegpt_roles(fields["from"])
-        reading.repair(repairs.SHAREGPT, owners[simple & _mask(pc.not_equal(roles, fields["from"]))])
-        roles, simple = _first_valid(fields["role"], roles), simple & ~calls
-    roles, renamed = _usual_roles(roles)
+        speakers, respelled, speaker_calls = _roles(fields["from"], role_of_speaker)
+        roles, calls = _first_valid(roles, speakers), calls | speaker_calls
+        reading.repair(repairs.SHAREGPT, owners[simple & respelled])
+    simple &= ~calls
     reading.repair(repairs.ROLE_NAME, owners[simple & renamed])
     reading.repair(repairs.NULL_PADDING, owners[simple & is_padded(messages)])
     conversations = Conversations(
@@ -74,7 +113,7 @@ def read_messages(reading: Reading, name: str) -> Conversations:
     )
     if simple.all():
         return conversations
-    return _with_turns(conversations, ~simple, _read_turns(reading, name, messages, np.flatnonzero(~simple), owners))
+    return _with_turns(reading, name, conversations, messages, _with_answers_beside(~simple, roles, owners))
 
 
 def _text_fields(messages: pa.Array) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
@@ -110,35 +149,62 @@ def _text_fields_of_json(
     return {key: plain(table[key]) for key in _TEXT_KEYS}, simple
 
 
-def _sharegpt_roles(speakers: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
-    """Each speaker's role, and whether its text is a tool call."""
-    distinct = speakers.dictionary_encode()
-    names = distinct.dictionary.to_pylist()
-    roles = pa.array([ROLE_OF_SPEAKER.get(name.lower(), name) for name in names], TEXT)
-    calls = pa.array([name.lower() in CALL_SPEAKERS for name in names])
-    return roles.take(distinct.indices), _mask(calls.take(distinct.indices))
+def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The role of each name, whether it is spelled otherwise, and whether its message's text is a tool call."""
+    distinct = names.dictionary_encode()
+    given = distinct.dictionary.to_pylist()
+    usual, calls = list(map(role_of, given)), list(map(is_call_role, given))
+    if usual == given and not any(calls):
+        return names, np.zeros(len(names), bool), np.zeros(len(names), bool)
+    roles = pa.array(usual, TEXT).take(distinct.indices)
+    return roles, _mask(pc.not_equal(roles, names)), _mask(pa.array(calls).take(distinct.indices))
 
 
-def _usual_roles(roles: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
-    """The roles as templates spell them, and which of them were spelled otherwise."""
-    distinct = roles.dictionary_encode()
-    usual = pa.array(map(usual_role, distinct.dictionary.to_pylist()), TEXT)
-    if usual.equals(distinct.dictionary):
-        return roles, np.zeros(len(roles), bool)
-    return usual.take(distinct.indices), _mask(pc.not_equal(usual, distinct.dictionary).take(distinct.indices))
+def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray) -> np.ndarray:
+    """A call or reasoning that is a message of its own joins the answer beside it, so that must be read with it."""
+    fragment = chosen & ~_mask(pc.is_in(roles, pa.array(USUAL_ROLES, TEXT)))
+    same_row, beside = owners[1:] == owners[:-1], np.zeros(len(chosen), bool)
+    beside[1:] |= fragment[:-1] & same_row
+    beside[:-1] |= fragment[1:] & same_row
+    return chosen | (beside & _mask(pc.equal(roles, "assistant")))
 
 
-def _read_turns(reading: Reading, name: str, messages: pa.Array, chosen: np.ndarray, owners: np.ndarray) -> list[Turn]:
+def _with_turns(
+    reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
+) -> Conversations:
+    """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
+    places, owners = np.flatnonzero(chosen), owners_of(conversations.lengths)
     if pa.types.is_struct(messages.type):
-        values, padded = _struct_messages(messages, chosen)
-        reading.repair(repairs.NULL_PADDING, owners[chosen[padded]])
+        values, padded = _struct_messages(messages, places)
+        reading.repair(repairs.NULL_PADDING, owners[places[padded]])
     else:
-        values = values_of(messages.take(chosen))
-    turns = [turn or Turn("") for turn in reading.each(name, values, owners[chosen], read_turn)]
-    for row, turn in zip(owners[chosen], turns, strict=True):
-        for label in turn.repairs:
-            reading.repair(label, row)
-    return turns
+        values = values_of(messages.take(places))
+    starts = np.flatnonzero(np.diff(places + owners[places], prepend=-2) > 1)  # Also at the start of each row.
+    read: list[tuple[Any, ...]] = []
+    counts = (~chosen).astype(np.int64)
+    for (start, stop), place in zip(pairwise([*starts.tolist(), len(places)]), places[starts].tolist(), strict=True):
+        labels: set[str] = set()
+        try:
+            turns = [
+                (turn.role, turn.content, turn.reasoning, turn.extras, turn.trained)
+                for turn in read_turns(values[start:stop], labels)
+            ]
+        except BadValue as bad:
+            reading.reject(owners[[place]], name, bad.cause, bad.fix)
+            continue
+        read += turns
+        counts[place] = len(turns)
+        for label in sorted(labels):
+            (reading.notice if label == ENCRYPTED else reading.repair)(label, owners[place])
+    columns: dict[str, Any] = {
+        column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
+        for at, column in enumerate(_TEXT_COLUMNS)
+    }
+    columns |= {column: _unless_all_null(columns[column]) for column in ("reasoning", "extras")}
+    trained = np.concatenate([np.ones(len(chosen), bool), np.array([turn[-1] for turn in read], bool)])
+    firsts = np.where(chosen, len(chosen) + offsets_of(counts * chosen)[:-1], np.arange(len(chosen)))
+    both = replace(conversations, **columns, trained=None if trained.all() else trained)
+    return both.with_messages(ranges(firsts, counts), np.diff(offsets_of(counts)[conversations.offsets]))
 
 
 def _struct_messages(messages: pa.StructArray, chosen: np.ndarray) -> tuple[list[Any], np.ndarray]:
@@ -156,17 +222,6 @@ def _struct_messages(messages: pa.StructArray, chosen: np.ndarray) -> tuple[list
     return values, padded
 
 
-def _with_turns(conversations: Conversations, places: np.ndarray, turns: list[Turn]) -> Conversations:
-    columns: dict[str, Any] = {}
-    for column, attribute in _TEXT_COLUMNS.items():
-        read = pa.array([getattr(turn, attribute) for turn in turns], TEXT)
-        merged = pc.replace_with_mask(_column_or_nulls(conversations, column), pa.array(places), read)
-        columns[column] = merged if column in ("roles", "contents") else _unless_all_null(merged)
-    trained = np.ones(len(places), bool)
-    trained[places] = [turn.trained for turn in turns]
-    return replace(conversations, **columns, trained=None if trained.all() else trained)
-
-
 def as_messages(role: str, texts: pa.LargeStringArray, present: np.ndarray | None = None) -> Conversations:
     """One message per row, or none where `present` is false."""
     lengths = np.ones(len(texts), np.int64) if present is None else present.astype(np.int64)
@@ -178,11 +233,31 @@ def as_messages(role: str, texts: pa.LargeStringArray, present: np.ndarray | Non
 
 def with_system(reading: Reading, conversations: Conversations, name: str) -> Conversations:
     """The column's text as the system message of every row that does not start with one."""
-    texts = read_texts(reading, name, required=False)
+    texts = _read_system(reading, name)
     wanted = _mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)
-    wanted[wanted] = _mask(pc.not_equal(conversations.roles.take(conversations.offsets[:-1][wanted]), "system"))
+    rows = np.flatnonzero(wanted)
+    firsts = conversations.offsets[rows]
+    has_one = _mask(pc.equal(conversations.roles.take(firsts), "system"))
+    differs = ~_mask(pc.equal(conversations.contents.take(firsts), texts.take(rows)))
+    reading.notice(
+        f"the column {name!r} is not read, because the messages start with another system message",
+        rows[has_one & differs],
+    )
+    wanted[rows[has_one]] = False
     reading.repair(repairs.SYSTEM_COLUMN, wanted)
     return join([as_messages("system", texts, wanted), conversations]) if wanted.any() else conversations
+
+
+def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
+    def read(value: Any) -> str:
+        if isinstance(value, str) and re.match(_QUOTED_PARTS, value):
+            value = decoded(value, "the value")
+        return "" if value is None else read_plain_text(value)
+
+    column = reading.column(name)
+    if not is_string(column.type) or pc.any(pc.match_substring_regex(column, _QUOTED_PARTS)).as_py():
+        column = pa.array(reading.each(name, values_of(column), range(reading.rows), read), TEXT)
+    return column.cast(TEXT).fill_null("")
 
 
 def join(parts: Sequence[Conversations]) -> Conversations:

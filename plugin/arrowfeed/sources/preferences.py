@@ -11,19 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.base.notes import Notes
-from arrowfeed.base.ragged import ranges
 from arrowfeed.sources import repairs
-from arrowfeed.sources.cells import FILL_IT_IN, TEXT, BadValue, Reading
+from arrowfeed.sources.cells import FILL_IT_IN, TEXT, BadValue, Reading, read_flag
+from arrowfeed.sources.conversations import Conversations
 from arrowfeed.sources.examples import Chats, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.sources.messages import join
 from arrowfeed.sources.prompts import shared_messages, split_texts
-from arrowfeed.sources.shapes import Shape, emptied
-from arrowfeed.sources.tables import is_valid, owners_of, values_of
+from arrowfeed.sources.shapes import Shape, emptied, start_reading
+from arrowfeed.sources.tables import is_valid, values_of
 
 Method = Literal["dpo", "kto", "reward"]
 Answers = TextPairs | Chats | Tokenized
 """Chats always have `prompt_lengths`. Only reward data can be tokenized."""
-
-_LABEL_OF_TEXT = {"true": True, "false": False, "1": True, "0": False}
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class PreferenceShape:
     """Whether stock TRL reads these columns this way."""
     repairs: tuple[str, ...] = ()
     """The repairs that apply to every row."""
+    notices: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -67,17 +68,19 @@ class PreferenceShape:
     def is_conversational(self) -> bool:
         return self.sides[0].is_conversational
 
+    @property
+    def could_be_chat(self) -> bool:
+        return self.sides[0].could_be_chat
+
     def read(self, table: pa.Table, notes: Notes) -> Preferred | Labelled:
         """One entry per input row, empty where it was rejected."""
-        reading = Reading(table, notes)
-        for label in self.repairs:
-            reading.repair(label)
+        reading = start_reading(self, table, notes)
         answers = self._with_prompts(reading, [side.read_into(reading) for side in self.sides])
         answers = [self._unweighted(reading, each) if isinstance(each, Chats) else each for each in answers]
         labels = None if self.is_paired else _read_labels(reading, self.names["label"])
         if notes.faults:
             answers = [_emptied(reading, each) for each in answers]
-        reading.count_repairs()
+        reading.count()
         return Preferred(*answers) if labels is None else Labelled(answers[0], labels & reading.usable)
 
     def _with_prompts(self, reading: Reading, sides: list[Examples]) -> list[Any]:
@@ -87,6 +90,8 @@ class PreferenceShape:
                 return [TextPairs(pa.repeat(pa.scalar("", TEXT), reading.rows), texts) for texts in (chosen, rejected)]
             case [Texts(chosen), Texts(rejected)]:
                 return split_texts(reading, chosen, rejected)
+            case [Chats(whole, None), Chats(answer, None)] if repairs.REJECTED_ANSWER in self.repairs:
+                return _with_other_answer(reading, whole, answer, column)
             case [Chats(first, None), Chats(second, None)] if self.method == "reward":
                 return [Chats(side, np.zeros(reading.rows, np.int64)) for side in (first, second)]
             case [Chats(first, None), Chats(second, None)]:
@@ -94,8 +99,8 @@ class PreferenceShape:
                 cause = "the two conversations do not start with the same message, so there is no prompt"
                 reading.reject(shared == 0, column, cause, "start both with the prompt, or add a prompt column")
                 return [Chats(first, shared), Chats(second, shared)]
-            case [Chats(_, None) as whole]:
-                return [_last_as_completion(reading, whole, column)]
+            case [Chats(_, None) as labelled]:
+                return [_last_as_completion(reading, labelled, column)]
         return sides
 
     def _unweighted(self, reading: Reading, chats: Chats) -> Chats:
@@ -105,11 +110,20 @@ class PreferenceShape:
             return chats
         reading.withdraw(repairs.WEIGHT)
         if self.method != "reward" and chats.prompt_lengths is not None:
-            lengths = np.maximum(conversations.lengths - chats.prompt_lengths, 0)
-            untrained = ~conversations.trained[ranges(conversations.offsets[1:] - lengths, lengths)]
+            answers = conversations.after(chats.prompt_lengths)
+            untrained = answers.owners[~np.asarray(answers.trained)]
             cause = "a message of the answer has weight 0, but preference training scores whole answers"
-            reading.notes.reject(owners_of(lengths)[untrained], column=None, cause=cause, fix="remove the weight")
+            reading.notes.reject(untrained, column=None, cause=cause, fix="remove the weight")
         return replace(chats, conversations=replace(conversations, trained=None))
+
+
+def _with_other_answer(reading: Reading, whole: Conversations, answer: Conversations, column: str) -> list[Chats]:
+    """As in ms-swift, the rejected answer takes the place of all that follows the last user's message."""
+    asked, users = np.zeros(len(whole), np.int64), np.flatnonzero(whole.has_role("user"))
+    np.maximum.at(asked, whole.owners[users], users - whole.offsets[whole.owners[users]] + 1)
+    cause = "the messages are not a prompt followed by the chosen answer"
+    reading.reject((asked == 0) | (asked == whole.lengths), column, cause, "end them with that answer")
+    return [Chats(whole, asked), Chats(join([whole.first(asked), answer]), asked)]
 
 
 def _last_as_completion(reading: Reading, chats: Chats, column: str) -> Chats:
@@ -133,10 +147,9 @@ def _read_labels(reading: Reading, name: str) -> np.ndarray:
 
 
 def _label(value: Any) -> bool:
-    label = _LABEL_OF_TEXT.get(value.strip().lower()) if isinstance(value, str) else value
-    if label not in (False, True):
+    if (label := read_flag(value)) is None:
         raise BadValue(f"the label is {value!r:.40}", "use true for a desirable answer and false for another")
-    return bool(label)
+    return label
 
 
 def _emptied(reading: Reading, answers: Answers) -> Answers:

@@ -14,15 +14,20 @@ from transformers import PreTrainedTokenizerBase
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.forking import fork_safe
+from arrowfeed.chat.processors import tokenizer_of
 from arrowfeed.prepare.datasets import formatted_like
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare
 from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.review import warn_of_losses
 from arrowfeed.prepare.streams import Detect, prepare_stream, table_of_batch
+from arrowfeed.sources.load import skipped_lines
+from arrowfeed.sources.shapes import ShapeSettings
 from arrowfeed.sources.shards import Rows
+from arrowfeed.trainers import releases
 from arrowfeed.trainers.fallback import Clean, repaired_for_the_host
 from arrowfeed.trainers.options import HostOptions, options_of, run_for
-from arrowfeed.trainers.sample_check import Mismatch, NothingToCompare, sample_of
+from arrowfeed.trainers.sample_check import HostFails, Mismatch, NothingToCompare, sample_of
 
 AnyDataset: TypeAlias = Dataset | IterableDataset
 
@@ -58,6 +63,16 @@ class Adapter(ABC):
     def detector(self, job: Any) -> Detect | None:
         """For a stream whose later rows have further columns. It is pickled, so it must not hold the trainer."""
 
+    def shape_settings(self, **settings: Any) -> ShapeSettings:
+        return ShapeSettings(
+            columns=self.options.columns,
+            is_evaluation=self.name != "train" or "train" in self.trainer.prepare_reports,
+            as_chat=self.options.as_chat,
+            has_chat_template=bool(self.tokenizer.chat_template),
+            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
+            **settings,
+        )
+
     def rows(self, job: Any) -> Rows:
         return Rows(self.dataset)
 
@@ -71,7 +86,8 @@ class Adapter(ABC):
     def prepare(self) -> tuple[AnyDataset, Report]:
         started = time.perf_counter()
         if reason := self._obstacle():
-            prepared, report = self.on_the_host(self.dataset, reason)
+            report = Report(name=self.name, path="host", reason=reason)
+            prepared = self._on_the_host(self.dataset, report)
         else:
             head = head_of(self.dataset, self.name)
             job = self.job_for(head)
@@ -83,21 +99,22 @@ class Adapter(ABC):
                     f"({mismatch}), so TRL's own, slower preparation is used. A newer arrowfeed may know this release.",
                     stacklevel=2,
                 )
-                clean = repaired_for_the_host(self.dataset, head, job, self.clean(job), self.options.on_bad_row)
-                prepared, report = self.on_the_host(clean, "the sample check found a difference")
+                report = Report(name=self.name, path="host", reason="the sample check found a difference")
+                clean = repaired_for_the_host(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
+                prepared = self._on_the_host(clean, report)
         report.seconds = time.perf_counter() - started
         return prepared, report
 
     def _obstacle(self) -> str | None:
         if not self.options.fast_prepare:
             return "fast_prepare=False"
-        if not isinstance(self.tokenizer, PreTrainedTokenizerBase):
-            return "a processor, not a tokenizer"
+        if not isinstance(tokenizer_of(self.tokenizer), PreTrainedTokenizerBase):
+            return f"a {type(self.tokenizer).__name__}, not a tokenizer"
         if not isinstance(self.dataset, AnyDataset):
             return f"a {type(self.dataset).__name__}, not a Dataset"
         if isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
             return "the dataset has a transform"
-        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+        if getattr(tokenizer_of(self.tokenizer), "sanitize_control_tokens", False):
             return "the tokenizer sanitizes control tokens"
         return None
 
@@ -122,20 +139,33 @@ class Adapter(ABC):
             return self.check(sample_of(rows), job, run)
         except NothingToCompare as reason:
             return f"skipped, because {reason}"
-
-    def on_the_host(self, dataset: AnyDataset, reason: str) -> tuple[AnyDataset, Report]:
-        applied = (*_NOT_ABOUT_ROWS, *(() if dataset is self.dataset else ("dataset_columns", "on_bad_row")))
-        settings = [item for item in fields(self.options) if item.name not in applied]
-        if ignored := [item.name for item in settings if getattr(self.options, item.name) != item.default]:
+        except HostFails as error:
             warnings.warn(
-                f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.", stacklevel=2
+                f"TRL fails on a sample of the {self.name} dataset ({error}), so arrowfeed's result could not be "
+                "compared with TRL's. `arrowfeed inspect` shows what will be trained.",
+                stacklevel=2,
             )
+            return f"skipped, because TRL fails on the sample: {error}"
+
+    def _on_the_host(self, dataset: AnyDataset, report: Report) -> AnyDataset:
+        applied = () if dataset is self.dataset else ("dataset_columns", "on_bad_row", "as_chat")
+        warn_of_ignored(self.options, str(report.reason), applied)
         with fork_safe(self.args.dataset_num_proc):
             prepared = self.host(**self.call | {"dataset": dataset})
-        report = Report(name=self.name, path="host", reason=reason, streamed=isinstance(prepared, IterableDataset))
+        report.streamed = isinstance(prepared, IterableDataset)
         if isinstance(prepared, Dataset):
-            report.rows_in, report.rows_out = len(dataset), len(prepared)
-        return prepared, report
+            report.rows_in, report.rows_out = len(self.dataset), len(prepared)
+            report.list_unreadable(skipped_lines(self.dataset))
+            if not self.call.get("packing") and len(prepared) < len(dataset):
+                report.dropped["dropped by TRL"] = len(dataset) - len(prepared)
+            warn_of_losses(report)
+        return prepared
+
+
+def warn_of_ignored(options: HostOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
+    settings = [item for item in fields(options) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
+    if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
+        warnings.warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.", stacklevel=3)
 
 
 def head_of(dataset: AnyDataset, name: str) -> pa.Table:

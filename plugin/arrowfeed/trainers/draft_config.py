@@ -14,7 +14,7 @@ from arrowfeed.prepare.report import Report
 from arrowfeed.prepare.review import review_outcome
 from arrowfeed.sources.shapes import ShapeSettings, detect_shape
 from arrowfeed.trainers.adapter import head_of
-from arrowfeed.trainers.options import PrepareOptions, column_mapping, setting
+from arrowfeed.trainers.options import AS_CHAT, PrepareOptions, column_mapping, setting
 
 
 @dataclass
@@ -27,6 +27,7 @@ class DraftDataOptions(PrepareOptions):
         None, "Your column for each part of an example, as in prompt=question,completion=answer."
     )
     draft_vocab_size: int = setting(32_000, "How many of the target's tokens the draft can propose, at most.")
+    as_chat: bool = setting(False, AS_CHAT)
     build_dataset_num_proc: int | None = setting(None, "Accepted for SpecForge's sake. Nothing forks, whatever it is.")
 
     def __post_init__(self) -> None:
@@ -46,7 +47,10 @@ class DraftDataOptions(PrepareOptions):
         if "seq_lengths" in dataset.column_names:
             raise DataError(f"The {run.name} dataset is already packed. Give its examples one to a row.")
         reading = ShapeSettings(
-            columns=column_mapping(self.dataset_columns), has_chat_template=bool(tokenizer.chat_template)
+            columns=column_mapping(self.dataset_columns),
+            is_evaluation=run.name != "train",
+            as_chat=self.as_chat,
+            has_chat_template=bool(tokenizer.chat_template),
         )
         settings = DraftSettings(
             chat_template=self.chat_template,

@@ -9,42 +9,58 @@ from datasets import Dataset
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
-from arrowfeed.prepare.shard import CHUNK_BYTES, describe
+from arrowfeed.prepare.report import Report
+from arrowfeed.prepare.shard import CHUNK_BYTES, describe, offering_to_skip
 from arrowfeed.prepare.streams import Batch, table_of_batch
+from arrowfeed.sources.load import locate_row
 from arrowfeed.sources.shards import Rows, cut
 
 Clean = Callable[[Any], list[dict[str, Any]]]
-"""From what a shape reads to one plain row for each input row."""
+"""From what a job reads to one plain row for each input row."""
 
 
-def repaired_for_the_host(dataset: Any, head: pa.Table, job: Any, clean: Clean | None, on_bad_row: str) -> Any:
-    if clean is None or (job.shape.native and not _has_faults(dataset, head, job.shape)):
+def repaired_for_the_host(
+    dataset: Any, head: pa.Table, job: Any, clean: Clean | None, on_bad_row: str, report: Report
+) -> Any:
+    """Counts in `report` what is repaired and skipped: for a Dataset at once, and for a stream as it is read."""
+    if clean is None:
         return dataset
-    options = {"batched": True, "with_indices": True, "remove_columns": head.column_names}
-    return dataset.with_format(None).map(_Rewrite(job.shape, clean, on_bad_row), **options)
-
-
-def _has_faults(dataset: Any, head: pa.Table, shape: Any) -> bool:
-    """A stream is judged by its first rows."""
-    notes = Notes()
-    shape.read(head, notes)
     if isinstance(dataset, Dataset):
-        rows = Rows(dataset, shape.columns)
-        for bounds in cut(rows.sizes, CHUNK_BYTES):
-            shape.read(rows.read(*bounds), notes)
-    return bool(notes.faults or notes.counts["repaired"])
+        rows = Rows(dataset)
+        for start, stop in cut(rows.sizes, CHUNK_BYTES):
+            job.read(rows.read(start, stop), notes := Notes())
+            _record(notes, {row: locate_row(dataset, start + row) for row in notes.faults}, on_bad_row, report)
+        is_sound = not (report.skipped or report.repaired)
+    else:  # A stream is judged by its first rows, unless its bad rows are to be skipped.
+        job.read(head, notes := Notes())
+        is_sound = not (notes.faults or notes.counts["repaired"] or on_bad_row == "skip")
+    if job.shape.native and is_sound:
+        return dataset
+    rewrite = _Rewrite(job, clean, on_bad_row, None if isinstance(dataset, Dataset) else report)
+    options = {"batched": True, "with_indices": True, "remove_columns": head.column_names}
+    return dataset.with_format(None).map(rewrite, **options)
+
+
+def _record(notes: Notes, places: dict[int, str], on_bad_row: str, report: Report) -> None:
+    for row, fault in sorted(notes.faults.items()):
+        if on_bad_row == "error":
+            raise DataError(describe(places[row], offering_to_skip(fault)))
+        report.skipped.append(describe(places[row], fault))
+    notes.dropped("bad row", len(notes.faults))
+    report.add(notes.counts)
 
 
 @dataclass(frozen=True)
 class _Rewrite:
-    shape: Any
+    job: Any
     clean: Clean
     on_bad_row: str
+    report: Report | None
 
     def __call__(self, batch: Batch, numbers: list[int]) -> Batch:
         notes = Notes()
-        rows = self.clean(self.shape.read(table_of_batch(batch)[0], notes))
-        if notes.faults and self.on_bad_row == "error":
-            first = min(notes.faults)
-            raise DataError(describe(f"row {numbers[first]}", notes.faults[first]))
+        rows = self.clean(self.job.read(table_of_batch(batch)[0], notes))
+        if self.report is not None:
+            places = {row: f"row {numbers[row]} of the stream" for row in notes.faults}
+            _record(notes, places, self.on_bad_row, self.report)
         return {name: [row[name] for at, row in enumerate(rows) if at not in notes.faults] for name in rows[0]}

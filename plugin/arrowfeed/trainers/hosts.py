@@ -17,10 +17,11 @@ from datasets import Dataset
 from arrowfeed.base.forking import fork_safe
 from arrowfeed.prepare.report import Report
 from arrowfeed.sources.load import loaded_if_paths
-from arrowfeed.trainers.adapter import Adapter, head_of
+from arrowfeed.trainers.adapter import Adapter, head_of, warn_of_ignored
+from arrowfeed.trainers.images import is_vision_data
 from arrowfeed.trainers.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.leniency import lenient_constructor
-from arrowfeed.trainers.options import read_setting
+from arrowfeed.trainers.options import options_of, read_setting
 
 ADAPTERS = {
     "SFTTrainer": ("sft_adapter", "SFTAdapter"),
@@ -28,6 +29,8 @@ ADAPTERS = {
     "KTOTrainer": ("preference_adapters", "KTOAdapter"),
     "RewardTrainer": ("preference_adapters", "RewardAdapter"),
 }
+
+_VISION = "vision data, which TRL's collator prepares"
 
 
 class _State:
@@ -45,6 +48,11 @@ def host_class(trainer_type: type) -> type:
     raise TypeError(
         f"FastPrepareMixin must come before one of TRL's {', '.join(ADAPTERS)} in the list of base classes."
     )
+
+
+def _adapter_of(host: type) -> type[Adapter]:
+    module, name = ADAPTERS[host.__name__]
+    return getattr(import_module(f"arrowfeed.trainers.{module}"), name)
 
 
 def argument(function: Callable[..., Any], name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -66,14 +74,16 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
     args = (*(_loaded(name, value, config) for name, value in positional.items()), *args[len(positional) :])
     kwargs = {name: _loaded(name, value, config) for name, value in kwargs.items()}
     fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
+    train = argument(constructor, "train_dataset", args, kwargs)
+    has_images = fast and host.__name__ != "RewardTrainer" and is_vision_data(train)
     with trainer._arrowfeed.leniency as leniency:
-        if fast and host.__name__ == "SFTTrainer":
+        if has_images:
+            warn_of_ignored(options_of(config, _adapter_of(host).options_type), _VISION)
+        elif fast and host.__name__ == "SFTTrainer":
             leniency.enter_context(lenient_constructor(sys.modules[host.__module__], config))
         constructor(*args, **kwargs)
     if not trainer.prepare_reports and getattr(trainer, "_is_vision_dataset", False):
-        _publish(
-            trainer, config, Report(name="train", path="host", reason="vision data, which TRL's collator prepares")
-        )
+        _publish(trainer, config, Report(name="train", path="host", reason=_VISION))
     elif not trainer.prepare_reports:
         _publish(trainer, config, Report(name="train", path="host", reason="the trainer skipped preparation"))
     if fast and host.__name__ == "SFTTrainer":
@@ -97,8 +107,7 @@ def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
     state: _State = trainer._arrowfeed
     state.leniency.close()
     host = host_class(type(trainer))
-    module, name = ADAPTERS[host.__name__]
-    adapter_type: type[Adapter] = getattr(import_module(f"arrowfeed.trainers.{module}"), name)
+    adapter_type = _adapter_of(host)
     call = _positional(host._prepare_dataset, (trainer, *args)) | kwargs  # type: ignore[attr-defined]
     del call["self"]
     # `evaluate` hands the members of a dict of datasets back for a second preparation.

@@ -11,21 +11,21 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from transformers import PreTrainedTokenizerBase
-
 from arrowfeed.base.errors import DataError
 from arrowfeed.chat.renderer import has_marks
 from arrowfeed.sources.shapes import ShapeSettings, detect_shape
 from arrowfeed.sources.tables import table_from_rows
-from arrowfeed.trainers.options import SFTOptions, options_of
+from arrowfeed.trainers.options import IMPLY_ASSISTANT_ONLY, SFTOptions, options_of
 
 
 @contextmanager
 def lenient_constructor(module: ModuleType, args: Any) -> Iterator[None]:
     options = options_of(args, SFTOptions)
-    if options.last_turn_only:
+    if any(getattr(options, name) for name in IMPLY_ASSISTANT_ONLY):
         args.assistant_only_loss = True
-    settings = ShapeSettings(text_field=getattr(args, "dataset_text_field", "text"), columns=options.columns)
+    settings = ShapeSettings(
+        text_field=getattr(args, "dataset_text_field", "text"), columns=options.columns, as_chat=options.as_chat
+    )
     assistant_only = getattr(args, "assistant_only_loss", False)
     replacements: dict[str, Callable[..., Any]] = {
         "is_conversational": partial(_is_conversational, settings=settings, assistant_only=assistant_only),
@@ -65,8 +65,6 @@ def _training_template(original: Callable[..., str | None], processing_class: An
     try:
         return original(processing_class, **options)
     except (ValueError, TypeError):
-        if not isinstance(processing_class, PreTrainedTokenizerBase):
-            raise
         return None
 
 

@@ -13,6 +13,9 @@ from arrowfeed.store.peers import Peers
 
 Options = TypeVar("Options", bound="PrepareOptions")
 
+IMPLY_ASSISTANT_ONLY = ("split_turns", "last_turn_only")
+AS_CHAT = "Train a plain prompt and its answer as a user's and an assistant's turn."
+
 
 def setting(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
@@ -40,10 +43,12 @@ class HostOptions(PrepareOptions):
     dataset_columns: dict[str, str] | str | None = setting(
         None, "Your column for each part of an example, as in prompt=question,completion=answer."
     )
+    as_chat: bool = setting(False, AS_CHAT)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.fast_prepare, bool):
-            raise ValueError(f"`fast_prepare` is {self.fast_prepare!r}, but must be True or False.")
+        for name in ("fast_prepare", "as_chat", "split_turns"):
+            if not isinstance(value := getattr(self, name, False), bool):
+                raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
         self.dataset_columns = self.columns
         super().__post_init__()
 
@@ -57,6 +62,9 @@ class SFTOptions(HostOptions):
     on_too_long: str = setting("truncate", "What to do with an example longer than max_length.", TOO_LONG_POLICIES)
     last_turn_only: bool = setting(False, "Train on the last assistant turn alone. Implies assistant_only_loss.")
     check_packing: bool = setting(True, "Refuse to pack for a model in which packed documents see each other.")
+    split_turns: bool = setting(
+        False, "Train each assistant turn in the context that it has at inference. Implies assistant_only_loss."
+    )
 
     def __post_init__(self) -> None:
         check_choice("on_too_long", self.on_too_long, TOO_LONG_POLICIES)

@@ -15,7 +15,6 @@ from arrowfeed.prepare.streams import Detect, prepare_stream
 from arrowfeed.prepare.tokenizing import Tokenizing
 from arrowfeed.sources.clean_preferences import clean_preferences
 from arrowfeed.sources.preference_layouts import detect_preferences
-from arrowfeed.sources.shapes import ShapeSettings
 from arrowfeed.sources.shards import Rows
 from arrowfeed.store.keys import key_of
 from arrowfeed.trainers import releases
@@ -34,12 +33,7 @@ class _PreferenceAdapter(Adapter):
     columns: ClassVar[tuple[str, ...]]
 
     def detector(self, job: PreferenceJob | None = None) -> Detect:
-        settings = ShapeSettings(
-            columns=self.options.columns,
-            has_chat_template=bool(self.tokenizer.chat_template),
-            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
-        )
-        return partial(detect_preferences, settings=settings, method=self.job_type.kind)
+        return partial(detect_preferences, settings=self.shape_settings(), method=self.job_type.kind)
 
     def job_for(self, head: pa.Table) -> PreferenceJob:
         shape = self.detector()(head)
@@ -47,10 +41,10 @@ class _PreferenceAdapter(Adapter):
         return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=releases.RULES), limit)
 
     def clean(self, job: PreferenceJob) -> Clean:
-        return clean_preferences
+        return partial(clean_preferences, spell=job.tokenizing.spell)
 
     def check(self, sample: pa.Table, job: PreferenceJob, run: Run) -> str:
-        check = SampleCheck(sample, job, run, clean_preferences)
+        check = SampleCheck(sample, job, run, self.clean(job))
         settings: dict[str, Any] = {}
         if check.tokens_repaired:
             job, settings = job.without_limit(), {"max_length": None}

@@ -19,6 +19,10 @@ from datasets import IterableDataset
 from datasets.iterable_dataset import ExamplesIterable
 
 from arrowfeed.base.notes import Notes
+from arrowfeed.base.printable import printable
+from arrowfeed.chat.batch import END_MARKER
+from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
+from arrowfeed.chat.processors import tokenizer_of
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare_sample
 from arrowfeed.sources.shards import Rows
@@ -27,6 +31,7 @@ from arrowfeed.trainers.fallback import Clean
 
 Row = dict[str, Any]
 
+_BEYOND_THE_HOST = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE}
 _SPREAD_ROWS = 5
 # The host needs about a millisecond per kB, so the longest rows stay out.
 _LARGEST_BYTES = 16 * 2**10
@@ -37,7 +42,11 @@ class Mismatch(Exception):
 
 
 class NothingToCompare(Exception):
-    """The sample has no result on one side."""
+    """The sample has no result on one side, or holds a listed difference that no input to the host can express."""
+
+
+class HostFails(Exception):
+    """The host raises on a sample that it should be able to prepare."""
 
 
 def sample_of(rows: Rows) -> pa.Table:
@@ -49,14 +58,16 @@ def sample_of(rows: Rows) -> pa.Table:
 
 
 class SampleCheck:
-    def __init__(self, sample: pa.Table, job: Any, run: Run, clean: Clean) -> None:
+    def __init__(self, sample: pa.Table, job: Any, run: Run, clean: Clean, *, always_clean: bool = False) -> None:
         self._sample, self._job, self._run = sample, job, run
         self._ours, self.report, usable = prepare_sample(sample, job, run)
         if not usable.any():
             raise NothingToCompare("every sampled row is bad")
+        if listed := sorted(_BEYOND_THE_HOST & self.report.repaired.keys()):
+            raise NothingToCompare(f"TRL cannot give the same result here ({listed[0]})")
         reading, good = Notes(), sample if usable.all() else sample.filter(usable)
-        examples = job.shape.read(good, reading)
-        self.cleaned = not job.shape.native or bool(reading.counts["repaired"])
+        examples = job.read(good, reading)
+        self.cleaned = always_clean or not job.shape.native or bool(reading.counts["repaired"])
         self.given = clean(examples) if self.cleaned else rows_from_table(good)
         self.tokens_repaired = bool(self.report.repaired.keys() - reading.counts["repaired"].keys())
         """Whether something was repaired that clean rows cannot express, so that the results differ on purpose."""
@@ -76,7 +87,7 @@ class SampleCheck:
             with patch.object(PartialState, "wait_for_everyone", lambda self: None), _without_logging():
                 theirs = list(host(**call | {"dataset": stream, "args": args}))
         except Exception as error:
-            raise NothingToCompare(f"TRL fails on the sample: {type(error).__name__}: {str(error)[:120]}") from error
+            raise HostFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
         if theirs and (new := theirs[0].keys() - self.given[0].keys() - set(known_columns)):
             raise Mismatch(f"TRL adds the columns {sorted(new)}")
         return theirs
@@ -109,8 +120,9 @@ def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[
                 raise Mismatch(f"the {column} differ")
 
 
-def with_single_ends(rows: Sequence[Row], tokenizer: Any) -> list[Row]:
+def with_single_ends(rows: Sequence[Row], processing_class: Any) -> list[Row]:
     """With a repeated BOS or EOS written once."""
+    tokenizer = tokenizer_of(processing_class)
     ends = {tokenizer.bos_token_id, tokenizer.eos_token_id}
 
     def single(ids: list[int]) -> list[int]:

@@ -12,17 +12,18 @@ from datasets import IterableDataset
 from arrowfeed.base.errors import DataError
 from arrowfeed.prepare.formatting import FormattedRows, FormattingFunc
 from arrowfeed.prepare.job import Run
+from arrowfeed.prepare.report import FAST, Report
 from arrowfeed.prepare.sft import Lengths, SFTJob
 from arrowfeed.prepare.sft_labels import Labeller, Loss
 from arrowfeed.prepare.streams import Detect
 from arrowfeed.sources import repairs
 from arrowfeed.sources.clean_rows import clean_rows
-from arrowfeed.sources.shapes import Shape, ShapeSettings, detect_shape
+from arrowfeed.sources.shapes import Shape, detect_shape
 from arrowfeed.sources.shards import Rows
 from arrowfeed.trainers import releases
 from arrowfeed.trainers.adapter import Adapter, AnyDataset, shuffled
 from arrowfeed.trainers.fallback import Clean
-from arrowfeed.trainers.options import SFTOptions
+from arrowfeed.trainers.options import IMPLY_ASSISTANT_ONLY, SFTOptions
 from arrowfeed.trainers.sft_check import check_sft
 
 TEXT_FIELD_EOS = "EOS whatever the text column is called"
@@ -39,9 +40,17 @@ class SFTAdapter(Adapter):
         if self._host_leaves_out_eos(shape, head):
             shape = replace(shape, native=False, repairs=(*shape.repairs, TEXT_FIELD_EOS))
         if args.assistant_only_loss and shape.kind in ("text", "text_pairs"):
+            fix = (
+                "set as_chat=True"
+                if shape.kind == "text_pairs" and self.tokenizer.chat_template
+                else "give the data as messages"
+            )
+            setting = next(
+                (name for name in IMPLY_ASSISTANT_ONLY if getattr(self.options, name)), "assistant_only_loss"
+            )
             raise DataError(
-                f"`assistant_only_loss` needs conversations, but the {self.name} dataset gives plain text in "
-                f"{list(shape.columns)}. Turn the setting off, or give the data as messages."
+                f"`{setting}` needs conversations, but the {self.name} dataset gives plain text in "
+                f"{list(shape.columns)}. Turn the setting off, or {fix}."
             )
         if args.completion_only_loss is None and shape.kind.endswith("pairs") and not self.trainer.prepare_reports:
             # TRL decides this once, by the column names of the first training row.
@@ -50,6 +59,7 @@ class SFTAdapter(Adapter):
             completion_only=bool(self.trainer.completion_only_loss),
             assistant_only=args.assistant_only_loss,
             last_turn_only=self.options.last_turn_only,
+            split_turns=self.options.split_turns,
         )
         already_packed = shape.kind == "tokenized" and "seq_lengths" in head.column_names
         lengths = Lengths(
@@ -63,12 +73,8 @@ class SFTAdapter(Adapter):
         return SFTJob(shape, labeller, lengths, already_packed=already_packed)
 
     def _detect(self) -> Detect:
-        settings = ShapeSettings(
-            text_field=self.args.dataset_text_field,
-            columns=self.options.columns,
-            has_chat_template=bool(self.tokenizer.chat_template),
-            completion_only_loss=self.args.completion_only_loss,
-            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
+        settings = self.shape_settings(
+            text_field=self.args.dataset_text_field, completion_only_loss=self.args.completion_only_loss
         )
         return partial(detect_shape, settings=settings)
 
@@ -107,7 +113,7 @@ class SFTAdapter(Adapter):
             order = np.random.default_rng(self.args.seed).permutation(len(self.dataset))
         if job.shape is _FORMATTED:
             return FormattedRows(self.dataset, self.call["formatting_func"], order, alone=packing)
-        return Rows(self.dataset, job.shape.columns if packing else None, order)
+        return Rows(self.dataset, job.shape.inputs if packing else None, order)
 
     def stream(self, job: SFTJob) -> IterableDataset:
         stream = self.dataset
@@ -125,7 +131,13 @@ class SFTAdapter(Adapter):
     def clean(self, job: SFTJob) -> Clean | None:
         if job.shape is _FORMATTED or job.already_packed:
             return None
-        return partial(clean_rows, text_field=self.args.dataset_text_field)
+        return partial(clean_rows, text_field=self.args.dataset_text_field, spell=job.labeller.tokenizing.spell)
+
+    def prepare(self) -> tuple[AnyDataset, Report]:
+        prepared, report = super().prepare()
+        is_replaced = report.path != FAST or not self.options.split_turns
+        report.training_template = is_replaced and self.trainer.chat_template is not None
+        return prepared, report
 
 
 def _formatted(function: FormattingFunc, example: dict[str, Any]) -> dict[str, str]:

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow as pa
 
+from arrowfeed.base.notes import Notes
 from arrowfeed.prepare.job import Run
 from arrowfeed.prepare.sft import Lengths, SFTJob
 from arrowfeed.rows.labels import IGNORED
 from arrowfeed.sources import repairs
 from arrowfeed.sources.clean_rows import clean_rows
+from arrowfeed.sources.examples import Examples
 from arrowfeed.trainers.sample_check import Row, SampleCheck, require_equal, with_single_ends
 
 _COLUMNS = ("input_ids", "labels")
@@ -20,7 +23,7 @@ _HOST_COLUMNS = (*_COLUMNS, "seq_lengths", "completion_mask", "assistant_masks")
 
 def check_sft(sample: pa.Table, job: SFTJob, run: Run, host: Callable[..., Any], call: dict[str, Any]) -> str:
     job = job.with_lengths(replace(job.lengths, on_too_long="truncate"))
-    check = SampleCheck(sample, job, run, clean_rows)
+    check = SampleCheck(sample, job, run, partial(_clean, job), always_clean=job.labeller.loss.split_turns)
     text_field = "text" if check.cleaned else job.shape.names.get("text", call["args"].dataset_text_field)
     settings: dict[str, Any] = {"shuffle_dataset": False, "dataset_text_field": text_field}
     call = call | {"formatting_func": None}
@@ -37,11 +40,23 @@ def check_sft(sample: pa.Table, job: SFTJob, run: Run, host: Callable[..., Any],
     return check.passed("ids and labels")
 
 
+def _clean(job: SFTJob, examples: Examples) -> list[Row]:
+    examples, owners = job.labeller.split(examples, Notes())
+    rows = clean_rows(examples, spell=job.labeller.tokenizing.spell)
+    if owners is None:
+        return rows
+    # None stands for the model's own template, where the host would use its training template.
+    return [
+        row | {"chat_template_kwargs": {"chat_template": None} | row.get("chat_template_kwargs", {})} for row in rows
+    ]
+
+
 def _differs_on_purpose(check: SampleCheck, job: SFTJob) -> bool:
     return (
         check.tokens_repaired
         or repairs.WEIGHT in check.report.repaired
         or job.labeller.loss.last_turn_only
+        or job.labeller.loss.split_turns
         or job.already_packed
         or (job.lengths.packing == "wrapped" and bool(check.report.dropped))
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, Trainer
 
+from arrowfeed.chat.processors import tokenizer_of
 from arrowfeed.prepare.report import Report
 from arrowfeed.trainers.hosts import host_class
 from arrowfeed.trainers.options import read_setting
@@ -46,7 +47,7 @@ class Prepared(Exception):
 class _StopsOncePrepared(Trainer):
     def __init__(self, *, train_dataset: Any, eval_dataset: Any, processing_class: Any, **_: Any) -> None:
         datasets = {"train": train_dataset} | ({} if eval_dataset is None else {"eval": eval_dataset})
-        raise Prepared(processing_class, datasets, self.prepare_reports)
+        raise Prepared(tokenizer_of(processing_class), datasets, self.prepare_reports)
 
 
 def without_devices(config_type: Any) -> Any:
@@ -70,7 +71,7 @@ def prepare_without_weights(
         args.dataset_kwargs = {name: value for name, value in args.dataset_kwargs.items() if name not in settings}
     scores = host_class(trainer_type).__name__ == "RewardTrainer"
     sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = LlamaConfig(vocab_size=len(tokenizer), num_labels=1, **sizes)
+    config = LlamaConfig(vocab_size=len(tokenizer_of(tokenizer)), num_labels=1, **sizes)
     model = (LlamaForSequenceClassification if scores else LlamaForCausalLM)(config)
     stopping = type(trainer_type.__name__, (trainer_type, _StopsOncePrepared), {})
     try:

@@ -1,0 +1,99 @@
+"""A template together with the variables that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import jinja2
+
+from arrowfeed.chat import probes
+from arrowfeed.chat.derivation import Derivation, NoSpans, parts_by_prefixes
+from arrowfeed.chat.habits import Habits, Spelling
+from arrowfeed.chat.marks import Part, marked_parts
+from arrowfeed.chat.template import Message, Template, Tools, Transcript
+
+
+class Goal(Enum):
+    TEXT = "the text"
+    PROMPT = "the text and the generation prompt"
+    SPANS = "the text and its trained parts"
+    TURNS = "as SPANS, for the rows of a split conversation, whose last answer must learn to stop like any other"
+
+    @property
+    def has_spans(self) -> bool:
+        return self in (Goal.SPANS, Goal.TURNS)
+
+
+class BoundTemplate:
+    """Rows that differ only in their messages and in which tools they have share one, and so share its probes.
+
+    `host` is the tokenizer's `apply_chat_template`, where that does more than run the template.
+    """
+
+    def __init__(
+        self,
+        template: Template,
+        variables: dict[str, Any],
+        habits: Habits,
+        *,
+        has_tools: bool,
+        host: Callable[..., str] | None = None,
+    ) -> None:
+        self.template, self.habits, self.host, self._variables = template, habits, host, variables
+        self.has_tools, self.eos_token = has_tools, variables.get("eos_token")
+        self._probe_tools = probes.TOOLS if has_tools else None
+        self._derivation = Derivation(partial(self.run, self._probe_tools), self.eos_token)
+
+    def spelled(self, messages: list[Message]) -> list[Message]:
+        spelling = self.habits.spelling
+        return messages if spelling == Spelling() else list(map(spelling.of, messages))
+
+    def run(
+        self, tools: Tools, messages: list[Message], prompt: bool, symbolic: jinja2.Template | None = None
+    ) -> Transcript:
+        variables = {"tools": tools, "documents": None, **self._variables, "add_generation_prompt": prompt}
+        return self.template.run(self.spelled(messages), variables, symbolic)
+
+    def probe_text(self, messages: list[Message], *, prompt: bool = False) -> str:
+        """Of made-up messages, with made-up tools."""
+        return self.parts(self._probe_tools, messages, Goal.PROMPT if prompt else Goal.TEXT)[0].text
+
+    def writes_as_last(self, answer: Message, label: str) -> bool:
+        try:
+            return label in self.probe_text([{"role": "user", "content": "x"}, answer])
+        except Exception:
+            return False
+
+    def prompts(self, goal: Goal) -> bool:
+        return goal is Goal.PROMPT or bool(self._variables.get("add_generation_prompt"))
+
+    def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
+        """One row, by Jinja."""
+        prompt = self.prompts(goal)
+        hosted = self.host(self.spelled(messages), tools=tools, add_generation_prompt=prompt) if self.host else None
+        if hosted is not None and not goal.has_spans:
+            return [Part(hosted)]
+        transcript, run = self.run(tools, messages, prompt), partial(self.run, tools)
+        if hosted is not None and hosted != transcript.text:
+            raise NoSpans("`apply_chat_template` changes what it writes")
+        return (
+            self.parts_of(transcript, goal)
+            or self._derivation.parts_around_replies(run, messages, transcript)
+            or parts_by_prefixes(run, messages, transcript.text)
+        )
+
+    def parts_of(self, transcript: Transcript, goal: Goal) -> list[Part] | None:
+        """None where one run of the template does not show the spans."""
+        if not goal.has_spans:
+            return [Part(transcript.text)]
+        if self.template.has_marks:
+            return marked_parts(transcript)
+        return self._derivation.parts(transcript, closes=goal is Goal.TURNS)
+
+    @property
+    def adds_end_marker(self) -> bool:
+        """Whether `Goal.TURNS` writes more than the template does."""
+        return not self.template.has_marks and self._derivation.lacks_end_marker

@@ -1,0 +1,221 @@
+"""In which form a template reads each part of a message, found by probing it.
+
+Each question is asked once, when the data first raises it. The form that the data has is kept wherever the template
+writes it rightly, so such data gets the text that stock TRL gives it.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache
+from itertools import product
+from operator import ne
+from typing import Any, NamedTuple
+
+from arrowfeed.chat.probes import TOOLS, label
+from arrowfeed.chat.symbols import Text
+from arrowfeed.chat.template import Message, Tools
+from arrowfeed.sources.roles import USUAL_ROLES
+
+Render = Callable[[Tools, list[Message]], str]
+
+_REASONING_FORMS = ("reasoning_content", "thinking", "reasoning", "a thinking part")
+_MADE_UP_ROLE = "zqrole"
+_LONG_TEXT = "One, two: three? Four!\nFive.\n\n" * 4000
+
+
+class Spelling(NamedTuple):
+    """How a canonical message is handed to the template."""
+
+    roles_in_parts: frozenset[str] = frozenset()
+    """The roles whose content is a list of one text part."""
+    reasoning: str = "reasoning_content"
+
+    def of(self, message: Message) -> Message:
+        message, parts = dict(message), []
+        if self.reasoning != "reasoning_content" and "reasoning_content" in message:
+            if self.reasoning == "a thinking part":
+                parts = [{"type": "thinking", "thinking": message.pop("reasoning_content")}]
+            else:
+                message[self.reasoning] = message.pop("reasoning_content")
+        role = message["role"] if message["role"] in USUAL_ROLES else "user"
+        if isinstance(message.get("content"), str | Text) and (parts or role in self.roles_in_parts):
+            message["content"] = [*parts, {"type": "text", "text": message["content"]}]
+        return message
+
+
+class CallForm(NamedTuple):
+    """How an answer with tool calls is written."""
+
+    content: str | None
+    """None, empty, or any other text to stand for one."""
+    arguments_are_text: bool
+    is_wrapped: bool
+    """Whether each call has a `type` and a `function`."""
+
+
+class Habits:
+    """`render` runs the template. A processor is given parts, as TRL gives them, and a tokenizer is given strings."""
+
+    def __init__(
+        self, render: Render, *, has_tools: bool, prefers_parts: bool, added_tokens: Callable[[], Collection[str]]
+    ) -> None:
+        self._render, self._tools = render, TOOLS if has_tools else None
+        self.prefers_parts, self._added_tokens = prefers_parts, added_tokens
+        self.knows_role = lru_cache(maxsize=1024)(self._knows_role)
+        self.call_form = lru_cache(maxsize=None)(self._call_form)
+        self.writes_result = lru_cache(maxsize=None)(self._writes_result)
+
+    def _text(self, messages: list[Message], spelling: Spelling | None = None, tools: Tools = None) -> str:
+        """Empty if the template refuses the messages."""
+        try:
+            return self._render(tools or self._tools, list(map((spelling or self.spelling).of, messages)))
+        except Exception:
+            return ""
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        def choose(roles: tuple[str, ...], *probes: list[Message]) -> Spelling:
+            options = [Spelling(chosen.roles_in_parts.union(roles)), Spelling(chosen.roles_in_parts.difference(roles))]
+            options = options if in_parts else options[::-1]
+            writing = (each for each in options for probe in probes if _is_plain(self._text(probe, each), label(0)))
+            return next(writing, options[0])
+
+        chosen, in_parts = Spelling(), self.prefers_parts
+        chosen = choose(("user", "assistant"), [_say("user", 0), _say("assistant", 1)])
+        in_parts = "user" in chosen.roles_in_parts
+        chosen = choose(("system",), [_say("system", 0), _say("user", 1), _say("assistant", 2)])
+        chosen = choose(("tool",), *(_exchange(CallForm("", is_text, True), label(0)) for is_text in (False, True)))
+        reasoned = [_say("user", 1), _say("assistant", 2) | {"reasoning_content": label(0)}]
+        options = (chosen._replace(reasoning=form) for form in _REASONING_FORMS)
+        return next((each for each in options if _is_plain(self._text(reasoned, each), label(0))), chosen)
+
+    def _knows_role(self, role: str) -> bool:
+        """Whether it treats the role as it would not treat any other word, or the role has a token of its own."""
+        call = _exchange(self._usual_call, label(0))[:2]
+        for before, after in (([], [_say("user", 1)]), (call, []), ([_say("user", 1), _say("assistant", 2)], [])):
+            own, other = (self._text([*before, _say(name, 0), *after]).lower() for name in (role, _MADE_UP_ROLE))
+            if label(0) in own and (own != other.replace(_MADE_UP_ROLE, role.lower()) or self._has_token(role, own)):
+                return True
+        return False
+
+    def _has_token(self, role: str, text: str) -> bool:
+        return any(token.strip("<|>[]") == role and token.lower() in text for token in self._added_tokens())
+
+    def _call_form(self, given: CallForm) -> CallForm:
+        """The nearest form whose call is written, or else the nearest that the template accepts."""
+        contents = [given.content] if given.content else [given.content, "" if given.content is None else None]
+        choices = product(contents, *([flag, not flag] for flag in given[1:]))
+        forms = sorted(map(CallForm._make, choices), key=lambda form: sum(map(ne, form, given)))
+        accepted = (form for form in forms if "None" not in (text := self._call_text(form)) and text)
+        return next(filter(self._writes_call, forms), None) or next(accepted, given)
+
+    @cached_property
+    def _usual_call(self) -> CallForm:
+        return self.call_form(CallForm("", False, True))
+
+    def _call_text(self, form: CallForm, arguments: Any = None) -> str:
+        return self._text(_exchange(form, label(0), arguments)[:2])
+
+    def _writes_call(self, form: CallForm) -> bool:
+        text = self._call_text(form)
+        if not (_is_plain(text, label(3)) and label(4) in text) or '\\"q' in text:
+            return False
+        if form.content is None and text.count("None") > self._call_text(form._replace(content="")).count("None"):
+            return False
+        # Some templates have a syntax of their own for an object, and paste text where it does not belong.
+        as_object = form._replace(arguments_are_text=False)
+        if form.arguments_are_text and self._writes_call(as_object):
+            return "".join(text.split()) == "".join(self._call_text(as_object).split())
+        return True
+
+    @cached_property
+    def writes_arguments_alike(self) -> bool:
+        """Whether it writes all the arguments of a call, or none."""
+        arguments = {"a": label(5), "b": label(6), "c": int(label(7)), "d": [label(8)], "e": {"f": label(9)}}
+        text = self._call_text(self._usual_call, arguments | {label(10): None, label(11): False, label(12): 0})
+        return all(label(number) in text for number in range(5, 13)) or label(3) not in self._call_text(
+            self._usual_call
+        )
+
+    def _writes_result(self, kind: str) -> bool:
+        """Whether a result of this kind, which is not a string, is written as data."""
+        result = {"an object": {"q": label(0)}, "a list": [{"q": label(0)}]}.get(kind)
+        return result is not None and _is_plain(self._text(_exchange(self._usual_call, result)), label(0))
+
+    @cached_property
+    def needs_ids(self) -> bool:
+        """Whether calls and results without ids are refused, or get text that is not theirs, such as a wrong name."""
+        full, bare = iter(text := self._two_calls("call0000")), self._two_calls(None)
+        return bool(text) and not (bare and all(character in full for character in bare))
+
+    @cached_property
+    def needs_type(self) -> bool:
+        """Whether a wrapped call needs its `type`."""
+        question, answer, *_ = _exchange(self._usual_call, label(0))
+        untyped = {key: value for key, value in answer["tool_calls"][0].items() if key != "type"}
+        return self._text([question, answer | {"tool_calls": [untyped]}]) != self._text([question, answer])
+
+    @cached_property
+    def needs_short_ids(self) -> bool:
+        return bool(self._two_calls("call0000")) and not self._two_calls("toolu_0123456789-")
+
+    def _two_calls(self, id_prefix: str | None) -> str:
+        question, answer, result, end = _exchange(self._usual_call, label(0))
+        calls, results = [], []
+        for number in (1, 2):
+            calls.append(_call(self._usual_call, label(10 + number), None, id_prefix and f"{id_prefix}{number}"))
+            link = {"tool_call_id": f"{id_prefix}{number}", "name": label(10 + number)} if id_prefix else {}
+            results.append({"role": "tool", "content": result["content"], **link})
+        return self._text([question, answer | {"tool_calls": calls}, *results, end])
+
+    @cached_property
+    def wraps_tools(self) -> bool | None:
+        """None if it writes schemas with and without the wrapper, or writes neither."""
+        schema = {**TOOLS[0]["function"], "name": label(0)}
+        wrapped, bare = (
+            label(0) in self._text([_say("user", 1), _say("assistant", 2)], tools=[tool])
+            for tool in ({"type": "function", "function": schema}, schema)
+        )
+        return None if wrapped == bare else wrapped
+
+    @cached_property
+    def shortened_roles(self) -> frozenset[str]:
+        """The roles of which it writes short texts, but not the whole of a long one."""
+        roles = set()
+        chat = [_say(role, number) for number, role in enumerate(("system", *("user", "assistant") * 2))]
+        for messages in (chat, chat[1:], _exchange(self._usual_call, label(0))):
+            short = self._text(messages)
+            written = [index for index, message in enumerate(messages) if (message["content"] or "\0") in short]
+            texts = {index: f"{label(20 + index)} {_LONG_TEXT}{label(30 + index)}" for index in written}
+            long = self._text([each | {"content": texts.get(at, each["content"])} for at, each in enumerate(messages)])
+            for index in written if long else ():
+                if label(20 + index) not in long or label(30 + index) not in long:
+                    roles.add(messages[index]["role"])
+        return frozenset(roles)
+
+
+def _is_plain(text: str, written: str) -> bool:
+    """Whether the text holds this label, and not as part of a Python dict."""
+    return written in text and not any(f"'{key}': " in text for key in ("text", "thinking", "q"))
+
+
+def _say(role: str, number: int) -> Message:
+    return {"role": role, "content": label(number)}
+
+
+def _call(form: CallForm, name: str, arguments: Any, call_id: str | None) -> dict[str, Any]:
+    arguments = arguments or {"q": label(4)}
+    function = {"name": name, "arguments": json.dumps(arguments) if form.arguments_are_text else arguments}
+    return ({"id": call_id} if call_id else {}) | (
+        {"type": "function", "function": function} if form.is_wrapped else function
+    )
+
+
+def _exchange(form: CallForm, result: Any, arguments: Any = None) -> list[Message]:
+    calls = [_call(form, label(3), arguments, "call00001")]
+    return [
+        _say("user", 1),
+        {"role": "assistant", "content": form.content, "tool_calls": calls},
+        {"role": "tool", "content": result, "tool_call_id": "call00001", "name": label(3)},
+        _say("assistant", 2),
+    ]

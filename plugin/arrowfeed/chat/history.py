@@ -1,0 +1,70 @@
+"""Where a conversation must be split, so that each answer is trained in the context that it has at inference.
+
+An answer can share a row with later ones if their text starts with the text that ends at it. Otherwise the template
+has rewritten history, and the answer ends a row of its own. This renders an outline twice for each of its answers.
+"""
+
+from typing import NamedTuple
+
+from arrowfeed.chat.bound import BoundTemplate
+from arrowfeed.chat.outlines import Outline
+from arrowfeed.chat.template import Message
+
+SPLIT = "conversation split where its history is rewritten"
+TRAILING = "the messages after the last trained answer are left out, because they would rewrite it"
+OTHER_OPENING = (
+    "an answer does not start as the chat template's generation prompt does, so its context differs from inference. "
+    "See if `chat_template_kwargs`, such as enable_thinking, can make the two agree"
+)
+
+
+class Cut(NamedTuple):
+    """One row: the first `length` messages, of which `answers` are trained."""
+
+    length: int
+    answers: list[int]
+    by_spare: bool
+
+
+def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -> tuple[list[Cut], list[str]]:
+    """The rows in order, and what is noticed.
+
+    Some templates prompt with an opening that they never write in a finished turn. Where the `spare` one, TRL's
+    training template, continues that prompt exactly, it writes the row.
+    """
+    messages, notices = outline.messages, []
+    answers = [
+        index for index, message in enumerate(messages) if message["role"] == "assistant" and outline.trained[index]
+    ]
+    text = _text(own, messages)
+    if not answers or text is None:
+        return [Cut(len(messages), answers, False)], []
+    cuts = [Cut(len(messages), [], False)]
+    for index in reversed(answers):
+        prompt, turn = _text(own, messages[:index], prompt=True) or "", _text(own, messages[: index + 1]) or text
+        by_spare = False
+        if not turn.startswith(prompt):
+            other = _text(spare, messages[: index + 1]) if spare else None
+            if other is not None and other.startswith(prompt):
+                turn, by_spare = other, True
+            else:
+                notices = [OTHER_OPENING]
+        if not text.startswith(_without_closing(turn, own.eos_token)):
+            cuts.append(Cut(index + 1, [], by_spare))
+            text = turn
+        cuts[-1].answers.append(index)
+    cuts = [cut for cut in reversed(cuts) if cut.answers]
+    return cuts, notices + [TRAILING] * (cuts[-1].length < len(messages))
+
+
+def _text(bound: BoundTemplate, messages: list[Message], *, prompt: bool = False) -> str | None:
+    try:
+        return bound.probe_text(messages, prompt=prompt)
+    except Exception:
+        return None
+
+
+def _without_closing(text: str, eos_token: str | None) -> str:
+    """An EOS after the turn's own end marker closes the whole text. One right after a label is that end marker."""
+    rest = text.rstrip().removesuffix(eos_token or "")
+    return text if rest == text.rstrip() or rest.rstrip()[-1:].isdigit() else rest

@@ -1,0 +1,92 @@
+"""What a template leaves out of a conversation, by name.
+
+One check serves every template: the conversation's outline is rendered, and each label that does not reach the text is
+a part that the model never sees. A message that vanishes whole makes a bad row, and any other loss is noticed.
+"""
+
+import json
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from arrowfeed.base.printable import printable
+from arrowfeed.chat import probes
+from arrowfeed.chat.bound import BoundTemplate
+from arrowfeed.chat.outlines import Hole, Outline
+from arrowfeed.sources.conversations import Conversations
+from arrowfeed.sources.roles import USUAL_ROLES
+
+_LEAVES_OUT = "the chat template leaves out"
+CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"
+TOOLS_LEFT_OUT = f"{_LEAVES_OUT} the list of tools, so use a template that writes it"
+ARGUMENTS_LEFT_OUT = f"{_LEAVES_OUT} arguments of a tool call"
+REASONING_LEFT_OUT = f"{_LEAVES_OUT} reasoning, so it is not trained"
+EARLIER_REASONING_LEFT_OUT = f"{_LEAVES_OUT} the reasoning of earlier turns. In SFT, split_turns=True trains it"
+BESIDE_CALL_LEFT_OUT = f"{_LEAVES_OUT} the text beside a tool call"
+TEXT_LEFT_OUT = f"{_LEAVES_OUT} a part of a message's text or of a tool's result"
+
+_ENDS_REASONING = re.compile(r"(</|\[/|<\|?end)[^\ue000]*(think|thought|reason)|<channel\|>", re.IGNORECASE)
+
+
+class Losses(NamedTuple):
+    notices: tuple[str, ...] = ()
+    cause: str | None = None
+    """Why the row cannot be used, if so."""
+
+
+def losses_of(outline: Outline, bound: BoundTemplate, *, trained_only: bool) -> Losses:
+    """With `trained_only`, the other answers are history, which the template may shorten as it does at inference."""
+    roles = dict.fromkeys(message["role"] for message in outline.messages)
+    unknown = [
+        printable(f"{role!r:.40}") for role in roles if role not in USUAL_ROLES and not bound.habits.knows_role(role)
+    ]
+    try:
+        text = bound.probe_text(outline.messages)
+    except Exception as error:
+        if not unknown:  # Then the row's own run reports the failure.
+            return Losses()
+        return Losses(cause=f"the chat template does not know the role {unknown[0]} ({printable(str(error))})")
+    holes = [hole for hole in outline.holes if outline.trained[hole.message] or not trained_only]
+    lost = [hole for hole in holes if hole.label not in text]
+    notices = [_name(hole, outline, bound, lost) for hole in lost]
+    for index in dict.fromkeys(hole.message for hole, name in zip(lost, notices, strict=True) if name == TEXT_LEFT_OUT):
+        if not any(hole.label in text for hole in holes if hole.message == index and hole.path[0] == "content"):
+            role = printable(f"{outline.messages[index]['role']!r:.40}")
+            return Losses(cause=f"{_LEAVES_OUT} message {index + 1}, whose role is {role}")
+    if bound.has_tools and probes.TOOL_LABEL not in text:
+        notices.append(TOOLS_LEFT_OUT)
+    notices += [f"the chat template does not know the role {role}, and writes it as it is" for role in unknown[:1]]
+    return Losses(tuple(dict.fromkeys(notices)))
+
+
+def _name(hole: Hole, outline: Outline, bound: BoundTemplate, lost: list[Hole]) -> str:
+    message, key = outline.messages[hole.message], hole.path[0]
+    if key == "tool_calls":
+        call = (hole.message, hole.path[:2])
+        nameless = any((each.message, each.path[:2]) == call and "arguments" not in each.path for each in lost)
+        return CALLS_LEFT_OUT if nameless else ARGUMENTS_LEFT_OUT
+    if key == "reasoning_content" or (key == "content" and _ENDS_REASONING.match(hole.following)):
+        later = any(each["role"] == "assistant" for each in outline.messages[hole.message + 1 :])
+        return EARLIER_REASONING_LEFT_OUT if later and bound.writes_as_last(message, hole.label) else REASONING_LEFT_OUT
+    if key == "content":
+        return BESIDE_CALL_LEFT_OUT if message.get("tool_calls") else TEXT_LEFT_OUT
+    return printable(f"{_LEAVES_OUT} what a message holds under the key {key!r:.40}")
+
+
+def shortened_rows(conversations: Conversations, texts: list[str], roles: frozenset[str]) -> np.ndarray:
+    """For a template that cuts texts by their length or their lines, which no outline shows. Row by row."""
+
+    def is_written(content: object, text: str) -> bool:
+        content = content.strip() if isinstance(content, str) else ""
+        return content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text
+
+    return np.flatnonzero(
+        [
+            bool(text)
+            and not all(
+                is_written(each["content"], text) for each in conversations.messages(row) if each["role"] in roles
+            )
+            for row, text in enumerate(texts)
+        ]
+    )

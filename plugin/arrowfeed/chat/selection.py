@@ -1,0 +1,94 @@
+"""What `apply_chat_template` decides before it runs a template: which one, and with which variables."""
+
+import json
+from collections.abc import Iterator
+from datetime import date
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.chat.bound import BoundTemplate
+from arrowfeed.chat.habits import Habits
+from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
+from arrowfeed.chat.shapes import codes_of
+from arrowfeed.chat.template import Template
+from arrowfeed.sources.conversations import Conversations
+from arrowfeed.sources.tables import is_valid
+
+# Arguments of `apply_chat_template` that a row's `chat_template_kwargs` could hold beside the template's variables.
+_TOKEN_OPTIONS = frozenset(("max_length", "padding", "sanitize_control_tokens", "tokenizer_kwargs", "truncation"))
+
+
+class BadKwargs(Exception):
+    """A row's `chat_template_kwargs` cannot be honoured."""
+
+
+class Templates:
+    def __init__(self, processing_class: Any, template: str | None, today: date) -> None:
+        self._owner, self._tokenizer, self._name = processing_class, tokenizer_of(processing_class), template
+        self._variables = {**self._tokenizer.special_tokens_map, "strftime_now": lambda format: today.strftime(format)}
+        self._compiled = cache(_compiled)
+        self._bound = lru_cache(maxsize=1024)(self._bind)
+        self._habits = cache(self._new_habits)
+        self.choose = lru_cache(maxsize=1024)(self._choose)
+
+    def groups(self, conversations: Conversations) -> Iterator[tuple[BoundTemplate, np.ndarray]]:
+        """Each template with its rows. Rows without messages, and rows with kwargs that are refused, are left out."""
+        codes, kwargs = codes_of(conversations.template_kwargs, len(conversations))
+        keys = 2 * codes + (0 if conversations.tools is None else is_valid(conversations.tools))
+        chosen: dict[BoundTemplate, list[int]] = {}
+        for key in np.unique(keys[conversations.lengths > 0]).tolist():
+            try:
+                chosen.setdefault(self.choose(kwargs[key // 2], bool(key % 2)), []).append(key)
+            except BadKwargs:
+                continue
+        for bound, own in chosen.items():
+            yield bound, np.flatnonzero(np.isin(keys, own) & (conversations.lengths > 0))
+
+    def _choose(self, template_kwargs: str | None, has_tools: bool) -> BoundTemplate:
+        kwargs = json.loads(template_kwargs or "{}")
+        if options := sorted(_TOKEN_OPTIONS & kwargs.keys()):
+            raise BadKwargs(f"{options[0]!r} is an option of the tokenizer, not a variable of the chat template")
+        has_tools = kwargs["tools"] is not None if "tools" in kwargs else has_tools
+        source = self._source(kwargs.pop("chat_template", self._name), has_tools)
+        hosted = bool(kwargs.get("continue_final_message")) or has_own_method(self._owner)
+        # A template reads only the variables that it names, so the others need not tell rows apart.
+        read = {name: value for name, value in kwargs.items() if hosted or name in source}
+        return self._bound(source, json.dumps(read), has_tools, hosted)
+
+    def _source(self, name: str | None, has_tools: bool) -> Any:
+        if not is_processor(self._owner):
+            return self._tokenizer.get_chat_template(name, [] if has_tools else None)
+        own = self._owner.chat_template  # A processor keeps its default also for rows with tools.
+        return own.get(name or "default", name) if isinstance(own, dict) else name or own
+
+    def _new_habits(self, source: str, has_tools: bool) -> Habits:
+        template, variables = (
+            self._compiled(source),
+            self._variables | {"documents": None, "add_generation_prompt": False},
+        )
+        return Habits(
+            lambda tools, messages: template.run(messages, variables | {"tools": tools}).text,
+            has_tools=has_tools,
+            prefers_parts=is_processor(self._owner),
+            added_tokens=self._tokenizer.get_added_vocab,
+        )
+
+    def _bind(self, source: str, kwargs_text: str, has_tools: bool, hosted: bool) -> BoundTemplate:
+        kwargs = json.loads(kwargs_text)
+        host = partial(self._host, {"chat_template": source, "tokenize": False, **kwargs}) if hosted else None
+        habits = self._habits(source, has_tools)
+        return BoundTemplate(self._compiled(source), self._variables | kwargs, habits, has_tools=has_tools, host=host)
+
+    def _host(self, fixed: dict[str, Any], messages: list[Any], **options: Any) -> str:
+        return self._owner.apply_chat_template(messages, **(options | fixed))
+
+
+def _compiled(source: str) -> Template:
+    try:
+        return Template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise DataError(f"Line {error.lineno} of the chat template is not valid Jinja: {error.message}") from None

@@ -1,0 +1,143 @@
+"""What a `Renderer` learns about its templates, and the steps of a batch that use it."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import date
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_128_intdigest
+
+from arrowfeed.base.notes import Notes
+from arrowfeed.base.spans import Spans
+from arrowfeed.chat.batch import Batch
+from arrowfeed.chat.bound import BoundTemplate, Goal
+from arrowfeed.chat.compiler import Compiler
+from arrowfeed.chat.fitting import fitted
+from arrowfeed.chat.habits import Habits
+from arrowfeed.chat.history import SPLIT, Cut, cuts_of
+from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
+from arrowfeed.chat.outlines import Outlines
+from arrowfeed.chat.selection import Templates
+from arrowfeed.sources.cells import TEXT
+from arrowfeed.sources.conversations import Conversations
+
+_MOST_ANSWERS = 100_000
+_MOVE_IT = "move its text to a message that the template writes, or use another chat template"
+
+
+class Session:
+    def __init__(self, processing_class: Any, template: str | None, today: date) -> None:
+        self._templates, self._compiler = Templates(processing_class, template, today), Compiler()
+        self._answers: dict[tuple[Any, ...], Any] = {}
+
+    def fit(self, conversations: Conversations, notes: Notes, decodes_arguments: bool) -> Conversations:
+        masks: dict[Habits, np.ndarray] = {}
+        for bound, rows in self._templates.groups(conversations):
+            masks.setdefault(bound.habits, np.zeros(len(conversations), bool))[rows] = True
+        for habits, mask in masks.items():
+            conversations = fitted(conversations, mask, habits, notes, decodes_arguments=decodes_arguments)
+        return conversations
+
+    def spelled(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
+        messages = conversations.messages(row)
+        return next(
+            (bound.spelled(messages) for bound, _ in self._templates.groups(conversations.take(np.array([row])))),
+            messages,
+        )
+
+    def render(self, conversations: Conversations, notes: Notes, add_generation_prompt: bool) -> pa.LargeStringArray:
+        if add_generation_prompt:  # A prompt's losses are found in its whole conversation.
+            return Batch(self._templates, self._compiler, conversations, notes).texts(Goal.PROMPT)
+        texts = self._checked_batch(conversations, notes, trained_only=False).texts(Goal.TEXT)
+        self._notice_shortened(conversations, texts, notes)
+        return texts
+
+    def render_with_spans(
+        self, conversations: Conversations, notes: Notes, are_split: bool
+    ) -> tuple[pa.LargeStringArray, Spans]:
+        batch = self._checked_batch(conversations, notes, trained_only=are_split)
+        texts, spans = batch.texts_and_spans(Goal.TURNS if are_split else Goal.SPANS)
+        self._notice_shortened(conversations, texts, notes)
+        return texts, spans
+
+    def split_turns(
+        self, conversations: Conversations, notes: Notes, spare_template: str | None
+    ) -> tuple[Conversations, np.ndarray]:
+        def with_spare(row: int) -> str:
+            return json.dumps({"chat_template": spare_template} | conversations.template_kwargs_of(row))
+
+        def find_cuts(outlines: Outlines, at: int, bound: BoundTemplate, row: int) -> Any:
+            spare = self._templates.choose(with_spare(row), bound.has_tools) if spare_template else None
+            return cuts_of(outlines[at], bound, spare)
+
+        plans = [[Cut(length, [], False)] for length in conversations.lengths.tolist()]
+        noticed: dict[str, list[np.ndarray]] = {}
+        for (cuts, notices), rows in self._by_outline(conversations, ("cuts", spare_template), find_cuts):
+            for row in rows.tolist():
+                plans[row] = cuts
+            for label in notices:
+                noticed.setdefault(label, []).append(rows)
+        _mark(notes, noticed)
+        counts = np.array(list(map(len, plans)), np.int64)
+        notes.mark("repaired", SPLIT, np.flatnonzero(counts > 1))
+        owners, cuts = np.repeat(np.arange(len(plans)), counts), [cut for plan in plans for cut in plan]
+        lengths = np.array([cut.length for cut in cuts], np.int64)
+        pieces = conversations.take(owners, lengths)
+        trained = ~pieces.has_role("assistant")
+        trained[
+            [start + answer for start, cut in zip(pieces.offsets, cuts, strict=False) for answer in cut.answers]
+        ] = True
+        if any(cut.by_spare for cut in cuts):
+            own = [None] * len(cuts) if pieces.template_kwargs is None else pieces.template_kwargs.to_pylist()
+            kwargs = [
+                with_spare(row) if cut.by_spare else given
+                for row, cut, given in zip(owners.tolist(), cuts, own, strict=True)
+            ]
+            pieces = replace(pieces, template_kwargs=pa.array(kwargs, TEXT))
+        return replace(pieces, trained=None if trained.all() else trained), owners
+
+    def _checked_batch(self, conversations: Conversations, notes: Notes, *, trained_only: bool) -> Batch:
+        def find_losses(outlines: Outlines, at: int, bound: BoundTemplate, row: int) -> Any:
+            return losses_of(outlines[at], bound, trained_only=trained_only)
+
+        kept = np.ones(len(conversations), bool)
+        noticed: dict[str, list[np.ndarray]] = {}
+        for losses, rows in self._by_outline(conversations, ("losses", trained_only), find_losses):
+            if losses.cause:
+                notes.reject(rows, column=None, cause=losses.cause, fix=_MOVE_IT)
+                kept[rows] = False
+            for label in losses.notices:
+                noticed.setdefault(label, []).append(rows)
+        _mark(notes, noticed)
+        conversations = conversations if kept.all() else conversations.first(conversations.lengths * kept)
+        return Batch(self._templates, self._compiler, conversations, notes)
+
+    def _notice_shortened(self, conversations: Conversations, texts: pa.LargeStringArray, notes: Notes) -> None:
+        for bound, rows in self._templates.groups(conversations):
+            if roles := bound.habits.shortened_roles:
+                shortened = shortened_rows(conversations.take(rows), texts.take(rows).to_pylist(), roles)
+                notes.mark("noticed", TEXT_LEFT_OUT, rows[shortened])
+
+    def _by_outline(
+        self, conversations: Conversations, question: Any, answer: Callable[..., Any]
+    ) -> Iterator[tuple[Any, np.ndarray]]:
+        """The answer for each outline, which is kept for later batches, and its rows."""
+        for bound, rows in self._templates.groups(conversations):
+            own = conversations if len(rows) == len(conversations) else conversations.take(rows)
+            keeps_arguments = own.extras is not None and not bound.habits.writes_arguments_alike
+            outlines = Outlines(own, bound.template.markers, keeps_arguments=keeps_arguments)
+            for text, alike in outlines.groups():
+                key = (question, bound, xxh3_128_intdigest(text.encode()))
+                if (found := self._answers.get(key)) is None:
+                    if len(self._answers) >= _MOST_ANSWERS:
+                        self._answers.clear()
+                    found = self._answers[key] = answer(outlines, alike[0], bound, rows[alike[0]])
+                yield found, rows[alike]
+
+
+def _mark(notes: Notes, noticed: dict[str, list[np.ndarray]]) -> None:
+    for label, rows in noticed.items():
+        notes.mark("noticed", label, np.concatenate(rows))

@@ -1,0 +1,70 @@
+"""For columns that fit no layout: a mapping to suggest, which has been tried on the first rows."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from arrowfeed.base.errors import DataError
+from arrowfeed.base.notes import Notes
+from arrowfeed.sources.cells import read_flag
+from arrowfeed.sources.first_rows import first_messages, first_values
+from arrowfeed.sources.layouts import ColumnError, as_setting
+
+Detect = Callable[[Mapping[str, str]], Any]
+"""The shape of the table under a mapping."""
+
+_WORDS = {
+    "prompt": "prompt|question|query|problem|instruction|input|source|user|human",
+    "completion": "completion|answer|response|output|solution|target|reply|assistant",
+    "chosen": "chosen|good|better|best|win|positive|accepted|^preferred",
+    "rejected": "rejected|bad|worse|worst|los|negative|(non_?|dis)preferred",
+    "text": "text|content|body|document",
+}
+_IDENTIFIER = re.compile(r"(.*[_ ])?(id|idx|index|uuid|key|url)", re.IGNORECASE)
+
+
+def with_suggestion(
+    error: ColumnError, table: pa.Table, layouts: Sequence[tuple[str, ...]], detect: Detect
+) -> DataError:
+    """`layouts` lists the parts of each kind of mapping to try."""
+    for mapping in _guesses(table, error.mapping, layouts):
+        notes = Notes()
+        try:
+            shape = detect(mapping)
+            shape.read(table, notes)
+        except DataError:
+            continue
+        if not notes.faults:
+            chat = " To train it as a chat, also set as_chat=True." * shape.could_be_chat
+            return DataError(f"{error} Say which columns to use, for example {as_setting(mapping)}.{chat}")
+    return DataError(f"{error} If your columns hold these parts under other names, name them in `dataset_columns`.")
+
+
+def _guesses(table: pa.Table, sound: Mapping[str, str], layouts: Sequence[tuple[str, ...]]) -> Iterator[dict[str, str]]:
+    """By the columns' names, and then by their order where there are just enough of them."""
+    for by_order in (False, True):
+        for parts in layouts:
+            mapping = dict(sound)
+            for part in (part for part in parts if part not in sound):
+                fitting = [
+                    name for name in table.column_names if name not in mapping.values() and _fits(table, name, part)
+                ]
+                named = [name for name in fitting if re.search(_WORDS.get(part, ""), name, re.IGNORECASE)]
+                missing = [other for other in parts if other not in mapping and other != "label"]
+                if choices := named or fitting * (by_order and len(fitting) == len(missing)):
+                    mapping[part] = part if part in choices else choices[0]
+            if mapping.keys() >= set(parts):
+                yield {key: mapping[key] for key in (*parts, *mapping)}
+
+
+def _fits(table: pa.Table, name: str, part: str) -> bool:
+    values = first_values(table, name)
+    if _IDENTIFIER.fullmatch(name):
+        return False
+    if all(read_flag(value) is not None for value in values):
+        return part == "label"
+    if first_messages(table, name, quoted=True):
+        return part not in ("text", "label")
+    return part not in ("messages", "label") and any(isinstance(value, str) for value in values)
