@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features, Json, LargeList, List
 
+from arrowfeed.base.arrays import items_of
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources import exact_json
@@ -116,7 +117,7 @@ def _as_type(array: pa.Array, type: pa.DataType) -> pa.Array:
     nulls = pa.array(~is_valid(array)) if array.null_count else None
     if is_list(type):
         lists = pa.LargeListArray if pa.types.is_large_list(type) else pa.ListArray
-        items = _as_type(plain(array.flatten()), type.value_type)
+        items = _as_type(plain(items_of(array)), type.value_type)
         return lists.from_arrays(offsets_of(lengths_of(array)), items, mask=nulls)
     if pa.types.is_struct(type):
         fields = [_as_type(plain(column), field.type) for column, field in zip(array.flatten(), type, strict=True)]

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from arrowfeed.base.arrays import items_of
 from arrowfeed.base.ragged import offsets_of
 
 
@@ -105,7 +106,7 @@ def _sizes(array: pa.Array) -> np.ndarray:
         counts = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
         if pa.types.is_primitive(kind.value_type):
             return counts * _width(kind.value_type)
-        return np.diff(offsets_of(_sizes(array.flatten()))[offsets_of(counts)])
+        return np.diff(offsets_of(_sizes(items_of(array)))[offsets_of(counts)])
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return _sizes(array.cast(pa.large_binary()))
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):

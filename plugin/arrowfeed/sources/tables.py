@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from arrowfeed.base.arrays import items_of, joined
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources import exact_json
@@ -114,7 +115,7 @@ def values_of(array: pa.Array) -> list[Any]:
     if pa.types.is_map(array.type):
         return array.to_pylist(maps_as_pydicts="lossy")
     if is_list(array.type):
-        items = values_of(array.flatten())
+        items = values_of(items_of(array))
         values: list[Any] = [items[start:stop] for start, stop in pairwise(offsets_of(lengths_of(array)).tolist())]
     elif pa.types.is_struct(array.type):
         values = [{} for _ in range(len(array))]
@@ -134,7 +135,7 @@ def is_padded(array: pa.Array) -> np.ndarray:
     array = plain(array)
     padded = np.zeros(len(array), bool)
     if is_list(array.type):
-        padded[owners_of(lengths_of(array))[is_padded(array.flatten())]] = True
+        padded[owners_of(lengths_of(array))[is_padded(items_of(array))]] = True
     elif pa.types.is_struct(array.type):
         for field in array.flatten():
             padded |= ~is_valid(field) | is_padded(field)
@@ -145,7 +146,7 @@ def is_padded(array: pa.Array) -> np.ndarray:
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, without dictionary encoding or string views, which few kernels take."""
     if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        column = joined(column)
     if pa.types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
     return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column

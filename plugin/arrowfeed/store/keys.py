@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_128
 
+from arrowfeed.base.arrays import items_of, without_nulls
 from arrowfeed.base.ragged import Ragged
 
 _Streams = defaultdict[str, xxh3_128]
@@ -45,7 +46,7 @@ def _feed(streams: _Streams, role: str, array: pa.Array) -> None:
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return _feed(streams, role, array.cast(pa.large_binary()))
     streams[f"{role}.null"].update(array.is_null().to_numpy(zero_copy_only=False).view(np.uint8))
-    array = array.drop_null() if array.null_count else array
+    array = without_nulls(array)
     if len(array):
         _feed_values(streams, role, array)
 
@@ -57,7 +58,7 @@ def _feed_values(streams: _Streams, role: str, array: pa.Array) -> None:
             _feed(streams, f"{role}/{index}", field)
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         streams[f"{role}.length"].update(pc.list_value_length(array).to_numpy())
-        _feed(streams, f"{role}/item", array.flatten())
+        _feed(streams, f"{role}/item", items_of(array))
     elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         rows = Ragged.from_strings(array.cast(pa.large_binary()))
         streams[f"{role}.length"].update(rows.lengths.data)
