@@ -38,6 +38,7 @@ def main(argv: list[str]) -> None:
     from arrowfeed.draft.specforge_files import save_prompts, save_vocabulary_map
     from arrowfeed.draft.vocabulary import TokenCounts
     from arrowfeed.prepare.job import Run
+    from arrowfeed.store.disk import explaining_no_room
     from arrowfeed.trainers.draft_config import DraftDataOptions
 
     data, options, target, output = parse(argv, _COMMAND, DataArguments, DraftDataOptions, ModelArguments, _Output)
@@ -54,7 +55,8 @@ def main(argv: list[str]) -> None:
 
     tokens = TokenCounts.of(masked_batches(prepared), vocab_size).most_frequent(options.draft_vocab_size)
     prompts, mapping = (Path(output.output_dir, name).absolute() for name in ("prompts.jsonl", "vocab_mapping.pt"))
-    save_prompts(masked_batches(prepared), prompts)
-    save_vocabulary_map(tokens, vocab_size, mapping)
+    with explaining_no_room(str(prompts.parent), "choose another --output_dir, then run again"):
+        save_prompts(masked_batches(prepared), prompts)
+        save_vocabulary_map(tokens, vocab_size, mapping)
     print(f"In SpecForge's config, remove data.train_data_path and set\n  data.prompts_path: {prompts}")
     print(f"  model.vocab_mapping_path: {mapping}")

@@ -3,7 +3,8 @@
     CACHE/v1/KIND/KEY/rows.arrow    an Arrow IPC stream, memory-mapped by readers
     CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, and the builder's own facts
 
-Locks only save work. Whoever builds a key builds the same rows, and the first rename wins.
+Locks only save work. Whoever builds a key builds the same rows, in a scratch folder of its own, and the first rename
+wins.
 """
 
 from __future__ import annotations
@@ -19,18 +20,18 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 from xxhash import xxh3_128
 
 from arrowfeed.base.folders import cache_root
+from arrowfeed.store.disk import Lock, explaining_no_room, trying_lock
 
 FORMAT = 1
 ROWS_FILE = "rows.arrow"
@@ -38,7 +39,6 @@ ENTRY_FILE = "entry.json"
 PARTIAL_SUFFIX = ".partial"
 
 _POLL_SECONDS = 0.02
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Facts = dict[str, Any]
 Build = Callable[[Facts], Iterable[pa.Table]]
@@ -53,7 +53,10 @@ class Entry:
 
     @property
     def rows_file(self) -> Path:
-        return self.folder / ROWS_FILE
+        """Ask for it just before opening it: nothing keeps an entry from being pruned."""
+        if not (file := self.folder / ROWS_FILE).exists():
+            raise _removed(self.folder)
+        return file
 
     def read(self) -> pa.Table:
         return pa.ipc.open_stream(pa.memory_map(str(self.rows_file))).read_all()
@@ -87,7 +90,7 @@ class Cache:
         deadline = time.monotonic() + self.patience_seconds
         while (entry := self.try_get(key, build)) is None:
             if time.monotonic() > deadline:
-                return self._commit(key, build, owner=uuid.uuid4().hex)
+                return self._commit(key, build, locked=False)
             on_wait()
             time.sleep(_POLL_SECONDS)
         return entry
@@ -98,28 +101,14 @@ class Cache:
             return entry
         if not self._is_writable():
             return type(self)(self.folder.name, _stand_in_for(self.root)).try_get(key, build)
-        with self.lock(key) as held:
-            # Named after the host, so that a rerun clears what a killed run left.
-            return (self.find(key) or self._commit(key, build, owner=socket.gethostname())) if held else None
+        with self.lock(key) as lock:
+            return None if lock is Lock.BUSY else self.find(key) or self._commit(key, build, locked=lock is Lock.HELD)
 
     def lock_file(self, key: str) -> Path:
         return self.folder / f"{key}.lock"
 
-    @contextmanager
-    def lock(self, key: str) -> Iterator[bool]:
-        """Yields False when another process holds the key. The system frees the lock of a process that dies."""
-        lock = FileLock(self.lock_file(key), mode=0o666)
-        try:
-            lock.acquire(blocking=False)
-            free = True
-        except Timeout:
-            free = False
-        except (NotImplementedError, OSError):  # A file system without locks.
-            free = True
-        try:
-            yield free
-        finally:
-            lock.release()
+    def lock(self, key: str) -> AbstractContextManager[Lock]:
+        return trying_lock(self.lock_file(key))
 
     def _is_writable(self) -> bool:
         try:
@@ -131,20 +120,53 @@ class Cache:
             return False
         return os.access(self.folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
-    def _commit(self, key: str, build: Build, owner: str) -> Entry:
-        scratch = self.folder / f"{key}.{owner}{PARTIAL_SUFFIX}"
-        shutil.rmtree(scratch, ignore_errors=True)
-        facts: Facts = {}
+    def _commit(self, key: str, build: Build, *, locked: bool) -> Entry:
+        # The lock shows that its earlier holders are dead, but on some file systems only those of this host.
+        owner = f"{key}.{socket.gethostname()}." if locked else f"{key}."
+        for name in self._scratch_names if locked else ():
+            if name.startswith(owner):
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+        scratch = self.folder / f"{owner}{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        fix = "set ARROWFEED_CACHE to a larger disk, then run again: finished shards are kept"
         try:
-            with self._explaining_a_full_disk():
+            with explaining_no_room(f"The cache at {self.root}", fix, free="Free some (`arrowfeed cache prune`)"):
                 scratch.mkdir()
-                self._write_rows(scratch / ROWS_FILE, build(facts))
-                facts = json.loads(json.dumps(facts))  # As every later reader will see them.
-                record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
-                (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
+                facts = self._fill(scratch, build)
                 return self._publish(scratch, key) or Entry(self.folder / key, facts, built_here=True)
+        except FileNotFoundError as error:
+            if scratch.exists():
+                raise
+            raise _removed(scratch) from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    @cached_property
+    def _scratch_names(self) -> list[str]:
+        """Listed once, because the folder may hold many thousands of entries."""
+        return [path.name for path in self.folder.glob(f"*{PARTIAL_SUFFIX}")]
+
+    def _fill(self, scratch: Path, build: Build) -> Facts:
+        facts: Facts = {}
+        lengths = []
+
+        def counted() -> Iterator[pa.Table]:
+            for table in build(facts):
+                lengths.append(len(table))
+                yield table
+
+        self._write_rows(scratch / ROWS_FILE, counted())
+        # The checksum is taken from the file, so it would vouch for a file that lost rows.
+        with pa.memory_map(str(scratch / ROWS_FILE)) as file:
+            stored = sum(map(len, pa.ipc.open_stream(file)))
+        if stored != sum(lengths):
+            raise OSError(
+                f"{scratch / ROWS_FILE} holds {stored:,} rows, but {sum(lengths):,} were written, so it is not used. "
+                "Run again, and if this recurs set ARROWFEED_CACHE to a folder on another file system."
+            )
+        facts = json.loads(json.dumps(facts))  # As every later reader will see them.
+        record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
+        (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
+        return facts
 
     def _write_rows(self, path: Path, tables: Iterable[pa.Table]) -> None:
         remaining = iter(tables)
@@ -169,24 +191,18 @@ class Cache:
                 (scratch / name).replace(folder / name)
         return None
 
-    @contextmanager
-    def _explaining_a_full_disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in _NO_SPACE:
-                raise
-            raise OSError(
-                error.errno,
-                f"The cache at {self.root} is out of space. Free some (`arrowfeed cache prune`) or set "
-                "ARROWFEED_CACHE to a larger disk, then run again: finished shards are kept",
-            ) from error
-
 
 @contextmanager
 def writing(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatchStreamWriter]:
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         yield writer
+
+
+def _removed(folder: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{folder} was removed from the cache while this run needed it, by `arrowfeed cache prune` or another cleanup. "
+        "Run again to build it anew, and prune only while no job uses the cache."
+    )
 
 
 def _checksum(folder: Path, facts: Facts) -> str:

@@ -1,13 +1,18 @@
 """Prepared splits as a folder that `load_from_disk`, `load_dataset` and `load_data` all read."""
 
 import json
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, DatasetDict
+
+from arrowfeed.store.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
 
 FORMAT = 1
 RECORD_FILE = "arrowfeed.json"
@@ -47,9 +52,9 @@ def export(splits: Mapping[str, Dataset], folder: Path, facts: Mapping[str, Any]
     """The folder appears whole or not at all, and replaces only an earlier export."""
     check_destination(folder)
     folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-        new = Path(scratch, "new")
+    fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"
+    with explaining_no_room(str(folder), fix), _scratch_beside(folder) as scratch:
+        new = scratch / "new"
         DatasetDict(splits).save_to_disk(new)
         files = "\n".join(
             f"  - split: {json.dumps(name)}\n    path: {json.dumps(f'{name}/*.arrow')}" for name in splits
@@ -58,5 +63,33 @@ def export(splits: Mapping[str, Dataset], folder: Path, facts: Mapping[str, Any]
         record = {"format": FORMAT, "splits": list(splits), **facts}
         (new / RECORD_FILE).write_text(json.dumps(record, indent=2), encoding="utf-8")
         if folder.exists():
-            shutil.move(folder, Path(scratch, "old"))
+            shutil.move(folder, scratch / "old")
         new.rename(folder)
+
+
+@contextmanager
+def _scratch_beside(folder: Path) -> Iterator[Path]:
+    """A hidden folder that is locked while in use, so that the next export can tell when its writer was killed."""
+    prefix = f".{folder.name}-"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    for other in list(folder.parent.iterdir()):
+        with suppress(OSError):  # Another user's, or just removed.
+            if re.fullmatch(rf"{re.escape(prefix)}\w{{8}}", other.name) and _is_abandoned(other):
+                shutil.rmtree(other)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent, ignore_cleanup_errors=True) as scratch,
+        trying_lock(Path(scratch, "lock")),
+    ):
+        yield Path(scratch)
+
+
+def _is_abandoned(scratch: Path) -> bool:
+    # A writer takes the lock before it makes anything else. A folder with other names in it is not ours.
+    names = {path.name for path in scratch.iterdir()} - {"lock"}
+    if not names or not names <= {"new", "old"}:
+        return False
+    with trying_lock(scratch / "lock") as lock:
+        if lock is not Lock.UNSUPPORTED:
+            return lock is Lock.HELD
+    written = max(path.lstat().st_mtime for name in names for path in [scratch / name, *(scratch / name).rglob("*")])
+    return time.time() - written > ABANDONED_AFTER_SECONDS

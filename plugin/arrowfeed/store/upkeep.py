@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arrowfeed.store.cache import FORMAT, PARTIAL_SUFFIX, Cache
+from arrowfeed.store.disk import ABANDONED_AFTER_SECONDS, Lock
 
 _OWN_NAME = re.compile(rf"(?P<key>[0-9a-f]{{32}})(?P<partial>\..+{re.escape(PARTIAL_SUFFIX)})?")
-# A builder that gave up waiting for a lock holds none, so age has to show that its scratch folder is dead.
-_ABANDONED_AFTER_SECONDS = 3600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +51,8 @@ def to_prune(stored: list[Stored], *, older_than: float | None = None, max_size:
     for item in stored:
         age = now - item.last_used
         unwanted = (older_than is not None and age >= older_than) or (max_size is not None and size > max_size)
-        if unwanted if item.finished else age > _ABANDONED_AFTER_SECONDS:
+        # A builder that gave up waiting for a lock holds none, so age has to show that its scratch folder is dead.
+        if unwanted if item.finished else age > ABANDONED_AFTER_SECONDS:
             chosen.append(item)
             size -= item.size
     return chosen
@@ -61,11 +61,11 @@ def to_prune(stored: list[Stored], *, older_than: float | None = None, max_size:
 def remove(item: Stored) -> bool:
     """False if a process is building it."""
     cache = Cache(item.kind, item.folder.parents[2])
-    with cache.lock(item.key) as held:
-        if held:
+    with cache.lock(item.key) as lock:
+        if lock is not Lock.BUSY:
             # Renamed first, so that no reader finds half an entry.
             doomed = item.folder.with_name(f"{item.key}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
             with suppress(FileNotFoundError):
                 shutil.rmtree(item.folder.rename(doomed))
             cache.lock_file(item.key).unlink(missing_ok=True)
-    return held
+    return lock is not Lock.BUSY

@@ -1,0 +1,50 @@
+"""What the cache and an export both need of a file system: locks where it has them, and words for a failed write."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+ABANDONED_AFTER_SECONDS = 3600
+"""Where no lock can show that a scratch folder's writer is dead, this age does."""
+
+
+class Lock(Enum):
+    HELD = auto()
+    BUSY = auto()
+    UNSUPPORTED = auto()
+    """The file system has no locks, so others may be doing the same work."""
+
+
+@contextmanager
+def trying_lock(file: Path) -> Iterator[Lock]:
+    """Never waits. The system frees the lock of a process that dies."""
+    lock = FileLock(file, mode=0o666)
+    try:
+        lock.acquire(blocking=False)
+        state = Lock.HELD
+    except Timeout:
+        state = Lock.BUSY
+    except (NotImplementedError, OSError):
+        state = Lock.UNSUPPORTED
+    try:
+        yield state
+    finally:
+        lock.release()
+
+
+@contextmanager
+def explaining_no_room(place: str, fix: str, *, free: str = "Free some") -> Iterator[None]:
+    """`fix` is the other way out, besides making room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EFBIG:
+            problem = f"{place} is out of space for one file, which has reached the limit on a file's size. "
+            raise OSError(error.errno, f"{problem}Raise the limit (`ulimit -f`) or {fix}") from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(error.errno, f"{place} is out of space. {free} or {fix}") from error
+        raise
