@@ -257,6 +257,14 @@ def test_a_row_beyond_the_size_limit_is_refused(name, start, unit, end, repeats,
         load(name, start + unit * repeats + end)
 
 
+def test_the_limit_is_named_wherever_a_large_row_ends_in_an_array(load, monkeypatch):
+    monkeypatch.setattr(raw, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(raw, "ROW_BYTES_LIMIT", 1024)
+    for repeats in range(1024, 2300, 50):
+        with pytest.raises(DataError, match=r"^\S+ line 2: the row is larger than the limit"):
+            load("a.json", '[\n{"text": "' + "a" * repeats + '"}]')
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format", [*TEXTS, "parquet"])
 def test_damaged_files_load_or_raise_a_data_error(format, load):

@@ -42,8 +42,6 @@ class Document:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
-                if end + _LONGEST_TOKEN < len(self._text) or not self._read_more():
-                    break
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._text)
                 if not (cut_off and self._read_more()):
@@ -51,6 +49,9 @@ class Document:
                     raise self.broken(error.msg.removesuffix(" at")) from None
             except (RecursionError, ValueError) as error:
                 raise self.broken(exact_json.TOO_DEEP if isinstance(error, RecursionError) else str(error)) from None
+            else:  # Not under `try`, because what reading raises is a ValueError too.
+                if end + _LONGEST_TOKEN < len(self._text) or not self._read_more():
+                    break
         text = self._text[self._at : end]
         if len(text) > raw.ROW_BYTES_LIMIT:
             raise raw.too_large(self.path, self.line)
