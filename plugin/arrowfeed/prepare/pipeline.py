@@ -48,7 +48,8 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     if report.skipped:
         report.dropped["unreadable line"] = len(report.skipped)
     multiple = TRL_BATCH_ROWS if job.row_capacity else job.rows_together
-    shards = cut(rows.sizes, _shard_bytes(int(rows.sizes.sum())), multiple)
+    # Any window can be packed, but a job that works on batches gives other rows if a batch is split.
+    shards = cut(rows.sizes, _shard_bytes(int(rows.sizes.sum())), multiple, strict=not job.row_capacity)
     entries = _Builder(rows, shards, job, run).entries()
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])

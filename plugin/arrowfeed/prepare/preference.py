@@ -118,7 +118,10 @@ class RewardJob(PreferenceJob):
 
 class KTOJob(PreferenceJob):
     kind = "kto"
-    rows_together = TRL_BATCH_ROWS
+
+    @property
+    def rows_together(self) -> int:  # type: ignore[override]
+        return TRL_BATCH_ROWS if self.shape.is_paired else 1
 
     def _convert(self, examples: Preferred | Labelled, chunk: pa.Table, notes: Notes) -> pa.Table:
         if isinstance(examples, Labelled):
@@ -149,9 +152,11 @@ class KTOJob(PreferenceJob):
         return ids, prompt_tokens
 
     def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
-        if self.shape.is_paired:  # TRL's order: of each batch of pairs, first the chosen answers.
+        if self.shape.is_paired and len(shard):  # TRL's order: of each batch of pairs, first the chosen answers.
             source_rows, labels = shard[SOURCE_ROW].to_numpy(), shard["label"].to_numpy()
-            shard = shard.take(np.lexsort((source_rows, ~labels, source_rows // TRL_BATCH_ROWS)))
+            order = np.lexsort((source_rows, ~labels, source_rows // TRL_BATCH_ROWS))
+            runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)  # `take` would copy a batch of any size.
+            shard = pa.concat_tables(shard.slice(run[0], len(run)) for run in runs)
         return [shard.drop_columns(SOURCE_ROW)]
 
 

@@ -68,10 +68,10 @@ class Rows:
         return table if (np.diff(owners) >= 0).all() else table.take(np.argsort(by_owner))
 
 
-def cut(sizes: np.ndarray, target: int, multiple: int = 1) -> list[tuple[int, int]]:
+def cut(sizes: np.ndarray, target: int, multiple: int = 1, *, strict: bool = False) -> list[tuple[int, int]]:
     """Runs of rows whose sizes add up to about `target`. There is always one, and a short last one joins its neighbour.
 
-    Each run is a `multiple` of rows long, unless that would make it more than eight times the target.
+    Each run is a `multiple` of rows long, unless that makes it over eight times the target and `strict` is off.
     """
     ends = offsets_of(sizes)
     bounds = [0]
@@ -79,7 +79,7 @@ def cut(sizes: np.ndarray, target: int, multiple: int = 1) -> list[tuple[int, in
         start = bounds[-1]
         stop = max(start + 1, int(np.searchsorted(ends, ends[start] + target, side="right")) - 1)
         aligned = min(len(sizes), max(stop // multiple, start // multiple + 1) * multiple)
-        stop = aligned if ends[aligned] - ends[start] <= 8 * target else stop
+        stop = aligned if strict or ends[aligned] - ends[start] <= 8 * target else stop
         if stop == len(sizes):
             break
         bounds.append(stop)
