@@ -41,7 +41,7 @@ def test_a_bad_row_ends_every_rank_with_its_error(ranks):
 
 def test_a_crash_on_one_rank_ends_the_other(ranks):
     assert ranks["crash"] == (
-        "RuntimeError: Rank 1 failed: ZeroDivisionError: division by zero",
+        "RankError: Rank 1 failed: ZeroDivisionError: division by zero",
         "ZeroDivisionError: division by zero",
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from arrowfeed import __version__
 from arrowfeed.base.printable import printable
+from arrowfeed.store.peers import RankError, announcing_failure
 
 COMMANDS = {
     "sft": ("train:sft", "fine-tune on text, conversations or prompt-completion pairs"),
@@ -24,7 +25,7 @@ COMMANDS = {
     "cache": ("cache:main", "list and prune the cache"),
     "env": ("env:main", "print versions and settings, for a bug report"),
 }
-_USERS_ERRORS = (ValueError, OSError, ImportError)
+_USERS_ERRORS = (ValueError, OSError, ImportError, RankError)
 _INTERRUPTED = 130
 
 
@@ -34,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
         print(__version__ if name == "--version" else _help())
         return
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), announcing_failure():
             warnings.showwarning = _show_warning
             _command(name)(arguments)
     except KeyboardInterrupt:

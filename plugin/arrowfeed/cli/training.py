@@ -4,8 +4,11 @@ import difflib
 import sys
 import textwrap
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
+
+from arrowfeed.store.peers import Peers, set_patience
 
 _STREAM_ROWS = 10_000
 _kept_until_exit: list[Any] = []
@@ -48,14 +51,20 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     known = [action.dest for action in parser._actions]
     config_file, flags = take_flag(argv, "--config")
     if config_file is not None:
-        _refuse_unknown([key for key in _read_config(config_file) if key not in (*known, "env")], known, config_file)
+        settings = _read_config(config_file)
+        _refuse_unknown([key for key in settings if key not in (*known, "env")], known, config_file)
+        _check_mixture(settings.get("datasets", []), config_file)
     parser.set_defaults_with_config(**_device_defaults())
     config = [] if config_file is None else ["--config", config_file]
     if config_file is not None:  # So that a required flag may come from the file.
         parser.set_defaults_with_config(**_read_config(config_file))
     if unknown := parser.parse_known_args(flags)[1]:
         _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
-    return tuple(parser.parse_args_and_config([*config, *flags]))
+    parsed = tuple(parser.parse_args_and_config([*config, *flags]))
+    for args in parsed:
+        if hasattr(args, "ddp_timeout"):
+            set_patience(args.ddp_timeout)
+    return parsed
 
 
 def take_flag(argv: list[str], flag: str) -> tuple[str | None, list[str]]:
@@ -82,10 +91,26 @@ def _read_config(file: str) -> dict[str, Any]:
     return {str(key): value for key, value in config.items()}
 
 
-def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str) -> None:
+def _check_mixture(entries: Any, file: str) -> None:
+    from trl.scripts.utils import DatasetConfig
+
+    if not isinstance(entries, list):
+        raise ValueError(f"`datasets` in {file} must be a list, with a line such as `- path: data.jsonl` for each.")
+    known = [item.name for item in fields(DatasetConfig)]
+    for number, entry in enumerate(entries, 1):
+        where = f"entry {number} of `datasets` in {file}"
+        keys = map(str, entry) if isinstance(entry, dict) else ()
+        _refuse_unknown([key for key in keys if key not in known], known, where, f"An entry takes {', '.join(known)}.")
+        if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
+            raise ValueError(f"There is no path in {where}. Write it as `- path: NAME`, with a file or a Hub dataset.")
+
+
+def _refuse_unknown(
+    unknown: Iterable[str], known: list[str], where: str, otherwise: str = "--help-all lists the settings."
+) -> None:
     for name in unknown:
         close = difflib.get_close_matches(name, known, n=1)
-        fix = f"Did you mean {close[0]}?" if close else "--help-all lists the settings."
+        fix = f"Did you mean {close[0]}?" if close else otherwise
         raise ValueError(f"Unknown setting {name} in {where}. {fix}")
 
 
@@ -97,10 +122,11 @@ def _device_defaults() -> dict[str, bool]:
 
 
 def load_splits(script_args: Any, on_bad_row: str = "error", mixture: Any = None) -> tuple[Any, Any]:
-    """The training split, and the test split or None, from `--dataset_name` or a YAML `datasets` mixture."""
+    """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
     from arrowfeed.cli.splits import find_splits
 
-    splits = find_splits(script_args, on_bad_row, mixture)
+    with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
+        splits = find_splits(script_args, on_bad_row, mixture)
     if script_args.dataset_train_split not in splits:
         raise ValueError(
             f"The dataset has no split {script_args.dataset_train_split!r}, only {list(splits)}. "

@@ -13,7 +13,8 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 from arrowfeed.base.errors import DataError
@@ -21,30 +22,65 @@ from arrowfeed.base.errors import DataError
 _POLL_SECONDS = 0.02
 _PULSE_SECONDS = 0.25
 _FAREWELL_SECONDS = 10.0
+_FOUND_BY = "(Found by rank"
 _meetings = itertools.count()
+
+
+class RankError(RuntimeError):
+    """Another rank has failed, or can no longer be reached."""
+
+
+class _Board:
+    """Some keys of the store, which lives in rank 0 or its launcher."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._lost = False
+
+    def add(self, key: str, amount: int) -> int:
+        return self._call("add", key, amount)
+
+    def post_failure(self, failure: dict[str, Any]) -> None:
+        """The first stays."""
+        self._call("compare_set", "failure", "", json.dumps(failure))
+
+    def raise_failure(self) -> None:
+        if self._call("check", ["failure"]):
+            failure = json.loads(self._call("get", "failure"))
+            raise (DataError if failure["bad_data"] else RankError)(failure["message"])
+
+    def _call(self, method: str, *args: Any) -> Any:
+        if not self._lost:  # Each call on a broken connection logs a C++ stack.
+            with suppress(RuntimeError):
+                return getattr(self._store, method)(*args)
+        self._lost = True
+        raise RankError(
+            "The connection to rank 0 was lost during data preparation. Read its output, and if that ends with no "
+            "error, look for a process that was killed, for instance for lack of memory. Finished shards are kept."
+        )
 
 
 class Peers:
     """`Peers()` waits for nobody, and is right wherever only some ranks may be making the call."""
 
     def __init__(
-        self, board: Any = None, rank: int | None = None, size: int | None = None, patience: float = 0
+        self, board: Any = None, rank: int | None = None, size: int | None = None, patience: float = 0, job: Any = None
     ) -> None:
-        self._board, self._patience = board, patience
+        """`board` holds the keys of one meeting, and `job` those of ranks that ended outside any."""
+        self._board: Any = None if board is None else _Board(board)
+        self._job = None if job is None else _Board(job)
+        self._patience = patience
         self.rank = _from_launcher("RANK", "SLURM_PROCID", default=0) if rank is None else rank
         self.size = _from_launcher("WORLD_SIZE", "SLURM_NTASKS", default=1) if size is None else size
 
     @classmethod
     def of_process_group(cls) -> Peers:
         """Every rank must make this call, equally often."""
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        if (distributed := _distributed()) is None:
             return cls()
-        # An elastic restart keeps the store, with the last attempt's failure on it.
-        prefix = f"arrowfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
-        store = distributed.distributed_c10d._get_default_store()
-        board = distributed.PrefixStore(prefix, store)
-        return cls(board, distributed.get_rank(), distributed.get_world_size(), store.timeout.total_seconds())
+        job, patience = _job_store(distributed), _default_store(distributed).timeout.total_seconds()
+        board = distributed.PrefixStore(str(next(_meetings)), job)
+        return cls(board, distributed.get_rank(), distributed.get_world_size(), patience, job)
 
     def rotated(self, count: int) -> list[int]:
         """`range(count)` from this rank's own starting point, so that ranks seldom want the same shard."""
@@ -52,9 +88,8 @@ class Peers:
         return [*range(start, count), *range(start)]
 
     def raise_if_one_failed(self) -> None:
-        if self._board is not None and self._board.check(["failure"]):
-            failure = json.loads(self._board.get("failure"))
-            raise (DataError if failure["bad_data"] else RuntimeError)(failure["message"])
+        for board in filter(None, (self._board, self._job)):
+            board.raise_failure()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -66,17 +101,21 @@ class Peers:
             with self._pulsing():
                 yield
             self._wait_for_the_others()
-        except Exception as error:
-            self._announce(error)
+        except BaseException as error:
+            _announce(error, self.rank, self._board)
             raise
+        finally:
+            with suppress(RankError):
+                self._leave()
 
     @contextmanager
     def _pulsing(self) -> Iterator[None]:
         done = threading.Event()
 
         def pulse() -> None:
-            while not done.wait(_PULSE_SECONDS):
-                self._board.add("pulse", 1)
+            with suppress(RankError):  # The working thread gets it too, at its next call.
+                while not done.wait(_PULSE_SECONDS):
+                    self._board.add("pulse", 1)
 
         thread = threading.Thread(target=pulse, name="arrowfeed-pulse", daemon=True)
         thread.start()
@@ -101,16 +140,63 @@ class Peers:
                 )
             time.sleep(_POLL_SECONDS)
 
-    def _announce(self, error: Exception) -> None:
-        bad_data = isinstance(error, DataError)
-        message = str(error) if bad_data else f"Rank {self.rank} failed: {type(error).__name__}: {error}"
-        self._board.compare_set("failure", "", json.dumps({"bad_data": bad_data, "message": message}))
-        # The store may live in this process, so stay until the others have read it.
-        informed = self._board.add("informed", 1)
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self.rank == 0 and informed < self.size and time.monotonic() < deadline:
+    def _leave(self) -> None:
+        """The store may live in rank 0, which therefore stays until the others have read how things ended."""
+        self._board.add("left", 1)
+        deadline = time.monotonic() + min(_FAREWELL_SECONDS, self._patience)
+        while self.rank == 0 and time.monotonic() < deadline:
+            if sum(board.add("left", 0) for board in filter(None, (self._board, self._job))) >= self.size:
+                return
             time.sleep(_POLL_SECONDS)
-            informed = self._board.add("informed", 0)
+
+
+@contextmanager
+def announcing_failure() -> Iterator[None]:
+    """For a whole program: an error outside `together` also ends the ranks that are waiting there, or will be."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if (distributed := _distributed()) is not None and not hasattr(error, "announced"):
+            job = _Board(_job_store(distributed))
+            _announce(error, distributed.get_rank(), job)
+            with suppress(RankError):
+                job.add("left", 1)
+        raise
+
+
+def set_patience(seconds: float) -> None:
+    """How long ranks wait for a silent one. transformers passes `ddp_timeout` on only for a group on accelerators."""
+    if (distributed := _distributed()) is not None:
+        _default_store(distributed).set_timeout(timedelta(seconds=seconds))
+
+
+def _announce(error: BaseException, rank: int, board: _Board) -> None:
+    if isinstance(error, KeyboardInterrupt):
+        message = f"Rank {rank} was interrupted. Finished shards are kept."
+    elif isinstance(error, DataError):
+        message = str(error) if _FOUND_BY in str(error) else f"{error} {_FOUND_BY} {rank}.)"
+    else:
+        message = str(error) if isinstance(error, RankError) else f"Rank {rank} failed: {type(error).__name__}: {error}"
+    vars(error)["announced"] = True
+    with suppress(RankError):  # This rank's own error says more than that the store is gone.
+        board.post_failure({"bad_data": isinstance(error, DataError), "message": message})
+
+
+def _distributed() -> Any:
+    """`torch.distributed`, if this process is in a group."""
+    module = sys.modules.get("torch.distributed")
+    # A module whose import Ctrl-C broke off, or a build without distribution, lacks the function.
+    return module if getattr(module, "is_initialized", lambda: False)() else None
+
+
+def _default_store(distributed: Any) -> Any:
+    return distributed.distributed_c10d._get_default_store()
+
+
+def _job_store(distributed: Any) -> Any:
+    # An elastic restart keeps the store, with the last attempt's failure on it.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return distributed.PrefixStore(f"arrowfeed/{attempt}", _default_store(distributed))
 
 
 def _from_launcher(*names: str, default: int) -> int:
