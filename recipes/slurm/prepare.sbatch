@@ -17,4 +17,5 @@ set -euo pipefail
 recipe=${1:?give the training recipe}
 
 # The tasks divide the shards through the cache, so they need no MPI and no rendezvous.
-srun --mpi=none arrowfeed prepare --config "$recipe" "${@:2}"
+# In Slurm 22.05 and some later releases, srun does not inherit --cpus-per-task from the job.
+srun --mpi=none --cpus-per-task="$SLURM_CPUS_PER_TASK" arrowfeed prepare --config "$recipe" "${@:2}"

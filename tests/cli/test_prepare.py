@@ -59,18 +59,19 @@ def test_a_folder_with_other_files_is_never_replaced(run, earlier_export):
 
 
 SRUN = """#!/bin/sh
-shift 2
+case " $* " in *" --cpus-per-task=3 arrowfeed "*) ;; *) exit 1 ;; esac
+while [ "$1" != arrowfeed ]; do shift; done; shift
 for task in 0 1; do SLURM_NTASKS=2 SLURM_PROCID=$task "$PYTHON" -m arrowfeed "$@" & tasks="$tasks $!"; done
 for task in $tasks; do wait "$task" || exit 1; done
 """
 
 
 def test_the_slurm_recipe_prepares_with_two_tasks(weightless, tmp_path):
-    """`srun` is a script here, which starts the tasks with Slurm's variables."""
+    """`srun` is a script here, which starts the tasks with Slurm's variables if it is told their cores."""
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
     batch = ["bash", str(ROOT / "recipes/slurm/prepare.sbatch"), RECIPE[1], *weightless, "--output_dir", "ready"]
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable}
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable, "SLURM_CPUS_PER_TASK": "3"}
     result = run_python("-c", f"import subprocess; subprocess.run({batch!r}, check=True)", cwd=tmp_path, env=env)
     assert (result.stdout.count("Wrote ready"), result.stderr.count("from the cache")) == (1, 1)
 
