@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -31,11 +32,18 @@ def test_the_module_lists_the_commands():
 
 
 CHAT = ["--dataset_name", "examples/data/chat.jsonl"]
+EVALUATED_ON = ["--eval_strategy", "epoch", "--eval_dataset_name"]
 MISTAKES = {
     "no command 'stf'. Did you mean sft?": ["stf"],
     "Unknown setting --pakcing in the command line. Did you mean --packing?": ["sft", *CHAT, "--pakcing"],
     "Unknown setting max_lenght in typo.yaml. Did you mean max_length?": ["sft", "--config", "typo.yaml"],
     "broken.yaml is not valid YAML": ["sft", "--config", "broken.yaml"],
+    "Unknown setting spilt in entry 2 of `datasets` in key.yaml. Did you mean split?": ["sft", "--config", "key.yaml"],
+    "There is no path in entry 1 of `datasets` in bare.yaml": ["sft", "--config", "bare.yaml"],
+    "`datasets` in single.yaml must be a list": ["sft", "--config", "single.yaml"],
+    "must be a path, or give a path for each name": ["inspect", *CHAT, "--eval_dataset_name", "{a: b}"],
+    "set 'a/b' cannot be a split": ["prepare", *CHAT, *EVALUATED_ON, json.dumps({"a/b": CHAT[1]}), "--output_dir=o"],
+    "dataset_revision is for a dataset on the Hub": ["sft", *CHAT, "--dataset_revision", "main"],
     "missing.yaml": ["sft", "--config", "missing.yaml"],
     "chats.jsonl": ["sft", "--dataset_name", "examples/data/chats.jsonl"],
     "invalid int value: 'long'": ["sft", *CHAT, "--max_length", "long"],
@@ -53,6 +61,9 @@ MISTAKES = {
 def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message):
     skip_if_trl_cannot_parse(MISTAKES[message])
     (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
+    (tmp_path / "key.yaml").write_text("datasets:\n- path: a.jsonl\n- {path: b.jsonl, spilt: train}\n")
+    (tmp_path / "bare.yaml").write_text("datasets: [a.jsonl]\n")
+    (tmp_path / "single.yaml").write_text("datasets: {path: a.jsonl}\n")
     (tmp_path / "broken.jinja").write_text("{% if %}")
     (tmp_path / "broken.yaml").write_text("packing: [\n")
     with pytest.raises(SystemExit) as raised:

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
+from datasets import load_from_disk
 from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
 
 from arrowfeed.cli.main import main
+from tests.sources.downloads import downloaded
 from tests.support import ROOT, free_port, run_python
 from tests.trainers.both import rows_of
 
@@ -61,12 +63,24 @@ def test_a_mixture_takes_local_files(run, jsonl, tmp_path):
     assert json.loads(run("inspect", "--config", "mixture.yaml", "--json"))["report"]["rows_in"] == 7
 
 
-def test_a_name_that_is_not_a_file_goes_to_datasets(run, jsonl, tmp_path):
-    jsonl(rows_of("text", 5), "repository/part.jsonl")
-    card = "---\nconfigs:\n- config_name: small\n  data_files: part.jsonl\n---\n"
-    (tmp_path / "repository" / "README.md").write_text(card)
-    summary = json.loads(run("inspect", "--dataset_name", "repository", "--dataset_config", "small", "--json"))
-    assert summary["report"]["rows_in"] == 5
+def test_a_downloaded_folder_gives_the_config_and_split_that_are_named(run, tmp_path):
+    downloaded(tmp_path / "set")
+    named = ["--dataset_name", "set", "--dataset_config", "other", "--dataset_train_split", "train_sft"]
+    parts = [{"path": "set", "split": "train_gen"}, {"path": "set", "name": "other", "split": "train_sft"}]
+    (tmp_path / "mixture.yaml").write_text(json.dumps({"datasets": parts}))
+    recipes = (named, named[:2] + named[4:], ["--config", "mixture.yaml"])
+    assert [json.loads(run("inspect", *flags, "--json"))["report"]["rows_in"] for flags in recipes] == [4, 2, 7]
+
+
+def test_named_evaluation_sets_are_prepared_exported_and_evaluated(run, jsonl, tmp_path):
+    sets = {name: str(jsonl(rows_of("text", count), f"{name}.jsonl")) for name, count in {"eval": 2, "test": 3}.items()}
+    recipe = {"dataset_name": "examples/data/text.jsonl", "eval_dataset_name": sets, "eval_strategy": "steps"}
+    (tmp_path / "sets.yaml").write_text(json.dumps(recipe))
+    run("prepare", "--config", "sets.yaml", "--output_dir", "ready")
+    assert load_from_disk("ready").num_rows == {"train": 32, "eval": 2, "test": 3}
+    steps = ["--config", "sets.yaml", "--max_steps", 1, "--eval_steps", 1, "--output_dir", "out"]
+    printed = run("sft", *steps, "--eval_dataset_name", json.dumps({"math": sets["eval"], "chat": sets["test"]}))
+    assert "eval_math_loss" in printed and "eval_chat_loss" in printed
 
 
 def test_a_mixture_slices_local_files(run, jsonl, tmp_path):

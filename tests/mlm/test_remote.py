@@ -51,6 +51,29 @@ def test_ranks_stream_their_own_files(hub):
     assert sorted(map(sorted, hub["shares"])) == sorted(sorted(rows[start : start + 30]) for start in (0, 30, 60))
 
 
+def test_a_revision_names_the_commit_to_read(hub):
+    assert hub["pinned"]["rows"] == hub["cold"]["rows"] != hub["new commit"]["rows"]
+
+
+def test_a_stream_resumes_at_the_commit_of_its_state(hub):
+    assert hub["resumed"] == hub["resumed early state"] == hub["unbroken"]
+    assert len(hub["unbroken"]) == 80
+    assert "belongs to other data" in hub["resumed with another seed"]
+    assert f"Load the dataset with revision='{'a' * 40}'" in hub["resumed on some files"]
+
+
+def test_the_command_resumes_after_a_commit_with_the_losses_of_an_unbroken_run(hub):
+    unbroken, resumed = hub["losses"]
+    assert resumed == unbroken and len(unbroken) == 3
+
+
+def test_a_gated_dataset_says_at_once_how_to_get_access(hub):
+    assert hub["refused 401"]["retries"] == hub["refused 403"]["retries"] == 0
+    assert "Log in with `hf auth login`" in hub["refused 401"]["error"]
+    assert "Ask for access" in hub["refused 403"]["error"]
+    assert "Ask for access" in hub["refused later"]
+
+
 def test_a_break_in_the_middle_of_a_part_is_mended_and_other_errors_are_not_retried(tokenizer, monkeypatch):
     monkeypatch.setattr("arrowfeed.mlm.remote.RETRY_SECONDS", (0,))
     monkeypatch.setattr("arrowfeed.mlm.remote.PART_ROWS", 7)

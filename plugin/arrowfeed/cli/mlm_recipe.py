@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits
-from arrowfeed.sources.files import is_local, splits_of
+from arrowfeed.sources.files import is_read_here, splits_of
 from arrowfeed.trainers.mlm_config import MLMConfig, json_object
 from arrowfeed.trainers.mlm_model import open_encoder
 from arrowfeed.trainers.options import setting
@@ -48,13 +48,15 @@ class ModelArguments:
 def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
     """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is always streamed."""
     name = data.dataset_name
-    if name is None or not is_local(name) or data.dataset_config is not None:
+    if name is None or not is_read_here(name, data.dataset_config):
         streamed = copy.copy(data)
         streamed.dataset_streaming, streamed.eval_dataset_name = True, None
         train, test = load_splits(streamed, args.on_bad_row)
     else:
         folder = Path(name).expanduser()
-        splits: dict[str, Any] = splits_of(folder) if folder.is_dir() else {data.dataset_train_split: name}
+        splits: dict[str, Any] = (
+            splits_of(folder, data.dataset_config) if folder.is_dir() else {data.dataset_train_split: name}
+        )
         if data.dataset_train_split not in splits:
             raise ValueError(
                 f"{name} has no split {data.dataset_train_split!r}, only {list(splits)}. "
@@ -68,4 +70,4 @@ def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
             f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
             "Give --eval_dataset_name or --dataset_test_split."
         )
-    return train, test if data.eval_dataset_name is None else [data.eval_dataset_name]
+    return train, test if data.eval_dataset_name is None else data.evaluation_data(list)

@@ -1,6 +1,9 @@
 """`arrowfeed prepare`."""
 
+import os
+import re
 from pathlib import Path
+from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
 
@@ -23,6 +26,8 @@ def main(argv: list[str]) -> None:
 
         return specforge.main(others)
     help_if_asked(argv, usage("prepare", _ABOUT, _EXAMPLE))
+    # Read when torch is imported. It would put a C++ stack before the line that says that a rank was lost.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.store.export import check_destination, export
     from arrowfeed.store.peers import Peers
@@ -37,13 +42,28 @@ def main(argv: list[str]) -> None:
         )
     if output is not None:
         check_destination(Path(output))
-    prepared = recipe.prepare(*recipe.datasets())
+    train, test = recipe.datasets()
+    names = {} if output is None else _split_names(recipe.data, test)
+    prepared = recipe.prepare(train, test)
     peers = Peers.of_process_group()
     with peers.together():
         if output is not None and peers.rank == 0:
-            names = {"train": recipe.data.dataset_train_split, "eval": recipe.data.dataset_test_split}
             reports = {names[name]: report.to_dict() for name, report in prepared.reports.items()}
             splits = {names[name]: dataset for name, dataset in prepared.datasets.items()}
             export(splits, Path(output), {"tokenizer": recipe.model.model_name_or_path, "reports": reports})
             print(f"Wrote {output}")
     recipe.args.distributed_state.destroy_process_group()
+
+
+def _split_names(data: Any, test: Any) -> dict[str, str]:
+    """What the output calls each prepared dataset."""
+    if not isinstance(test, dict):
+        return {"train": data.dataset_train_split, "eval": data.dataset_test_split}
+    taken = sorted({"train", "all", data.dataset_train_split})  # `datasets` keeps "all" for the union of splits.
+    for name in test:
+        if name in taken or not re.fullmatch(r"\w+", name):
+            raise ValueError(
+                f"The evaluation set {name!r} cannot be a split of --output_dir. In eval_dataset_name, give it a name "
+                f"of letters, digits and underscores, other than {' or '.join(taken)}."
+            )
+    return {"train": data.dataset_train_split} | {name: name for name in test}

@@ -27,6 +27,8 @@ class Corpus(ABC):
     """Cheap JSON values that tell one corpus from another, so that a saved position is not used on the wrong one."""
     version: Any = None
     """JSON values that change whenever the texts do, if such are known without reading them."""
+    origin: dict[str, str] | None = None
+    """The `dataset` on the Hub and its `commit`, if the corpus is known to come from one."""
     is_costly_to_read = False
 
     def __init__(self, column: str, on_bad_row: str) -> None:
@@ -38,6 +40,10 @@ class Corpus(ABC):
     @abstractmethod
     def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
         """One text for each row. It is null where the row has none, or is bad and skipped."""
+
+    def at_commit(self, commit: str) -> "Corpus | None":
+        """The same corpus as it was at another commit of its `origin`, if it can be opened again."""
+        return None
 
     def _texts(self, table: pa.Table, locate: Callable[[int], str]) -> pa.LargeStringArray:
         if self.column not in table.column_names:

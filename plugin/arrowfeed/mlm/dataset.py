@@ -57,6 +57,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         *,
         dataset: Any = None,
         dataset_config: str | None = None,
+        dataset_revision: str | None = None,
         split: str = "train",
         dataset_text_field: str = "text",
         on_bad_row: str = "error",
@@ -98,6 +99,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         source = Source(
             dataset=dataset,
             config=dataset_config,
+            revision=dataset_revision,
             split=split,
             column=dataset_text_field,
             on_bad_row=on_bad_row,

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arrowfeed.mlm.corpus import PART_ROWS, Corpus
+from arrowfeed.sources.hub import explaining_a_refusal, is_transient
 from arrowfeed.sources.tables import array_from_values
 
 RETRY_SECONDS = (1.0, 4.0, 16.0, 60.0)
@@ -32,8 +33,12 @@ _SPLITTABLE_STEPS = {
     "MappedExamplesIterable",
     "FilteredExamplesIterable",
 }
-_AT_A_COMMIT = re.compile(r"hf://datasets/[^@]+@[0-9a-f]{40}/")
-_HTTP_LIBRARIES = ("aiohttp", "httpx", "httpcore", "requests", "urllib3")
+_AT_A_COMMIT = re.compile(r"hf://datasets/(?P<dataset>[^@]+)@(?P<commit>[0-9a-f]{40})/")
+
+
+def open_stream(name: str, config: str | None, split: str, revision: str | None, token: Any = None) -> Any:
+    with explaining_a_refusal(name):
+        return datasets.load_dataset(name, config, split=split, revision=revision, token=token, streaming=True)
 
 
 class StreamCorpus(Corpus):
@@ -42,15 +47,23 @@ class StreamCorpus(Corpus):
     def __init__(self, name: str, stream: Any, column: str, on_bad_row: str) -> None:
         super().__init__(column, on_bad_row)
         self.name, self._splits = name, False
+        self._reopen: Callable[[str], Any] | None = None
         if isinstance(stream, datasets.IterableDataset):
             if stream._distributed is not None:
                 raise ValueError("The stream is already split between ranks. Pass it before split_dataset_by_node.")
             self._splits, self.version = _can_split(stream._ex_iterable), _version_of(stream._ex_iterable)
+            if self.version:
+                self.origin, self._reopen = _origin_of(stream._ex_iterable), _reopener(stream)
             self.shard_count = stream.num_shards if self._splits else 1
             if column in (stream.column_names or ()):  # So that images and audio are not decoded.
                 stream = stream.select_columns([column])
         self._stream, self.outline = stream, self.version or self.shard_count
         self._opened: tuple[int, Any] | None = None
+
+    def at_commit(self, commit: str) -> Corpus | None:
+        if self._reopen is None:
+            return None
+        return StreamCorpus(self.name, self._reopen(commit), self.column, self.bad.policy)
 
     def part_count(self, shard: int) -> int:
         return self._parts_of(shard).num_shards if self._splits else 1
@@ -99,12 +112,13 @@ class StreamCorpus(Corpus):
         done, waits = 0, iter(RETRY_SECONDS)
         while True:
             try:
-                for values in attempt(done):
-                    done, waits = done + len(values), iter(RETRY_SECONDS)
-                    yield values
+                with explaining_a_refusal(self.name):
+                    for values in attempt(done):
+                        done, waits = done + len(values), iter(RETRY_SECONDS)
+                        yield values
                 return
             except Exception as error:
-                if not _is_about_the_network(error):
+                if not is_transient(error):
                     raise
                 problem = f"Reading {self.name} failed ({type(error).__name__}: {error})"
                 if (wait := next(waits, None)) is None:
@@ -132,22 +146,33 @@ def _reshards_correctly() -> bool:
 
 def _version_of(step: Any) -> list[Any] | None:
     """Known only for files at a commit of the Hub, read with no step of the user's."""
-    builder = getattr(getattr(step, "generate_tables_fn", None), "__self__", None)
+    builder = _builder_of(step)
     if not isinstance(builder, datasets.DatasetBuilder) or not builder.config.data_files:
         return None
     files = [file for split in builder.config.data_files.values() for file in split]
-    # These name the files of this split, or of the share of it that `shard` left.
-    own = [file for file in step.kwargs.get("files") or step.kwargs.get("base_files") or () if isinstance(file, str)]
-    if not own or not all(map(_AT_A_COMMIT.match, files)):
+    if not (own := _files_of(step)) or not all(map(_AT_A_COMMIT.match, files)):
         return None
     return [datasets.__version__, builder.name, builder.config_id, own, step.kwargs.get("row_groups_list")]
 
 
-def _is_about_the_network(error: BaseException | None) -> bool:
-    """Libraries wrap such errors in others, even in FileNotFoundError."""
-    while error is not None:
-        from_http = any(kind.__module__.startswith(_HTTP_LIBRARIES) for kind in type(error).__mro__)
-        if from_http or isinstance(error, ConnectionError | TimeoutError):
-            return True
-        error = error.__cause__
-    return False
+def _origin_of(step: Any) -> dict[str, str] | None:
+    match = _AT_A_COMMIT.match(_files_of(step)[0])
+    return None if match is None else match.groupdict()
+
+
+def _reopener(stream: Any) -> Callable[[str], Any] | None:
+    """Opens the stream at a given commit. None unless it is a whole split, as the dataset's own config has it."""
+    builder, split = _builder_of(stream._ex_iterable), str(stream.split)
+    is_whole = _files_of(stream._ex_iterable) == list(builder.config.data_files.get(split, ()))
+    if not (is_whole and builder.repo_id and builder.config_id == builder.config.name):
+        return None
+    return partial(open_stream, builder.repo_id, builder.config.name, split, token=builder.token)
+
+
+def _builder_of(step: Any) -> Any:
+    return getattr(getattr(step, "generate_tables_fn", None), "__self__", None)
+
+
+def _files_of(step: Any) -> list[str]:
+    """Those of this split, or of the share of it that `shard` left."""
+    return [file for file in step.kwargs.get("files") or step.kwargs.get("base_files") or () if isinstance(file, str)]

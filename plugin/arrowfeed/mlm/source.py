@@ -11,8 +11,8 @@ import datasets
 from arrowfeed.base.errors import DataError
 from arrowfeed.mlm.corpus import Corpus, TableCorpus
 from arrowfeed.mlm.files import FileCorpus
-from arrowfeed.mlm.remote import StreamCorpus
-from arrowfeed.sources.files import are_paths, find_files, is_local, is_saved_dataset, listed, splits_of
+from arrowfeed.mlm.remote import StreamCorpus, open_stream
+from arrowfeed.sources.files import are_paths, find_files, is_local, is_read_here, is_saved_dataset, listed, splits_of
 from arrowfeed.sources.load import load_data
 
 
@@ -20,6 +20,7 @@ from arrowfeed.sources.load import load_data
 class Source:
     dataset: Any
     config: str | None
+    revision: str | None = None
     split: str
     column: str
     on_bad_row: str
@@ -35,8 +36,10 @@ class Source:
             raise ValueError(
                 "Say which texts to use, with local_parquet_dir or dataset (a path, a Hub name or a Dataset)."
             )
-        if isinstance(data, str) and (self.config is not None or not is_local(data)):
-            stream = datasets.load_dataset(data, self.config, split=self.split, streaming=True)
+        if self.revision is not None and (not isinstance(data, str) or is_local(data)):
+            raise ValueError("dataset_revision is for a dataset that is given by its name on the Hub. Leave it out.")
+        if isinstance(data, str) and not is_read_here(data, self.config):
+            stream = open_stream(data, self.config, self.split, self.revision)
             return StreamCorpus(data, stream, self.column, self.on_bad_row)
         if are_paths(data):
             return self._local(listed(data))
@@ -44,8 +47,12 @@ class Source:
 
     def _local(self, paths: list[Path]) -> Corpus:
         name = ", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else "")
-        if len(paths) == 1 and paths[0].is_dir() and len(splits := splits_of(paths[0])) > 1:
-            paths = self._own_split(splits, name)
+        if len(paths) == 1 and paths[0].is_dir():
+            splits = splits_of(paths[0], self.config)
+            if len(splits) > 1:
+                paths = self._own_split(splits, name)
+            elif self.config is not None:
+                [paths] = splits.values()
         if len(paths) == 1 and is_saved_dataset(paths[0]):
             corpus = self._from_object(load_data(paths))
             corpus.name = name

@@ -16,6 +16,7 @@ import torch
 
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
+from arrowfeed.mlm.corpus import Corpus
 from arrowfeed.mlm.dataset import check_positive
 from arrowfeed.mlm.items import Item, ItemMaker
 from arrowfeed.mlm.masking import MaskRate, content_of, row_keys
@@ -57,6 +58,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         *,
         dataset: Any,
         dataset_config: str | None = None,
+        dataset_revision: str | None = None,
         split: str = "train",
         dataset_text_field: str = "text",
         on_bad_row: str = "error",
@@ -94,12 +96,15 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         self._items = ItemMaker.of(opened, vocabulary, self.layout, apply_mlm_mask, whole_word_masking)
         self._maker = RowMaker(encoder=Encoder(opened), layout=self.layout)
         source = Source(
-            dataset=dataset, config=dataset_config, split=split, column=dataset_text_field, on_bad_row=on_bad_row
+            dataset=dataset,
+            config=dataset_config,
+            revision=dataset_revision,
+            split=split,
+            column=dataset_text_field,
+            on_bad_row=on_bad_row,
         )
         self._corpus = source.open()
-        self._key = key_of(
-            self._maker.identity(), self._corpus.outline, dataset_text_field, seed, shuffle, shuffle_buffer
-        )
+        self._key = self._key_of(self._corpus)
         self.data_source = self._corpus.name
         self.report = Report(name=split, streamed=True, row_capacity=self.layout.capacity)
         self._position = _Position()
@@ -113,11 +118,13 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
     def state_dict(self) -> dict[str, Any]:
         """This reader's position, as JSON values. Each loader worker has its own."""
         at = vars(self._position) | {"place": list(self._position.place)}
-        return {"version": STATE_VERSION, "key": self._key, "reader": list(self._reader()), "position": at}
+        state = {"version": STATE_VERSION, "key": self._key, "reader": list(self._reader()), "position": at}
+        return state | {"origin": self._corpus.origin}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
             raise ValueError(f"The state has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}.")
+        self._return_to_commit(state)
         if state["key"] != self._key:
             raise ValueError(
                 "The saved position belongs to other data, or another tokenizer, row layout, seed or shuffle_buffer. "
@@ -130,6 +137,22 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             )
         self._position = _Position(**state["position"] | {"place": Place(*state["position"]["place"])})
         self._resumes = True
+
+    def _key_of(self, corpus: Corpus) -> str:
+        settings = (corpus.column, self.seed, self.shuffle, self.shuffle_buffer)
+        return key_of(self._maker.identity(), corpus.outline, *settings)
+
+    def _return_to_commit(self, state: dict[str, Any]) -> None:
+        """A position holds only at the commit of a Hub dataset at which it was saved. Early states do not name it."""
+        saved, now = state.get("origin"), self._corpus.origin
+        if saved is None or now is None or saved == now or saved["dataset"] != now["dataset"]:
+            return
+        moved = f"The position was saved at commit {saved['commit']} of {now['dataset']}, not at {now['commit']}"
+        if (corpus := self._corpus.at_commit(saved["commit"])) is None:
+            raise ValueError(f"{moved}. Load the dataset with revision={saved['commit']!r}.")
+        if self._key_of(corpus) == state["key"]:
+            self._corpus, self._key = corpus, state["key"]
+            warnings.warn(f"{moved}, so the stream goes on at the saved commit.", stacklevel=3)
 
     def _reader(self) -> tuple[int, int]:
         """Which this is, and how many there are."""

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from arrowfeed.base.errors import DataError
@@ -39,6 +40,16 @@ def is_local(name: str | os.PathLike[str]) -> bool:
     return looks_like_path or format_of(Path(text)) is not None or os.path.lexists(text)
 
 
+def is_read_here(name: str, config: str | None) -> bool:
+    """Whether `load_data` reads this dataset. The Hub, and folders of images or audio, are left to `datasets`."""
+    if not is_local(name):
+        return False
+    folder = Path(name).expanduser()
+    was_saved = is_saved_dataset(folder) or (folder / "dataset_dict.json").is_file()
+    splits = None if was_saved else _splits_on_card(folder, config)
+    return config is None if splits is None else all(map(format_of, chain(*splits.values())))
+
+
 def format_of(path: Path) -> str | None:
     """As the name gives it, under any compression."""
     name = path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path
@@ -67,12 +78,14 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
-def splits_of(folder: Path) -> dict[str, list[Path]]:
-    """A folder's data, by the split that each name gives. All of it is "train" unless the names give several."""
+def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
+    """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
     if is_saved_dataset(folder):
         return {"train": [folder]}
     if (folder / "dataset_dict.json").is_file():
         return {split: [folder / split] for split in _listed_in(folder / "dataset_dict.json", "splits")}
+    if (on_card := _splits_on_card(folder, config)) is not None:
+        return on_card
     paths = _data_under(folder)
     if not paths:
         raise DataError(f"The folder {folder} holds no data file. Their names end in {', '.join(FORMAT_OF_SUFFIX)}.")
@@ -81,6 +94,14 @@ def splits_of(folder: Path) -> dict[str, list[Path]]:
         words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
         splits.setdefault(next(filter(None, map(_SPLIT_OF_WORD.get, words)), "train"), []).append(path)
     return splits if len(splits) > 1 else {"train": paths}
+
+
+def _splits_on_card(folder: Path, config: str | None) -> dict[str, list[Path]] | None:
+    if not (card := folder / "README.md").is_file():
+        return None
+    from arrowfeed.sources.cards import splits_on_card  # It imports datasets, which is slow.
+
+    return splits_on_card(card, config)
 
 
 def _files_named(path: Path) -> list[Path]:

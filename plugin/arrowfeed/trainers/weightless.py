@@ -45,7 +45,9 @@ class Prepared(Exception):
 
 class _StopsOncePrepared(Trainer):
     def __init__(self, *, train_dataset: Any, eval_dataset: Any, processing_class: Any, **_: Any) -> None:
-        datasets = {"train": train_dataset} | ({} if eval_dataset is None else {"eval": eval_dataset})
+        named = eval_dataset if isinstance(eval_dataset, dict) else {"eval": eval_dataset}
+        datasets = {"train": train_dataset}  # Under the keys of their reports.
+        datasets |= {"eval_train" if key == "train" else key: data for key, data in named.items() if data is not None}
         raise Prepared(processing_class, datasets, self.prepare_reports)
 
 
