@@ -71,7 +71,7 @@ def test_a_gated_dataset_says_at_once_how_to_get_access(hub):
     assert hub["refused 401"]["retries"] == hub["refused 403"]["retries"] == 0
     assert "Log in with `hf auth login`" in hub["refused 401"]["error"]
     assert "Ask for access" in hub["refused 403"]["error"]
-    assert "Ask for access" in hub["refused later"]
+    assert hub["refused later"].startswith("Reading local/texts was refused (HTTP 403)")
 
 
 def test_a_break_in_the_middle_of_a_part_is_mended_and_other_errors_are_not_retried(tokenizer, monkeypatch):

@@ -112,7 +112,7 @@ class StreamCorpus(Corpus):
         done, waits = 0, iter(RETRY_SECONDS)
         while True:
             try:
-                with explaining_a_refusal(self.name):
+                with explaining_a_refusal(self.origin["dataset"] if self.origin else self.name):
                     for values in attempt(done):
                         done, waits = done + len(values), iter(RETRY_SECONDS)
                         yield values
