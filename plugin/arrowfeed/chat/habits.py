@@ -5,6 +5,7 @@ writes it rightly, so such data gets the text that stock TRL gives it.
 """
 
 import json
+import re
 from collections.abc import Callable, Collection
 from functools import cached_property, lru_cache
 from itertools import product
@@ -195,8 +196,8 @@ class Habits:
 
 
 def _is_plain(text: str, written: str) -> bool:
-    """Whether the text holds this label, and not as part of a Python dict."""
-    return written in text and not any(f"'{key}': " in text for key in ("text", "thinking", "q"))
+    """Whether the text holds this label, and not inside a Python dict or a part that was dumped as JSON."""
+    return written in text and not re.search(rf"""'(text|thinking|q)': |"(text|thinking)": ?"{written}""", text)
 
 
 def _say(role: str, number: int) -> Message:

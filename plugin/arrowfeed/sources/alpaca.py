@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from arrowfeed.base.arrays import items_of, without_nulls
 from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources.cells import TEXT, BadValue, Reading, checked_text, read_lists, read_texts
 from arrowfeed.sources.conversations import Conversations
@@ -42,8 +43,8 @@ def with_history(reading: Reading, conversations: Conversations, name: str) -> t
 
 def _read_history(reading: Reading, name: str) -> Conversations:
     lists = read_lists(reading, name, "[request, answer] pairs")
-    items = plain(lists.flatten())
-    if not is_list(items.type) and any(map(is_message, values_of(items.drop_null()[:1]))):
+    items = plain(items_of(lists))
+    if not is_list(items.type) and any(map(is_message, values_of(without_nulls(items)[:1]))):
         return read_message_lists(reading, name, lists)
     rows = [texts or [] for texts in reading.each(name, values_of(lists), range(reading.rows), _history_texts)]
     contents = pa.array(chain.from_iterable(rows), TEXT)

@@ -32,7 +32,7 @@ COLUMN_LIMIT = 1000
 
 # An object that goes on over indented lines. After a broken line of JSON Lines comes the next object instead.
 _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
-_LISTS_ON_LINES = re.compile(rb"\[[^\r\n]*\][ \t]*[\r\n]\s*\[")
+_LISTS_ON_LINES = re.compile(rb'\[(?=[^\r\n]*"(role|from)")[^\r\n]*\][ \t]*[\r\n]\s*\[')
 _ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
 _LINES_SUFFIXES = {".jsonl", ".ndjson"}
 

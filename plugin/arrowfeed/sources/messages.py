@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from arrowfeed.base.arrays import items_of, without_nulls
 from arrowfeed.base.ragged import Ragged, offsets_of, ranges
 from arrowfeed.sources import repairs
 from arrowfeed.sources.cells import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
@@ -81,7 +82,7 @@ def read_messages(reading: Reading, name: str) -> Conversations:
     column = reading.column(name)
     if pa.types.is_struct(column.type):
         valid = is_valid(column)
-        column = pa.LargeListArray.from_arrays(offsets_of(valid), column.filter(valid), mask=pa.array(~valid))
+        column = pa.LargeListArray.from_arrays(offsets_of(valid), without_nulls(column), mask=pa.array(~valid))
         reading.repair(repairs.AS_MESSAGE)
     else:
         column = read_lists(reading, name, "messages")
@@ -91,7 +92,7 @@ def read_messages(reading: Reading, name: str) -> Conversations:
 
 
 def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversations:
-    lengths, messages = lengths_of(lists), plain(lists.flatten())
+    lengths, messages = lengths_of(lists), plain(items_of(lists))
     owners = owners_of(lengths)
     fields, simple = _text_fields(messages)
     simple &= (is_valid(fields["role"]) ^ is_valid(fields["from"])) & (

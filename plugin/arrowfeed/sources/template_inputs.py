@@ -64,7 +64,7 @@ def _read_json(
     else:
         reading.repair(repairs.NULL_PADDING, is_padded(column))
         filled = lengths_of(column) > 0 if is_list(column.type) and not keep_empty else is_valid(column)
-        values, indices = values_of(column.filter(filled)), np.where(filled, np.cumsum(filled) - 1, -1)
+        values, indices = values_of(column.take(np.flatnonzero(filled))), np.where(filled, np.cumsum(filled) - 1, -1)
     results = []
     for index, value in enumerate(values):
         try:

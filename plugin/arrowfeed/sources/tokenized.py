@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.base.arrays import items_of
 from arrowfeed.base.ragged import INT32_MAX, Ragged
 from arrowfeed.sources import repairs
 from arrowfeed.sources.cells import FILL_IT_IN, BadValue, Reading, read_lists
@@ -48,7 +49,7 @@ def read_tokenized(reading: Reading, names: Mapping[str, str], new_masks: Collec
 def _read_numbers(reading: Reading, name: str) -> Ragged:
     lists = read_lists(reading, name, "integers")
     reading.reject(~is_valid(lists), name, "the list is null", FILL_IT_IN)
-    items = plain(lists.flatten())
+    items = plain(items_of(lists))
     if items.null_count or not any(is_kind(items.type) for is_kind in _NUMBER_KINDS):
         rows = reading.each(name, values_of(lists), range(reading.rows), _numbers)
         return Ragged.from_arrow(pa.array(rows, pa.list_(pa.float64())))

@@ -20,9 +20,10 @@ from accelerate import skip_first_batches
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from arrowfeed.base.errors import DataError
+from arrowfeed.trainers.replay import ReplayedLoader
 
 STATE_VERSION = 1
 _START_OVER = "or pass ignore_data_skip=True to start the stream from its beginning"
@@ -114,7 +115,7 @@ def _unchanged(message: Any) -> Any:
 
 
 class StreamResumeMixin(Trainer):
-    """Saves each rank's stream position in every checkpoint, and seeks to it on resume. Other datasets pass through."""
+    """Saves each rank's stream position in every checkpoint, and seeks to it on resume. Other streams are replayed."""
 
     _stream_loader: StreamLoader | None = None
     _resumed_checkpoint: str | None = None
@@ -134,7 +135,7 @@ class StreamResumeMixin(Trainer):
 
     def get_train_dataloader(self) -> Any:
         if (stream := self._train_stream()) is None:
-            return super().get_train_dataloader()
+            return self._replaying_if_resumed(super().get_train_dataloader())
         args = self.args
         self._stream_loader = StreamLoader(
             stream,
@@ -148,16 +149,21 @@ class StreamResumeMixin(Trainer):
         if self._resumed_checkpoint is None:
             return self._stream_loader
         checkpoint = Path(self._resumed_checkpoint)
-        if json.loads((checkpoint / TRAINER_STATE_NAME).read_text())["global_step"] >= args.max_steps > 0:
+        if _steps_of(checkpoint) >= args.max_steps > 0:
             return iter(())  # Trainer would take one step more than max_steps.
         if not args.ignore_data_skip:
             self._stream_loader.load_state_dict(self._saved_position(checkpoint))
         return self._stream_loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return (
-            dataloader if self._stream_loader is not None else super().get_resumed_dataloader(dataloader, num_batches)
-        )
+        if self._stream_loader is not None or isinstance(dataloader, ReplayedLoader):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _replaying_if_resumed(self, loader: Any) -> Any:
+        if self._resumed_checkpoint is None or self.args.ignore_data_skip or has_length(loader):
+            return loader
+        return ReplayedLoader(loader, _steps_of(Path(self._resumed_checkpoint)), self.args.gradient_accumulation_steps)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._stream_loader is not None and not self.args.save_only_model:
@@ -192,13 +198,17 @@ class StreamResumeMixin(Trainer):
         return checkpoint / f"stream_state_{self.args.process_index}.json"
 
 
+def _steps_of(checkpoint: Path) -> int:
+    return json.loads((checkpoint / TRAINER_STATE_NAME).read_text())["global_step"]
+
+
 def _seeking_instead_of_skipping() -> AbstractContextManager[Any]:
     """Releases of transformers without `get_resumed_dataloader` hand every loader to accelerate, to skip batches."""
     if hasattr(Trainer, "get_resumed_dataloader"):
         return nullcontext()
 
     def skip(loader: Any, batches: int) -> Any:
-        return loader if isinstance(loader, StreamLoader) else skip_first_batches(loader, batches)
+        return loader if isinstance(loader, StreamLoader | ReplayedLoader) else skip_first_batches(loader, batches)
 
     return patch("transformers.trainer.skip_first_batches", skip)
 

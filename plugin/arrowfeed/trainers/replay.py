@@ -1,0 +1,36 @@
+"""Exact resume for a stream that Trainer's own loader reads, also once the stream has started another pass.
+
+Trainer takes a stream for one epoch of `max_steps`, so it skips batches in the first pass only, and a run that had got
+further starts again at row 0. Reading as many passes as the run had made needs nothing from the checkpoint but its step.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+
+class ReplayedLoader:
+    """`loader`, after the batches of `steps` optimizer steps. Trainer numbers the passes from the one that it resumes in."""
+
+    def __init__(self, loader: Any, steps: int, accumulation: int) -> None:
+        self._loader, self._steps, self._accumulation = loader, steps, accumulation
+        self._earlier_passes = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(self._earlier_passes + epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        while self._steps:
+            # Trainer makes no step of the batches that are left over at the end of a pass.
+            made = sum(1 for _ in islice(batches, self._steps * self._accumulation)) // self._accumulation
+            self._steps = self._steps - made if made else 0
+            if self._steps:
+                self._earlier_passes += 1
+                self.set_epoch(0)
+                batches = iter(self._loader)
+        return batches
