@@ -14,6 +14,8 @@ from transformers.utils import chat_template_utils
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.ragged import offsets_of
 from arrowfeed.sources.conversations import Conversations
+from arrowfeed.sources.shapes import ShapeSettings, detect_shape
+from arrowfeed.sources.tables import table_from_rows
 
 SHIPPED = {
     path.stem: path.read_text(encoding="utf-8")
@@ -74,14 +76,34 @@ def rendered(renderer, chats, **columns):
     return texts, by_row, notes
 
 
+def fitted_text(renderer, row):
+    """One row of a file, read, fitted and rendered, and the notes."""
+    table, notes = table_from_rows([row]), Notes()
+    conversations = detect_shape(table, ShapeSettings()).read(table, notes).conversations
+    return renderer.render(renderer.fit(conversations, notes), notes)[0].as_py(), notes
+
+
 def trained_texts(renderer, messages, **columns):
     (text,), (spans,), notes = rendered(renderer, [messages], **columns)
     assert not notes.faults
     return [text[start:stop] for start, stop in spans]
 
 
+_NEED_PARTS = {template for name, template in SHIPPED.items() if name.startswith(("idefics", "llava", "smolvlm"))}
+
+
+def in_parts(messages):
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]}
+        if isinstance(each.get("content"), str)
+        else each
+        for each in messages
+    ]
+
+
 def expected_text(tokenizer, template, messages, **options):
     """None where the template fails."""
+    messages = in_parts(messages) if template in _NEED_PARTS else messages
     try:
         return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     except Exception:
@@ -93,6 +115,7 @@ def expected_spans(tokenizer, template, messages, **options):
     probe = [{"role": "user", "content": None}]
     if expected_text(tokenizer, "{{ messages[0].content is defined }}", probe) == "False":
         messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    messages = in_parts(messages) if template in _NEED_PARTS else messages
     variables = {**tokenizer.special_tokens_map, **options}
     _, (spans,) = chat_template_utils.render_jinja_template(
         [messages], chat_template=template, return_assistant_tokens_mask=True, **variables

@@ -148,7 +148,7 @@ def test_shared_tools_are_rendered_once_although_the_calls_differ(smollm, runs):
         for _ in range(200)
     ]
     renderer = Renderer(smollm, SHIPPED["qwen3_training"])
-    rendered(renderer, chats[:1], tools=[awkward.TOOLS])
+    rendered(renderer, chats[:20], tools=[awkward.TOOLS] * 20)
     runs.clear()
     texts, _, _ = rendered(renderer, chats, tools=[awkward.TOOLS] * 200)
     assert runs == []
@@ -158,10 +158,10 @@ def test_shared_tools_are_rendered_once_although_the_calls_differ(smollm, runs):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_training"])
-def test_a_long_conversation_is_run_once(smollm, runs, name):
+def test_a_long_conversation_is_run_once_for_its_text_and_once_for_its_losses(smollm, runs, name):
     _, (spans,), _ = rendered(Renderer(smollm, shipped(name)), [chat("user: q", "assistant: a") * 110])
     assert len(spans) == 110
-    assert [length for length in runs if length > 10] == [220]
+    assert [length for length in runs if length > 10] == [220, 220]
 
 
 def test_rows_that_each_have_their_own_shape_are_mostly_not_traced(smollm, runs):
@@ -170,7 +170,7 @@ def test_rows_that_each_have_their_own_shape_are_mostly_not_traced(smollm, runs)
     texts, _, notes = rendered(Renderer(smollm, shipped("smollm2_training")), chats)
     assert texts == [expected_text(smollm, shipped("smollm2_training"), messages) for messages in chats]
     assert notes.counts["template"]["Jinja: too few rows have this shape"] >= 360
-    assert Counter(runs)[20] == 400
+    assert Counter(runs)[20] == 2 * 400  # Each row and its outline.
 
 
 def test_a_common_shape_is_compiled_when_the_ration_is_spent(smollm, monkeypatch):

@@ -56,7 +56,8 @@ def test_a_row_that_the_template_refuses_is_rejected_with_its_words(smollm):
         ("gemma4", chat("user: Hi", "tool: 3", "assistant: Yo"), "message 2, whose role is 'tool'"),
         ("gptoss", chat(*HELLO, "system: S", *HELLO), "message 3, whose role is 'system'"),
         ("deepseek_r1_distill", chat("system: S", "system: T", *HELLO), "message 1, whose role is 'system'"),
-        ("smolvlm", HELLO, "message 1, whose role is 'user'"),
+        ("gemma3", chat("user: Hi", "assistant: So", "tool: 3", "assistant: Yo"), "does not know the role 'tool'"),
+        ("qwen3_5_think", chat("user: Hi", "critic: Hm", "assistant: Yo"), "does not know the role 'critic'"),
     ],
 )
 def test_a_message_that_the_template_leaves_out_is_rejected_by_its_role(smollm, name, messages, said):

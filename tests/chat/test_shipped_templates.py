@@ -18,8 +18,10 @@ from tests.chat.reference import (
     conversations_of,
     expected_spans,
     expected_text,
+    fitted_text,
     rendered,
 )
+from tests.sources.dialects import DIALECTS, conversation, without
 
 SEED = os.environ.get("ARROWFEED_TEST_SEED", "0")
 FAMILIES = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "deepseek", "gptoss")
@@ -82,6 +84,19 @@ def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, re
     monkeypatch.setattr(compiler.Compiler, "plan", lambda self, group, rows: [("switched off", rows)])
     jinja_texts, jinja_spans, jinja_notes = rendered(renderer, chats, tools=tools, kwargs=kwargs)
     assert (texts, spans, notes.faults) == (jinja_texts, jinja_spans, jinja_notes.faults)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_dialect_gets_the_canonical_forms_text_which_is_stocks_unless_a_fit_is_counted(smollm, renderer_of, name):
+    """Each template meets the dialects that `ARROWFEED_TEST_SEED` picks for it."""
+    rng, renderer = random.Random(SEED + name), renderer_of(name)
+    for write, choices, absent in rng.sample(list(DIALECTS.values()), 2):
+        row = conversation(rng, **choices)
+        plain = without(row, *absent)
+        (text, _), (plain_text, notes) = (fitted_text(renderer, each) for each in (write(row), plain))
+        assert text == plain_text
+        if not (notes.faults or notes.counts["repaired"]):
+            assert text == expected_text(smollm, SHIPPED[name], plain["messages"], tools=plain["tools"])
 
 
 def test_ordinary_and_reasoning_chats_compile_for_nine_templates_in_ten_and_all_of_the_main_families(renderer_of):

@@ -150,7 +150,9 @@ def test_a_bad_row_is_emptied_on_every_side_and_spares_the_others(method, good, 
     assert [rows[0]] == [rows[2]] == read(table_from_rows([good]), method)[1]
 
 
-@pytest.mark.parametrize(("method", "part"), [("dpo", "chosen"), ("reward", "chosen"), ("kto", "completion")])
-def test_other_columns_are_listed_with_the_setting_to_use(method, part):
+@pytest.mark.parametrize(
+    ("method", "last", "part"), [("dpo", "x", "chosen"), ("reward", "x", "chosen"), ("kto", True, "completion")]
+)
+def test_other_columns_are_listed_with_the_setting_to_use(method, last, part):
     with pytest.raises(DataError, match=rf"""\['q', 'a', 'b'\].*dataset_columns=."prompt": "q", "{part}": "a","""):
-        read(pa.table({name: ["x"] for name in "qab"}), method)
+        read(pa.table({"q": ["x"], "a": ["x"], "b": [last]}), method)

@@ -72,7 +72,7 @@ CASES = {
     ),
     "a weight on a role spelled otherwise": (
         {"messages": [{"role": "GPT", "content": "No", "weight": 0}, {"role": "model", "content": "Yo", "weight": 1}]},
-        {"messages": [assistant("No", weight=0), {"role": "model", "content": "Yo"}]},
+        {"messages": [assistant("No", weight=0), assistant("Yo")]},
         [repairs.ROLE_NAME, repairs.WEIGHT],
         {},
     ),
@@ -141,8 +141,14 @@ CASES = {
         [repairs.TEXT_PARTS],
         {},
     ),
-    "string arguments": (
-        {"messages": [call('{"a": 1, "b": 1.5e-12}', None)]},
+    "string arguments stay as they are spelled": (
+        {"messages": [call('{"a":1}', None)]},
+        {"messages": [call('{"a":1}', None)]},
+        [],
+        {},
+    ),
+    "arguments encoded twice": (
+        {"messages": [call(json.dumps('{"a": 1, "b": 1.5e-12}'), None)]},
         {"messages": [call({"a": 1, "b": 1.5e-12}, None)]},
         [repairs.STRING_ARGUMENTS],
         {},
@@ -293,7 +299,7 @@ def test_a_bad_row_is_rejected_with_its_column_and_cause_and_spares_the_others(g
         (["q", "a"], None, """columns ['q', 'a']. Expected text;"""),
         (["q", "a"], None, 'dataset_columns={"prompt": "q", "completion": "a"}'),
         (["q", "a"], {"prompt": "query"}, "maps 'prompt' to 'query', but the columns are ['q', 'a']"),
-        (["q", "a"], {"q": "prompt"}, 'dataset_columns={"prompt": "q"}'),
+        (["q", "a"], {"q": "prompt"}, 'dataset_columns={"prompt": "q", "completion": "a"}'),
         (["Text", "TEXT"], None, "could each be 'text'"),
     ],
 )

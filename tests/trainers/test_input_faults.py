@@ -9,6 +9,7 @@ from trl.chat_template_utils import qwen2_5_chat_template, qwen3_chat_template
 
 import arrowfeed
 from arrowfeed import DataError
+from arrowfeed.chat import batch, fitting, history
 from arrowfeed.sources import repairs
 from tests.support import ROOT, fresh_tokenizer
 from tests.trainers.both import assistant, build, documents, examples, ours, stock, trained_text, user, with_template
@@ -242,4 +243,6 @@ def test_wrapped_packing_is_warned_of_with_the_setting_to_change(small):
 
 def test_every_repair_is_in_the_table_of_differences():
     table = (ROOT / "docs" / "differences.md").read_text()
-    assert [label for name, label in vars(repairs).items() if name.isupper() and f"`{label}`" not in table] == []
+    labels = [label for module in (repairs, fitting) for name, label in vars(module).items() if name.isupper()]
+    labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT]
+    assert [label for label in labels if isinstance(label, str) and f"`{label}`" not in table] == []

@@ -1,4 +1,4 @@
-"""Packed streams resume from a checkpoint with the batches that an unbroken run gets."""
+"""Streams resume from a checkpoint with the batches that an unbroken run gets."""
 
 import pytest
 from datasets import Dataset
@@ -22,7 +22,7 @@ def batches_seen(data, tokenizer, output, *, steps, resume_at=None, save_steps=1
             return super().training_step(model, inputs, *args)
 
     saving = {"save_strategy": "no" if resume_at else "steps", "save_steps": save_steps, "output_dir": str(output)}
-    settings |= {"packing": True, "max_length": 96, "per_device_train_batch_size": 1, "max_steps": steps}
+    settings = {"packing": True, "max_length": 96, "per_device_train_batch_size": 1, "max_steps": steps} | settings
     trainer = ours(data, tokenizer, trainer=Recording, **saving, **settings)
     trainer.train(resume_from_checkpoint=resume_at and f"{output}/checkpoint-{resume_at}")
     return seen
@@ -51,6 +51,21 @@ def test_a_resumed_run_sees_the_same_batches_also_after_the_stream_has_looped(sm
         assert (
             batches_seen(stream(2), small, tmp_path, steps=20, resume_at=step, **settings) == whole[step * per_step :]
         )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"shuffle_dataset": True}, {"gradient_accumulation_steps": 2}],
+    ids=["in order", "shuffled anew in each pass", "with a batch left over"],
+)
+def test_an_unpacked_stream_resumes_in_any_pass(small, tmp_path, settings):
+    settings = settings | {"packing": False, "per_device_train_batch_size": 5}
+    whole = batches_seen(stream(2), small, tmp_path, steps=12, **settings)
+    per_step = settings.get("gradient_accumulation_steps", 1)
+    for step in (3, 4, 5, 7, 11):
+        passes, within = divmod(step - 1, 5 // per_step)
+        seen = 5 * passes + (within + 1) * per_step
+        assert batches_seen(stream(2), small, tmp_path, steps=12, resume_at=step, **settings) == whole[seen:]
 
 
 def test_resuming_seeks_instead_of_preparing_the_earlier_rows_again(small, tmp_path):

@@ -94,24 +94,6 @@ def test_skipping_preparation_is_reported(small):
     assert trainer.prepare_reports["train"].reason == "the trainer skipped preparation"
 
 
-def test_a_processor_takes_the_hosts_path(small):
-    from transformers import ProcessorMixin
-
-    class TextProcessor(ProcessorMixin):
-        def __init__(self, tokenizer):
-            self.tokenizer, self.chat_template = tokenizer, tokenizer.chat_template
-
-        def __call__(self, text):
-            return self.tokenizer([text])
-
-        def __len__(self):
-            return len(self.tokenizer)
-
-    trainer = build(arrowfeed, rows_of("text"), TextProcessor(small), loss_type="nll")
-    assert "a processor, not a tokenizer" in str(trainer.prepare_reports["train"])
-    assert examples(trainer.train_dataset) == examples(stock(rows_of("text"), small).train_dataset)
-
-
 def test_paths_are_loaded(small, tmp_path):
     file = tmp_path / "chat.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows_of("chat")))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import jinja2
@@ -77,13 +78,18 @@ class BoundTemplate:
         if hosted is not None and not goal.has_spans:
             return [Part(hosted)]
         transcript, run = self.run(tools, messages, prompt), partial(self.run, tools)
-        if hosted is not None and hosted != transcript.text:
-            raise NoSpans("`apply_chat_template` changes what it writes")
-        return (
+        parts = (
             self.parts_of(transcript, goal)
             or self._derivation.parts_around_replies(run, messages, transcript)
             or parts_by_prefixes(run, messages, transcript.text)
         )
+        if hosted is None or hosted == transcript.text:
+            return parts
+        # A method that adds a system prompt or the like leaves all from the first answer on as it is.
+        answers = list(dropwhile(lambda part: part.answer is None, parts))
+        if not hosted.endswith(tail := "".join(part.text for part in answers)):
+            raise NoSpans("`apply_chat_template` changes what it writes")
+        return [Part(hosted.removesuffix(tail)), *answers]
 
     def parts_of(self, transcript: Transcript, goal: Goal) -> list[Part] | None:
         """None where one run of the template does not show the spans."""

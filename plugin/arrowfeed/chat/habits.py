@@ -99,6 +99,13 @@ class Habits:
                 return True
         return False
 
+    @cached_property
+    def refused_roles(self) -> tuple[str, ...]:
+        """Those of the usual roles that it has no place for, and says so."""
+        chat = [_say("user", 1), _say("assistant", 2)]
+        probes = {"system": [_say("system", 0), *chat], "tool": _exchange(self._usual_call, label(0))}
+        return tuple(role for role, messages in probes.items() if self._text(chat) and not self._text(messages))
+
     def _has_token(self, role: str, text: str) -> bool:
         return any(token.strip("<|>[]") == role and token.lower() in text for token in self._added_tokens())
 
@@ -106,7 +113,7 @@ class Habits:
         """The nearest form whose call is written, or else the nearest that the template accepts."""
         contents = [given.content] if given.content else [given.content, "" if given.content is None else None]
         choices = product(contents, *([flag, not flag] for flag in given[1:]))
-        forms = sorted(map(CallForm._make, choices), key=lambda form: sum(map(ne, form, given)))
+        forms = sorted(map(CallForm._make, choices), key=lambda form: (sum(map(ne, form, given)), not form.is_wrapped))
         accepted = (form for form in forms if "None" not in (text := self._call_text(form)) and text)
         return next(filter(self._writes_call, forms), None) or next(accepted, given)
 
@@ -197,7 +204,9 @@ class Habits:
 
 def _is_plain(text: str, written: str) -> bool:
     """Whether the text holds this label, and not inside a Python dict or a part that was dumped as JSON."""
-    return written in text and not re.search(rf"""'(text|thinking|q)': |"(text|thinking)": ?"{written}""", text)
+    return written in text and not re.search(
+        rf"""'(text|thinking|arguments|q)': |"(text|thinking)": ?"{written}""", text
+    )
 
 
 def _say(role: str, number: int) -> Message:

@@ -38,25 +38,25 @@ class Losses(NamedTuple):
 def losses_of(outline: Outline, bound: BoundTemplate, *, trained_only: bool) -> Losses:
     """With `trained_only`, the other answers are history, which the template may shorten as it does at inference."""
     roles = dict.fromkeys(message["role"] for message in outline.messages)
-    unknown = [
-        printable(f"{role!r:.40}") for role in roles if role not in USUAL_ROLES and not bound.habits.knows_role(role)
-    ]
+    unknown = [role for role in roles if role not in USUAL_ROLES and not bound.habits.knows_role(role)]
     try:
         text = bound.probe_text(outline.messages)
     except Exception as error:
-        if not unknown:  # Then the row's own run reports the failure.
-            return Losses()
-        return Losses(cause=f"the chat template does not know the role {unknown[0]} ({printable(str(error))})")
+        for role in (*unknown, *(role for role in bound.habits.refused_roles if role in roles)):
+            return Losses(cause=f"the chat template does not know the role {_quoted(role)} ({printable(str(error))})")
+        return Losses()  # The row's own run reports the failure.
     holes = [hole for hole in outline.holes if outline.trained[hole.message] or not trained_only]
     lost = [hole for hole in holes if hole.label not in text]
     notices = [_name(hole, outline, bound, lost) for hole in lost]
     for index in dict.fromkeys(hole.message for hole, name in zip(lost, notices, strict=True) if name == TEXT_LEFT_OUT):
         if not any(hole.label in text for hole in holes if hole.message == index and hole.path[0] == "content"):
-            role = printable(f"{outline.messages[index]['role']!r:.40}")
+            role = _quoted(outline.messages[index]["role"])
             return Losses(cause=f"{_LEAVES_OUT} message {index + 1}, whose role is {role}")
     if bound.has_tools and probes.TOOL_LABEL not in text:
         notices.append(TOOLS_LEFT_OUT)
-    notices += [f"the chat template does not know the role {role}, and writes it as it is" for role in unknown[:1]]
+    notices += [
+        f"the chat template does not know the role {_quoted(role)}, and writes it as it is" for role in unknown[:1]
+    ]
     return Losses(tuple(dict.fromkeys(notices)))
 
 
@@ -71,7 +71,11 @@ def _name(hole: Hole, outline: Outline, bound: BoundTemplate, lost: list[Hole]) 
         return EARLIER_REASONING_LEFT_OUT if later and bound.writes_as_last(message, hole.label) else REASONING_LEFT_OUT
     if key == "content":
         return BESIDE_CALL_LEFT_OUT if message.get("tool_calls") else TEXT_LEFT_OUT
-    return printable(f"{_LEAVES_OUT} what a message holds under the key {key!r:.40}")
+    return f"{_LEAVES_OUT} what a message holds under the key {_quoted(key)}"
+
+
+def _quoted(name: str) -> str:
+    return printable(repr(name[:40]))
 
 
 def shortened_rows(conversations: Conversations, texts: list[str], roles: frozenset[str]) -> np.ndarray:

@@ -28,7 +28,7 @@ from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.sources.load import locate_row, skipped_lines
 from arrowfeed.sources.shards import Rows, cut
 from arrowfeed.sources.tables import rows_from_table
-from arrowfeed.store.cache import Cache, Entry, Facts
+from arrowfeed.store.cache import Build, Cache, Entry, Facts
 from arrowfeed.store.keys import key_of, table_key
 from arrowfeed.store.mapped import open_dataset
 
@@ -44,9 +44,7 @@ def prepare(rows: Rows, job: Job, run: Run) -> tuple[Dataset, Report]:
     """The prepared rows, memory-mapped from the cache, and the report."""
     started = time.perf_counter()
     report = Report(name=run.name, row_capacity=job.row_capacity)
-    report.skipped += skipped_lines(rows.dataset)
-    if report.skipped:
-        report.dropped["unreadable line"] = len(report.skipped)
+    report.list_unreadable(skipped_lines(rows.dataset))
     multiple = TRL_BATCH_ROWS if job.row_capacity else job.rows_together
     # Any window can be packed, but a job that works on batches gives other rows if a batch is split.
     shards = cut(rows.sizes, _shard_bytes(int(rows.sizes.sum())), multiple, strict=not job.row_capacity)
@@ -77,11 +75,24 @@ def prepare_sample(table: pa.Table, job: Job, run: Run) -> tuple[list[dict[str, 
         yield from run_shard(table, job, run, notes, locate=None)
         facts.update(counts=notes.counts, usable=notes.usable(len(table)).tolist())
 
-    entry = Cache("sample", run.cache_dir).get(key_of(job.kind, job.identity(), table_key(table)), build)
+    cache, key = Cache("sample", run.cache_dir), key_of(job.kind, job.identity(), table_key(table))
+    entry = _keyed_by_result(cache, key, build) if job.runs_own_code else cache.get(key, build)
     report = Report(name="sample")
     report.add(entry.facts["counts"])
     rows = [row | {alias: row[name] for alias, name in job.aliases.items()} for row in rows_from_table(entry.read())]
     return rows, report, np.array(entry.facts["usable"])
+
+
+def _keyed_by_result(cache: Cache, key: str, build: Build) -> Entry:
+    """Always builds. The entry is reused only if it holds what was built."""
+    facts: Facts = {}
+    tables = list(build(facts))
+
+    def built(stored: Facts) -> list[pa.Table]:
+        stored.update(facts)
+        return tables
+
+    return cache.get(key_of(key, list(map(table_key, tables)), facts), built)
 
 
 class _Builder:
@@ -114,8 +125,10 @@ class _Builder:
         """The shard's entry, or its key if another process is building it."""
         index, table = shard
         self._stop_if_failed()
-        key = self._key(table)
-        entry = self._cache.try_get(key, partial(self._build, index, lambda: table))
+        key, build = self._key(table), partial(self._build, index, lambda: table)
+        if self._job.runs_own_code:
+            return _keyed_by_result(self._cache, key, build)
+        entry = self._cache.try_get(key, build)
         return key if entry is None else self._counted(entry, index)
 
     def _wait_for(self, index: int, outcome: Entry | str) -> Entry:

@@ -1,7 +1,7 @@
 """Exact resume for a stream that Trainer's own loader reads, also once the stream has started another pass.
 
-Trainer takes a stream for one epoch of `max_steps`, so it skips batches in the first pass only, and a run that had got
-further starts again at row 0. Reading as many passes as the run had made needs nothing from the checkpoint but its step.
+Trainer takes a stream for one epoch of `max_steps`, so it skips batches in the first pass only, and a run that had
+got further starts again at row 0. Reading all the earlier passes needs nothing from the checkpoint but its step.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class ReplayedLoader:
-    """`loader`, after the batches of `steps` optimizer steps. Trainer numbers the passes from the one that it resumes in."""
+    """`loader`, after the batches of `steps` optimizer steps. Trainer counts passes from the one it resumes in."""
 
     def __init__(self, loader: Any, steps: int, accumulation: int) -> None:
         self._loader, self._steps, self._accumulation = loader, steps, accumulation
