@@ -98,7 +98,7 @@ def run_python(*args, timeout=240, env=None, cwd=ROOT, check=True):
     """Run Python in a process group of its own, all of which is ended on a timeout."""
     command = [sys.executable, *map(str, args)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "plugin"), str(ROOT)]), **(env or {})}
     with subprocess.Popen(command, cwd=cwd, env=environment, text=True, start_new_session=True, **pipes) as process:
         try:
             stdout, stderr = process.communicate(timeout=timeout)

@@ -20,25 +20,34 @@ class Isolation:
     """ModernBERT takes one mask for each kind of layer, and leaves the window of its local layers to the caller."""
 
     @classmethod
-    def for_model(cls, model: Any, length: int) -> "Isolation":
-        """How to isolate documents in this model. An unknown architecture is tried on a row of `length` tokens."""
+    def known_for(cls, model: Any) -> "Isolation | None":
+        """From the config alone. None for an architecture that has to be tried."""
         config = model.config
         if config._attn_implementation not in ("sdpa", "eager"):
             raise ValueError(
                 f"Packing needs attn_implementation 'sdpa' or 'eager', not {config._attn_implementation!r}, which "
                 "does not take the mask that keeps documents apart. Change it, or turn packing off."
             )
-        after_pad_id = (getattr(config, "pad_token_id", None) or 0) + 1
         if config.model_type == "bert":
             return cls(first_position=0)
         if config.model_type == "modernbert":
             _let_masks_through(model)
             return cls(first_position=0, sliding_window=config.local_attention // 2)
         if config.model_type in POSITIONS_AFTER_PAD_ID:
-            return cls(first_position=after_pad_id)
-        failures = []
-        for candidate in (cls(first_position=0), cls(first_position=after_pad_id)):
-            if (failure := candidate.failure_in(model, length)) is None:
+            return cls(first_position=_after_pad_id(config))
+        return None
+
+    @classmethod
+    def for_model(cls, model: Any, length: int, wrapped: Any = None) -> "Isolation":
+        """How to isolate documents in this model. An unknown architecture is tried on a row of `length` tokens.
+
+        A sharded model runs only as a whole, through the `wrapped` module, and every rank must make the call.
+        """
+        if known := cls.known_for(model):
+            return known
+        config, failures = model.config, []
+        for candidate in (cls(first_position=0), cls(first_position=_after_pad_id(config))):
+            if (failure := candidate.failure_in(model, length, wrapped)) is None:
                 return candidate
             failures.append(failure)
         raise ValueError(
@@ -59,7 +68,7 @@ class Isolation:
         return {"attention_mask": mask, "position_ids": positions}
 
     @torch.no_grad()
-    def failure_in(self, model: Any, length: int) -> str | None:
+    def failure_in(self, model: Any, length: int, wrapped: Any = None) -> str | None:
         """Why a packed row gives this model other states than its documents do alone, or None if it does not."""
         generator = torch.Generator().manual_seed(0)
         vocab_size, cut = model.config.vocab_size, max(1, length // 3)
@@ -68,7 +77,7 @@ class Isolation:
         )
         in_second = torch.arange(length, device=model.device)[None] >= cut
         isolated = self.inputs(in_second + 1, model.dtype)
-        encoder, was_training = model.base_model, model.training
+        encoder, was_training = model.base_model if wrapped is None else wrapped, model.training
         model.eval()
         try:
             alone = torch.cat([encoder(input_ids=part)[0] for part in (ids[:, :cut], ids[:, cut:])], dim=1)
@@ -81,10 +90,15 @@ class Isolation:
         # Equal shapes round alike, so this finds a leak far smaller than the tolerance below.
         if not torch.equal(packed[:, cut:], beside_another[:, cut:]):
             return "one document changes the states of another"
-        tolerance = 2e-3 if model.dtype == torch.float32 else 5e-2
+        # A wrapper may compute in half precision, whatever the type of the weights.
+        tolerance = 2e-3 if model.dtype == torch.float32 and wrapped is None else 5e-2
         if not (packed - alone).abs().max() <= tolerance * alone.abs().max():
             return "a packed document gets other states than it does alone"
         return None
+
+
+def _after_pad_id(config: Any) -> int:
+    return (getattr(config, "pad_token_id", None) or 0) + 1
 
 
 def _additive(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,32 +1,59 @@
 """Refuses best-fit packing for a model in which packed documents see each other, or that cannot run them.
 
-The probe packs one document after each of two others. If the model isolates documents, its logits are the same both
-times. Four short forward passes, with every random state put back.
+The probe packs one document between two others, and then swaps those two. If the model isolates documents, the logits
+of the middle one are the same both times. Both rows hold the same tokens, so statistics over a whole batch, such as the
+outlier columns of LLM.int8, are the same too. Four short forward passes, with every random state put back.
 """
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
+from transformers import TrainerCallback
 
 from arrowfeed.trainers.options import read_setting
+from arrowfeed.trainers.placement import is_sharded
 
-# For models whose weights are sharded or not loaded yet, which cannot be run here.
-_KNOWN_TO_LEAK = ("bloom", "mpt", "mamba", "falcon_mamba")
-_DOCUMENT_TOKENS = 8
-# Of the change that the same two prefixes make when nothing is packed. Rounding stays far below it.
+# The swap then moves a document by 32 places. Kernels sum in tiles, and round alike only at like places in a tile.
+_DOCUMENT_TOKENS = 16
+# Of the change that the same swap makes when nothing is packed. Rounding stays far below it.
 _LEAK_SHARE = 0.05
 
 
 def refuse_leaky_packing(trainer: Any) -> None:
-    args = trainer.args
-    setting = _setting_that_packs(args)
-    if setting is None or not read_setting(args, "check_packing", True):
+    """At once if the model is whole and on its device, and otherwise as soon as the trainer has put it there."""
+    if _setting_that_packs(trainer.args) is None or not read_setting(trainer.args, "check_packing", True):
         return
+    if trainer.place_model_on_device and not is_sharded(trainer):
+        _probe(trainer)
+    else:
+        trainer.add_callback(_ProbeOncePlaced(trainer))
+
+
+class _ProbeOncePlaced(TrainerCallback):
+    """Every rank gets these events at the same point, with the model wrapped."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._trainer is not None:
+            _probe(self._trainer)
+            self._trainer = None
+
+    on_prediction_step = on_train_begin  # For evaluation without training, which has no earlier event.
+
+
+def _probe(trainer: Any) -> None:
     if problem := _problem(trainer):
         prompted = getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False)
         subject = "Adapters with virtual tokens" if prompted else f"{trainer.model.config.model_type} models"
         raise ValueError(
-            f"{subject} {problem}. Set {setting}=False. To train like this all the same, set check_packing=False."
+            f"{subject} {problem}. Set {_setting_that_packs(trainer.args)}=False. "
+            "To train like this all the same, set check_packing=False."
         )
 
 
@@ -40,58 +67,71 @@ def _setting_that_packs(args: Any) -> str | None:
 
 
 def _problem(trainer: Any) -> str | None:
-    leaks = "let packed documents see each other, so each would be trained on a context that it never has in use"
-    unpacked = None if _is_sharded(trainer) else _try_change(trainer, packed=False)
-    if not isinstance(unpacked, float):
-        return leaks if trainer.model.config.get_text_config().model_type in _KNOWN_TO_LEAK else None
-    packed = _try_change(trainer, packed=True)
-    if isinstance(packed, Exception):
-        return f"cannot run packed rows here ({type(packed).__name__}: {packed})"
-    return leaks if packed > _LEAK_SHARE * unpacked else None
-
-
-def _is_sharded(trainer: Any) -> bool:
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-    return bool(
-        trainer.is_deepspeed_enabled
-        or trainer.is_fsdp_enabled
-        or (parallelism is not None and parallelism.non_data_parallel_size > 1)
-        or any(weight.is_meta or hasattr(weight, "device_mesh") for weight in trainer.model.parameters())
+    if getattr(parallelism, "cp_enabled", False) or getattr(parallelism, "sp_enabled", False):
+        _warn_unchecked("each row is split over several ranks")
+        return None
+    try:
+        unpacked = _change(trainer, packed=False)
+    except Exception as error:  # Packing is not the cause, and real rows may run.
+        _warn_unchecked(f"the model cannot run a plain row of random tokens ({type(error).__name__}: {error})")
+        return None
+    if not unpacked > 0:
+        _warn_unchecked("the model's logits are not finite, or do not depend on earlier tokens")
+        return None
+    try:
+        packed = _change(trainer, packed=True)
+    except Exception as error:
+        return f"cannot run packed rows here ({type(error).__name__}: {error})"
+    if packed <= _LEAK_SHARE * unpacked:
+        return None
+    return "let packed documents see each other, so each would be trained on a context that it never has in use"
+
+
+def _warn_unchecked(reason: str) -> None:
+    warnings.warn(
+        f"arrowfeed cannot check that packed documents do not see each other, because {reason}. "
+        "Set check_packing=False to skip the check.",
+        stacklevel=2,
     )
 
 
-def _try_change(trainer: Any, *, packed: bool) -> float | Exception:
-    """How far a document's logits move when the one before it changes."""
-    model = trainer.model
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+def _change(trainer: Any, *, packed: bool) -> float:
+    """How far a document's logits move when its two neighbours change places."""
+    vocabulary = trainer.model.config.get_text_config().vocab_size  # Sharded embeddings do not have their shape.
     shape = (3, _DOCUMENT_TOKENS)
-    *prefixes, document = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)).tolist()
+    documents = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)).tolist()
+    with _evaluating(trainer):
+        first, second = (_middle_logits(trainer, row, packed) for row in (documents, documents[::-1]))
+    return float((first - second).abs().max())
+
+
+@contextmanager
+def _evaluating(trainer: Any) -> Iterator[None]:
+    model, device = trainer.model_wrapped, trainer.args.device
     modes = {module: module.training for module in model.modules()}
-    devices = [] if model.device.type == "cpu" else [model.device]
     try:
         model.eval()
         with (
-            torch.random.fork_rng(devices, device_type=model.device.type),
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
             torch.no_grad(),
             trainer.accelerator.autocast(),
+            torch.compiler.set_stance("force_eager") if trainer.args.torch_compile else nullcontext(),
         ):
-            first, second = (_logits(trainer, prefix, document, packed) for prefix in prefixes)
-        return float((first - second).abs().max())
-    except Exception as error:
-        return error
+            yield
     finally:
+        model.train(modes[model])  # transformers also chooses its kernels in this call.
         for module, training in modes.items():
             module.training = training
 
 
-def _logits(trainer: Any, prefix: list[int], document: list[int], packed: bool) -> torch.Tensor:
-    ids = prefix + document
+def _middle_logits(trainer: Any, documents: list[list[int]], packed: bool) -> torch.Tensor:
+    ids = list(chain(*documents))
     batch = {"input_ids": torch.tensor([ids])}
     if packed:
-        batch = trainer.data_collator([{"input_ids": ids, "labels": ids, "seq_lengths": [len(prefix), len(document)]}])
+        batch = trainer.data_collator([{"input_ids": ids, "labels": ids, "seq_lengths": list(map(len, documents))}])
         del batch["labels"]
-    device = trainer.model.get_input_embeddings().weight.device
-    inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
-    logits = trainer.model(**inputs, use_cache=False).logits[0]
+    inputs = {name: value.to(trainer.args.device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    logits = trainer.model_wrapped(**inputs, use_cache=False).logits[0]
     virtual_tokens = len(logits) - batch["input_ids"].shape[1]
-    return logits[virtual_tokens + len(prefix) : virtual_tokens + len(ids)].float()
+    return logits[virtual_tokens + _DOCUMENT_TOKENS :][:_DOCUMENT_TOKENS].float()

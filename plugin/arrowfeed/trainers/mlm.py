@@ -20,6 +20,7 @@ from arrowfeed.trainers.mlm_config import MLMConfig
 from arrowfeed.trainers.mlm_datasets import builder_of, data_seed
 from arrowfeed.trainers.mlm_model import check_fit, open_encoder
 from arrowfeed.trainers.mlm_scores import MaskedScoresMixin
+from arrowfeed.trainers.placement import has_whole_weights, is_sharded
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 
 _OUR_DATASETS = StreamingMLMDataset | IterableMLMDataset
@@ -59,7 +60,9 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         self._isolation: Isolation | None = None
         self.model = open_encoder(model, processing_class, args.seed)
         if self.model is not None and args.packing:  # Refused before the data is prepared, which may take long.
-            self._isolate(args.max_length)
+            self._isolation = Isolation.known_for(self.model)
+            if self._isolation is None and has_whole_weights(self.model):
+                self._isolation = Isolation.for_model(self.model, args.max_length)
         super().__init__(
             self.model,
             args,
@@ -69,6 +72,8 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
             processing_class,
             **kwargs | {"compute_loss_func": kwargs.get("compute_loss_func") or self._masked_loss},
         )
+        if is_sharded(self):  # A rank without weights tries the model at the first batch, and needs all others for it.
+            self._isolation = None
         self.model_accepts_loss_kwargs = False
         self.add_callback(_FreshMasks())
 
@@ -137,8 +142,10 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         if "document_ids" not in self._signature_columns:
             self._signature_columns.append("document_ids")
 
-    def _isolate(self, length: int) -> Isolation:
-        self._isolation = self._isolation or Isolation.for_model(self.model, length)
+    def _isolate(self, wrapped: Any, length: int) -> Isolation:
+        if self._isolation is None:
+            length = self.args.max_length if self.args.packing else length
+            self._isolation = Isolation.for_model(self.model, length, wrapped if is_sharded(self) else None)
         return self._isolation
 
     def compute_loss(
@@ -146,7 +153,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
     ) -> Any:
         inputs, labels = dict(inputs), inputs["labels"]
         if (documents := inputs.pop("document_ids", None)) is not None:
-            inputs |= self._isolate(documents.shape[1]).inputs(documents, self.model.dtype)
+            inputs |= self._isolate(model, documents.shape[1]).inputs(documents, self.model.dtype)
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         self._score(outputs["logits"], labels)
         return (loss, outputs) if return_outputs else loss

@@ -17,14 +17,13 @@ from arrowfeed.sources.clean_preferences import clean_preferences
 from arrowfeed.sources.preference_layouts import detect_preferences
 from arrowfeed.sources.shapes import ShapeSettings
 from arrowfeed.sources.shards import Rows
-from arrowfeed.store.keys import key_of
 from arrowfeed.trainers import releases
 from arrowfeed.trainers.adapter import Adapter, AnyDataset, shuffled
 from arrowfeed.trainers.fallback import Clean
+from arrowfeed.trainers.reference_logps import cache_reference_logps
 from arrowfeed.trainers.sample_check import Row, SampleCheck, require_equal, with_single_ends
 
 _TEXT_COLUMNS = ("prompt", "completion", "KL_completion_ids")
-_REFERENCE_SETTINGS = ("ld_alpha", "loss_type", "bf16", "fp16", "tf32")
 # The KTO paper's range for the total weight of desirable examples over that of undesirable ones.
 _BALANCED = (1, 4 / 3)
 
@@ -66,9 +65,7 @@ class _PreferenceAdapter(Adapter):
 
     def finish(self, prepared: AnyDataset, job: Any, run: Run) -> AnyDataset:
         if isinstance(prepared, Dataset) and getattr(self.args, "precompute_ref_log_probs", False):
-            # TRL keeps the reference's log-probabilities under the fingerprint, which here outlives the process.
-            settings = [getattr(self.args, name, None) for name in _REFERENCE_SETTINGS]
-            prepared._fingerprint = key_of(prepared._fingerprint, settings)[:16]
+            cache_reference_logps(self.trainer, prepared)
         return prepared
 
 
