@@ -244,5 +244,5 @@ def test_wrapped_packing_is_warned_of_with_the_setting_to_change(small):
 def test_every_repair_is_in_the_table_of_differences():
     table = (ROOT / "docs" / "differences.md").read_text()
     labels = [label for module in (repairs, fitting) for name, label in vars(module).items() if name.isupper()]
-    labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT]
+    labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT, history.PROMPT_KEPT]
     assert [label for label in labels if isinstance(label, str) and f"`{label}`" not in table] == []

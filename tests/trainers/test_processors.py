@@ -71,14 +71,14 @@ def test_preferences_get_trls_ids(kind):
 
 
 def test_packed_text_holds_trls_documents():
-    processor, settings = gemma3_processor(), {"packing": True, "max_length": 256, "check_packing": False}
+    processor, settings = gemma3_processor(), {"packing": True, "max_length": 256}
     mine, theirs = (built(side, rows_of("chat"), processor, **settings) for side in (both.ours, both.stock))
     assert documents(mine.train_dataset) == documents(theirs.train_dataset)
 
 
 @pytest.mark.parametrize(
     ("template", "role", "text"),
-    [("gemma4", "system", "system\nBe brief.<"), ("gemma4_v10", "developer", "system\nBe brief.")],
+    [("gemma4_v2", "system", "system\nBe brief.<"), ("gemma4_v10", "developer", "system\nBe brief.")],
 )
 def test_what_trl_miswrites_or_refuses_for_a_processor_is_a_listed_difference(template, role, text, recwarn):
     processor = gemma3_processor(template)

@@ -13,12 +13,14 @@ def stream(shards):
     return Dataset.from_list(rows_of("text_pairs", 24)).to_iterable_dataset(shards)
 
 
-def batches_seen(data, tokenizer, output, *, steps, resume_at=None, save_steps=1, **settings):
+def batches_seen(data, tokenizer, output, *, steps, resume_at=None, steps_before=None, save_steps=1, **settings):
     seen = []
 
     class Recording(arrowfeed.SFTTrainer):
         def training_step(self, model, inputs, *args):
             seen.append(inputs["input_ids"].tolist())
+            if steps_before is not None:
+                steps_before.append(self.state.global_step)
             return super().training_step(model, inputs, *args)
 
     saving = {"save_strategy": "no" if resume_at else "steps", "save_steps": save_steps, "output_dir": str(output)}
@@ -60,12 +62,11 @@ def test_a_resumed_run_sees_the_same_batches_also_after_the_stream_has_looped(sm
 )
 def test_an_unpacked_stream_resumes_in_any_pass(small, tmp_path, settings):
     settings = settings | {"packing": False, "per_device_train_batch_size": 5}
-    whole = batches_seen(stream(2), small, tmp_path, steps=12, **settings)
-    per_step = settings.get("gradient_accumulation_steps", 1)
+    steps_before = []
+    whole = batches_seen(stream(2), small, tmp_path, steps=12, steps_before=steps_before, **settings)
     for step in (3, 4, 5, 7, 11):
-        passes, within = divmod(step - 1, 5 // per_step)
-        seen = 5 * passes + (within + 1) * per_step
-        assert batches_seen(stream(2), small, tmp_path, steps=12, resume_at=step, **settings) == whole[seen:]
+        rest = whole[steps_before.index(step) :]
+        assert batches_seen(stream(2), small, tmp_path, steps=12, resume_at=step, **settings) == rest
 
 
 def test_resuming_seeks_instead_of_preparing_the_earlier_rows_again(small, tmp_path):

@@ -16,6 +16,9 @@ from arrowfeed.chat.habits import Habits, Spelling
 from arrowfeed.chat.marks import Part, marked_parts
 from arrowfeed.chat.template import Message, Template, Tools, Transcript
 
+AFTER_PROMPT = "\0after_prompt"
+"""Among a row's `chat_template_kwargs`, this asks for an `AfterPrompt`."""
+
 
 class Goal(Enum):
     TEXT = "the text"
@@ -103,3 +106,24 @@ class BoundTemplate:
     def adds_end_marker(self) -> bool:
         """Whether `Goal.TURNS` writes more than the template does."""
         return not self.template.has_marks and self._derivation.lacks_end_marker
+
+
+class AfterPrompt(BoundTemplate):
+    """Writes the last answer after the prompt that it has at inference, whatever the template then makes of that."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._plain = BoundTemplate(*args, **kwargs)
+
+    def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
+        whole = self._plain.parts(tools, messages, goal)
+        if not goal.has_spans:
+            return whole
+        history, (prompt,) = (self._plain.parts(tools, messages[:-1], each) for each in (Goal.SPANS, Goal.PROMPT))
+        opening = Part(prompt.text.removeprefix("".join(part.text for part in history)))
+        if not (answer := list(dropwhile(lambda part: part.answer != len(messages) - 1, whole))):
+            raise NoSpans("it does not mark each answer separately")
+        return [*history, opening, *answer]
+
+    def parts_of(self, transcript: Transcript, goal: Goal) -> None:
+        return None

@@ -2,6 +2,9 @@
 
 An answer can share a row with later ones if their text starts with the text that ends at it. Otherwise the template
 has rewritten history, and the answer ends a row of its own. This renders an outline twice for each of its answers.
+
+An answer can also rewrite its own prompt: gpt-oss drops the reasoning of tool calls once their final answer is there.
+Such a row is written as the prompt, followed by the answer.
 """
 
 from typing import NamedTuple
@@ -11,6 +14,7 @@ from arrowfeed.chat.outlines import Outline
 from arrowfeed.chat.template import Message
 
 SPLIT = "conversation split where its history is rewritten"
+PROMPT_KEPT = "answer written after its prompt, which the template would rewrite"
 TRAILING = "the messages after the last trained answer are left out, because they would rewrite it"
 OTHER_OPENING = (
     "an answer does not start as the chat template's generation prompt does, so its context differs from inference. "
@@ -23,7 +27,8 @@ class Cut(NamedTuple):
 
     length: int
     answers: list[int]
-    by_spare: bool
+    by_spare: bool = False
+    after_prompt: bool = False
 
 
 def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -> tuple[list[Cut], list[str]]:
@@ -38,8 +43,8 @@ def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -
     ]
     text = _text(own, messages)
     if not answers or text is None:
-        return [Cut(len(messages), answers, False)], []
-    cuts = [Cut(len(messages), [], False)]
+        return [Cut(len(messages), answers)], []
+    cuts = [Cut(len(messages), [])]
     for index in reversed(answers):
         prompt, turn = _text(own, messages[:index], prompt=True) or "", _text(own, messages[: index + 1]) or text
         by_spare = False
@@ -47,6 +52,10 @@ def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -
             other = _text(spare, messages[: index + 1]) if spare else None
             if other is not None and other.startswith(prompt):
                 turn, by_spare = other, True
+            elif _rewrites_its_prompt(_text(own, messages[:index]) or "", prompt, turn):
+                cuts.append(Cut(index + 1, [index], after_prompt=True))
+                text = prompt
+                continue
             else:
                 notices = [OTHER_OPENING]
         if not text.startswith(_without_closing(turn, own.eos_token)):
@@ -55,6 +64,10 @@ def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -
         cuts[-1].answers.append(index)
     cuts = [cut for cut in reversed(cuts) if cut.answers]
     return cuts, notices + [TRAILING] * (cuts[-1].length < len(messages))
+
+
+def _rewrites_its_prompt(history: str, prompt: str, turn: str) -> bool:
+    return prompt.startswith(history) and not turn.startswith(history) and prompt.removeprefix(history) in turn
 
 
 def _text(bound: BoundTemplate, messages: list[Message], *, prompt: bool = False) -> str | None:

@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 
 from arrowfeed.base.errors import DataError
-from arrowfeed.chat.bound import BoundTemplate
+from arrowfeed.chat.bound import AFTER_PROMPT, AfterPrompt, BoundTemplate
 from arrowfeed.chat.habits import Habits
 from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
 from arrowfeed.chat.shapes import codes_of
@@ -56,7 +56,7 @@ class Templates:
         source = self._source(kwargs.pop("chat_template", self._name), has_tools)
         hosted = bool(kwargs.get("continue_final_message")) or has_own_method(self._owner)
         # A template reads only the variables that it names, so the others need not tell rows apart.
-        read = {name: value for name, value in kwargs.items() if hosted or name in source}
+        read = {name: value for name, value in kwargs.items() if hosted or name in source or name == AFTER_PROMPT}
         return self._bound(source, json.dumps(read), has_tools, hosted)
 
     def _source(self, name: str | None, has_tools: bool) -> Any:
@@ -79,9 +79,10 @@ class Templates:
 
     def _bind(self, source: str, kwargs_text: str, has_tools: bool, hosted: bool) -> BoundTemplate:
         kwargs = json.loads(kwargs_text)
+        bind = AfterPrompt if kwargs.pop(AFTER_PROMPT, False) else BoundTemplate
         host = partial(self._host, {"chat_template": source, "tokenize": False, **kwargs}) if hosted else None
         habits = self._habits(source, has_tools)
-        return BoundTemplate(self._compiled(source), self._variables | kwargs, habits, has_tools=has_tools, host=host)
+        return bind(self._compiled(source), self._variables | kwargs, habits, has_tools=has_tools, host=host)
 
     def _host(self, fixed: dict[str, Any], messages: list[Any], **options: Any) -> str:
         return self._owner.apply_chat_template(messages, **(options | fixed))

@@ -13,11 +13,11 @@ from xxhash import xxh3_128_intdigest
 from arrowfeed.base.notes import Notes
 from arrowfeed.base.spans import Spans
 from arrowfeed.chat.batch import Batch
-from arrowfeed.chat.bound import BoundTemplate, Goal
+from arrowfeed.chat.bound import AFTER_PROMPT, BoundTemplate, Goal
 from arrowfeed.chat.compiler import Compiler
 from arrowfeed.chat.fitting import fitted
 from arrowfeed.chat.habits import Habits
-from arrowfeed.chat.history import SPLIT, Cut, cuts_of
+from arrowfeed.chat.history import PROMPT_KEPT, SPLIT, Cut, cuts_of
 from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
 from arrowfeed.chat.outlines import Outlines
 from arrowfeed.chat.selection import Templates
@@ -66,14 +66,17 @@ class Session:
     def split_turns(
         self, conversations: Conversations, notes: Notes, spare_template: str | None
     ) -> tuple[Conversations, np.ndarray]:
+        def with_kwarg(row: int, name: str, value: Any) -> str:
+            return json.dumps({name: value} | conversations.template_kwargs_of(row))
+
         def with_spare(row: int) -> str:
-            return json.dumps({"chat_template": spare_template} | conversations.template_kwargs_of(row))
+            return with_kwarg(row, "chat_template", spare_template)
 
         def find_cuts(outlines: Outlines, at: int, bound: BoundTemplate, row: int) -> Any:
             spare = self._templates.choose(with_spare(row), bound.has_tools) if spare_template else None
             return cuts_of(outlines[at], bound, spare)
 
-        plans = [[Cut(length, [], False)] for length in conversations.lengths.tolist()]
+        plans = [[Cut(length, [])] for length in conversations.lengths.tolist()]
         noticed: dict[str, list[np.ndarray]] = {}
         for (cuts, notices), rows in self._by_outline(conversations, ("cuts", spare_template), find_cuts):
             for row in rows.tolist():
@@ -90,10 +93,11 @@ class Session:
         trained[
             [start + answer for start, cut in zip(pieces.offsets, cuts, strict=False) for answer in cut.answers]
         ] = True
-        if any(cut.by_spare for cut in cuts):
+        notes.mark("repaired", PROMPT_KEPT, owners[np.array([cut.after_prompt for cut in cuts], bool)])
+        if any(cut.by_spare or cut.after_prompt for cut in cuts):
             own = [None] * len(cuts) if pieces.template_kwargs is None else pieces.template_kwargs.to_pylist()
             kwargs = [
-                with_spare(row) if cut.by_spare else given
+                with_spare(row) if cut.by_spare else with_kwarg(row, AFTER_PROMPT, True) if cut.after_prompt else given
                 for row, cut, given in zip(owners.tolist(), cuts, own, strict=True)
             ]
             pieces = replace(pieces, template_kwargs=pa.array(kwargs, TEXT))

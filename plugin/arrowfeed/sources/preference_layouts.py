@@ -73,7 +73,8 @@ def _detect(table: pa.Table, settings: ShapeSettings, method: Method) -> Prefere
 
 def _with_question(table: pa.Table, names: dict[str, str]) -> dict[str, str]:
     """Without a prompt, a column that plainly is one stands in, unless both answers repeat it."""
-    questions = [name for word in _QUESTIONS for name in table.column_names if name.strip().lower() == word]
+    free = [name for name in table.column_names if name not in (names["chosen"], names["rejected"])]
+    questions = [name for word in _QUESTIONS for name in free if name.strip().lower() == word]
     if "instruction" in names:  # Then `input` is Alpaca's.
         return names
     for name in questions * names.keys().isdisjoint(_OPENINGS):

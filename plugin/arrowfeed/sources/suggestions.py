@@ -1,7 +1,7 @@
 """For columns that fit no layout: a mapping to suggest, which has been tried on the first rows."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow as pa
 from arrowfeed.base.errors import DataError
 from arrowfeed.base.notes import Notes
 from arrowfeed.sources.cells import read_flag
-from arrowfeed.sources.first_rows import first_messages, first_values
+from arrowfeed.sources.first_rows import first_messages, first_roles, first_values
 from arrowfeed.sources.layouts import ColumnError, as_setting
 
 Detect = Callable[[Mapping[str, str]], Any]
@@ -42,29 +42,33 @@ def with_suggestion(
     return DataError(f"{error} If your columns hold these parts under other names, name them in `dataset_columns`.")
 
 
-def _guesses(table: pa.Table, sound: Mapping[str, str], layouts: Sequence[tuple[str, ...]]) -> Iterator[dict[str, str]]:
-    """By the columns' names, and then by their order where there are just enough of them."""
-    for by_order in (False, True):
-        for parts in layouts:
-            mapping = dict(sound)
-            for part in (part for part in parts if part not in sound):
-                fitting = [
-                    name for name in table.column_names if name not in mapping.values() and _fits(table, name, part)
-                ]
-                named = [name for name in fitting if re.search(_WORDS.get(part, ""), name, re.IGNORECASE)]
-                missing = [other for other in parts if other not in mapping and other != "label"]
-                if choices := named or fitting * (by_order and len(fitting) == len(missing)):
-                    mapping[part] = part if part in choices else choices[0]
-            if mapping.keys() >= set(parts):
-                yield {key: mapping[key] for key in (*parts, *mapping)}
+def _guesses(table: pa.Table, sound: Mapping[str, str], layouts: Sequence[tuple[str, ...]]) -> list[dict[str, str]]:
+    """Parts go by the columns' names, and the rest by their order if just enough are left. Most named come first."""
+
+    def free(mapping: dict[str, str], part: str) -> list[str]:
+        return [name for name in table.column_names if name not in mapping.values() and _fits(table, name, part)]
+
+    guesses = []
+    for parts in layouts:
+        mapping = dict(sound)
+        for part in (part for part in parts if part not in sound):
+            if named := [name for name in free(mapping, part) if re.search(_WORDS.get(part, ""), name, re.IGNORECASE)]:
+                mapping[part] = part if part in named else named[0]
+        missing = [part for part in parts if part not in mapping]
+        for left, part in zip(range(len(missing), 0, -1), missing, strict=True):
+            if len(choices := free(mapping, part)) == left:
+                mapping[part] = choices[0]
+        if mapping.keys() >= set(parts):
+            guesses.append((len(parts) - len(missing), {key: mapping[key] for key in (*parts, *mapping)}))
+    return [mapping for _, mapping in sorted(guesses, key=lambda guess: -guess[0])]
 
 
 def _fits(table: pa.Table, name: str, part: str) -> bool:
     values = first_values(table, name)
-    if _IDENTIFIER.fullmatch(name):
+    if _IDENTIFIER.fullmatch(name) or (part in ("chosen", "rejected") and re.fullmatch(_WORDS["prompt"], name.lower())):
         return False
     if all(read_flag(value) is not None for value in values):
         return part == "label"
     if first_messages(table, name, quoted=True):
-        return part not in ("text", "label")
+        return part not in ("text", "label") and (part != "completion" or first_roles(table, name)[:1] != ["user"])
     return part not in ("messages", "label") and any(isinstance(value, str) for value in values)

@@ -1,7 +1,7 @@
 """The dataset to give the host after a failed sample check: with the input's faults repaired, as on the fast path."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -56,11 +56,14 @@ class _Rewrite:
     clean: Clean
     on_bad_row: str
     report: Report | None
+    counted: set[int] = field(default_factory=set)
+    """The first rows of the batches so far, since a stream is read many times."""
 
     def __call__(self, batch: Batch, numbers: list[int]) -> Batch:
         notes = Notes()
         rows = self.clean(self.job.read(table_of_batch(batch)[0], notes))
-        if self.report is not None:
+        if self.report is not None and numbers[0] not in self.counted:
             places = {row: f"row {numbers[row]} of the stream" for row in notes.faults}
             _record(notes, places, self.on_bad_row, self.report)
+            self.counted.add(numbers[0])
         return {name: [row[name] for at, row in enumerate(rows) if at not in notes.faults] for name in rows[0]}

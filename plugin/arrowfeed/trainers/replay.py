@@ -8,6 +8,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import transformers
+from packaging.version import Version
+
+STEPS_ON_LEFTOVERS = Version(transformers.__version__).release >= (5, 27, 1)
+"""Whether Trainer makes an optimizer step of the batches that are left over at the end of a pass."""
+
 
 class ReplayedLoader:
     """`loader`, after the batches of `steps` optimizer steps. Trainer counts passes from the one it resumes in."""
@@ -26,8 +32,8 @@ class ReplayedLoader:
     def __iter__(self) -> Iterator[Any]:
         batches = iter(self._loader)
         while self._steps:
-            # Trainer makes no step of the batches that are left over at the end of a pass.
-            made = sum(1 for _ in islice(batches, self._steps * self._accumulation)) // self._accumulation
+            made, left = divmod(sum(1 for _ in islice(batches, self._steps * self._accumulation)), self._accumulation)
+            made += STEPS_ON_LEFTOVERS and left > 0
             self._steps = self._steps - made if made else 0
             if self._steps:
                 self._earlier_passes += 1

@@ -22,6 +22,7 @@ from arrowfeed.base.notes import Notes
 from arrowfeed.base.printable import printable
 from arrowfeed.chat.batch import END_MARKER
 from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
+from arrowfeed.chat.history import PROMPT_KEPT
 from arrowfeed.chat.processors import tokenizer_of
 from arrowfeed.prepare.job import Job, Run
 from arrowfeed.prepare.pipeline import prepare_sample
@@ -31,7 +32,7 @@ from arrowfeed.trainers.fallback import Clean
 
 Row = dict[str, Any]
 
-_BEYOND_THE_HOST = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE}
+_BEYOND_THE_HOST = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE, PROMPT_KEPT}
 _SPREAD_ROWS = 5
 # The host needs about a millisecond per kB, so the longest rows stay out.
 _LARGEST_BYTES = 16 * 2**10
