@@ -53,7 +53,7 @@ CASES = {
         [],
     ),
     "reward with a prompt": ("reward", CHAT, CHAT, []),
-    "reward chats stay whole": ("reward", WHOLE, WHOLE | {"prompt": []}, []),
+    "reward chats stay whole": ("reward", WHOLE, WHOLE, []),
     "reward texts stay whole": (
         "reward",
         {"chosen": "ab", "rejected": "ac"},

@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState
 from transformers import Trainer
 
 from arrowfeed import MLMConfig, MLMTrainer
+from arrowfeed.trainers import placement
 from arrowfeed.trainers.mlm_model import open_encoder
 from tests.mlm.tiny import SIZES, table, texts, wordpiece
 from tests.support import small_tokenizer
@@ -42,13 +43,19 @@ def use_fsdp():
 
     def create_with_fsdp(trainer):
         create(trainer)
+        # By default accelerate would wrap an encoder's embeddings twice.
+        layers = [name for name in trainer.model._no_split_modules or () if "Embeddings" not in name]
         plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=True
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            transformer_cls_names_to_wrap=layers or None,
+            cpu_ram_efficient_loading=True,
         )
         AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
         trainer.is_fsdp_enabled, trainer.is_fsdp2 = True, True
 
     Trainer.create_accelerator_and_postprocess = create_with_fsdp
+    placement.is_fsdp_enabled = lambda: True  # What the launcher's environment variables would say.
 
 
 def loaded_on_rank_0(model):
@@ -75,7 +82,8 @@ def decoder(name, **settings):
 
 
 def encoder(name):
-    model = loaded_on_rank_0(open_encoder({"model_type": name, **SIZES}, wordpiece(), 0))
+    untied = {"tie_word_embeddings": False}  # accelerate would put CamemBERT's tied bias into two FSDP groups.
+    model = loaded_on_rank_0(open_encoder({"model_type": name, **SIZES, **untied}, wordpiece(), 0))
     args = MLMConfig(OUTPUT.name, **QUIET, **STEPS)
     trainer = MLMTrainer(model, args, train_dataset=table(texts(40)), processing_class=wordpiece())
     return trained(trainer), trainer._isolation and trainer._isolation.first_position

@@ -171,7 +171,9 @@ def test_encrypted_reasoning_is_noticed(small, tmp_path):
 @pytest.mark.parametrize("name", ["gemma4_v10", "gemma4_v5", "gemma4"])
 def test_an_edited_template_that_encloses_results_trains_what_trls_marks_train(name, tmp_path):
     rng = random.Random(name)
-    rows = [conversation(rng) | {"chat_template_kwargs": {"enable_thinking": False}} for _ in range(10)]
+    # Where the prompt closes the thought channel, derived spans leave out its header. See docs/chat-templates.md.
+    choices = {"reasons": name != "gemma4_v10"}
+    rows = [conversation(rng, **choices) | {"chat_template_kwargs": {"enable_thinking": False}} for _ in range(10)]
     edited, known = (
         ours(file_of(rows, tmp_path), with_template(shipped(name) + end), assistant_only_loss=True, **LONG)
         for end in ("{# edited #}", "")

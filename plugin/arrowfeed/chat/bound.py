@@ -116,9 +116,9 @@ class AfterPrompt(BoundTemplate):
         self._plain = BoundTemplate(*args, **kwargs)
 
     def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
-        whole = self._plain.parts(tools, messages, goal)
         if not goal.has_spans:
-            return whole
+            return [Part("".join(part.text for part in self.parts(tools, messages, Goal.SPANS)))]
+        whole = self._plain.parts(tools, messages, goal)
         history, (prompt,) = (self._plain.parts(tools, messages[:-1], each) for each in (Goal.SPANS, Goal.PROMPT))
         opening = Part(prompt.text.removeprefix("".join(part.text for part in history)))
         if not (answer := list(dropwhile(lambda part: part.answer != len(messages) - 1, whole))):

@@ -99,6 +99,8 @@ class Derivation:
                 if opening is None:
                     return None
                 parts += [Part(opening), Part(text.removeprefix(opening), answer)]
+                if self._ends_with_a_space and text.endswith(" "):
+                    parts[-1:] = [Part(parts[-1].text.removesuffix(" "), answer), Part(" ")]
                 continue
             if open_answer is not None and (end := _first_start(text, self._ends + self._eos * (item is None))):
                 parts[-1], text = Part(parts[-1].text + end, open_answer), text.removeprefix(end)
@@ -141,6 +143,12 @@ class Derivation:
         if followed is None or followed.text.partition(label(1))[2].strip():
             return []
         return [*filter(None, map(self._tag_after, (_NOT_LAST, ("assistant", "system"), (CALL, "tool")))), *self._eos]
+
+    @cached_property
+    def _ends_with_a_space(self) -> bool:
+        """After its end marker. That space starts the next turn's first token, which must not be trained."""
+        turn = self._turn(("user",), _NOT_LAST)
+        return turn is not None and bool(re.search(rf"({_TAG}) \Z", turn.text))
 
     @property
     def lacks_end_marker(self) -> bool:

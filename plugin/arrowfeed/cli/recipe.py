@@ -41,19 +41,24 @@ class Recipe:
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
-        return prepare_without_weights(self.trainer_type, self.processing_class(), self.args, train, test, **settings)
+        processing_class = self.processing_class(or_tokenizer=True)
+        return prepare_without_weights(self.trainer_type, processing_class, self.args, train, test, **settings)
 
-    def processing_class(self) -> Any:
+    def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""
         if self.data.text_only or self.kind == "reward" or not self._takes_images():
             return self._load(AutoTokenizer)
         try:
             return self._load(AutoProcessor)
         except (ImportError, OSError) as error:
-            raise ValueError(
+            problem = (
                 f"The model takes images, but its processor cannot be loaded ({' '.join(str(error).split())}). "
-                "To train on text with its tokenizer alone, give --text_only."
-            ) from error
+                "To use its tokenizer alone, give the training command --text_only."
+            )
+            if not or_tokenizer:
+                raise ValueError(problem) from error
+        warnings.warn(problem, stacklevel=2)
+        return self._load(AutoTokenizer)
 
     def _takes_images(self) -> bool:
         try:

@@ -79,8 +79,8 @@ class Isolation:
         isolated = self.inputs(in_second + 1, model.dtype)
         encoder, was_training = model.base_model if wrapped is None else wrapped, model.training
         model.eval()
+        alone = torch.cat([encoder(input_ids=part)[0] for part in (ids[:, :cut], ids[:, cut:])], dim=1)
         try:
-            alone = torch.cat([encoder(input_ids=part)[0] for part in (ids[:, :cut], ids[:, cut:])], dim=1)
             packed = encoder(input_ids=ids, **isolated)[0]
             beside_another = encoder(input_ids=ids.where(in_second, others), **isolated)[0]
         except Exception as error:  # Each architecture has its own way to reject a mask it does not expect.
