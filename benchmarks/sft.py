@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -30,7 +31,8 @@ class Workload:
     dataset: Callable[[], datasets.Dataset]
     settings: dict[str, Any]
     template: str | None = None
-    from_file: bool = False
+    file: Callable[[], Path] | None = None
+    """Given, it is loaded in place of the dataset, and that is timed too."""
 
 
 _PACKED = {"max_length": 2048, "packing": True}
@@ -41,13 +43,14 @@ WORKLOADS = {
     "chat-qwen3": Workload(workloads.chat, _CHAT, template="qwen3"),
     "prompt-completion": Workload(workloads.prompt_completion, {"max_length": 2048}),
     "text-10x": Workload(partial(workloads.text, 10), _PACKED),
-    "chat-jsonl": Workload(workloads.chat, _CHAT, from_file=True),
+    "chat-jsonl": Workload(workloads.chat, _CHAT, file=workloads.chat_file),
+    "agent-jsonl": Workload(workloads.chat, _CHAT | {"max_length": 8192}, "qwen3", workloads.agent_file),
 }
 
 
 def _prepared(package: Any, workload: Workload, **settings: Any) -> tuple[float, Any]:
     dataset, tokenizer = workload.dataset(), tokenizer_with(workload.template)
-    file = str(workloads.chat_file()) if workload.from_file else None
+    file = str(workload.file()) if workload.file else None
     with stopwatch() as loading:
         if file and package is arrowfeed:
             dataset = arrowfeed.load_data(file)
@@ -93,9 +96,9 @@ def measure(workload: Workload, quick: bool) -> dict[str, Any]:
             # arrowfeed drops the few rows that have no target, where TRL packs them.
             if not 0.995 * their_tokens <= tokens <= their_tokens:
                 raise RuntimeError(f"Not the same work: TRL has {their_tokens:,} tokens and arrowfeed {tokens:,}.")
-        row["batched map"] = "" if workload.from_file else cold(do_it_yourself, workload)
+        row["batched map"] = "" if workload.file else cold(do_it_yourself, workload)
         row["speed-up"] = f"{min(row['TRL'], row['TRL, 2 processes']) / first:.0f}x"
-    least = "" if workload.from_file else statistics.median(cold(floor, workload) for _ in range(3))
+    least = "" if workload.file else statistics.median(cold(floor, workload) for _ in range(3))
     return row | {"arrowfeed": first, "warm": warm, "floor": least}
 
 

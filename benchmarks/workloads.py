@@ -8,7 +8,8 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -88,9 +89,42 @@ def chat() -> Dataset:
 
 
 def chat_file() -> Path:
-    file = FOLDER / "chat.jsonl"
+    return _written("chat.jsonl", chat)
+
+
+def agent_file() -> Path:
+    """The first 6,000 chats. Each has tools of its own, and calls them a few times after the first question."""
+    rng, pieces = np.random.default_rng(0), Pieces(1)
+
+    def some_text(characters: int) -> str:
+        return pieces.next(np.log(characters), 0)[:characters]
+
+    def tool() -> dict:
+        names = [f"parameter_{number}" for number in rng.choice(300, rng.integers(1, 5), replace=False)]
+        parameters = {"type": "object", "properties": {name: {"type": "string"} for name in names}, "required": names}
+        function = {"name": f"tool_{rng.integers(5000)}", "description": some_text(120), "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    def step(tools: list[dict]) -> list[dict]:
+        arguments = {f"parameter_{number}": f"value {number}" for number in rng.choice(300, 2, replace=False)}
+        function = {"name": tools[rng.integers(len(tools))]["function"]["name"], "arguments": arguments}
+        call = {"reasoning_content": some_text(200), "tool_calls": [{"type": "function", "function": function}]}
+        result = json.dumps({"result": some_text(150)})
+        return [{"role": "assistant", "content": ""} | call, {"role": "tool", "content": result}]
+
+    def rows() -> Iterator[dict]:
+        for messages in islice(conversations(), 6000):
+            tools, at = [tool() for _ in range(rng.integers(1, 6))], 1 + (messages[0]["role"] == "system")
+            steps = [message for _ in range(rng.choice([1, 1, 2, 3, 5, 8])) for message in step(tools)]
+            yield {"messages": messages[:at] + steps + messages[at:], "tools": json.dumps(tools)}
+
+    return _written("agent.jsonl", rows)
+
+
+def _written(name: str, rows: Callable[[], Iterable[dict]]) -> Path:
+    file = FOLDER / name
     if not file.exists():
-        file.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in chat()), encoding="utf-8")
+        file.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows()), encoding="utf-8")
     return file
 
 
