@@ -9,7 +9,7 @@ import pyarrow as pa
 import trl
 from datasets import Dataset
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.native import Native, as_awkward
 from benchmarks.harness import stopwatch

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.base.threads import thread_count
+from arrowfeed.core.parallel import thread_count
 from benchmarks import workloads
 from benchmarks.harness import cold, print_table, stopwatch
 
@@ -46,7 +46,7 @@ def builder(name: str) -> Callable[..., Dataset]:
 
 def on_chat(name: str, rows: int | None) -> tuple[float, float, np.ndarray, np.ndarray]:
     """Seconds, CPU seconds, and all ids and masks."""
-    from arrowfeed.draft.dataset import masked_batches
+    from arrowfeed.tasks.draft.dataset import masked_batches
 
     build, dataset = builder(name), workloads.chat().rename_column("messages", "conversations")
     dataset = dataset if rows is None else dataset.select(range(rows))

@@ -10,9 +10,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-from arrowfeed.base.threads import thread_count
-from arrowfeed.mlm.dataset import StreamingMLMDataset
-from arrowfeed.mlm.stream import IterableMLMDataset
+from arrowfeed.core.parallel import thread_count
+from arrowfeed.training.mlm.dataset import StreamingMLMDataset
+from arrowfeed.training.mlm.stream import IterableMLMDataset
 from benchmarks import workloads
 from benchmarks.harness import cold, print_table, stopwatch
 

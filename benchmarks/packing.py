@@ -12,7 +12,7 @@ import trl
 from datasets import Dataset
 
 from arrowfeed import pack_dataset, truncate_dataset
-from arrowfeed.base.ragged import offsets_of
+from arrowfeed.core.ragged import offsets_of
 from benchmarks.harness import cold, print_table, stopwatch
 
 SHORT, LONG = 128, 2048

@@ -15,7 +15,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 import arrowfeed
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from benchmarks import workloads
 from benchmarks.harness import cold, print_table
 from benchmarks.trainers import preparation, tokenizer_with

@@ -8,13 +8,13 @@ from functools import wraps
 from typing import Any
 
 from arrowfeed.chat.renderer import Renderer
-from arrowfeed.prepare import pipeline
-from arrowfeed.prepare.sft import SFTJob
+from arrowfeed.engine import pipeline
+from arrowfeed.engine.store import Cache
 from arrowfeed.rows import packing
-from arrowfeed.store.cache import Cache
+from arrowfeed.tasks.sft import SFTJob
+from arrowfeed.tasks.trl.sample_check import SampleCheck
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.native import Native
-from arrowfeed.trainers.sample_check import SampleCheck
 from benchmarks.harness import cold, print_table
 from benchmarks.sft import WORKLOADS, ours
 

@@ -7,7 +7,7 @@ import pytest
 
 import arrowfeed
 from arrowfeed.cli.main import main
-from arrowfeed.trainers import mlm_datasets
+from arrowfeed.trainers.mlm import config
 from tests.chat.reference import SHIPPED
 from tests.support import ROOT
 
@@ -29,7 +29,7 @@ def named(paths):
 
 @pytest.fixture(autouse=True)
 def _unpatched_afterwards(in_a_checkout, monkeypatch):
-    monkeypatch.setattr(mlm_datasets, "_types", dict(mlm_datasets._types))
+    monkeypatch.setattr(config, "_types", dict(config._types))
     yield
     arrowfeed.disable()
 

@@ -1,24 +1,33 @@
 """Imports go one way, and the layers that only handle data stay clear of torch and TRL."""
 
 import ast
+from collections import Counter
 
 import pytest
 
 from tests.support import ROOT
 
 PACKAGE = ROOT / "plugin" / "arrowfeed"
-WITHOUT_TORCH = ["base", "store", "sources", "chat", "tokens", "rows", "prepare", "inspection", "vocab"]
-LAYERS = [*WITHOUT_TORCH, "mlm", "draft", "trainers", "cli"]
+WITHOUT_TORCH = ["core", "io", "schema", "chat", "tokens", "rows", "engine", "tasks", "vocab", "inspection"]
+LAYERS = [*WITHOUT_TORCH, "training", "trainers", "cli"]
 
 
-def imports_of(layer):
-    for file in (PACKAGE / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{file} has a relative import"
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports_in(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def offending(layer, forbidden, nodes_of):
+    return [
+        f"{file.relative_to(PACKAGE)}: {name}"
+        for file in (PACKAGE / layer).rglob("*.py")
+        for name in imports_in(nodes_of(ast.parse(file.read_bytes())))
+        if any(f"{name}.".startswith(f"{each}.") for each in forbidden)
+    ]
 
 
 def test_every_folder_is_a_layer():
@@ -27,8 +36,16 @@ def test_every_folder_is_a_layer():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_before_it(layer):
-    later = LAYERS[LAYERS.index(layer) + 1 :]
-    forbidden = (
-        [f"arrowfeed.{name}" for name in later] + ["torch"] * (layer in WITHOUT_TORCH) + ["trl"] * ("trainers" in later)
-    )
-    assert [name for name in imports_of(layer) if any(f"{name}.".startswith(f"{each}.") for each in forbidden)] == []
+    later = [f"arrowfeed.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]]
+    assert offending(layer, later, ast.walk) == []
+
+
+@pytest.mark.parametrize("layer", WITHOUT_TORCH)
+def test_the_data_layers_load_without_torch_and_trl(layer):
+    assert offending(layer, ["torch", "trl", "accelerate"], lambda module: module.body) == []
+
+
+def test_no_two_public_classes_share_a_name():
+    trees = (ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []

@@ -11,11 +11,11 @@ import pytest
 from packaging.version import Version
 from transformers.utils import chat_template_utils
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.ragged import offsets_of
-from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.shapes import ShapeSettings, detect_shape
-from arrowfeed.sources.tables import table_from_rows
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.tables import table_from_rows
+from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 
 SHIPPED = {
     path.stem: path.read_text(encoding="utf-8")

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.chat import compiler
+from arrowfeed.chat.compiler import planner
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.template import Template
+from arrowfeed.core.notes import Notes
 from tests.chat import awkward
 from tests.chat.reference import SHIPPED, chat, conversations_of, expected_text, rendered, shipped
 
@@ -174,10 +174,10 @@ def test_rows_that_each_have_their_own_shape_are_mostly_not_traced(smollm, runs)
 
 
 def test_a_common_shape_is_compiled_when_the_ration_is_spent(smollm, monkeypatch):
-    monkeypatch.setattr(compiler, "FIRST_RATION", -1000)
-    chats = [chat("user: q", "assistant: a")] * compiler.ENOUGH_ROWS + [chat("user: q")]
+    monkeypatch.setattr(planner, "FIRST_RATION", -1000)
+    chats = [chat("user: q", "assistant: a")] * planner.ENOUGH_ROWS + [chat("user: q")]
     _, _, notes = rendered(Renderer(smollm), chats)
-    assert notes.counts["template"] == {"compiled": compiler.ENOUGH_ROWS, "Jinja: too few rows have this shape": 1}
+    assert notes.counts["template"] == {"compiled": planner.ENOUGH_ROWS, "Jinja: too few rows have this shape": 1}
 
 
 def test_formulas_are_limited(smollm, pairs):

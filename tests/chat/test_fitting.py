@@ -7,9 +7,9 @@ import pytest
 
 from arrowfeed.chat import fitting
 from arrowfeed.chat.renderer import Renderer
-from arrowfeed.sources import repairs
+from arrowfeed.schema import repairs
 from tests.chat.reference import chat, expected_text, fitted_text, in_parts, shipped
-from tests.sources.dialects import schema
+from tests.schema.dialects import schema
 
 ASK, END = chat("user: Tide?", "assistant: Low.")
 TIGHT = '{"place":"café"}'

@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from arrowfeed.base.notes import Notes
 from arrowfeed.chat import losses
 from arrowfeed.chat.renderer import Renderer
+from arrowfeed.core.notes import Notes
 from tests.chat.reference import chat, conversations_of, fitted_text, shipped
 from tests.chat.test_fitting import ASK, END, call, calling, result
-from tests.sources import dialects
+from tests.schema import dialects
 
 THINKING = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nLow."}
 REASONED = END | {"reasoning_content": "Hm."}

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.notes import Notes
 from arrowfeed.chat import renderer as renderer_module
 from arrowfeed.chat.renderer import Renderer
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
 from tests.chat import awkward
 from tests.chat.reference import SHIPPED, chat, conversations_of, expected_text, rendered, shipped
 from tests.support import run_python

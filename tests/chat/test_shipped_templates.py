@@ -7,9 +7,9 @@ from functools import cache
 
 import pytest
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.chat import compiler
+from arrowfeed.chat.compiler import planner
 from arrowfeed.chat.renderer import Renderer, has_marks
+from arrowfeed.core.notes import Notes
 from tests.chat import awkward
 from tests.chat.reference import (
     HAS_EVERY_TEMPLATE,
@@ -21,7 +21,7 @@ from tests.chat.reference import (
     fitted_text,
     rendered,
 )
-from tests.sources.dialects import DIALECTS, conversation, without
+from tests.schema.dialects import DIALECTS, conversation, without
 
 SEED = os.environ.get("ARROWFEED_TEST_SEED", "0")
 FAMILIES = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "deepseek", "gptoss")
@@ -44,7 +44,7 @@ def renderer_of(smollm):
 
 @pytest.fixture(autouse=True)
 def every_row_is_traced(monkeypatch):
-    monkeypatch.setattr(compiler, "ENOUGH_ROWS", 1)
+    monkeypatch.setattr(planner, "ENOUGH_ROWS", 1)
 
 
 def covered(spans):
@@ -81,7 +81,7 @@ def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, re
         if marked and row not in notes.faults:
             assert covered(spans[row]) == covered(expected_spans(smollm, template, messages, **options))
 
-    monkeypatch.setattr(compiler.Compiler, "plan", lambda self, group, rows: [("switched off", rows)])
+    monkeypatch.setattr(planner.Compiler, "plan", lambda self, group, rows: [("switched off", rows)])
     jinja_texts, jinja_spans, jinja_notes = rendered(renderer, chats, tools=tools, kwargs=kwargs)
     assert (texts, spans, notes.faults) == (jinja_texts, jinja_spans, jinja_notes.faults)
 

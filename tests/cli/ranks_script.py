@@ -16,7 +16,9 @@ LIMIT_SECONDS = 25
 
 with suppress(SystemExit):  # The command's own imports, in its own order, so that the ranks start at once.
     main(["prepare", "--no_such_flag"])
-recipe, splits, _ = map(import_module, ["arrowfeed.cli.recipe", "arrowfeed.cli.splits", "arrowfeed.trainers.sft"])
+recipe, splits, _ = map(
+    import_module, ["arrowfeed.cli.recipe", "arrowfeed.cli.splits", "arrowfeed.trainers.trl.trainers"]
+)
 
 
 def signalled(owner, name, number):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.chat.reference import SHIPPED
 from tests.support import skip_if_trl_cannot_parse
-from tests.trainers.both import assistant, user
+from tests.trainers.trl.both import assistant, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
 

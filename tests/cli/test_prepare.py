@@ -8,10 +8,10 @@ from datasets import load_dataset, load_from_disk
 
 import arrowfeed
 from arrowfeed.cli.main import main
-from arrowfeed.store.cache import Cache
-from arrowfeed.store.upkeep import stored_in
+from arrowfeed.engine.store import Cache
+from arrowfeed.engine.upkeep import stored_in
 from tests.support import ROOT, run_python
-from tests.trainers.both import QUIET, ours, stock
+from tests.trainers.trl.both import QUIET, ours, stock
 
 RECIPE = ["--config", "recipes/sft/lora.yaml"]
 SETTINGS = {"assistant_only_loss": True, "packing": True, "max_length": 256}

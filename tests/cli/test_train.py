@@ -7,9 +7,9 @@ from datasets import load_from_disk
 from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
 
 from arrowfeed.cli.main import main
-from tests.sources.downloads import downloaded
+from tests.io.downloads import downloaded
 from tests.support import ROOT, free_port, run_python
-from tests.trainers.both import rows_of
+from tests.trainers.trl.both import rows_of
 
 RECIPES = {
     "sft/lora": "sft",

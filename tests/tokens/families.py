@@ -10,8 +10,8 @@ import pyarrow as pa
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.spans import Spans
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Spans
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.sweep import FAMILIES, pre_tokenizer
 from tests.support import fresh_tokenizer

@@ -10,9 +10,9 @@ import sentencepiece
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.spans import Spans
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Spans
 from arrowfeed.tokens import encoder as encoder_module
 from arrowfeed.tokens import native
 from arrowfeed.tokens.encoder import Encoder, encode

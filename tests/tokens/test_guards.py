@@ -6,7 +6,7 @@ import gigatoken
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from arrowfeed.base.notes import Notes
+from arrowfeed.core.notes import Notes
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.snapshot import Snapshot
 from arrowfeed.tokens.sweep import FAMILIES, pre_tokenizer

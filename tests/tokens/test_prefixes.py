@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import AddedToken
 
-from arrowfeed.base.notes import Notes
+from arrowfeed.core.notes import Notes
 from arrowfeed.tokens.encoder import Encoder
 from tests.tokens.families import PLAIN, backend, checked_prefixes, customised, stand_in, strings, texts, wrapped
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from arrowfeed.tokens.guards import UNSAFE_FILE
 from arrowfeed.tokens.sweep import as_ranges, unsafe_in_nfc, unsafe_in_regex
-from arrowfeed.tokens.unicode import UNSAFE_FILE
 
 SAMPLE = [*range(0x180), *range(0x300, 0x370), *range(0x7F0, 0x900), *range(0x2000, 0x2070), *range(0x105C0, 0x105F0)]
 

@@ -3,18 +3,18 @@
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.printable import printable
-from arrowfeed.base.spans import Spans
 from arrowfeed.chat.bound import Goal
-from arrowfeed.chat.compiler import Compiler, Group
+from arrowfeed.chat.compiler.planner import Compiler, Group
+from arrowfeed.chat.compiler.plans import Plan, Written, write
+from arrowfeed.chat.compiler.shapes import ChatStructure, ChatStructures
 from arrowfeed.chat.derivation import NoSpans
-from arrowfeed.chat.formulas import Values
+from arrowfeed.chat.kernels import Values
 from arrowfeed.chat.marks import UNKNOWN
-from arrowfeed.chat.plans import Plan, Written, write
 from arrowfeed.chat.selection import BadKwargs, Templates
-from arrowfeed.chat.shapes import Shape, Shapes
-from arrowfeed.sources.conversations import Conversations
+from arrowfeed.core.errors import printable
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Spans
+from arrowfeed.schema.examples import Conversations
 
 DERIVED = "spans derived from the template"
 END_MARKER = "end marker added to the last answer"
@@ -22,10 +22,10 @@ END_MARKER = "end marker added to the last answer"
 _MARK_IT = "use a chat template that puts each answer between {% generation %} and {% endgeneration %}"
 
 
-class Batch:
+class RenderBatch:
     def __init__(self, templates: Templates, compiler: Compiler, conversations: Conversations, notes: Notes) -> None:
         self._templates, self._compiler, self._conversations, self._notes = templates, compiler, conversations, notes
-        self._shapes = Shapes(conversations)
+        self._shapes = ChatStructures(conversations)
         self._values = Values(self._shapes.source)
         self._first_messages = conversations.offsets[:-1]
         self._repaired: dict[str, list[np.ndarray]] = {}
@@ -87,7 +87,7 @@ class Batch:
         if group.goal is Goal.TURNS and group.bound.adds_end_marker:
             self._repaired.setdefault(END_MARKER, []).append(rows)
 
-    def _without_untrained_answers(self, shape: Shape, rows: np.ndarray) -> np.ndarray:
+    def _without_untrained_answers(self, shape: ChatStructure, rows: np.ndarray) -> np.ndarray:
         assert self._conversations.trained is not None
         answers = np.flatnonzero([message.role == "assistant" for message in shape.messages])
         trained = self._conversations.trained[self._first_messages[rows, None] + answers].all(axis=1)

@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.base.notes import Notes
 from arrowfeed.chat.habits import CallForm, Habits
-from arrowfeed.sources import exact_json, repairs
-from arrowfeed.sources.cells import TEXT
-from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.exact_json import kind_of
-from arrowfeed.sources.roles import STAND_INS, TOOL_ROLES, USUAL_ROLES
-from arrowfeed.sources.tables import is_valid
-from arrowfeed.sources.template_inputs import reshaped_tools
+from arrowfeed.core import exact_json
+from arrowfeed.core.exact_json import kind_of
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.tables import is_valid
+from arrowfeed.schema import repairs
+from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.roles import STAND_INS, TOOL_ROLES, USUAL_ROLES
+from arrowfeed.schema.template_inputs import reshaped_tools
+from arrowfeed.schema.values import TEXT
 
 TEXT_ARGUMENTS = "arguments written as JSON text"
 TEXT_RESULT = "result written as JSON text"

@@ -12,10 +12,10 @@ from itertools import product
 from operator import ne
 from typing import Any, NamedTuple
 
+from arrowfeed.chat.compiler.symbols import Text
 from arrowfeed.chat.probes import TOOLS, label
-from arrowfeed.chat.symbols import Text
 from arrowfeed.chat.template import Message, Tools
-from arrowfeed.sources.roles import USUAL_ROLES
+from arrowfeed.schema.roles import USUAL_ROLES
 
 Render = Callable[[Tools, list[Message]], str]
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 
 # What `str.strip()` removes. Arrow's own idea of whitespace is different.
 WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
@@ -171,3 +171,33 @@ def _trimmed_bytes(column: Column, characters: str, *, left: bool) -> np.ndarray
         kept = (pc.utf8_ltrim if left else pc.utf8_rtrim)(column.to_arrow(rows), characters)
         trimmed[rows] = column.sizes[rows] - pc.binary_length(kept).to_numpy()
     return trimmed
+
+
+class Formula(NamedTuple):
+    """A kernel and its arguments, which are constants or other formulas. Without a kernel, it names a source."""
+
+    kernel: Callable[..., Any] | None
+    arguments: tuple[Any, ...]
+
+
+class View(NamedTuple):
+    """A formula's value for the message with this index in its conversation."""
+
+    formula: Formula
+    message: int
+
+
+class Values:
+    """Each formula is computed once, for every message, however many shapes and turns use it."""
+
+    def __init__(self, source: Callable[..., Column]) -> None:
+        self._source = source
+        self._known: dict[Formula, Any] = {}
+
+    def __getitem__(self, formula: Formula) -> Any:
+        if (value := self._known.get(formula)) is None:
+            arguments = (
+                self[argument] if isinstance(argument, Formula) else argument for argument in formula.arguments
+            )
+            value = self._known[formula] = (formula.kernel or self._source)(*arguments)
+        return value

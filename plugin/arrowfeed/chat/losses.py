@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowfeed.base.printable import printable
 from arrowfeed.chat import probes
 from arrowfeed.chat.bound import BoundTemplate
 from arrowfeed.chat.outlines import Hole, Outline
-from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.roles import USUAL_ROLES
+from arrowfeed.core.errors import printable
+from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.roles import USUAL_ROLES
 
 _LEAVES_OUT = "the chat template leaves out"
 CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"

@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.base.ragged import Ragged, offsets_of
 from arrowfeed.chat import kernels
 from arrowfeed.chat.kernels import Column
 from arrowfeed.chat.probes import label
-from arrowfeed.sources import exact_json
-from arrowfeed.sources.cells import TEXT
-from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.tables import is_valid
+from arrowfeed.core import exact_json
+from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.core.tables import is_valid
+from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.values import TEXT
 
 _HOLE, _NUMBER = "\ue000", 73019
 _IDS = ("id", "tool_call_id")

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.spans import Spans
 from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
-from arrowfeed.sources.conversations import Conversations
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Spans
+from arrowfeed.schema.examples import Conversations
 
 if TYPE_CHECKING:
     from arrowfeed.chat.session import Session

@@ -9,14 +9,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from arrowfeed.base.errors import DataError
 from arrowfeed.chat.bound import AFTER_PROMPT, AfterPrompt, BoundTemplate
+from arrowfeed.chat.compiler.shapes import codes_of
 from arrowfeed.chat.habits import Habits
 from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
-from arrowfeed.chat.shapes import codes_of
 from arrowfeed.chat.template import Template
-from arrowfeed.sources.conversations import Conversations
-from arrowfeed.sources.tables import is_valid
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.tables import is_valid
+from arrowfeed.schema.examples import Conversations
 
 # Arguments of `apply_chat_template` that a row's `chat_template_kwargs` could hold beside the template's variables.
 _TOKEN_OPTIONS = frozenset(("max_length", "padding", "sanitize_control_tokens", "tokenizer_kwargs", "truncation"))

@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_intdigest
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.spans import Spans
-from arrowfeed.chat.batch import Batch
+from arrowfeed.chat.batch import RenderBatch
 from arrowfeed.chat.bound import AFTER_PROMPT, BoundTemplate, Goal
-from arrowfeed.chat.compiler import Compiler
+from arrowfeed.chat.compiler.planner import Compiler
 from arrowfeed.chat.fitting import fitted
 from arrowfeed.chat.habits import Habits
 from arrowfeed.chat.history import PROMPT_KEPT, SPLIT, Cut, cuts_of
 from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
 from arrowfeed.chat.outlines import Outlines
 from arrowfeed.chat.selection import Templates
-from arrowfeed.sources.cells import TEXT
-from arrowfeed.sources.conversations import Conversations
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Spans
+from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.values import TEXT
 
 _MOST_ANSWERS = 100_000
 _MOVE_IT = "move its text to a message that the template writes, or use another chat template"
@@ -50,7 +50,7 @@ class Session:
 
     def render(self, conversations: Conversations, notes: Notes, add_generation_prompt: bool) -> pa.LargeStringArray:
         if add_generation_prompt:  # A prompt's losses are found in its whole conversation.
-            return Batch(self._templates, self._compiler, conversations, notes).texts(Goal.PROMPT)
+            return RenderBatch(self._templates, self._compiler, conversations, notes).texts(Goal.PROMPT)
         texts = self._checked_batch(conversations, notes, trained_only=False).texts(Goal.TEXT)
         self._notice_shortened(conversations, texts, notes)
         return texts
@@ -103,7 +103,7 @@ class Session:
             pieces = replace(pieces, template_kwargs=pa.array(kwargs, TEXT))
         return replace(pieces, trained=None if trained.all() else trained), owners
 
-    def _checked_batch(self, conversations: Conversations, notes: Notes, *, trained_only: bool) -> Batch:
+    def _checked_batch(self, conversations: Conversations, notes: Notes, *, trained_only: bool) -> RenderBatch:
         def find_losses(outlines: Outlines, at: int, bound: BoundTemplate, row: int) -> Any:
             return losses_of(outlines[at], bound, trained_only=trained_only)
 
@@ -117,7 +117,7 @@ class Session:
                 noticed.setdefault(label, []).append(rows)
         _mark(notes, noticed)
         conversations = conversations if kept.all() else conversations.first(conversations.lengths * kept)
-        return Batch(self._templates, self._compiler, conversations, notes)
+        return RenderBatch(self._templates, self._compiler, conversations, notes)
 
     def _notice_shortened(self, conversations: Conversations, texts: pa.LargeStringArray, notes: Notes) -> None:
         for bound, rows in self._templates.groups(conversations):

@@ -17,8 +17,6 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context, str_join
 from transformers.utils import chat_template_utils
 
-from arrowfeed.chat.lookups import add_shortcuts
-
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
@@ -173,3 +171,24 @@ def _record_mark(context: Context, caller: Callable[[], Any]) -> Any:
     text, transcript = caller(), context.parent[_TRANSCRIPT]
     transcript.marks.append(Mark(len(transcript.blocks), text, transcript.visits[-1]))
     return text
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+def add_shortcuts(environment: Any) -> None:
+    look_up, is_safe = environment.getattr, environment.is_safe_attribute
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def attribute(value: Any, name: str) -> Any:
+        if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
+            return value[name]
+        return look_up(value, name)
+
+    def is_safe_attribute(value: Any, name: str, found: Any) -> bool:
+        # The sandbox's rules look only at the value's type and the attribute's name.
+        if (key := (type(value), name)) not in verdicts:
+            verdicts[key] = is_safe(value, name, found)
+        return verdicts[key]
+
+    environment.getattr, environment.is_safe_attribute = attribute, is_safe_attribute

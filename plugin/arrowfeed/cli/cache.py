@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from arrowfeed.store.upkeep import Stored
+    from arrowfeed.engine.upkeep import Stored
 
 _BYTES = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SECONDS = {"M": 60, "H": 3600, "D": 86_400, "W": 604_800}
@@ -16,8 +16,8 @@ _SECONDS = {"M": 60, "H": 3600, "D": 86_400, "W": 604_800}
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
-    from arrowfeed.base.folders import cache_root
-    from arrowfeed.store import upkeep
+    from arrowfeed.engine import upkeep
+    from arrowfeed.engine.store import cache_root
 
     root = cache_root(args.cache_dir)
     stored = upkeep.stored_in(root)

@@ -3,8 +3,8 @@
 import tempfile
 from typing import Any
 
-from arrowfeed.base.printable import printable
 from arrowfeed.cli.training import help_if_asked, usage
+from arrowfeed.core.errors import printable
 
 _ABOUT = """\
 Prepare your training data with stock TRL and with arrowfeed, each from an empty cache, and print both times and every

@@ -6,8 +6,8 @@ import platform
 from importlib import metadata
 
 from arrowfeed import __version__
-from arrowfeed.base.folders import cache_root
-from arrowfeed.base.threads import thread_count
+from arrowfeed.core.parallel import thread_count
+from arrowfeed.engine.store import cache_root
 
 _PACKAGES = "trl transformers datasets accelerate torch tokenizers gigatoken pyarrow numpy peft numba specforge"
 _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")

@@ -28,9 +28,8 @@ def main(argv: list[str]) -> None:
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
     from arrowfeed.cli.recipe import read_recipe
-    from arrowfeed.inspection.page import as_page
     from arrowfeed.inspection.summary import summarize
-    from arrowfeed.inspection.terminal import as_text
+    from arrowfeed.inspection.views import as_page, as_text
 
     recipe = read_recipe([flag for flag in argv if flag not in ("--json", "--full")], "inspect")
     train = at_most(recipe.datasets()[0])

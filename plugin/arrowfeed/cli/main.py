@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from arrowfeed import __version__
-from arrowfeed.base.printable import printable
-from arrowfeed.store.peers import RankError, announcing_failure
+from arrowfeed.core.errors import printable
+from arrowfeed.engine.peers import RankError, announcing_failure
 
 COMMANDS = {
     "sft": ("train:sft", "fine-tune on text, conversations or prompt-completion pairs"),

@@ -21,12 +21,12 @@ arrowfeed mlm --model_name_or_path google-bert/bert-base-uncased \\
 
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("mlm", _ABOUT, _EXAMPLE))
-    from arrowfeed.cli.mlm_recipe import ModelArguments, find_texts
+    from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.cli.training import parse, train_and_save
-    from arrowfeed.trainers.mlm import MLMConfig, MLMTrainer
+    from arrowfeed.trainers.mlm.trainer import MLMConfig, MLMTrainer
 
-    data, args, encoder = parse(argv, "mlm", DataArguments, MLMConfig, ModelArguments)
+    data, args, encoder = parse(argv, "mlm", DataArguments, MLMConfig, EncoderArguments)
     if data.dataset_streaming and args.dataset_type == "streaming_mlm":
         args.dataset_type = "iterable_mlm"
     train, test = find_texts(data, args)

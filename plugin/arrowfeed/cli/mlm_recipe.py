@@ -9,14 +9,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits
-from arrowfeed.sources.files import is_read_here, splits_of
-from arrowfeed.trainers.mlm_config import MLMConfig, json_object
-from arrowfeed.trainers.mlm_model import open_encoder
-from arrowfeed.trainers.options import setting
+from arrowfeed.io.files import is_read_here, splits_of
+from arrowfeed.tasks.options import setting
+from arrowfeed.trainers.mlm.config import MLMConfig, json_object
+from arrowfeed.trainers.mlm.model import open_encoder
 
 
 @dataclass
-class ModelArguments:
+class EncoderArguments:
     model_name_or_path: str | None = setting(None, "A checkpoint to start from.")
     model_config: dict[str, Any] | str | None = setting(
         None, "Start from scratch, with the architecture of this model, or with these settings and their model_type."

@@ -29,8 +29,8 @@ def main(argv: list[str]) -> None:
     # Read when torch is imported. It would put a C++ stack before the line that says that a rank was lost.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from arrowfeed.cli.recipe import read_recipe
-    from arrowfeed.store.export import check_destination, export
-    from arrowfeed.store.peers import Peers
+    from arrowfeed.engine.export import check_destination, export
+    from arrowfeed.engine.peers import Peers
 
     output, argv = take_flag(argv, "--output_dir")
     recipe = read_recipe(argv, "prepare")

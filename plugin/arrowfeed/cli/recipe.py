@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 import arrowfeed
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits, parse, take_flag
-from arrowfeed.trainers.weightless import Prepared, prepare_without_weights, without_devices
+from arrowfeed.trainers.trl.weightless import Prepared, prepare_without_weights, without_devices
 
 NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}
 

@@ -34,12 +34,12 @@ def main(argv: list[str]) -> None:
     from transformers import AutoConfig, AutoTokenizer
 
     from arrowfeed.cli.splits import DataArguments
-    from arrowfeed.draft.dataset import masked_batches, shuffled
-    from arrowfeed.draft.specforge_files import save_prompts, save_vocabulary_map
-    from arrowfeed.draft.vocabulary import TokenCounts
-    from arrowfeed.prepare.job import Run
-    from arrowfeed.store.disk import explaining_no_room
+    from arrowfeed.engine.disk import explaining_no_room
+    from arrowfeed.engine.job import Run
+    from arrowfeed.tasks.draft.dataset import masked_batches, shuffled
     from arrowfeed.trainers.draft_config import DraftDataOptions
+    from arrowfeed.trainers.specforge import save_prompts, save_vocabulary_map
+    from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
     data, options, target, output = parse(argv, _COMMAND, DataArguments, DraftDataOptions, ModelArguments, _Output)
     if data.dataset_streaming or data.eval_dataset_name:

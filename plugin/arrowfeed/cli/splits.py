@@ -13,10 +13,10 @@ from unittest.mock import patch
 import datasets
 import trl
 
-from arrowfeed.sources.files import find_files, is_local, is_read_here, splits_of
-from arrowfeed.sources.hub import explaining_a_refusal
-from arrowfeed.sources.load import iter_tables, load_data
-from arrowfeed.sources.tables import rows_from_table
+from arrowfeed.core.tables import rows_from_table
+from arrowfeed.engine.load import iter_tables, load_data
+from arrowfeed.io.files import find_files, is_local, is_read_here, splits_of
+from arrowfeed.io.hub import explaining_a_refusal
 
 
 @dataclass

@@ -27,7 +27,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     from arrowfeed.chat.processors import is_processor
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import train_and_save
-    from arrowfeed.trainers.images import keep_processor_files
+    from arrowfeed.trainers.trl.images import keep_processor_files
 
     recipe = read_recipe(argv, command, kind=command)
     args, model = recipe.args, recipe.model

@@ -89,7 +89,7 @@ def _check_writable(folder: Path) -> None:
 
 
 def _source(args: argparse.Namespace) -> Any:
-    from arrowfeed.sources.files import is_local
+    from arrowfeed.io.files import is_local
 
     name, *others = args.dataset_name
     if others or (is_local(name) and args.dataset_config is None):

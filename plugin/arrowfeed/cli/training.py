@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from arrowfeed.store.peers import Peers, set_patience
+from arrowfeed.engine.peers import Peers, set_patience
 
 _STREAM_ROWS = 10_000
 _kept_until_exit: list[Any] = []
@@ -164,7 +164,7 @@ def at_most(dataset: Any) -> Any:
     """A Dataset whole, and of a stream only its first rows."""
     from datasets import Dataset
 
-    from arrowfeed.sources.tables import table_from_rows
+    from arrowfeed.core.tables import table_from_rows
 
     if isinstance(dataset, Dataset):
         return dataset

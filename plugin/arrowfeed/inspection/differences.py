@@ -8,8 +8,8 @@ import numpy as np
 from datasets import Dataset
 from xxhash import xxh3_128_digest
 
+from arrowfeed.core.names import IGNORED
 from arrowfeed.inspection.sequences import TokenSequence, sequences_of
-from arrowfeed.rows.labels import IGNORED
 
 _TOKENS_SHOWN = 8
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.rows.labels import IGNORED
+from arrowfeed.core.names import IGNORED
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
 _COLUMNS = ("input_ids", "labels", "seq_lengths", "prompt_ids", *_ANSWERS, "label")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from arrowfeed.core.names import IGNORED
+from arrowfeed.engine.report import Report
 from arrowfeed.inspection.sequences import TokenSequence, sequences_of
-from arrowfeed.prepare.report import Report
-from arrowfeed.rows.labels import IGNORED
 from arrowfeed.rows.lists import list_lengths
 
 VERSION = 1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowfeed.base.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 
 
 class _Run(NamedTuple):

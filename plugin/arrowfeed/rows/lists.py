@@ -1,4 +1,4 @@
-"""List columns of any item type, cut and regrouped without touching Python objects."""
+"""Labels, and list columns of any item type, cut and regrouped without touching Python objects."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.ragged import INT32_MAX, Ragged, offsets_of, ranges
+from arrowfeed.core.names import IGNORED
+from arrowfeed.core.ragged import INT32_MAX, Ragged, offsets_of, ranges
 
 
 def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -49,3 +50,13 @@ class Items:
         if self.large or offsets[-1] > INT32_MAX:
             return pa.LargeListArray.from_arrays(offsets, self.items)
         return pa.ListArray.from_arrays(offsets.astype(np.int32), self.items)
+
+
+def labels_from(ids: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    return np.where(trained, ids, ids.dtype.type(IGNORED))
+
+
+def after_prefix(rows: Ragged, prefix_lengths: np.ndarray) -> np.ndarray:
+    """A flat mask that is false on the first `prefix_lengths[i]` values of row `i`."""
+    runs = np.column_stack([prefix_lengths, rows.lengths - prefix_lengths]).ravel()
+    return np.repeat(np.tile([False, True], len(rows)), runs)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.tables import is_list
 from arrowfeed.rows.best_fit import plan_best_fit
 from arrowfeed.rows.lists import Items, list_lengths
-from arrowfeed.sources.tables import is_list
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
 TRL_BATCH_ROWS = 1000

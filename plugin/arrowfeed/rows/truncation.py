@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.ragged import Ragged, offsets_of
+from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.core.tables import is_list
 from arrowfeed.rows.lists import Items, list_lengths
-from arrowfeed.sources.tables import is_list
 
 MODES = ("keep_start", "keep_end")
 

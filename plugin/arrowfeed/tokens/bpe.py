@@ -5,14 +5,12 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.base.spans import Spans
+from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.tokens.buffers import Doubts, row_maxima, rows_of
-from arrowfeed.tokens.guards import BYTE_ALPHABET, objections
-from arrowfeed.tokens.masks import Masker
+from arrowfeed.tokens.guards import BYTE_ALPHABET, objections, rows_not_nfc, rows_with_unsafe_characters
+from arrowfeed.tokens.masks import SpanMasker
 from arrowfeed.tokens.native import Native
-from arrowfeed.tokens.snapshot import Snapshot, Unsupported
-from arrowfeed.tokens.unicode import rows_not_nfc, rows_with_unsafe_characters
+from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 
 _NOT_NFC = "text is not NFC"
 
@@ -23,7 +21,7 @@ class Bpe:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._vocabulary = snapshot, snapshot.bpe_vocabulary()
         if reason := next(objections(snapshot, self._vocabulary), None):
-            raise Unsupported(reason)
+            raise UnsupportedTokenizer(reason)
         added = snapshot.added
         self._byte_level = not snapshot.model["byte_fallback"]
         self._nfc = self._byte_level and bool(snapshot.steps("normalizer"))
@@ -61,8 +59,8 @@ class Bpe:
         return ids, mask, doubts
 
     @cached_property
-    def _masker(self) -> Masker:
-        return Masker(self._snapshot, self._vocabulary, self._size + len(self._placeholders))
+    def _masker(self) -> SpanMasker:
+        return SpanMasker(self._snapshot, self._vocabulary, self._size + len(self._placeholders))
 
     def _rows_not_stripped(self, ids: Ragged) -> np.ndarray:
         """The reference strips whitespace before it looks for normalized tokens. gigatoken finds those first."""

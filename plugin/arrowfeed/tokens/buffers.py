@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 
 Doubts = dict[str, np.ndarray]
 """For each reason, the rows whose fast result cannot be trusted."""

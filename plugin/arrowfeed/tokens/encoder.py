@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.base.spans import Spans
-from arrowfeed.base.threads import map_in_threads, thread_count
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.parallel import map_in_threads, thread_count
+from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.tokens.buffers import after, from_lists, joined, starts_with
 from arrowfeed.tokens.engine import Engine, engine_for
-from arrowfeed.tokens.inputs import as_strings
 from arrowfeed.tokens.prefixes import common_lengths, settled
 from arrowfeed.tokens.reference import Offsets, Original, identity_of_original
-from arrowfeed.tokens.snapshot import Snapshot, Unsupported
+from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 2 << 20
 
@@ -123,7 +122,7 @@ class Encoder:
             if not self._reason and not isinstance(self._source, Snapshot):
                 try:
                     self._source = Snapshot.of(self._source)
-                except Unsupported as reason:
+                except UnsupportedTokenizer as reason:
                     self._reason = str(reason)
         return None if self._reason else self._source
 
@@ -170,3 +169,28 @@ def _chunks(texts: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
     size = np.clip(offsets[-1] // (4 * thread_count()), _SMALLEST_CHUNK, _LARGEST_CHUNK)
     cuts = np.flatnonzero(np.diff(offsets[:-1] // size)) + 1
     return (texts[start:stop] for start, stop in pairwise([0, *cuts.tolist(), len(texts)]))
+
+
+def as_strings(texts: Any) -> pa.LargeStringArray:
+    if isinstance(texts, str | bytes):
+        raise DataError("`texts` must be a list of strings, not one string. Pass `[text]`.")
+    array = texts if isinstance(texts, pa.Array | pa.ChunkedArray) else _from_python(list(texts))
+    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+        raise DataError(f"`texts` must hold strings, not {array.type}. Pass the column that has the text.")
+    array = array.cast(pa.large_string())
+    if array.null_count:
+        row = array.is_null().to_numpy(zero_copy_only=False).argmax()
+        raise DataError(f"Row {row} of `texts` is null. Remove it, or replace it with an empty string.")
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _from_python(texts: list[Any]) -> pa.Array:
+    for row, text in enumerate(texts):
+        if text is not None and not isinstance(text, str):
+            raise DataError(f"Row {row} of `texts` has type {type(text).__name__}. Pass only strings.")
+    try:
+        return pa.array(texts, pa.large_string())
+    except UnicodeEncodeError as error:
+        row = texts.index(error.object)
+        raise DataError(f"Row {row} of `texts` has half of a surrogate pair. Remove that character.") from error

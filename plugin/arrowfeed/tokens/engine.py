@@ -3,13 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.notes import Notes
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.base.spans import Spans
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.tokens.bpe import Bpe
 from arrowfeed.tokens.buffers import Doubts, framed, replaced
 from arrowfeed.tokens.reference import Copy, Offsets, Reference
-from arrowfeed.tokens.snapshot import Snapshot, Unsupported
+from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 from arrowfeed.tokens.words import WordCache, splits_on_whitespace
 
 
@@ -35,7 +34,7 @@ class FastEngine(Engine):
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(Copy(snapshot), "the word cache has no token offsets")
         if snapshot.frame is None:
-            raise Unsupported("an unusual post-processor")
+            raise UnsupportedTokenizer("an unusual post-processor")
         self._frame = snapshot.frame
         is_bpe = snapshot.model["type"] == "BPE" and not splits_on_whitespace(snapshot)
         self._fast = Bpe(snapshot) if is_bpe else WordCache(snapshot)
@@ -73,5 +72,5 @@ class FastEngine(Engine):
 def engine_for(snapshot: Snapshot) -> Engine:
     try:
         return FastEngine(snapshot)
-    except Unsupported as reason:
+    except UnsupportedTokenizer as reason:
         return Engine(Copy(snapshot), str(reason))

@@ -7,8 +7,7 @@ All further work is per span, not per token.
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.ragged import INT32_MAX, Ragged
-from arrowfeed.base.spans import Spans
+from arrowfeed.core.ragged import INT32_MAX, Ragged, Spans
 from arrowfeed.tokens.buffers import NO_ROWS, rows_matching
 from arrowfeed.tokens.snapshot import Snapshot
 from arrowfeed.tokens.widths import WHITESPACE, Widths
@@ -16,7 +15,7 @@ from arrowfeed.tokens.widths import WHITESPACE, Widths
 _SPACE = "Ġ"
 
 
-class Masker:
+class SpanMasker:
     def __init__(self, snapshot: Snapshot, vocabulary: dict[str, int], size: int) -> None:
         self._widths = Widths(snapshot, vocabulary, size)
         trimmers = [step for step in snapshot.steps("post_processor") if step.get("trim_offsets")]

@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.base.threads import thread_count
-from arrowfeed.tokens.snapshot import Unsupported
+from arrowfeed.core.parallel import thread_count
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.tokens.snapshot import UnsupportedTokenizer
 
 # gigatoken remembers every word it sees, and only a new instance forgets. Prose adds little, and random text ten times
 # its own size, so the process's growth decides. The limit on text is for memory that was freed and is used again.
@@ -105,8 +105,8 @@ def _load(tokenizer_json: bytes) -> Any:
         import awkward  # noqa: F401 - gigatoken's array library, so that loading leaves nothing to the first call
         import gigatoken
     except ImportError as error:
-        raise Unsupported("gigatoken is not installed") from error
+        raise UnsupportedTokenizer("gigatoken is not installed") from error
     try:
         return gigatoken.Tokenizer.from_json(tokenizer_json)
     except RuntimeError as error:
-        raise Unsupported("gigatoken does not support the pipeline") from error
+        raise UnsupportedTokenizer("gigatoken does not support the pipeline") from error

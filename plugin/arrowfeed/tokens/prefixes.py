@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.tokens.buffers import starts_with
 from arrowfeed.tokens.guards import can_hide
 from arrowfeed.tokens.snapshot import Json, Snapshot

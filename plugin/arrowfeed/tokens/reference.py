@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.base.spans import Spans
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.tokens.buffers import from_lists
 from arrowfeed.tokens.snapshot import Snapshot
 

@@ -22,7 +22,7 @@ _STEPS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "post_p
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-class Unsupported(Exception):
+class UnsupportedTokenizer(Exception):
     """An engine would not be exact for this tokenizer. The message says why, for the report."""
 
 
@@ -39,11 +39,11 @@ class Snapshot:
     def of(cls, tokenizer: Any) -> Snapshot:
         backend, split_special_tokens = _backend(tokenizer)
         if getattr(backend.model, "alpha", None):
-            raise Unsupported("the tokenizer samples")
+            raise UnsupportedTokenizer("the tokenizer samples")
         try:
             data = backend.to_str().encode()
         except Exception as error:  # tokenizers raises nothing more specific.
-            raise Unsupported("the pipeline has a Python component") from error
+            raise UnsupportedTokenizer("the pipeline has a Python component") from error
         cut = data.index(_MODEL)
         head = orjson.loads(data[:cut] + b"}")
         # Truncation and padding are left out: transformers leaves them behind after any call that used them.
@@ -148,9 +148,9 @@ def _backend(tokenizer: Any) -> tuple[tokenizers.Tokenizer, bool]:
     if isinstance(tokenizer, tokenizers.Tokenizer):
         return tokenizer, tokenizer.encode_special_tokens
     if not isinstance(getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
-        raise Unsupported("the tokenizer has no Rust backend")
+        raise UnsupportedTokenizer("the tokenizer has no Rust backend")
     for method in ("__call__", "_encode_plus"):
         module = getattr(getattr(tokenizer, method, None), "__module__", None) or ""
         if not module.startswith("transformers.tokenization_utils"):
-            raise Unsupported("the tokenizer has its own encoding code")
+            raise UnsupportedTokenizer("the tokenizer has its own encoding code")
     return tokenizer.backend_tokenizer, bool(tokenizer.split_special_tokens)

@@ -16,13 +16,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from arrowfeed.base.threads import map_in_threads
-from arrowfeed.tokens.guards import BYTE_ALPHABET
+from arrowfeed.core.parallel import map_in_threads
+from arrowfeed.tokens.guards import BYTE_ALPHABET, UNSAFE_FILE
 from arrowfeed.tokens.native import Native
 from arrowfeed.tokens.prefixes import common_lengths
 from arrowfeed.tokens.reference import Copy
 from arrowfeed.tokens.snapshot import Snapshot
-from arrowfeed.tokens.unicode import UNSAFE_FILE
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

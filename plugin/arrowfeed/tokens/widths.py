@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.base.ragged import Ragged, offsets_of
+from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.tokens.buffers import literal, look_up, rows_matching, rows_of
 from arrowfeed.tokens.guards import BYTE_ALPHABET, BYTE_TOKENS, METASPACE, PREPEND
 from arrowfeed.tokens.snapshot import Snapshot

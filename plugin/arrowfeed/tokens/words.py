@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from tokenizers import AddedToken
 from tokenizers.models import WordLevel
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.tokens.buffers import Doubts, as_binary, from_binary, row_maxima, rows_matching
-from arrowfeed.tokens.snapshot import Json, Snapshot, Unsupported
+from arrowfeed.tokens.snapshot import Json, Snapshot, UnsupportedTokenizer
 
 CACHE_BYTES = 128 << 20
 _BYTES_PER_ENTRY = 130
@@ -51,14 +51,14 @@ class WordCache:
 
     def __init__(self, snapshot: Snapshot) -> None:
         if reason := next(_objections(snapshot), None):
-            raise Unsupported(reason)
+            raise UnsupportedTokenizer(reason)
         self._has_charsmap = any(step["type"] == "Precompiled" for step in snapshot.steps("normalizer"))
         self._backend = snapshot.build()
         self._backend.post_processor = None
         self._backend.add_tokens([AddedToken(_SEPARATOR, normalized=False)])
         self._separator = self._backend.token_to_id(_SEPARATOR)
         if self._backend.model.id_to_token(self._separator) is not None:
-            raise Unsupported("the vocabulary's ids have gaps")
+            raise UnsupportedTokenizer("the vocabulary's ids have gaps")
         self._token_initials = _token_initials(snapshot)
         self._known: dict[str, bytes] = {}
         self._known_bytes = 0

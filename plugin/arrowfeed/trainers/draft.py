@@ -10,18 +10,18 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Trainer, set_seed
 
-from arrowfeed.draft.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
-from arrowfeed.draft.dataset import masked_batches
-from arrowfeed.draft.decoding import prompt_of, speculative_decode
-from arrowfeed.draft.export import load_draft, save_draft
-from arrowfeed.draft.model import Eagle3Draft
-from arrowfeed.draft.target import Target
-from arrowfeed.draft.vocabulary import TokenCounts
-from arrowfeed.prepare.report import Report
-from arrowfeed.rows.labels import IGNORED
-from arrowfeed.sources.load import loaded_if_paths
+from arrowfeed.core.names import IGNORED
+from arrowfeed.engine.load import loaded_if_paths
+from arrowfeed.engine.report import Report
+from arrowfeed.tasks.draft.dataset import masked_batches
+from arrowfeed.tasks.options import run_for
 from arrowfeed.trainers.draft_config import UNSHARDED, DraftConfig
-from arrowfeed.trainers.options import run_for
+from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
+from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
+from arrowfeed.training.eagle3.export import load_draft, save_draft
+from arrowfeed.training.eagle3.model import Eagle3Draft
+from arrowfeed.training.eagle3.target import Target
+from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
 _LOADING = ("revision", "trust_remote_code", "cache_dir", "token")
 
@@ -73,15 +73,15 @@ class DraftTrainer(Trainer):
         self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The mean over the trained tokens of all accumulation steps and ranks, however they fall into rows."""
-        lesson = self.target.teach(inputs["input_ids"], inputs["position_ids"], inputs["labels"] != IGNORED)
-        total, scores = model(lesson, self.args.step_weights)
-        tally = tally_by_row(scores, lesson, inputs["rows"])
+        targets = self.target.outputs_for(inputs["input_ids"], inputs["position_ids"], inputs["labels"] != IGNORED)
+        total, scores = model(targets, self.args.step_weights)
+        tally = tally_by_row(scores, targets, inputs["rows"])
         if model.training:
             self._train_tally = self._train_tally + tally.sum(0)
         else:  # Without the rows that were repeated to give every rank a last batch.
             self._eval_tally = self._eval_tally + self.accelerator.gather_for_metrics(tally).sum(0)
         if num_items_in_batch is None:
-            loss = total / max(1, len(lesson.trained))
+            loss = total / max(1, len(targets.trained))
         else:
             ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
             loss = total * ranks / num_items_in_batch.clamp(min=1)

@@ -7,14 +7,13 @@ import numpy as np
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.draft.job import DraftJob, DraftSettings, unnested
-from arrowfeed.prepare.job import Run
-from arrowfeed.prepare.report import Report
-from arrowfeed.prepare.review import review_outcome
-from arrowfeed.sources.shapes import ShapeSettings, detect_shape
-from arrowfeed.trainers.adapter import head_of
-from arrowfeed.trainers.options import AS_CHAT, PrepareOptions, column_mapping, setting
+from arrowfeed.core.errors import DataError
+from arrowfeed.engine.job import Run
+from arrowfeed.engine.report import Report, review_outcome
+from arrowfeed.schema.shapes import ShapeSettings, detect_shape
+from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
+from arrowfeed.tasks.options import AS_CHAT, PrepareOptions, column_mapping, setting
+from arrowfeed.tasks.trl.preparation import head_of
 
 
 @dataclass

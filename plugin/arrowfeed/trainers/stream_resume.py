@@ -16,14 +16,15 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import transformers
 from accelerate import skip_first_batches
+from packaging.version import Version
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.trainers.replay import ReplayedLoader
+from arrowfeed.core.errors import DataError
 
 STATE_VERSION = 1
 _START_OVER = "or pass ignore_data_skip=True to start the stream from its beginning"
@@ -222,3 +223,34 @@ def last_complete_checkpoint(output_dir: str) -> str | None:
         except ValueError:
             continue
     return steps[max(steps)] if steps else None
+
+
+STEPS_ON_LEFTOVERS = Version(transformers.__version__).release >= (5, 27, 1)
+"""Whether Trainer makes an optimizer step of the batches that are left over at the end of a pass."""
+
+
+class ReplayedLoader:
+    """`loader`, after the batches of `steps` optimizer steps. Trainer counts passes from the one it resumes in."""
+
+    def __init__(self, loader: Any, steps: int, accumulation: int) -> None:
+        self._loader, self._steps, self._accumulation = loader, steps, accumulation
+        self._earlier_passes = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(self._earlier_passes + epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        while self._steps:
+            made, left = divmod(sum(1 for _ in islice(batches, self._steps * self._accumulation)), self._accumulation)
+            made += STEPS_ON_LEFTOVERS and left > 0
+            self._steps = self._steps - made if made else 0
+            if self._steps:
+                self._earlier_passes += 1
+                self.set_epoch(0)
+                batches = iter(self._loader)
+        return batches

@@ -13,30 +13,32 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.ragged import Ragged, offsets_of
-from arrowfeed.base.threads import map_in_threads
+from arrowfeed.core.parallel import map_in_threads
+from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.vocab.splitting import Splitting
 
 FEWEST_WORDS_TO_FOLD = 1_000_000
 
 
 @dataclass(frozen=True)
-class Corpus:
+class WordCounts:
     words: pa.LargeStringArray  # distinct, in the order first met
     counts: np.ndarray
     documents: list[Ragged]  # of word ids, in batches; none where only the counts are needed
 
     @classmethod
-    def from_texts(cls, texts: pa.LargeStringArray, splitting: Splitting, keep_documents: bool = True) -> Corpus:
+    def from_texts(cls, texts: pa.LargeStringArray, splitting: Splitting, keep_documents: bool = True) -> WordCounts:
         words, lengths = splitting.words(texts)
         distinct, ids = number_distinct(words)
         documents = [Ragged.from_lengths(ids, lengths)] if keep_documents else []
         return cls(distinct, np.bincount(ids, minlength=len(distinct)), documents)
 
     @classmethod
-    def from_batches(cls, batches: Iterable[pa.LargeStringArray], splitting: Splitting, keep_documents: bool) -> Corpus:
+    def from_batches(
+        cls, batches: Iterable[pa.LargeStringArray], splitting: Splitting, keep_documents: bool
+    ) -> WordCounts:
         whole = cls(pa.array([], pa.large_string()), np.zeros(0, np.int64), [])
-        waiting: list[Corpus] = []
+        waiting: list[WordCounts] = []
         waiting_words = 0
         read = partial(cls.from_texts, splitting=splitting, keep_documents=keep_documents)
         # A user's function may not be safe on threads, and would hold the GIL anyway.
@@ -47,7 +49,7 @@ class Corpus:
                 whole, waiting, waiting_words = whole.followed_by(waiting), [], 0
         return whole.followed_by(waiting)
 
-    def followed_by(self, others: Sequence[Corpus]) -> Corpus:
+    def followed_by(self, others: Sequence[WordCounts]) -> WordCounts:
         """This corpus's words keep their ids."""
         parts = [self, *others]
         words, ids = number_distinct(pa.concat_arrays([part.words for part in parts]))
@@ -58,7 +60,7 @@ class Corpus:
             for other, start in zip(others, starts[1:], strict=False)
             for batch in other.documents
         ]
-        return Corpus(words, counts, self.documents + renumbered)
+        return WordCounts(words, counts, self.documents + renumbered)
 
 
 def number_distinct(strings: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:

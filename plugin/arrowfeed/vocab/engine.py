@@ -7,16 +7,16 @@ allocates is here, and everything that loops over slots is in `index`.
 
 import numpy as np
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.vocab import index
-from arrowfeed.vocab.layout import NONE, Layout, check_addressable
+from arrowfeed.vocab.layout import NONE, WordSlots, check_addressable
 from arrowfeed.vocab.vocabulary import Vocabulary
 
 FIRST_CAPACITY = 1024
 
 
-class Engine:
-    def __init__(self, layout: Layout, longest_run: int, connected_from: int | None) -> None:
+class Merger:
+    def __init__(self, layout: WordSlots, longest_run: int, connected_from: int | None) -> None:
         """Runs across words count from step `connected_from` on; None is never."""
         slots, width = len(layout.slots), longest_run - 1
         check_addressable(slots * width)

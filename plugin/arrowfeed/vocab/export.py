@@ -13,9 +13,8 @@ from typing import Any
 import pyarrow as pa
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from arrowfeed.vocab.byte_level import spell
 from arrowfeed.vocab.specials import Specials
-from arrowfeed.vocab.vocabulary import Merge, Vocabulary
+from arrowfeed.vocab.vocabulary import Merge, Vocabulary, spell
 
 
 def build_tokenizer(vocabulary: Vocabulary, specials: Specials, word_pattern: str | None) -> Tokenizer:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arrowfeed.vocab.jit import inlined, kernel
-from arrowfeed.vocab.layout import NONE, Layout
+from arrowfeed.vocab.layout import NONE, WordSlots
 
 PLACE = np.dtype([("candidate", "i4"), ("previous", "i4"), ("next", "i4")])
 # `earliest` is at or before the candidate's lowest place. `waiting`: it has an entry beyond the heap's sorted part.
@@ -33,7 +33,7 @@ class Index(NamedTuple):
 
 
 @kernel
-def add_runs(layout: Layout, index: Index, changed: np.ndarray, closed_from: int) -> int:
+def add_runs(layout: WordSlots, index: Index, changed: np.ndarray, closed_from: int) -> int:
     """Index the runs through the `changed` slots, but not in groups from `closed_from` on.
 
     Returns how many slots were done, which is fewer than all when the index has run out of room.
@@ -54,7 +54,7 @@ def add_runs(layout: Layout, index: Index, changed: np.ndarray, closed_from: int
 
 
 @kernel
-def replace_runs(layout: Layout, index: Index, places: np.ndarray, token: int, changed: np.ndarray) -> int:
+def replace_runs(layout: WordSlots, index: Index, places: np.ndarray, token: int, changed: np.ndarray) -> int:
     """Merge one candidate's runs, at ascending `places`, into `token`.
 
     Writes the slots that now hold it to `changed` and returns their number. Their new runs are left to `add_runs`.
@@ -81,7 +81,7 @@ def replace_runs(layout: Layout, index: Index, places: np.ndarray, token: int, c
 
 
 @kernel
-def best_candidate(layout: Layout, index: Index, tokens: np.ndarray, places: np.ndarray) -> tuple[int, int]:
+def best_candidate(layout: WordSlots, index: Index, tokens: np.ndarray, places: np.ndarray) -> tuple[int, int]:
     """Write the tokens and the places of the candidate to merge next, and return how many of each. None left: 0, 0."""
     heap, sizes = index.heap, index.sizes[0]
     _sort_waiting(index)
@@ -127,7 +127,7 @@ def fill_table(index: Index) -> None:
 
 
 @inlined
-def _add_runs_from(layout: Layout, index: Index, start: int) -> None:
+def _add_runs_from(layout: WordSlots, index: Index, start: int) -> None:
     slot = layout.slots[start]
     prefix, weight = ~np.int64(slot.member), layout.groups[slot.group].weight
     for extra in range(index.width):
@@ -140,7 +140,7 @@ def _add_runs_from(layout: Layout, index: Index, start: int) -> None:
 
 
 @inlined
-def _remove_runs_over(layout: Layout, index: Index, start: int, length: int) -> np.int64:
+def _remove_runs_over(layout: WordSlots, index: Index, start: int, length: int) -> np.int64:
     """Remove every run that shares a slot with the one given. Returns the slot after it."""
     slots, width = layout.slots, index.width
     weight = layout.groups[slots[start].group].weight

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.ragged import INT32_MAX, Ragged
-from arrowfeed.vocab.corpus import Corpus, number_distinct, sum_by_id
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import INT32_MAX, Ragged
+from arrowfeed.vocab.corpus import WordCounts, number_distinct, sum_by_id
 from arrowfeed.vocab.jit import kernel
 from arrowfeed.vocab.splitting import Splitting
 
@@ -24,14 +24,14 @@ SLOT = np.dtype([("member", "i4"), ("group", "i4"), ("left", "i4"), ("right", "i
 GROUP = np.dtype([("weight", "i8"), ("first_slot", "i4"), ("first_use", "i4"), ("last_use", "i4")], align=True)
 
 
-class Layout(NamedTuple):
+class WordSlots(NamedTuple):
     slots: np.ndarray
     groups: np.ndarray  # units, then words, then documents
     uses: np.ndarray
     first_document: int
 
 
-def lay_out(corpus: Corpus, splitting: Splitting) -> Layout:
+def lay_out(corpus: WordCounts, splitting: Splitting) -> WordSlots:
     units, words = _units_and_words(corpus, splitting)
     # Without documents, one that names each word once gives the words their order.
     every_word = Ragged(np.arange(len(words)), np.array([0, len(words)]))
@@ -48,7 +48,7 @@ def lay_out(corpus: Corpus, splitting: Splitting) -> Layout:
         [_unit_weights(words, corpus.counts, len(units)), corpus.counts, np.ones(len(nested) - first_document, int)]
     )
     uses = np.empty(_reserve_uses(nested.values, groups), np.int32)
-    layout = Layout(np.empty(len(nested.values), SLOT), groups, uses, first_document)
+    layout = WordSlots(np.empty(len(nested.values), SLOT), groups, uses, first_document)
     last_slots = np.full(len(groups), NONE, np.int32)
     filled = _fill_slots(layout, nested.values, nested.offsets[:-1].copy(), nested.offsets[1:], last_slots)
     return layout._replace(slots=layout.slots[:filled])
@@ -61,7 +61,7 @@ def check_addressable(entries: int) -> None:
         )
 
 
-def read_documents(layout: Layout, most_tokens: int) -> Ragged:
+def read_documents(layout: WordSlots, most_tokens: int) -> Ragged:
     """The documents' tokens as they now stand."""
     tokens = np.empty(most_tokens, np.int32)
     offsets = np.zeros(len(layout.groups) - layout.first_document + 1, np.int64)
@@ -69,7 +69,7 @@ def read_documents(layout: Layout, most_tokens: int) -> Ragged:
     return Ragged(tokens[: offsets[-1]], offsets)
 
 
-def _units_and_words(corpus: Corpus, splitting: Splitting) -> tuple[Ragged, Ragged]:
+def _units_and_words(corpus: WordCounts, splitting: Splitting) -> tuple[Ragged, Ragged]:
     """The members of each distinct unit, and of each word."""
     long = np.flatnonzero(splitting.has_long_units(corpus.words))
     pieces, lengths = splitting.units(corpus.words.take(long))
@@ -108,7 +108,9 @@ def _reserve_uses(members: np.ndarray, groups: np.ndarray) -> int:
 
 
 @kernel
-def _fill_slots(layout: Layout, members: np.ndarray, cursors: np.ndarray, stops: np.ndarray, last: np.ndarray) -> int:
+def _fill_slots(
+    layout: WordSlots, members: np.ndarray, cursors: np.ndarray, stops: np.ndarray, last: np.ndarray
+) -> int:
     """Walk the documents depth first, entering each group once. Returns the number of slots."""
     slots, groups, uses, first_document = layout
     filled = 0
@@ -137,7 +139,7 @@ def _fill_slots(layout: Layout, members: np.ndarray, cursors: np.ndarray, stops:
 
 
 @kernel
-def _read_tokens(layout: Layout, tokens: np.ndarray, offsets: np.ndarray, path: np.ndarray) -> None:
+def _read_tokens(layout: WordSlots, tokens: np.ndarray, offsets: np.ndarray, path: np.ndarray) -> None:
     """`path` holds the next slot to read at each depth."""
     slots, groups, _, first_document = layout
     written = 0

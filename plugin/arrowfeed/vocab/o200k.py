@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import regex
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.vocab.jit import inlined, kernel
 
 _PREFIX = r"[^\r\n\p{L}\p{N}]"

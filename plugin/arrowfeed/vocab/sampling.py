@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.vocab.texts import byte_count
 
 # Enough for three digits of bytes per token, and little enough to hold in memory.

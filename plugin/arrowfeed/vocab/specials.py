@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from arrowfeed.vocab.byte_level import CHARACTER_OF
+from arrowfeed.vocab.vocabulary import CHARACTER_OF
 
 ROLES = ("pad_token", "bos_token", "eos_token", "mask_token", "cls_token", "sep_token", "unk_token")
 DEFAULT_NAMED = {"pad_token": "<|pad|>", "bos_token": "<|bos|>", "eos_token": "<|eos|>", "mask_token": "<|mask|>"}

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.sources.batches import BadLines
-from arrowfeed.sources.files import find_files, format_of
-from arrowfeed.sources.tables import is_string, plain, values_of
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.tables import is_string, plain, values_of
+from arrowfeed.io.files import find_files, format_of
+from arrowfeed.io.raw import BadLines
 
 BATCH_BYTES = 1 << 21
 BATCH_ROWS = 8192
@@ -103,7 +103,10 @@ def _sources(texts: Any, on_bad_row: str) -> Iterator[tuple[Any, Locate]]:
     if not _names_files(texts) and not _is_dataset(texts):
         yield texts, "row {}".format
         return
-    from arrowfeed.sources.load import iter_tables, locate_row  # imports datasets, which strings can do without
+    from arrowfeed.engine.load import (
+        iter_tables,  # imports datasets, which strings can do without
+        locate_row,  # imports datasets, which strings can do without
+    )
 
     if _is_dataset(texts):
         yield texts, lambda row: locate_row(texts, row) if row < len(texts) else "the dataset"
@@ -114,7 +117,7 @@ def _sources(texts: Any, on_bad_row: str) -> Iterator[tuple[Any, Locate]]:
 
 def _locate_in_file(file: Path, row: int) -> str:
     """Reads the file again, which costs nothing until a row is bad."""
-    from arrowfeed.sources.formats import read_file
+    from arrowfeed.io.formats import read_file
 
     for batch in read_file(file, BadLines("skip")):
         if row < len(batch.places):

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.base.ragged import Ragged
-from arrowfeed.vocab.corpus import Corpus
-from arrowfeed.vocab.engine import Engine
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.vocab.corpus import WordCounts
+from arrowfeed.vocab.engine import Merger
 from arrowfeed.vocab.export import build_config, build_tokenizer
 from arrowfeed.vocab.jit import require_numba
 from arrowfeed.vocab.layout import lay_out, read_documents
@@ -165,8 +165,8 @@ class TrainedTokenizer:
         require_numba()
         for batch in text_batches(texts, text_field):
             stretches, following = self._specials.cut(batch)
-            layout = lay_out(Corpus.from_texts(stretches, self._splitting), self._splitting)
-            Engine(layout, self._longest_merge, self._connected_from).replay(self._merge_ids, self._vocabulary.results)
+            layout = lay_out(WordCounts.from_texts(stretches, self._splitting), self._splitting)
+            Merger(layout, self._longest_merge, self._connected_from).replay(self._merge_ids, self._vocabulary.results)
             tokens = read_documents(layout, most_tokens=byte_count(stretches))
             yield batch, _join_stretches(tokens.with_values(tokens.values + len(self._specials.tokens)), following)
 

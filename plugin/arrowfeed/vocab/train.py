@@ -8,9 +8,9 @@ from numbers import Integral
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from arrowfeed.base.errors import DataError
-from arrowfeed.vocab.corpus import Corpus
-from arrowfeed.vocab.engine import Engine
+from arrowfeed.core.errors import DataError
+from arrowfeed.vocab.corpus import WordCounts
+from arrowfeed.vocab.engine import Merger
 from arrowfeed.vocab.jit import require_numba
 from arrowfeed.vocab.layout import lay_out
 from arrowfeed.vocab.o200k import O200K
@@ -83,12 +83,12 @@ def train_tokenizer(
 
     hidden = None if progress is None else not progress
     batches = _stretches(text_batches(texts, text_field, on_bad_row), specials, hidden)
-    corpus = Corpus.from_batches(batches, splitting, keep_documents=connected_from is not None)
+    corpus = WordCounts.from_batches(batches, splitting, keep_documents=connected_from is not None)
     if not len(corpus.words):
         raise DataError("There is no text to train on: there are no rows, or all are empty.")
     layout = lay_out(corpus, splitting)
     del corpus  # the engine needs its memory
-    engine = Engine(layout, longest_run, connected_from)
+    engine = Merger(layout, longest_run, connected_from)
     engine.replay(vocabulary.merge_ids(), vocabulary.results)
     _learn(engine, vocabulary, missing, hidden)
     if missing():
@@ -157,7 +157,7 @@ def _stretches(
             bar.update(byte_count(batch))
 
 
-def _learn(engine: Engine, vocabulary: Vocabulary, missing: Callable[[], int], hidden: bool | None) -> None:
+def _learn(engine: Merger, vocabulary: Vocabulary, missing: Callable[[], int], hidden: bool | None) -> None:
     with tqdm(desc="Merging", total=missing(), unit=" merges", disable=hidden) as bar:
         while (before := missing()) and engine.learn(vocabulary):
             bar.update(before - missing())

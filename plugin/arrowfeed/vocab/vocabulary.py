@@ -1,11 +1,11 @@
 """Merges and the tokens they make. The first 256 are the bytes, and merges that spell the same bytes share one."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, count
 
 import numpy as np
 
-from arrowfeed.base.ragged import Ragged
+from arrowfeed.core.ragged import Ragged
 
 BYTES = 256
 
@@ -45,3 +45,13 @@ class Vocabulary:
     @property
     def longest_merge(self) -> int:
         return max(map(len, self.merges), default=2)
+
+
+_spare = count(0x100)
+CHARACTER_OF = "".join(
+    chr(byte if chr(byte).isprintable() and not chr(byte).isspace() else next(_spare)) for byte in range(256)
+)
+
+
+def spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(CHARACTER_OF)

@@ -1,1 +1,0 @@
-"""Small types that every layer shares."""

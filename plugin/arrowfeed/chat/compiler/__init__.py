@@ -1,0 +1,1 @@
+"""The fast path: a template runs once for each shape of conversation."""

@@ -1,0 +1,1 @@
+"""Flat buffers, row notes, errors and Arrow helpers."""

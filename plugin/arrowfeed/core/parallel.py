@@ -1,0 +1,81 @@
+"""Parallel work on threads, and a guard that makes other people's forks safe.
+
+arrowfeed itself never forks, because its kernels release the GIL. A forked child inherits the bookkeeping of its
+parent's thread pools but none of their threads, so it waits for ever on its first parallel call.
+"""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from threading import Event
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Beyond this the Python between the kernels is the limit, and each thread holds a chunk in memory.
+MOST_THREADS = 16
+
+
+def thread_count() -> int:
+    """This process's share of the cores it may use, given the other ranks on its node."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(MOST_THREADS, cores // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))))
+
+
+def map_in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None, stop: Event | None = None
+) -> Iterator[Result]:
+    """Like `map`, a few items ahead. The threads end with the iterator, so a later fork inherits none.
+
+    On an error or Ctrl-C, `stop` is set before the calls still running are waited for, so that long ones can give up.
+    """
+    threads = threads or thread_count()
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="arrowfeed")
+    try:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BaseException:
+        if stop is not None:
+            stop.set()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_PARALLELISM = "TOKENIZERS_PARALLELISM"
+
+
+@contextmanager
+def fork_safe(num_proc: int | None) -> Iterator[None]:
+    """Make `dataset.map(..., num_proc=num_proc)` inside the block safe from fork deadlocks.
+
+    Both settings are restored on exit. With None or 0 nothing forks, so nothing is changed. 1 does fork.
+    """
+    with ExitStack() as restore:
+        if num_proc:
+            restore.callback(_set_parallelism, os.environ.get(_PARALLELISM))
+            _set_parallelism("false")
+            # A process that has not imported torch has no pool to inherit.
+            if (torch := sys.modules.get("torch")) is not None:
+                restore.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
+        yield
+
+
+def _set_parallelism(value: str | None) -> None:
+    if value is None:
+        os.environ.pop(_PARALLELISM, None)
+    else:
+        os.environ[_PARALLELISM] = value

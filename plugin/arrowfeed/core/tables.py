@@ -1,0 +1,199 @@
+"""Python rows to Arrow and back, with no value changed.
+
+Arrow's own inference pads objects with each other's keys, reorders keys and turns 2 into 2.0. Here values get an
+Arrow type only as far down as they all agree, and are stored as JSON text below that. An object that holds a null
+is JSON too, so a null field of a struct always means padding. The work is one C-level pass per level of nesting.
+"""
+
+from collections.abc import Sequence
+from itertools import chain, pairwise
+from operator import itemgetter
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.core import exact_json
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import offsets_of
+
+JSON = pa.json_()
+# Indexing a Dataset takes twice as long with each level of lists, and an object with hundreds of keys is a mapping.
+DEEPEST_TYPE, WIDEST_TYPE = 10, 256
+_SCALAR_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_JSON_KINDS = {*_SCALAR_TYPES, list, dict}
+
+
+def table_from_rows(rows: Sequence[dict[str, Any]]) -> pa.Table:
+    """A key that a row lacks is null in that row."""
+    columns = {}
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        try:
+            columns[name] = array_from_values([row.get(name) for row in rows])
+        except (TypeError, pa.ArrowInvalid) as error:
+            raise DataError(f"Column {name!r} cannot be stored ({error}). Remove or convert that column.") from None
+    return pa.table(columns)
+
+
+def rows_from_table(table: pa.Table) -> list[dict[str, Any]]:
+    columns = [[value for chunk in column.chunks for value in values_of(chunk)] for column in table.columns]
+    return [dict(zip(table.column_names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def array_from_values(values: list[Any], depth: int = 0) -> pa.Array:
+    kinds = set(map(type, values))
+    has_nulls = NoneType in kinds
+    kinds.discard(NoneType)
+    if not kinds:
+        return pa.nulls(len(values))
+    if not kinds <= _JSON_KINDS:
+        return _from_other_objects(values, depth)
+    kind = kinds.pop()
+    if kinds or depth >= DEEPEST_TYPE:
+        return json_array(values)
+    if kind in _SCALAR_TYPES:
+        try:
+            return pa.array(values, _SCALAR_TYPES[kind])
+        except (OverflowError, UnicodeEncodeError):
+            return json_array(values)
+    build = _from_lists if kind is list else _from_dicts
+    if not has_nulls:
+        return build(values, depth + 1)
+    present = np.array([value is not None for value in values])
+    array = build([value for value in values if value is not None], depth + 1)
+    return array.take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def json_array(values: list[Any]) -> pa.Array:
+    texts = [None if value is None else exact_json.dumps_escaped(value) for value in values]
+    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.binary()).view(pa.string()))
+
+
+def _from_lists(values: list[list[Any]], depth: int) -> pa.Array:
+    offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), array_from_values(list(chain(*values)), depth))
+
+
+def _from_dicts(values: list[dict[str, Any]], depth: int) -> pa.Array:
+    keys, *others = set(map(tuple, values))
+    if (
+        others
+        or not 0 < len(keys) <= WIDEST_TYPE
+        or not all(isinstance(key, str) and key.isprintable() for key in keys)
+    ):
+        return json_array(values)
+    fields = [array_from_values(list(map(itemgetter(key), values)), depth) for key in keys]
+    if any(field.null_count for field in fields):
+        return json_array(values)
+    return pa.StructArray.from_arrays(fields, keys)
+
+
+def _from_other_objects(values: list[Any], depth: int) -> pa.Array:
+    """Tensors, tuples and dict subclasses become their plain forms. Arrow infers the rest, such as bytes and dates."""
+    plain = [_plain_object(value) for value in values]
+    if set(map(type, plain)) <= {*_JSON_KINDS, NoneType}:
+        return array_from_values(plain, depth)
+    return pa.array(plain)
+
+
+def _plain_object(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, dict):
+        return dict(value)
+    return list(value) if isinstance(value, list | tuple) else value
+
+
+def values_of(array: pa.Array) -> list[Any]:
+    """Like `to_pylist`, with JSON decoded and the null fields of structs left out."""
+    array = plain(array)
+    if is_json(array.type):
+        return [None if text is None else exact_json.loads(text) for text in array.storage.to_pylist()]
+    if pa.types.is_map(array.type):
+        return array.to_pylist(maps_as_pydicts="lossy")
+    if is_list(array.type):
+        items = values_of(items_of(array))
+        values: list[Any] = [items[start:stop] for start, stop in pairwise(offsets_of(lengths_of(array)).tolist())]
+    elif pa.types.is_struct(array.type):
+        values = [{} for _ in range(len(array))]
+        for field, column in zip(array.type, array.flatten(), strict=True):
+            for value, item in zip(values, values_of(column), strict=True):
+                if item is not None:
+                    value[field.name] = item
+    else:
+        return array.to_pylist()
+    for row in np.flatnonzero(~is_valid(array)):
+        values[row] = None
+    return values
+
+
+def is_padded(array: pa.Array) -> np.ndarray:
+    """For each value, whether `values_of` leaves a null field out of it."""
+    array = plain(array)
+    padded = np.zeros(len(array), bool)
+    if is_list(array.type):
+        padded[owners_of(lengths_of(array))[is_padded(items_of(array))]] = True
+    elif pa.types.is_struct(array.type):
+        for field in array.flatten():
+            padded |= ~is_valid(field) | is_padded(field)
+        padded &= is_valid(array)
+    return padded
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, without dictionary encoding or string views, which few kernels take."""
+    if isinstance(column, pa.ChunkedArray):
+        column = joined(column)
+    if pa.types.is_dictionary(column.type):
+        return plain(column.dictionary).take(column.indices)
+    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+
+
+def lengths_of(lists: pa.Array) -> np.ndarray:
+    """A null list has length 0."""
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def owners_of(lengths: np.ndarray) -> np.ndarray:
+    """For each item of rows with these lengths, its row."""
+    return np.repeat(np.arange(len(lengths)), lengths)
+
+
+def is_valid(array: pa.Array) -> np.ndarray:
+    return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(len(array), bool)
+
+
+def is_json(type: pa.DataType) -> bool:
+    return isinstance(type, pa.JsonType)
+
+
+def is_string(type: pa.DataType) -> bool:
+    return pa.types.is_string(type) or pa.types.is_large_string(type)
+
+
+def is_list(type: pa.DataType) -> bool:
+    kinds = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+    return isinstance(type, kinds) and not pa.types.is_map(type)
+
+
+def items_of(lists: pa.Array) -> pa.Array:
+    """`lists.flatten()`."""
+    if (lists.null_count or len(lists) == 0) and not pc.sum(pc.list_value_length(lists)).as_py():
+        return lists.values.slice(0, 0)
+    return lists.flatten()
+
+
+def without_nulls(array: pa.Array) -> pa.Array:
+    """`array.drop_null()`."""
+    if array.null_count == len(array):
+        return array.slice(0, 0)
+    return array.drop_null() if array.null_count else array
+
+
+def joined(column: pa.ChunkedArray) -> pa.Array:
+    """`column.combine_chunks()`, with no copy of a single chunk."""
+    if column.num_chunks == 0:
+        return pa.nulls(0, column.type)
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

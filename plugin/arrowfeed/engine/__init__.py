@@ -1,0 +1,1 @@
+"""Stages, their keys, the store, the executor and the report."""

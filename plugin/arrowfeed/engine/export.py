@@ -1,0 +1,95 @@
+"""Prepared splits as a folder that `load_from_disk`, `load_dataset` and `load_data` all read."""
+
+import json
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+
+from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
+
+FORMAT = 1
+RECORD_FILE = "arrowfeed.json"
+
+_CARD = """\
+---
+configs:
+- config_name: default
+  data_files:
+{files}
+---
+
+Token ids prepared by arrowfeed. {record} names the tokenizer and holds the reports.
+
+arrowfeed's trainers take this folder with the config that prepared it. For stock TRL, set
+`dataset_kwargs={{"skip_prepare_dataset": True}}` and turn `assistant_only_loss` off: the labels are already made, and
+packing the rows a second time would lose the boundaries between documents.
+"""
+
+
+def check_destination(folder: Path) -> None:
+    if folder.exists() and not (folder / RECORD_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ValueError(
+            f"{folder} already exists, and is not the output of `arrowfeed prepare`. Choose another folder."
+        )
+    if folder.exists() and (others := {path.name for path in folder.iterdir()} - _own_names(folder)):
+        raise ValueError(f"{folder} also holds {sorted(others)}, which would be lost. Choose another folder.")
+
+
+def _own_names(folder: Path) -> set[str]:
+    record = folder / RECORD_FILE
+    splits = json.loads(record.read_bytes())["splits"] if record.exists() else []
+    return {RECORD_FILE, "README.md", "dataset_dict.json", *splits}
+
+
+def export(splits: Mapping[str, Dataset], folder: Path, facts: Mapping[str, Any]) -> None:
+    """The folder appears whole or not at all, and replaces only an earlier export."""
+    check_destination(folder)
+    folder = folder.resolve()
+    fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"
+    with explaining_no_room(str(folder), fix), _scratch_beside(folder) as scratch:
+        new = scratch / "new"
+        DatasetDict(splits).save_to_disk(new)
+        files = "\n".join(
+            f"  - split: {json.dumps(name)}\n    path: {json.dumps(f'{name}/*.arrow')}" for name in splits
+        )
+        (new / "README.md").write_text(_CARD.format(files=files, record=RECORD_FILE), encoding="utf-8")
+        record = {"format": FORMAT, "splits": list(splits), **facts}
+        (new / RECORD_FILE).write_text(json.dumps(record, indent=2), encoding="utf-8")
+        if folder.exists():
+            shutil.move(folder, scratch / "old")
+        new.rename(folder)
+
+
+@contextmanager
+def _scratch_beside(folder: Path) -> Iterator[Path]:
+    """A hidden folder that is locked while in use, so that the next export can tell when its writer was killed."""
+    prefix = f".{folder.name}-"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    for other in list(folder.parent.iterdir()):
+        with suppress(OSError):  # Another user's, or just removed.
+            if re.fullmatch(rf"{re.escape(prefix)}\w{{8}}", other.name) and _is_abandoned(other):
+                shutil.rmtree(other)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent, ignore_cleanup_errors=True) as scratch,
+        trying_lock(Path(scratch, "lock")),
+    ):
+        yield Path(scratch)
+
+
+def _is_abandoned(scratch: Path) -> bool:
+    # A writer takes the lock before it makes anything else. A folder with other names in it is not ours.
+    names = {path.name for path in scratch.iterdir()} - {"lock"}
+    if not names or not names <= {"new", "old"}:
+        return False
+    with trying_lock(scratch / "lock") as lock:
+        if lock is not Lock.UNSUPPORTED:
+            return lock is Lock.HELD
+    written = max(path.lstat().st_mtime for name in names for path in [scratch / name, *(scratch / name).rglob("*")])
+    return time.time() - written > ABANDONED_AFTER_SECONDS

@@ -1,0 +1,179 @@
+"""What a preparation did, and what to warn the user of."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from arrowfeed.core.errors import DataError, printable
+
+FAST = "fast"
+UNREADABLE = "unreadable line"
+TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
+_SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
+
+
+@dataclass(kw_only=True)
+class Report:
+    """Prints as a short table. A stream's counts grow as this process reads it."""
+
+    name: str
+    path: str = FAST
+    """"fast", or "host" when the trainer's own preparation ran."""
+    reason: str | None = None
+    """Why the host's path was taken."""
+    check: str | None = None
+    """The outcome of comparing a sample with the host's own preparation."""
+    streamed: bool = False
+    rows_in: int = 0
+    rows_added: int = 0
+    """The examples beyond the first that a row gave: the pieces of a split conversation, or a pair's second answer."""
+    rows_out: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    tokens_trained: int = 0
+    tokens_cut: int = 0
+    rows_cut: int = 0
+    row_capacity: int | None = None
+    """The length of a full row, when packing."""
+    tokenizer: dict[str, int] = field(default_factory=dict)
+    """Texts by the engine that encoded them."""
+    training_template: bool = False
+    """Whether TRL has put a training template in the place of the model's own."""
+    template: dict[str, int] = field(default_factory=dict)
+    """Conversations by how they were rendered."""
+    dropped: dict[str, int] = field(default_factory=dict)
+    repaired: dict[str, int] = field(default_factory=dict)
+    noticed: dict[str, int] = field(default_factory=dict)
+    """Rows that are prepared as TRL prepares them, but deserve a look."""
+    skipped: list[str] = field(default_factory=list)
+    """The bad rows that `on_bad_row="skip"` left out."""
+    shards: int = 0
+    shards_built: int = 0
+    seconds: float = 0.0
+
+    def add(self, counts: Mapping[str, Mapping[str, int]]) -> None:
+        """The section "totals" adds to the fields that its labels name; each other section is a field."""
+        for section, amounts in counts.items():
+            target = vars(self) if section == "totals" else getattr(self, section)
+            for label, amount in amounts.items():
+                target[label] = target.get(label, 0) + amount
+
+    def list_unreadable(self, lines: list[str]) -> None:
+        """The lines that `load_data` skipped."""
+        if lines:
+            self.skipped[:0], self.dropped[UNREADABLE] = lines, len(lines)
+
+    @property
+    def share_trained(self) -> float | None:
+        return self.tokens_trained / self.tokens_out if self.tokens_out else None
+
+    @property
+    def fill(self) -> float | None:
+        return self.tokens_out / (self.rows_out * self.row_capacity) if self.row_capacity and self.rows_out else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "share_trained": self.share_trained, "fill": self.fill}
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {label if position == 0 else '':<10} {printable(value)}"
+            for label, values in self.lines().items()
+            for position, value in enumerate(values)
+        ]
+        return "\n".join([f"arrowfeed: {printable(self.name)}", *lines])
+
+    def lines(self) -> dict[str, list[str]]:
+        """The lines of the table, under their labels."""
+        filled = {label: [value for value in values if value] for label, values in self._lines().items()}
+        return {label: values for label, values in filled.items() if values}
+
+    def _lines(self) -> dict[str, list[str | None]]:
+        path = f"{self.path} ({self.reason})" if self.reason else self.path
+        so_far = " so far" if self.streamed else ""
+        cut = f"{self.tokens_cut:,} tokens ({self.tokens_cut / max(self.tokens_in, 1):.1%}) from {self.rows_cut:,} rows"
+        added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
+        unlisted = len(self.skipped) - _SKIPPED_SHOWN
+        return {
+            "path": [path + ", streamed" if self.streamed else path],
+            "check": [self.check],
+            "template": [TRAINING_TEMPLATE if self.training_template else None, *_shares(self.template)],
+            "tokenizer": [*_shares(self.tokenizer)],
+            "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
+            "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
+            "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
+            "cut": [cut if self.tokens_cut else None],
+            "fill": [f"{self.fill:.2%}" if self.fill else None],
+            "dropped": [*_amounts(self.dropped)],
+            "repaired": [*_amounts(self.repaired)],
+            "noticed": [*_amounts(self.noticed)],
+            "skipped": [*self.skipped[:_SKIPPED_SHOWN], f"and {unlisted:,} more" if unlisted > 0 else None],
+            "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
+        }
+
+    def _cache_use(self) -> str:
+        if self.shards_built == self.shards:
+            return ""
+        if self.shards_built == 0:
+            return ", from the cache"
+        return f", {self.shards - self.shards_built} of {self.shards} shards from the cache or other ranks"
+
+
+def _amounts(counts: dict[str, int]) -> list[str]:
+    lines = [f"{amount:,}: {label}" for label, amount in counts.items()]
+    return (
+        lines if len(lines) <= _LABELS_SHOWN else [*lines[:_LABELS_SHOWN], f"and {len(lines) - _LABELS_SHOWN:,} more"]
+    )
+
+
+def _shares(counts: dict[str, int]) -> list[str]:
+    total = sum(counts.values())
+    return [f"{amount / total:.1%} {label}" for label, amount in sorted(counts.items(), key=lambda item: -item[1])]
+
+
+TOO_LONG = "longer than max_length"
+PIECE_WITHOUT_TARGET = "piece of a split row with no token to train on"
+
+_MOST_DROPPED = 0.05
+_MOST_NOTICES = 20
+
+
+def warn_of_losses(report: Report) -> None:
+    """Of what was noticed, and of a large share of dropped rows."""
+    for label, rows in list(report.noticed.items())[:_MOST_NOTICES]:
+        warnings.warn(f"For {rows:,} rows of the {report.name} dataset, {label}.", stacklevel=3)
+    dropped = {reason: rows for reason, rows in report.dropped.items() if reason != PIECE_WITHOUT_TARGET}
+    total = report.rows_in + report.rows_added + dropped.get(UNREADABLE, 0)
+    if total and sum(dropped.values()) > _MOST_DROPPED * total:
+        reasons = "; ".join(f"{rows:,}: {reason}" for reason, rows in dropped.items())
+        warnings.warn(
+            f"{sum(dropped.values()):,} of the {total:,} rows of the {report.name} dataset "
+            f"({sum(dropped.values()) / total:.1%}) are dropped ({reasons}).",
+            stacklevel=3,
+        )
+
+
+def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
+    """Refuse a dataset with nothing to train on, and warn of what was noticed, dropped or cut, with that advice."""
+    if report.tokens_trained == 0:
+        raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
+    warn_of_losses(report)
+    if report.tokens_cut:
+        warnings.warn(
+            f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "
+            f"{report.name} dataset, from {report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows. "
+            f"{against_cutting}.",
+            stacklevel=2,
+        )
+
+
+def _why_empty(report: Report, max_length: int | None) -> str:
+    reasons = "; ".join(f"{rows:,} dropped: {reason}" for reason, rows in report.dropped.items())
+    account = f"Of its {report.rows_in:,} rows, {reasons or 'none has a token to train on'}."
+    if max_length is not None and "max_length" in reasons:
+        return f"{account} Raise `max_length`, which is {max_length}."
+    if report.skipped:
+        return f"{account} The first bad one is {report.skipped[0]}"
+    return f"{account} Check its masks, labels and message weights."

@@ -1,0 +1,71 @@
+"""A summary as text for a terminal, or as one self-contained web page without scripts."""
+
+from collections.abc import Iterator
+from importlib.resources import files
+from itertools import groupby
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from arrowfeed.core.errors import printable
+from arrowfeed.engine.report import Report
+from arrowfeed.inspection.summary import Summary, shortened
+
+_BAR_WIDTH = 40
+_TRAINED, _CONTEXT, _BOLD, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[1m", "\x1b[0m"
+
+
+def as_text(summary: Summary, *, colour: bool, piece_limit: int | None) -> str:
+    sections = [_histogram(summary), _limits(summary), _samples(summary, colour, piece_limit)]
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _histogram(summary: Summary) -> Iterator[str]:
+    lengths = summary["lengths"]
+    yield "Tokens per example: median {median:,}, 95th percentile {p95:,}, longest {longest:,}".format(**lengths)
+    most = max(bin["examples"] for bin in lengths["histogram"])
+    for bin in lengths["histogram"]:
+        bar = "█" * -(-bin["examples"] * _BAR_WIDTH // most)
+        yield f"  {bin['from']:>7,} to {bin['to']:<7,} {bin['examples']:>9,} {bar}"
+
+
+def _limits(summary: Summary) -> Iterator[str]:
+    yield "max_length  examples over  tokens over"
+    for limit in summary["limits"]:
+        line = "{max_length:>10,}  {examples_cut:>13,}  {tokens_lost:>11,}  {share_lost:>6.1%}".format(**limit)
+        yield line + ("  (your setting)" if limit["max_length"] == summary["max_length"] else "")
+
+
+def _samples(summary: Summary, colour: bool, piece_limit: int | None) -> Iterator[str]:
+    yield "Lines marked `train` are learned; the others are context. ⟨ ⟩ holds a special token, and ↵ is a newline."
+    for sample in summary["samples"]:
+        yield ""
+        yield ", ".join(filter(None, [f"Row {sample['row']}", sample["title"], f"{sample['tokens']:,} tokens"]))
+        for trained, pieces in groupby(sample["pieces"], lambda piece: piece["trained"]):
+            style = (_TRAINED if trained else _CONTEXT) if colour else ""
+            text = "".join(_piece(piece, style, piece_limit) for piece in pieces)
+            for line in text.removesuffix("\n").split("\n"):
+                yield f"  {'train' if trained else '     '} │ {style}{line}{_RESET if colour else ''}"
+
+
+def _piece(piece: dict[str, Any], style: str, limit: int | None) -> str:
+    if piece["special"]:
+        token = f"⟨{printable(piece['text'].strip(' '))}⟩"
+        return f"{_BOLD}{token}{_RESET}{style}" if style else token
+    start, left_out, end = shortened(piece["text"], limit)
+    gap = f"\n… {left_out:,} more characters …\n" if left_out else ""
+    return gap.join(printable(part, keep="\n").replace("\n", "↵\n") for part in (start, end))
+
+
+def as_page(summary: Summary, report: Report, *, title: str, piece_limit: int | None) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(
+        number="{:,}".format,
+        percent="{:.1%}".format,
+        visible=lambda text: printable(text, keep="\n\t").replace("\n", "↵\n"),
+        shortened=lambda text: shortened(text, piece_limit),
+    )
+    folder = files("arrowfeed.inspection")
+    template = environment.from_string(folder.joinpath("page.jinja").read_text(encoding="utf-8"))
+    style = folder.joinpath("page.css").read_text(encoding="utf-8")
+    return template.render(summary, title=title, style=style, report_lines=report.lines())

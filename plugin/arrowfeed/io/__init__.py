@@ -1,0 +1,1 @@
+"""Files, URLs and Datasets as Arrow batches."""

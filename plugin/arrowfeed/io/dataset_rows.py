@@ -1,0 +1,118 @@
+"""A Dataset cut into runs of rows of about equal size in bytes.
+
+The cuts depend only on the rows' contents, not on how Arrow has chunked them, so every rank finds the same ones.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.tables import items_of
+
+
+class DatasetRows:
+    """A Dataset's rows as Arrow tables, through its shuffles and filters, and optionally in another `order`."""
+
+    def __init__(self, dataset: Dataset, columns: Sequence[str] | None = None, order: np.ndarray | None = None) -> None:
+        self.dataset = dataset
+        self._order = order
+        self._table = dataset.data.table if columns is None else dataset.data.table.select(list(columns))
+        self._batches = [batch for batch in self._table.to_batches() if len(batch)]
+        self._batch_starts = offsets_of(np.array([len(batch) for batch in self._batches], np.int64))
+        self._positions = order
+        if dataset._indices is not None:
+            indices = dataset._indices.column(0).to_numpy().astype(np.int64)
+            self._positions = indices if order is None else indices[order]
+
+    def __len__(self) -> int:
+        return len(self.dataset if self._positions is None else self._positions)
+
+    def dataset_row(self, row: int) -> int:
+        return row if self._order is None else int(self._order[row])
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        if self._positions is None:
+            return self._table.slice(start, stop - start)
+        return self._gather(self._positions[start:stop])
+
+    def take(self, rows: np.ndarray) -> pa.Table:
+        return self._gather(rows if self._positions is None else self._positions[rows])
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        if self._positions is None:
+            return row_sizes(self._table)
+        # Measuring reads only offsets, but of every stored row: too many when few were selected.
+        if 100 * len(self) < len(self._table) and len(self) <= 10_000:
+            return row_sizes(self._gather(self._positions))
+        return row_sizes(self._table)[self._positions]
+
+    def _gather(self, positions: np.ndarray) -> pa.Table:
+        """`Table.take` would first join all chunks: a copy of the whole dataset, which overflows at 2 GiB."""
+        if len(positions) == 0:
+            return self._table.slice(0, 0)
+        owners = np.searchsorted(self._batch_starts, positions, side="right") - 1
+        by_owner = np.argsort(owners, kind="stable")
+        groups = np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1)
+        taken = [
+            self._batches[owners[group[0]]].take(positions[group] - self._batch_starts[owners[group[0]]])
+            for group in groups
+        ]
+        table = pa.Table.from_batches(taken)
+        return table if (np.diff(owners) >= 0).all() else table.take(np.argsort(by_owner))
+
+
+def cut(sizes: np.ndarray, target: int, multiple: int = 1, *, strict: bool = False) -> list[tuple[int, int]]:
+    """Runs of rows whose sizes add up to about `target`. There is always one, and a short last one joins its neighbour.
+
+    Each run is a `multiple` of rows long, unless that makes it over eight times the target and `strict` is off.
+    """
+    ends = offsets_of(sizes)
+    bounds = [0]
+    while ends[-1] - ends[bounds[-1]] > 1.5 * target:
+        start = bounds[-1]
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] + target, side="right")) - 1)
+        aligned = min(len(sizes), max(stop // multiple, start // multiple + 1) * multiple)
+        stop = aligned if strict or ends[aligned] - ends[start] <= 8 * target else stop
+        if stop == len(sizes):
+            break
+        bounds.append(stop)
+    return list(pairwise([*bounds, len(sizes)]))
+
+
+def row_sizes(table: pa.Table) -> np.ndarray:
+    """About how many bytes each row holds, and at least one."""
+    sizes = np.ones(len(table), np.int64)
+    for column in table.columns:
+        sizes += np.concatenate([np.empty(0, np.int64), *(_sizes(chunk) for chunk in column.chunks if len(chunk))])
+    return sizes
+
+
+def _sizes(array: pa.Array) -> np.ndarray:
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _sizes(array.storage)
+    if pa.types.is_dictionary(kind):
+        return _sizes(array.dictionary_decode())
+    if pa.types.is_struct(kind):
+        return sum(map(_sizes, array.flatten()), np.zeros(len(array), np.int64))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        counts = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+        if pa.types.is_primitive(kind.value_type):
+            return counts * _width(kind.value_type)
+        return np.diff(offsets_of(_sizes(items_of(array)))[offsets_of(counts)])
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return _sizes(array.cast(pa.large_binary()))
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return pc.binary_length(array).fill_null(0).to_numpy().astype(np.int64)
+    return np.full(len(array), _width(kind) if pa.types.is_primitive(kind) else 8, np.int64)
+
+
+def _width(kind: pa.DataType) -> int:
+    return max(1, kind.bit_width // 8)

@@ -1,0 +1,157 @@
+"""Paths, glob patterns and folders to a list of data files."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+from arrowfeed.core.errors import DataError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    **dict.fromkeys((".txt", ".text"), "text"),
+}
+_COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_NOT_DATA = re.compile(
+    r"[._].*|(readme|licen[cs]e|notice|changelog|requirements)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE
+)
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+def is_local(name: str | os.PathLike[str]) -> bool:
+    """Whether the name is meant as a path, even a mistyped one, and not as a dataset of the Hub."""
+    text = os.fspath(name)
+    if "://" in text:
+        return False
+    looks_like_path = text.startswith((".", "/", "~")) or text.count("/") > 1 or bool(set(text) & set("*?[\\"))
+    return looks_like_path or format_of(Path(text)) is not None or os.path.lexists(text)
+
+
+def is_read_here(name: str, config: str | None) -> bool:
+    """Whether `load_data` reads this dataset. The Hub, and folders of images or audio, are left to `datasets`."""
+    if not is_local(name):
+        return False
+    folder = Path(name).expanduser()
+    was_saved = is_saved_dataset(folder) or (folder / "dataset_dict.json").is_file()
+    splits = None if was_saved else _splits_on_card(folder, config)
+    return config is None if splits is None else all(map(format_of, chain(*splits.values())))
+
+
+def format_of(path: Path) -> str | None:
+    """As the name gives it, under any compression."""
+    name = path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path
+    return FORMAT_OF_SUFFIX.get(name.suffix.lower())
+
+
+def find_files(paths: Paths) -> list[Path]:
+    """In the order given, and by name within a folder or a pattern."""
+    files = [file for name in listed(paths) for file in _files_named(name)]
+    if not files:
+        raise DataError("No data file was given. Pass a file, a folder or a glob pattern.")
+    return files
+
+
+def are_paths(data: object) -> bool:
+    """Whether this is a path or a list of them. Strings in a list are paths and never texts."""
+    return all(isinstance(item, str | os.PathLike) for item in (data if isinstance(data, list | tuple) else [data]))
+
+
+def listed(paths: Paths) -> list[Path]:
+    return [Path(name).expanduser() for name in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def is_saved_dataset(path: Path) -> bool:
+    """Whether `Dataset.save_to_disk` wrote this folder."""
+    return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+
+
+def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
+    """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
+    if is_saved_dataset(folder):
+        return {"train": [folder]}
+    if (folder / "dataset_dict.json").is_file():
+        return {split: [folder / split] for split in _listed_in(folder / "dataset_dict.json", "splits")}
+    if (on_card := _splits_on_card(folder, config)) is not None:
+        return on_card
+    paths = _data_under(folder)
+    if not paths:
+        raise DataError(f"The folder {folder} holds no data file. Their names end in {', '.join(FORMAT_OF_SUFFIX)}.")
+    splits: dict[str, list[Path]] = {}
+    for path in paths:
+        words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
+        splits.setdefault(next(filter(None, map(_SPLIT_OF_WORD.get, words)), "train"), []).append(path)
+    return splits if len(splits) > 1 else {"train": paths}
+
+
+def _splits_on_card(folder: Path, config: str | None) -> dict[str, list[Path]] | None:
+    if not (card := folder / "README.md").is_file():
+        return None
+    from arrowfeed.io.cards import splits_on_card  # It imports datasets, which is slow.
+
+    return splits_on_card(card, config)
+
+
+def _files_named(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if is_saved_dataset(path):
+        return [path / file["filename"] for file in _listed_in(path / "state.json", "_data_files")]
+    if path.is_dir():
+        return _files_of_folder(path)
+    if os.path.lexists(path):
+        raise DataError(f"{path} is a pipe, a device or a broken link. Save the data to a file first.")
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    # `**` finds a folder's files by itself, and a wildcard also finds what lies beside the data.
+    matches = [match for match in matches if not (match.is_dir() and "**" in str(path))]
+    matches = [match for match in matches if not _NOT_DATA.fullmatch(match.name)] or matches
+    if not matches:
+        raise DataError(f"No file or folder matches {path}. Check the path, which starts from {Path.cwd()}.")
+    return find_files(matches)
+
+
+def _files_of_folder(folder: Path) -> list[Path]:
+    splits = splits_of(folder)
+    if len(splits) > 1:
+        firsts = ", ".join(f"{split} ({paths[0]})" for split, paths in splits.items())
+        raise DataError(f"The folder {folder} holds several splits: {firsts}. Name the files of one, or a pattern.")
+    files = find_files(*splits.values())
+    if len(formats := {format_of(file): file.name for file in files}) > 1:
+        raise DataError(
+            f"The folder {folder} holds files of several formats ({', '.join(formats.values())}), which may be copies "
+            f"or notes. Name the files to read, or a pattern such as {folder / f'*{files[0].suffix}'}."
+        )
+    return files
+
+
+def _data_under(folder: Path) -> list[Path]:
+    found = []
+    for path in sorted(folder.iterdir()):
+        if _NOT_DATA.fullmatch(path.name):
+            continue
+        if not path.is_dir():
+            found += [path] if format_of(path) else []
+        elif is_saved_dataset(path):
+            found.append(path)
+        elif not folder.resolve().is_relative_to(path.resolve()):  # A link back up would never end.
+            found += _data_under(path)
+    return found
+
+
+def _listed_in(file: Path, key: str) -> list:
+    try:
+        return json.loads(file.read_bytes())[key]
+    except (ValueError, KeyError, TypeError):
+        raise DataError(f"{file} is damaged. Save the dataset again.") from None

@@ -1,0 +1,148 @@
+"""JSON Lines, JSON arrays and indented objects, a block at a time.
+
+Arrow's JSON reader is not used, because it turns strings into dates and 2 into 2.0. Lines go through orjson, but for
+the few that it could read inexactly.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from arrowfeed.core import exact_json
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import is_message
+from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.tables import table_from_rows
+from arrowfeed.io import raw
+from arrowfeed.io.json_document import Document, key_of_rows, row_starts, row_starts_under
+from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
+
+Row = dict[str, Any]
+Block = tuple[list[Row], list[int]]
+"""Rows and their lines."""
+
+COLUMN_LIMIT = 1000
+
+# An object that goes on over indented lines. After a broken line of JSON Lines comes the next object instead.
+_INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
+_LISTS_ON_LINES = re.compile(rb'\[(?=[^\r\n]*"(role|from)")[^\r\n]*\][ \t]*[\r\n]\s*\[')
+_ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
+_LINES_SUFFIXES = {".jsonl", ".ndjson"}
+
+
+def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
+    head = list(islice(chunks, 2))
+    start = b"".join(head).lstrip()
+    is_named_lines = bool(_LINES_SUFFIXES & {suffix.lower() for suffix in path.suffixes})
+    if not is_named_lines and start.startswith(b"{") and (key := key_of_rows(path)) is not None:
+        blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts_under(document, key))
+    elif _LISTS_ON_LINES.match(start) or (is_named_lines and _ONE_CONVERSATION.match(start)):
+        blocks = _read_lines(path, chain(head, chunks), bad)
+    elif (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start):
+        blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts(document))
+    else:
+        blocks = _read_lines(path, chain(head, chunks), bad)
+    names: set[str] = set()
+    for rows, places in blocks:
+        names.update(chain.from_iterable(rows))
+        if len(names) > COLUMN_LIMIT:  # Every row has every column, so the cost would be the square of the size.
+            raise DataError(
+                f"{path} has more than {COLUMN_LIMIT} different keys in its rows, each of which would be a column. "
+                'Write each example as an object with the same few keys, such as {"id": ..., "text": ...}.'
+            )
+        if rows:
+            yield Batch(table_from_rows(rows), places)
+
+
+def _second_line_is_row(start: bytes) -> bool:
+    """Tells JSON Lines with a bad first line from a document, whose rows would have commas between them."""
+    lines = [line.strip() for line in start.split(b"\n", 3)[1:3]]
+    return len(lines) == 2 and all(line.startswith(b"{") and line.endswith(b"}") for line in lines)
+
+
+def _read_lines(path: Path, chunks: Iterable[bytes], bad: BadLines) -> Iterator[Block]:
+    for first, lines in raw.line_blocks(path, chunks):
+        rows, places = [], []
+        for number, (line, delicate) in enumerate(zip(lines, _needs_care(lines), strict=True), first):
+            try:
+                row = None if delicate else orjson.loads(line)
+            except orjson.JSONDecodeError:
+                row = None
+            if type(row) is dict or (row := _read_line(path, number, line, bad)) is not None:
+                rows.append(row)
+                places.append(number)
+        yield rows, places
+
+
+def _needs_care(lines: list[bytes]) -> list[bool]:
+    """Which lines may hold an integer beyond 64 bits, or be nested too deeply."""
+    data = np.frombuffer(b"".join(lines), np.uint8)
+    starts = offsets_of(np.fromiter(map(len, lines), np.int64, len(lines)))
+    openings = np.flatnonzero(data | 0x20 == ord("{"))  # "[" differs from "{" in that one bit.
+    delicate = np.diff(np.searchsorted(openings, starts)) > exact_json.NESTING_LIMIT
+    # Any 19 digits in a row cover an aligned word of 8 bytes.
+    is_digit = data[: len(data) // 8 * 8] - ord("0") < 10
+    digits = np.flatnonzero(is_digit.view(np.uint64) == np.uint64(0x0101010101010101))
+    delicate[np.searchsorted(starts, 8 * digits, side="right") - 1] = True
+    return delicate.tolist()
+
+
+def _read_line(path: Path, number: int, line: bytes, bad: BadLines) -> Row | None:
+    line = line.removeprefix(codecs.BOM_UTF8).rstrip()  # Files joined with `cat` keep their marks.
+    if not line:
+        return None
+    try:
+        return _checked_row(path, number, exact_json.loads(line), bad)
+    except UnicodeDecodeError:
+        bad.reject(path, number, *NOT_UTF8)
+    except json.JSONDecodeError as error:
+        bad.reject(path, number, _not_json(error.msg, error.colno), "write one whole JSON object on each line")
+    except ValueError as error:
+        bad.reject(path, number, f"the row cannot be read ({error})", "simplify it")
+    return None
+
+
+def _checked_row(path: Path, line: int, value: Any, bad: BadLines) -> Row | None:
+    if isinstance(value, list) and value and is_message(value[0]):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        cause = f"the row is {exact_json.kind_of(value)}, not an object"
+        bad.reject(path, line, cause, 'write it as {"text": ...} or {"messages": [...]}')
+    elif any("\ud800" <= character <= "\udfff" for key in value if not key.isascii() for character in key):
+        bad.reject(path, line, "a column's name holds a lone surrogate", "rename the column")
+    else:
+        return value
+    return None
+
+
+def _not_json(problem: str, column: int) -> str:
+    return f"the text is not valid JSON ({problem.removesuffix(' at')} at character {column})"
+
+
+def _read_document(document: Document, bad: BadLines, starts: Iterator[int]) -> Iterator[Block]:
+    rows, places, size = [], [], 0
+    for line in starts:
+        value, text = document.value()
+        if raw.has_stray_bytes(text):
+            bad.reject(document.path, line, *NOT_UTF8)
+        elif exact_json.is_too_deep(value, text.count("[") + text.count("{")):
+            bad.reject(document.path, line, f"the row cannot be read ({exact_json.TOO_DEEP})", "simplify it")
+        elif (row := _checked_row(document.path, line, _as_row(value), bad)) is not None:
+            rows.append(row)
+            places.append(line)
+            size += len(text)
+        if size >= raw.BLOCK_BYTES:
+            yield rows, places
+            rows, places, size = [], [], 0
+    yield rows, places
+
+
+def _as_row(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value

@@ -1,1 +1,0 @@
-"""Masked language modelling: datasets, masking and isolation of packed documents."""

@@ -1,1 +1,0 @@
-"""The pipeline that joins the layers, and its report."""

@@ -1,0 +1,1 @@
+"""Columns to canonical examples."""

@@ -1,0 +1,69 @@
+"""What a column holds, judged by its first rows, since one column of JSON or of text may hold anything."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from arrowfeed.core.names import is_message
+from arrowfeed.core.tables import is_list, plain, values_of
+from arrowfeed.schema.roles import is_call_role, role_of_speaker
+from arrowfeed.schema.values import BadValue, decoded
+
+ROWS_LOOKED_AT = 16
+QUOTED_MESSAGES = r"""^\s*(\[\s*\{\s*['"](role|from|content|value)|\{\s*['"](messages|role|from))['"]\s*:"""
+"""The start of messages that were written as JSON or as Python prints them."""
+
+
+def first_values(table: pa.Table, name: str) -> list[Any]:
+    return values_of(plain(table[name][:ROWS_LOOKED_AT])) if name in table.column_names else []
+
+
+def holds_messages(table: pa.Table, name: str) -> bool:
+    if first_messages(table, name):
+        return True
+    return is_list(table[name].type) and pa.types.is_struct(table[name].type.value_type)
+
+
+def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[Any]:
+    """Those of the first row that has any. With `quoted`, also of a row that has them as text."""
+    for value in first_values(table, name):
+        value = unquoted(value) if quoted else value
+        value = value["messages"] if _is_wrapper(value) else value
+        messages = value if isinstance(value, list) else [value]
+        if messages and is_message(messages[0]):
+            return messages
+    return []
+
+
+def quotes_messages(table: pa.Table, name: str) -> bool:
+    """Also where the text is too broken to be read, so that its row is named rather than trained."""
+    texts = [value for value in first_values(table, name) if isinstance(value, str) and value.strip()]
+    quoted = [text for text in texts if re.match(QUOTED_MESSAGES, text) and "content" in text]
+    return 2 * len(quoted) > len(texts) or bool(texts and first_messages(table, name, quoted=True))
+
+
+def wraps_messages(table: pa.Table, name: str) -> bool:
+    """Whether the cells are objects such as {"messages": ..., "tools": ...}."""
+    return any(_is_wrapper(unquoted(value)) for value in first_values(table, name))
+
+
+def first_roles(table: pa.Table, name: str) -> list[str]:
+    def role(message: Any) -> str:
+        fields = {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
+        speaker = str(fields.get("role") or fields.get("from") or ("assistant" if "type" in fields else "user"))
+        return "assistant" if is_call_role(speaker) else role_of_speaker(speaker)
+
+    return list(map(role, first_messages(table, name, quoted=True)))
+
+
+def unquoted(value: Any) -> Any:
+    """The list or the object that a text spells, or else the value itself."""
+    try:
+        return decoded(value, "") if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    except BadValue:
+        return value
+
+
+def _is_wrapper(value: Any) -> bool:
+    return isinstance(value, dict) and "messages" in value

@@ -1,0 +1,77 @@
+"""What a dialect's reader gives: messages in OpenAI's chat layout, the pieces of a content, and tool schemas."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from arrowfeed.schema.values import BadValue, checked_text, decoded
+
+Object = dict[str, Any]
+
+FRAGMENT = "\0fragment"
+"""The key of a message that holds only calls or only reasoning, and is one turn with the answer beside it."""
+
+
+class Piece(NamedTuple):
+    """What one content part holds. The value of a call is its canonical form, and that of a result a tool message."""
+
+    kind: Literal["text", "reasoning", "call", "result", "encrypted", "nothing"]
+    value: Any = None
+
+
+ReadPart = Callable[[Object], Piece]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """`message` and `tools` give None for a value that is not in this dialect."""
+
+    label: str
+    """Under which the report counts the rows."""
+    message: Callable[[Object], list[Object] | None] | None = None
+    typed_parts: Mapping[str, ReadPart] = field(default_factory=dict)
+    """By the part's `type`."""
+    keyed_parts: Mapping[str, ReadPart] = field(default_factory=dict)
+    """For a part without a `type`, by the key that holds its value."""
+    tools: Callable[[Object], list[Object] | None] | None = None
+
+
+def text(value: Any) -> Piece:
+    return Piece("text", checked_text(value, "a content part's text"))
+
+
+def reasoning(value: Any) -> Piece:
+    return Piece("reasoning", checked_text(value, "a content part's reasoning"))
+
+
+def call(name: Any, arguments: Any, call_id: Any = None) -> Piece:
+    function = {"name": checked_text(name, "a tool call's name"), "arguments": decoded_arguments(arguments)}
+    return Piece("call", without_nulls({"id": call_id, "type": "function", "function": function}))
+
+
+def result(content: Any, call_id: Any = None, name: Any = None) -> Piece:
+    message = {"role": "tool", "content": "" if content is None else content, "tool_call_id": call_id, "name": name}
+    return Piece("result", without_nulls(message))
+
+
+def tool(source: Object, parameters: Any) -> Object:
+    """The canonical schema of the function that `source` names and describes."""
+    function = {"name": source.get("name"), "description": source.get("description"), "parameters": parameters}
+    return {"type": "function", "function": without_nulls(function)}
+
+
+def decoded_arguments(arguments: Any) -> Any:
+    """Out of as many layers of JSON text as there are."""
+    while isinstance(arguments, str):
+        arguments = decoded(arguments, 'a tool call\'s "arguments"') if arguments.strip() else None
+    return {} if arguments is None else arguments
+
+
+def object_at(holder: Object, key: str) -> Object:
+    if not isinstance(value := holder[key], dict):
+        raise BadValue(f"{key!r} does not hold an object", "write it as the format defines it")
+    return value
+
+
+def without_nulls(value: Object) -> Object:
+    return {key: item for key, item in value.items() if item is not None}

@@ -1,0 +1,138 @@
+"""The canonical forms of examples. Each has one entry for each input row, which is empty where the row was rejected."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.core import exact_json
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+
+_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "trained")
+_ROW_FIELDS = ("tools", "template_kwargs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversations:
+    """Row `i` holds messages `offsets[i]` up to `offsets[i + 1]`. A rejected row has no messages.
+
+    An optional column is None when no row of the batch uses it.
+    """
+
+    offsets: np.ndarray
+    roles: pa.LargeStringArray
+    contents: pa.LargeStringArray
+    """Null where the content is None, or is not a string and so stands in `extras`."""
+    reasoning: pa.LargeStringArray | None = None
+    """The `reasoning_content` key; null where a message lacks it."""
+    extras: pa.LargeStringArray | None = None
+    """A JSON object of the message's other keys, such as `tool_calls`; null where it has none."""
+    trained: np.ndarray | None = None
+    """False for an assistant message that must stay out of the loss."""
+    tools: pa.LargeStringArray | None = None
+    """Per row: a JSON list, or null. It is empty only under `keeps_empty_tools`."""
+    template_kwargs: pa.LargeStringArray | None = None
+    """Per row: a JSON object of template variables, or null."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The row of each message."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def has_role(self, role: str) -> np.ndarray:
+        return pc.equal(self.roles, role).to_numpy(zero_copy_only=False)
+
+    def count_per_row(self, flags: np.ndarray) -> np.ndarray:
+        """How many of each row's messages are flagged."""
+        return np.diff(offsets_of(flags)[self.offsets])
+
+    def messages(self, row: int) -> list[dict[str, Any]]:
+        """One row as `apply_chat_template` takes it."""
+        rows = slice(self.offsets[row], self.offsets[row + 1])
+        pairs = zip(self.roles[rows].to_pylist(), self.contents[rows].to_pylist(), strict=True)
+        messages = [{"role": role, "content": content} for role, content in pairs]
+        if self.reasoning is not None:
+            for message, reasoning in zip(messages, self.reasoning[rows].to_pylist(), strict=True):
+                if reasoning is not None:
+                    message["reasoning_content"] = reasoning
+        if self.extras is not None:
+            for message, extras in zip(messages, self.extras[rows].to_pylist(), strict=True):
+                message.update(exact_json.loads(extras) if extras else {})
+        return messages
+
+    def tools_of(self, row: int) -> list[dict[str, Any]] | None:
+        return _parsed(self.tools, row)
+
+    def template_kwargs_of(self, row: int) -> dict[str, Any]:
+        return _parsed(self.template_kwargs, row) or {}
+
+    def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Conversations:
+        """These rows, whole or cut to these lengths."""
+        lengths = self.lengths[rows] if lengths is None else lengths
+        chosen = self.with_messages(ranges(self.offsets[rows], lengths), lengths)
+        return replace(chosen, **self._taken(_ROW_FIELDS, rows))
+
+    def first(self, counts: np.ndarray) -> Conversations:
+        """Every row cut to its first `count` messages."""
+        counts = np.minimum(counts, self.lengths)
+        return self.with_messages(ranges(self.offsets[:-1], counts), counts)
+
+    def after(self, counts: np.ndarray) -> Conversations:
+        """Every row without its first `count` messages."""
+        lengths = np.maximum(self.lengths - counts, 0)
+        return self.with_messages(ranges(self.offsets[1:] - lengths, lengths), lengths)
+
+    def with_messages(self, messages: np.ndarray, lengths: np.ndarray) -> Conversations:
+        """The rows refilled with the messages at these flat positions, `lengths[i]` of them for row `i`."""
+        return replace(self, offsets=offsets_of(lengths), **self._taken(_MESSAGE_FIELDS, messages))
+
+    def _taken(self, fields: tuple[str, ...], positions: np.ndarray) -> dict[str, Any]:
+        return {name: column.take(positions) for name in fields if (column := getattr(self, name)) is not None}
+
+
+def _parsed(column: pa.LargeStringArray | None, row: int) -> Any:
+    text = None if column is None else column[row].as_py()
+    return None if text is None else exact_json.loads(text)
+
+
+@dataclass(frozen=True)
+class Texts:
+    texts: pa.LargeStringArray
+
+
+@dataclass(frozen=True)
+class TextPairs:
+    prompts: pa.LargeStringArray
+    completions: pa.LargeStringArray
+
+
+@dataclass(frozen=True)
+class Chats:
+    conversations: Conversations
+    prompt_lengths: np.ndarray | None = None
+    """For prompt-completion data, how many of each row's messages are the prompt."""
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """Rows the user tokenized, with padding removed. `labels` and `trained` line up with `ids.values`."""
+
+    ids: Ragged
+    labels: np.ndarray | None = None
+    """The supplied `labels` column, which overrides every mask."""
+    trained: np.ndarray | None = None
+    """Where all the supplied masks that apply are set."""
+
+
+Examples = Texts | TextPairs | Chats | Tokenized

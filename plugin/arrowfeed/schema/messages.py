@@ -1,0 +1,299 @@
+"""Columns of messages to `Conversations`.
+
+A message that is only a role, a text and perhaps reasoning is read by Arrow kernels, whether it is stored as a
+struct or as JSON. From a struct its text is not even copied. Any other message goes through `turns.read_turns`.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.tables import (
+    array_from_values,
+    is_json,
+    is_padded,
+    is_string,
+    is_valid,
+    items_of,
+    lengths_of,
+    owners_of,
+    plain,
+    values_of,
+    without_nulls,
+)
+from arrowfeed.schema import repairs
+from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.roles import USUAL_ROLES, is_call_role, role_of_speaker, usual_role
+from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
+from arrowfeed.schema.turns import ENCRYPTED, read_plain_text, read_turns
+from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
+
+_TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
+_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras")
+# A JSON string whose surrogate escapes all come in pairs.
+_STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
+_ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
+_ONLY_TEXT_KEYS = rf"^\{{{_ENTRY}(?:,{_ENTRY})*\}}$"
+_QUOTED_PARTS = r"""^\s*\[?\s*\{\s*['"](text|parts|type|role)['"]\s*:.*['"]text['"]|^\s*\[\s*\{\s*['"]text['"]\s*:"""
+
+WRAPPED_INPUTS = {"messages": ("messages",), "system": ("system",), "tools": ("tools", "functions")}
+"""For each part, its keys in an object that holds a whole conversation."""
+
+
+def finished(
+    reading: Reading, conversations: Conversations, names: Mapping[str, str], keeps_empty_tools: bool
+) -> Conversations:
+    """With the template's other inputs, whose columns `names` gives, and with the rejected rows emptied."""
+    if "tools" in names:
+        conversations = replace(conversations, tools=read_tools(reading, names["tools"], keeps_empty_tools))
+    if "chat_template_kwargs" in names:
+        kwargs = read_template_kwargs(reading, names["chat_template_kwargs"])
+        conversations = replace(conversations, template_kwargs=kwargs)
+    return conversations.first(conversations.lengths * reading.usable) if reading.notes.faults else conversations
+
+
+def unwrap(reading: Reading, name: str) -> dict[str, str]:
+    """Reads a column of objects such as {"messages": ..., "tools": ...} as several. Gives the name of each part."""
+
+    def as_object(value: Any) -> dict[str, Any]:
+        value = decoded(value, "the value") if isinstance(value, str) and value.strip() else value
+        return value if isinstance(value, dict) and "messages" in value else {"messages": value}
+
+    names = {part: name if part == "messages" else f"{name}.{part}" for part in WRAPPED_INPUTS}
+    if name not in reading.unwrapped:
+        objects = [
+            each or {} for each in reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
+        ]
+        for part, keys in WRAPPED_INPUTS.items():
+            values = [next(filter(None, map(each.get, keys)), None) for each in objects]
+            reading.unwrapped[names[part]] = array_from_values(values)
+    return names
+
+
+def read_messages(reading: Reading, name: str) -> Conversations:
+    """A column of lists of messages, or of single messages."""
+    column = reading.column(name)
+    if pa.types.is_struct(column.type):
+        valid = is_valid(column)
+        column = pa.LargeListArray.from_arrays(offsets_of(valid), without_nulls(column), mask=pa.array(~valid))
+        reading.repair(repairs.AS_MESSAGE)
+    else:
+        column = read_lists(reading, name, "messages")
+    reading.reject(~is_valid(column), name, "the messages are null", FILL_IT_IN)
+    reading.reject(lengths_of(column) == 0, name, "the list of messages is empty", FILL_IT_IN)
+    return read_message_lists(reading, name, column)
+
+
+def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversations:
+    lengths, messages = lengths_of(lists), plain(items_of(lists))
+    owners = owners_of(lengths)
+    fields, simple = _text_fields(messages)
+    simple &= (is_valid(fields["role"]) ^ is_valid(fields["from"])) & (
+        is_valid(fields["content"]) ^ is_valid(fields["value"])
+    )
+    roles, renamed, calls = _roles(fields["role"], usual_role)
+    if fields["from"].null_count < len(messages):
+        speakers, respelled, speaker_calls = _roles(fields["from"], role_of_speaker)
+        roles, calls = _first_valid(roles, speakers), calls | speaker_calls
+        reading.repair(repairs.SHAREGPT, owners[simple & respelled])
+    simple &= ~calls
+    reading.repair(repairs.ROLE_NAME, owners[simple & renamed])
+    reading.repair(repairs.NULL_PADDING, owners[simple & is_padded(messages)])
+    conversations = Conversations(
+        offsets=offsets_of(lengths),
+        roles=roles,
+        contents=_first_valid(fields["content"], fields["value"]),
+        reasoning=_unless_all_null(fields["reasoning_content"]),
+    )
+    if simple.all():
+        return conversations
+    return _with_turns(reading, name, conversations, messages, _with_answers_beside(~simple, roles, owners))
+
+
+def _text_fields(messages: pa.Array) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
+    """Each of the text keys as a column, and which messages have no other key."""
+    fields = dict.fromkeys(_TEXT_KEYS, pa.nulls(len(messages), TEXT))
+    if is_json(messages.type):
+        return _text_fields_of_json(plain(messages.storage).cast(TEXT), fields)
+    simple = np.ones(len(messages), bool)
+    if pa.types.is_struct(messages.type):
+        for field, column in zip(messages.type, map(plain, messages.flatten()), strict=True):
+            if field.name in fields and is_string(column.type):
+                fields[field.name] = column.cast(TEXT)
+            else:
+                simple &= ~is_valid(column)
+    return fields, simple
+
+
+def _text_fields_of_json(
+    messages: pa.LargeStringArray, nulls: dict[str, pa.LargeStringArray]
+) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
+    simple = _mask(pc.match_substring_regex(messages, _ONLY_TEXT_KEYS))
+    text = Ragged.from_strings(messages if simple.all() else messages.filter(simple)).values
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(pa.py_buffer(text)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=pa.schema(dict.fromkeys(_TEXT_KEYS, TEXT))),
+        )
+    except pa.ArrowInvalid:  # No simple message at all, or a key written twice.
+        return nulls, np.zeros(len(messages), bool)
+    if not simple.all():
+        table = table.take(pa.array(np.cumsum(simple) - 1, mask=~simple))
+    return {key: plain(table[key]) for key in _TEXT_KEYS}, simple
+
+
+def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The role of each name, whether it is spelled otherwise, and whether its message's text is a tool call."""
+    distinct = names.dictionary_encode()
+    given = distinct.dictionary.to_pylist()
+    usual, calls = list(map(role_of, given)), list(map(is_call_role, given))
+    if usual == given and not any(calls):
+        return names, np.zeros(len(names), bool), np.zeros(len(names), bool)
+    roles = pa.array(usual, TEXT).take(distinct.indices)
+    return roles, _mask(pc.not_equal(roles, names)), _mask(pa.array(calls).take(distinct.indices))
+
+
+def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray) -> np.ndarray:
+    """A call or reasoning that is a message of its own joins the answer beside it, so that must be read with it."""
+    fragment = chosen & ~_mask(pc.is_in(roles, pa.array(USUAL_ROLES, TEXT)))
+    same_row, beside = owners[1:] == owners[:-1], np.zeros(len(chosen), bool)
+    beside[1:] |= fragment[:-1] & same_row
+    beside[:-1] |= fragment[1:] & same_row
+    return chosen | (beside & _mask(pc.equal(roles, "assistant")))
+
+
+def _with_turns(
+    reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
+) -> Conversations:
+    """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
+    places, owners = np.flatnonzero(chosen), owners_of(conversations.lengths)
+    if pa.types.is_struct(messages.type):
+        values, padded = _struct_messages(messages, places)
+        reading.repair(repairs.NULL_PADDING, owners[places[padded]])
+    else:
+        values = values_of(messages.take(places))
+    starts = np.flatnonzero(np.diff(places + owners[places], prepend=-2) > 1)  # Also at the start of each row.
+    read: list[tuple[Any, ...]] = []
+    counts = (~chosen).astype(np.int64)
+    for (start, stop), place in zip(pairwise([*starts.tolist(), len(places)]), places[starts].tolist(), strict=True):
+        labels: set[str] = set()
+        try:
+            turns = [
+                (turn.role, turn.content, turn.reasoning, turn.extras, turn.trained)
+                for turn in read_turns(values[start:stop], labels)
+            ]
+        except BadValue as bad:
+            reading.reject(owners[[place]], name, bad.cause, bad.fix)
+            continue
+        read += turns
+        counts[place] = len(turns)
+        for label in sorted(labels):
+            (reading.notice if label == ENCRYPTED else reading.repair)(label, owners[place])
+    columns: dict[str, Any] = {
+        column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
+        for at, column in enumerate(_TEXT_COLUMNS)
+    }
+    columns |= {column: _unless_all_null(columns[column]) for column in ("reasoning", "extras")}
+    trained = np.concatenate([np.ones(len(chosen), bool), np.array([turn[-1] for turn in read], bool)])
+    firsts = np.where(chosen, len(chosen) + offsets_of(counts * chosen)[:-1], np.arange(len(chosen)))
+    both = replace(conversations, **columns, trained=None if trained.all() else trained)
+    return both.with_messages(ranges(firsts, counts), np.diff(offsets_of(counts)[conversations.offsets]))
+
+
+def _struct_messages(messages: pa.StructArray, chosen: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The chosen messages and which were padded. A null content is the one null that templates expect to see."""
+    fields = {
+        field.name: plain(column).take(chosen) for field, column in zip(messages.type, messages.flatten(), strict=True)
+    }
+    values: list[Any] = [{} if valid else None for valid in is_valid(messages)[chosen]]
+    padded = np.zeros(len(chosen), bool)
+    for key, column in fields.items():
+        padded |= is_padded(column)
+        for message, value in zip(values, values_of(column), strict=True):
+            if message is not None:
+                message[key] = value
+    return values, padded
+
+
+def as_messages(role: str, texts: pa.LargeStringArray, present: np.ndarray | None = None) -> Conversations:
+    """One message per row, or none where `present` is false."""
+    lengths = np.ones(len(texts), np.int64) if present is None else present.astype(np.int64)
+    contents = texts if present is None else texts.filter(present)
+    return Conversations(
+        offsets=offsets_of(lengths), roles=pa.repeat(pa.scalar(role, TEXT), len(contents)), contents=contents
+    )
+
+
+def with_system(reading: Reading, conversations: Conversations, name: str) -> Conversations:
+    """The column's text as the system message of every row that does not start with one."""
+    texts = _read_system(reading, name)
+    wanted = _mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)
+    rows = np.flatnonzero(wanted)
+    firsts = conversations.offsets[rows]
+    has_one = _mask(pc.equal(conversations.roles.take(firsts), "system"))
+    differs = ~_mask(pc.equal(conversations.contents.take(firsts), texts.take(rows)))
+    reading.notice(
+        f"the column {name!r} is not read, because the messages start with another system message",
+        rows[has_one & differs],
+    )
+    wanted[rows[has_one]] = False
+    reading.repair(repairs.SYSTEM_COLUMN, wanted)
+    return join([as_messages("system", texts, wanted), conversations]) if wanted.any() else conversations
+
+
+def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
+    def read(value: Any) -> str:
+        if isinstance(value, str) and re.match(_QUOTED_PARTS, value):
+            value = decoded(value, "the value")
+        return "" if value is None else read_plain_text(value)
+
+    column = reading.column(name)
+    if not is_string(column.type) or pc.any(pc.match_substring_regex(column, _QUOTED_PARTS)).as_py():
+        column = pa.array(reading.each(name, values_of(column), range(reading.rows), read), TEXT)
+    return column.cast(TEXT).fill_null("")
+
+
+def join(parts: Sequence[Conversations]) -> Conversations:
+    """Row by row, the messages of the first part, then those of the second, and so on."""
+    if len(parts) == 1:
+        return parts[0]
+    columns: dict[str, Any] = {
+        column: pa.concat_arrays([_column_or_nulls(part, column) for part in parts])
+        for column in _TEXT_COLUMNS
+        if any(getattr(part, column) is not None for part in parts)
+    }
+    if any(part.trained is not None for part in parts):
+        flags = [np.ones(len(part.roles), bool) if part.trained is None else part.trained for part in parts]
+        columns["trained"] = np.concatenate(flags)
+    bases = offsets_of(np.array([len(part.roles) for part in parts]))
+    starts = np.stack([base + part.offsets[:-1] for base, part in zip(bases, parts, strict=False)], axis=1)
+    lengths = np.stack([part.lengths for part in parts], axis=1)
+    return replace(parts[0], **columns).with_messages(ranges(starts.ravel(), lengths.ravel()), lengths.sum(axis=1))
+
+
+def _column_or_nulls(conversations: Conversations, name: str) -> pa.LargeStringArray:
+    column = getattr(conversations, name)
+    return pa.nulls(len(conversations.roles), TEXT) if column is None else column
+
+
+def _first_valid(first: pa.Array, second: pa.Array) -> pa.Array:
+    if first.null_count == len(first):
+        return second
+    return first if second.null_count == len(second) else pc.coalesce(first, second)
+
+
+def _unless_all_null(column: pa.Array) -> pa.Array | None:
+    return None if column.null_count == len(column) else column
+
+
+def _mask(flags: pa.BooleanArray) -> np.ndarray:
+    return flags.fill_null(False).to_numpy(zero_copy_only=False)

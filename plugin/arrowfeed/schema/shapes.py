@@ -1,0 +1,305 @@
+"""Which columns hold the examples, and in what shape.
+
+The first layout whose columns are all there wins, in stock TRL's order. Names as TRL spells them are tried before
+names in another letter case or of another dialect, so whatever TRL can read is read its way.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.schema import repairs
+from arrowfeed.schema.alpaca import as_plain_text, read_requests, with_history
+from arrowfeed.schema.columns.first_rows import (
+    first_messages,
+    first_roles,
+    first_values,
+    holds_messages,
+    quotes_messages,
+    wraps_messages,
+)
+from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, ColumnError, find_layout
+from arrowfeed.schema.columns.suggestions import with_suggestion
+from arrowfeed.schema.columns.unread import columns_that_matter, notice_quoted_messages, notice_unread
+from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
+from arrowfeed.schema.messages import as_messages, finished, join, read_messages, unwrap, with_system
+from arrowfeed.schema.tokenized import MASKS, read_tokenized
+from arrowfeed.schema.values import TEXT, Reading, read_texts
+
+Kind = Literal["text", "text_pairs", "chat", "chat_pairs", "tokenized"]
+_CHAT_KEYS = ("messages", "conversations", "prompt", "completion", "output")
+# TRL decides whether data is conversational by looking at one of these, whichever a set yields first.
+_TRL_KEYS = ("prompt", "completion", "chosen", "rejected", "messages")
+_SUGGESTED = (("prompt", "completion"), ("messages",), ("text",))
+
+GLUED = (
+    "the prompt and its answer are joined as plain text, without the tokenizer's chat template. "
+    "For a user's and an assistant's turn, set as_chat=True"
+)
+NO_TURNS = "as_chat=True has no effect, because the text is not divided into a prompt and an answer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeSettings:
+    text_field: str = "text"
+    columns: Mapping[str, str] | None = None
+    """The user's column for each canonical name."""
+    is_evaluation: bool = False
+    """Then `columns` applies only as far as the table has them, since it was written for the training data."""
+    as_chat: bool = False
+    has_chat_template: bool = True
+    completion_only_loss: bool | None = None
+    """As the user set it: None honours supplied masks, False does not."""
+    keeps_empty_tools: bool = False
+    """Whether the template gets an empty list of tools as it is, rather than None."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleShape:
+    kind: Kind
+    names: dict[str, str]
+    """The user's column for each canonical name that is read."""
+    native: bool
+    """Whether stock TRL reads these columns this way."""
+    repairs: tuple[str, ...] = ()
+    """The repairs that apply to every row."""
+    notices: tuple[str, ...] = ()
+    """What is noticed about every row."""
+    unread: tuple[str, ...] = ()
+    """The columns that seem to belong to the example, but are not read."""
+    plain_columns: tuple[str, ...] = ()
+    """The side of a conversational pair that is only text."""
+    wrappers: tuple[str, ...] = ()
+    """The user's columns whose cells are objects with the messages inside."""
+    new_masks: tuple[str, ...] = ()
+    """The supplied masks that stock TRL would ignore."""
+    keeps_empty_tools: bool = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.names.values()))
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that `read` looks at."""
+        return self.columns + self.unread
+
+    @property
+    def is_conversational(self) -> bool:
+        return self.kind in ("chat", "chat_pairs")
+
+    @property
+    def could_be_chat(self) -> bool:
+        return GLUED in self.notices
+
+    def read(self, table: pa.Table, notes: Notes) -> Examples:
+        reading = start_reading(self, table, notes)
+        examples = self.read_into(reading)
+        reading.count()
+        return examples
+
+    def read_into(self, reading: Reading) -> Examples:
+        """For a caller that reads more of the same rows, and counts the repairs itself."""
+        names = self.names
+        for column in reversed(self.wrappers):
+            names = {key: name for key, name in unwrap(reading, column).items() if key != "messages"} | names
+        if self.kind == "tokenized":
+            return read_tokenized(reading, names, self.new_masks)
+        if self.kind == "text":
+            return Texts(self._texts(reading, "text"))
+        if self.kind == "chat":
+            return Chats(finished(reading, self._opening(reading, names), names, self.keeps_empty_tools))
+        answer = "output" if "output" in names else "completion"
+        if self.kind == "text_pairs":
+            alone = names.keys() == {"prompt", "completion"}
+            prompts = self._texts(reading, "prompt") if alone else as_plain_text(self._opening(reading, names))
+            return TextPairs(*emptied(reading, prompts, self._texts(reading, answer)))
+        opening = self._opening(reading, names)
+        whole = join([opening, self._messages(reading, answer, "assistant")])
+        return Chats(finished(reading, whole, names, self.keeps_empty_tools), opening.lengths * reading.usable)
+
+    def _texts(self, reading: Reading, key: str) -> pa.LargeStringArray:
+        notice_quoted_messages(reading, self.names[key])
+        return read_texts(reading, self.names[key])
+
+    def _opening(self, reading: Reading, names: dict[str, str]) -> Conversations:
+        """The prompt or the whole chat, after its system message and its history."""
+        if "instruction" in names:
+            messages = read_requests(reading, names)
+        else:
+            key = next(key for key in ("prompt", "messages", "conversations") if key in names)
+            messages = self._messages(reading, key, "user" if key == "prompt" else "assistant")
+        if "history" in names:
+            messages, rows = with_history(reading, messages, names["history"])
+            reading.repair(repairs.HISTORY_COLUMN, rows & ("instruction" not in names))
+        return with_system(reading, messages, names["system"]) if "system" in names else messages
+
+    def _messages(self, reading: Reading, key: str, role: str) -> Conversations:
+        if key in self.plain_columns or self.kind == "text_pairs":
+            return as_messages(role, read_texts(reading, self.names[key]))
+        return read_messages(reading, self.names[key])
+
+
+def start_reading(shape: Any, table: pa.Table, notes: Notes) -> Reading:
+    """With what the shape of a whole example has to say about every row."""
+    reading = Reading(table, notes)
+    for label in shape.repairs:
+        reading.repair(label)
+    for label in shape.notices:
+        reading.notice(label)
+    notice_unread(reading, shape.unread, shape.columns)
+    return reading
+
+
+def emptied(reading: Reading, *columns: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
+    for texts in columns:
+        yield pc.if_else(reading.usable, texts, pa.scalar("", TEXT)) if reading.notes.faults else texts
+
+
+def detect_shape(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
+    """`table` holds the first rows. Raises DataError if no shape fits."""
+    return detected(table, settings, _detect, _SUGGESTED)
+
+
+def detected(
+    table: pa.Table, settings: ShapeSettings, detect: Callable[..., Any], suggested: Sequence[tuple[str, ...]]
+) -> Any:
+    """What `detect` finds. Its error gets a mapping to suggest, for one of the `suggested` sets of parts."""
+    if settings.as_chat and not settings.has_chat_template:
+        raise DataError("as_chat=True needs a chat template, but the tokenizer has none. Give it one, or turn it off.")
+    mapping = settings.columns or {}
+
+    def under(columns: Mapping[str, str]) -> Any:
+        # Mapping what only a chat has asks for one.
+        as_chat = settings.as_chat or (settings.has_chat_template and any(key in mapping for key in CHAT_EXTRAS))
+        return detect(table, replace(settings, columns=columns, as_chat=as_chat))
+
+    try:
+        return under(mapping)
+    except ColumnError as error:
+        for columns in (error.mapping, {}) * settings.is_evaluation:
+            with suppress(ColumnError):
+                return under(columns)
+        raise with_suggestion(error, table, suggested, under) from None
+
+
+def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
+    names = find_layout(table, settings.text_field, settings.columns or {})
+    if "input_ids" in names:
+        return _tokenized_shape(table, names, settings)
+    if settings.as_chat and "text" in names and quotes_messages(table, names["text"]):
+        names = {"messages": names["text"]}
+    shape = shape_of(table, names, settings)
+    applies = {
+        repairs.RENAMED: is_renamed(shape.names, settings),
+        repairs.SPARE_COLUMN: _has_misleading_column(table, shape, settings),
+    }
+    made = tuple(label for label, needed in applies.items() if needed)
+    unread = columns_that_matter(table.column_names, shape.columns, has_answer=shape.kind != "text")
+    return replace(shape, native=shape.native and not made, repairs=shape.repairs + made, unread=unread)
+
+
+def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> ExampleShape:
+    """The shape of text or chats in these columns, whatever they are called and whatever others there are."""
+    kind, plain_columns = _kind_of(table, names, settings)
+    names = {key: name for key, name in names.items() if _is_read(table, key, names, kind, plain_columns, settings)}
+    chats = [names[key] for key in _CHAT_KEYS if key in names and key not in plain_columns] * ("chat" in kind)
+    firsts = [message for name in chats for message in first_messages(table, name, quoted=True)[:1]]
+    sharegpt = any(key.lower() == "from" for message in firsts for key in message)
+    wrappers = tuple(filter(partial(wraps_messages, table), chats))
+    applies = {
+        repairs.ALPACA: "instruction" in names,
+        repairs.CONVERSATIONS: "conversations" in names and not sharegpt,
+        repairs.AS_MESSAGE: bool(plain_columns) and "instruction" not in names,
+        repairs.WRAPPER: bool(wrappers),
+    }
+    made = tuple(label for label, needed in applies.items() if needed)
+    is_question = kind == "text_pairs" and names.get("prompt", "prompt").strip().lower() != "prompt"
+    noticed = {GLUED: is_question and settings.has_chat_template, NO_TURNS: kind == "text" and settings.as_chat}
+    return ExampleShape(
+        kind=kind,
+        names=names,
+        native=_are_lists(table, chats) and not made and (not sharegpt or "conversations" in names),
+        repairs=made,
+        notices=tuple(label for label, needed in noticed.items() if needed),
+        plain_columns=plain_columns,
+        wrappers=wrappers,
+        keeps_empty_tools=settings.keeps_empty_tools,
+    )
+
+
+def _is_read(
+    table: pa.Table,
+    key: str,
+    names: dict[str, str],
+    kind: Kind,
+    plain_columns: tuple[str, ...],
+    settings: ShapeSettings,
+) -> bool:
+    if key not in CHAT_EXTRAS:
+        return True
+    if key in ("tools", "chat_template_kwargs"):
+        return "chat" in kind
+    if key in (settings.columns or {}) or "instruction" in names:
+        return True
+    if key == "history":  # Beside a list of messages, it may well repeat them.
+        return "prompt" in plain_columns
+    return "chat" in kind and not any(isinstance(value, int | float) for value in first_values(table, names[key]))
+
+
+def _kind_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> tuple[Kind, tuple[str, ...]]:
+    if "instruction" in names:
+        if holds_messages(table, names["output"]):
+            return "chat_pairs", ()
+        return ("chat_pairs", ("output",)) if settings.has_chat_template else ("text_pairs", ())
+    if "prompt" not in names:
+        return ("text" if "text" in names else "chat"), ()
+    sides = ("prompt", "completion")
+    listed = [key for key in sides if holds_messages(table, names[key])]
+    quoted = [key for key in sides if quotes_messages(table, names[key])]
+    # One side alone may well be JSON that the model is to read or write. Both are chats in the cells of a CSV.
+    if len(quoted) == 2:
+        return "chat_pairs", ()
+    if not (listed or settings.as_chat):
+        return "text_pairs", ()
+    listed += [key for key in quoted if key == "prompt" or first_roles(table, names[key])[:1] == ["assistant"]]
+    return "chat_pairs", tuple(key for key in sides if key not in listed)
+
+
+def _tokenized_shape(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> ExampleShape:
+    unwanted = MASKS if "labels" in names else MASKS[1:] if settings.completion_only_loss is False else ()
+    names = {key: name for key, name in names.items() if key not in unwanted}
+    has_pairs = {"prompt", "completion"} <= set(table.column_names)
+    ignored_by_trl = MASKS[2:] if settings.completion_only_loss or has_pairs else MASKS[1:]
+    new_masks = tuple(key for key in ignored_by_trl if key in names)
+    made = (repairs.RENAMED,) if is_renamed(names, settings) else ()
+    native = not (made or new_masks) and _are_lists(table, names.values())
+    return ExampleShape(kind="tokenized", names=names, native=native, repairs=made, new_masks=new_masks)
+
+
+def _are_lists(table: pa.Table, columns: Iterable[str]) -> bool:
+    return not any(isinstance(value, str | dict) for name in columns for value in first_values(table, name))
+
+
+def is_renamed(names: dict[str, str], settings: ShapeSettings) -> bool:
+    return any(name != (settings.text_field if key == "text" else key) for key, name in names.items())
+
+
+def _has_misleading_column(table: pa.Table, shape: ExampleShape, settings: ShapeSettings) -> bool:
+    """Whether a column that is not read would send stock TRL down the wrong branch."""
+    spare = set(table.column_names) - set(shape.columns)
+    if "prompt" in spare or (shape.kind == "text_pairs" and settings.text_field in spare):
+        return True
+    return (shape.kind == "text" and shape.names["text"] == "prompt") or has_other_kind(table, shape, spare)
+
+
+def has_other_kind(table: pa.Table, shape: ExampleShape, spare: set[str]) -> bool:
+    """Whether stock TRL could take one of the spare columns for proof that chats are plain text, or the reverse."""
+    return any(holds_messages(table, name) != shape.is_conversational for name in spare & set(_TRL_KEYS))

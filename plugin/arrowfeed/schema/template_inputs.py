@@ -1,0 +1,115 @@
+"""The `tools` and `chat_template_kwargs` columns, as JSON text. Text that repeats is checked once."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.core import exact_json
+from arrowfeed.core.exact_json import kind_of
+from arrowfeed.core.tables import is_json, is_list, is_padded, is_string, is_valid, lengths_of, plain, values_of
+from arrowfeed.schema import repairs
+from arrowfeed.schema.dialects import DIALECTS
+from arrowfeed.schema.dialects.dialect import Object, without_nulls
+from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_json, decoded
+
+Read = Callable[[Any], tuple[bytes | None, bool]]
+"""From a cell to its JSON, and whether that says it differently."""
+
+_TOOL_READERS = [dialect.tools for dialect in DIALECTS if dialect.tools]
+
+
+def read_tools(reading: Reading, name: str, keep_empty: bool) -> pa.LargeStringArray | None:
+    """Bare schemas stay bare in rows that TRL can read, since many templates write whatever they are given."""
+    tools = _read_json(reading, name, partial(_tools, keep_empty=keep_empty), repairs.TOOL_SCHEMAS, keep_empty)
+    if tools is None:
+        return None
+    tools, changed = reshaped_tools(tools, reading.repaired(repairs.FOREIGN) | (name.lower() != "tools"), wrapped=True)
+    reading.repair(repairs.TOOL_SCHEMAS, changed)
+    return tools
+
+
+def reshaped_tools(tools: pa.LargeStringArray, rows: np.ndarray, *, wrapped: bool) -> tuple[pa.Array, np.ndarray]:
+    """In the rows of the mask, each schema in or out of {"type": "function", "function": ...}. And which changed."""
+
+    def reshaped(tool: Object) -> Object:
+        if wrapped:
+            return {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool
+        return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+    def rewritten(text: str) -> bytes | None:
+        given = exact_json.loads(text)
+        return None if (new := list(map(reshaped, given))) == given else exact_json.dumps(new)
+
+    distinct = pc.if_else(rows, tools, None).dictionary_encode()
+    new = pa.array(map(rewritten, distinct.dictionary.to_pylist()), TEXT).take(distinct.indices)
+    return pc.coalesce(new, tools), is_valid(new)
+
+
+def read_template_kwargs(reading: Reading, name: str) -> pa.LargeStringArray | None:
+    reading.repair(repairs.NULL_KWARGS, ~is_valid(reading.column(name)))
+    return _read_json(reading, name, _template_kwargs, repairs.JSON_STRING)
+
+
+def _read_json(
+    reading: Reading, name: str, read: Read, label: str, keep_empty: bool = False
+) -> pa.LargeStringArray | None:
+    column = reading.column(name)
+    if is_string(column.type) or is_json(column.type):
+        distinct = plain(column.storage if is_json(column.type) else column).dictionary_encode()
+        values, indices = distinct.dictionary.to_pylist(), distinct.indices.fill_null(-1).to_numpy()
+        values = list(map(exact_json.loads, values)) if is_json(column.type) else values
+    else:
+        reading.repair(repairs.NULL_PADDING, is_padded(column))
+        filled = lengths_of(column) > 0 if is_list(column.type) and not keep_empty else is_valid(column)
+        values, indices = values_of(column.take(np.flatnonzero(filled))), np.where(filled, np.cumsum(filled) - 1, -1)
+    results = []
+    for index, value in enumerate(values):
+        try:
+            results.append(read(value))
+        except BadValue as bad:
+            reading.reject(indices == index, name, bad.cause, bad.fix)
+            results.append((None, False))
+    texts, changed = zip(*results, (None, False), strict=True)  # Index -1 is for the rows without a value.
+    reading.repair(label, np.array(changed)[indices])
+    return pa.array(texts, TEXT).take(indices % len(texts)) if any(texts) else None
+
+
+def _tools(value: Any, keep_empty: bool) -> tuple[bytes | None, bool]:
+    given, is_literal = _unquoted(value)
+    if not given:
+        return b"[]" if keep_empty and given == [] else None, is_literal
+    entries = given.get("tools", [given]) if isinstance(given, dict) else given  # Bedrock's toolConfig holds the list.
+    if isinstance(entries, list):
+        entries = [_unquoted(entry)[0] for entry in entries]
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise BadValue("the tools are not a list of objects", "write a list with one JSON schema per tool")
+    tools = [tool for entry in entries for tool in _canonical(entry)]
+    return checked_json(tools, "a tool") if tools else None, is_literal or tools != given
+
+
+def _canonical(entry: Object) -> list[Object]:
+    if "function" in entry:
+        return [entry]
+    filled = without_nulls(entry)
+    return next((tools for read in _TOOL_READERS if (tools := read(filled)) is not None), [entry])
+
+
+def _template_kwargs(value: Any) -> tuple[bytes | None, bool]:
+    kwargs, _ = _unquoted(value)
+    if kwargs and not isinstance(kwargs, dict):
+        raise BadValue(f"the value is {kind_of(kwargs)}", "write an object of template variables")
+    return checked_json(kwargs, "a template variable") if kwargs else None, isinstance(value, str)
+
+
+def _unquoted(value: Any) -> tuple[Any, bool]:
+    """The value, and whether it was text that is not JSON."""
+    if not isinstance(value, str):
+        return value, False
+    try:
+        return exact_json.loads(value), False
+    except ValueError:
+        return decoded(value, "the value") if value.strip() else None, True

@@ -1,0 +1,261 @@
+"""Messages with more than a role and a text, in any dialect, to the canonical message.
+
+The canonical message is OpenAI's: a role, a text, `reasoning_content`, `tool_calls`, and any other keys as they came.
+One given message can be several canonical ones, as when a user's content holds results, or a fragment of one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from arrowfeed.core import exact_json
+from arrowfeed.core.exact_json import kind_of
+from arrowfeed.schema import repairs
+from arrowfeed.schema.dialects import DIALECTS
+from arrowfeed.schema.dialects.dialect import FRAGMENT, Object, Piece, ReadPart, decoded_arguments, text, without_nulls
+from arrowfeed.schema.roles import TOOL_ROLES, usual_role
+from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_json, checked_text, decoded, read_flag
+
+ENCRYPTED = "reasoning that is given only in encrypted form is left out"
+
+_MAIN_KEYS = ("role", "content", "from", "value")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_LOSS_KEYS = frozenset(
+    ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask", "train", "training", "trainable")
+)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_MEDIA = ("image", "audio", "video", "file", "document", "inline")
+
+_REWRITES = [(dialect.label, dialect.message) for dialect in DIALECTS if dialect.message]
+_TYPED = {name: (dialect.label, read) for dialect in DIALECTS for name, read in dialect.typed_parts.items()}
+# In reverse, so that a plain "text" is tried after the keys that can stand beside it.
+_KEYED = {name: (dialect.label, read) for dialect in DIALECTS[::-1] for name, read in dialect.keyed_parts.items()}
+
+
+@dataclass
+class Turn:
+    """One entry of each of the columns of `Conversations`."""
+
+    role: str
+    content: str | None = None
+    reasoning: str | None = None
+    others: Object = field(default_factory=dict)
+    """The other keys, and a content that is not text."""
+    trained: bool = True
+    is_fragment: bool = False
+
+    @property
+    def extras(self) -> bytes | None:
+        return checked_json(self.others, "a message") if self.others else None
+
+
+def read_turns(messages: list[Any], labels: set[str]) -> list[Turn]:
+    """Consecutive messages of one conversation. Adds what was repaired to `labels`, and raises BadValue."""
+    turns: list[Turn] = []
+    for message in messages:
+        for plain in _in_chat_layout(_with_plain_keys(message, labels), labels):
+            for turn in _read_message(plain, labels):
+                if turns and _are_one_turn(turns[-1], turn):
+                    turns[-1] = _joined(turns[-1], turn)
+                else:
+                    turns.append(turn)
+    return turns
+
+
+def read_plain_text(content: Any) -> str:
+    """A system prompt in any dialect: a text, parts, or a message."""
+    is_whole = isinstance(content, dict) and bool({"parts", "content"} & content.keys())
+    given = content if is_whole else {"content": [content] if isinstance(content, dict) else content}
+    return "".join(turn.content or "" for turn in read_turns([given | {"role": "system"}], set()))
+
+
+def _with_plain_keys(message: Any, labels: set[str]) -> Object:
+    """A null content is the one null that templates expect to see."""
+    if not isinstance(message, dict):
+        raise BadValue(f"a message is {kind_of(message)}", 'write it as {"role": ..., "content": ...}')
+    keys = {key.lower() if key.lower() in _MAIN_KEYS else key: value for key, value in message.items()}
+    if keys.keys() != message.keys():
+        labels.add(repairs.RENAMED)
+    kept = without_nulls(keys)
+    if len(kept) + (keys.get("content", "") is None) < len(keys):
+        labels.add(repairs.NULL_PADDING)
+    if keys.get("content", "") is None and kept.get("tool_calls") and "value" not in kept:
+        kept["content"] = None
+    return kept
+
+
+def _in_chat_layout(message: Object, labels: set[str]) -> list[Object]:
+    for label, rewrite in _REWRITES:
+        if (messages := rewrite(message)) is not None:
+            labels.add(label)
+            return [plain for each in messages for plain in _in_chat_layout(each, labels)]
+    return [message]
+
+
+def _read_message(rest: Object, labels: set[str]) -> list[Turn]:
+    """Takes the keys that it knows out of `rest`."""
+    if "role" not in rest:
+        raise BadValue(f"a message has no role, only the keys {list(rest)}", 'give it a "role" or "from" key')
+    role = checked_text(rest.pop("role"), "a role")
+    turn = Turn(usual_role(role), others=rest, is_fragment=rest.pop(FRAGMENT, False))
+    if turn.role != role:
+        labels.add(repairs.ROLE_NAME)
+    _take_loss_flags(turn, labels)
+    _take_reasoning(turn, labels)
+    if "tool_calls" in rest:
+        _check_calls(rest, labels)
+    has_content = "content" in rest
+    content = rest.pop("content") if has_content else rest.pop("value", None)
+    if content is None:
+        if not (rest.get("tool_calls") or turn.reasoning):
+            raise BadValue(f"a message of role {turn.role!r:.40} has null content and no tool call", FILL_IT_IN)
+        if not has_content:
+            turn.content = ""
+            labels.add(repairs.MISSING_CONTENT)
+    elif turn.role in TOOL_ROLES and not isinstance(content, str) and not _are_parts(content):
+        rest["content"] = content  # A result that is JSON data stays so for the template.
+    elif isinstance(content, list) or _are_parts([content]):
+        return _with_parts(turn, content if isinstance(content, list) else [content], labels)
+    else:
+        turn.content = checked_text(content, "a message's content")
+    return [turn]
+
+
+def _take_loss_flags(turn: Turn, labels: set[str]) -> None:
+    for key in sorted(_LOSS_KEYS.intersection(turn.others)):
+        flag = read_flag(given := turn.others.pop(key))
+        if turn.role == "assistant" and flag is None:
+            raise BadValue(f"a message's {key} is {given!r:.40}", "use 0 to leave it out of the loss, or 1")
+        if turn.role == "assistant" and not flag:
+            turn.trained = False
+            labels.add(repairs.WEIGHT)
+
+
+def _take_reasoning(turn: Turn, labels: set[str]) -> None:
+    """A second, different reasoning stays under its key."""
+    given = {key: value for key in _REASONING_KEYS if isinstance(value := turn.others.get(key), str)}
+    if not given:
+        return
+    turn.reasoning = checked_text(next(filter(None, given.values()), ""), "a message's reasoning")
+    for key in (key for key, value in given.items() if value in ("", turn.reasoning)):
+        del turn.others[key]
+    if given.get("reasoning_content") != turn.reasoning:
+        labels.add(repairs.REASONING_KEY)
+
+
+def _check_calls(message: Object, labels: set[str]) -> None:
+    calls = message["tool_calls"]
+    if isinstance(calls, str):
+        calls = decoded(calls, "tool_calls") if calls.strip() else None
+        labels.add(repairs.JSON_STRING)
+    if not calls:  # Some templates take the key alone for a call.
+        del message["tool_calls"]
+        labels.add(repairs.NULL_PADDING)
+        return
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise BadValue("tool_calls is not a list of objects", "write each call as an object in a list")
+    for call in calls:
+        if isinstance(function := call.get("function", call), dict) and "name" in function:
+            _check_arguments(function, labels)
+    message["tool_calls"] = calls
+
+
+def _check_arguments(function: Object, labels: set[str]) -> None:
+    """JSON text stays as it is spelled, because some templates write it unchanged."""
+    if function.get("arguments") is None:
+        key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "arguments")
+        function["arguments"] = function.pop(key, None) or {}
+        labels.add(repairs.CALL_FORM)
+    if isinstance(given := function["arguments"], str) and not exact_json.is_container(given):
+        function["arguments"] = decoded_arguments(given)
+        labels.add(repairs.STRING_ARGUMENTS)
+
+
+def _reader_of(part: Any) -> tuple[str, ReadPart] | None:
+    if not isinstance(part, dict):
+        return None
+    if part.get("type") is not None:
+        return _TYPED.get(part["type"]) if isinstance(part["type"], str) else None
+    return next((reader for key, reader in _KEYED.items() if part.get(key) is not None), None)
+
+
+def _name_of(part: Object) -> str:
+    return str(part.get("type") or ", ".join(without_nulls(part)))
+
+
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and any(word in _name_of(part).lower() for word in _MEDIA)
+
+
+def _are_parts(content: Any) -> bool:
+    """Tells content parts from a tool's own records, which can have a `type` or a `text` too."""
+
+    def is_part(part: Any) -> bool:
+        if not isinstance(part, dict):
+            return False
+        keys = without_nulls(part).keys()
+        if "type" in keys:
+            return bool(_reader_of(part)) or (_is_media(part) and (len(keys) <= 2 or "source" in keys))
+        return len(keys) == 1 and (bool(_reader_of(part)) or (_is_media(part) and isinstance(part[min(keys)], dict)))
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+
+
+def _read_part(part: Any, labels: set[str]) -> Piece:
+    if not isinstance(part, dict):
+        labels.add(repairs.TEXT_PARTS)
+        return text(part)
+    if reader := _reader_of(part):
+        labels.add(reader[0])
+        return reader[1](without_nulls(part))
+    what = f"a content part of type {_name_of(part)!r:.40}"
+    if _is_media(part):
+        fix = "keep only text parts, or give images in TRL's layout, in an `images` column"
+        raise BadValue(f"a message has {what}, which would be trained without its data", fix)
+    raise BadValue(f"a message has {what}, which is not known", "write it as a text part, or remove it")
+
+
+def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
+    """Results become tool messages. They come before a user's own text, and after an assistant's."""
+    pieces = [_read_part(part, labels) for part in parts]
+    texts, thoughts, calls, results, encrypted = (
+        [piece.value for piece in pieces if piece.kind == kind]
+        for kind in ("text", "reasoning", "call", "result", "encrypted")
+    )
+    labels.update([ENCRYPTED] * bool(encrypted), [repairs.TEXT_PARTS] * (not parts))
+    turn.content = "".join(texts)
+    if thoughts and turn.reasoning != "".join(thoughts):
+        turn.reasoning = "".join([turn.reasoning or "", *thoughts])
+    if calls:
+        given = turn.others.get("tool_calls", [])
+        known = {call["id"] for call in given if isinstance(call.get("id"), str)}  # LangChain writes each call twice.
+        turn.others["tool_calls"] = given + [call for call in calls if str(call.get("id")) not in known]
+    answers = [each for result in results for each in _read_message(result, labels)]
+    if results and not (turn.content or turn.reasoning or turn.others.get("tool_calls")):
+        return answers
+    return [turn, *answers] if turn.role == "assistant" else [*answers, turn]
+
+
+def _are_one_turn(first: Turn, second: Turn) -> bool:
+    """Calls belong to the answer before them, and reasoning to the answer after it."""
+    if not (first.role == second.role == "assistant"):
+        return False
+    if first.is_fragment and not first.content and "tool_calls" not in first.others:
+        return True
+    return (
+        second.is_fragment
+        and "tool_calls" in second.others
+        and not second.reasoning
+        and first.trained == second.trained
+    )
+
+
+def _joined(first: Turn, second: Turn) -> Turn:
+    calls = first.others.get("tool_calls", []) + second.others.get("tool_calls", [])
+    return Turn(
+        "assistant",
+        content="\n\n".join(filter(None, (first.content, second.content))),
+        reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
+        others=first.others | second.others | ({"tool_calls": calls} if calls else {}),
+        trained=first.trained and second.trained,
+        is_fragment=second.is_fragment,
+    )

@@ -1,1 +1,0 @@
-"""Files, streams and Datasets to Arrow batches in one of a few canonical shapes."""

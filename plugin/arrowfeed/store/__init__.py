@@ -1,1 +1,0 @@
-"""Keys, atomic commits, and sharing work between processes."""

@@ -1,0 +1,1 @@
+"""Conversations to the rows of a draft model, as SpecForge makes them."""

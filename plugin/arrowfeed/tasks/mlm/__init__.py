@@ -1,0 +1,1 @@
+"""Texts to unmasked rows for masked language modelling."""

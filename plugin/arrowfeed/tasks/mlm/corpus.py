@@ -1,0 +1,88 @@
+"""Texts at known addresses. A corpus has shards, such as files, and each has parts that can be read alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.tables import is_valid
+from arrowfeed.engine.load import locate_row, skipped_lines
+from arrowfeed.engine.shard import describe
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.raw import BadLines
+from arrowfeed.schema.values import TEXT, Reading, read_texts
+
+PART_ROWS = 1000
+
+
+class Corpus(ABC):
+    name: str
+    shard_count = 1
+    outline: Any = None
+    """Cheap JSON values that tell one corpus from another, so that a saved position is not used on the wrong one."""
+    version: Any = None
+    """JSON values that change whenever the texts do, if such are known without reading them."""
+    origin: dict[str, str] | None = None
+    """The `dataset` on the Hub and its `commit`, if the corpus is known to come from one."""
+    is_costly_to_read = False
+
+    def __init__(self, column: str, on_bad_row: str) -> None:
+        self.column, self.bad = column, BadLines(on_bad_row)
+
+    @abstractmethod
+    def part_count(self, shard: int) -> int: ...
+
+    @abstractmethod
+    def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
+        """One text for each row. It is null where the row has none, or is bad and skipped."""
+
+    def at_commit(self, commit: str) -> "Corpus | None":
+        """The same corpus as it was at another commit of its `origin`, if it can be opened again."""
+        return None
+
+    def _texts(self, table: pa.Table, locate: Callable[[int], str]) -> pa.LargeStringArray:
+        if self.column not in table.column_names:
+            raise self._no_column(locate(0), table.column_names)
+        reading = Reading(table, Notes())
+        texts = read_texts(reading, self.column, required=False)
+        for row, fault in reading.notes.faults.items():
+            problem = describe(locate(row), fault)
+            if self.bad.policy == "error":
+                raise DataError(f'{problem} To leave such rows out, set on_bad_row="skip".')
+            self.bad.skipped.append(problem)
+        present = reading.usable & is_valid(reading.column(self.column))
+        return texts if present.all() else pc.if_else(present, texts, pa.scalar(None, TEXT))
+
+    def _no_column(self, where: str, columns: list[str]) -> DataError:
+        return DataError(
+            f"{where} has no column {self.column!r}, only {columns}. Name the one with the text in dataset_text_field."
+        )
+
+
+class TableCorpus(Corpus):
+    """A `datasets.Dataset`, through its shuffles and filters."""
+
+    def __init__(self, dataset: Dataset, column: str, on_bad_row: str) -> None:
+        super().__init__(column, on_bad_row)
+        self.name, self.outline, self._dataset = "Dataset", len(dataset), dataset
+        if column not in dataset.column_names:
+            raise self._no_column("The dataset", dataset.column_names)
+        self.bad.skipped += skipped_lines(dataset)
+        self._rows: DatasetRows | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rows": None}  # The Dataset is pickled as its path, but these would be copied.
+
+    def part_count(self, shard: int) -> int:
+        return -(-len(self._dataset) // PART_ROWS)
+
+    def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
+        self._rows = self._rows or DatasetRows(self._dataset, [self.column])
+        start = part * PART_ROWS
+        table = self._rows.read(start, start + PART_ROWS)
+        yield self._texts(table, lambda row: locate_row(self._dataset, start + row))

@@ -1,0 +1,159 @@
+"""Supervised examples to token ids and labels, before any length limit."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Ragged, Spans, ranges
+from arrowfeed.rows.lists import after_prefix, labels_from
+from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.schema.shapes import ExampleShape
+from arrowfeed.tasks.tokenizing import NEWEST, Rules, Tokenizing
+from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.reference import Offsets
+
+Labelled = tuple[Ragged, np.ndarray]
+"""Ids, and the labels of their flat values: the very same array where every token is trained."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """Which tokens are trained."""
+
+    completion_only: bool = True
+    assistant_only: bool = False
+    last_turn_only: bool = False
+    split_turns: bool = False
+
+
+class Labeller:
+    def __init__(
+        self, tokenizer: Any, shape: ExampleShape, loss: Loss, chat_template: str | None = None, rules: Rules = NEWEST
+    ) -> None:
+        """`chat_template` is TRL's training template. With `split_turns` it is a spare beside the model's own."""
+        self.loss = loss
+        self._column, self._spare_template = shape.columns[0], chat_template if loss.split_turns else None
+        self.tokenizing = Tokenizing(tokenizer, shape, None if loss.split_turns else chat_template, rules)
+
+    def identity(self) -> list[Any]:
+        return [asdict(self.loss), self._spare_template, *self.tokenizing.identity]
+
+    def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:
+        """The examples to label, and if they were split, the row that each came from."""
+        if not (self.loss.split_turns and isinstance(examples, Chats)):
+            return examples, None
+        conversations, prompt_lengths = self._with_trained_turns(examples.conversations, notes), examples.prompt_lengths
+        if prompt_lengths is not None and self.loss.completion_only:
+            trained = (
+                np.ones(len(conversations.roles), bool)
+                if conversations.trained is None
+                else conversations.trained.copy()
+            )
+            trained[ranges(conversations.offsets[:-1], prompt_lengths)] = False
+            conversations = replace(conversations, trained=trained)
+        pieces, owners = self.tokenizing.renderer.split_turns(conversations, notes, self._spare_template)
+        return Chats(pieces), owners
+
+    def label(self, examples: Examples, notes: Notes) -> Labelled:
+        if isinstance(examples, Tokenized):
+            return examples.ids, _masked(examples.ids, examples.trained) if examples.labels is None else examples.labels
+        texts, ids, trained = self._encoded(examples, notes)
+        has_prompt = isinstance(examples, TextPairs) or (
+            isinstance(examples, Chats) and examples.prompt_lengths is not None
+        )
+        if has_prompt and self.loss.completion_only:
+            assert not isinstance(examples, Texts)
+            prompts = self.tokenizing.prompts(examples, notes)
+            completion = after_prefix(ids, self.tokenizing.prompt_tokens(prompts, texts, ids, notes))
+            trained = completion if trained is None else trained & completion
+        return ids, _masked(ids, trained)
+
+    def _encoded(
+        self, examples: Texts | TextPairs | Chats, notes: Notes
+    ) -> tuple[pa.LargeStringArray, Ragged, np.ndarray | None]:
+        """Texts, ids, and which of the ids are trained, prompts aside. None stands for all."""
+        tokenizing = self.tokenizing
+        if isinstance(examples, Chats) and self.loss.assistant_only:
+            conversations = self._with_trained_turns(examples.conversations, notes)
+            texts, spans = tokenizing.renderer.render_with_spans(conversations, notes, are_split=self.loss.split_turns)
+            ids, trained = tokenizing.ids_and_mask(texts, spans, notes)
+            if tokenizing.rules.masks_by_end_characters:
+                count_misread_spans(texts, spans, ids.with_values(trained), tokenizing.encoder, notes)
+            return texts, ids, trained
+        texts = tokenizing.texts(examples, notes)
+        if isinstance(examples, Chats) and examples.conversations.trained is not None:
+            spans = self._spans_left_out(examples.conversations, notes)
+            ids, left_out = tokenizing.ids_and_mask(texts, spans, notes)
+            return texts, ids, ~left_out
+        return texts, tokenizing.ids(texts, notes), None
+
+    def _with_trained_turns(self, conversations: Conversations, notes: Notes) -> Conversations:
+        answers = np.flatnonzero(conversations.has_role("assistant"))
+        answers_before = np.searchsorted(answers, conversations.offsets)
+        answered = np.diff(answers_before) > 0
+        notes.reject(
+            np.flatnonzero(~answered),
+            column=self._column,
+            cause="the conversation has no assistant turn, so `assistant_only_loss` leaves nothing to train on",
+            fix="add the assistant's answer",
+        )
+        if not self.loss.last_turn_only:
+            return conversations
+        last = np.zeros(len(conversations.roles), bool)
+        last[answers[answers_before[1:][answered] - 1]] = True
+        return replace(conversations, trained=last if conversations.trained is None else last & conversations.trained)
+
+    def _spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
+        """The turns of weight 0, where every other token is trained. Only their rows need spans."""
+        assert conversations.trained is not None
+        left_out = ~conversations.trained
+        rows = np.flatnonzero(conversations.count_per_row(left_out))
+        with notes.only_faults(rows) as uncounted:
+            _, spans = self.tokenizing.renderer.render_with_spans(
+                replace(conversations, trained=left_out).take(rows), uncounted
+            )
+        return replace(spans, rows=rows[spans.rows])
+
+
+def _masked(ids: Ragged, trained: np.ndarray | None) -> np.ndarray:
+    return ids.values if trained is None else labels_from(ids.values, trained)
+
+
+SPAN_EDGE = "mask kept to its span"
+
+
+def count_misread_spans(
+    texts: pa.LargeStringArray, spans: Spans, trained: Ragged, encoder: Encoder, notes: Notes
+) -> None:
+    """`trained` has a flag for each token."""
+    data = Ragged.from_strings(texts)
+    for row in np.unique(spans.rows[_doubtful(data, spans, trained, encoder)]):
+        text, own = data[row].tobytes(), spans.rows == row
+        starts, stops = ([len(text[:at].decode()) for at in edges[own]] for edges in (spans.starts, spans.stops))
+        misread = _mask_by_end_characters(encoder.offsets(text.decode()), starts, stops)
+        notes.repaired(SPAN_EDGE, not np.array_equal(misread, trained[row]))
+
+
+def _doubtful(data: Ragged, spans: Spans, trained: Ragged, encoder: Encoder) -> np.ndarray:
+    trims_spaces, drops_whitespace = (_token_at(encoder.offsets(f"a{blank}b"), 1) is None for blank in " \n")
+    first, last = (data.values[data.offsets[spans.rows] + at] for at in (spans.starts, spans.stops - 1))
+    at_a_space = (first == ord(" ")) | (last == ord(" "))
+    opens_trained = trained.slice_rows(0, 1).count_nonzero() > 0
+    return (last > 127) | opens_trained[spans.rows] | (at_a_space & trims_spaces) | drops_whitespace
+
+
+def _mask_by_end_characters(offsets: Offsets, starts: list[int], stops: list[int]) -> np.ndarray:
+    mask = np.zeros(len(offsets), bool)
+    for start, stop in zip(starts, stops, strict=True):
+        if (first := _token_at(offsets, start)) is None:
+            break
+        last = _token_at(offsets, stop - 1) or len(offsets)  # Token 0 is taken for no token, too.
+        mask[first : last + 1] = True
+    return mask
+
+
+def _token_at(offsets: Offsets, character: int) -> int | None:
+    return next((token for token, (start, stop) in enumerate(offsets) if start <= character < stop), None)

@@ -1,0 +1,168 @@
+"""Examples of one shape to text and to token ids, as every TRL trainer does it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.chat.processors import adds_special_tokens, is_processor, tokenizer_of
+from arrowfeed.chat.renderer import Renderer
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Ragged, Spans, ranges
+from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts
+from arrowfeed.schema.messages import as_messages
+from arrowfeed.schema.shapes import ExampleShape
+from arrowfeed.tasks.plain_text import TextEnds, joined
+from arrowfeed.tokens.buffers import joined as joined_ids
+from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.prefixes import common_lengths
+
+PROMPT_DIVERGES = "the prompt alone is tokenized differently from the start of prompt + completion"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What differs between the host's releases. The defaults are the newest's."""
+
+    whole_prompt: bool = False
+    """A prompt has as many tokens as it has alone, also where the whole text starts with other ones."""
+    masks_by_end_characters: bool = False
+    """The host has the fault that `span_edges` counts."""
+
+
+NEWEST = Rules()
+
+
+class Tokenizing:
+    """Plain text gets the tokenizer's special tokens and an EOS. A chat template writes its own."""
+
+    def __init__(
+        self, processing_class: Any, shape: ExampleShape, chat_template: str | None = None, rules: Rules = NEWEST
+    ) -> None:
+        tokenizer = tokenizer_of(processing_class)
+        self.encoder, self.rules = Encoder(tokenizer), rules
+        self.identity: list[Any] = []
+        self._plain = shape.kind in ("text", "text_pairs")
+        self.runs_own_code = False
+        if self._plain:
+            self._adds_specials = adds_special_tokens(processing_class)
+            self._ends = TextEnds.of(tokenizer, self._adds_specials)
+            self.identity = [self.encoder.identity, asdict(self._ends), asdict(rules), self._adds_specials]
+        elif shape.kind != "tokenized":
+            if chat_template is None and processing_class.chat_template is None:
+                owner = "processor" if is_processor(processing_class) else "tokenizer"
+                raise DataError(
+                    f"Column {shape.columns[0]!r} holds conversations, but the {owner} has no chat template. "
+                    "Set `chat_template_path` to a template file or to a model that has one."
+                )
+            self.renderer = Renderer(processing_class, chat_template)
+            self.runs_own_code = self.renderer.runs_own_code
+            self._frame = _frame_of_chats(processing_class, self.renderer)
+            self._adds_specials = any(self._frame)
+            self.identity = [self.encoder.identity, self.renderer.identity, asdict(rules), self._frame]
+
+    def fit(self, examples: Any, notes: Notes) -> Any:
+        """Chats in the form that the template reads, and other examples as they are."""
+        if not isinstance(examples, Chats):
+            return examples
+        return replace(examples, conversations=self.renderer.fit(examples.conversations, notes))
+
+    def spell(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
+        return self.renderer.spelled(conversations, row)
+
+    def ids_and_mask(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
+        """The ids of rendered chats, and for each of the flat ids whether it lies in a span."""
+        ids, mask = self.encoder.encode_with_spans(texts, spans, notes)
+        if not self._adds_specials:
+            return ids, mask
+        before, after = (
+            Ragged.from_lengths(np.tile(np.array(end, np.int32), len(ids)), np.full(len(ids), len(end)))
+            for end in self._frame
+        )
+        framed = joined_ids(joined_ids(before, ids), after)
+        inside = np.zeros(len(framed.values), bool)
+        inside[ranges(framed.offsets[:-1] + before.lengths, ids.lengths)] = mask
+        return framed, inside
+
+    def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
+        match examples:
+            case Texts(texts):
+                return self._ends.with_eos(self._ends.without_bos(texts, notes))
+            case TextPairs(prompts, completions):
+                return self._ends.without_bos(joined(prompts, self._ends.with_eos(completions)), notes)
+            case Chats(conversations):
+                return self.renderer.render(conversations, notes)
+
+    def prompts(self, examples: TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
+        """Counts nothing, since the rows were counted with their whole texts."""
+        with notes.only_faults() as uncounted:
+            if isinstance(examples, TextPairs):
+                return self._ends.without_bos(examples.prompts, uncounted)
+            assert examples.prompt_lengths is not None
+            opening = examples.conversations.first(examples.prompt_lengths)
+            return self.renderer.render(opening, uncounted, add_generation_prompt=True)
+
+    def ids(self, texts: pa.LargeStringArray, notes: Notes) -> Ragged:
+        return self._with_one_eos(self.encoder.encode(texts, notes, add_special_tokens=self._adds_specials), notes)
+
+    def ids_like(
+        self,
+        texts: pa.LargeStringArray,
+        notes: Notes,
+        *,
+        prompts: pa.LargeStringArray,
+        known_texts: pa.LargeStringArray,
+        known_ids: Ragged,
+    ) -> Ragged:
+        """As `ids`, without encoding again what `known_texts` start with too."""
+        known = {"prompts": prompts, "known_texts": known_texts, "known_ids": known_ids}
+        return self._with_one_eos(
+            self.encoder.encode_like(texts, notes, add_special_tokens=self._adds_specials, **known), notes
+        )
+
+    def prompt_tokens(
+        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
+    ) -> np.ndarray:
+        """How many of each row's ids are its prompt: those that the prompt alone starts with too, as a rule."""
+        shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=self._adds_specials)
+        if self.rules.whole_prompt:
+            notes.count("noticed", PROMPT_DIVERGES, (shared < alone).sum())
+            return np.minimum(alone, ids.lengths)
+        closing = self._plain and self._ends.added_eos_id is not None
+        notes.count("noticed", PROMPT_DIVERGES, (shared < alone - closing).sum())
+        # An EOS that the tokenizer adds to the prompt alone can match the completion's own, if that is all there is.
+        return np.minimum(shared, alone - closing)
+
+    def with_one_prompt(
+        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, sides: Sequence[Ragged], notes: Notes
+    ) -> tuple[Sequence[Ragged], np.ndarray]:
+        """Ids that all start with the same prompt ids, and how many those are. `texts` are the first side's."""
+        if not self.rules.whole_prompt:
+            shared = [common_lengths(sides[0], other) for other in sides[1:]]
+            return sides, np.minimum.reduce([self.prompt_tokens(prompts, texts, sides[0], notes), *shared])
+        with notes.only_faults() as uncounted:
+            known = {"prompts": prompts, "known_texts": texts, "known_ids": sides[0]}
+            alone = self.encoder.encode_like(prompts, uncounted, add_special_tokens=self._adds_specials, **known)
+        notes.count("noticed", PROMPT_DIVERGES, (common_lengths(alone, sides[0]) < alone.lengths).sum())
+        return [joined_ids(alone, side.slice_rows(alone.lengths, side.lengths)) for side in sides], alone.lengths
+
+    def _with_one_eos(self, ids: Ragged, notes: Notes) -> Ragged:
+        return self._ends.with_one_eos(ids, notes) if self._plain else ids
+
+
+def _frame_of_chats(processing_class: Any, renderer: Renderer) -> tuple[list[int], list[int]]:
+    """The ids before and after a chat's. Unlike a tokenizer, a processor adds them unless the template writes a BOS."""
+    if not is_processor(processing_class):
+        return [], []
+    tokenizer = processing_class.tokenizer
+    bare, framed = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
+    if bare == framed or not adds_special_tokens(processing_class):
+        return [], []
+    text = renderer.render(as_messages("user", pa.array(["a"], pa.large_string())), Notes())[0].as_py()
+    if tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token):
+        return [], []
+    start = framed.index(bare[0])
+    return framed[:start], framed[start + len(bare) :]

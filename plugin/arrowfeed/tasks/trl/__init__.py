@@ -1,0 +1,1 @@
+"""TRL's settings as stages, checked against TRL's own preparation."""

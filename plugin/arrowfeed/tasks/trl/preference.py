@@ -1,0 +1,102 @@
+"""The settings of TRL's DPO, KTO and reward trainers, as jobs for the pipeline."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from datasets import Dataset
+
+from arrowfeed.engine.job import Run
+from arrowfeed.engine.pipeline import prepare
+from arrowfeed.engine.streams import Detect, prepare_stream
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.schema.clean_rows import clean_preferences
+from arrowfeed.schema.preference_shapes import detect_preferences
+from arrowfeed.tasks.preference import DPOJob, KTOJob, Limit, MismatchJob, PreferenceJob, RewardJob
+from arrowfeed.tasks.tokenizing import Tokenizing
+from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl.fallback import Clean
+from arrowfeed.tasks.trl.preparation import Adapter, AnyDataset, shuffled
+from arrowfeed.tasks.trl.sample_check import Row, SampleCheck, require_equal, with_single_ends
+
+_TEXT_COLUMNS = ("prompt", "completion", "KL_completion_ids")
+# The KTO paper's range for the total weight of desirable examples over that of undesirable ones.
+_BALANCED = (1, 4 / 3)
+
+
+class _PreferenceAdapter(Adapter):
+    job_type: ClassVar[Any]
+    columns: ClassVar[tuple[str, ...]]
+
+    def detector(self, job: PreferenceJob | None = None) -> Detect:
+        return partial(detect_preferences, settings=self.shape_settings(), method=self.job_type.kind)
+
+    def job_for(self, head: pa.Table) -> PreferenceJob:
+        shape = self.detector()(head)
+        limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
+        return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=releases.RULES), limit)
+
+    def clean(self, job: PreferenceJob) -> Clean:
+        return partial(clean_preferences, spell=job.tokenizing.spell)
+
+    def check(self, sample: pa.Table, job: PreferenceJob, run: Run) -> str:
+        check = SampleCheck(sample, job, run, self.clean(job))
+        settings: dict[str, Any] = {}
+        if check.tokens_repaired:
+            job, settings = job.without_limit(), {"max_length": None}
+        theirs = check.through_the_host(self.host, self.call, [*self.columns, *_TEXT_COLUMNS], **settings)
+        ours, theirs = check.through(job), self._kept_by_us(theirs, job.limit)
+        if check.tokens_repaired:
+            ours, theirs = (with_single_ends(rows, self.tokenizer) for rows in (ours, theirs))
+        require_equal(ours, theirs, self.columns)
+        return check.passed("ids")
+
+    def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
+        return rows
+
+
+class DPOAdapter(_PreferenceAdapter):
+    job_type = DPOJob
+    columns = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+    def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
+        def seen(row: Row, side: str) -> Sequence[int]:
+            ids, length = [*row.get("prompt_ids", ()), *row.get(side, ())], limit.max_length
+            return ids[-length:] if length and limit.truncation_mode == "keep_end" else ids[:length]
+
+        return [row for row in rows if seen(row, "chosen_ids") != seen(row, "rejected_ids")]
+
+
+class RewardAdapter(_PreferenceAdapter):
+    job_type = RewardJob
+    columns = ("chosen_ids", "rejected_ids")
+
+
+class KTOAdapter(_PreferenceAdapter):
+    job_type = KTOJob
+    columns = ("prompt_ids", "completion_ids", "label")
+
+    def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
+        if self.name == "train" and isinstance(prepared, Dataset):
+            self._warn_if_unbalanced(prepared)
+            prepared = shuffled(prepared, self.args.seed) if releases.SHUFFLES_KTO else prepared
+        mismatch = MismatchJob(self.args.per_device_train_batch_size)
+        if self.trainer.calculate_KL and isinstance(prepared, Dataset):
+            prepared, _ = prepare(DatasetRows(prepared), mismatch, run)
+        elif self.trainer.calculate_KL:
+            prepared, _ = prepare_stream(prepared, [], mismatch, run)
+        return prepared
+
+    def _warn_if_unbalanced(self, dataset: Dataset) -> None:
+        good = int(dataset.data["label"].to_numpy().sum())
+        bad = len(dataset) - good
+        ratio = max(good, 1) * self.args.desirable_weight / (max(bad, 1) * self.args.undesirable_weight)
+        if good != bad and not _BALANCED[0] <= round(ratio, 2) <= _BALANCED[1]:
+            low, high = (self.args.desirable_weight * bound / ratio for bound in _BALANCED)
+            warnings.warn(
+                f"The data has {good:,} desirable and {bad:,} undesirable examples. To balance them, set "
+                f"desirable_weight between {low:.2f} and {high:.2f}.",
+                stacklevel=2,
+            )

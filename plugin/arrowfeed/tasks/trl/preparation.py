@@ -1,0 +1,183 @@
+"""One call of a TRL trainer's `_prepare_dataset`, answered by the pipeline where that is exact, else by TRL."""
+
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import fields
+from itertools import chain, islice
+from typing import Any, ClassVar, TypeAlias
+
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase
+
+from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.parallel import fork_safe
+from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.load import skipped_lines
+from arrowfeed.engine.pipeline import prepare
+from arrowfeed.engine.report import Report, warn_of_losses
+from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.schema.shapes import ShapeSettings
+from arrowfeed.tasks.options import HostOptions, options_of, run_for
+from arrowfeed.tasks.packing import formatted_like
+from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl.fallback import Clean, repaired_for_the_host
+from arrowfeed.tasks.trl.sample_check import HostFails, Mismatch, NothingToCompare, sample_of
+
+AnyDataset: TypeAlias = Dataset | IterableDataset
+
+HEAD_ROWS = 16
+_NOT_ABOUT_ROWS = ("fast_prepare", "prepare_cache_dir", "print_report", "check_packing")
+
+
+class Adapter(ABC):
+    """`call` holds the arguments of `_prepare_dataset` by name, and `host` is TRL's own method."""
+
+    parameters: ClassVar[tuple[str, ...]] = ("dataset", "processing_class", "args", "dataset_name")
+    options_type: ClassVar[type[HostOptions]] = HostOptions
+
+    def __init__(self, trainer: Any, host: Callable[..., Any], call: dict[str, Any]) -> None:
+        self.trainer, self.host, self.call = trainer, host, call
+        self.dataset, self.tokenizer, self.args = call["dataset"], call["processing_class"], call["args"]
+        self.name = str(call["dataset_name"])
+        self.options: Any = options_of(self.args, self.options_type)
+
+    @abstractmethod
+    def job_for(self, head: pa.Table) -> Job:
+        """From the first rows. Called before any other step."""
+
+    @abstractmethod
+    def check(self, sample: pa.Table, job: Any, run: Run) -> str:
+        """Compare a few rows with the host's result: say what was compared, or raise Mismatch."""
+
+    @abstractmethod
+    def clean(self, job: Any) -> Clean | None:
+        """Writes the job's examples as the plain rows that the host reads. None if it needs the rows as they are."""
+
+    @abstractmethod
+    def detector(self, job: Any) -> Detect | None:
+        """For a stream whose later rows have further columns. It is pickled, so it must not hold the trainer."""
+
+    def shape_settings(self, **settings: Any) -> ShapeSettings:
+        return ShapeSettings(
+            columns=self.options.columns,
+            is_evaluation=self.name != "train" or "train" in self.trainer.prepare_reports,
+            as_chat=self.options.as_chat,
+            has_chat_template=bool(self.tokenizer.chat_template),
+            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
+            **settings,
+        )
+
+    def rows(self, job: Any) -> DatasetRows:
+        return DatasetRows(self.dataset)
+
+    def stream(self, job: Any) -> IterableDataset:
+        return self.dataset
+
+    def finish(self, prepared: AnyDataset, job: Any, run: Run) -> AnyDataset:
+        """Steps on the dataset as a whole, such as shuffling."""
+        return prepared
+
+    def prepare(self) -> tuple[AnyDataset, Report]:
+        started = time.perf_counter()
+        if reason := self._obstacle():
+            report = Report(name=self.name, path="host", reason=reason)
+            prepared = self._on_the_host(self.dataset, report)
+        else:
+            head = head_of(self.dataset, self.name)
+            job = self.job_for(head)
+            try:
+                prepared, report = self._on_the_pipeline(head, job)
+            except Mismatch as mismatch:
+                warnings.warn(
+                    f"arrowfeed and this release of TRL prepare a sample of the {self.name} dataset differently "
+                    f"({mismatch}), so TRL's own, slower preparation is used. A newer arrowfeed may know this release.",
+                    stacklevel=2,
+                )
+                report = Report(name=self.name, path="host", reason="the sample check found a difference")
+                clean = repaired_for_the_host(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
+                prepared = self._on_the_host(clean, report)
+        report.seconds = time.perf_counter() - started
+        return prepared, report
+
+    def _obstacle(self) -> str | None:
+        if not self.options.fast_prepare:
+            return "fast_prepare=False"
+        if not isinstance(tokenizer_of(self.tokenizer), PreTrainedTokenizerBase):
+            return f"a {type(self.tokenizer).__name__}, not a tokenizer"
+        if not isinstance(self.dataset, AnyDataset):
+            return f"a {type(self.dataset).__name__}, not a Dataset"
+        if isinstance(self.dataset, Dataset) and self.dataset.format["type"] == "custom":
+            return "the dataset has a transform"
+        if getattr(tokenizer_of(self.tokenizer), "sanitize_control_tokens", False):
+            return "the tokenizer sanitizes control tokens"
+        return None
+
+    def _on_the_pipeline(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
+        run = run_for(self.args, self.name)
+        source = self.stream(job) if isinstance(self.dataset, IterableDataset) else self.rows(job)
+        if isinstance(source, DatasetRows):
+            with run.peers.together():
+                check = self._checked(source, job, run)
+                prepared, report = prepare(source, job, run)
+                prepared = formatted_like(self.dataset, self.finish(prepared, job, run))
+        else:
+            head = head if source is self.dataset else head_of(source, self.name)
+            check = self._checked(DatasetRows(Dataset(head, fingerprint="head")), job, run)
+            prepared, report = prepare_stream(source, head.column_names, job, run, self.detector(job))
+            prepared = self.finish(prepared, job, run)
+        report.check = check
+        return prepared, report
+
+    def _checked(self, rows: DatasetRows, job: Job, run: Run) -> str:
+        try:
+            return self.check(sample_of(rows), job, run)
+        except NothingToCompare as reason:
+            return f"skipped, because {reason}"
+        except HostFails as error:
+            warnings.warn(
+                f"TRL fails on a sample of the {self.name} dataset ({error}), so arrowfeed's result could not be "
+                "compared with TRL's. `arrowfeed inspect` shows what will be trained.",
+                stacklevel=2,
+            )
+            return f"skipped, because TRL fails on the sample: {error}"
+
+    def _on_the_host(self, dataset: AnyDataset, report: Report) -> AnyDataset:
+        applied = () if dataset is self.dataset else ("dataset_columns", "on_bad_row", "as_chat")
+        warn_of_ignored(self.options, str(report.reason), applied)
+        with fork_safe(self.args.dataset_num_proc):
+            prepared = self.host(**self.call | {"dataset": dataset})
+        report.streamed = isinstance(prepared, IterableDataset)
+        if isinstance(prepared, Dataset):
+            report.rows_in, report.rows_out = len(self.dataset), len(prepared)
+            report.list_unreadable(skipped_lines(self.dataset))
+            if not self.call.get("packing") and len(prepared) < len(dataset):
+                report.dropped["dropped by TRL"] = len(dataset) - len(prepared)
+            warn_of_losses(report)
+        return prepared
+
+
+def warn_of_ignored(options: HostOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
+    settings = [item for item in fields(options) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
+    if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
+        warnings.warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.", stacklevel=3)
+
+
+def head_of(dataset: AnyDataset, name: str) -> pa.Table:
+    if isinstance(dataset, Dataset):
+        head = DatasetRows(dataset).read(0, min(len(dataset), HEAD_ROWS))
+    else:
+        rows = list(islice(dataset.with_format(None), HEAD_ROWS))
+        head, _ = table_of_batch({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))})
+    if len(head) == 0:
+        raise DataError(f"The {name} dataset has no rows. Check its path, its split and any filter.")
+    return head
+
+
+def shuffled(dataset: AnyDataset, seed: int) -> AnyDataset:
+    # In memory, so that the cache holds nothing but its own entries.
+    return dataset.shuffle(seed, keep_in_memory=True) if isinstance(dataset, Dataset) else dataset.shuffle(seed)

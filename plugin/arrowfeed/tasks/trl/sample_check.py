@@ -1,0 +1,133 @@
+"""A few rows through the host's own preparation, so that a TRL release that differs costs speed, not correctness.
+
+Rows that needed no repair go to the host as they are. Repaired rows go in their clean form.
+"""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+from datasets import IterableDataset
+from datasets.iterable_dataset import ExamplesIterable
+
+from arrowfeed.chat.batch import END_MARKER
+from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
+from arrowfeed.chat.history import PROMPT_KEPT
+from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.core.errors import printable
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.tables import rows_from_table
+from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.pipeline import prepare_sample
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.tasks.trl.fallback import Clean
+
+Row = dict[str, Any]
+
+_BEYOND_THE_HOST = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE, PROMPT_KEPT}
+_SPREAD_ROWS = 5
+# The host needs about a millisecond per kB, so the longest rows stay out.
+_LARGEST_BYTES = 16 * 2**10
+
+
+class Mismatch(Exception):
+    """The host prepares the sample differently."""
+
+
+class NothingToCompare(Exception):
+    """The sample has no result on one side, or holds a listed difference that no input to the host can express."""
+
+
+class HostFails(Exception):
+    """The host raises on a sample that it should be able to prepare."""
+
+
+def sample_of(rows: DatasetRows) -> pa.Table:
+    """Rows spread over the dataset, and a long one to meet the length limit."""
+    sizes = rows.sizes
+    small = np.flatnonzero(sizes <= max(_LARGEST_BYTES, sizes.min()))
+    spread = small[np.linspace(0, len(small) - 1, _SPREAD_ROWS).astype(np.int64)]
+    return rows.take(np.unique([*spread, small[sizes[small].argmax()]]))
+
+
+class SampleCheck:
+    def __init__(self, sample: pa.Table, job: Any, run: Run, clean: Clean, *, always_clean: bool = False) -> None:
+        self._sample, self._job, self._run = sample, job, run
+        self._ours, self.report, usable = prepare_sample(sample, job, run)
+        if not usable.any():
+            raise NothingToCompare("every sampled row is bad")
+        if listed := sorted(_BEYOND_THE_HOST & self.report.repaired.keys()):
+            raise NothingToCompare(f"TRL cannot give the same result here ({listed[0]})")
+        reading, good = Notes(), sample if usable.all() else sample.filter(usable)
+        examples = job.read(good, reading)
+        self.cleaned = always_clean or not job.shape.native or bool(reading.counts["repaired"])
+        self.given = clean(examples) if self.cleaned else rows_from_table(good)
+        self.tokens_repaired = bool(self.report.repaired.keys() - reading.counts["repaired"].keys())
+        """Whether something was repaired that clean rows cannot express, so that the results differ on purpose."""
+
+    def through(self, job: Job) -> list[Row]:
+        return self._ours if job is self._job else prepare_sample(self._sample, job, self._run)[0]
+
+    def through_the_host(
+        self, host: Callable[..., Any], call: dict[str, Any], known_columns: Sequence[str], **settings: Any
+    ) -> list[Row]:
+        """The host's result, with `settings` changed in its config."""
+        from accelerate import PartialState
+
+        args = copy.copy(call["args"])
+        vars(args).update(settings)
+        # A stream spares the host its fingerprinting. Each rank checks alone, so none waits at the host's barriers.
+        stream = IterableDataset(ExamplesIterable(partial(_numbered, self.given), {}))
+        try:
+            with patch.object(PartialState, "wait_for_everyone", lambda self: None), _without_logging():
+                theirs = list(host(**call | {"dataset": stream, "args": args}))
+        except Exception as error:
+            raise HostFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
+        if theirs and (new := theirs[0].keys() - self.given[0].keys() - set(known_columns)):
+            raise Mismatch(f"TRL adds the columns {sorted(new)}")
+        return theirs
+
+    def passed(self, compared: str) -> str:
+        return f"same {compared} as TRL on a sample of {len(self.given)}"
+
+
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """What the host has to say about a few rows, the report says about all of them."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+def _numbered(rows: list[Row]) -> Iterator[tuple[int, Row]]:
+    return enumerate(copy.deepcopy(rows))
+
+
+def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[str]) -> None:
+    if len(ours) != len(theirs):
+        raise Mismatch(f"TRL gives {len(theirs)} rows and arrowfeed {len(ours)}")
+    for our_row, their_row in zip(ours, theirs, strict=True):
+        for column in columns:
+            if our_row[column] != their_row.get(column):
+                raise Mismatch(f"the {column} differ")
+
+
+def with_single_ends(rows: Sequence[Row], processing_class: Any) -> list[Row]:
+    """With a repeated BOS or EOS written once."""
+    tokenizer = tokenizer_of(processing_class)
+    ends = {tokenizer.bos_token_id, tokenizer.eos_token_id}
+
+    def single(ids: list[int]) -> list[int]:
+        return [token for value, run in groupby(ids) for token in ([value] if value in ends else run)]
+
+    return [{name: single(value) if name.endswith("_ids") else value for name, value in row.items()} for row in rows]

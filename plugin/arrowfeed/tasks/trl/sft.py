@@ -1,0 +1,144 @@
+"""TRL's supervised settings, as a job for the pipeline."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import IterableDataset
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.engine.formatting import FormattedRows, FormattingFunc
+from arrowfeed.engine.job import Run
+from arrowfeed.engine.report import FAST, Report
+from arrowfeed.engine.streams import Detect
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.schema import repairs
+from arrowfeed.schema.clean_rows import clean_rows
+from arrowfeed.schema.shapes import ExampleShape, detect_shape
+from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, SFTOptions
+from arrowfeed.tasks.sft import Lengths, SFTJob
+from arrowfeed.tasks.sft_labels import Labeller, Loss
+from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl.fallback import Clean
+from arrowfeed.tasks.trl.preparation import Adapter, AnyDataset, shuffled
+from arrowfeed.tasks.trl.sft_check import check_sft
+
+TEXT_FIELD_EOS = "EOS whatever the text column is called"
+
+_FORMATTED = ExampleShape(kind="text", names={"text": "text"}, native=True)
+
+
+class SFTAdapter(Adapter):
+    parameters = ("dataset", "processing_class", "args", "packing", "formatting_func", "dataset_name")
+    options_type = SFTOptions
+
+    def job_for(self, head: pa.Table) -> SFTJob:
+        args, shape = self.args, self._shape_of(head)
+        if self._host_leaves_out_eos(shape, head):
+            shape = replace(shape, native=False, repairs=(*shape.repairs, TEXT_FIELD_EOS))
+        if args.assistant_only_loss and shape.kind in ("text", "text_pairs"):
+            fix = (
+                "set as_chat=True"
+                if shape.kind == "text_pairs" and self.tokenizer.chat_template
+                else "give the data as messages"
+            )
+            setting = next(
+                (name for name in IMPLY_ASSISTANT_ONLY if getattr(self.options, name)), "assistant_only_loss"
+            )
+            raise DataError(
+                f"`{setting}` needs conversations, but the {self.name} dataset gives plain text in "
+                f"{list(shape.columns)}. Turn the setting off, or {fix}."
+            )
+        if args.completion_only_loss is None and shape.kind.endswith("pairs") and not self.trainer.prepare_reports:
+            # TRL decides this once, by the column names of the first training row.
+            self.trainer.completion_only_loss = True
+        loss = Loss(
+            completion_only=bool(self.trainer.completion_only_loss),
+            assistant_only=args.assistant_only_loss,
+            last_turn_only=self.options.last_turn_only,
+            split_turns=self.options.split_turns,
+        )
+        already_packed = shape.kind == "tokenized" and "seq_lengths" in head.column_names
+        lengths = Lengths(
+            max_length=args.max_length,
+            truncation_mode=args.truncation_mode,
+            on_too_long=self.options.on_too_long,
+            packing=args.packing_strategy if self.call["packing"] and not already_packed else None,
+            seed=args.seed,
+        )
+        labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, releases.RULES)
+        return SFTJob(shape, labeller, lengths, already_packed=already_packed)
+
+    def _detect(self) -> Detect:
+        settings = self.shape_settings(
+            text_field=self.args.dataset_text_field, completion_only_loss=self.args.completion_only_loss
+        )
+        return partial(detect_shape, settings=settings)
+
+    def detector(self, job: SFTJob) -> Detect | None:
+        return None if job.shape is _FORMATTED else self._detect()
+
+    def _shape_of(self, head: pa.Table) -> ExampleShape:
+        if self.call["formatting_func"] is None:
+            return self._detect()(head)
+        try:
+            shape = self._detect()(head)
+        except DataError:
+            return _FORMATTED
+        if not shape.native or shape.names == _FORMATTED.names:
+            return _FORMATTED
+        warnings.warn(
+            f"`formatting_func` has no effect, because TRL reads {list(shape.columns)} of the {self.name} dataset "
+            "instead of its result. Rename those columns to train on what the function returns.",
+            stacklevel=2,
+        )
+        if shape.kind == "text_pairs":  # TRL gives the EOS to the formatted text, which it then does not read.
+            return replace(shape, native=False, repairs=(repairs.SPARE_COLUMN,))
+        return shape
+
+    def _host_leaves_out_eos(self, shape: ExampleShape, head: pa.Table) -> bool:
+        if releases.ENDS_ANY_TEXT_FIELD or not shape.native:
+            return False
+        if shape.kind == "text":
+            return shape.names["text"] != "text"
+        return shape.kind == "text_pairs" and "text" in head.column_names
+
+    def rows(self, job: SFTJob) -> DatasetRows:
+        packing = job.lengths.packing is not None
+        order = None
+        if packing and self.args.shuffle_dataset:
+            order = np.random.default_rng(self.args.seed).permutation(len(self.dataset))
+        if job.shape is _FORMATTED:
+            return FormattedRows(self.dataset, self.call["formatting_func"], order, alone=packing)
+        return DatasetRows(self.dataset, job.shape.inputs if packing else None, order)
+
+    def stream(self, job: SFTJob) -> IterableDataset:
+        stream = self.dataset
+        if job.shape is _FORMATTED:
+            stream = stream.map(partial(_formatted, self.call["formatting_func"]))
+        return stream.shuffle(seed=self.args.seed) if job.lengths.packing and self.args.shuffle_dataset else stream
+
+    def check(self, sample: pa.Table, job: SFTJob, run: Run) -> str:
+        sample = sample.select(["text"]) if job.shape is _FORMATTED else sample
+        return check_sft(sample, job, run, self.host, self.call)
+
+    def finish(self, prepared: AnyDataset, job: SFTJob, run: Run) -> AnyDataset:
+        return shuffled(prepared, self.args.seed) if self.args.shuffle_dataset else prepared
+
+    def clean(self, job: SFTJob) -> Clean | None:
+        if job.shape is _FORMATTED or job.already_packed:
+            return None
+        return partial(clean_rows, text_field=self.args.dataset_text_field, spell=job.labeller.tokenizing.spell)
+
+    def prepare(self) -> tuple[AnyDataset, Report]:
+        prepared, report = super().prepare()
+        is_replaced = report.path != FAST or not self.options.split_turns
+        report.training_template = is_replaced and self.trainer.chat_template is not None
+        return prepared, report
+
+
+def _formatted(function: FormattingFunc, example: dict[str, Any]) -> dict[str, str]:
+    return {"text": function(example)}

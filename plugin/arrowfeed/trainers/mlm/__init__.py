@@ -1,0 +1,1 @@
+"""The trainer for masked language modelling."""

@@ -1,0 +1,1 @@
+"""Drop-ins for TRL's trainers."""

@@ -1,0 +1,71 @@
+"""Models that take images: which data TRL hands to its collator, and the files of a processor that is not loaded."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+from transformers import TrainerCallback
+from transformers.utils import cached_file
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.schema.roles import USUAL_ROLES
+
+_LAYOUTS = (("messages",), ("prompt", "completion"), ("chosen", "rejected"), ("text",))
+_EXAMPLE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def is_vision_data(dataset: Any) -> bool:
+    """As TRL decides it. Raises for rows that its collator would fail on, at the first step, or misread."""
+    if not isinstance(dataset, Dataset | IterableDataset):
+        return False
+    columns = dataset.column_names
+    if columns is not None and not {"image", "images"} & set(columns):
+        return False
+    row: dict[str, Any] = next(iter(dataset), {})
+    if (column := next((name for name in ("images", "image") if name in row), None)) is None:
+        return False
+    has_layout = any(all(name in row for name in layout) for layout in _LAYOUTS)
+    if not (has_layout and all(_is_readable(row[name]) for name in _EXAMPLE_COLUMNS if name in row)):
+        raise DataError(
+            f"The train dataset has the column {column!r}, but its examples in {list(row)} are not in TRL's layout, "
+            "the only one in which images can be trained. Write them as `messages`, or as `prompt` with `completion` "
+            "or with `chosen` and `rejected`, each message with a `role` and a `content`. "
+            f"To train on the text alone, remove {column!r}."
+        )
+    return True
+
+
+def _is_readable(value: Any) -> bool:
+    if not isinstance(value, list):
+        return not isinstance(value, dict)
+    return all(isinstance(message, dict) and message.get("role") in USUAL_ROLES for message in value)
+
+
+def keep_processor_files(trainer: Any, model_name: str, revision: str | None) -> None:
+    """Puts them beside the model and in each checkpoint. They are copied, since loading them can need torchvision."""
+    names = _PROCESSOR_FILES + ("chat_template.json",) * (trainer.processing_class.chat_template is None)
+    files = []
+    for name in names:
+        with suppress(OSError):  # A model has only some of them.
+            files.append(Path(cached_file(model_name, name, revision=revision)))
+    trainer.add_callback(_CopyFiles(files))
+
+
+class _CopyFiles(TrainerCallback):
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._copy(args, Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._copy(args, Path(args.output_dir))
+
+    def _copy(self, args: Any, folder: Path) -> None:
+        for file in self._files * args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(shutil.SameFileError):
+                shutil.copyfile(file, folder / file.name)

@@ -1,0 +1,117 @@
+"""Keeps what TRL computes for `precompute_ref_log_probs` in arrowfeed's cache.
+
+TRL stores the values beside the dataset's first file, where here they would outlive the run. Its key lacks the
+settings and, under ZeRO-3, the weights, and every rank must be able to read what rank 0 wrote. So TRL only computes:
+rank 0 keeps the columns under a complete key, and sends them to the other ranks.
+"""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import torch
+import trl
+from accelerate.utils import broadcast_object_list, gather_object
+from datasets import Dataset, concatenate_datasets
+from datasets.fingerprint import get_temporary_cache_files_directory
+from xxhash import xxh3_128
+
+from arrowfeed.engine.keys import key_of
+from arrowfeed.engine.store import Cache
+from arrowfeed.tasks.options import read_setting
+
+_HOST_METHODS = ("_precompute_ref_logps", "compute_ref_log_probs")
+_SETTINGS = ("ld_alpha", "loss_type", "max_length", "truncation_mode", "bf16", "fp16", "tf32")
+
+
+def cache_reference_logps(trainer: Any, prepared: Dataset) -> None:
+    """Call with each prepared dataset, before the trainer runs its reference on it."""
+    methods = [getattr(type(trainer), name, None) for name in _HOST_METHODS]
+    if all(getattr(method, "__module__", "").startswith("trl.") for method in methods):
+        trainer._precompute_ref_logps = partial(_with_reference_logps, trainer)
+    else:  # No key describes what another method computes, so no later run may find its values.
+        prepared._fingerprint = uuid.uuid4().hex[:16]
+
+
+def _with_reference_logps(trainer: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    host = partial(type(trainer)._precompute_ref_logps, trainer)
+    if not isinstance(dataset, Dataset):
+        return host(dataset, *args, **kwargs)
+    key, is_main = _key(trainer, dataset), trainer.accelerator.is_main_process
+    if dataset._indices is not None:  # Adding columns would do this, here and once more in TRL.
+        dataset = dataset.flatten_indices()
+    cache = Cache("reference", read_setting(trainer.args, "prepare_cache_dir", None))
+    entry = cache.find(key) if key and is_main else None
+    columns = _from_rank_0(entry.read() if entry else None)
+    if columns is None:
+        columns = _from_rank_0(_computed(lambda: host(dataset, *args, **kwargs), dataset.column_names, is_main))
+        if key and is_main:
+            cache.get(key, lambda facts: [columns])
+    return concatenate_datasets([dataset, Dataset(columns, fingerprint=uuid.uuid4().hex[:16])], axis=1)
+
+
+def _from_rank_0(table: pa.Table | None) -> pa.Table | None:
+    return broadcast_object_list([table])[0]
+
+
+def _computed(compute: Callable[[], Dataset], old_columns: list[str], is_main: bool) -> pa.Table | None:
+    """The columns that TRL adds. None on the ranks above 0."""
+    try:
+        with _temporary_cache_files():
+            table = compute().data.table
+    except FileNotFoundError as error:
+        # After the pass and its last barrier, each rank looks for rank 0's file in a temporary folder of its own.
+        if not is_main and get_temporary_cache_files_directory() in str(error):
+            return None
+        raise
+    return table.drop_columns(old_columns).replace_schema_metadata()
+
+
+@contextmanager
+def _temporary_cache_files() -> Iterator[None]:
+    enabled = datasets.is_caching_enabled()
+    datasets.disable_caching()
+    try:
+        yield
+    finally:
+        if enabled:
+            datasets.enable_caching()
+
+
+def _key(trainer: Any, dataset: Dataset) -> str | None:
+    """None if the values may not be reused."""
+    reference = trainer.model if trainer.ref_model is None else trainer.ref_model
+    digests, absent = zip(*gather_object([_local_weights(reference)]), strict=True)
+    if set.intersection(*absent) or not datasets.is_caching_enabled():
+        return None
+    config = trainer.accelerator.unwrap_model(reference).config
+    settings = [getattr(trainer.args, name, None) for name in _SETTINGS]
+    return key_of(dataset._fingerprint, settings, trl.__version__, config.to_json_string(use_diff=False), digests)
+
+
+def _local_weights(model: Any) -> tuple[str, set[str]]:
+    """A digest of this rank's part of the weights, and the names of those of which it can read nothing."""
+    digest, absent = xxh3_128(), set()
+    for name, weight in chain(model.named_parameters(), model.named_buffers()):
+        if content := _local_bytes(weight):
+            digest.update(f"{name} {weight.dtype}".encode())
+            digest.update(content)
+        else:
+            absent.add(name)
+    return digest.hexdigest(), absent
+
+
+def _local_bytes(weight: Any) -> memoryview | None:
+    if (part := getattr(weight, "ds_tensor", None)) is None:
+        part = weight.to_local() if hasattr(weight, "to_local") else weight
+    elif part.numel() != part.ds_numel:  # ZeRO-3 has moved it to disk.
+        return None
+    try:
+        return part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    except (RuntimeError, TypeError):  # A `meta` tensor, or a quantized type that hides its bytes.
+        return None

@@ -1,0 +1,59 @@
+"""`enable()` and `disable()`: stock TRL trainers that honour a config flag, and SpecForge on arrowfeed's builder."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import trl
+
+from arrowfeed.tasks.options import read_setting
+from arrowfeed.trainers import specforge
+from arrowfeed.trainers.trl import construction
+from arrowfeed.trainers.trl.trainers import FastPrepareMixin
+
+_patches = ExitStack()
+
+
+def enable() -> None:
+    """Make TRL's own trainers use arrowfeed when their config asks for it, and rebind SpecForge's dataset builder.
+
+    A config asks with `dataset_kwargs={"fast_prepare": True}`, or, where it has no `dataset_kwargs`, with the attribute
+    `config.fast_prepare = True`. Other trainers stay as they are.
+    """
+    disable()
+    for name in construction.ADAPTERS:
+        host = getattr(trl, name)
+        _patches.enter_context(patch.object(host, "__init__", _constructing(host.__init__)))
+        _patches.enter_context(patch.object(host, "_prepare_dataset", _preparing(host._prepare_dataset)))
+    _patches.callback(specforge.uninstall)
+    specforge.install()
+
+
+def disable() -> None:
+    """Undo `enable()`."""
+    _patches.close()
+
+
+def _constructing(original: Any) -> Callable[..., None]:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = original.__get__(self)
+        asked = read_setting(construction.argument(bound, "args", args, kwargs), "fast_prepare", False)
+        if asked and not isinstance(self, FastPrepareMixin):
+            construction.construct(self, bound, args, kwargs)
+        else:
+            bound(*args, **kwargs)
+
+    return __init__
+
+
+def _preparing(original: Any) -> Callable[..., Any]:
+    @wraps(original)
+    def _prepare_dataset(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(self, "prepare_reports") and not isinstance(self, FastPrepareMixin):
+            return construction.prepare_dataset(self, original.__get__(self), args, kwargs)
+        return original(self, *args, **kwargs)
+
+    return _prepare_dataset

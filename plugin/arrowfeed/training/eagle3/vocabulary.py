@@ -1,0 +1,76 @@
+"""The draft's reduced vocabulary: the target's tokens that are trained most often.
+
+One pass of `bincount` and one sort of the vocabulary. The choice, ties included, is SpecForge's.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import Ragged
+
+_NEVER = np.iinfo(np.int64).max
+
+
+class TokenCounts:
+    """How often each token is trained, and the first row that trains it."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.counts = np.zeros(vocab_size, np.int64)
+        self.first_rows = np.full(vocab_size, _NEVER)
+        self._rows = 0
+
+    @classmethod
+    def of(cls, batches: Iterable[tuple[Ragged, np.ndarray]], vocab_size: int) -> "TokenCounts":
+        """From batches of ids, each with the loss mask of its values."""
+        counts = cls(vocab_size)
+        for ids, trained in batches:
+            counts._add(ids, trained)
+        return counts
+
+    @classmethod
+    def from_counter(cls, counter: Mapping[int, int], vocab_size: int) -> "TokenCounts":
+        """From counts whose keys are in the order in which the tokens were met."""
+        counts, tokens = cls(vocab_size), list(counter)
+        counts.counts[tokens], counts.first_rows[tokens] = list(counter.values()), np.arange(len(tokens))
+        return counts
+
+    def _add(self, ids: Ragged, trained: np.ndarray) -> None:
+        check_highest_id(ids.values.max(initial=0), len(self.counts))
+        tokens = ids.values[trained]
+        self.counts += np.bincount(tokens, minlength=len(self.counts))
+        rows = np.repeat(np.arange(self._rows, self._rows + len(ids)), ids.with_values(trained).count_nonzero())
+        np.minimum.at(self.first_rows, tokens, rows)
+        self._rows += len(ids)
+
+    def most_frequent(self, size: int) -> np.ndarray:
+        """In ascending order. Ties go to the token met in an earlier row, then to the lower id."""
+        if not 0 < size <= len(self.counts):
+            raise ValueError(f"draft_vocab_size is {size}, but must be from 1 to the target's {len(self.counts)}.")
+        seen = np.flatnonzero(self.first_rows != _NEVER)
+        if len(seen) >= size:
+            return np.sort(np.lexsort((self.first_rows, -self.counts))[:size])
+        # Any unseen tokens would fill the rest. A set's order, which is not always ascending, gives SpecForge's.
+        unseen = list(set(range(size)) - set(seen.tolist()))
+        return np.union1d(seen, unseen[: size - len(seen)])
+
+    def coverage(self, tokens: np.ndarray) -> float:
+        """The share of trained positions that hold one of these tokens."""
+        return float(self.counts[tokens].sum() / max(1, self.counts.sum()))
+
+
+def check_highest_id(highest: int, vocab_size: int) -> None:
+    if highest >= vocab_size:
+        raise DataError(
+            f"The data holds token id {highest}, but the target has {vocab_size} tokens. "
+            "Use the target's own tokenizer."
+        )
+
+
+def vocabulary_map(tokens: np.ndarray, vocab_size: int) -> dict[str, torch.Tensor]:
+    """Draft token `j` is target token `j + d2t[j]`, and `t2d` flags the target tokens that the draft has."""
+    members = np.zeros(vocab_size, bool)
+    members[tokens] = True
+    return {"d2t": torch.from_numpy(tokens - np.arange(len(tokens))), "t2d": torch.from_numpy(members)}

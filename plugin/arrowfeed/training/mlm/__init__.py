@@ -1,0 +1,1 @@
+"""Masks, datasets and isolated packing for encoders."""

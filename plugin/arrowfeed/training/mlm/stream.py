@@ -1,0 +1,216 @@
+"""The iterable dataset, for corpora too large to prepare first.
+
+Each loader worker of each rank is a reader with a share of its own. It takes `shuffle_buffer` texts at a time, from
+shards and parts in shuffled order, and hands their rows out in shuffled order. So its position is only where the
+current buffer began and how many of its rows are used, and resuming costs one seek and the tokenizing of one buffer.
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.engine.keys import key_of
+from arrowfeed.engine.report import Report
+from arrowfeed.tasks.mlm.corpus import Corpus
+from arrowfeed.tasks.mlm.reading import Place, Reader
+from arrowfeed.tasks.mlm.rows import Leftover, RowFormat, RowMaker, UnmaskedRows
+from arrowfeed.tasks.mlm.source import Source
+from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
+from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.training.mlm.dataset import check_positive
+from arrowfeed.training.mlm.items import Item, ItemMaker
+from arrowfeed.training.mlm.masking import MaskRate, content_of, row_keys
+
+STATE_VERSION = 1
+_ROWS_MASKED_AT_ONCE = 64
+
+
+@dataclass
+class _Position:
+    epoch: int = 0
+    place: Place = Place()  # noqa: RUF009 (a tuple)
+    leftover: Leftover = None
+    used: int = 0
+    """Rows of the buffer that begins at `place`."""
+    seen: int = 0
+    """Rows of all buffers and epochs."""
+
+
+class IterableMLMDataset(torch.utils.data.IterableDataset):
+    """The items of `StreamingMLMDataset`, made while they are read.
+
+    Unless `epochs` is given it never ends, so every rank can take the same number of steps. A row's mask depends only
+    on `seed`, the epoch and the row's tokens. docs/mlm.md describes each argument.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int = 512,
+        mlm_probability: float = 0.15,
+        *,
+        dataset: Any,
+        dataset_config: str | None = None,
+        dataset_revision: str | None = None,
+        split: str = "train",
+        dataset_text_field: str = "text",
+        on_bad_row: str = "error",
+        packing: bool = False,
+        split_long_texts: bool = False,
+        join_temp_data_context_window: int = 0,
+        join_temp_data_min_remainder_tokens: int = 128,
+        apply_mlm_mask: bool = True,
+        whole_word_masking: bool = False,
+        final_mlm_probability: float | None = None,
+        schedule_rows: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        shuffle_buffer: int = 10_000,
+        epochs: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        check_positive("shuffle_buffer", shuffle_buffer)
+        check_positive("epochs", epochs)
+        self.tokenizer, self.seed, self.epochs = tokenizer, seed, epochs
+        self.shuffle, self.shuffle_buffer = shuffle, shuffle_buffer
+        self.rank, self.world_size = _rank_and_size(rank, world_size)
+        opened = open_tokenizer(tokenizer)
+        vocabulary = read_vocabulary(opened)
+        self.layout = RowFormat.choose(
+            vocabulary,
+            max_length,
+            join_temp_data_context_window,
+            min_remainder=join_temp_data_min_remainder_tokens,
+            packing=packing,
+            split_long_texts=split_long_texts,
+        )
+        self.rate = MaskRate(start=mlm_probability, final=final_mlm_probability, rows=schedule_rows)
+        self._items = ItemMaker.of(opened, vocabulary, self.layout, apply_mlm_mask, whole_word_masking)
+        self._maker = RowMaker(encoder=Encoder(opened), layout=self.layout)
+        source = Source(
+            dataset=dataset,
+            config=dataset_config,
+            revision=dataset_revision,
+            split=split,
+            column=dataset_text_field,
+            on_bad_row=on_bad_row,
+        )
+        self._corpus = source.open()
+        self._key = self._key_of(self._corpus)
+        self.data_source = self._corpus.name
+        self.report = Report(name=split, streamed=True, row_capacity=self.layout.capacity)
+        self._position = _Position()
+        self._resumes = False
+
+    def __iter__(self) -> Iterator[Item]:
+        """From the start, or from the state that was just loaded."""
+        self._position, self._resumes = self._position if self._resumes else _Position(), False
+        return self._epochs(self._position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This reader's position, as JSON values. Each loader worker has its own."""
+        at = vars(self._position) | {"place": list(self._position.place)}
+        state = {"version": STATE_VERSION, "key": self._key, "reader": list(self._reader()), "position": at}
+        return state | {"origin": self._corpus.origin}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(f"The state has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}.")
+        self._return_to_commit(state)
+        if state["key"] != self._key:
+            raise ValueError(
+                "The saved position belongs to other data, or another tokenizer, row layout, seed or shuffle_buffer. "
+                "Resume with the same ones, or start the stream again (ignore_data_skip=True in a trainer)."
+            )
+        if tuple(state["reader"]) != self._reader():
+            raise ValueError(
+                "The position was saved by reader {} of {}, and this is reader {} of {}. Load it in the same rank and "
+                "loader worker.".format(*state["reader"], *self._reader())
+            )
+        self._position = _Position(**state["position"] | {"place": Place(*state["position"]["place"])})
+        self._resumes = True
+
+    def _key_of(self, corpus: Corpus) -> str:
+        settings = (corpus.column, self.seed, self.shuffle, self.shuffle_buffer)
+        return key_of(self._maker.identity(), corpus.outline, *settings)
+
+    def _return_to_commit(self, state: dict[str, Any]) -> None:
+        """A position holds only at the commit of a Hub dataset at which it was saved. Early states do not name it."""
+        saved, now = state.get("origin"), self._corpus.origin
+        if saved is None or now is None or saved == now or saved["dataset"] != now["dataset"]:
+            return
+        moved = f"The position was saved at commit {saved['commit']} of {now['dataset']}, not at {now['commit']}"
+        if (corpus := self._corpus.at_commit(saved["commit"])) is None:
+            raise ValueError(f"{moved}. Load the dataset with revision={saved['commit']!r}.")
+        if self._key_of(corpus) == state["key"]:
+            self._corpus, self._key = corpus, state["key"]
+            warnings.warn(f"{moved}, so the stream goes on at the saved commit.", stacklevel=3)
+
+    def _reader(self) -> tuple[int, int]:
+        """Which this is, and how many there are."""
+        info = torch.utils.data.get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        return self.rank * workers + worker, self.world_size * workers
+
+    def _epochs(self, at: _Position) -> Iterator[Item]:
+        while self.epochs is None or at.epoch < self.epochs:
+            had_rows = at.used > 0
+            for item in self._rest_of_epoch(at):
+                had_rows = True
+                yield item
+            if not had_rows and (self.epochs is None or self._reader()[1] == 1):
+                raise DataError(
+                    "{} gives no rows to reader {} of {}. Check its text column, or use more data, fewer processes or "
+                    "fewer loader workers.".format(self.data_source, *self._reader())
+                )
+            at.epoch, at.place, at.leftover, at.used = at.epoch + 1, Place(), None, 0
+
+    def _rest_of_epoch(self, at: _Position) -> Iterator[Item]:
+        reader = Reader(self._corpus, *self._reader(), (self.seed, at.epoch) if self.shuffle else None)
+        for texts, after in reader.blocks(at.place, self.shuffle_buffer):
+            notes = Notes()
+            rows, leftover = self._maker.make(texts, at.leftover, notes, is_last=after is None)
+            self._record(notes)
+            yield from self._rest_of_buffer(rows, at, reader)
+            if after is not None:
+                at.place, at.leftover, at.used = after, leftover, 0
+
+    def _rest_of_buffer(self, rows: UnmaskedRows, at: _Position, reader: Reader) -> Iterator[Item]:
+        def keys_of(ids: np.ndarray) -> np.ndarray:
+            return row_keys(content_of(ids), self.seed, at.epoch)
+
+        order = np.arange(len(rows))
+        if self.shuffle:
+            np.random.default_rng([self.seed, at.epoch, reader.index, *at.place]).shuffle(order)
+        for start in range(at.used, len(rows), _ROWS_MASKED_AT_ONCE):
+            picks = [(rows, row) for row in order[start : start + _ROWS_MASKED_AT_ONCE].tolist()]
+            rates = self.rate.after((at.seen + np.arange(len(picks))) * reader.readers)
+            for item in self._items.items(picks, keys_of, rates):
+                at.used, at.seen = at.used + 1, at.seen + 1
+                yield item
+
+    def _record(self, notes: Notes) -> None:
+        self.report.add(notes.counts)
+        known, skipped = set(self.report.skipped), self._corpus.bad.skipped
+        if new := [problem for problem in skipped if problem not in known]:
+            warnings.warn(f"Bad rows skipped: {len(new)}. The first is {new[0]}", stacklevel=2)
+            self.report.skipped += new
+        skipped.clear()
+
+
+def _rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
+    if rank is None and size is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if rank is None or size is None or not 0 <= rank < size:
+        raise ValueError(f"rank is {rank} and world_size is {size}. Give both, with rank from 0 to world_size - 1.")
+    return rank, size

@@ -1,0 +1,27 @@
+"""A real SFT job over many small shards, without a trainer."""
+
+import random
+
+from datasets import Dataset
+
+from arrowfeed.engine import pipeline
+from arrowfeed.engine.job import Run
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.schema.shapes import ShapeSettings, detect_shape
+from arrowfeed.tasks.sft import Lengths, SFTJob
+from arrowfeed.tasks.sft_labels import Labeller, Loss
+from tests.support import sentence
+
+SHARD_BYTES = 2**16
+
+
+def texts(count=4000):
+    rng = random.Random(0)
+    return Dataset.from_dict({"text": [sentence(rng) for _ in range(count)]})
+
+
+def prepared(data, tokenizer, *, run=None, loss=None, rows=DatasetRows, **lengths):
+    job_rows = rows(data)
+    shape = detect_shape(job_rows.read(0, 1), ShapeSettings())
+    job = SFTJob(shape, Labeller(tokenizer, shape, loss or Loss()), Lengths(**lengths))
+    return pipeline.prepare(job_rows, job, run or Run())

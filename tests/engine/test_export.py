@@ -1,0 +1,76 @@
+import errno
+import fcntl
+import os
+import resource
+import signal
+
+import pytest
+from datasets import Dataset, DatasetDict, load_from_disk
+
+from arrowfeed.engine.export import export
+from tests.support import run_python
+
+KILLED = """
+import os, signal, sys
+from pathlib import Path
+from datasets import Dataset, DatasetDict
+from arrowfeed.store.export import export
+
+save = DatasetDict.save_to_disk
+DatasetDict.save_to_disk = lambda *args: (save(*args), os.kill(os.getpid(), signal.SIGKILL))
+export({"train": Dataset.from_dict({"row": [0]})}, Path(sys.argv[1]), {})
+"""
+
+
+def splits(rows=3):
+    return {"train": Dataset.from_dict({"row": list(range(rows))})}
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_the_next_export_clears_what_a_killed_one_left_and_nothing_else(tmp_path):
+    assert run_python("-c", KILLED, tmp_path / "out", check=False).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.glob(".out-*/new"))) == 1
+    for name in (".out-mybackup/notes", ".other-abcdefgh/new"):
+        (tmp_path / name).mkdir(parents=True)
+    export(splits(), tmp_path / "out", {})
+    assert names_in(tmp_path) == [".other-abcdefgh", ".out-mybackup", "out"]
+
+
+def test_an_export_in_progress_is_spared(tmp_path, monkeypatch):
+    def overtaken(*args):
+        save(*args)
+        monkeypatch.setattr(DatasetDict, "save_to_disk", save)
+        export(splits(5), tmp_path / "out", {})
+
+    save = DatasetDict.save_to_disk
+    monkeypatch.setattr(DatasetDict, "save_to_disk", overtaken)
+    export(splits(3), tmp_path / "out", {})
+    assert (len(load_from_disk(tmp_path / "out")["train"]), names_in(tmp_path)) == (3, ["out"])
+
+
+def test_without_locks_only_age_shows_that_an_export_is_dead(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise NotImplementedError
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    for name in (".out-oldoldol", ".out-newnewne"):
+        (tmp_path / name / "new").mkdir(parents=True)
+    os.utime(tmp_path / ".out-oldoldol/new", (0, 0))
+    export(splits(), tmp_path / "out", {})
+    assert names_in(tmp_path) == [".out-newnewne", "out"]
+
+
+def test_a_limit_on_file_size_is_explained_and_the_earlier_export_kept(tmp_path):
+    export(splits(), tmp_path / "out", {})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**14, limits[1]))  # Writes now really fail.
+    try:
+        with pytest.raises(OSError, match=rf"{tmp_path}/out .* file's size.*ulimit -f.*--output_dir") as raised:
+            export(splits(10_000), tmp_path / "out", {})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.errno == errno.EFBIG
+    assert (len(load_from_disk(tmp_path / "out")["train"]), names_in(tmp_path)) == (3, ["out"])

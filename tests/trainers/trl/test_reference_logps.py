@@ -1,0 +1,62 @@
+"""Precomputed reference log-probabilities are reused only for the same reference."""
+
+import datasets
+import pytest
+import torch
+
+import arrowfeed
+from tests.support import tiny_llama
+from tests.trainers.trl.both import ours, stock
+from tests.trainers.trl.test_preferences import pairs
+
+COLUMNS = {"DPO": ["ref_chosen_logps", "ref_rejected_logps"], "KTO": ["ref_logps", "ref_KL_logps"]}
+
+
+def precomputed(tokenizer, kind="DPO", reference=None, side=ours, **settings):
+    """The values, and whether the reference ran."""
+    reference, calls = reference or tiny_llama(tokenizer, seed=1), []
+    reference.model.register_forward_pre_hook(lambda *_: calls.append(1))
+    settings |= {"given": {"ref_model": reference}, "precompute_ref_log_probs": True, "per_device_train_batch_size": 3}
+    dataset = side(pairs("plain", 5), tokenizer, kind=kind, **settings).train_dataset
+    return [list(dataset[name]) for name in COLUMNS[kind]], bool(calls)
+
+
+def emptied(model, with_parts):
+    """As under ZeRO-3, the weights have their values only during a forward pass."""
+    values = {weight: weight.data for weight in model.parameters()}
+
+    def gather(*_):
+        for weight, value in values.items():
+            weight.data = value
+
+    for weight, value in values.items():
+        weight.data = torch.empty(0)
+        weight.ds_tensor = value.flatten() if with_parts else torch.tensor(1.0)  # The latter is offloading to NVMe.
+        weight.ds_tensor.ds_numel = value.numel()
+    model.register_forward_pre_hook(gather)
+    return model
+
+
+@pytest.mark.parametrize("with_parts", [True, False])
+def test_an_emptied_reference_never_gets_the_values_of_another(small, with_parts):
+    first, other, again = (
+        precomputed(small, reference=emptied(tiny_llama(small, seed), with_parts)) for seed in (1, 2, 1)
+    )
+    assert other == precomputed(small, reference=tiny_llama(small, 2), side=stock)
+    assert again == (first[0], not with_parts)
+
+
+def test_the_same_weights_under_another_config_are_another_reference(small):
+    first, second = (precomputed(small, reference=tiny_llama(small, rms_norm_eps=eps)) for eps in (1e-6, 0.1))
+    assert first[0] != second[0]
+    assert datasets.is_caching_enabled()
+
+
+def test_what_a_subclass_computes_is_not_reused(small):
+    class Scaled(arrowfeed.DPOTrainer):
+        def compute_ref_log_probs(self, *args):
+            return [values * 2 for values in super().compute_ref_log_probs(*args)]
+
+    plain, _ = precomputed(small)
+    doubled = [[2 * value for value in column] for column in plain]
+    assert [precomputed(small, trainer=Scaled) for _ in range(2)] == [(doubled, True)] * 2

@@ -1,0 +1,54 @@
+"""Models on two real processes: FSDP2 with the weights loaded on rank 0 only, and a cache folder for each rank."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import run_ranks
+from tests.trainers.trl.both import stock
+from tests.trainers.trl.test_reference_logps import precomputed
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    run_ranks(2, "-m", "tests.trainers.trl.sharded_script", folder, env={"ARROWFEED_CACHE": str(folder)})
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
+    return {case: (first[case], second[case]) for case in first}
+
+
+@pytest.fixture
+def fsdp(ranks):
+    if "unchecked" not in ranks:
+        pytest.skip("this release of accelerate has no FSDP2")
+    return ranks
+
+
+@pytest.mark.parametrize("kind", ["DPO", "KTO"])
+def test_reference_log_probabilities_need_no_shared_folder(ranks, small, kind):
+    expected, _ = precomputed(small, kind, side=stock)
+    for runs in ranks[kind]:
+        assert [ran for _, ran in runs] == [True, False, False]
+        for values, _ in runs:
+            np.testing.assert_allclose(values, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["jamba", "rwkv", "recurrent_gemma"])
+def test_every_rank_refuses_a_sharded_model_that_leaks(fsdp, name):
+    assert all(re.match(f"{name} models (let packed|cannot run packed)", str(error)) for error in fsdp[name])
+
+
+def test_the_probe_does_not_change_how_a_sharded_model_trains(fsdp):
+    assert fsdp["qwen3"] == fsdp["unchecked"]
+    assert min(fsdp["qwen3"]) > 0
+
+
+@pytest.mark.parametrize(("name", "first_position"), [("electra", 0), ("camembert", 2)])
+def test_an_encoder_packs_on_ranks_that_start_without_weights(fsdp, name, first_position):
+    assert [(loss > 0, position) for loss, position in fsdp[name]] == [(True, first_position)] * 2
+
+
+def test_every_rank_refuses_a_sharded_encoder_that_leaks(fsdp):
+    assert all("one document changes the states of another" in error for error, _ in fsdp["convbert"])

@@ -1,0 +1,150 @@
+"""`split_turns` trains every answer once, after exactly the prompt that the model's own template gives it."""
+
+import random
+from itertools import groupby
+
+import pytest
+from datasets import Dataset
+
+import arrowfeed
+from arrowfeed import DataError
+from arrowfeed.chat import history
+from tests.chat.reference import shipped
+from tests.schema.dialects import conversation
+from tests.schema.forms import write_jsonl
+from tests.trainers.trl.both import (
+    assistant,
+    build,
+    documents,
+    examples,
+    ours,
+    stock,
+    trained_text,
+    user,
+    with_template,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:For .* rows", "ignore:.* are dropped")
+
+THREE = [turn for n in "123" for turn in (user(f"q{n}"), assistant(f"a{n}", reasoning_content=f"r{n}"))]
+SPLIT = {"split_turns": True, "max_length": 4096}
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return with_template(shipped("qwen3"))
+
+
+def trained_runs(trainer):
+    """(the text before it, its text) for each stretch of trained tokens."""
+    decode = trainer.processing_class.decode
+    for ids, labels in examples(trainer.train_dataset):
+        for is_trained, run in groupby(range(len(ids)), lambda at, labels=labels: labels[at] != -100):
+            if is_trained and (places := list(run)):
+                yield decode(ids[: places[0]]), decode(ids[places[0] : places[-1] + 1])
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "qwen2_5", "gptoss", "glm4moe", "llama3_1", "gemma4_v10", "nemotron_3_nano"]
+)
+def test_each_answer_is_trained_once_after_its_prompt_of_inference(name, tmp_path):
+    rng, tokenizer = random.Random(name), with_template(shipped(name))
+    reasons = name in ("qwen3", "qwen3_5_think", "gptoss", "glm4moe")
+    rows = [conversation(rng, reasons=reasons, parallel=False, speaks_beside_calls=False) for _ in range(10)]
+    variables = {"enable_thinking": False} if name.startswith("nemotron") else {}
+    file = write_jsonl(tmp_path / "rows.jsonl", [row | {"chat_template_kwargs": variables} for row in rows])
+    trainer = build(arrowfeed, str(file), tokenizer, **SPLIT)
+    answers = [
+        (row, at) for row in rows for at, message in enumerate(row["messages"]) if message["role"] == "assistant"
+    ]
+    runs = list(trained_runs(trainer))
+    assert len(runs) == len(answers)
+    for (before, text), (row, at) in zip(runs, answers, strict=True):
+        options = {"tools": row["tools"], "tokenize": False, "add_generation_prompt": True, **variables}
+        prompt, answer = tokenizer.apply_chat_template(row["messages"][:at], **options), row["messages"][at]
+        # A token can straddle the prompt's end, and a line break after the prompt's own is not asked for.
+        assert (before + text).startswith(prompt)
+        assert abs(len(before) - len(prompt)) <= 2
+        assert answer["content"].strip() in text
+        assert answer.get("reasoning_content", "").strip() in text
+    report = trainer.prepare_reports["train"]
+    assert (report.path, report.noticed, report.training_template) == ("fast", {}, False)
+    assert report.rows_out == report.rows_in + report.rows_added
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3", "phi3", "gemma3"])
+def test_a_template_that_keeps_history_splits_nothing(name):
+    tokenizer, rows = (
+        with_template(shipped(name) + "{# own #}"),
+        [{"messages": [*THREE, user("q4")]}, {"messages": THREE}],
+    )
+    whole = ours(rows, tokenizer, assistant_only_loss=True)
+    assert examples(ours(rows, tokenizer, **SPLIT).train_dataset) == examples(whole.train_dataset)
+
+
+def test_a_tool_loop_stays_in_one_row_and_a_new_question_starts_another(qwen, tmp_path):
+    call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+    loop = [user("q0"), assistant("", reasoning_content="r0", tool_calls=[call]), {"role": "tool", "content": "t"}]
+    trainer = ours(str(write_jsonl(tmp_path / "rows.jsonl", [{"messages": loop + THREE[1:4], "id": 7}])), qwen, **SPLIT)
+    assert [("r0" in text, "r1" in text, "r2" in text) for text in (trained_text(trainer, row) for row in (0, 1))] == [
+        (True, True, False),
+        (False, False, True),
+    ]
+    assert list(trainer.train_dataset["id"]) == [7, 7]
+    assert trainer.prepare_reports["train"].repaired[history.SPLIT] == 1
+
+
+def test_a_last_answer_learns_to_stop_where_the_template_has_no_end_marker():
+    trainer = build(arrowfeed, [{"messages": THREE}], with_template(shipped("glm4moe")), **SPLIT)
+    assert [trained_text(trainer, row)[-10:] for row in range(3)] == [f"a{n}<|user|>" for n in "123"]
+
+
+def test_weights_prompts_and_last_turn_only_choose_among_the_answers(qwen):
+    def reasons(row, **settings):
+        trainer = ours([row], qwen, **SPLIT, **settings)
+        return [trained_text(trainer, at).split("\n")[1] for at in range(len(trainer.train_dataset))]
+
+    assert reasons({"messages": [THREE[0], THREE[1] | {"weight": 0}, *THREE[2:]]}) == ["r2", "r3"]
+    assert reasons({"prompt": THREE[:3], "completion": THREE[3:]}) == ["r2", "r3"]
+    assert reasons({"messages": THREE}, last_turn_only=True) == ["r3"]
+
+
+def test_packing_streams_and_length_policies_see_the_same_pieces(qwen):
+    rows = [{"messages": THREE}, {"messages": THREE[:2]}]
+    pieces = examples(ours(rows, qwen, **SPLIT).train_dataset)
+    assert documents(ours(rows, qwen, packing=True, **SPLIT).train_dataset) == sorted(pieces)
+    assert (
+        examples(ours(Dataset.from_list(rows).to_iterable_dataset(), qwen, max_steps=1, **SPLIT).train_dataset)
+        == pieces
+    )
+    short = {"split_turns": True, "max_length": len(pieces[1][0])}
+    assert examples(ours(rows, qwen, on_too_long="drop", **short).train_dataset) == pieces[:2] + pieces[3:]
+    with pytest.raises(DataError, match="row 1, "):
+        ours(rows[::-1], qwen, on_too_long="error", **short)
+
+
+def test_a_bad_row_is_skipped_with_all_its_pieces(qwen):
+    rows = [{"messages": [*THREE[:4], {"role": "critic", "content": "Hm"}, *THREE[4:]]}, {"messages": THREE}]
+    trainer = ours(rows, qwen, on_bad_row="skip", **SPLIT)
+    assert (len(trainer.train_dataset), trainer.prepare_reports["train"].dropped) == (3, {"bad row": 1})
+
+
+def test_what_cannot_be_trained_as_at_inference_is_noticed(qwen):
+    assert list(ours([{"messages": [*THREE, user("q4")]}], qwen, **SPLIT).prepare_reports["train"].noticed) == [
+        history.TRAILING
+    ]
+    row = {"messages": THREE, "chat_template_kwargs": {"enable_thinking": False}}
+    assert (
+        history.OTHER_OPENING
+        in ours([row], with_template(shipped("qwen3") + "{# own #}"), **SPLIT).prepare_reports["train"].noticed
+    )
+    with pytest.raises(DataError, match=r"`split_turns` needs conversations.*as_chat=True"):
+        ours([{"prompt": "a", "completion": "b"}], qwen, **SPLIT)
+
+
+def test_without_it_the_report_says_that_trl_has_swapped_the_template(qwen):
+    rows = [{"messages": THREE}]
+    swapped = ours(rows, qwen, assistant_only_loss=True)
+    assert "TRL's training template" in str(swapped.prepare_reports["train"])
+    assert examples(swapped.train_dataset) == examples(stock(rows, qwen, assistant_only_loss=True).train_dataset)
+    assert "training template" not in str(ours(rows, qwen).prepare_reports["train"])
