@@ -8,7 +8,6 @@ from functools import wraps
 from typing import Any
 
 from arrowfeed.chat.renderer import Renderer
-from arrowfeed.engine import pipeline
 from arrowfeed.engine.store import Cache
 from arrowfeed.rows import packing
 from arrowfeed.tasks.sft import SFTJob

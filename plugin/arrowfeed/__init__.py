@@ -12,6 +12,7 @@ _HOME_OF = {
     "DataError": "core.errors",
     "fork_safe": "core.parallel",
     "load_data": "engine.load",
+    "prepare_dataset": "training.prepare",
     "encode": "tokens.encoder",
     "pack_dataset": "tasks.packing",
     "truncate_dataset": "tasks.packing",
@@ -31,10 +32,10 @@ _HOME_OF = {
     "KTOTrainer": "trainers.trl.trainers",
     "RewardConfig": "trainers.trl.trainers",
     "RewardTrainer": "trainers.trl.trainers",
-    "MLMConfig": "trainers.mlm.config",
+    "MLMConfig": "training.mlm.config",
     "MLMTrainer": "trainers.mlm.trainer",
-    "register_mlm_dataset": "trainers.mlm.config",
-    "DraftConfig": "trainers.draft_config",
+    "register_mlm_dataset": "training.mlm.config",
+    "DraftConfig": "training.eagle3.config",
     "DraftTrainer": "trainers.draft",
 }
 __all__ = list(_HOME_OF)

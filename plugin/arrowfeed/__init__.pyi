@@ -7,9 +7,6 @@ from arrowfeed.tasks.packing import pack_dataset as pack_dataset
 from arrowfeed.tasks.packing import truncate_dataset as truncate_dataset
 from arrowfeed.tokens.encoder import encode as encode
 from arrowfeed.trainers.draft import DraftTrainer as DraftTrainer
-from arrowfeed.trainers.draft_config import DraftConfig as DraftConfig
-from arrowfeed.trainers.mlm.config import MLMConfig as MLMConfig
-from arrowfeed.trainers.mlm.config import register_mlm_dataset as register_mlm_dataset
 from arrowfeed.trainers.mlm.trainer import MLMTrainer as MLMTrainer
 from arrowfeed.trainers.trl.switch import disable as disable
 from arrowfeed.trainers.trl.switch import enable as enable
@@ -22,8 +19,12 @@ from arrowfeed.trainers.trl.trainers import RewardConfig as RewardConfig
 from arrowfeed.trainers.trl.trainers import RewardTrainer as RewardTrainer
 from arrowfeed.trainers.trl.trainers import SFTConfig as SFTConfig
 from arrowfeed.trainers.trl.trainers import SFTTrainer as SFTTrainer
+from arrowfeed.training.eagle3.config import DraftConfig as DraftConfig
+from arrowfeed.training.mlm.config import MLMConfig as MLMConfig
+from arrowfeed.training.mlm.config import register_mlm_dataset as register_mlm_dataset
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset as StreamingMLMDataset
 from arrowfeed.training.mlm.stream import IterableMLMDataset as IterableMLMDataset
+from arrowfeed.training.prepare import prepare_dataset as prepare_dataset
 from arrowfeed.vocab.tokenizer import TrainedTokenizer as TrainedTokenizer
 from arrowfeed.vocab.train import train_tokenizer as train_tokenizer
 

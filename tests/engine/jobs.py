@@ -4,8 +4,10 @@ import random
 
 from datasets import Dataset
 
-from arrowfeed.engine import pipeline
+from arrowfeed.engine import chain
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
+from arrowfeed.engine.store import open_store
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.sft import Lengths, SFTJob
@@ -20,8 +22,10 @@ def texts(count=4000):
     return Dataset.from_dict({"text": [sentence(rng) for _ in range(count)]})
 
 
-def prepared(data, tokenizer, *, run=None, loss=None, rows=DatasetRows, **lengths):
+def prepared(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetRows, **lengths):
     job_rows = rows(data)
     shape = detect_shape(job_rows.read(0, 1), ShapeSettings())
-    job = SFTJob(shape, Labeller(tokenizer, shape, loss or Loss()), Lengths(**lengths))
-    return pipeline.prepare(job_rows, job, run or Run())
+    job = SFTJob(
+        shape, Labeller(tokenizer, shape, loss or Loss()), Lengths(**lengths), formatted=rows is not DatasetRows
+    )
+    return chain.prepare(job_rows, job, Run(executor=Executor(open_store(cache), threads)))

@@ -14,7 +14,7 @@ KILLED = """
 import os, signal, sys
 from pathlib import Path
 from datasets import Dataset, DatasetDict
-from arrowfeed.store.export import export
+from arrowfeed.engine.export import export
 
 save = DatasetDict.save_to_disk
 DatasetDict.save_to_disk = lambda *args: (save(*args), os.kill(os.getpid(), signal.SIGKILL))

@@ -14,8 +14,7 @@ from datasets import Dataset
 
 import arrowfeed
 from arrowfeed.engine.formatting import FormattedRows
-from arrowfeed.engine.job import Run
-from arrowfeed.engine.store import Cache
+from arrowfeed.engine.store import Store, open_store
 from arrowfeed.tasks.sft_labels import Loss
 from tests.engine.jobs import SHARD_BYTES, prepared, texts
 from tests.support import run_python, small_tokenizer
@@ -23,28 +22,26 @@ from tests.support import run_python, small_tokenizer
 CHILD = """
 import os, signal, sys
 from pathlib import Path
-from arrowfeed.prepare import pipeline
-from arrowfeed.prepare.job import Run
-from arrowfeed.store import cache
-from arrowfeed.store.cache import Cache
+from arrowfeed.engine import chain
+from arrowfeed.engine import entry, store
 from tests.engine.jobs import SHARD_BYTES, prepared, texts
 from tests.support import small_tokenizer
 
-pipeline.SHARD_BYTES = SHARD_BYTES
+chain.SHARD_BYTES = SHARD_BYTES
 tokenizer, data = small_tokenizer(), texts()
-STEPS = {"writing": (Cache, "_write_rows"), "summing": (cache, "_checksum"), "renaming": (Cache, "_publish")}
+STEPS = {"writing": (entry, "_write_rows"), "summing": (entry, "_checksum"), "renaming": (store, "publish")}
 for moment, (owner, name) in STEPS.items():
     if os.fork() == 0:  # Only to spare each victim the imports.
         original, calls = getattr(owner, name), []
         def fatal(*args):
-            calls.append(args)
+            calls.extend([args] * (args[0].parent.name == "sft" or args[0].parent.parent.name == "sft"))
             if len(calls) == 3:
                 if moment == "writing":
-                    args[1].write_bytes(b"half a shard")
+                    args[0].write_bytes(b"half a shard")
                 os.kill(os.getpid(), signal.SIGKILL)
             return original(*args)
         setattr(owner, name, fatal)
-        prepared(data, tokenizer, run=Run(cache_dir=str(Path(sys.argv[1], moment)), threads=1))
+        prepared(data, tokenizer, cache=Path(sys.argv[1], moment), threads=1)
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
@@ -52,7 +49,7 @@ for moment, (owner, name) in STEPS.items():
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr("arrowfeed.engine.pipeline.SHARD_BYTES", SHARD_BYTES)
+    monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", SHARD_BYTES)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +78,7 @@ def test_after_a_kill_at_any_step_only_the_missing_shards_are_built(small, right
     assert run_python("-c", CHILD, tmp_path).stdout.split() == [str(-signal.SIGKILL)] * 3
     for moment in ("writing", "summing", "renaming"):
         assert list(tmp_path.glob(f"{moment}/v1/sft/*.partial"))
-        dataset, report = prepared(texts(), small, run=Run(cache_dir=str(tmp_path / moment)))
+        dataset, report = prepared(texts(), small, cache=tmp_path / moment)
         assert (ids(dataset), report.shards_built) == (right, report.shards - 2)
         assert not list(tmp_path.glob(f"{moment}/v1/sft/*.partial"))
 
@@ -140,20 +137,19 @@ def test_a_full_disk_is_explained_and_finished_shards_are_kept(small, right, cac
 READ_ONLY = """
 import os, sys, tempfile
 from pathlib import Path
-from arrowfeed.prepare import pipeline
-from arrowfeed.prepare.job import Run
+from arrowfeed.engine import chain
 from tests.engine.jobs import SHARD_BYTES, prepared, texts
 from tests.support import small_tokenizer
 
-pipeline.SHARD_BYTES = SHARD_BYTES
+chain.SHARD_BYTES = SHARD_BYTES
 tokenizer, data, user = small_tokenizer(), texts(), os.geteuid()
 with tempfile.TemporaryDirectory() as folder:
-    prepared(texts(2000), tokenizer, run=Run(cache_dir=folder))
+    prepared(texts(2000), tokenizer, cache=folder)
     before = sorted([Path(folder), *Path(folder).rglob("*")])
     for path in before:
         path.chmod(0o555)
     os.seteuid(user or 65534)  # Permissions do not bind root.
-    dataset, report = prepared(data, tokenizer, run=Run(cache_dir=folder))
+    dataset, report = prepared(data, tokenizer, cache=folder)
     os.seteuid(user)
     assert sorted([Path(folder), *Path(folder).rglob("*")]) == before
     assert 0 < report.shards_built < report.shards
@@ -175,13 +171,12 @@ def test_two_jobs_on_one_cache_build_each_shard_once(small, right):
 
 
 def test_a_lock_whose_holder_is_stuck_only_delays(small, right, cache_dir, tmp_path, monkeypatch):
-    prepared(texts(), small, run=Run(cache_dir=str(tmp_path / "other")))
-    monkeypatch.setattr(Cache, "patience_seconds", 0.1)
-    cache = Cache("sft")
-    cache.folder.mkdir(parents=True)
+    prepared(texts(), small, cache=tmp_path / "other")
+    monkeypatch.setattr(Store, "patience_seconds", 0.1)
+    (cache_dir / "v1/sft").mkdir(parents=True)
     stuck, dead = (folder.name for folder in shards_in(tmp_path / "other")[:2])
-    cache.lock_file(dead).write_text("left by a killed run")
-    with cache.lock(stuck):
+    (cache_dir / f"v1/sft/{dead}.lock").write_text("left by a killed run")
+    with open_store().lock(f"sft/{stuck}"):
         assert ids(prepared(texts(), small)[0]) == right
 
 
@@ -217,12 +212,12 @@ def test_a_change_never_gets_a_stale_hit(small, tmp_path, change):
     before = prepared(**usual)[0].to_list()
     after = prepared(**usual | CHANGES[change]())[0].to_list()
     assert after != before
-    assert after == prepared(**usual | CHANGES[change](), run=Run(cache_dir=str(tmp_path / "empty")))[0].to_list()
+    assert after == prepared(**usual | CHANGES[change](), cache=tmp_path / "empty")[0].to_list()
 
 
 def test_a_formatting_function_is_keyed_by_what_it_returns(small):
     style = {"prefix": "A"}
-    rows = partial(FormattedRows, function=lambda row: style["prefix"] + row["text"], order=None, alone=True)
+    rows = partial(FormattedRows, function=lambda row: style["prefix"] + row["text"])
     for style["prefix"] in "AB":
         assert small.decode(prepared(texts(3), small, rows=rows)[0][0]["input_ids"]).startswith(style["prefix"])
 
@@ -238,8 +233,8 @@ def test_a_file_rewritten_with_the_same_size_and_date_is_read_again(small, tmp_p
 @pytest.mark.parametrize("packing", [None, "bfd"])
 def test_the_result_does_not_depend_on_threads_or_on_arrow_chunks(small, tmp_path, packing):
     settings = {"max_length": 128, "packing": packing}
-    one, _ = prepared(texts(), small, run=Run(threads=1), **settings)
-    many, _ = prepared(texts(), small, run=Run(threads=4, cache_dir=str(tmp_path / "other")), **settings)
+    one, _ = prepared(texts(), small, threads=1, **settings)
+    many, _ = prepared(texts(), small, threads=4, cache=tmp_path / "other", **settings)
     rechunked, report = prepared(texts().map(lambda row: row, writer_batch_size=77), small, **settings)
     assert one.to_list() == many.to_list() == rechunked.to_list()
     assert report.shards_built == 0

@@ -47,7 +47,7 @@ def test_any_part_of_rare_null_and_json_columns_is_read_sized_and_keyed(seed, tm
     rows = sparse_rows(rng)
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     dataset = load_data(tmp_path / "data.jsonl")
-    whole, sizes, keys = DatasetRows(dataset), DatasetRows(dataset).sizes, {}
+    whole, sizes, keys = DatasetRows(dataset), DatasetRows(dataset).sizes(), {}
     parts = [(whole.read(*shard), range(*shard)) for shard in [(7, 7), *cut(sizes, 150), *cut(sizes, 1)]]
     for count in (0, 1, 3, 20):
         picks = rng.sample(range(len(rows)), count)

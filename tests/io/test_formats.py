@@ -12,8 +12,9 @@ import pytest
 from datasets import Dataset
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.load import load_data, locate_row, skipped_lines
+from arrowfeed.engine.load import load_data
 from arrowfeed.io import raw
+from arrowfeed.io.origins import locate_row, skipped_lines
 
 ROWS = [{"prompt": 'Café, "au" lait; 🙂', "completion": "007"}, {"prompt": "When?", "completion": "2024-01-02"}]
 TEXTS = {

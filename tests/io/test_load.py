@@ -15,9 +15,11 @@ from datasets import ClassLabel, Dataset, DatasetDict, Json, concatenate_dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine import load
-from arrowfeed.engine.load import is_local, iter_tables, load_data, locate_row, skipped_lines
+from arrowfeed.engine.load import load_data
 from arrowfeed.io import json_files, origins, raw
-from arrowfeed.io.files import splits_of
+from arrowfeed.io.files import is_path, splits_of
+from arrowfeed.io.origins import locate_row, skipped_lines
+from arrowfeed.io.reader import DataFile, iter_batches
 from tests.schema.forms import assistant, user, write_jsonl
 
 SCALARS = [0.7, 1.5e-12, 2, 2.0, -0.0, 2**63, -(2**63) - 1, 10**30, float("inf"), float("nan"), True, None]
@@ -172,7 +174,7 @@ def test_a_large_input_is_parsed_once_and_pickled_by_path(spilling, tmp_path, ca
     assert not list(cache_dir.glob("v1/loaded/*/"))
     with pytest.warns(UserWarning, match="line 401"):
         first = load_data(path, on_bad_row="skip")
-        monkeypatch.setattr(load, "read_file", lambda *_: pytest.fail("It was parsed again."))
+        monkeypatch.setattr(DataFile, "read", lambda *_: pytest.fail("It was parsed again."))
         second = load_data(path, on_bad_row="skip")
     (rows_file,) = cache_dir.glob(f"v1/loaded/{'[0-9a-f]' * 32}/rows.arrow")
     assert second.cache_files == [{"filename": str(rows_file)}]
@@ -187,7 +189,7 @@ def test_memory_does_not_grow_with_a_large_input(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a" * 1000}] * 8000 + [{"text": "b", "late": 1}])
     conform, sizes = load.conform, [pa.total_allocated_bytes()]
     monkeypatch.setattr(
-        "arrowfeed.engine.spill.conform", lambda *args: sizes.append(pa.total_allocated_bytes()) or conform(*args)
+        "arrowfeed.engine.load.conform", lambda *args: sizes.append(pa.total_allocated_bytes()) or conform(*args)
     )
     dataset = load_data(path)
     assert len(dataset) == 8001
@@ -204,8 +206,8 @@ def test_an_edit_that_keeps_size_and_date_is_seen(spilling, tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(spilling, tmp_path, cache_dir, monkeypatch):
-    path, read_file = numbered(tmp_path / "a.jsonl"), load.read_file
-    monkeypatch.setattr(load, "read_file", lambda file, bad: read_file(numbered(file, 41), bad))
+    path, read = numbered(tmp_path / "a.jsonl"), DataFile.read
+    monkeypatch.setattr(DataFile, "read", lambda *args: numbered(path, 41) and read(*args))
     with pytest.raises(DataError, match="changed while it was being read"):
         load_data(path)
     assert not list(cache_dir.rglob("*.arrow"))
@@ -245,13 +247,13 @@ def test_a_cache_that_cannot_be_written_names_the_setting(spilling, tmp_path, ca
 def test_tables_are_read_lazily(small_blocks, tmp_path):
     path = numbered(tmp_path / "a.jsonl")
     path.write_bytes(path.read_bytes() + b"broken\n")
-    assert next(iter_tables(path))["text"][0].as_py() == f"{path} line 1"
+    assert next(iter_batches(path))[1].table["text"][0].as_py() == f"{path} line 1"
     with pytest.warns(UserWarning, match="line 41"):
-        sizes = [len(table) for table in iter_tables(path, on_bad_row="skip")]
+        sizes = [len(batch.table) for _, batch in iter_batches(path, on_bad_row="skip")]
     assert sum(sizes) == 40
     path.write_bytes(b"broken\n" + path.read_bytes())
     with pytest.warns(UserWarning, match="line 1"):
-        next(iter_tables(path, on_bad_row="skip"))
+        next(iter_batches(path, on_bad_row="skip"))
     assert max(sizes) < 4
 
 
@@ -308,5 +310,5 @@ def test_paths_that_give_no_data_say_why(tmp_path):
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_dataset(tmp_path, monkeypatch):
     monkeypatch.chdir(tree(tmp_path, "mine/a.jsonl"))
-    assert all(map(is_local, ["mine", "data/typo.jsonl.gz", "./typo", "~/typo", "data/*", "a/b/c"]))
-    assert not any(map(is_local, ["trl-lib/Capybara", "imdb", "org/name-v1.5", "hf://datasets/a/b/c.jsonl"]))
+    assert all(map(is_path, ["mine", "data/typo.jsonl.gz", "./typo", "~/typo", "data/*", "a/b/c", "s3://a/b"]))
+    assert not any(map(is_path, ["trl-lib/Capybara", "imdb", "org/name-v1.5"]))

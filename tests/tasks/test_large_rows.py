@@ -12,8 +12,8 @@ LABELLED = [{"prompt": f"{number}?" * 40, "completion": f" {number}", "label": n
 
 @pytest.mark.parametrize(("data", "shard_bytes"), [(PAIRS, 2048), (LABELLED, 128)], ids=["pairs", "neighbours"])
 def test_kto_has_trls_order_and_kl_neighbours(small, monkeypatch, data, shard_bytes):
-    monkeypatch.setattr("arrowfeed.engine.pipeline.SHARD_BYTES", shard_bytes)
-    monkeypatch.setattr("arrowfeed.engine.shard.CHUNK_BYTES", 4096)
+    monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr("arrowfeed.engine.job.CHUNK_BYTES", 4096)
     settings = {"kind": "KTO", "per_device_train_batch_size": 6, "given": {"ref_model": tiny_llama(small)}}
     mine, theirs = (side(data, small, **settings) for side in (ours, stock))
     assert mine.prepare_reports["train"].shards > 1

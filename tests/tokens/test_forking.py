@@ -23,7 +23,7 @@ def import_and_encode():
 in_forked_child(import_and_encode)
 
 import pyarrow as pa
-from arrowfeed.base.notes import Notes
+from arrowfeed.core.notes import Notes
 from arrowfeed.tokens import encoder as module
 
 encoders = [module.Encoder(tokenizer) for tokenizer in tokenizers]

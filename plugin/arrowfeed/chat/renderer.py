@@ -20,9 +20,6 @@ from arrowfeed.schema.examples import Conversations
 if TYPE_CHECKING:
     from arrowfeed.chat.session import Session
 
-_REVISION = 2
-"""Of how conversations are read, fitted and rendered."""
-
 
 def has_marks(template: str) -> bool:
     """Whether the template has a `{% generation %}` block. One that is only mentioned in a comment does not count."""
@@ -59,7 +56,7 @@ class Renderer:
         today = self._today.isoformat() if "strftime_now" in templates else None
         # transformers rewrites messages before the template sees them, in ways that change between releases.
         host = [is_processor(self._owner), transformers.__version__]
-        parts = [_REVISION, templates, tokenizer_of(self._owner).special_tokens_map, today, host]
+        parts = [templates, tokenizer_of(self._owner).special_tokens_map, today, host]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     @property

@@ -1,35 +1,29 @@
 """`arrowfeed cache`."""
 
 import argparse
-import re
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from arrowfeed.engine.upkeep import Stored
+import humanfriendly
 
-_BYTES = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
-_SECONDS = {"M": 60, "H": 3600, "D": 86_400, "W": 604_800}
+from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS
+from arrowfeed.engine.store import Stored, open_store
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
-    from arrowfeed.engine import upkeep
-    from arrowfeed.engine.store import cache_root
-
-    root = cache_root(args.cache_dir)
-    stored = upkeep.stored_in(root)
+    store = open_store(args.cache_dir)
+    stored = store.stored()
     if args.action == "list":
-        print(root)
+        print(store.location)
         _print_kinds(stored)
         print(f"total: {_amount(stored)}")
     elif args.action == "size":
         print(sum(item.size for item in stored))
     else:
-        chosen = upkeep.to_prune(stored, older_than=0 if args.all else args.older_than, max_size=args.max_size)
-        removed = chosen if args.dry_run else [item for item in chosen if upkeep.remove(item)]
+        chosen = to_prune(stored, older_than=0 if args.all else args.older_than, max_size=args.max_size)
+        removed = chosen if args.dry_run else [item for item in chosen if store.remove(item)]
         print(f"{'Would remove' if args.dry_run else 'Removed'} {_amount(removed)}, of {_amount(stored)}.")
         if not args.all and args.older_than is None and args.max_size is None:
             print("That is what killed runs left. --older_than, --max_size and --all remove finished entries too.")
@@ -41,34 +35,46 @@ def _parser() -> argparse.ArgumentParser:
         description="List the cache, print its size in bytes, or prune it. Other files in its folder are left alone.",
     )
     parser.add_argument("action", nargs="?", choices=["list", "size", "prune"], default="list")
-    parser.add_argument("--cache_dir", metavar="FOLDER", help="instead of ARROWFEED_CACHE or the default")
     parser.add_argument(
-        "--older_than", metavar="AGE", type=_quantity(_SECONDS, "30d"), help="prune what is unused for 12h, 30d, 2w..."
+        "--cache_dir", metavar="FOLDER", help="a folder or a URL, instead of ARROWFEED_CACHE or the default"
     )
-    parser.add_argument(
-        "--max_size",
-        metavar="SIZE",
-        type=_quantity(_BYTES, "50GB"),
-        help="prune the least recently used down to 50GB...",
-    )
+    parser.add_argument("--older_than", metavar="AGE", type=_age, help="prune what is unused for 12h, 30d, 2w...")
+    parser.add_argument("--max_size", metavar="SIZE", type=_size, help="prune the least recently used down to 50GB...")
     parser.add_argument("--all", action="store_true", help="prune everything")
     parser.add_argument("--dry_run", action="store_true", help="only say what would be pruned")
     return parser
 
 
-def _quantity(units: dict[str, int], example: str) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Z]*)", text.upper())
-        if match is None or match[2] not in units:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number with a unit, such as {example}")
-        return int(float(match[1]) * units[match[2]])
-
-    return parse
+def _age(text: str) -> float:
+    """A bare number is refused, since it could be days or seconds."""
+    with suppress(humanfriendly.InvalidTimespan):
+        if text[-1:].isalpha():
+            return humanfriendly.parse_timespan(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number with a unit, such as 30d")
 
 
-def _print_kinds(stored: "list[Stored]") -> None:
-    def label(item: "Stored") -> str:
-        return item.kind if item.finished else "unfinished"
+def _size(text: str) -> int:
+    with suppress(humanfriendly.InvalidSize):
+        return humanfriendly.parse_size(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number with a unit, such as 50GB")
+
+
+def to_prune(stored: list[Stored], *, older_than: float | None = None, max_size: int | None = None) -> list[Stored]:
+    """What killed runs left, what has been unused for `older_than` seconds, and the oldest beyond `max_size`."""
+    chosen, size, now = [], sum(item.size for item in stored), time.time()
+    for item in stored:
+        age = now - item.last_used
+        unwanted = (older_than is not None and age >= older_than) or (max_size is not None and size > max_size)
+        # A builder that gave up waiting for a lock holds none, so age has to show that its scratch folder is dead.
+        if unwanted if item.finished else age > ABANDONED_AFTER_SECONDS:
+            chosen.append(item)
+            size -= item.size
+    return chosen
+
+
+def _print_kinds(stored: list[Stored]) -> None:
+    def label(item: Stored) -> str:
+        return item.folder.parent.name if item.finished else "unfinished"
 
     for kind, group in groupby(sorted(stored, key=label), label):
         items = list(group)
@@ -76,7 +82,6 @@ def _print_kinds(stored: "list[Stored]") -> None:
         print(f"  {kind:<12} {_amount(items):<28} last used {last_used}")
 
 
-def _amount(stored: "list[Stored]") -> str:
-    size = sum(item.size for item in stored)
-    unit = next(unit for unit in ("TB", "GB", "MB", "KB") if size >= _BYTES[unit] or unit == "KB")
-    return f"{size / _BYTES[unit]:.1f} {unit} in {len(stored):,} {'entry' if len(stored) == 1 else 'entries'}"
+def _amount(stored: list[Stored]) -> str:
+    size = humanfriendly.format_size(sum(item.size for item in stored))
+    return f"{size} in {len(stored):,} {'entry' if len(stored) == 1 else 'entries'}"

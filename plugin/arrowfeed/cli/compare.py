@@ -19,21 +19,19 @@ arrowfeed compare --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
 
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("compare", _ABOUT, _EXAMPLE))
-    from unittest.mock import patch
-
-    import datasets
 
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import at_most
+    from arrowfeed.io.compat import without_dataset_caching
 
     recipe = read_recipe(argv, "compare")
     train = at_most(recipe.datasets()[0])
     packing = recipe.args.packing_strategy if getattr(recipe.args, "packing", False) else None
     # Wrapped rows are compared as one run of tokens, which shuffling them would break up.
     settings = {"print_report": False} | ({"shuffle_dataset": False} if packing == "wrapped" else {})
-    with tempfile.TemporaryDirectory() as cache, patch.object(datasets.fingerprint, "_CACHING_ENABLED", False):
+    with tempfile.TemporaryDirectory() as cache, without_dataset_caching():
         ours = recipe.prepare(train, fast_prepare=True, prepare_cache_dir=cache, **settings)
-        print(ours.reports["train"], end="\n\n")
+        print(ours.report, end="\n\n")
         try:
             stock = recipe.prepare(train, fast_prepare=False, **settings)
         except Exception as error:
@@ -44,13 +42,14 @@ def main(argv: list[str]) -> None:
 
 
 def _print_outcome(stock: Any, ours: Any, packing: str | None) -> int:
+    from arrowfeed.chat.processors import tokenizer_of
     from arrowfeed.inspection.differences import differences
 
     count = 0
-    for line in differences(stock.datasets["train"], ours.datasets["train"], ours.tokenizer, packing):
+    for line in differences(stock.dataset, ours.dataset, tokenizer_of(ours.processing_class), packing):
         print(printable(line))
         count += 1
-    slow, fast = stock.reports["train"], ours.reports["train"]
+    slow, fast = stock.report, ours.report
     print(f"Differences: {count:,}" if count else "No differences: the same ids and labels.")
     print(f"stock TRL  {slow.seconds:8.2f} s  {slow.rows_out:>10,} rows")
     print(f"arrowfeed  {fast.seconds:8.2f} s  {fast.rows_out:>10,} rows  {slow.seconds / fast.seconds:.1f}x")

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from arrowfeed import __version__
 from arrowfeed.core.parallel import thread_count
-from arrowfeed.engine.store import cache_root
+from arrowfeed.engine.store import open_store
 
 _PACKAGES = "trl transformers datasets accelerate torch tokenizers gigatoken pyarrow numpy peft numba specforge"
 _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> None:
         **{name: _version(name) for name in _PACKAGES.split()},
         "devices": _devices(),
         "threads": thread_count(),
-        "cache": cache_root(),
+        "cache": open_store().location,
         **{name: os.environ.get(name, "not set") for name in _VARIABLES},
     }
     for name, value in lines.items():

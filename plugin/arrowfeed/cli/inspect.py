@@ -27,6 +27,7 @@ def main(argv: list[str]) -> None:
     samples, argv = take_flag(argv, "--samples")
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
+    from arrowfeed.chat.processors import tokenizer_of
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
@@ -37,12 +38,12 @@ def main(argv: list[str]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The first preparation gave them.
         whole = recipe.prepare(train, print_report=False, max_length=None, packing=False, shuffle_dataset=False)
-    report = prepared.reports["train"]
+    report = prepared.report
     summary = summarize(
-        prepared.datasets["train"],
-        whole.datasets["train"],
+        prepared.dataset,
+        whole.dataset,
         report,
-        prepared.tokenizer,
+        tokenizer_of(prepared.processing_class),
         max_length=recipe.args.max_length,
         samples=int(samples or 3),
     )

@@ -2,17 +2,16 @@
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits
-from arrowfeed.io.files import is_read_here, splits_of
+from arrowfeed.io.files import as_path, is_read_here, splits_of
 from arrowfeed.tasks.options import setting
-from arrowfeed.trainers.mlm.config import MLMConfig, json_object
-from arrowfeed.trainers.mlm.model import open_encoder
+from arrowfeed.training.mlm.config import MLMConfig, json_object
+from arrowfeed.training.mlm.model import open_encoder
 
 
 @dataclass
@@ -53,7 +52,7 @@ def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
         streamed.dataset_streaming, streamed.eval_dataset_name = True, None
         train, test = load_splits(streamed, args.on_bad_row)
     else:
-        folder = Path(name).expanduser()
+        folder = as_path(name)
         splits: dict[str, Any] = (
             splits_of(folder, data.dataset_config) if folder.is_dir() else {data.dataset_train_split: name}
         )

@@ -1,9 +1,6 @@
 """`arrowfeed prepare`."""
 
 import os
-import re
-from pathlib import Path
-from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
 
@@ -29,8 +26,10 @@ def main(argv: list[str]) -> None:
     # Read when torch is imported. It would put a C++ stack before the line that says that a rank was lost.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from arrowfeed.cli.recipe import read_recipe
-    from arrowfeed.engine.export import check_destination, export
+    from arrowfeed.engine.export import check_destination, check_split_names
     from arrowfeed.engine.peers import Peers
+    from arrowfeed.io.files import as_path
+    from arrowfeed.training.prepare import save
 
     output, argv = take_flag(argv, "--output_dir")
     recipe = read_recipe(argv, "prepare")
@@ -41,29 +40,17 @@ def main(argv: list[str]) -> None:
             f"TRL's {recipe.kind} trainer takes no token ids. Leave out --output_dir, and share the cache."
         )
     if output is not None:
-        check_destination(Path(output))
+        check_destination(as_path(output))
     train, test = recipe.datasets()
-    names = {} if output is None else _split_names(recipe.data, test)
+    names = {"train": recipe.data.dataset_train_split} | (
+        {} if isinstance(test, dict) else {"eval": recipe.data.dataset_test_split}
+    )
+    if output is not None and isinstance(test, dict):
+        check_split_names([names["train"], *test])
     prepared = recipe.prepare(train, test)
     peers = Peers.of_process_group()
     with peers.together():
         if output is not None and peers.rank == 0:
-            reports = {names[name]: report.to_dict() for name, report in prepared.reports.items()}
-            splits = {names[name]: dataset for name, dataset in prepared.datasets.items()}
-            export(splits, Path(output), {"tokenizer": recipe.model.model_name_or_path, "reports": reports})
+            save(prepared, output, names)
             print(f"Wrote {output}")
     recipe.args.distributed_state.destroy_process_group()
-
-
-def _split_names(data: Any, test: Any) -> dict[str, str]:
-    """What the output calls each prepared dataset."""
-    if not isinstance(test, dict):
-        return {"train": data.dataset_train_split, "eval": data.dataset_test_split}
-    taken = sorted({"train", "all", data.dataset_train_split})  # `datasets` keeps "all" for the union of splits.
-    for name in test:
-        if name in taken or not re.fullmatch(r"\w+", name):
-            raise ValueError(
-                f"The evaluation set {name!r} cannot be a split of --output_dir. In eval_dataset_name, give it a name "
-                f"of letters, digits and underscores, other than {' or '.join(taken)}."
-            )
-    return {"train": data.dataset_train_split} | {name: name for name in test}

@@ -1,7 +1,7 @@
 """A training command's flags and YAML, for the commands that train with them and those that only prepare."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import trl
@@ -10,9 +10,18 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 import arrowfeed
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits, parse, take_flag
-from arrowfeed.trainers.trl.weightless import Prepared, prepare_without_weights, without_devices
+from arrowfeed.engine.peers import Peers
+from arrowfeed.tasks.trl.standalone import NAMES
+from arrowfeed.training.prepare import Prepared, prepare_dataset
 
-NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}
+# Settings that do not change the data, but need hardware or packages that a preparing machine may lack.
+_WITHOUT_DEVICES = {
+    **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"), False),
+    **dict.fromkeys(("tf32", "deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")),
+    "use_cpu": True,
+    "model_init_kwargs": None,
+    "report_to": "none",
+}
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,14 @@ class Recipe:
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
-        processing_class = self.processing_class(or_tokenizer=True)
-        return prepare_without_weights(self.trainer_type, processing_class, self.args, train, test, **settings)
+        own = {item.name: getattr(self.args, item.name) for item in fields(self.args)}
+        if own.get("dataset_kwargs"):  # Its keys would override the settings.
+            own["dataset_kwargs"] = {
+                name: value for name, value in own["dataset_kwargs"].items() if name not in settings
+            }
+        own |= {name: value for name, value in settings.items() if name in own}
+        with Peers.of_process_group().together():
+            return prepare_dataset(train, self.processing_class(or_tokenizer=True), self.kind, eval_dataset=test, **own)
 
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""
@@ -82,8 +97,18 @@ def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recip
     if kind not in NAMES:
         raise ValueError(f"--format is {kind!r}, but must be one of {', '.join(NAMES)}.")
     config_type = getattr(arrowfeed, f"{NAMES[kind]}Config")
-    types = (DataArguments, config_type if trains else without_devices(config_type), trl.ModelConfig)
+    types = (DataArguments, config_type if trains else _without_devices(config_type), trl.ModelConfig)
     recipe = Recipe(kind, *parse(argv, command, *types, trl.DatasetMixtureConfig))
     if recipe.model.model_name_or_path is None:
         raise ValueError("Say which model with --model_name_or_path: a folder, or a name on the Hub.")
     return recipe
+
+
+def _without_devices(config_type: Any) -> Any:
+    """A subclass of the config that takes the settings of a GPU job on a machine without one."""
+
+    def __post_init__(self: Any) -> None:
+        vars(self).update({name: value for name, value in _WITHOUT_DEVICES.items() if name in vars(self)})
+        config_type.__post_init__(self)
+
+    return dataclass(type(config_type.__name__, (config_type,), {"__post_init__": __post_init__}))

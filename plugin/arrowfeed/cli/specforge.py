@@ -35,10 +35,12 @@ def main(argv: list[str]) -> None:
 
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.engine.disk import explaining_no_room
+    from arrowfeed.engine.executor import Executor
     from arrowfeed.engine.job import Run
+    from arrowfeed.engine.store import open_store
     from arrowfeed.tasks.draft.dataset import masked_batches, shuffled
-    from arrowfeed.trainers.draft_config import DraftDataOptions
     from arrowfeed.trainers.specforge import save_prompts, save_vocabulary_map
+    from arrowfeed.training.eagle3.config import DraftDataOptions
     from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
     data, options, target, output = parse(argv, _COMMAND, DataArguments, DraftDataOptions, ModelArguments, _Output)
@@ -48,7 +50,7 @@ def main(argv: list[str]) -> None:
     # The map is as long as the target's head, which is often longer than its tokenizer.
     vocab_size = AutoConfig.from_pretrained(target.model_name_or_path, **target.loading).get_text_config().vocab_size
     dataset, _ = load_splits(data, options.on_bad_row)
-    run = Run(on_bad_row=options.on_bad_row, cache_dir=options.prepare_cache_dir)
+    run = Run(on_bad_row=options.on_bad_row, executor=Executor(open_store(options.prepare_cache_dir)))
     prepared, report = options.prepare(dataset, tokenizer, run, order=shuffled(dataset, output.shuffle_seed))
     if options.print_report:
         print(report, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The data that a command names: local files through `load_data`, anything else through `datasets`."""
+"""The data that a command names: files through `load_data`, anything else through `datasets`."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import trl
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.load import iter_tables, load_data
-from arrowfeed.io.files import find_files, is_local, is_read_here, splits_of
-from arrowfeed.io.hub import explaining_a_refusal
+from arrowfeed.engine.load import load_data
+from arrowfeed.io.files import find_files, is_path, is_read_here
+from arrowfeed.io.hub import explaining_a_refusal, find_splits
+from arrowfeed.io.reader import iter_batches
 
 
 @dataclass
@@ -36,7 +36,7 @@ class DataArguments(trl.ScriptArguments):
     )
 
     def __post_init__(self) -> None:
-        if self.dataset_revision is not None and (self.dataset_name is None or is_local(self.dataset_name)):
+        if self.dataset_revision is not None and (self.dataset_name is None or is_path(self.dataset_name)):
             raise ValueError("dataset_revision is for a dataset on the Hub, named by dataset_name. Leave it out.")
 
     def evaluation_data(self, read: Callable[[list[str]], Any]) -> Any:
@@ -55,33 +55,25 @@ class DataArguments(trl.ScriptArguments):
         return {name: read(value) for name, value in paths.items()} if given is named else read(paths[""])
 
 
-def find_splits(data: DataArguments, on_bad_row: str, mixture: Any) -> dict[str, Any]:
-    name, config, streaming = data.dataset_name, data.dataset_config, data.dataset_streaming
+def named_splits(data: DataArguments, on_bad_row: str, mixture: Any) -> dict[str, Any]:
     if mixture is not None and mixture.datasets:
-        with patch.object(datasets, "load_dataset", partial(_mixture_part, datasets.load_dataset, on_bad_row)):
+        with replaced(datasets, "load_dataset", partial(_mixture_part, datasets.load_dataset, on_bad_row)):
             splits = dict(trl.get_dataset(mixture))
-    elif name is None:
+    elif data.dataset_name is None:
         raise ValueError("Say what to train on with --dataset_name: a file, a glob, a folder or a dataset on the Hub.")
-    elif is_read_here(name, config):
-        splits = _local_splits(name, config, (data.dataset_train_split, data.dataset_test_split), streaming, on_bad_row)
     else:
-        with explaining_a_refusal(name):
-            splits = dict(datasets.load_dataset(name, config, revision=data.dataset_revision, streaming=streaming))
+        streaming, wanted = data.dataset_streaming, (data.dataset_train_split, data.dataset_test_split)
+        read, options = (
+            partial(_read, streaming, on_bad_row),
+            {"revision": data.dataset_revision, "streaming": streaming},
+        )
+        splits = find_splits(data.dataset_name, data.dataset_config, wanted, read, **options)
     if data.eval_dataset_name:
         splits[data.dataset_test_split] = data.evaluation_data(partial(load_data, on_bad_row=on_bad_row))
     return splits
 
 
-def _local_splits(
-    name: str, config: str | None, wanted: tuple[str, str], streaming: bool, on_bad_row: str
-) -> dict[str, Any]:
-    folder = Path(name).expanduser()
-    paths: dict[str, Any] = splits_of(folder, config) if folder.is_dir() else {"train": name}
-    # The others stay unread, but are listed in the error for a split that does not exist.
-    return {split: _read(path, streaming, on_bad_row) if split in wanted else None for split, path in paths.items()}
-
-
-def _read(paths: Any, streaming: bool, on_bad_row: str) -> Any:
+def _read(streaming: bool, on_bad_row: str, paths: Any) -> Any:
     if not streaming:
         return load_data(paths, on_bad_row=on_bad_row)
     shards = {"files": [str(file) for file in find_files(paths)], "on_bad_row": on_bad_row}
@@ -89,8 +81,8 @@ def _read(paths: Any, streaming: bool, on_bad_row: str) -> Any:
 
 
 def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
-    for table in iter_tables(files, on_bad_row=on_bad_row):
-        yield from rows_from_table(table)
+    for _, batch in iter_batches(files, on_bad_row):
+        yield from rows_from_table(batch.table)
 
 
 def _mixture_part(load_dataset: Callable[..., Any], on_bad_row: str, path: str, **options: Any) -> Any:
@@ -98,7 +90,7 @@ def _mixture_part(load_dataset: Callable[..., Any], on_bad_row: str, path: str, 
         with explaining_a_refusal(path):
             return load_dataset(path, **options)
     split = options["split"].partition("[")[0]
-    splits = _local_splits(path, options.get("name"), (split, split), options["streaming"], on_bad_row)
+    splits = find_splits(path, options.get("name"), [split], partial(_read, options["streaming"], on_bad_row))
     if split not in splits:
         raise ValueError(f"{path} has no split {split!r}, only {list(splits)}.")
     if split == options["split"]:

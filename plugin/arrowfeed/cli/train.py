@@ -27,6 +27,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     from arrowfeed.chat.processors import is_processor
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import train_and_save
+    from arrowfeed.core.compat import hide_from_ddp
     from arrowfeed.trainers.trl.images import keep_processor_files
 
     recipe = read_recipe(argv, command, kind=command)
@@ -48,7 +49,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
         keep_processor_files(built, model.model_name_or_path, model.model_revision)
     if recipe.data.ignore_bias_buffers:
         flags = [name for name, buffer in built.model.named_buffers() if str(buffer.dtype) == "torch.bool"]
-        built.model._ddp_params_and_buffers_to_ignore = flags
+        hide_from_ddp(built.model, flags)
     train_and_save(built, recipe.data.dataset_name)
 
 

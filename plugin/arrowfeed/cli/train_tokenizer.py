@@ -89,13 +89,13 @@ def _check_writable(folder: Path) -> None:
 
 
 def _source(args: argparse.Namespace) -> Any:
-    from arrowfeed.io.files import is_local
+    from arrowfeed.io.files import is_path, listed
 
     name, *others = args.dataset_name
-    if others or (is_local(name) and args.dataset_config is None):
+    if others or (is_path(name) and args.dataset_config is None):
         if args.dataset_config or args.dataset_train_split:
             warnings.warn("--dataset_config and --dataset_train_split are ignored: files are read whole.", stacklevel=1)
-        return [*map(Path, args.dataset_name)]
+        return listed(args.dataset_name)
     from datasets import load_dataset
 
     return load_dataset(name, args.dataset_config, split=args.dataset_train_split or "train", streaming=True)

@@ -48,7 +48,8 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     if "--help-all" in argv:
         parser.print_help()
         raise SystemExit(0)
-    known = [action.dest for action in parser._actions]
+    known = [item.name for each in dataclass_types for item in fields(each) if item.init]
+    known += [f"no_{item.name}" for each in dataclass_types for item in fields(each) if item.default is True]
     config_file, flags = take_flag(argv, "--config")
     if config_file is not None:
         settings = _read_config(config_file)
@@ -123,10 +124,10 @@ def _device_defaults() -> dict[str, bool]:
 
 def load_splits(script_args: Any, on_bad_row: str = "error", mixture: Any = None) -> tuple[Any, Any]:
     """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
-    from arrowfeed.cli.splits import find_splits
+    from arrowfeed.cli.splits import named_splits
 
     with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
-        splits = find_splits(script_args, on_bad_row, mixture)
+        splits = named_splits(script_args, on_bad_row, mixture)
     if script_args.dataset_train_split not in splits:
         raise ValueError(
             f"The dataset has no split {script_args.dataset_train_split!r}, only {list(splits)}. "

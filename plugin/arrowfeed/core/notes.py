@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from arrowfeed.core.errors import DataError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
@@ -20,6 +22,13 @@ class Fault:
     cause: str
     fix: str
     skippable: bool = True
+
+    def describe(self, where: str) -> str:
+        column = f", column {self.column!r}" if self.column else ""
+        return f"{where}{column}: {self.cause}. {self.fix[:1].upper()}{self.fix[1:]}."
+
+    def error(self, where: str) -> DataError:
+        return DataError(self.describe(where) + ' To leave such rows out, set on_bad_row="skip".' * self.skippable)
 
 
 class Notes:

@@ -29,6 +29,13 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
+def groups_of(owners: np.ndarray) -> dict[int, np.ndarray]:
+    """The places at which each value occurs, by ascending value."""
+    order = np.argsort(owners, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+    return {int(owners[group[0]]): group for group in groups if len(group)}
+
+
 @dataclass(frozen=True)
 class Ragged:
     """Row `i` is `values[offsets[i]:offsets[i + 1]]`. Offsets are int64 and run from 0 to `len(values)`.
@@ -95,12 +102,14 @@ class Ragged:
         return self.gather(self.offsets[:-1] + starts, self.offsets[:-1] + stops)
 
     def gather(self, starts: np.ndarray, stops: np.ndarray) -> Ragged:
-        """One row for each stretch `values[start:stop]`, in any order."""
+        """One row for each stretch `values[start:stop]`, in any order. Adjoining stretches are not copied."""
         offsets = offsets_of(stops - starts)
         if offsets[-1] == 0:
             return Ragged(self.values[:0], offsets)
         if starts.min() < 0 or stops.max() > len(self.values) or (stops < starts).any():
             raise IndexError("a stretch lies outside the buffer")
+        if (starts[1:] == stops[:-1]).all():
+            return Ragged(self.values[starts[0] : stops[-1]], offsets)
         # Odd slots are the stretches. The even slots between them are never read.
         bounds = np.empty(2 * len(starts) + 2, np.int64)
         bounds[0], bounds[1:-1:2], bounds[2:-1:2], bounds[-1] = 0, starts, stops, len(self.values)

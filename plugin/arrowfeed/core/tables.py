@@ -5,6 +5,7 @@ Arrow type only as far down as they all agree, and are stored as JSON text below
 is JSON too, so a null field of a struct always means padding. The work is one C-level pass per level of nesting.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, pairwise
 from operator import itemgetter
@@ -22,18 +23,46 @@ from arrowfeed.core.ragged import offsets_of
 JSON = pa.json_()
 # Indexing a Dataset takes twice as long with each level of lists, and an object with hundreds of keys is a mapping.
 DEEPEST_TYPE, WIDEST_TYPE = 10, 256
+_FEW_KEYS = 16
 _SCALAR_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _JSON_KINDS = {*_SCALAR_TYPES, list, dict}
 
 
 def table_from_rows(rows: Sequence[dict[str, Any]]) -> pa.Table:
     """A key that a row lacks is null in that row."""
-    columns = {}
-    for name in dict.fromkeys(chain.from_iterable(rows)):
-        try:
-            columns[name] = array_from_values([row.get(name) for row in rows])
-        except (TypeError, pa.ArrowInvalid) as error:
-            raise DataError(f"Column {name!r} cannot be stored ({error}). Remove or convert that column.") from None
+    names = dict.fromkeys(chain.from_iterable(rows))
+    if len(names) > _FEW_KEYS and len(rows) * len(names) > _FEW_KEYS * sum(map(len, rows)):
+        return _sparse_table(rows)
+    return pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
+
+
+def _column(name: str, values: list[Any]) -> pa.Array:
+    try:
+        return array_from_values(values)
+    except (TypeError, pa.ArrowInvalid) as error:
+        raise DataError(f"Column {name!r} cannot be stored ({error}). Remove or convert that column.") from None
+
+
+def _sparse_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
+    """Columns of one type that no row has together share their values, and differ only in which of them are null."""
+    filled = defaultdict(list)
+    for number, row in enumerate(rows):
+        for name in row:
+            filled[name].append(number)
+    columns = {name: _column(name, [rows[number][name] for number in at]) for name, at in filled.items()}
+    groups: defaultdict[pa.DataType, list[tuple[np.ndarray, list[str]]]] = defaultdict(list)
+    for name, values in columns.items():
+        if not groups[values.type] or (groups[values.type][-1][0][filled[name]] >= 0).any():
+            groups[values.type].append((np.full(len(rows), -1), []))
+        owners, names = groups[values.type][-1]
+        owners[filled[name]] = len(names)
+        names.append(name)
+    for owners, names in chain(*groups.values()):
+        picks = np.zeros(len(rows), np.int64)
+        picks[[number for name in names for number in filled[name]]] = np.arange(np.count_nonzero(owners >= 0))
+        shared = pa.concat_arrays([columns[name] for name in names]).take(pa.array(picks, mask=owners < 0))
+        for owner, name in enumerate(names):  # A struct lends its nulls to its fields without copying their values.
+            [columns[name]] = pa.StructArray.from_arrays([shared], ["_"], mask=pa.array(owners != owner)).flatten()
     return pa.table(columns)
 
 

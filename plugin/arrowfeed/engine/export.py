@@ -13,6 +13,7 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
+from arrowfeed.io.files import is_url
 
 FORMAT = 1
 RECORD_FILE = "arrowfeed.json"
@@ -42,6 +43,17 @@ def check_destination(folder: Path) -> None:
         raise ValueError(f"{folder} also holds {sorted(others)}, which would be lost. Choose another folder.")
 
 
+def check_split_names(names: list[str]) -> None:
+    """The first is that of the training set."""
+    for number, name in enumerate(names[1:], 1):
+        taken = sorted({"train", "all", *names[:number]})  # `datasets` keeps "all" for the union of splits.
+        if name in taken or not re.fullmatch(r"\w+", name):
+            raise ValueError(
+                f"The evaluation set {name!r} cannot be a split of the prepared folder. Give it a name of letters, "
+                f"digits and underscores, other than {' or '.join(taken)}."
+            )
+
+
 def _own_names(folder: Path) -> set[str]:
     record = folder / RECORD_FILE
     splits = json.loads(record.read_bytes())["splits"] if record.exists() else []
@@ -51,9 +63,9 @@ def _own_names(folder: Path) -> set[str]:
 def export(splits: Mapping[str, Dataset], folder: Path, facts: Mapping[str, Any]) -> None:
     """The folder appears whole or not at all, and replaces only an earlier export."""
     check_destination(folder)
-    folder = folder.resolve()
+    local = Path(tempfile.gettempdir(), "arrowfeed") if is_url(folder) else folder.resolve()
     fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"
-    with explaining_no_room(str(folder), fix), _scratch_beside(folder) as scratch:
+    with explaining_no_room(str(local), fix), _scratch_beside(local) as scratch:
         new = scratch / "new"
         DatasetDict(splits).save_to_disk(new)
         files = "\n".join(
@@ -62,9 +74,21 @@ def export(splits: Mapping[str, Dataset], folder: Path, facts: Mapping[str, Any]
         (new / "README.md").write_text(_CARD.format(files=files, record=RECORD_FILE), encoding="utf-8")
         record = {"format": FORMAT, "splits": list(splits), **facts}
         (new / RECORD_FILE).write_text(json.dumps(record, indent=2), encoding="utf-8")
-        if folder.exists():
-            shutil.move(folder, scratch / "old")
-        new.rename(folder)
+        if is_url(folder):
+            return _upload(new, folder)
+        if local.exists():
+            shutil.move(local, scratch / "old")
+        new.rename(local)
+
+
+def _upload(new: Path, url: Any) -> None:
+    """Nothing is renamed at a URL. The record goes first, so that the next export may replace half of one."""
+    if url.exists():
+        url.fs.rm(url.path, recursive=True)
+    url.mkdir(parents=True, exist_ok=True)
+    names = sorted(new.iterdir(), key=lambda path: (path.name != RECORD_FILE, path.is_file(), path.name))
+    for path in names:  # dataset_dict.json, without which the folder does not load, comes last.
+        url.fs.put(str(path), (url / path.name).path, recursive=True)
 
 
 @contextmanager

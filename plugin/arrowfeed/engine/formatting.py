@@ -12,8 +12,8 @@ from datasets import Dataset
 from datasets.formatting.formatting import PythonFormatter
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.load import locate_row
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.origins import locate_row
 
 FormattingFunc = Callable[[dict[str, Any]], str]
 
@@ -21,25 +21,19 @@ _ROWS_AT_ONCE = 1000
 
 
 class FormattedRows(DatasetRows):
-    """Rows with the function's result in the column `text`: alone, or beside the others."""
+    """The function's result for each row, as the one column `text`."""
 
-    def __init__(self, dataset: Dataset, function: FormattingFunc, order: np.ndarray | None, *, alone: bool) -> None:
-        super().__init__(dataset, order=order)
-        self._function, self._alone = function, alone
+    def __init__(self, dataset: Dataset, function: FormattingFunc) -> None:
+        super().__init__(dataset)
+        self._function, self.columns = function, []
 
     def read(self, start: int, stop: int) -> pa.Table:
-        return self._formatted(super().read(start, stop), range(start, stop))
+        return self.take(np.arange(start, min(stop, len(self))))
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        return self._formatted(super().take(rows), rows.tolist())
-
-    def _formatted(self, table: pa.Table, rows: Sequence[int]) -> pa.Table:
-        blocks = [
-            self._texts(table.slice(start, _ROWS_AT_ONCE), rows[start : start + _ROWS_AT_ONCE])
-            for start in range(0, len(table), _ROWS_AT_ONCE)
-        ]
-        others = {} if self._alone else dict(zip(table.column_names, table.columns, strict=True))
-        return pa.table(others | {"text": pa.chunked_array(blocks, pa.string())})
+        blocks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+        texts = [self._texts(DatasetRows.take(self, block), block.tolist()) for block in blocks]
+        return pa.table({"text": pa.chunked_array(texts, pa.string())})
 
     def _texts(self, table: pa.Table, rows: Sequence[int]) -> pa.Array:
         batch = PythonFormatter(self.dataset.features).format_batch(table)
@@ -53,12 +47,9 @@ class FormattedRows(DatasetRows):
                 return text if text is None else text.encode()
         except Exception as error:
             raise DataError(
-                f"{self._locate(row)}: `formatting_func` failed with {error!r}. Mend it or the row."
+                f"{locate_row(self.dataset, row)}: `formatting_func` failed with {error!r}. Mend it or the row."
             ) from error
         raise DataError(
-            f"{self._locate(row)}: `formatting_func` returned a {type(text).__name__}. "
+            f"{locate_row(self.dataset, row)}: `formatting_func` returned a {type(text).__name__}. "
             "It is given one row, and must return one string."
         )
-
-    def _locate(self, row: int) -> str:
-        return locate_row(self.dataset, self.dataset_row(row))

@@ -1,7 +1,8 @@
-"""What the pipeline needs to know about one kind of training data."""
+"""What the chain needs to know about one kind of training data."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,49 +10,64 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.engine.peers import Peers
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.report import Report
+from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 
 BAD_ROW_POLICIES = ("error", "skip")
+CHUNK_BYTES = 2 * 2**20
 
 
 class Job(ABC):
-    """Turns input rows into training rows. It must be picklable, because DataLoader workers run it on streams.
+    """Turns input rows into tokens, and tokens into training rows. DataLoader workers pickle it to run it on streams.
 
-    The pipeline counts rows in and out. A job counts the rest of the report, through `notes.count("totals", ...)`.
+    The chain counts rows in and out. A job counts the rest of the report, through `notes.count("totals", ...)`.
     """
 
     kind: str
-    """Names the job's folder in the cache."""
+    """Names the folder of its rows in the cache."""
     aliases: Mapping[str, str] = {}
     """Output columns that equal a stored column, and so are not stored."""
     row_capacity: int | None = None
     """The length of a full row, if the job packs."""
     rows_together = 1
-    """Shards hold a multiple of this many rows, for a job that works on batches of them."""
+    """Windows hold a multiple of this many rows, for a job that works on batches of them."""
+    keeps_columns = False
+    """Whether the user's own columns stay beside the tokens."""
     runs_own_code = False
-    """Whether it calls a user's function, which `identity` cannot describe. Then its result is part of the key."""
+    """Whether `tokenize` calls a user's function."""
 
     @abstractmethod
-    def identity(self) -> Any:
-        """Everything that changes the output, as JSON values, with a revision to raise when a result is corrected."""
+    def token_settings(self) -> dict[str, Any]:
+        """All that changes the result of `tokenize`, as JSON values under names that a user would recognise."""
 
     @abstractmethod
-    def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
-        """Prepare a few MB of rows, leaving out those rejected in `notes`. Runs on several threads at once."""
+    def row_settings(self) -> dict[str, Any]:
+        """The same for `assemble`."""
 
-    def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
-        """Work that needs many rows at once, such as packing. Yields at least one table."""
-        return [shard]
+    @abstractmethod
+    def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
+        """Whole examples from a few MB of rows, after the row of each. Runs on several threads at once.
+
+        The chain leaves out the examples of the rows that are rejected in `notes`.
+        """
+
+    @abstractmethod
+    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+        """Select, cut and pack. Yields at least one table. A row that it rejects stops the run."""
+
+    def chunks(self, shard: pa.Table) -> Sequence[Bounds]:
+        return cut(row_sizes(shard), CHUNK_BYTES)
 
     def review(self, report: Report) -> None:  # noqa: B027
         """Warn or raise about the outcome as a whole."""
 
 
-def carried(chunk: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
+def carried(source: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
     """The user's own columns, for the rows that are kept."""
-    table = chunk.select([name for name in chunk.column_names if name not in without])
-    table = table if np.array_equal(rows, np.arange(len(chunk))) or not table.num_columns else table.take(rows)
+    table = source.select([name for name in source.column_names if name not in without])
+    table = table if np.array_equal(rows, np.arange(len(source))) or not table.num_columns else table.take(rows)
     return dict(zip(table.column_names, table.columns, strict=True))
 
 
@@ -61,11 +77,9 @@ class Run:
 
     name: str = "train"
     on_bad_row: str = "error"
-    cache_dir: str | None = None
     progress: bool = True
-    threads: int | None = None
-    peers: Peers = field(default_factory=Peers)
+    executor: Executor = field(default_factory=Executor)
 
-    def __post_init__(self) -> None:
-        if self.on_bad_row not in BAD_ROW_POLICIES:
-            raise ValueError(f"`on_bad_row` is {self.on_bad_row!r}, but must be one of {BAD_ROW_POLICIES}.")
+    def label(self, activity: str) -> str:
+        """Of a progress bar, which only the first rank of each node shows."""
+        return f"{activity} {self.name}" if self.progress and os.environ.get("LOCAL_RANK", "0") in ("0", "-1") else ""

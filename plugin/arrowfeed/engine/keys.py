@@ -6,6 +6,8 @@ none of which has to change when the rows do.
 
 import json
 from collections import defaultdict
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_128
 
+import arrowfeed
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import items_of, without_nulls
 
+_DATA_LAYERS = ("core", "io", "schema", "chat", "tokens", "rows", "engine", "tasks")
 _Streams = defaultdict[str, xxh3_128]
 
 
 def key_of(*parts: Any) -> str:
     """The key of some JSON values, which may be other keys."""
     return xxh3_128(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+@cache
+def code_key() -> str:
+    """Of the code that makes rows, so that a correction anywhere in it reaches data that is already cached."""
+    digest, package = xxh3_128(arrowfeed.__version__.encode()), Path(arrowfeed.__file__).parent
+    for file in sorted(file for layer in _DATA_LAYERS for file in (package / layer).rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def table_key(table: pa.Table) -> str:

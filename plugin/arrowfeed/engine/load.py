@@ -1,58 +1,56 @@
-"""Local files to a `datasets.Dataset`, with no value changed."""
+"""Files, and entries of the store, as a `datasets.Dataset`."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import reduce
-from itertools import chain
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features
-from datasets.table import InMemoryTable, MemoryMappedTable, Table
-from xxhash import xxh3_128
+from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.spill import KIND, Spill
-from arrowfeed.engine.store import Facts
-from arrowfeed.io.files import Paths, are_paths, find_files, is_local, is_saved_dataset, listed
-from arrowfeed.io.formats import read_file
-from arrowfeed.io.origins import PLACE, Contents, locate_row, open_traced, skipped_lines
+from arrowfeed.engine.entry import Entry, Facts, read_tables
+from arrowfeed.engine.executor import Advance, Executor, Stage, Task
+from arrowfeed.engine.keys import code_key, key_of
+from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, listed
+from arrowfeed.io.origins import PLACE, Contents, open_traced
 from arrowfeed.io.raw import BadLines
+from arrowfeed.io.reader import DataFile
 from arrowfeed.io.schemas import common_schema, conform, exact_features
 
-__all__ = ["is_local", "iter_tables", "load_data", "locate_row", "skipped_lines"]
-
 MEMORY_BYTES = 128 * 2**20
-"""Rows that take more than this go to the cache, and are memory-mapped from there."""
+"""Rows that take more than this go to the store, and are memory-mapped from there."""
+SHARD_BYTES = 64 * 2**20
+"""Of files. A shard of the store holds the rows of about this much."""
 
-_REVISION = 1
-"""Raise it when a reader's result changes."""
+Parts = Sequence[tuple[DataFile, range]]
 
 
 def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
-    """The rows of local files, folders and glob patterns, in order, with no value changed.
+    """The rows of files, folders and glob patterns, local or at a URL, in order and with no value changed.
 
     A line that cannot be read raises `DataError`. With `on_bad_row="skip"` it is left out, with a warning, and the
     report of a preparation lists it.
     """
-    bad = BadLines(on_bad_row)
+    BadLines(on_bad_row)
     names = listed(path_or_paths)
     if len(names) == 1 and is_saved_dataset(names[0]):
         return _open_saved(names[0])
-    files = find_files(names)
-    stamps = _stamps(files)
-    key = _key(files, on_bad_row)
-    table, contents = _load(files, stamps, key, bad)
+    load = _Load(find_files(names), on_bad_row)
+    table, contents = load.in_memory() or load.through_the_store()
+    where = load.files[0].path if len(load.files) == 1 else f"{load.files[0].path} and the files after it"
+    if not table.num_columns:
+        skipped = f" that can be read. The first skipped is {contents.skipped[0]}" if contents.skipped else ""
+        raise DataError(f"There are no rows in {where}{skipped}. Check that it is the right file.")
     BadLines(on_bad_row, contents.skipped).warn()
     try:
         features = exact_features(Features.from_arrow_schema(table.schema))
     except ValueError as error:
-        raise DataError(
-            f"{files[0]} has a column that a Dataset cannot hold ({error}). Convert or remove it."
-        ) from None
-    return Dataset(table, DatasetInfo(features=features), fingerprint=key[:16])
+        raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
+    return Dataset(table, DatasetInfo(features=features), fingerprint=key_of(code_key(), on_bad_row, load.keys)[:16])
 
 
 def loaded_if_paths(data: Any, *, on_bad_row: str) -> Any:
@@ -61,75 +59,135 @@ def loaded_if_paths(data: Any, *, on_bad_row: str) -> Any:
     return load_data(paths, on_bad_row=on_bad_row) if are_paths(paths) else data
 
 
-def iter_tables(paths: Paths, *, on_bad_row: str = "error") -> Iterator[pa.Table]:
-    """The same rows lazily, a few MB at a time. Each table has the columns and types of its own rows."""
-    for file in find_files(paths):
-        bad = BadLines(on_bad_row)
-        try:
-            yield from (batch.table for batch in read_file(file, bad))
-        finally:  # Also for a reader that stops early.
-            bad.warn()
+def open_dataset(
+    entries: Sequence[Entry], source_features: Features | None = None, aliases: Mapping[str, str] | None = None
+) -> Dataset:
+    """Loader workers reopen it by path. Each of `aliases` is a further column that shares a stored one's bytes."""
+    tables = [MemoryMappedTable(entry.read(), str(entry.file)) for entry in entries]
+    pairs = (aliases or {}).items()
+    blocks = [[table, *(table.select([old]).rename_columns([new]) for new, old in pairs)] for table in tables]
+    table = ConcatenationTable.from_blocks(blocks) if len(blocks) > 1 or aliases else tables[0]
+    fingerprint = key_of([entry.name for entry in entries], aliases)[:16]
+    return Dataset(table, DatasetInfo(features=features_of(table.schema, source_features)), fingerprint=fingerprint)
 
 
-def _load(files: list[Path], stamps: list[tuple[int, int]], key: str, bad: BadLines) -> tuple[Table, Contents]:
-    spill = Spill(KIND)
-    if (entry := spill.find(key)) is None:
-        contents = Contents(skipped=bad.skipped)
-        tables = _read(files, stamps, bad, contents)
-        held: list[pa.Table] = []
-        size = 0
-        while size <= MEMORY_BYTES:
-            if (table := next(tables, None)) is None:
-                return InMemoryTable(open_traced(_as_stream(held), contents)), contents
-            held.append(table)
-            size += table.get_total_buffer_size()
-
-        def build(facts: Facts) -> Iterator[pa.Table]:
-            yield from chain(held, tables)
-            facts.update(asdict(contents))
-
-        entry = spill.get(key, build)
-    stored = Contents(**entry.facts)
-    with pa.memory_map(str(entry.rows_file)) as file:
-        table = open_traced(file.read_buffer(), stored)
-    return MemoryMappedTable(table, str(entry.rows_file), [("drop_columns", ([PLACE],), {})]), stored
+def features_of(schema: pa.Schema, source_features: Features | None) -> Features:
+    """Columns that kept their type keep what Arrow cannot say of them, such as class names."""
+    features = Features.from_arrow_schema(schema.remove_metadata())
+    if source_features is not None:
+        for field in source_features.type:
+            if field.name in features and field.type == schema.field(field.name).type:
+                features[field.name] = source_features[field.name]
+    return features
 
 
-def _read(files: list[Path], stamps: list[tuple[int, int]], bad: BadLines, contents: Contents) -> Iterator[pa.Table]:
-    """Tables with a `PLACE` column. Fills `contents` in as it goes."""
-    rows, has_columns = 0, False
+class _Load:
+    def __init__(self, paths: list[Path], on_bad_row: str) -> None:
+        self.files, self._on_bad_row = list(map(DataFile, paths)), on_bad_row
+        self._stamps = {path: _stamp(path) for path in paths}
+        self._shards = list(_shards_of(self.files))
+        self.keys = [[(str(file.path), own.start, file.digest(own)) for file, own in parts] for parts in self._shards]
+        self._stage, self._executor = Stage("loaded", {"on_bad_row": on_bad_row}), Executor(threads=1)
+        self._executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
+
+    def in_memory(self) -> tuple[Table, Contents] | None:
+        """None if the rows are too large for that, which a compressed file shows only when it is read."""
+        size, first = sum(sum(file.part_sizes) for file in self.files), self._stage.name_for(self.keys[0])
+        if size > MEMORY_BYTES or self._executor.store.find(first):
+            return None
+        contents, tables, size = Contents(), [], 0
+        for table in self._read([(file, None) for file in self.files], contents):
+            tables.append(table)
+            if (size := size + table.get_total_buffer_size()) > MEMORY_BYTES:
+                return None
+        schema = reduce(common_schema, (table.schema for table in tables), None)
+        return InMemoryTable(_traced(pa.concat_tables(conform(table, schema) for table in tables), contents)), contents
+
+    def through_the_store(self) -> tuple[Table, Contents]:
+        """Each shard is read and stored alone. Those that lack a column of the others are then stored once more."""
+        unknown, run = [0] * len(self._shards), self._executor.run
+        read = run(self._stage, unknown, lambda at: Task(lambda: self.keys[at], partial(self._build, self._shards[at])))
+        schemas = [[table.schema for table in read_tables(entry.file)] for entry in read]
+        schema = reduce(common_schema, (own[-1] for own in schemas if own[-1].names != [PLACE]), None) or schemas[0][0]
+        odd = [at for at, own in enumerate(schemas) if not own[0].equals(schema, check_metadata=True) or own[1:]]
+
+        def widening(index: int) -> Task:
+            entry = read[odd[index]]
+            batches = (batch for table in read_tables(entry.file) for batch in table.to_batches() or [table])
+            return Task(lambda: entry.name, lambda *_: (conform(pa.table(batch), schema) for batch in batches))
+
+        stage = Stage("loaded", {"schema": schema.serialize().hex().decode()})
+        widened = dict(zip(odd, run(stage, [0] * len(odd), widening), strict=True))
+        files = [str(widened.get(at, entry).file) for at, entry in enumerate(read)]
+        contents = Contents(*([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped")))
+        tables = zip(open_traced(list(map(_mapped, files)), contents), files, strict=True)
+        blocks = [MemoryMappedTable(table, file, [("drop_columns", ([PLACE],), {})]) for table, file in tables]
+        return ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0], contents
+
+    def _build(self, parts: Parts, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+        contents, schema = Contents(), None
+        for table in self._read(parts, contents):
+            advance(0)
+            yield conform(table, schema := common_schema(schema, table.schema))
+        facts.update(asdict(contents))
+
+    def _read(self, parts: Iterable[tuple[DataFile, range | None]], contents: Contents) -> Iterator[pa.Table]:
+        """At least one table, with a `PLACE` column. Fills `contents` in as it goes."""
+        for file, own in parts:
+            rows, unit = 0, ""
+            for batch in file.read(BadLines(self._on_bad_row, contents.skipped), own):
+                if any("\0" in name for name in batch.table.column_names):
+                    raise DataError(f"{file.path} has a column whose name holds a NUL character. Rename the column.")
+                rows, unit = rows + len(batch.places), batch.unit
+                columns = dict(zip(batch.table.column_names, batch.table.columns, strict=True))
+                places = pa.array(np.add(batch.places, batch.lines_before(), dtype=np.int64))
+                yield pa.table(columns | {PLACE: places}, metadata=batch.table.schema.metadata)
+            contents.files.append((str(file.path), unit, rows))
+            if _stamp(file.path) != self._stamps[file.path]:
+                raise DataError(
+                    f"The data in {file.path} changed while it was being read. Load it once it is complete."
+                )
+        if not any(rows for _, _, rows in contents.files):
+            yield pa.table({PLACE: pa.array([], pa.int64())})
+
+
+def _shards_of(files: list[DataFile]) -> Iterator[Parts]:
+    """Runs of parts of about `SHARD_BYTES`. Small files share a shard."""
+    parts, size = [], 0
     for file in files:
-        for index, batch in enumerate(read_file(file, bad)):
-            if index == 0:
-                contents.files.append((str(file), batch.unit))
-                contents.first_rows.append(rows)
-            rows += len(batch.places)
-            if any("\0" in name for name in batch.table.column_names):
-                raise DataError(f"{file} has a column whose name holds a NUL character. Rename the column.")
-            has_columns |= batch.table.num_columns > 0
-            columns = dict(zip(batch.table.column_names, batch.table.columns, strict=True))
-            yield pa.table(columns | {PLACE: pa.array(batch.places, pa.int64())}, metadata=batch.table.schema.metadata)
-    where = files[0] if len(files) == 1 else f"{files[0]} and the files after it"
-    if not has_columns:
-        skipped = f" that can be read. The first skipped is {bad.skipped[0]}" if bad.skipped else ""
-        raise DataError(f"There are no rows in {where}{skipped}. Check that it is the right file.")
-    if _stamps(files) != stamps:
-        raise DataError(f"The data in {where} changed while it was being read. Load it once it is complete.")
+        start = 0
+        for stop, part_size in enumerate(file.part_sizes, 1):
+            if (size := size + part_size) >= SHARD_BYTES:
+                yield [*parts, (file, range(start, stop))]
+                parts, size, start = [], 0, stop
+        if start < len(file.part_sizes) or start == 0:
+            parts.append((file, range(start, len(file.part_sizes))))
+    if parts:
+        yield parts
 
 
-def _as_stream(tables: list[pa.Table]) -> pa.Buffer:
-    schema = reduce(common_schema, (table.schema for table in tables), None)
-    tables = [conform(table, schema) for table in tables]
+def _traced(table: pa.Table, contents: Contents) -> pa.Table:
+    """Tracing copies a column, so one that is nearly all null, and may share its buffers with others, goes without."""
+    sparse = [name for name in table.column_names if 16 * table[name].null_count > 15 * len(table)]
+    dense = table.drop_columns(sparse := sparse if len(sparse) > 16 else [])
 
     def write(sink: pa.NativeFile) -> int:
-        with pa.ipc.new_stream(sink, schema) as writer:
-            for table in tables:
-                writer.write_table(table)
+        with pa.ipc.new_stream(sink, dense.schema) as writer:
+            writer.write_table(dense)
         return sink.tell()
 
-    stream = pa.allocate_buffer(write(pa.MockOutputStream()))
-    write(pa.FixedSizeBufferWriter(stream))
-    return stream
+    write(pa.FixedSizeBufferWriter(stream := pa.allocate_buffer(write(pa.MockOutputStream()))))
+    [traced], schema = open_traced([stream], contents), table.drop_columns([PLACE]).schema
+    return pa.table([(table if name in sparse else traced)[name] for name in schema.names], schema=schema)
+
+
+def _mapped(path: str) -> pa.Buffer:
+    with pa.memory_map(path) as file:
+        return file.read_buffer()
+
+
+def _stamp(path: Path) -> tuple[int, float]:
+    return (status := path.stat()).st_size, status.st_mtime
 
 
 def _open_saved(folder: Path) -> Dataset:
@@ -139,18 +197,3 @@ def _open_saved(folder: Path) -> Dataset:
         raise DataError(f"{folder} is not a sound saved Dataset ({error}). Save it again.") from None
     dataset.info.features = exact_features(dataset.features)
     return dataset
-
-
-def _key(files: list[Path], on_bad_row: str) -> str:
-    """Made of the files' bytes, since neither a size nor a date has to change when they do."""
-    key = xxh3_128(json.dumps([_REVISION, on_bad_row, [(str(file), file.stat().st_size) for file in files]]).encode())
-    block = memoryview(bytearray(2**18))
-    for file in files:
-        with file.open("rb", buffering=0) as stream:
-            while size := stream.readinto(block):
-                key.update(block[:size])
-    return key.hexdigest()
-
-
-def _stamps(files: list[Path]) -> list[tuple[int, int]]:
-    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]

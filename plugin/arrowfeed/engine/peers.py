@@ -14,9 +14,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
+from arrowfeed.core.compat import default_store
 from arrowfeed.core.errors import DataError
 
 _POLL_SECONDS = 0.02
@@ -24,6 +26,7 @@ _HEARTBEAT_SECONDS = 0.25
 _LEAVING_SECONDS = 10.0
 _FOUND_BY = "(Found by rank"
 _block_numbers = itertools.count()
+_current: ContextVar[Peers | None] = ContextVar("peers", default=None)
 
 
 class RankError(RuntimeError):
@@ -78,9 +81,14 @@ class Peers:
         """Every rank must make this call, equally often."""
         if (distributed := _distributed()) is None:
             return cls()
-        job, patience = _job_store(distributed), _default_store(distributed).timeout.total_seconds()
+        job, patience = _job_store(distributed), default_store(distributed).timeout.total_seconds()
         keys = distributed.PrefixStore(str(next(_block_numbers)), job)
         return cls(keys, distributed.get_rank(), distributed.get_world_size(), patience, job)
+
+    @classmethod
+    def current(cls) -> Peers:
+        """Those of the `together` block that the caller is in, if any."""
+        return _current.get() or cls()
 
     def rotated(self, count: int) -> list[int]:
         """`range(count)` from this rank's own starting point, so that ranks seldom want the same shard."""
@@ -97,6 +105,7 @@ class Peers:
         if self._keys is None:
             yield
             return
+        outer = _current.set(self)
         try:
             with self._sending_heartbeats():
                 yield
@@ -105,6 +114,7 @@ class Peers:
             _announce(error, self.rank, self._keys)
             raise
         finally:
+            _current.reset(outer)
             with suppress(RankError):
                 self._leave()
 
@@ -167,7 +177,7 @@ def announcing_failure() -> Iterator[None]:
 def set_patience(seconds: float) -> None:
     """How long ranks wait for a silent one. transformers passes `ddp_timeout` on only for a group on accelerators."""
     if (distributed := _distributed()) is not None:
-        _default_store(distributed).set_timeout(timedelta(seconds=seconds))
+        default_store(distributed).set_timeout(timedelta(seconds=seconds))
 
 
 def _announce(error: BaseException, rank: int, keys: _SharedKeys) -> None:
@@ -189,14 +199,10 @@ def _distributed() -> Any:
     return module if getattr(module, "is_initialized", lambda: False)() else None
 
 
-def _default_store(distributed: Any) -> Any:
-    return distributed.distributed_c10d._get_default_store()
-
-
 def _job_store(distributed: Any) -> Any:
     # An elastic restart keeps the store, with the last attempt's failure on it.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    return distributed.PrefixStore(f"arrowfeed/{attempt}", _default_store(distributed))
+    return distributed.PrefixStore(f"arrowfeed/{attempt}", default_store(distributed))
 
 
 def _from_launcher(*names: str, default: int) -> int:

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from arrowfeed.core.errors import DataError, printable
+from arrowfeed.engine.entry import Entry
 
 FAST = "fast"
 UNREADABLE = "unreadable line"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
+
+
+class Lineage(NamedTuple):
+    """What rows were made from, so that a resumed run can say what has changed."""
+
+    input: str
+    settings: dict[str, Any]
+    reordered: bool = False
+    """Whether release 0.1.0, whose checkpoints record nothing, packed the same data in another order."""
 
 
 @dataclass(kw_only=True)
@@ -23,9 +33,9 @@ class Report:
     path: str = FAST
     """"fast", or "host" when the trainer's own preparation ran."""
     reason: str | None = None
-    """Why the host's path was taken."""
+    """Why the trainer's own preparation ran."""
     check: str | None = None
-    """The outcome of comparing a sample with the host's own preparation."""
+    """The outcome of comparing a sample with the trainer's own preparation."""
     streamed: bool = False
     rows_in: int = 0
     rows_added: int = 0
@@ -53,6 +63,17 @@ class Report:
     shards: int = 0
     shards_built: int = 0
     seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.lineage: Lineage | None = None
+        self._tokens_were_stored = False
+
+    def add_shards(self, rows: Sequence[Entry], tokens: Sequence[Entry]) -> None:
+        """Counts the entries of rows, and what they hold. `tokens` are those that they were made from."""
+        for entry in rows:
+            self.add(entry.facts["counts"])
+        self.shards, self.shards_built = len(rows), sum(entry.built_here for entry in rows)
+        self._tokens_were_stored = not any(entry.built_here for entry in tokens)
 
     def add(self, counts: Mapping[str, Mapping[str, int]]) -> None:
         """The section "totals" adds to the fields that its labels name; each other section is a field."""
@@ -115,7 +136,7 @@ class Report:
 
     def _cache_use(self) -> str:
         if self.shards_built == self.shards:
-            return ""
+            return ", with tokens from the cache" if self._tokens_were_stored else ""
         if self.shards_built == 0:
             return ", from the cache"
         return f", {self.shards - self.shards_built} of {self.shards} shards from the cache or other ranks"

@@ -1,217 +1,210 @@
-"""The cache: one folder per key, which appears by rename and is checked each time it is opened.
-
-    CACHE/v1/KIND/KEY/rows.arrow    an Arrow IPC stream, memory-mapped by readers
-    CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, and the builder's own facts
+"""Where the stages' results live: in a local folder, or at a URL.
 
 Locks only save work. Whoever builds a key builds the same rows, in a scratch folder of its own, and the first rename
 wins.
 """
 
-from __future__ import annotations
-
 import atexit
 import errno
-import json
 import os
+import re
 import shutil
 import socket
 import tempfile
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import chain
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-from xxhash import xxh3_128
-
 from arrowfeed.engine.disk import Lock, explaining_no_room, trying_lock
+from arrowfeed.engine.entry import (
+    ENTRY_FILE,
+    FORMAT,
+    Build,
+    Entry,
+    data_file,
+    open_entry,
+    publish,
+    removed_error,
+    write_entry,
+)
+from arrowfeed.io.files import as_path, is_url
+from arrowfeed.io.raw import open_bytes
 
-FORMAT = 1
-ROWS_FILE = "rows.arrow"
-ENTRY_FILE = "entry.json"
-PARTIAL_SUFFIX = ".partial"
-
+_OWN_NAME = re.compile(r"(?P<key>[0-9a-f]{32})(?P<partial>\..+\.partial)?")
 _POLL_SECONDS = 0.02
 
-Facts = dict[str, Any]
-Build = Callable[[Facts], Iterable[pa.Table]]
-"""Yields at least one table, and by its end has put what is worth keeping beside the rows into the dict."""
 
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    """An entry, or what a killed run left of one."""
 
-@dataclass(frozen=True)
-class Entry:
     folder: Path
-    facts: Facts
-    built_here: bool
-
-    @property
-    def rows_file(self) -> Path:
-        """Ask for it just before opening it: nothing keeps an entry from being pruned."""
-        if not (file := self.folder / ROWS_FILE).exists():
-            raise _removed(self.folder)
-        return file
-
-    def read(self) -> pa.Table:
-        return pa.ipc.open_stream(pa.memory_map(str(self.rows_file))).read_all()
+    name: str
+    size: int
+    last_used: float
+    finished: bool
 
 
-class Cache:
-    """The entries of one kind, such as "sft"."""
+class Store:
+    """A local folder. An entry's name is "KIND/KEY"."""
 
     patience_seconds = 120.0
     """How long to wait for a lock before taking its holder for stuck, and building the entry as well."""
 
-    def __init__(self, kind: str, root: str | os.PathLike[str] | None = None) -> None:
-        self.root = cache_root(root)
-        self.folder = self.root / f"v{FORMAT}" / kind
+    def __init__(self, root: Path) -> None:
+        self.location = self._root = root
+        self._scratch_folders: dict[Path, list[Path]] = {}
 
-    def find(self, key: str) -> Entry | None:
+    def find(self, name: str) -> Entry | None:
         """The entry, unless it is missing or damaged."""
-        folder = self.folder / key
-        try:
-            record = json.loads((folder / ENTRY_FILE).read_bytes())
-            if record["format"] != FORMAT or record["checksum"] != _checksum(folder, record["facts"]):
-                return None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        with suppress(OSError):  # The date of last use, for pruning. A read-only cache goes without.
-            os.utime(folder / ENTRY_FILE)
-        return Entry(folder, record["facts"], built_here=False)
+        return open_entry(self._folder(name))
 
-    def get(self, key: str, build: Build, on_wait: Callable[[], None] = lambda: None) -> Entry:
+    def get(self, name: str, build: Build, on_wait: Callable[[], None] = lambda: None) -> Entry:
         """Find the entry, wait for whoever is building it, or build it."""
         deadline = time.monotonic() + self.patience_seconds
-        while (entry := self.try_get(key, build)) is None:
+        while (entry := self.try_get(name, build)) is None:
             if time.monotonic() > deadline:
-                return self._commit(key, build, locked=False)
+                return self._commit(name, build, locked=False)
             on_wait()
             time.sleep(_POLL_SECONDS)
         return entry
 
-    def try_get(self, key: str, build: Build) -> Entry | None:
+    def try_get(self, name: str, build: Build) -> Entry | None:
         """Like `get`, but None while another process is building the entry."""
-        if entry := self.find(key):
+        if entry := self.find(name):
             return entry
-        if not self._is_writable():
-            return type(self)(self.folder.name, _stand_in_for(self.root)).try_get(key, build)
-        with self.lock(key) as lock:
-            return None if lock is Lock.BUSY else self.find(key) or self._commit(key, build, locked=lock is Lock.HELD)
+        if not self._is_writable(self._folder(name).parent):
+            return Store(_stand_in_for(self._root)).try_get(name, build)
+        with self.lock(name) as lock:
+            return None if lock is Lock.BUSY else self.find(name) or self._commit(name, build, locked=lock is Lock.HELD)
 
-    def lock_file(self, key: str) -> Path:
-        return self.folder / f"{key}.lock"
+    def lock(self, name: str) -> AbstractContextManager[Lock]:
+        return trying_lock(self._folder(f"{name}.lock"))
 
-    def lock(self, key: str) -> AbstractContextManager[Lock]:
-        return trying_lock(self.lock_file(key))
+    def stored(self) -> list[Stored]:
+        """Least recently used first. Only names that arrowfeed itself makes are seen, and links are never followed."""
+        found = []
+        for folder in self.location.glob(f"v{FORMAT}/*/*"):
+            name = _OWN_NAME.fullmatch(folder.name)
+            if name is None or not folder.is_dir() or folder.is_symlink() or folder.parent.is_symlink():
+                continue
+            with suppress(FileNotFoundError):  # Another process has just renamed or pruned it.
+                files = [file.stat() for file in folder.iterdir() if not file.is_symlink()]
+                size, used = (
+                    sum(file.st_size for file in files),
+                    max(file.st_mtime for file in files or [folder.stat()]),
+                )
+                own = f"{folder.parent.name}/{name['key']}"
+                found.append(Stored(folder=folder, name=own, size=size, last_used=used, finished=not name["partial"]))
+        return sorted(found, key=lambda item: item.last_used)
 
-    def _is_writable(self) -> bool:
+    def remove(self, item: Stored) -> bool:
+        """False if a process is building it."""
+        with self.lock(item.name) as lock:
+            if lock is not Lock.BUSY:
+                with suppress(FileNotFoundError):  # Renamed first, so that no reader finds half an entry.
+                    shutil.rmtree(item.folder.rename(self._folder(f"{item.name}.{uuid.uuid4().hex}.partial")))
+                self._folder(f"{item.name}.lock").unlink(missing_ok=True)
+        return lock is not Lock.BUSY
+
+    def _folder(self, name: str) -> Path:
+        return self._root / f"v{FORMAT}" / name
+
+    def _is_writable(self, folder: Path) -> bool:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
-                problem = f"The cache at {self.root} cannot be made ({error.strerror})"
+                problem = f"The cache at {self._root} cannot be made ({error.strerror})"
                 raise OSError(error.errno, f"{problem}. Set ARROWFEED_CACHE to a writable folder with room") from error
             return False
-        return os.access(self.folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+        return os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
-    def _commit(self, key: str, build: Build, *, locked: bool) -> Entry:
+    def _commit(self, name: str, build: Build, *, locked: bool) -> Entry:
+        with self._scratch(name, locked=locked) as scratch:
+            facts = write_entry(scratch, build)
+            return publish(scratch, self._folder(name)) or Entry(self._folder(name), facts, built_here=True)
+
+    @contextmanager
+    def _scratch(self, name: str, *, locked: bool) -> Iterator[Path]:
+        folder = self._folder(name)
         # The lock shows that its earlier holders are dead, but on some file systems only those of this host.
-        owner = f"{key}.{socket.gethostname()}." if locked else f"{key}."
-        for name in self._scratch_names if locked else ():
-            if name.startswith(owner):
-                shutil.rmtree(self.folder / name, ignore_errors=True)
-        scratch = self.folder / f"{owner}{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        owner = f"{folder.name}.{socket.gethostname()}." if locked else f"{folder.name}."
+        if folder.parent not in self._scratch_folders:  # Listed once, because there may be many thousands of entries.
+            self._scratch_folders[folder.parent] = list(folder.parent.glob("*.partial"))
+        for other in self._scratch_folders[folder.parent]:
+            if locked and other.name.startswith(owner):
+                shutil.rmtree(other, ignore_errors=True)
+        scratch = folder.with_name(f"{owner}{uuid.uuid4().hex}.partial")
         fix = "set ARROWFEED_CACHE to a larger disk, then run again: finished shards are kept"
         try:
-            with explaining_no_room(f"The cache at {self.root}", fix, free="Free some (`arrowfeed cache prune`)"):
-                scratch.mkdir()
-                facts = self._fill(scratch, build)
-                return self._publish(scratch, key) or Entry(self.folder / key, facts, built_here=True)
+            with explaining_no_room(f"The cache at {self._root}", fix, free="Free some (`arrowfeed cache prune`)"):
+                scratch.mkdir(parents=True)
+                yield scratch
         except FileNotFoundError as error:
             if scratch.exists():
                 raise
-            raise _removed(scratch) from error
+            raise removed_error(scratch) from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    @cached_property
-    def _scratch_names(self) -> list[str]:
-        """Listed once, because the folder may hold many thousands of entries."""
-        return [path.name for path in self.folder.glob(f"*{PARTIAL_SUFFIX}")]
 
-    def _fill(self, scratch: Path, build: Build) -> Facts:
-        facts: Facts = {}
-        lengths = []
+class UrlStore(Store):
+    """A folder at a URL. Entries are built in a local folder and mapped from there.
 
-        def counted() -> Iterator[pa.Table]:
-            for table in build(facts):
-                lengths.append(len(table))
-                yield table
+    Such places have neither locks nor renames. An entry counts once its record is there, which is written last.
+    """
 
-        self._write_rows(scratch / ROWS_FILE, counted())
-        # The checksum is taken from the file, so it would vouch for a file that lost rows.
-        with pa.memory_map(str(scratch / ROWS_FILE)) as file:
-            stored = sum(map(len, pa.ipc.open_stream(file)))
-        if stored != sum(lengths):
-            raise OSError(
-                f"{scratch / ROWS_FILE} holds {stored:,} rows, but {sum(lengths):,} were written, so it is not used. "
-                "Run again, and if this recurs set ARROWFEED_CACHE to a folder on another file system."
-            )
-        facts = json.loads(json.dumps(facts))  # As every later reader will see them.
-        record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
-        (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
-        return facts
+    def __init__(self, url: Path, local: Path) -> None:
+        super().__init__(local)
+        self.location = url
 
-    def _write_rows(self, path: Path, tables: Iterable[pa.Table]) -> None:
-        remaining = iter(tables)
-        first = next(remaining)
-        with writing(path, first.schema) as writer:
-            for table in chain([first], remaining):
-                writer.write_table(table)
+    def find(self, name: str) -> Entry | None:
+        remote = self.location / f"v{FORMAT}" / name
+        if not (remote / ENTRY_FILE).exists():
+            return None
+        if entry := super().find(name):
+            return entry
+        with self._scratch(name, locked=False) as scratch, suppress(FileNotFoundError):
+            _copy(remote, scratch)
+            if open_entry(scratch):
+                publish(scratch, self._folder(name))
+        return super().find(name)
 
-    def _publish(self, scratch: Path, key: str) -> Entry | None:
-        """Rename the scratch folder into place, or return the sound entry that got there first."""
-        folder = self.folder / key
-        try:
-            scratch.rename(folder)
-        except OSError:
-            if not folder.exists():
-                raise
-            if entry := self.find(key):
-                return entry
-            warnings.warn(f"The cached shard {folder} was damaged, and has been rebuilt.", stacklevel=2)
-            # File by file, because the folder may also hold what `datasets` has derived from the rows.
-            for name in (ROWS_FILE, ENTRY_FILE):
-                (scratch / name).replace(folder / name)
-        return None
+    def remove(self, item: Stored) -> bool:
+        (item.folder / ENTRY_FILE).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            item.folder.rmdir()  # A UPath removes what the folder holds as well.
+        return True
+
+    def _commit(self, name: str, build: Build, *, locked: bool) -> Entry:
+        entry = super()._commit(name, build, locked=locked)
+        (remote := self.location / f"v{FORMAT}" / name).mkdir(parents=True, exist_ok=True)
+        _copy(entry.folder, remote)
+        return Entry(entry.folder, entry.facts, built_here=True)
 
 
-@contextmanager
-def writing(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatchStreamWriter]:
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        yield writer
+def open_store(location: Any = None) -> Store:
+    """At `location`, else at ARROWFEED_CACHE, else in the Hugging Face home."""
+    from huggingface_hub.constants import HF_HOME
+
+    places = [
+        as_path(place) for place in (location, os.environ.get("ARROWFEED_CACHE"), f"{HF_HOME}/arrowfeed") if place
+    ]
+    local = next(place for place in places if not is_url(place)).absolute()
+    return UrlStore(places[0], local) if is_url(places[0]) else Store(local)
 
 
-def _removed(folder: Path) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"{folder} was removed from the cache while this run needed it, by `arrowfeed cache prune` or another cleanup. "
-        "Run again to build it anew, and prune only while no job uses the cache."
-    )
-
-
-def _checksum(folder: Path, facts: Facts) -> str:
-    """Also what catches a file that a power cut left incomplete, which is why commits need no fsync."""
-    checksum = xxh3_128(json.dumps([folder.name.partition(".")[0], facts], sort_keys=True).encode())
-    block = memoryview(bytearray(2**18))
-    with (folder / ROWS_FILE).open("rb", buffering=0) as file:
-        while size := file.readinto(block):
-            checksum.update(block[:size])
-    return checksum.hexdigest()
+def _copy(source: Path, target: Path) -> None:
+    for name in (data_file(source).name, ENTRY_FILE):
+        with open_bytes(source / name) as reading, (target / name).open("wb") as writing:
+            shutil.copyfileobj(reading, writing, 2**22)
 
 
 @cache
@@ -224,9 +217,3 @@ def _stand_in_for(root: Path) -> Path:
         stacklevel=2,
     )
     return folder
-
-
-def cache_root(override: str | os.PathLike[str] | None = None) -> Path:
-    from huggingface_hub.constants import HF_HOME
-
-    return Path(override or os.environ.get("ARROWFEED_CACHE") or Path(HF_HOME, "arrowfeed")).expanduser().absolute()

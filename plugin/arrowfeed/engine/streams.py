@@ -1,34 +1,38 @@
-"""An IterableDataset through a job, lazily, a batch at a time.
+"""An IterableDataset through a job, lazily, a window at a time.
 
 The work is a batched `map`, so the stream keeps its sharding between workers, its epochs and its `state_dict`.
 """
 
 import copy
-import math
 import time
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import IterableDataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import PARTS
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import rows_from_table, table_from_rows
-from arrowfeed.engine.job import Job, Run
+from arrowfeed.core.tables import table_from_rows, values_of
+from arrowfeed.engine.chain import assemble, tokenize, whole_window
+from arrowfeed.engine.job import CHUNK_BYTES, Job, Run
+from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.peers import Peers
-from arrowfeed.engine.report import Report
-from arrowfeed.engine.shard import describe, run_shard
+from arrowfeed.engine.report import Lineage, Report
+from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 
 Batch = dict[str, list[Any]]
 
 PACKING_WINDOW_ROWS = 4 * TRL_BATCH_ROWS
 """Larger windows fill rows better, but delay the first batch."""
-
+WINDOW_BYTES = 32 * 2**20
+"""Of input. A window has fewer rows where the stream's first rows are long."""
 
 Detect = Callable[[pa.Table], Any]
 """Finds the shape for a job that has one."""
@@ -38,15 +42,18 @@ _BARREN_ROWS = 100_000
 
 
 def prepare_stream(
-    stream: IterableDataset, columns: list[str], job: Job, run: Run, detect: Detect | None = None
+    stream: IterableDataset, head: pa.Table, job: Job, run: Run, detect: Detect | None = None
 ) -> tuple[IterableDataset, Report]:
-    """`columns` are those of the stream's first rows. `detect` is asked again about rows that bring others."""
+    """`head` holds the stream's first rows. `detect` is asked again about rows that bring other columns."""
     report = Report(name=run.name, streamed=True, row_capacity=job.row_capacity)
-    whole_batches = math.ceil(TRL_BATCH_ROWS / job.rows_together) * job.rows_together
-    window = PACKING_WINDOW_ROWS if job.row_capacity else whole_batches
+    most = PACKING_WINDOW_ROWS if job.row_capacity else TRL_BATCH_ROWS
+    sizes = np.full(2 * most, row_sizes(head).mean(), np.int64)
+    window = min(most, cut(sizes, WINDOW_BYTES, TRL_BATCH_ROWS, strict=job.rows_together > 1)[0][1])
+    reordered = bool(job.row_capacity) and window < most
+    report.lineage = Lineage(table_key(head), job.token_settings() | job.row_settings(), reordered)
     # The step is pickled for workers, and a process group cannot be.
-    step = _Step(columns, job, replace(run, peers=Peers()), report, detect)
-    options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": columns}
+    step = _Step(head.column_names, job, replace(run, executor=replace(run.executor, peers=Peers())), report, detect)
+    options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": head.column_names}
     return stream.with_format(None).map(step, **options), report
 
 
@@ -64,6 +71,23 @@ def table_of_batch(batch: Batch) -> tuple[pa.Table, list[str]]:
     return pa.table(columns), stand_ins
 
 
+class _LazyColumn:
+    """Becomes Python values a block at a time, since a list of ids takes ten times the room of their buffer."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._column, self._start = column, 0
+        self._ends = [stop for _, stop in cut(row_sizes(pa.table([column], ["values"])), CHUNK_BYTES)]
+        self._values: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, row: int) -> Any:
+        if not 0 <= row - self._start < len(self._values):
+            self._start, self._values = row, values_of(self._column[row : self._ends[bisect_right(self._ends, row)]])
+        return self._values[row - self._start]
+
+
 @dataclass(frozen=True)
 class _Step:
     columns: list[str]
@@ -72,26 +96,25 @@ class _Step:
     report: Report
     detect: Detect | None
 
-    def __call__(self, batch: Batch, numbers: list[int]) -> Batch:
+    def __call__(self, batch: Batch, numbers: list[int]) -> dict[str, Any]:
         table, stand_ins = table_of_batch({name: [None] * len(numbers) for name in self.columns} | batch)
         prepared = self._prepare(table, numbers[0])
-        out = rows_from_table(prepared)
+        result: dict[str, Any] = {name: _LazyColumn(prepared[name]) for name in prepared.column_names}
         # `map` was told to remove only the columns of the first rows, and wants a value for any that come later.
-        names = [*prepared.column_names, *(name for name in batch if name not in self.columns)]
-        result = {name: [row.get(name) for row in out] for name in names}
+        result |= {name: [None] * len(prepared) for name in batch if name not in (*self.columns, *result)}
         for name in set(stand_ins) & set(prepared.column_names):
-            result[name] = [batch[name][row[name]] for row in out]
+            result[name] = [batch[name][row] for row in prepared[name].to_pylist()]
         return result | {alias: result[stored] for alias, stored in self.job.aliases.items()}
 
     def _prepare(self, table: pa.Table, first: int) -> pa.Table:
         def locate(row: int) -> str:
             return f"row {first + row} of the stream"
 
-        started = time.perf_counter()
-        notes = Notes()
-        prepared = pa.concat_tables(run_shard(table, self._job_for(table, first), self.run, notes, locate))
+        started, job, notes = time.perf_counter(), self._job_for(table, first), Notes()
+        window = whole_window(tokenize(table, job, self.run, notes, locate), len(table), table)
+        prepared = pa.concat_tables(assemble(window, job, notes, locate))
         self.report.add(notes.counts)
-        self.report.skipped += [describe(locate(row), fault) for row, fault in notes.faults.items()]
+        self.report.skipped += [fault.describe(locate(row)) for row, fault in notes.faults.items()]
         self.report.seconds += time.perf_counter() - started
         self._review(is_first=self.report.rows_in == len(table))
         return prepared

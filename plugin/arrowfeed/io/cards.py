@@ -11,10 +11,11 @@ from typing import Any
 
 import yaml
 from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
-from datasets.packaged_modules import _ALL_ALLOWED_EXTENSIONS
 from datasets.utils.metadata import MetadataConfigs
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.io.compat import DATA_EXTENSIONS
+from arrowfeed.io.files import as_path
 
 _FRONT_MATTER = re.compile(rb"\s*---[\r\n]+(.*?)[\r\n]---", re.DOTALL)
 _ABOUT_SPLITS = re.compile(rb"^(configs|dataset_info):", re.MULTILINE)
@@ -27,7 +28,7 @@ def splits_on_card(card: Path, config: str | None) -> dict[str, list[Path]] | No
         if (configs := _configs_on(card)) is None:
             return None
         settings = _chosen(card, configs, config)
-        base = (card.parent / (settings.get("data_dir") or "")).absolute().as_posix()
+        base = str((card.parent / (settings.get("data_dir") or "")).absolute())
         patterns = sanitize_patterns(settings["data_files"]) if "data_files" in settings else get_data_patterns(base)
     except DataError:
         raise
@@ -79,6 +80,6 @@ def _matches(pattern: str, base: str) -> list[Path]:
     if "://" in pattern:  # Not in the folder, and so not to be requested.
         return []
     try:
-        return list(map(Path, resolve_pattern(pattern, base, _ALL_ALLOWED_EXTENSIONS)))
+        return list(map(as_path, resolve_pattern(pattern, base, DATA_EXTENSIONS)))
     except FileNotFoundError:
         return []

@@ -3,7 +3,7 @@
 The cuts depend only on the rows' contents, not on how Arrow has chunked them, so every rank finds the same ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,29 +12,32 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.core.tables import items_of
+from arrowfeed.io.compat import positions_of
+
+Bounds = tuple[int, int]
+
+
+SLAB_ROWS = 2_000_000
+"""Rows are measured this many at a time, so that memory does not grow with their number."""
 
 
 class DatasetRows:
-    """A Dataset's rows as Arrow tables, through its shuffles and filters, and optionally in another `order`."""
+    """A Dataset's rows as Arrow tables, through its shuffles and filters."""
 
-    def __init__(self, dataset: Dataset, columns: Sequence[str] | None = None, order: np.ndarray | None = None) -> None:
+    def __init__(self, dataset: Dataset, columns: Collection[str] | None = None) -> None:
         self.dataset = dataset
-        self._order = order
-        self._table = dataset.data.table if columns is None else dataset.data.table.select(list(columns))
+        self._table = dataset.data.table.select(
+            list(dict.fromkeys(dataset.column_names if columns is None else columns))
+        )
         self._batches = [batch for batch in self._table.to_batches() if len(batch)]
         self._batch_starts = offsets_of(np.array([len(batch) for batch in self._batches], np.int64))
-        self._positions = order
-        if dataset._indices is not None:
-            indices = dataset._indices.column(0).to_numpy().astype(np.int64)
-            self._positions = indices if order is None else indices[order]
+        self._positions = positions_of(dataset)
+        self.columns: list[str] = self._table.column_names
 
     def __len__(self) -> int:
-        return len(self.dataset if self._positions is None else self._positions)
-
-    def dataset_row(self, row: int) -> int:
-        return row if self._order is None else int(self._order[row])
+        return len(self.dataset)
 
     def read(self, start: int, stop: int) -> pa.Table:
         if self._positions is None:
@@ -44,8 +47,27 @@ class DatasetRows:
     def take(self, rows: np.ndarray) -> pa.Table:
         return self._gather(rows if self._positions is None else self._positions[rows])
 
+    def sizes(self, start: int = 0, stop: int = SLAB_ROWS, order: np.ndarray | None = None) -> np.ndarray:
+        """About how many bytes each of these rows holds, counting in `order` if there is one."""
+        if order is None and self._positions is None and len(self) > SLAB_ROWS:
+            return row_sizes(self.read(start, stop))
+        return self._all_sizes[slice(start, stop) if order is None else order[start:stop]]
+
     @cached_property
-    def sizes(self) -> np.ndarray:
+    def size(self) -> int:
+        return sum(int(self.sizes(start, start + SLAB_ROWS).sum()) for start in range(0, len(self), SLAB_ROWS))
+
+    def cut(self, target: int, multiple: int, order: np.ndarray | None = None, *, strict: bool = False) -> list[Bounds]:
+        """As the function `cut` does it."""
+        slab = max(1, SLAB_ROWS // multiple) * multiple
+        return [
+            (first + start, first + stop)
+            for first in range(0, max(1, len(self)), slab)
+            for start, stop in cut(self.sizes(first, first + slab, order), target, multiple, strict=strict)
+        ]
+
+    @cached_property
+    def _all_sizes(self) -> np.ndarray:
         if self._positions is None:
             return row_sizes(self._table)
         # Measuring reads only offsets, but of every stored row: too many when few were selected.
@@ -55,20 +77,16 @@ class DatasetRows:
 
     def _gather(self, positions: np.ndarray) -> pa.Table:
         """`Table.take` would first join all chunks: a copy of the whole dataset, which overflows at 2 GiB."""
-        if len(positions) == 0:
-            return self._table.slice(0, 0)
+        if (np.diff(positions) == 1).all():
+            return self._table.slice(positions[0] if len(positions) else 0, len(positions))
         owners = np.searchsorted(self._batch_starts, positions, side="right") - 1
-        by_owner = np.argsort(owners, kind="stable")
-        groups = np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1)
-        taken = [
-            self._batches[owners[group[0]]].take(positions[group] - self._batch_starts[owners[group[0]]])
-            for group in groups
-        ]
+        groups = groups_of(owners)
+        taken = [self._batches[owner].take(positions[at] - self._batch_starts[owner]) for owner, at in groups.items()]
         table = pa.Table.from_batches(taken)
-        return table if (np.diff(owners) >= 0).all() else table.take(np.argsort(by_owner))
+        return table if (np.diff(owners) >= 0).all() else table.take(np.argsort(np.concatenate([*groups.values()])))
 
 
-def cut(sizes: np.ndarray, target: int, multiple: int = 1, *, strict: bool = False) -> list[tuple[int, int]]:
+def cut(sizes: np.ndarray, target: int, multiple: int = 1, *, strict: bool = False) -> list[Bounds]:
     """Runs of rows whose sizes add up to about `target`. There is always one, and a short last one joins its neighbour.
 
     Each run is a `multiple` of rows long, unless that makes it over eight times the target and `strict` is off.

@@ -1,12 +1,13 @@
-"""Paths, glob patterns and folders to a list of data files."""
+"""Paths, URLs, glob patterns and folders to a list of data files."""
 
 import glob
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from arrowfeed.core.errors import DataError
 
@@ -31,20 +32,32 @@ _SPLIT_OF_WORD = {
 }
 
 
-def is_local(name: str | os.PathLike[str]) -> bool:
-    """Whether the name is meant as a path, even a mistyped one, and not as a dataset of the Hub."""
-    text = os.fspath(name)
-    if "://" in text:
-        return False
+def as_path(name: Any) -> Path:
+    """A URL of any scheme that fsspec knows becomes a UPath, which has the methods of a Path."""
+    if "://" not in str(name) and isinstance(name, str | os.PathLike):
+        return Path(name).expanduser()
+    from upath import UPath
+
+    path = UPath(name)
+    return Path(path.path) if path.protocol in ("file", "local") else path
+
+
+def is_url(path: object) -> bool:
+    return bool(getattr(path, "protocol", None))
+
+
+def is_path(name: str | os.PathLike[str]) -> bool:
+    """Whether the name is meant as a path or a URL, even a mistyped one, and not as a dataset of the Hub."""
+    text = str(name)
     looks_like_path = text.startswith((".", "/", "~")) or text.count("/") > 1 or bool(set(text) & set("*?[\\"))
     return looks_like_path or format_of(Path(text)) is not None or os.path.lexists(text)
 
 
 def is_read_here(name: str, config: str | None) -> bool:
     """Whether `load_data` reads this dataset. The Hub, and folders of images or audio, are left to `datasets`."""
-    if not is_local(name):
+    if not is_path(name):
         return False
-    folder = Path(name).expanduser()
+    folder = as_path(name)
     was_saved = is_saved_dataset(folder) or (folder / "dataset_dict.json").is_file()
     splits = None if was_saved else _splits_on_card(folder, config)
     return config is None if splits is None else all(map(format_of, chain(*splits.values())))
@@ -66,11 +79,12 @@ def find_files(paths: Paths) -> list[Path]:
 
 def are_paths(data: object) -> bool:
     """Whether this is a path or a list of them. Strings in a list are paths and never texts."""
-    return all(isinstance(item, str | os.PathLike) for item in (data if isinstance(data, list | tuple) else [data]))
+    items = data if isinstance(data, list | tuple) else [data]
+    return all(isinstance(item, str | os.PathLike) or is_url(item) for item in items)
 
 
 def listed(paths: Paths) -> list[Path]:
-    return [Path(name).expanduser() for name in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return list(map(as_path, [paths] if isinstance(paths, str | os.PathLike) or is_url(paths) else paths))
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -111,15 +125,22 @@ def _files_named(path: Path) -> list[Path]:
         return [path / file["filename"] for file in _listed_in(path / "state.json", "_data_files")]
     if path.is_dir():
         return _files_of_folder(path)
-    if os.path.lexists(path):
+    if os.path.lexists(str(path)):
         raise DataError(f"{path} is a pipe, a device or a broken link. Save the data to a file first.")
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    matches = sorted(_matching(path))
     # `**` finds a folder's files by itself, and a wildcard also finds what lies beside the data.
     matches = [match for match in matches if not (match.is_dir() and "**" in str(path))]
     matches = [match for match in matches if not _NOT_DATA.fullmatch(match.name)] or matches
     if not matches:
-        raise DataError(f"No file or folder matches {path}. Check the path, which starts from {Path.cwd()}.")
+        fix = "URL" if is_url(path) else f"path, which starts from {Path.cwd()}"
+        raise DataError(f"No file or folder matches {path}. Check the {fix}.")
     return find_files(matches)
+
+
+def _matching(pattern: Any) -> Iterable[Path]:
+    if is_url(pattern):
+        return (pattern.with_segments(pattern.fs.unstrip_protocol(name)) for name in pattern.fs.glob(pattern.path))
+    return map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207
 
 
 def _files_of_folder(folder: Path) -> list[Path]:

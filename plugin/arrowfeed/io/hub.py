@@ -1,7 +1,17 @@
-"""What a failed request to the Hub, or to another server, means for the user."""
+"""Datasets by name, and what a failed request to the Hub, or to another server, means for the user."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import datasets
+import tenacity
+
+from arrowfeed.io.files import Paths, as_path, is_read_here, splits_of
+
+RETRY_SECONDS = (1.0, 4.0, 16.0, 60.0)
+"""The wait before each new attempt."""
 
 _HTTP_LIBRARIES = ("aiohttp", "httpx", "httpcore", "requests", "urllib3")
 _TIMEOUT, _TOO_MANY_REQUESTS = 408, 429
@@ -9,6 +19,38 @@ _REFUSALS = {
     401: "Log in with `hf auth login` or set HF_TOKEN, as an account that has access to it.",
     403: "Ask for access on the dataset's page, or log in (`hf auth login`) with a token that may read it.",
 }
+
+
+def find_splits(
+    name: str, config: str | None, wanted: Collection[str], read: Callable[[Paths], Any], **hub_options: Any
+) -> dict[str, Any]:
+    """What `read` makes of each wanted split of files, or what `datasets` makes of any other name."""
+    if not is_read_here(name, config):
+        with explaining_a_refusal(name):
+            return dict(datasets.load_dataset(name, config, **hub_options))
+    paths = splits_of(folder, config) if (folder := as_path(name)).is_dir() else {"train": [folder]}
+    # The others stay unread, but are listed in the error for a split that does not exist.
+    return {split: read(own) if split in wanted else None for split, own in paths.items()}
+
+
+def retrying(name: str) -> tenacity.Retrying:
+    """Calls a function again, after a wait, for as long as its failure may pass."""
+
+    def problem(state: Any) -> str:
+        return f"Reading {name} failed ({type(state.outcome.exception()).__name__}: {state.outcome.exception()})"
+
+    def give_up(state: Any) -> None:
+        raise ConnectionError(
+            f"{problem(state)}, and so did {len(RETRY_SECONDS)} more attempts. Check the connection and run again: "
+            "finished shards and checkpoints are kept."
+        ) from state.outcome.exception()
+
+    def warn(state: Any) -> None:
+        warnings.warn(f"{problem(state)}. Trying again in {state.next_action.sleep:g} s.", stacklevel=2)
+
+    waits, attempts = tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)), len(RETRY_SECONDS) + 1
+    when = {"stop": tenacity.stop_after_attempt(attempts), "retry": tenacity.retry_if_exception(_is_transient)}
+    return tenacity.Retrying(wait=waits, before_sleep=warn, retry_error_callback=give_up, **when)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -24,7 +66,7 @@ def explaining_a_refusal(name: str) -> Iterator[None]:
         ) from error
 
 
-def is_transient(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether another attempt may succeed. It will not where the server has found fault with the request."""
     if (status := _status_of(error)) is not None and 400 <= status < 500:
         return status in (_TIMEOUT, _TOO_MANY_REQUESTS)

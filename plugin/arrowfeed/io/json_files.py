@@ -49,6 +49,14 @@ def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Ba
         blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts(document))
     else:
         blocks = _read_lines(path, chain(head, chunks), bad)
+    return _batches(path, blocks)
+
+
+def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
+    return _batches(path, _read_lines(path, chunks, bad))
+
+
+def _batches(path: Path, blocks: Iterator[Block]) -> Iterator[Batch]:
     names: set[str] = set()
     for rows, places in blocks:
         names.update(chain.from_iterable(rows))

@@ -1,16 +1,19 @@
 """Which file and line each loaded row came from.
 
 A Dataset has no place for this that outlives `select` or `shuffle`, but those share its buffers. So a row is
-recognised by the address of its buffer, and the buffers keep their `Origin` alive for just as long as they exist.
+recognised by the address of its buffer, and the buffers keep their `_Origin` alive for just as long as they exist.
 """
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from weakref import WeakSet
 
 import pyarrow as pa
 from datasets import Dataset
+
+from arrowfeed.io.compat import indices_of
 
 PLACE = "__arrowfeed_place__"
 """The stored column of each row's line, which the Dataset does not show."""
@@ -20,16 +23,16 @@ PLACE = "__arrowfeed_place__"
 class Contents:
     """What is stored beside the rows, as JSON values."""
 
-    files: list[tuple[str, str]] = field(default_factory=list)
-    """The name of each file, and whether it has a "line" or a "row" for a place."""
-    first_rows: list[int] = field(default_factory=list)
+    files: list[tuple[str, str, int]] = field(default_factory=list)
+    """The name of each file, whether it has a "line" or a "row" for a place, and how many rows it gave."""
     skipped: list[str] = field(default_factory=list)
 
 
 class _Origin:
-    def __init__(self, stream: pa.Buffer, contents: Contents) -> None:
-        table = pa.ipc.open_stream(stream).read_all()
-        self.stream, self.contents, self.places = stream, contents, table[PLACE]
+    def __init__(self, streams: Sequence[pa.Buffer], contents: Contents) -> None:
+        table = pa.concat_tables(pa.ipc.open_stream(stream).read_all() for stream in streams)
+        self.streams, self.contents, self.places = streams, contents, table[PLACE]
+        self.file_ends = list(accumulate(rows for _, _, rows in contents.files))
         self.first_row_at = {
             _address(chunk): row
             for column in table.columns
@@ -38,23 +41,24 @@ class _Origin:
         self.first_row_at.pop(None, None)
 
     def place_of(self, row: int) -> str:
-        name, unit = self.contents.files[bisect_right(self.contents.first_rows, row) - 1]
+        name, unit, _ = self.contents.files[bisect_right(self.file_ends, row)]
         return f"{name} {unit} {self.places[row]}"
 
 
 _origins: WeakSet[_Origin] = WeakSet()
 
 
-def open_traced(stream: pa.Buffer, contents: Contents) -> pa.Table:
-    """The rows of an Arrow stream, without a copy and without `PLACE`."""
-    origin = _Origin(stream, contents)
+def open_traced(streams: Sequence[pa.Buffer], contents: Contents) -> list[pa.Table]:
+    """The rows of each Arrow stream, without a copy and without `PLACE`."""
+    origin = _Origin(streams, contents)
     _origins.add(origin)
-    return pa.ipc.open_stream(pa.foreign_buffer(stream.address, stream.size, origin)).read_all().drop_columns([PLACE])
+    buffers = (pa.foreign_buffer(stream.address, stream.size, origin) for stream in streams)
+    return [pa.ipc.open_stream(buffer).read_all().drop_columns([PLACE]) for buffer in buffers]
 
 
 def locate_row(dataset: Dataset, row: int) -> str:
     """Gives "FILE line N" for a row that `load_data` read and nothing has copied since, and otherwise "row N"."""
-    position = int(row) if dataset._indices is None else dataset._indices.column(0)[int(row)].as_py()
+    position = int(row) if (indices := indices_of(dataset)) is None else indices[int(row)].as_py()
     for chunk in (column.chunk(0) for column in dataset.data.fast_slice(position, 1).columns):
         if origin := _origin_of(chunk):
             return origin.place_of(origin.first_row_at[_address(chunk)] + chunk.offset)

@@ -1,13 +1,16 @@
 """A file's bytes in bounded pieces (decompressed, in UTF-8, cut into lines), and the batches made of them."""
 
 import codecs
+import io
 import json
 import lzma
+import sys
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -26,21 +29,36 @@ _CODEC_OF_MAGIC = {
 }
 
 
-def compression_of(path: Path) -> str | None:
+def open_bytes(path: Path) -> BinaryIO:
+    file = path.open("rb")
+    # memory:// hands every reader the same object, with one position.
+    return io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
+
+
+def read_range(path: Path, start: int = 0, stop: int = sys.maxsize) -> Iterator[bytes]:
+    """The bytes as they are stored."""
+    with open_bytes(path) as file:
+        file.seek(start)
+        while chunk := file.read(min(BLOCK_BYTES, stop - file.tell())):
+            yield chunk
+
+
+def compression_of(head: bytes) -> str | None:
     """By the first bytes, since browsers and tools unpack files without renaming them."""
-    with path.open("rb") as file:
-        head = file.read(10)
     return next((codec for magic, codec in _CODEC_OF_MAGIC.items() if head.startswith(magic)), None)
 
 
 def read_chunks(path: Path) -> Generator[bytes, None, None]:
-    codec = compression_of(path)
-    try:
-        with lzma.open(path) if codec == "xz" else pa.input_stream(str(path), compression=codec) as stream:
+    """The bytes, decompressed."""
+    with open_bytes(path) as file:
+        codec = compression_of(file.read(10))
+        file.seek(0)
+        try:
+            stream = lzma.open(file) if codec == "xz" else pa.input_stream(file, codec) if codec else file  # noqa: SIM115
             while chunk := stream.read(BLOCK_BYTES):
                 yield chunk
-    except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid) as error:
-        raise DataError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid) as error:
+            raise DataError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
 
 
 def as_utf8(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -103,6 +121,11 @@ class Batch:
     places: Sequence[int] | np.ndarray
     """The line on which each row starts, counted from 1. In a file without lines, its row, counted from 0."""
     unit: str = "line"
+    lines_before: Callable[[], int] = int
+    """What `places` count from. A reader that starts in the middle of a file finds it out only when it is needed."""
+
+    def locate(self, path: Path, row: int) -> str:
+        return f"{path} {self.unit} {self.lines_before() + self.places[row]}"
 
 
 @dataclass
@@ -111,13 +134,14 @@ class BadLines:
 
     policy: str = "error"
     skipped: list[str] = field(default_factory=list)
+    lines_before: Callable[[], int] = int
 
     def __post_init__(self) -> None:
         if self.policy not in ("error", "skip"):
             raise ValueError(f"`on_bad_row` is {self.policy!r}, but must be 'error' or 'skip'.")
 
     def reject(self, path: Path, line: int, cause: str, fix: str) -> None:
-        problem = printable(f"{path} line {line}: {cause}")
+        problem = printable(f"{path} line {self.lines_before() + line}: {cause}")
         if self.policy == "error":
             raise DataError(f'{problem}. {fix[0].upper()}{fix[1:]}, or skip such rows with on_bad_row="skip".')
         self.skipped.append(problem)

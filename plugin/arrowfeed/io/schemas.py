@@ -1,6 +1,7 @@
 """One schema for batches that were typed apart, and the `datasets` features that give their values back unchanged."""
 
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -94,11 +95,11 @@ _WIDEST = (
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The same values under a schema from `common_schema`."""
-    columns = []
+    columns, own = [], dict(zip(table.column_names, table.columns, strict=True))
+    nulls = cache(partial(pa.nulls, len(table)))
     for field in schema:
-        column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
         try:
-            columns.append(_as_type(plain(column), field.type))
+            columns.append(_as_type(plain(own[field.name]), field.type) if field.name in own else nulls(field.type))
         except TypeError as error:
             raise DataError(
                 f"Column {field.name!r} holds values of types that cannot be stored together ({error}). "

@@ -27,7 +27,7 @@ class Items:
     """The items of a list column, with the row boundaries taken away."""
 
     items: pa.Array
-    large: bool
+    large: bool = False
 
     @classmethod
     def of(cls, column: pa.Array | pa.ChunkedArray) -> Items:
@@ -41,9 +41,6 @@ class Items:
             whole = Ragged(self.items.to_numpy(), np.array([0, len(self.items)]))
             return Items(pa.array(whole.gather(starts, stops).values), self.large)
         return Items(self.items.take(ranges(starts, stops - starts)), self.large)
-
-    def slice(self, start: int, stop: int) -> Items:
-        return Items(self.items.slice(start, stop - start), self.large)
 
     def in_rows(self, lengths: np.ndarray) -> pa.Array:
         offsets = offsets_of(lengths)

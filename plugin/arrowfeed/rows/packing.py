@@ -1,15 +1,17 @@
-"""TRL's three packing strategies on one table. Each token is copied at most twice, a whole document at a time."""
+"""TRL's three packing strategies. Rows are planned over lengths alone, and then gathered a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.ragged import offsets_of, ranges
 from arrowfeed.core.tables import is_list
 from arrowfeed.rows.best_fit import plan_best_fit
 from arrowfeed.rows.lists import Items, list_lengths
+from arrowfeed.rows.truncation import kept_range
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
 TRL_BATCH_ROWS = 1000
@@ -26,56 +28,81 @@ def check_packing(seq_length: int | None, strategy: str) -> None:
         raise ValueError(f"Packing needs a maximum length of at least 1, but it is {seq_length}.")
 
 
-def pack_table(
-    table: pa.Table, seq_length: int, strategy: str, seed: int = 0, source_rows: np.ndarray | None = None
+@dataclass(frozen=True)
+class Pieces:
+    """Piece `i` is values `starts[i]` up to `stops[i]` of list `rows[i]`."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def whole(cls, lengths: np.ndarray) -> "Pieces":
+        return cls(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
+
+    @classmethod
+    def limited(
+        cls, lengths: np.ndarray, max_length: int | None, packing: str | None, mode: str = "keep_start"
+    ) -> "Pieces":
+        """What fits of lists of these lengths, if packed with this strategy or else truncated in this mode."""
+        if max_length is None or packing == "wrapped":
+            return cls.whole(lengths)
+        if packing != "bfd_split":  # TRL's best fit keeps the start, whatever the truncation mode.
+            return cls(np.arange(len(lengths)), *kept_range(lengths, max_length, "keep_start" if packing else mode))
+        counts = np.maximum(1, -(-lengths // max_length))
+        rows, starts = np.repeat(np.arange(len(lengths)), counts), max_length * ranges(np.zeros_like(counts), counts)
+        return cls(rows, starts, np.minimum(starts + max_length, lengths[rows]))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.stops - self.starts
+
+    def take(self, picks: np.ndarray | slice) -> "Pieces":
+        return Pieces(self.rows[picks], self.starts[picks], self.stops[picks])
+
+
+Gather = Callable[[Pieces], Mapping[str, Items]]
+"""The values of some pieces, end to end, for each column."""
+
+
+def pack(
+    pieces: Pieces, gather: Gather, seq_length: int, strategy: str, seed: int = 0, source_rows: np.ndarray | None = None
 ) -> Iterator[pa.Table]:
     """Yield the packed rows, as one table or more. The best-fit strategies add the column `seq_lengths`.
 
-    `source_rows` gives each row's number in the input, where rows have been dropped or split since.
+    `source_rows` gives each list's number in the input, where rows have been dropped or split since.
     """
-    lengths = _common_lengths(table)
-    columns = {name: Items.of(table[name]) for name in table.column_names}
+    pieces = pieces.take(pieces.lengths > 0)
     if strategy == "wrapped":
-        yield from _wrap(columns, int(lengths.sum()), seq_length)
+        ends = offsets_of(pieces.lengths)
+        for first, last in _row_blocks(-(-int(ends[-1]) // seq_length), seq_length):
+            bounds = np.minimum(np.arange(first, last + 1) * seq_length, ends[-1])
+            at = np.arange(np.searchsorted(ends[1:], bounds[0], side="right"), np.searchsorted(ends, bounds[-1]))
+            before, beyond = np.maximum(bounds[0] - ends[at], 0), np.maximum(ends[at + 1] - bounds[-1], 0)
+            columns = gather(Pieces(pieces.rows[at], pieces.starts[at] + before, pieces.stops[at] - beyond))
+            yield pa.table({name: items.in_rows(np.diff(bounds)) for name, items in columns.items()})
         return
-    rows, starts, stops = _pieces(lengths, seq_length, strategy)
-    batches = (rows if source_rows is None else source_rows[rows]) // TRL_BATCH_ROWS
-    plan = plan_best_fit(stops - starts, seq_length, seed, batches)
+    batches = (pieces.rows if source_rows is None else source_rows[pieces.rows]) // TRL_BATCH_ROWS
+    plan = plan_best_fit(pieces.lengths, seq_length, seed, batches)
     for first, last in _row_blocks(len(plan), seq_length):
         block = plan.take(np.arange(first, last))
-        yield _gather(columns, block.with_values(starts[block.values]), stops[block.values])
+        documents = pieces.take(block.values)
+        row_lengths = np.diff(offsets_of(documents.lengths)[block.offsets])
+        packed = {name: items.in_rows(row_lengths) for name, items in gather(documents).items()}
+        yield pa.table({**packed, "seq_lengths": block.with_values(documents.lengths.astype(np.int32)).to_arrow()})
 
 
-def split_ranges(lengths: np.ndarray, seq_length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows cut into pieces of at most `seq_length`: each piece's row, and where in it the piece starts and stops."""
-    counts = np.maximum(1, -(-lengths // seq_length))
-    rows = np.repeat(np.arange(len(lengths)), counts)
-    starts = seq_length * ranges(np.zeros_like(counts), counts)
-    return rows, starts, np.minimum(starts + seq_length, lengths[rows])
+def pack_table(table: pa.Table, seq_length: int, strategy: str) -> Iterator[pa.Table]:
+    lengths = _common_lengths(table)
+    # Wrapping ignores where lists end, so it takes them as one.
+    lengths = lengths.sum(keepdims=True) if strategy == "wrapped" else lengths
+    columns, offsets = {name: Items.of(table[name]) for name in table.column_names}, offsets_of(lengths)
 
+    def gather(pieces: Pieces) -> dict[str, Items]:
+        starts, stops = offsets[pieces.rows] + pieces.starts, offsets[pieces.rows] + pieces.stops
+        return {name: items.gather(starts, stops) for name, items in columns.items()}
 
-def _pieces(lengths: np.ndarray, seq_length: int, strategy: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, flat start and flat stop of each piece that is not empty."""
-    rows, starts, stops = np.arange(len(lengths)), np.zeros_like(lengths), np.minimum(lengths, seq_length)
-    if strategy == "bfd_split":
-        rows, starts, stops = split_ranges(lengths, seq_length)
-    filled = stops > starts
-    row_starts = offsets_of(lengths)[rows]
-    return rows[filled], (row_starts + starts)[filled], (row_starts + stops)[filled]
-
-
-def _gather(columns: dict[str, Items], starts: Ragged, stops: np.ndarray) -> pa.Table:
-    piece_lengths = stops - starts.values
-    row_lengths = np.diff(offsets_of(piece_lengths)[starts.offsets])
-    packed = {name: items.gather(starts.values, stops).in_rows(row_lengths) for name, items in columns.items()}
-    return pa.table({**packed, "seq_lengths": starts.with_values(piece_lengths.astype(np.int32)).to_arrow()})
-
-
-def _wrap(columns: dict[str, Items], tokens: int, seq_length: int) -> Iterator[pa.Table]:
-    for first, last in _row_blocks(-(-tokens // seq_length), seq_length):
-        bounds = np.minimum(np.arange(first, last + 1) * seq_length, tokens)
-        start, stop, lengths = bounds[0], bounds[-1], np.diff(bounds)
-        yield pa.table({name: items.slice(start, stop).in_rows(lengths) for name, items in columns.items()})
+    return pack(Pieces.limited(lengths, seq_length, strategy), gather, seq_length, strategy)
 
 
 def _row_blocks(rows: int, seq_length: int) -> Iterator[tuple[int, int]]:

@@ -4,11 +4,15 @@ arrowfeed's own configs inherit them as fields. A stock config carries them in `
 """
 
 import json
+import sys
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import BAD_ROW_POLICIES, Run
 from arrowfeed.engine.peers import Peers
+from arrowfeed.engine.report import Report
+from arrowfeed.engine.store import open_store
 from arrowfeed.tasks.sft import TOO_LONG_POLICIES
 
 Options = TypeVar("Options", bound="PrepareOptions")
@@ -26,7 +30,9 @@ class PrepareOptions:
     """For every trainer."""
 
     on_bad_row: str = setting("error", "Stop at a row that cannot be used, or skip and list it.", BAD_ROW_POLICIES)
-    prepare_cache_dir: str | None = setting(None, "Where prepared data is kept. Overrides ARROWFEED_CACHE.")
+    prepare_cache_dir: str | None = setting(
+        None, "The folder or URL where prepared data is kept. Overrides ARROWFEED_CACHE."
+    )
     print_report: bool = setting(True, "Print what the preparation did.")
 
     def __post_init__(self) -> None:
@@ -80,15 +86,22 @@ def read_setting(args: Any, name: str, default: Any) -> Any:
 
 
 def run_for(args: Any, name: str) -> Run:
-    """Every rank must make this call, and do the work inside `with run.peers.together()`."""
     options = options_of(args, PrepareOptions)
-    return Run(
-        name=name,
-        on_bad_row=options.on_bad_row,
-        cache_dir=options.prepare_cache_dir,
-        progress=args.local_process_index == 0 and not args.disable_tqdm,
-        peers=Peers.of_process_group(),
-    )
+    executor = Executor(open_store(options.prepare_cache_dir))
+    return Run(name=name, on_bad_row=options.on_bad_row, progress=not args.disable_tqdm, executor=executor)
+
+
+def tell(args: Any, message: Any) -> None:
+    """Print a report, or a line of one, on the first rank."""
+    if read_setting(args, "print_report", True) and getattr(args, "process_index", Peers().rank) == 0:
+        print(message, file=sys.stderr)
+
+
+def publish(reports: dict[str, Report], report: Report, args: Any) -> None:
+    if report.name == "train" and "train" in reports:  # An evaluation set under that key.
+        report.name = "eval_train"
+    reports[report.name] = report
+    tell(args, report)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -2,18 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict, List, Value
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from datasets.table import InMemoryTable
 
 from arrowfeed.core.parallel import map_in_threads
-from arrowfeed.engine.keys import key_of, table_key
-from arrowfeed.engine.mapped import features_of, open_dataset
-from arrowfeed.engine.store import Cache
-from arrowfeed.io.dataset_rows import DatasetRows, cut
+from arrowfeed.engine.executor import Executor, Stage, Task
+from arrowfeed.engine.keys import table_key
+from arrowfeed.engine.load import features_of, open_dataset
+from arrowfeed.io.compat import fingerprint_of, format_type_of
+from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.rows.packing import TRL_BATCH_ROWS, check_packing, pack_table
 from arrowfeed.rows.truncation import check_truncation, truncate_table
 
@@ -24,7 +25,6 @@ WINDOW_BYTES = 128 * 2**20
 """Rows are packed within windows of this size. An on-disk dataset that needs several gets an on-disk result."""
 STREAM_WINDOW_ROWS = 16 * TRL_BATCH_ROWS
 
-_REVISION = 1
 _WINDOWS_IN_FLIGHT = 2
 
 
@@ -41,7 +41,7 @@ def pack_dataset(
     """
     check_packing(seq_length, strategy)
     operation = partial(pack_table, seq_length=seq_length, strategy=strategy)
-    return _apply(dataset, operation, ["pack", seq_length, strategy], map_kwargs or {}, STREAM_WINDOW_ROWS)
+    return _apply(dataset, operation, Stage("pack", operation.keywords), map_kwargs or {}, STREAM_WINDOW_ROWS)
 
 
 def truncate_dataset(
@@ -53,76 +53,65 @@ def truncate_dataset(
     """
     check_truncation(max_length, mode)
     operation = partial(_truncated, max_length=max_length, mode=mode)
-    return _apply(dataset, operation, ["truncate", max_length, mode], map_kwargs or {}, TRL_BATCH_ROWS)
+    return _apply(dataset, operation, Stage("truncate", operation.keywords), map_kwargs or {}, TRL_BATCH_ROWS)
 
 
 def _truncated(table: pa.Table, max_length: int, mode: str) -> list[pa.Table]:
     return [truncate_table(table, max_length, mode)]
 
 
-def _apply(dataset: Any, operation: Operation, identity: list[Any], options: dict[str, Any], stream_rows: int) -> Any:
+def _apply(dataset: Any, operation: Operation, stage: Stage, options: dict[str, Any], stream_rows: int) -> Any:
     if isinstance(dataset, DatasetDict | IterableDatasetDict):
-        splits = {name: _apply(split, operation, identity, options, stream_rows) for name, split in dataset.items()}
+        splits = {name: _apply(split, operation, stage, options, stream_rows) for name, split in dataset.items()}
         return type(dataset)(splits)
     if isinstance(dataset, IterableDataset):
         return _on_stream(dataset, operation, options.get("batch_size") or stream_rows)
     if not isinstance(dataset, Dataset):
         raise TypeError(f"Expected a Dataset, DatasetDict or IterableDataset, but got a {type(dataset).__name__}.")
-    return formatted_like(dataset, _on_dataset(dataset, operation, identity, options))
+    return formatted_like(dataset, _on_dataset(dataset, operation, stage, options))
 
 
 def _on_stream(stream: IterableDataset, operation: Operation, window_rows: int) -> IterableDataset:
-    format_type = stream._formatting.format_type if stream._formatting else None
     mapped = stream.with_format("arrow").map(partial(_one_table, operation), batched=True, batch_size=window_rows)
-    return mapped.with_format(format_type)
+    return mapped.with_format(format_type_of(stream))
 
 
 def _one_table(operation: Operation, table: pa.Table) -> pa.Table:
     return pa.concat_tables(operation(table))
 
 
-def _on_dataset(dataset: Dataset, operation: Operation, identity: list[Any], options: dict[str, Any]) -> Dataset:
+def _on_dataset(dataset: Dataset, operation: Operation, stage: Stage, options: dict[str, Any]) -> Dataset:
     rows = DatasetRows(dataset)
     windows = _windows(rows, options.get("batch_size"))
-    threads = min(len(windows), _WINDOWS_IN_FLIGHT)
     if len(windows) > 1 and dataset.cache_files and not options.get("keep_in_memory") and _is_large(dataset):
-        cache = Cache(identity[0])
-
-        def cached(window: tuple[int, int]) -> Any:
-            table = rows.read(*window)
-            return cache.get(key_of(_REVISION, identity, table_key(table)), lambda facts: operation(table))
-
-        return open_dataset(list(map_in_threads(cached, windows, threads)), dataset.features)
-    parts = map_in_threads(lambda window: _one_table(operation, rows.read(*window)), windows, threads)
-    fingerprint = key_of(_REVISION, identity, windows, dataset._fingerprint)[:16]
-    return _with_rows(dataset, pa.concat_tables(parts), fingerprint)
+        return map_windows(rows, windows, operation, stage, Executor())
+    threads = min(len(windows), _WINDOWS_IN_FLIGHT)
+    table = pa.concat_tables(map_in_threads(lambda at: _one_table(operation, rows.read(*at)), windows, threads))
+    info, fingerprint = copy.copy(dataset.info), stage.name_for(windows, fingerprint_of(dataset))[-16:]
+    info.features = features_of(table.schema, info.features)
+    return Dataset(InMemoryTable(table), info, dataset.split, fingerprint=fingerprint)
 
 
-def _with_rows(dataset: Dataset, table: pa.Table, fingerprint: str) -> Dataset:
-    info = copy.copy(dataset.info)
-    if table.schema != dataset.data.schema or not all(map(_is_plain, info.features.values())):
-        info.features = features_of(table.schema, info.features)
-        return Dataset(InMemoryTable(table), info, dataset.split, fingerprint=fingerprint)
-    # The constructor would describe the same columns again, which costs more than wrapping a million tokens.
-    result, info.features = copy.copy(dataset), Features(info.features)
-    vars(result).update(_data=InMemoryTable(table), _indices=None, _indexes={}, _info=info, _fingerprint=fingerprint)
-    return result
+def map_windows(rows: DatasetRows, windows: list[Bounds], operation: Operation, stage: Stage, on: Executor) -> Dataset:
+    """The result of each window is a shard in the store."""
 
+    def task_of(index: int) -> Task:
+        read = cache(partial(rows.read, *windows[index]))
+        return Task(lambda: table_key(read()), lambda *_: operation(read()))
 
-def _is_plain(feature: Any) -> bool:
-    return type(feature) is Value or (type(feature) is List and _is_plain(feature.feature))
+    return open_dataset(on.run(stage, [0] * len(windows), task_of), rows.dataset.features)
 
 
 def _is_large(dataset: Dataset) -> bool:
     return dataset.data.table.get_total_buffer_size() > WINDOW_BYTES
 
 
-def _windows(rows: DatasetRows, window_rows: int | None) -> list[tuple[int, int]]:
+def _windows(rows: DatasetRows, window_rows: int | None) -> list[Bounds]:
     if window_rows is not None and window_rows > 0:
         return [(start, min(start + window_rows, len(rows))) for start in range(0, max(len(rows), 1), window_rows)]
     if not _is_large(rows.dataset) and len(rows) <= len(rows.dataset.data):
         return [(0, len(rows))]
-    return cut(rows.sizes, WINDOW_BYTES, multiple=TRL_BATCH_ROWS)
+    return rows.cut(WINDOW_BYTES, TRL_BATCH_ROWS)
 
 
 def formatted_like(source: Dataset, result: Dataset) -> Dataset:

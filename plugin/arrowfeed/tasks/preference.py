@@ -7,23 +7,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import IterableDataset
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.engine.job import Job, carried
+from arrowfeed.engine import chain
+from arrowfeed.engine.executor import Stage
+from arrowfeed.engine.job import Job, Run, carried
 from arrowfeed.engine.report import TOO_LONG, Report, review_outcome
-from arrowfeed.engine.shard import SOURCE_ROW
+from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.schema.examples import Tokenized
 from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
+from arrowfeed.tasks.packing import map_windows
+from arrowfeed.tasks.sft import count_tokens
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"
-
-_REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,24 @@ class PreferenceJob(Job):
     tokenizing: Tokenizing
     limit: Limit
 
-    def identity(self) -> Any:
-        return [_REVISION, asdict(self.shape), self.tokenizing.identity, asdict(self.limit)]
+    keeps_columns = True
 
-    def without_limit(self) -> "PreferenceJob":
-        return replace(self, limit=Limit())
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.shape.columns + self.shape.unread
 
     @property
     def runs_own_code(self) -> bool:  # type: ignore[override]
         return self.tokenizing.runs_own_code
+
+    def token_settings(self) -> dict[str, Any]:
+        return {"shape": asdict(self.shape), **self.tokenizing.settings}
+
+    def row_settings(self) -> dict[str, Any]:
+        return asdict(self.limit)
+
+    def without_limit(self) -> "PreferenceJob":
+        return replace(self, limit=Limit())
 
     def read(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
         examples, fit = self.shape.read(chunk, notes), self.tokenizing.fit
@@ -62,63 +75,72 @@ class PreferenceJob(Job):
             return replace(examples, answers=fit(examples.answers, notes))
         return Preferred(fit(examples.chosen, notes), fit(examples.rejected, notes))
 
-    def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
-        return self._convert(self.read(chunk, notes), chunk, notes)
+    def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
+        tokens = self._tokens(self.read(chunk, notes), notes)
+        lengths = sum(column.lengths for column in tokens.values() if isinstance(column, Ragged))
+        notes.count("totals", "tokens_in", (lengths * notes.usable(len(chunk))).sum())
+        return np.arange(len(chunk)), tokens
 
     @abstractmethod
-    def _convert(self, examples: Any, chunk: pa.Table, notes: Notes) -> pa.Table: ...
+    def _tokens(self, examples: Any, notes: Notes) -> Tokens:
+        """Each answer's ids begin with those of its prompt."""
 
     def review(self, report: Report) -> None:
         review_outcome(report, self.limit.max_length, "Raise `max_length`")
 
     def _without_long_prompts(self, prompt_tokens: np.ndarray, notes: Notes) -> np.ndarray:
-        kept = notes.usable(len(prompt_tokens))
+        kept = np.ones(len(prompt_tokens), bool)
         if self.limit.max_length is None or self.limit.truncation_mode == "keep_end":
             return kept
         return _dropping(kept, prompt_tokens >= self.limit.max_length, PROMPT_TOO_LONG, notes)
 
-    def _count(self, sides: Sequence[Ragged], prompt_tokens: np.ndarray, kept: np.ndarray, notes: Notes) -> None:
-        lengths = np.array([side.lengths for side in sides])
-        seen = np.minimum(lengths, self.limit.max_length or lengths) * kept
-        cut = lengths * kept - seen
-        answers = lengths - prompt_tokens
-        trained = np.minimum(answers, seen) if self.limit.truncation_mode == "keep_end" else (answers - cut) * kept
-        notes.count("totals", "tokens_in", (lengths * notes.usable(len(kept))).sum())
-        for total, amounts in {"tokens_out": seen, "tokens_trained": trained, "tokens_cut": cut}.items():
-            notes.count("totals", total, amounts.sum())
-        notes.count("totals", "rows_cut", cut.any(axis=0).sum())
+    def _counted(
+        self, sides: Sequence[Ragged], prompt_tokens: np.ndarray, kept: np.ndarray, notes: Notes
+    ) -> np.ndarray:
+        """The numbers of the examples that are kept."""
+        lengths = np.array([side.lengths[kept] for side in sides])
+        seen, answers = np.minimum(lengths, self.limit.max_length or lengths), lengths - prompt_tokens[kept]
+        trained = np.minimum(answers, seen) if self.limit.truncation_mode == "keep_end" else answers - (lengths - seen)
+        count_tokens(notes, seen, trained, cut=lengths - seen)
+        return np.flatnonzero(kept)
 
 
 class DPOJob(PreferenceJob):
     kind = "dpo"
 
-    def _convert(self, examples: Preferred, chunk: pa.Table, notes: Notes) -> pa.Table:
+    def _tokens(self, examples: Preferred, notes: Notes) -> Tokens:
         (chosen, rejected), shared = _encoded(examples, self.tokenizing, notes)
+        return {"chosen": chosen, "rejected": rejected, "prompt": shared}
+
+    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+        chosen, rejected, shared = window.lists("chosen"), window.lists("rejected"), window.numbers("prompt")
         first, second = self.limit.seen(chosen), self.limit.seen(rejected)
         identical = common_lengths(first, second) == np.maximum(first.lengths, second.lengths)
         kept = _dropping(self._without_long_prompts(shared, notes), identical, IDENTICAL, notes)
-        self._count([chosen, rejected], shared, kept, notes)
-        rows = np.flatnonzero(kept)
+        rows = self._counted([chosen, rejected], shared, kept, notes)
         columns = {
             "prompt_ids": _part(chosen, rows, 0, shared),
             "chosen_ids": _part(chosen, rows, shared, chosen.lengths),
             "rejected_ids": _part(rejected, rows, shared, rejected.lengths),
         }
-        return pa.table(carried(chunk, rows) | columns)
+        return [pa.table(carried(window.source, window.rows[rows]) | columns)]
 
 
 class RewardJob(PreferenceJob):
     kind = "reward"
 
-    def _convert(self, examples: Preferred, chunk: pa.Table, notes: Notes) -> pa.Table:
-        sides = [self._ids(side, notes) for side in (examples.chosen, examples.rejected)]
+    def _tokens(self, examples: Preferred, notes: Notes) -> Tokens:
+        return {"chosen": self._ids(examples.chosen, notes), "rejected": self._ids(examples.rejected, notes)}
+
+    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+        sides = [window.lists("chosen"), window.lists("rejected")]
         longer = np.maximum(sides[0].lengths, sides[1].lengths)
-        kept = _dropping(notes.usable(len(chunk)), longer > (self.limit.max_length or longer), TOO_LONG, notes)
-        self._count(sides, np.zeros_like(longer), kept, notes)
-        rows = np.flatnonzero(kept)
+        kept = _dropping(np.ones(len(longer), bool), longer > (self.limit.max_length or longer), TOO_LONG, notes)
+        rows = self._counted(sides, np.zeros_like(longer), kept, notes)
         chosen, rejected = (side.take(rows).to_arrow() for side in sides)
-        renamed = self.shape.columns if isinstance(examples.chosen, Tokenized) else ()
-        return pa.table(carried(chunk, rows, without=renamed) | {"chosen_ids": chosen, "rejected_ids": rejected})
+        renamed = self.shape.columns if self.shape.sides[0].kind == "tokenized" else ()
+        own = carried(window.source, window.rows[rows], without=renamed)
+        return [pa.table(own | {"chosen_ids": chosen, "rejected_ids": rejected})]
 
     def _ids(self, side: Any, notes: Notes) -> Ragged:
         return (
@@ -133,62 +155,59 @@ class KTOJob(PreferenceJob):
     def rows_together(self) -> int:  # type: ignore[override]
         return TRL_BATCH_ROWS if self.shape.is_paired else 1
 
-    def _convert(self, examples: Preferred | Labelled, chunk: pa.Table, notes: Notes) -> pa.Table:
+    def _tokens(self, examples: Preferred | Labelled, notes: Notes) -> Tokens:
         if isinstance(examples, Labelled):
-            sides = [(examples.answers, examples.labels)]
-        else:
-            sides = [(examples.chosen, np.ones(len(chunk), bool)), (examples.rejected, np.zeros(len(chunk), bool))]
-            chunk = chunk.drop_columns([self.shape.names["chosen"], self.shape.names["rejected"]])
-        # Both sides first, since a fault in either takes the pair out.
-        encoded = [self._with_prompt(answers, notes) for answers, _ in sides]
-        notes.count("totals", "rows_added", (len(sides) - 1) * notes.usable(len(chunk)).sum())
-        tables = []
-        for (ids, prompt_tokens), (_, labels) in zip(encoded, sides, strict=True):
-            kept = self._without_long_prompts(prompt_tokens, notes)
-            self._count([ids], prompt_tokens, kept, notes)
-            rows = np.flatnonzero(kept)
-            columns = {
-                "prompt_ids": _part(ids, rows, 0, prompt_tokens),
-                "completion_ids": _part(ids, rows, prompt_tokens, ids.lengths),
-                "label": labels[rows],
-                SOURCE_ROW: rows,
-            }
-            tables.append(pa.table(carried(chunk, rows) | columns))
-        return pa.concat_tables(tables)
+            return self._side("answer", examples.answers, notes) | {"label": examples.labels.astype(np.int8)}
+        tokens = self._side("chosen", examples.chosen, notes) | self._side("rejected", examples.rejected, notes)
+        notes.count("totals", "rows_added", notes.usable(len(tokens["chosen"])).sum())
+        return tokens
 
-    def _with_prompt(self, answers: Any, notes: Notes) -> tuple[Ragged, np.ndarray]:
+    def _side(self, name: str, answers: Any, notes: Notes) -> Tokens:
         tokenizing = self.tokenizing
         texts, prompts = tokenizing.texts(answers, notes), tokenizing.prompts(answers, notes)
         (ids,), prompt_tokens = tokenizing.with_one_prompt(prompts, texts, [tokenizing.ids(texts, notes)], notes)
-        return ids, prompt_tokens
+        return {name: ids, f"{name} prompt": prompt_tokens}
 
-    def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
-        if self.shape.is_paired and len(shard):  # TRL's order: of each batch of pairs, first the chosen answers.
-            source_rows, labels = shard[SOURCE_ROW].to_numpy(), shard["label"].to_numpy()
-            order = np.lexsort((source_rows, ~labels, source_rows // TRL_BATCH_ROWS))
-            runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)  # `take` would copy a batch of any size.
-            shard = pa.concat_tables(shard.slice(run[0], len(run)) for run in runs)
-        return [shard.drop_columns(SOURCE_ROW)]
+    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+        if not self.shape.is_paired:
+            return [self._answers(window, "answer", window.numbers("label"), notes)[0]]
+        labels = np.ones(len(window.rows))
+        sides = [self._answers(window, "chosen", labels, notes), self._answers(window, "rejected", 0 * labels, notes)]
+        # TRL's order: of each batch of pairs, first the chosen answers.
+        batches = range(0, max(1, window.input_rows), TRL_BATCH_ROWS)
+        return [
+            table[slice(*np.searchsorted(rows, [at, at + batches.step]))] for at in batches for table, rows in sides
+        ]
+
+    def _answers(self, window: Window, side: str, labels: np.ndarray, notes: Notes) -> tuple[pa.Table, np.ndarray]:
+        """The rows of one side, and the input row of each."""
+        ids, prompt_tokens = window.lists(side), window.numbers(f"{side} prompt")
+        rows = self._counted([ids], prompt_tokens, self._without_long_prompts(prompt_tokens, notes), notes)
+        columns = {
+            "prompt_ids": _part(ids, rows, 0, prompt_tokens),
+            "completion_ids": _part(ids, rows, prompt_tokens, ids.lengths),
+            "label": labels[rows] > 0,
+        }
+        pair = [self.shape.names["chosen"], self.shape.names["rejected"]] if self.shape.is_paired else []
+        return pa.table(carried(window.source, window.rows[rows], without=pair) | columns), window.rows[rows]
 
 
-class MismatchJob(Job):
+def with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
     """Gives each KTO row the completion of the row before it in its batch, from which the KL term is estimated."""
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(_rotated, batched=True, batch_size=batch_size, input_columns="completion_ids")
 
-    kind = "kto"
+    def mismatched(table: pa.Table) -> list[pa.Table]:
+        rows = np.arange(len(table))
+        before = np.where(rows % batch_size, rows, np.minimum(rows + batch_size, len(rows))) - 1
+        return [pa.table(carried(table, rows) | {"KL_completion_ids": table["completion_ids"].take(before)})]
 
-    def __init__(self, batch_size: int) -> None:
-        self.rows_together = batch_size
+    source, stage = DatasetRows(dataset), Stage("kto", {"KL batch": batch_size})
+    return map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)
 
-    def identity(self) -> Any:
-        return [_REVISION, "mismatch", self.rows_together]
 
-    def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
-        return chunk
-
-    def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
-        rows = np.arange(len(shard))
-        before = np.where(rows % self.rows_together, rows, np.minimum(rows + self.rows_together, len(rows))) - 1
-        return [pa.table(carried(shard, rows) | {"KL_completion_ids": shard["completion_ids"].take(before)})]
+def _rotated(completions: list[list[int]]) -> dict[str, list[list[int]]]:
+    return {"KL_completion_ids": completions[-1:] + completions[:-1]}
 
 
 def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence[Ragged], np.ndarray]:

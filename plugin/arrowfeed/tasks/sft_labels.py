@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.core.names import IGNORED
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans, ranges
-from arrowfeed.rows.lists import after_prefix, labels_from
+from arrowfeed.rows.lists import after_prefix
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.tokenizing import NEWEST, Rules, Tokenizing
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.reference import Offsets
-
-Labelled = tuple[Ragged, np.ndarray]
-"""Ids, and the labels of their flat values: the very same array where every token is trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +36,8 @@ class Labeller:
         self._column, self._spare_template = shape.columns[0], chat_template if loss.split_turns else None
         self.tokenizing = Tokenizing(tokenizer, shape, None if loss.split_turns else chat_template, rules)
 
-    def identity(self) -> list[Any]:
-        return [asdict(self.loss), self._spare_template, *self.tokenizing.identity]
+    def settings(self) -> dict[str, Any]:
+        return {**asdict(self.loss), "training template": self._spare_template, **self.tokenizing.settings}
 
     def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:
         """The examples to label, and if they were split, the row that each came from."""
@@ -57,9 +55,10 @@ class Labeller:
         pieces, owners = self.tokenizing.renderer.split_turns(conversations, notes, self._spare_template)
         return Chats(pieces), owners
 
-    def label(self, examples: Examples, notes: Notes) -> Labelled:
+    def label(self, examples: Examples, notes: Notes) -> tuple[Ragged, np.ndarray | None]:
+        """The ids, and whether each is trained. None stands for all."""
         if isinstance(examples, Tokenized):
-            return examples.ids, _masked(examples.ids, examples.trained) if examples.labels is None else examples.labels
+            return examples.ids, examples.trained if examples.labels is None else examples.labels != IGNORED
         texts, ids, trained = self._encoded(examples, notes)
         has_prompt = isinstance(examples, TextPairs) or (
             isinstance(examples, Chats) and examples.prompt_lengths is not None
@@ -69,7 +68,7 @@ class Labeller:
             prompts = self.tokenizing.prompts(examples, notes)
             completion = after_prefix(ids, self.tokenizing.prompt_tokens(prompts, texts, ids, notes))
             trained = completion if trained is None else trained & completion
-        return ids, _masked(ids, trained)
+        return ids, trained
 
     def _encoded(
         self, examples: Texts | TextPairs | Chats, notes: Notes
@@ -116,10 +115,6 @@ class Labeller:
                 replace(conversations, trained=left_out).take(rows), uncounted
             )
         return replace(spans, rows=rows[spans.rows])
-
-
-def _masked(ids: Ragged, trained: np.ndarray | None) -> np.ndarray:
-    return ids.values if trained is None else labels_from(ids.values, trained)
 
 
 SPAN_EDGE = "mask kept to its span"

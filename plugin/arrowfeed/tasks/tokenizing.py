@@ -25,12 +25,12 @@ PROMPT_DIVERGES = "the prompt alone is tokenized differently from the start of p
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """What differs between the host's releases. The defaults are the newest's."""
+    """What differs between TRL's releases. The defaults are the newest's."""
 
     whole_prompt: bool = False
     """A prompt has as many tokens as it has alone, also where the whole text starts with other ones."""
     masks_by_end_characters: bool = False
-    """The host has the fault that `span_edges` counts."""
+    """transformers has the fault that `count_misread_spans` counts."""
 
 
 NEWEST = Rules()
@@ -44,13 +44,13 @@ class Tokenizing:
     ) -> None:
         tokenizer = tokenizer_of(processing_class)
         self.encoder, self.rules = Encoder(tokenizer), rules
-        self.identity: list[Any] = []
+        self.settings: dict[str, Any] = {}
         self._plain = shape.kind in ("text", "text_pairs")
         self.runs_own_code = False
         if self._plain:
             self._adds_specials = adds_special_tokens(processing_class)
             self._ends = TextEnds.of(tokenizer, self._adds_specials)
-            self.identity = [self.encoder.identity, asdict(self._ends), asdict(rules), self._adds_specials]
+            self.settings = {"special tokens": [asdict(self._ends), self._adds_specials]}
         elif shape.kind != "tokenized":
             if chat_template is None and processing_class.chat_template is None:
                 owner = "processor" if is_processor(processing_class) else "tokenizer"
@@ -62,7 +62,9 @@ class Tokenizing:
             self.runs_own_code = self.renderer.runs_own_code
             self._frame = _frame_of_chats(processing_class, self.renderer)
             self._adds_specials = any(self._frame)
-            self.identity = [self.encoder.identity, self.renderer.identity, asdict(rules), self._frame]
+            self.settings = {"chat template": self.renderer.identity, "special tokens": self._frame}
+        if self.settings:
+            self.settings |= {"tokenizer": self.encoder.identity, "release of TRL": asdict(rules)}
 
     def fit(self, examples: Any, notes: Notes) -> Any:
         """Chats in the form that the template reads, and other examples as they are."""

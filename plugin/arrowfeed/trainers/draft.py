@@ -1,22 +1,24 @@
 """EAGLE-3 training on transformers' Trainer. The trainer's `model` is the draft; its frozen `target` stays outside."""
 
 import os
-import sys
 import warnings
 from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Trainer, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, set_seed
 
 from arrowfeed.core.names import IGNORED
 from arrowfeed.engine.load import loaded_if_paths
+from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.draft.dataset import masked_batches
-from arrowfeed.tasks.options import run_for
-from arrowfeed.trainers.draft_config import UNSHARDED, DraftConfig
+from arrowfeed.tasks.options import tell
+from arrowfeed.trainers.compat import TrainerHooks, use_one_gpu
+from arrowfeed.trainers.data_record import DataRecord
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
+from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig, prepare_split
 from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
 from arrowfeed.training.eagle3.export import load_draft, save_draft
 from arrowfeed.training.eagle3.model import Eagle3Draft
@@ -26,7 +28,7 @@ from arrowfeed.training.eagle3.vocabulary import TokenCounts
 _LOADING = ("revision", "trust_remote_code", "cache_dir", "token")
 
 
-class DraftTrainer(Trainer):
+class DraftTrainer(TrainerHooks):
     """Trains an EAGLE-3 draft for the target `model`, a name or a loaded causal language model.
 
     Datasets may also be paths, which `load_data` reads. Other arguments, such as `callbacks`, are Trainer's.
@@ -54,19 +56,16 @@ class DraftTrainer(Trainer):
         self.target = Target(_on_device(model, args), args.target_layers)
         draft = self._new_draft(train_dataset) if args.draft_path is None else self._saved_draft(args.draft_path)
         super().__init__(draft, args, collate, train_dataset, eval_dataset, self.processing_class, **options)
-        self.label_names, self.model_accepts_loss_kwargs, self._signature_columns = ["labels"], True, list(COLUMNS)
+        self.label_names, self.model_accepts_loss_kwargs, self._kept_columns = ["labels"], True, COLUMNS
         self._train_tally = self._eval_tally = torch.zeros(3, args.ttt_length, device=args.device)
-        self._checkpointing = False
+        self.add_callback(DataRecord(self))
 
     def _prepare_dataset(
         self, dataset: Dataset, processing_class: Any, args: DraftConfig, dataset_name: str
     ) -> Dataset:
-        """Rows of `input_ids` and `loss_mask`. Only training rows are packed."""
-        run = run_for(args, dataset_name)
-        with run.peers.together():
-            packing = args.packing and dataset_name == "train"
-            prepared, self.prepare_reports[dataset_name] = args.prepare(dataset, processing_class, run, packing=packing)
-        self._tell(self.prepare_reports[dataset_name])
+        with Peers.of_process_group().together():
+            prepared, self.prepare_reports[dataset_name] = prepare_split(dataset, processing_class, args, dataset_name)
+        tell(args, self.prepare_reports[dataset_name])
         return prepared
 
     def compute_loss(
@@ -100,6 +99,9 @@ class DraftTrainer(Trainer):
             eval_dataset = self._prepared(eval_dataset, "eval")
         return super().get_eval_dataloader(eval_dataset)
 
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return super().get_test_dataloader(self._prepared(test_dataset, "test"))
+
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._eval_tally = torch.zeros_like(self._eval_tally)
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
@@ -121,16 +123,10 @@ class DraftTrainer(Trainer):
         tokens, rounds = self.accelerator.reduce(totals, "sum").tolist()
         return {"accepted_length": tokens / rounds} if rounds else {}
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._checkpointing = True
-        try:
-            super()._save_checkpoint(*args, **kwargs)
-        finally:
-            self._checkpointing = False
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def _write_model(self, folder: str, *, to_resume: bool) -> bool:
         if self.args.should_save:
-            save_draft(self.model, self.target, output_dir or self.args.output_dir, to_resume=self._checkpointing)
+            save_draft(self.model, self.target, folder, to_resume=to_resume)
+        return True
 
     def _prepared(self, data: Any, name: str) -> Any:
         if data is None:
@@ -143,7 +139,10 @@ class DraftTrainer(Trainer):
     def _new_draft(self, dataset: Dataset) -> Eagle3Draft:
         counts = TokenCounts.of(masked_batches(dataset), self.target.vocab_size)
         tokens = counts.most_frequent(min(self.args.draft_vocab_size, self.target.vocab_size))
-        self._tell(f"  {'vocabulary':<10} {len(tokens):,} tokens cover {counts.coverage(tokens):.1%} of those trained")
+        tell(
+            self.args,
+            f"  {'vocabulary':<10} {len(tokens):,} tokens cover {counts.coverage(tokens):.1%} of those trained",
+        )
         set_seed(self.args.seed)
         return Eagle3Draft.for_target(self.target, tokens)
 
@@ -158,10 +157,6 @@ class DraftTrainer(Trainer):
             )
         return draft
 
-    def _tell(self, message: Any) -> None:
-        if self.args.print_report and self.args.process_index == 0:
-            print(message, file=sys.stderr)
-
 
 def _check(args: Any, train_dataset: Any) -> None:
     if not isinstance(args, DraftConfig):
@@ -172,7 +167,7 @@ def _check(args: Any, train_dataset: Any) -> None:
         raise ValueError(UNSHARDED)
     if args.n_gpu > 1:  # DataParallel would split a batch along an axis that it does not have.
         warnings.warn(f"One of the {args.n_gpu} GPUs is used. Start with `accelerate launch` to use all.", stacklevel=3)
-        args._n_gpu = 1
+        use_one_gpu(args)
 
 
 def _tokenizer_of(model: str | PreTrainedModel, args: Any) -> Any:

@@ -4,11 +4,9 @@ SpecForge looks these functions up in their module each time it calls them, so r
 module is never imported here: if it is not loaded yet, it is rebound when its user imports it.
 """
 
-import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -16,61 +14,28 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 import torch
+import wrapt
 from datasets import Dataset
 from torch import Tensor
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.tasks.draft.dataset import build_eagle3_dataset, masked_batches
 from arrowfeed.training.eagle3.vocabulary import TokenCounts, vocabulary_map
 
-_MODULE = "specforge.data.preprocessing"
-_originals: list[tuple[ModuleType, str, Any]] = []
 
+@contextmanager
+def rebinding() -> Iterator[None]:
+    def rebind(module: ModuleType) -> None:
+        for function in functions:
+            if hasattr(module, function.__name__):
+                originals.enter_context(replaced(module, function.__name__, function))
 
-def install() -> None:
-    if _MODULE in sys.modules:
-        _rebind(sys.modules[_MODULE])
-    if _RebindOnImport not in sys.meta_path:
-        sys.meta_path.insert(0, _RebindOnImport)
-
-
-def uninstall() -> None:
-    if _RebindOnImport in sys.meta_path:
-        sys.meta_path.remove(_RebindOnImport)
-    while _originals:
-        setattr(*_originals.pop())
-
-
-def _rebind(module: ModuleType) -> None:
-    for function in (build_eagle3_dataset, generate_vocab_mapping_file, process_token_dict_to_mappings):
-        if (original := getattr(module, function.__name__, function)) is not function:
-            _originals.append((module, function.__name__, original))
-            setattr(module, function.__name__, function)
-
-
-class _RebindOnImport:
-    """Lets the other finders find the module, and rebinds it once its code has run."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _MODULE:
-            return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not cls)
-        if spec := next(filter(None, specs), None):
-            spec.loader = _RebindingLoader(spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-class _RebindingLoader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _rebind(module)
+    functions: list[Any] = [build_eagle3_dataset, generate_vocab_mapping_file, process_token_dict_to_mappings]
+    with ExitStack() as originals:
+        originals.callback(functions.clear)  # A hook cannot be taken back, so it is left with nothing to do.
+        wrapt.register_post_import_hook(rebind, "specforge.data.preprocessing")
+        yield
 
 
 def generate_vocab_mapping_file(

@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -24,7 +23,9 @@ from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import DataError
+from arrowfeed.trainers.compat import TrainerHooks
 
 STATE_VERSION = 1
 _START_OVER = "or pass ignore_data_skip=True to start the stream from its beginning"
@@ -115,7 +116,7 @@ def _unchanged(message: Any) -> Any:
     return message
 
 
-class StreamResumeMixin(Trainer):
+class StreamResumeMixin(TrainerHooks):
     """Saves each rank's stream position in every checkpoint, and seeks to it on resume. Other streams are replayed."""
 
     _stream_loader: StreamLoader | None = None
@@ -140,8 +141,7 @@ class StreamResumeMixin(Trainer):
         args = self.args
         self._stream_loader = StreamLoader(
             stream,
-            self._train_batch_size,
-            self._get_collator_with_removed_columns(self.data_collator, description="Training"),
+            *self._batching(),
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
@@ -166,18 +166,10 @@ class StreamResumeMixin(Trainer):
             return loader
         return ReplayedLoader(loader, _steps_of(Path(self._resumed_checkpoint)), self.args.gradient_accumulation_steps)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._stream_loader is not None and not self.args.save_only_model:
-            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
+    def _write_rank_state(self, folder: str) -> None:
+        if self._stream_loader is not None:
             state = {**self._stream_loader.state_dict(), "ranks": self.args.world_size}
-            self._position_file(folder).write_text(json.dumps(state))
-        super()._save_checkpoint(model, trial)
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        # This is each rank's last file. Trainer's state comes next, and so shows that the checkpoint is complete.
-        self.accelerator.wait_for_everyone()
+            self._position_file(Path(folder)).write_text(json.dumps(state))
 
     def _saved_position(self, checkpoint: Path) -> dict[str, Any]:
         file = self._position_file(checkpoint)
@@ -211,7 +203,7 @@ def _seeking_instead_of_skipping() -> AbstractContextManager[Any]:
     def skip(loader: Any, batches: int) -> Any:
         return loader if isinstance(loader, StreamLoader | ReplayedLoader) else skip_first_batches(loader, batches)
 
-    return patch("transformers.trainer.skip_first_batches", skip)
+    return replaced(transformers.trainer, "skip_first_batches", skip)
 
 
 def last_complete_checkpoint(output_dir: str) -> str | None:

@@ -6,6 +6,8 @@ numba's disk cache notices changes only to a kernel's own file, so kernels that 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from arrowfeed.core.compat import NUMBA_WITHOUT_RUNTIME
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _import_error: ImportError | None = None
@@ -15,7 +17,7 @@ except ImportError as error:
     _import_error = error
 
 # Kernels allocate nothing, so they can do without numba's runtime, which counts references atomically at each call.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {**NUMBA_WITHOUT_RUNTIME, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def require_numba() -> None:

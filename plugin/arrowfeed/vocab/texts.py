@@ -14,8 +14,9 @@ import pyarrow as pa
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import is_string, plain, values_of
-from arrowfeed.io.files import find_files, format_of
+from arrowfeed.io.files import format_of, is_url
 from arrowfeed.io.raw import BadLines
+from arrowfeed.io.reader import iter_batches
 
 BATCH_BYTES = 1 << 21
 BATCH_ROWS = 8192
@@ -31,7 +32,7 @@ def text_batches(texts: Texts, text_field: str = "text", on_bad_row: str = "erro
     """One string for each row, in order."""
     bad = _BadRows(skip=BadLines(on_bad_row).policy == "skip")
     try:
-        for source, locate in _sources(texts, on_bad_row):
+        for source, locate in _sources(texts, text_field, on_bad_row):
             yield from _read(source, text_field, locate, bad)
     finally:  # also for a reader that stops early
         if bad.skipped:
@@ -91,39 +92,25 @@ def _is_data_file(text: Any) -> bool:
 
 def _names_files(texts: Texts) -> bool:
     if isinstance(texts, list | tuple):
-        return bool(texts) and all(isinstance(each, os.PathLike) for each in texts)
-    return isinstance(texts, str | os.PathLike)
+        return bool(texts) and all(isinstance(each, os.PathLike) or is_url(each) for each in texts)
+    return isinstance(texts, str | os.PathLike) or is_url(texts)
 
 
 def _is_dataset(source: Any) -> bool:
     return hasattr(source, "with_format") and hasattr(source, "__len__")
 
 
-def _sources(texts: Any, on_bad_row: str) -> Iterator[tuple[Any, Locate]]:
-    if not _names_files(texts) and not _is_dataset(texts):
-        yield texts, "row {}".format
-        return
-    from arrowfeed.engine.load import (
-        iter_tables,  # imports datasets, which strings can do without
-        locate_row,  # imports datasets, which strings can do without
-    )
+def _sources(texts: Any, text_field: str, on_bad_row: str) -> Iterator[tuple[Any, Locate]]:
+    if _names_files(texts):
+        yield from (
+            (batch.table, partial(batch.locate, path)) for path, batch in iter_batches(texts, on_bad_row, text_field)
+        )
+    elif _is_dataset(texts):
+        from arrowfeed.io.origins import locate_row  # imports datasets, which strings can do without
 
-    if _is_dataset(texts):
         yield texts, lambda row: locate_row(texts, row) if row < len(texts) else "the dataset"
     else:
-        for file in find_files(texts):
-            yield iter_tables(file, on_bad_row=on_bad_row), partial(_locate_in_file, file)
-
-
-def _locate_in_file(file: Path, row: int) -> str:
-    """Reads the file again, which costs nothing until a row is bad."""
-    from arrowfeed.io.formats import read_file
-
-    for batch in read_file(file, BadLines("skip")):
-        if row < len(batch.places):
-            return f"{file} {batch.unit} {batch.places[row]}"
-        row -= len(batch.places)
-    return str(file)
+        yield texts, "row {}".format
 
 
 def _columns(source: Any, text_field: str) -> Iterator[pa.Array | list[Any]]:

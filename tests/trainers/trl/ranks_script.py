@@ -14,7 +14,7 @@ from datasets import Dataset
 from packaging.version import Version
 
 from arrowfeed import DataError
-from arrowfeed.engine import pipeline
+from arrowfeed.engine import chain
 from arrowfeed.tasks.sft import SFTJob
 from tests.engine.jobs import SHARD_BYTES, texts
 from tests.support import small_tokenizer
@@ -27,8 +27,8 @@ if Version(transformers.__version__).release < (5, 27):
     # Earlier releases can ask torch to load a checkpoint onto "cpu:0", which it refuses.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
-folder, tokenizer, convert = Path(sys.argv[1]), small_tokenizer(), SFTJob.convert
-pipeline.SHARD_BYTES = SHARD_BYTES
+folder, tokenizer, convert = Path(sys.argv[1]), small_tokenizer(), SFTJob.tokenize
+chain.SHARD_BYTES = SHARD_BYTES
 distributed.init_process_group("gloo")
 rank = distributed.get_rank()
 
@@ -39,14 +39,14 @@ def prepare(cache, data=None, on_shard=lambda: time.sleep(0.2)):
             on_shard()
         return convert(job, chunk, notes)
 
-    SFTJob.convert = slowed
+    SFTJob.tokenize = slowed
     distributed.barrier()
     try:
         trainer = ours(data or texts(), tokenizer, packing=True, max_length=128, prepare_cache_dir=str(folder / cache))
     except (DataError, RuntimeError, ZeroDivisionError) as error:
         return f"{type(error).__name__}: {error}"
     finally:
-        SFTJob.convert = convert
+        SFTJob.tokenize = convert
     return {"rows": trainer.train_dataset.to_list(), **trainer.prepare_reports["train"].to_dict()}
 
 

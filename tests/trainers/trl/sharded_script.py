@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from arrowfeed import MLMConfig, MLMTrainer
 from arrowfeed.trainers import placement
-from arrowfeed.trainers.mlm.model import open_encoder
+from arrowfeed.training.mlm.model import open_encoder
 from tests.support import small_tokenizer
 from tests.trainers.trl.both import OUTPUT, QUIET, ours, rows_of
 from tests.trainers.trl.test_leak_probe import tiny

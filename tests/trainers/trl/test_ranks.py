@@ -20,7 +20,7 @@ def ranks(tmp_path_factory):
 
 @pytest.fixture
 def alone(small, monkeypatch):
-    monkeypatch.setattr("arrowfeed.engine.pipeline.SHARD_BYTES", SHARD_BYTES)
+    monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", SHARD_BYTES)
     return ours(texts(), small, packing=True, max_length=128).train_dataset.to_list()
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from arrowfeed.tasks.sft_labels import SPAN_EDGE
-from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.sft import TEXT_FIELD_EOS
 from tests.tokens.families import masks_by_overlap
 from tests.trainers.trl import test_preferences as preferences
@@ -86,7 +86,7 @@ def test_a_character_of_several_tokens_is_trained_whole_and_is_counted_where_trl
     mine, theirs = (side(data, tokenizer, assistant_only_loss=True) for side in (ours, stock))
     report = mine.prepare_reports["train"]
     assert trained_text(mine, place) == "Yo🙂"
-    assert releases.RULES.masks_by_end_characters is not masks_by_overlap()
+    assert compat.RULES.masks_by_end_characters is not masks_by_overlap()
     if examples(mine.train_dataset) == examples(theirs.train_dataset):
         assert report.repaired == {}
     else:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-import arrowfeed.trainers.mlm.config
+import arrowfeed.training.mlm.config
 from arrowfeed.cli.main import main
 from tests.support import ROOT
 from tests.training.mlm.tiny import SIZES, texts, write_jsonl
@@ -74,7 +74,7 @@ def test_the_other_recipes_run_with_a_tiny_model_on_the_example_data(flags, tmp_
 def test_a_dataset_type_comes_from_the_users_module(flags, tmp_path, monkeypatch, capsys):
     (tmp_path / "own_mlm_types.py").write_text(OWN_TYPE)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("arrowfeed.trainers.mlm.config._types", dict(arrowfeed.trainers.mlm_datasets._types))
+    monkeypatch.setattr("arrowfeed.training.mlm.config._types", dict(arrowfeed.training.mlm.config._types))
     main(
         ["mlm", "--config", "recipes/mlm/cpu.yaml", *flags, "--dataset_type", "own_mlm_types:three", "--max_steps", "1"]
     )

@@ -5,8 +5,8 @@ import torch
 from torch.utils.data import default_collate
 
 from arrowfeed import StreamingMLMDataset
-from arrowfeed.trainers.mlm.model import open_encoder
 from arrowfeed.training.mlm.isolation import Isolation
+from arrowfeed.training.mlm.model import open_encoder
 from tests.training.mlm.tiny import SIZES, table, texts
 
 # Large weights, so that a leak or a wrong position is far above rounding.

@@ -11,7 +11,7 @@ from tests.training.mlm.tiny import plain, rows_of, table, texts, wordpiece, wri
 KILLED_BUILD = """
 import os, signal, sys
 from arrowfeed import StreamingMLMDataset
-from arrowfeed.mlm.rows import Rows
+from arrowfeed.tasks.mlm.rows import UnmaskedRows as Rows
 from tests.training.mlm.tiny import wordpiece
 
 written, to_arrow = [], Rows.to_arrow

@@ -17,9 +17,9 @@ TEXTS = texts(60)
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr("arrowfeed.tasks.mlm.files.PART_BYTES", 100)
-    for module in ("corpus", "files", "remote"):
-        monkeypatch.setattr(f"arrowfeed.mlm.{module}.PART_ROWS", 7)
+    monkeypatch.setattr("arrowfeed.io.reader.PART_BYTES", 100)
+    for module in ("corpus", "remote"):
+        monkeypatch.setattr(f"arrowfeed.tasks.mlm.{module}.PART_ROWS", 7)
 
 
 def written(path, content):

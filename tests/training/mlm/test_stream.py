@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from arrowfeed import DataError, IterableMLMDataset, StreamingMLMDataset
-from arrowfeed.tasks.mlm.files import FileCorpus
+from arrowfeed.tasks.mlm.corpus import FileCorpus
 from tests.training.mlm.tiny import original, plain, rows_of, table, texts, write_jsonl, write_parquet
 
 TEXTS = texts(200)
@@ -26,9 +26,9 @@ SOURCES = {
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr("arrowfeed.tasks.mlm.files.PART_BYTES", 500)
-    for module in ("corpus", "files", "remote"):
-        monkeypatch.setattr(f"arrowfeed.mlm.{module}.PART_ROWS", 7)
+    monkeypatch.setattr("arrowfeed.io.reader.PART_BYTES", 500)
+    for module in ("corpus", "remote"):
+        monkeypatch.setattr(f"arrowfeed.tasks.mlm.{module}.PART_ROWS", 7)
 
 
 def in_order(items):

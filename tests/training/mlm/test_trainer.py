@@ -144,7 +144,7 @@ def test_a_checkpoint_brings_its_weights_and_its_tokenizer(make, tmp_path, capsy
 
 
 def test_a_registered_dataset_type_builds_each_dataset(make, monkeypatch):
-    monkeypatch.setattr("arrowfeed.trainers.mlm.config._types", dict(arrowfeed.trainers.mlm_datasets._types))
+    monkeypatch.setattr("arrowfeed.training.mlm.config._types", dict(arrowfeed.training.mlm.config._types))
 
     def first_rows(data, tokenizer, args, training):
         return StreamingMLMDataset(tokenizer, args.max_length, max_samples=5 if training else 2, dataset=data)

@@ -1,4 +1,4 @@
-"""SpecForge's dataset builder on the shared pipeline: one pass, no fork, and no torch until a row is read."""
+"""SpecForge's dataset builder on the chain: one pass, no fork, and no torch until a row is read."""
 
 import sys
 import warnings
@@ -12,8 +12,10 @@ from datasets.utils import are_progress_bars_disabled
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, warn_of_losses
+from arrowfeed.engine.store import open_store
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.columns.unread import columns_that_matter
 from arrowfeed.schema.shapes import ExampleShape
@@ -54,7 +56,8 @@ def build_eagle3_dataset(
         minimum_valid_tokens=minimum_valid_tokens or 0,
     )
     job = _SpecForgeJob(tokenizer, _specforge_shape(dataset, settings), settings)
-    prepared, report = job.run(dataset, Run(on_bad_row="skip", cache_dir=cache_dir), shuffled(dataset, shuffle_seed))
+    run = Run(on_bad_row="skip", executor=Executor(open_store(cache_dir)))
+    prepared, report = job.run(dataset, run, shuffled(dataset, shuffle_seed))
     if loss_mask_filter is not None:
         prepared = _filtered(prepared, loss_mask_filter, report)
     _tell(report)
@@ -78,19 +81,11 @@ def masked_batches(dataset: Dataset) -> Iterator[tuple[Ragged, np.ndarray]]:
 class _SpecForgeJob(DraftJob):
     kind = "specforge"
 
-    def table(self, ids: Ragged, mask: Ragged) -> pa.Table:
-        columns = {
-            "input_ids": ids.values,
-            "loss_mask": mask.values.astype(np.int64),
-            "attention_mask": np.ones(len(ids.values), np.int8),
-        }
-        one_each = np.arange(len(ids) + 1, dtype=np.int32)
-        return pa.table(
-            {
-                name: pa.ListArray.from_arrays(one_each, ids.with_values(flat).to_arrow())
-                for name, flat in columns.items()
-            }
-        )
+    def table(self, columns: dict[str, pa.Array]) -> pa.Table:
+        ids, one_each = columns["input_ids"], np.arange(len(columns["input_ids"]) + 1, dtype=np.int32)
+        ones = type(ids).from_arrays(ids.offsets, np.ones(len(ids.values), np.int8))
+        flat = {"input_ids": ids, "loss_mask": columns["loss_mask"].cast(pa.list_(pa.int64())), "attention_mask": ones}
+        return pa.table({name: pa.ListArray.from_arrays(one_each, lists) for name, lists in flat.items()})
 
 
 def _specforge_shape(dataset: Dataset, settings: DraftSettings) -> ExampleShape:

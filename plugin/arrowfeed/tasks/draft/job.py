@@ -1,4 +1,4 @@
-"""Draft training data as a job of the shared pipeline: rows of `input_ids` and `loss_mask`, packed or not."""
+"""Draft training data as a job of the chain: rows of `input_ids` and `loss_mask`, packed or not."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -11,22 +11,21 @@ from datasets import Dataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import is_list, is_valid, lengths_of, plain, rows_from_table
+from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.job import Job, Run
-from arrowfeed.engine.pipeline import prepare
 from arrowfeed.engine.report import Report
+from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.rows.packing import pack_table
-from arrowfeed.rows.truncation import check_truncation, truncate
+from arrowfeed.rows.lists import Items
+from arrowfeed.rows.packing import Pieces, pack
+from arrowfeed.rows.truncation import check_truncation
 from arrowfeed.schema.examples import Chats, Examples
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.schema.values import TEXT
 from arrowfeed.tasks.draft.masks import NO_ANSWER_FOUND, AnswerMasker, PlainMasker
 from arrowfeed.tasks.draft.templates import resolve_template, template_variables
-from arrowfeed.tasks.sft import NO_TARGET, NO_TARGET_LEFT
-
-_REVISION = 2
+from arrowfeed.tasks.sft import NO_TARGET, NO_TARGET_LEFT, count_tokens, with_mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +74,7 @@ class DraftJob(Job):
         self._variables = [name for name in dataset.column_names if name in variables - set(self._shape.columns)]
         self._shape = replace(self._shape, unread=tuple(name for name in self._shape.unread if name not in variables))
         columns = [name for name in dataset.column_names if name in (*self._shape.inputs, *self._variables)]
-        return prepare(DatasetRows(dataset, columns, order), self, run)
+        return prepare(DatasetRows(dataset, columns), self, run, order)
 
     def review(self, report: Report) -> None:
         if NO_ANSWER_FOUND in report.noticed and not report.tokens_trained:
@@ -85,40 +84,45 @@ class DraftJob(Job):
                 "Set chat_template to the name that fits this tokenizer, or leave it out to use the tokenizer's own."
             )
 
-    def identity(self) -> Any:
-        return [_REVISION, self._masker.identity(), asdict(self._shape), asdict(self._settings), self._truncation]
+    def token_settings(self) -> dict[str, Any]:
+        masking = {
+            name: getattr(self._settings, name) for name in ("chat_template", "is_preformatted", "train_only_last_turn")
+        }
+        return {"shape": asdict(self._shape), "tokenizer or template": self._masker.identity(), **masking}
 
-    def convert(self, chunk: pa.Table, notes: Notes) -> pa.Table:
-        whole_ids, trained = self._masker.encode(self._read(chunk, notes), notes)
-        ids, mask = whole_ids, whole_ids.with_values(trained)
-        if (limit := self._settings.max_length) is not None:
-            ids, mask = truncate(ids, limit, self._truncation), truncate(mask, limit, self._truncation)
-        counts, minimum = mask.count_nonzero(), self._settings.minimum_valid_tokens
-        kept, cut = notes.usable(len(chunk)), whole_ids.lengths - ids.lengths
-        notes.count("totals", "tokens_in", whole_ids.lengths[kept].sum())
-        notes.count("totals", "tokens_cut", cut[kept].sum())
-        notes.count("totals", "rows_cut", np.count_nonzero(cut[kept]))
-        lost = (counts == 0) & (cut > 0) & (minimum > 0 or self._settings.train_only_last_turn)
+    def row_settings(self) -> dict[str, Any]:
+        return asdict(self._settings) | {"truncation_side": self._truncation}
+
+    def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
+        ids, trained = self._masker.encode(self._read(chunk, notes), notes)
+        notes.count("totals", "tokens_in", ids.lengths[notes.usable(len(chunk))].sum())
+        return np.arange(len(chunk)), with_mask(ids, trained)
+
+    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+        lengths, minimum = window.numbers("input_ids"), self._settings.minimum_valid_tokens
+        pieces = Pieces.limited(lengths, self._settings.max_length, None, self._truncation)
+        counts, cut = window.count_set("trained", pieces, window.numbers("targets")), lengths - pieces.lengths
+        kept = np.ones(len(lengths), bool)
         for reason, rows in (
-            ("empty", ids.lengths == 0),
-            (NO_TARGET_LEFT, lost),
+            ("empty", lengths == 0),
+            (NO_TARGET_LEFT, (counts == 0) & (cut > 0) & (minimum > 0 or self._settings.train_only_last_turn)),
             (NO_TARGET if minimum == 1 else f"fewer than {minimum} tokens to train on", counts < minimum),
         ):
             notes.dropped(reason, np.count_nonzero(kept & rows))
             kept &= ~rows
-        if not kept.all():
-            ids, mask = ids.take(np.flatnonzero(kept)), mask.take(np.flatnonzero(kept))
-        notes.count("totals", "tokens_out", len(ids.values))
-        notes.count("totals", "tokens_trained", counts[kept].sum())
-        return self.table(ids, mask)
+        pieces = pieces.take(kept)
+        count_tokens(notes, pieces.lengths, counts[kept], cut)
 
-    def table(self, ids: Ragged, mask: Ragged) -> pa.Table:
-        return pa.table(
-            {"input_ids": ids.to_arrow(), "loss_mask": mask.with_values(mask.values.view(np.int8)).to_arrow()}
-        )
+        def gather(pieces: Pieces) -> dict[str, Items]:
+            names = {"input_ids": "input_ids", "loss_mask": "trained"}
+            return {name: Items(pa.array(window.lists(stored, pieces).values)) for name, stored in names.items()}
 
-    def assemble(self, shard: pa.Table, notes: Notes) -> Iterable[pa.Table]:
-        return [shard] if self.row_capacity is None else pack_table(shard, self.row_capacity, "bfd")
+        if self.row_capacity is not None:
+            return pack(pieces, gather, self.row_capacity, "bfd", source_rows=np.cumsum(kept) - 1)
+        return [self.table({name: items.in_rows(pieces.lengths) for name, items in gather(pieces).items()})]
+
+    def table(self, columns: dict[str, pa.Array]) -> pa.Table:
+        return pa.table(columns)
 
     def _read(self, chunk: pa.Table, notes: Notes) -> Examples:
         examples = self._shape.read(unnested(chunk) if self._shape.kind == "tokenized" else chunk, notes)

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import IGNORED
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans, offsets_of, ranges
 from arrowfeed.schema.examples import Chats, Conversations, Examples, Texts
@@ -91,11 +90,11 @@ class PlainMasker:
         self._labeller = Labeller(tokenizer, shape, Loss())
 
     def identity(self) -> Any:
-        return self._labeller.identity()
+        return self._labeller.settings()
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
-        ids, labels = self._labeller.label(examples, notes)
-        return ids, labels != IGNORED
+        ids, trained = self._labeller.label(examples, notes)
+        return ids, np.ones(len(ids.values), bool) if trained is None else trained
 
 
 def _with_trained_answers(chats: Chats, last_only: bool = False) -> Conversations:

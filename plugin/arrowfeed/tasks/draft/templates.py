@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import meta
-from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from arrowfeed.chat.compat import template_environment
 
 # What `apply_chat_template` supplies itself. A column of one of these names is data, not a template variable.
 _SUPPLIED = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
@@ -62,7 +63,7 @@ def template_variables(tokenizer: Any) -> set[str]:
     """The names that the tokenizer's template reads, and that a dataset's columns may therefore set."""
     templates = tokenizer.chat_template or {}
     sources = templates.values() if isinstance(templates, dict) else [templates]
-    trees = (_compile_jinja_template(source).environment.parse(source) for source in sources)
+    trees = (template_environment().parse(source) for source in sources)
     return {name for tree in trees for name in meta.find_undeclared_variables(tree)} - _SUPPLIED
 
 

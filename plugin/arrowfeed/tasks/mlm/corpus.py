@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -11,10 +13,10 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid
-from arrowfeed.engine.load import locate_row, skipped_lines
-from arrowfeed.engine.shard import describe
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.io.raw import BadLines
+from arrowfeed.io.reader import DataFile
 from arrowfeed.schema.values import TEXT, Reading, read_texts
 
 PART_ROWS = 1000
@@ -51,10 +53,9 @@ class Corpus(ABC):
         reading = Reading(table, Notes())
         texts = read_texts(reading, self.column, required=False)
         for row, fault in reading.notes.faults.items():
-            problem = describe(locate(row), fault)
             if self.bad.policy == "error":
-                raise DataError(f'{problem} To leave such rows out, set on_bad_row="skip".')
-            self.bad.skipped.append(problem)
+                raise fault.error(locate(row))
+            self.bad.skipped.append(fault.describe(locate(row)))
         present = reading.usable & is_valid(reading.column(self.column))
         return texts if present.all() else pc.if_else(present, texts, pa.scalar(None, TEXT))
 
@@ -62,6 +63,36 @@ class Corpus(ABC):
         return DataError(
             f"{where} has no column {self.column!r}, only {columns}. Name the one with the text in dataset_text_field."
         )
+
+
+class FileCorpus(Corpus):
+    def __init__(self, name: str, files: list[Path], column: str, on_bad_row: str, *, whole: bool = False) -> None:
+        """With `whole`, each file is one part, and Parquet is read at once."""
+        super().__init__(column, on_bad_row)
+        self.name, self.shard_count = name, len(files)
+        self.outline = [whole, [(file.name, file.stat().st_size) for file in files]]
+        self._paths, self._whole = [file.absolute() for file in files], whole
+        self._opened = DataFile(self._paths[0])
+
+    def part_count(self, shard: int) -> int:
+        return 1 if self._whole else len(self._file(shard).part_sizes)
+
+    def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
+        file, column = self._file(shard), self.column
+        for batch in (
+            file.read_at_once(self.bad, column) if self._whole else file.read(self.bad, range(part, part + 1), column)
+        ):
+            # Rows of JSON may lack a key. That is a mistaken name only if the file's first rows all do.
+            if column not in batch.table.column_names and column in file.first_columns():
+                yield pa.nulls(len(batch.table), TEXT)
+            else:
+                yield self._texts(batch.table, partial(batch.locate, file.path))
+
+    def _file(self, shard: int) -> DataFile:
+        """Only the last one stays open, because a Parquet footer can take megabytes."""
+        if self._opened.path != self._paths[shard]:
+            self._opened = DataFile(self._paths[shard])
+        return self._opened
 
 
 class TableCorpus(Corpus):

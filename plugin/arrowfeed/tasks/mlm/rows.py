@@ -1,6 +1,9 @@
 """Texts to unmasked rows: one per text, packed, or joined into windows."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,16 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.parallel import map_in_threads
-from arrowfeed.core.ragged import Ragged, ranges
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.tables import joined
+from arrowfeed.engine.job import Job
+from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.io.dataset_rows import Bounds
 from arrowfeed.rows.best_fit import plan_best_fit
+from arrowfeed.rows.packing import Pieces
 from arrowfeed.tasks.mlm.vocabulary import EncoderVocabulary, Wrapper
 from arrowfeed.tokens.buffers import framed
 from arrowfeed.tokens.encoder import Encoder
 
 SHORTEST_TEXT = 11
-_REVISION = 1
-"""Raise it when the rows made from the same texts change."""
 
 Leftover = list[int] | None
 """When joining, the tokens that did not fill a row. None before the first text, which needs no separator."""
@@ -78,64 +83,61 @@ class UnmaskedRows:
         return pa.table({name: rows.to_arrow() for name, rows in columns.items() if rows is not None})
 
     @classmethod
-    def from_arrow(cls, batch: pa.RecordBatch) -> "UnmaskedRows":
+    def from_arrow(cls, batch: pa.RecordBatch | pa.Table) -> "UnmaskedRows":
         return cls(*map(Ragged.from_arrow, batch.columns))
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowMaker:
+@dataclass(kw_only=True)
+class MLMJob(Job):
+    """Joined rows run on from one window to the next, so `assemble` takes `leftover` and leaves the next one there."""
+
     encoder: Encoder
     layout: RowFormat
-    threads: int = 1
-    smallest_task: int = 1
+    texts_at_once: int = sys.maxsize
+    """Texts are packed among so many."""
+    chunk_texts: int = sys.maxsize
+    leftover: Leftover = None
+    is_last: bool = False
 
-    def identity(self) -> list[Any]:
-        return [_REVISION, self.encoder.identity, asdict(self.layout)]
+    kind = "mlm"
 
-    def make(
-        self, texts: pa.Array, leftover: Leftover, notes: Notes, *, is_last: bool
-    ) -> tuple[UnmaskedRows, Leftover]:
-        """The rows, and what to pass as `leftover` with the texts that follow."""
-        ids = self._encode(_usable(texts, notes), notes)
-        if self.layout.joining:
-            rows, leftover = _joined(ids, leftover, self.layout, notes, is_last=is_last)
-        else:
-            rows = _one_per_text(ids, self.layout, notes)
-        totals = {"rows_in": len(texts), "rows_out": len(rows), "tokens_out": len(rows.ids.values)}
-        notes.add_counts({"totals": totals | {"tokens_in": len(ids.values) + len(ids) * len(self.layout.wrapper)}})
-        return rows, leftover
+    def token_settings(self) -> dict[str, Any]:
+        return {"tokenizer": self.encoder.identity}
 
-    def _encode(self, texts: pa.Array, notes: Notes) -> Ragged:
-        def encode(task: pa.Array) -> tuple[Ragged, Notes]:
-            own = Notes()
-            return self.encoder.encode(task, own, add_special_tokens=False), own
+    def row_settings(self) -> dict[str, Any]:
+        return asdict(self.layout) | {"max_batch_in_memory": self.texts_at_once if self.layout.packing else None}
 
-        size = max(self.smallest_task, -(-len(texts) // self.threads))
-        tasks = [texts[start : start + size] for start in range(0, len(texts), size)] or [texts]
-        parts = []
-        for ids, own in map_in_threads(encode, tasks, len(tasks)):
-            parts.append(ids)
-            notes.add_counts(own.counts)
-        ids = Ragged.concatenate(parts)
+    def chunks(self, shard: pa.Table) -> list[Bounds]:
+        return list(pairwise([*range(0, max(1, len(shard)), self.chunk_texts), len(shard)]))
+
+    def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
+        stripped = pc.utf8_trim_whitespace(joined(chunk["text"]))
+        rows = np.flatnonzero(pc.utf8_length(stripped).fill_null(0).to_numpy() >= SHORTEST_TEXT)
+        notes.dropped("no text", stripped.null_count)
+        notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(chunk) - stripped.null_count - len(rows))
+        ids = self.encoder.encode(stripped.take(rows), notes, add_special_tokens=False)
         notes.dropped("text gives no tokens", np.sum(ids.lengths == 0))
-        return Ragged(ids.values, np.unique(ids.offsets))
+        return rows[ids.lengths > 0], {"ids": Ragged(ids.values, np.unique(ids.offsets))}
 
-
-def _usable(texts: pa.Array, notes: Notes) -> pa.Array:
-    stripped = pc.utf8_trim_whitespace(texts)
-    kept = stripped.filter(pc.greater_equal(pc.utf8_length(stripped), SHORTEST_TEXT))
-    notes.dropped("no text", texts.null_count)
-    notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(texts) - texts.null_count - len(kept))
-    return kept
+    def assemble(self, window: Window, notes: Notes) -> Iterator[pa.Table]:
+        texts, starts = Pieces.whole(window.numbers("ids")), range(0, max(1, window.input_rows), self.texts_at_once)
+        notes.count("totals", "tokens_in", texts.lengths.sum() + len(texts.rows) * len(self.layout.wrapper))
+        for start in starts:
+            ids = window.lists("ids", texts.take(slice(*np.searchsorted(window.rows, [start, start + starts.step]))))
+            if self.layout.joining:
+                is_last = self.is_last and start == starts[-1]
+                rows, self.leftover = _joined(ids, self.leftover, self.layout, notes, is_last=is_last)
+            else:
+                rows = _one_per_text(ids, self.layout, notes)
+            notes.count("totals", "tokens_out", len(rows.ids.values))
+            yield rows.to_arrow()
 
 
 def _one_per_text(ids: Ragged, layout: RowFormat, notes: Notes) -> UnmaskedRows:
     room, too_long = layout.room, ids.lengths > layout.room
     if layout.split_long_texts:
         notes.count("noticed", "long text split over several rows", too_long.sum())
-        pieces = -(-ids.lengths // room)
-        starts = np.repeat(ids.offsets[:-1], pieces) + room * ranges(np.zeros_like(pieces), pieces)
-        ids = Ragged(ids.values, np.append(starts, len(ids.values)))
+        ids = Ragged.from_lengths(ids.values, Pieces.limited(ids.lengths, room, "bfd_split").lengths)
     else:
         notes.count("totals", "rows_cut", too_long.sum())
         notes.count("totals", "tokens_cut", np.sum(ids.lengths[too_long] - room))

@@ -1,15 +1,15 @@
-"""A corpus into the cache, a shard at a time and no further than the rows that are wanted.
+"""A corpus through the chain, a few shards at a time and no further than the rows that are wanted.
 
-A shard's key is the settings plus its texts, so a rerun reads the source again but tokenizes nothing twice. Where the
+A shard's tokens are keyed by its texts, so a rerun reads the source again but tokenizes nothing twice. Where the
 corpus has a version, that and the shard's place stand in for the texts, and finished shards are not even read.
-Processes that build the same corpus share the work through the cache's locks.
 """
 
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from itertools import accumulate
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,84 +17,93 @@ import pyarrow as pa
 from datasets.utils import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
-from arrowfeed.core.notes import Notes
+from arrowfeed.engine.chain import assembling, lineage_of, token_stage, tokenizing, whole_window
+from arrowfeed.engine.entry import Entry, Facts, read_tables
+from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Report
-from arrowfeed.engine.store import Cache, Entry, Facts
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import Block, Place, Reader
-from arrowfeed.tasks.mlm.rows import Leftover, RowMaker, UnmaskedRows
+from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, UnmaskedRows
 
-KIND = "mlm"
+# Ranks divide this many shards between them at most, since each holds the texts of all.
+_MOST_AT_ONCE = 8
+
+Tokenized = tuple[Entry, bool]
+"""A shard of tokens, and whether it is the corpus's last."""
 
 
 class Builder:
-    def __init__(self, corpus: Corpus, maker: RowMaker, run: Run, *, shard_texts: int, texts_at_once: int) -> None:
-        self._corpus, self._maker, self._run = corpus, maker, run
-        self._shard_texts, self._texts_at_once = shard_texts, texts_at_once
-        self._cache = Cache(KIND, run.cache_dir)
-        self._identity = key_of(maker.identity(), texts_at_once if maker.layout.packing else None)
+    def __init__(self, corpus: Corpus, job: MLMJob, run: Run, *, shard_texts: int) -> None:
+        self._corpus, self._job, self._run, self._shard_texts = corpus, job, run, shard_texts
         self._blocks: Iterator[Block] = iter(())
         self._next_place: Place | None = None
 
-    def build(self, most_rows: int | None) -> tuple[list[Entry], Report]:
-        """The shards may hold more than `most_rows`. The report counts those as dropped."""
+    def build(self, most_rows: int | None) -> tuple[list[Entry], list[Entry], Report]:
+        """The shards of tokens and of rows. They may hold more than `most_rows`."""
         started = time.perf_counter()
-        report = Report(name=self._run.name, row_capacity=self._maker.layout.capacity)
-        entries = []
-        hidden = not self._run.progress or are_progress_bars_disabled()
-        with tqdm(desc=f"Preparing {report.name}", unit=" rows", delay=0.5, disable=hidden) as progress:
-            for entry in self._entries():
-                entries.append(entry)
-                report.add(entry.facts["counts"])
-                report.skipped += entry.facts["skipped"]
-                progress.update(report.rows_out - progress.n)
-                if most_rows is not None and report.rows_out >= most_rows:
+        report, tokens, rows = Report(name=self._run.name, row_capacity=self._job.layout.capacity), [], []
+        hidden = not self._run.label("Preparing") or are_progress_bars_disabled()
+        with tqdm(desc=self._run.label("Preparing"), unit=" rows", delay=0.5, disable=hidden) as progress:
+            made = 0
+            for source, entry in self._assembled():
+                tokens.append(source)
+                rows.append(entry)
+                report.add(source.facts["counts"])
+                report.skipped += source.facts.get("skipped", [])
+                progress.update(count := entry.facts["counts"].get("totals", {}).get("rows_out", 0))
+                if most_rows is not None and (made := made + count) >= most_rows:
                     break
+        report.add_shards(rows, tokens)
         report.skipped = list(dict.fromkeys(report.skipped + self._corpus.bad.skipped))
-        report.shards, report.shards_built = len(entries), sum(entry.built_here for entry in entries)
-        report.seconds = time.perf_counter() - started
-        return entries, report
+        report.lineage, report.seconds = lineage_of(self._job, tokens), time.perf_counter() - started
+        return tokens, rows, report
 
-    def _entries(self) -> Iterator[Entry]:
-        place: Place | None = Place()
-        leftover = None
+    def _assembled(self) -> Iterator[tuple[Entry, Entry]]:
+        stage, leftover = Stage(self._job.kind, self._job.row_settings()), None
+        for wave in self._at_a_version() if self._corpus.version else self._by_content():
+            for shards in [[shard] for shard in wave] if self._job.layout.joining else [wave]:
+                tasks = [self._rows_task(*shard, leftover) for shard in shards]
+                entries = self._run.executor.run(stage, [0] * len(tasks), tasks.__getitem__)
+                leftover = entries[-1].facts["leftover"]
+                yield from zip((tokens for tokens, _ in shards), entries, strict=True)
+
+    def _by_content(self) -> Iterator[list[Tokenized]]:
+        blocks, size = Reader(self._corpus).blocks(Place(), self._shard_texts), self._run.executor.peers.size
+        while wave := list(islice(blocks, min(size, _MOST_AT_ONCE))):
+            tasks = [tokenizing(self._job, self._run, partial(pa.table, {"text": texts}), None) for texts, _ in wave]
+            entries = self._run.executor.run(token_stage(self._job, self._run), [0] * len(tasks), tasks.__getitem__)
+            yield [(entry, block.after is None) for entry, block in zip(entries, wave, strict=True)]
+
+    def _at_a_version(self) -> Iterator[list[Tokenized]]:
+        """Only a shard tells where the next begins. One process downloads it, and the others wait."""
+        corpus, place = self._corpus, list(Place())
         while place is not None:
-            self._run.peers.raise_if_one_failed()
-            read = cache(partial(self._read, place))
-            key = key_of(self._identity, leftover, self._content(place, read))
-            entry = self._cache.get(key, partial(self._fill, read, leftover), self._run.peers.raise_if_one_failed)
-            yield entry
-            # The same texts may have been cached from another place.
-            after = entry.facts["after"] if self._corpus.version else read().after
-            place, leftover = after and Place(*after), entry.facts["leftover"]
+            address = [corpus.version, corpus.column, place, self._shard_texts]
+            task = Task(address.copy, partial(self._download, Place(*place)))
+            [entry] = self._run.executor.run(token_stage(self._job, self._run), [0], [task].__getitem__)
+            yield [(entry, (place := entry.facts["after"]) is None)]
 
-    def _content(self, place: Place, read: Callable[[], Block]) -> Any:
-        corpus = self._corpus
-        if corpus.version:
-            return [corpus.version, corpus.column, corpus.bad.policy, place, self._shard_texts]
-        return [table_key(pa.table({"text": read().texts})), read().after is None]
-
-    def _read(self, place: Place) -> Block:
+    def _download(self, place: Place, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
         if place != self._next_place:
             self._blocks = Reader(self._corpus).blocks(place, self._shard_texts)
-        block = next(self._blocks)
-        self._next_place = block.after
-        return block
+        known = len(self._corpus.bad.skipped)
+        texts, self._next_place = next(self._blocks)
+        yield from tokenizing(self._job, self._run, partial(pa.table, {"text": texts}), None).build(facts, advance)
+        facts.update(after=self._next_place, skipped=self._corpus.bad.skipped[known:])
 
-    def _fill(self, read: Callable[[], Block], leftover: Leftover, facts: Facts) -> Iterator[pa.Table]:
-        skipped_before, notes = len(self._corpus.bad.skipped), Notes()
-        texts, after = read()
-        for start in range(0, max(1, len(texts)), self._texts_at_once):
-            stop = start + self._texts_at_once
-            is_last = after is None and stop >= len(texts)
-            rows, leftover = self._maker.make(texts[start:stop], leftover, notes, is_last=is_last)
-            yield rows.to_arrow()
-        # Only a corpus with a version is first read here, and only it may never be read again.
-        facts.update(
-            counts=notes.counts, after=after, leftover=leftover, skipped=self._corpus.bad.skipped[skipped_before:]
+    def _rows_task(self, tokens: Entry, is_last: bool, leftover: Leftover) -> Task:
+        job = replace(self._job, leftover=leftover, is_last=is_last)
+        texts = tokens.facts["counts"].get("totals", {}).get("rows_in", 0)
+        task = assembling(
+            job, lambda: whole_window(tokens.read(), texts), lambda: [tokens.name, leftover, is_last], None
         )
+
+        def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+            yield from task.build(facts, advance)
+            facts["leftover"] = job.leftover
+
+        return Task(task.parents, build)
 
 
 class StoredRows:
@@ -102,7 +111,8 @@ class StoredRows:
 
     def __init__(self, files: list[Path]) -> None:
         self._files = files
-        self._parts = [UnmaskedRows.from_arrow(batch) for file in files for batch in _batches(file) if len(batch)]
+        batches = (batch for file in files for batch in read_tables(file)[0].to_batches())
+        self._parts = [UnmaskedRows.from_arrow(batch) for batch in batches if len(batch)]
         self._starts = list(accumulate(map(len, self._parts), initial=0))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,9 +128,3 @@ class StoredRows:
     def tokens_from(self, row: int) -> int:
         pairs = zip(self._parts, self._starts, strict=False)
         return sum(int(part.ids.lengths[max(0, row - start) :].sum()) for part, start in pairs)
-
-
-def _batches(file: Path) -> list[pa.RecordBatch]:
-    # Closing frees the descriptor, of which a process has few. The mapping lasts as long as its buffers.
-    with pa.memory_map(str(file)) as mapped:
-        return list(pa.ipc.open_stream(mapped))

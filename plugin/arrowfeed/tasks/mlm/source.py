@@ -10,9 +10,17 @@ import datasets
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.load import load_data
-from arrowfeed.io.files import are_paths, find_files, is_local, is_read_here, is_saved_dataset, listed, splits_of
-from arrowfeed.tasks.mlm.corpus import Corpus, TableCorpus
-from arrowfeed.tasks.mlm.files import FileCorpus
+from arrowfeed.io.files import (
+    are_paths,
+    as_path,
+    find_files,
+    is_path,
+    is_read_here,
+    is_saved_dataset,
+    listed,
+    splits_of,
+)
+from arrowfeed.tasks.mlm.corpus import Corpus, FileCorpus, TableCorpus
 from arrowfeed.tasks.mlm.remote import StreamCorpus, open_stream
 
 
@@ -31,12 +39,12 @@ class Source:
     def open(self) -> Corpus:
         data = self.dataset
         if self.parquet_dir is not None and (self.prefer_parquet_dir or data is None):
-            return self._files(str(self.parquet_dir), _parquet_under(Path(self.parquet_dir).expanduser()))
+            return self._files(str(self.parquet_dir), _parquet_under(as_path(self.parquet_dir)))
         if data is None:
             raise ValueError(
                 "Say which texts to use, with local_parquet_dir or dataset (a path, a Hub name or a Dataset)."
             )
-        if self.revision is not None and (not isinstance(data, str) or is_local(data)):
+        if self.revision is not None and (not isinstance(data, str) or is_path(data)):
             raise ValueError("dataset_revision is for a dataset that is given by its name on the Hub. Leave it out.")
         if isinstance(data, str) and not is_read_here(data, self.config):
             stream = open_stream(data, self.config, self.split, self.revision)

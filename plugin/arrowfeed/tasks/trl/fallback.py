@@ -7,13 +7,12 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.engine.load import locate_row
+from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.engine.report import Report
-from arrowfeed.engine.shard import CHUNK_BYTES, describe, offering_to_skip
 from arrowfeed.engine.streams import Batch, table_of_batch
-from arrowfeed.io.dataset_rows import DatasetRows, cut
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.origins import locate_row
 
 Clean = Callable[[Any], list[dict[str, Any]]]
 """From what a job reads to one plain row for each input row."""
@@ -27,7 +26,7 @@ def repaired_for_the_host(
         return dataset
     if isinstance(dataset, Dataset):
         rows = DatasetRows(dataset)
-        for start, stop in cut(rows.sizes, CHUNK_BYTES):
+        for start, stop in rows.cut(CHUNK_BYTES, 1):
             job.read(rows.read(start, stop), notes := Notes())
             _record(notes, {row: locate_row(dataset, start + row) for row in notes.faults}, on_bad_row, report)
         is_sound = not (report.skipped or report.repaired)
@@ -44,8 +43,8 @@ def repaired_for_the_host(
 def _record(notes: Notes, places: dict[int, str], on_bad_row: str, report: Report) -> None:
     for row, fault in sorted(notes.faults.items()):
         if on_bad_row == "error":
-            raise DataError(describe(places[row], offering_to_skip(fault)))
-        report.skipped.append(describe(places[row], fault))
+            raise fault.error(places[row])
+        report.skipped.append(fault.describe(places[row]))
     notes.dropped("bad row", len(notes.faults))
     report.add(notes.counts)
 

@@ -1,4 +1,4 @@
-"""The settings of TRL's DPO, KTO and reward trainers, as jobs for the pipeline."""
+"""The settings of TRL's DPO, KTO and reward trainers, as jobs for the chain."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,14 +9,12 @@ import pyarrow as pa
 from datasets import Dataset
 
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.pipeline import prepare
-from arrowfeed.engine.streams import Detect, prepare_stream
-from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.engine.streams import Detect
 from arrowfeed.schema.clean_rows import clean_preferences
 from arrowfeed.schema.preference_shapes import detect_preferences
-from arrowfeed.tasks.preference import DPOJob, KTOJob, Limit, MismatchJob, PreferenceJob, RewardJob
+from arrowfeed.tasks.preference import DPOJob, KTOJob, Limit, PreferenceJob, RewardJob, with_kl_completions
 from arrowfeed.tasks.tokenizing import Tokenizing
-from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean
 from arrowfeed.tasks.trl.preparation import Adapter, AnyDataset, shuffled
 from arrowfeed.tasks.trl.sample_check import Row, SampleCheck, require_equal, with_single_ends
@@ -36,7 +34,7 @@ class _PreferenceAdapter(Adapter):
     def job_for(self, head: pa.Table) -> PreferenceJob:
         shape = self.detector()(head)
         limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
-        return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=releases.RULES), limit)
+        return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=compat.RULES), limit)
 
     def clean(self, job: PreferenceJob) -> Clean:
         return partial(clean_preferences, spell=job.tokenizing.spell)
@@ -81,13 +79,9 @@ class KTOAdapter(_PreferenceAdapter):
     def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
         if self.name == "train" and isinstance(prepared, Dataset):
             self._warn_if_unbalanced(prepared)
-            prepared = shuffled(prepared, self.args.seed) if releases.SHUFFLES_KTO else prepared
-        mismatch = MismatchJob(self.args.per_device_train_batch_size)
-        if self.trainer.calculate_KL and isinstance(prepared, Dataset):
-            prepared, _ = prepare(DatasetRows(prepared), mismatch, run)
-        elif self.trainer.calculate_KL:
-            prepared, _ = prepare_stream(prepared, [], mismatch, run)
-        return prepared
+            prepared = shuffled(prepared, self.args.seed) if compat.SHUFFLES_KTO else prepared
+        batch_size = self.args.per_device_train_batch_size
+        return with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
 
     def _warn_if_unbalanced(self, dataset: Dataset) -> None:
         good = int(dataset.data["label"].to_numpy().sum())

@@ -1,4 +1,4 @@
-"""One call of a TRL trainer's `_prepare_dataset`, answered by the pipeline where that is exact, else by TRL."""
+"""One call of a TRL trainer's `_prepare_dataset`, answered by the chain where that is exact, else by TRL."""
 
 import time
 import warnings
@@ -8,6 +8,7 @@ from dataclasses import fields
 from itertools import chain, islice
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
@@ -15,18 +16,18 @@ from transformers import PreTrainedTokenizerBase
 from arrowfeed.chat.processors import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.parallel import fork_safe
+from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.job import Job, Run
-from arrowfeed.engine.load import skipped_lines
-from arrowfeed.engine.pipeline import prepare
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
-from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
+from arrowfeed.io.origins import skipped_lines
 from arrowfeed.schema.shapes import ShapeSettings
 from arrowfeed.tasks.options import HostOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
-from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean, repaired_for_the_host
-from arrowfeed.tasks.trl.sample_check import HostFails, Mismatch, NothingToCompare, sample_of
+from arrowfeed.tasks.trl.sample_check import HostFails, Mismatch, NothingToCompare, sample_rows
 
 AnyDataset: TypeAlias = Dataset | IterableDataset
 
@@ -68,12 +69,20 @@ class Adapter(ABC):
             is_evaluation=self.name != "train" or "train" in self.trainer.prepare_reports,
             as_chat=self.options.as_chat,
             has_chat_template=bool(self.tokenizer.chat_template),
-            keeps_empty_tools=releases.KEEPS_EMPTY_TOOLS,
+            keeps_empty_tools=compat.KEEPS_EMPTY_TOOLS,
             **settings,
         )
 
-    def rows(self, job: Any) -> DatasetRows:
-        return DatasetRows(self.dataset)
+    def inputs(self, job: Any) -> DatasetRows:
+        return DatasetRows(self.dataset, [name for name in self.dataset.column_names if name in job.inputs])
+
+    def sample(self, inputs: DatasetRows, job: Any) -> pa.Table:
+        """With the user's other columns where they are kept, because those may change what TRL does."""
+        return (DatasetRows(self.dataset) if job.keeps_columns else inputs).take(sample_rows(inputs.sizes()))
+
+    def order(self, job: Any) -> np.ndarray | None:
+        """In which the examples are packed."""
+        return None
 
     def stream(self, job: Any) -> IterableDataset:
         return self.dataset
@@ -91,7 +100,7 @@ class Adapter(ABC):
             head = head_of(self.dataset, self.name)
             job = self.job_for(head)
             try:
-                prepared, report = self._on_the_pipeline(head, job)
+                prepared, report = self._on_the_chain(head, job)
             except Mismatch as mismatch:
                 warnings.warn(
                     f"arrowfeed and this release of TRL prepare a sample of the {self.name} dataset differently "
@@ -117,25 +126,23 @@ class Adapter(ABC):
             return "the tokenizer sanitizes control tokens"
         return None
 
-    def _on_the_pipeline(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
+    def _on_the_chain(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
         run = run_for(self.args, self.name)
-        source = self.stream(job) if isinstance(self.dataset, IterableDataset) else self.rows(job)
-        if isinstance(source, DatasetRows):
-            with run.peers.together():
-                check = self._checked(source, job, run)
-                prepared, report = prepare(source, job, run)
-                prepared = formatted_like(self.dataset, self.finish(prepared, job, run))
+        if isinstance(self.dataset, Dataset):
+            check = self._checked(self.sample(inputs := self.inputs(job), job), job, run)
+            prepared, report = prepare(inputs, job, run, self.order(job))
+            prepared = formatted_like(self.dataset, self.finish(prepared, job, run))
         else:
-            head = head if source is self.dataset else head_of(source, self.name)
-            check = self._checked(DatasetRows(Dataset(head, fingerprint="head")), job, run)
-            prepared, report = prepare_stream(source, head.column_names, job, run, self.detector(job))
+            head = head if (stream := self.stream(job)) is self.dataset else head_of(stream, self.name)
+            check = self._checked(head.take(sample_rows(row_sizes(head))), job, run)
+            prepared, report = prepare_stream(stream, head, job, run, self.detector(job))
             prepared = self.finish(prepared, job, run)
         report.check = check
         return prepared, report
 
-    def _checked(self, rows: DatasetRows, job: Job, run: Run) -> str:
+    def _checked(self, sample: pa.Table, job: Job, run: Run) -> str:
         try:
-            return self.check(sample_of(rows), job, run)
+            return self.check(sample, job, run)
         except NothingToCompare as reason:
             return f"skipped, because {reason}"
         except HostFails as error:

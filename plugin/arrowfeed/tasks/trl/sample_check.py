@@ -5,28 +5,27 @@ Rows that needed no repair go to the host as they are. Repaired rows go in their
 
 import copy
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
-from datasets import IterableDataset
-from datasets.iterable_dataset import ExamplesIterable
 
 from arrowfeed.chat.batch import END_MARKER
 from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
 from arrowfeed.chat.history import PROMPT_KEPT
 from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
+from arrowfeed.engine.chain import prepare_sample
 from arrowfeed.engine.job import Job, Run
-from arrowfeed.engine.pipeline import prepare_sample
-from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.compat import stream_of
 from arrowfeed.tasks.trl.fallback import Clean
 
 Row = dict[str, Any]
@@ -49,12 +48,11 @@ class HostFails(Exception):
     """The host raises on a sample that it should be able to prepare."""
 
 
-def sample_of(rows: DatasetRows) -> pa.Table:
+def sample_rows(sizes: np.ndarray) -> np.ndarray:
     """Rows spread over the dataset, and a long one to meet the length limit."""
-    sizes = rows.sizes
     small = np.flatnonzero(sizes <= max(_LARGEST_BYTES, sizes.min()))
     spread = small[np.linspace(0, len(small) - 1, _SPREAD_ROWS).astype(np.int64)]
-    return rows.take(np.unique([*spread, small[sizes[small].argmax()]]))
+    return np.unique([*spread, small[sizes[small].argmax()]])
 
 
 class SampleCheck:
@@ -79,14 +77,11 @@ class SampleCheck:
         self, host: Callable[..., Any], call: dict[str, Any], known_columns: Sequence[str], **settings: Any
     ) -> list[Row]:
         """The host's result, with `settings` changed in its config."""
-        from accelerate import PartialState
-
         args = copy.copy(call["args"])
         vars(args).update(settings)
-        # A stream spares the host its fingerprinting. Each rank checks alone, so none waits at the host's barriers.
-        stream = IterableDataset(ExamplesIterable(partial(_numbered, self.given), {}))
+        stream = stream_of(lambda: enumerate(copy.deepcopy(self.given)))  # It spares TRL its slow fingerprinting.
         try:
-            with patch.object(PartialState, "wait_for_everyone", lambda self: None), _without_logging():
+            with _alone_and_quiet(sys.modules[host.__module__]):
                 theirs = list(host(**call | {"dataset": stream, "args": args}))
         except Exception as error:
             raise HostFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
@@ -99,18 +94,18 @@ class SampleCheck:
 
 
 @contextmanager
-def _without_logging() -> Iterator[None]:
-    """What the host has to say about a few rows, the report says about all of them."""
-    level = logging.root.manager.disable
+def _alone_and_quiet(module: ModuleType) -> Iterator[None]:
+    """Each rank checks alone, so none waits at TRL's barriers, and no process group is started for them.
+
+    What TRL has to say about a few rows, the report says about all of them.
+    """
+    level, state = logging.root.manager.disable, SimpleNamespace(main_process_first=nullcontext)
     logging.disable(logging.WARNING)
     try:
-        yield
+        with replaced(module, "PartialState", lambda: state), replaced(module, "logger", logging.getLogger(__name__)):
+            yield
     finally:
         logging.disable(level)
-
-
-def _numbered(rows: list[Row]) -> Iterator[tuple[int, Row]]:
-    return enumerate(copy.deepcopy(rows))
 
 
 def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[str]) -> None:

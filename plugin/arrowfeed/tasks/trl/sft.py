@@ -1,4 +1,4 @@
-"""TRL's supervised settings, as a job for the pipeline."""
+"""TRL's supervised settings, as a job for the chain."""
 
 import warnings
 from dataclasses import replace
@@ -21,9 +21,10 @@ from arrowfeed.schema.shapes import ExampleShape, detect_shape
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, SFTOptions
 from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.sft_labels import Labeller, Loss
-from arrowfeed.tasks.trl import releases
+from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean
 from arrowfeed.tasks.trl.preparation import Adapter, AnyDataset, shuffled
+from arrowfeed.tasks.trl.sample_check import sample_rows
 from arrowfeed.tasks.trl.sft_check import check_sft
 
 TEXT_FIELD_EOS = "EOS whatever the text column is called"
@@ -69,8 +70,8 @@ class SFTAdapter(Adapter):
             packing=args.packing_strategy if self.call["packing"] and not already_packed else None,
             seed=args.seed,
         )
-        labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, releases.RULES)
-        return SFTJob(shape, labeller, lengths, already_packed=already_packed)
+        labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, compat.RULES)
+        return SFTJob(shape, labeller, lengths, already_packed=already_packed, formatted=shape is _FORMATTED)
 
     def _detect(self) -> Detect:
         settings = self.shape_settings(
@@ -79,7 +80,7 @@ class SFTAdapter(Adapter):
         return partial(detect_shape, settings=settings)
 
     def detector(self, job: SFTJob) -> Detect | None:
-        return None if job.shape is _FORMATTED else self._detect()
+        return None if job.formatted else self._detect()
 
     def _shape_of(self, head: pa.Table) -> ExampleShape:
         if self.call["formatting_func"] is None:
@@ -100,36 +101,37 @@ class SFTAdapter(Adapter):
         return shape
 
     def _host_leaves_out_eos(self, shape: ExampleShape, head: pa.Table) -> bool:
-        if releases.ENDS_ANY_TEXT_FIELD or not shape.native:
+        if compat.ENDS_ANY_TEXT_FIELD or not shape.native:
             return False
         if shape.kind == "text":
             return shape.names["text"] != "text"
         return shape.kind == "text_pairs" and "text" in head.column_names
 
-    def rows(self, job: SFTJob) -> DatasetRows:
-        packing = job.lengths.packing is not None
-        order = None
-        if packing and self.args.shuffle_dataset:
-            order = np.random.default_rng(self.args.seed).permutation(len(self.dataset))
-        if job.shape is _FORMATTED:
-            return FormattedRows(self.dataset, self.call["formatting_func"], order, alone=packing)
-        return DatasetRows(self.dataset, job.shape.inputs if packing else None, order)
+    def inputs(self, job: SFTJob) -> DatasetRows:
+        return FormattedRows(self.dataset, self.call["formatting_func"]) if job.formatted else super().inputs(job)
+
+    def sample(self, inputs: DatasetRows, job: SFTJob) -> pa.Table:
+        return inputs.take(sample_rows(inputs.sizes())) if job.formatted else super().sample(inputs, job)
+
+    def order(self, job: SFTJob) -> np.ndarray | None:
+        shuffles = job.lengths.packing and self.args.shuffle_dataset
+        return np.random.default_rng(self.args.seed).permutation(len(self.dataset)) if shuffles else None
 
     def stream(self, job: SFTJob) -> IterableDataset:
         stream = self.dataset
-        if job.shape is _FORMATTED:
+        if job.formatted:
             stream = stream.map(partial(_formatted, self.call["formatting_func"]))
         return stream.shuffle(seed=self.args.seed) if job.lengths.packing and self.args.shuffle_dataset else stream
 
     def check(self, sample: pa.Table, job: SFTJob, run: Run) -> str:
-        sample = sample.select(["text"]) if job.shape is _FORMATTED else sample
+        sample = sample.select(["text"]) if job.formatted else sample
         return check_sft(sample, job, run, self.host, self.call)
 
     def finish(self, prepared: AnyDataset, job: SFTJob, run: Run) -> AnyDataset:
         return shuffled(prepared, self.args.seed) if self.args.shuffle_dataset else prepared
 
     def clean(self, job: SFTJob) -> Clean | None:
-        if job.shape is _FORMATTED or job.already_packed:
+        if job.formatted or job.already_packed:
             return None
         return partial(clean_rows, text_field=self.args.dataset_text_field, spell=job.labeller.tokenizing.spell)
 

@@ -1,7 +1,6 @@
 """transformers' Trainer for masked language modelling, from texts."""
 
 import math
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +11,16 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.trainers.mlm.config import MLMConfig, builder_of, data_seed
-from arrowfeed.trainers.mlm.model import check_fit, open_encoder
+from arrowfeed.tasks.options import tell
+from arrowfeed.trainers.compat import has_whole_weights, is_sharded
+from arrowfeed.trainers.data_record import DataRecord
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin
-from arrowfeed.trainers.placement import has_whole_weights, is_sharded
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
+from arrowfeed.training.mlm.config import MLMConfig, builder_of, data_seed
 from arrowfeed.training.mlm.dataset import EpochSampler, StreamingMLMDataset
 from arrowfeed.training.mlm.isolation import Isolation
 from arrowfeed.training.mlm.items import collate_trimmed
+from arrowfeed.training.mlm.model import check_fit, open_encoder
 from arrowfeed.training.mlm.stream import IterableMLMDataset
 
 _OUR_DATASETS = StreamingMLMDataset | IterableMLMDataset
@@ -37,6 +38,8 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
 
     The other arguments are those of `transformers.Trainer`.
     """
+
+    _kept_columns = ("document_ids",)
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
             self._isolation = None
         self.model_accepts_loss_kwargs = False
         self.add_callback(_FreshMasks())
+        self.add_callback(DataRecord(self))
 
     def _prepared(self, data: Any, name: str, *, training: bool) -> Any:
         if not isinstance(data, torch.utils.data.Dataset) or isinstance(data, datasets.IterableDataset):
@@ -91,8 +95,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
     def _show(self, report: Report, name: str) -> None:
         if not any(report is shown for shown in self.prepare_reports.values()):
             report.name, self.prepare_reports[name] = name, report
-            if self.args.print_report and self.args.process_index == 0:
-                print(report, file=sys.stderr)
+            tell(self.args, report)
 
     def _for_evaluation(self, data: Any, name: str = "eval") -> Any:
         if isinstance(data, dict):
@@ -129,17 +132,11 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         stream.rank, stream.world_size = self.args.process_index, self.args.world_size
         return stream
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        data = self.train_dataset if train_dataset is None else train_dataset
+    def _sampler_for(self, dataset: Any) -> Any:
         is_random = getattr(self.args, "train_sampling_strategy", "random") == "random"
-        if isinstance(data, StreamingMLMDataset) and is_random and not getattr(self.args, "group_by_length", False):
-            return EpochSampler(data, data_seed(self.args))
-        return super()._get_train_sampler(train_dataset)
-
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        if "document_ids" not in self._signature_columns:
-            self._signature_columns.append("document_ids")
+        if isinstance(dataset, StreamingMLMDataset) and is_random and not getattr(self.args, "group_by_length", False):
+            return EpochSampler(dataset, data_seed(self.args))
+        return None
 
     def _isolate(self, wrapped: Any, length: int) -> Isolation:
         if self._isolation is None:

@@ -1,4 +1,4 @@
-"""What arrowfeed does around a TRL trainer's constructor and its `_prepare_dataset`.
+"""What arrowfeed does around a TRL trainer's constructor, its `_prepare_dataset` and its evaluation.
 
 The mixin and `enable()` both come here, so the three ways in behave alike.
 """
@@ -8,29 +8,26 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from importlib import import_module
 from typing import Any
 from weakref import WeakValueDictionary
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.load import loaded_if_paths
+from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
-from arrowfeed.tasks.options import options_of, read_setting
+from arrowfeed.tasks.options import options_of, publish, read_setting
+from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
+from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
+from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
+from arrowfeed.trainers.data_record import DataRecord
 from arrowfeed.trainers.trl.images import is_vision_data
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
-from arrowfeed.trainers.trl.relaxed_checks import relaxed_checks
 
-ADAPTERS = {
-    "SFTTrainer": ("sft", "SFTAdapter"),
-    "DPOTrainer": ("preference", "DPOAdapter"),
-    "KTOTrainer": ("preference", "KTOAdapter"),
-    "RewardTrainer": ("preference", "RewardAdapter"),
-}
-
+_TOKEN_COLUMNS = {"input_ids", "chosen_ids", "completion_ids"}
 _VISION = "vision data, which TRL's collator prepares"
 
 
@@ -49,11 +46,6 @@ def host_class(trainer_type: type) -> type:
     raise TypeError(
         f"FastPrepareMixin must come before one of TRL's {', '.join(ADAPTERS)} in the list of base classes."
     )
-
-
-def _adapter_of(host: type) -> type[Adapter]:
-    module, name = ADAPTERS[host.__name__]
-    return getattr(import_module(f"arrowfeed.tasks.trl.{module}"), name)
 
 
 def argument(function: Callable[..., Any], name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -79,14 +71,17 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
     has_images = fast and host.__name__ != "RewardTrainer" and is_vision_data(train)
     with trainer._arrowfeed.relaxed as relaxed:
         if has_images:
-            warn_of_ignored(options_of(config, _adapter_of(host).options_type), _VISION)
+            warn_of_ignored(options_of(config, ADAPTERS[host.__name__].options_type), _VISION)
         elif fast and host.__name__ == "SFTTrainer":
             relaxed.enter_context(relaxed_checks(sys.modules[host.__module__], config))
         constructor(*args, **kwargs)
-    if not trainer.prepare_reports and getattr(trainer, "_is_vision_dataset", False):
-        _publish(trainer, config, Report(name="train", path="host", reason=_VISION))
+    if not trainer.prepare_reports and compat.has_images(trainer):
+        publish(trainer.prepare_reports, Report(name="train", path="host", reason=_VISION), config)
     elif not trainer.prepare_reports:
-        _publish(trainer, config, Report(name="train", path="host", reason="the trainer skipped preparation"))
+        publish(
+            trainer.prepare_reports, Report(name="train", path="host", reason="the trainer skipped preparation"), config
+        )
+    trainer.add_callback(DataRecord(trainer))
     if fast and host.__name__ == "SFTTrainer":
         refuse_leaky_packing(trainer)
 
@@ -108,8 +103,8 @@ def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
     state: _State = trainer._arrowfeed
     state.relaxed.close()
     host = host_class(type(trainer))
-    adapter_type = _adapter_of(host)
-    call = _positional(host._prepare_dataset, (trainer, *args)) | kwargs  # type: ignore[attr-defined]
+    adapter_type = ADAPTERS[host.__name__]
+    call = _positional(getattr(host, compat.PREPARE), (trainer, *args)) | kwargs
     del call["self"]
     # `evaluate` hands the members of a dict of datasets back for a second preparation.
     if id(call.get("dataset")) in state.prepared:
@@ -120,13 +115,51 @@ def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
             prepared = method(*args, **kwargs)
         report = Report(name=str(call.get("dataset_name", "train")), path="host", reason=reason)
     else:
-        prepared, report = adapter_type(trainer, method, call).prepare()
+        with Peers.of_process_group().together():
+            prepared, report = adapter_type(trainer, method, call).prepare()
         state.prepared[id(prepared)] = prepared
         precomputes = getattr(call["args"], "precompute_ref_log_probs", False)
         if precomputes and report.path == FAST and isinstance(prepared, Dataset):
             cache_reference_logps(trainer, prepared)
-    _publish(trainer, call.get("args"), report)
+    publish(trainer.prepare_reports, report, call.get("args"))
     return prepared
+
+
+def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    data = args[0] if args else kwargs.pop("eval_dataset", None)
+    if not (isinstance(data, str) and isinstance(trainer.eval_dataset, dict) and data in trainer.eval_dataset):
+        data = _loaded("eval_dataset", data, trainer.args)
+        if "evaluate" not in vars(host_class(type(trainer))):  # Early releases of TRL do not prepare it themselves.
+            data = _for_the_model(trainer, data, "eval")
+    return method(data, *args[1:], **kwargs)
+
+
+def predict(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    data = _loaded("eval_dataset", args[0] if args else kwargs.pop("test_dataset"), trainer.args)
+    return method(_for_the_model(trainer, data, "test"), *args[1:], **kwargs)
+
+
+def _for_the_model(trainer: Any, data: Any, name: str) -> Any:
+    """Prepared as the constructor prepares an evaluation set, unless it is token ids already."""
+    if isinstance(data, dict):
+        return {key: _for_the_model(trainer, part, key) for key, part in data.items()}
+    args, adapter = trainer.args, ADAPTERS[host_class(type(trainer)).__name__]
+    skips = compat.has_images(trainer) or read_setting(args, "skip_prepare_dataset", False)
+    if (
+        skips
+        or not isinstance(data, Dataset | IterableDataset)
+        or _TOKEN_COLUMNS & set(head_of(data, name).column_names)
+    ):
+        return data
+    call = call_for(
+        adapter, data, name, trainer.processing_class, args, formatting_func=compat.formatting_func_of(trainer)
+    )
+    data = getattr(trainer, compat.PREPARE)(*call.values())
+    if getattr(args, "precompute_ref_log_probs", False):
+        data = getattr(trainer, compat.PRECOMPUTE)(
+            data, name, args.precompute_ref_batch_size or args.per_device_eval_batch_size
+        )
+    return data
 
 
 def _unknown_preparation(
@@ -137,11 +170,3 @@ def _unknown_preparation(
     if set(call) != set(adapter.parameters):
         return "this release of TRL passes other arguments to _prepare_dataset"
     return None
-
-
-def _publish(trainer: Any, config: Any, report: Report) -> None:
-    if report.name == "train" and "train" in trainer.prepare_reports:  # An evaluation set under that key.
-        report.name = "eval_train"
-    trainer.prepare_reports[report.name] = report
-    if getattr(config, "process_index", 0) == 0 and read_setting(config, "print_report", True):
-        print(report, file=sys.stderr)

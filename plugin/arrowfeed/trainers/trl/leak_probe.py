@@ -15,7 +15,7 @@ import torch
 from transformers import TrainerCallback
 
 from arrowfeed.tasks.options import read_setting
-from arrowfeed.trainers.placement import is_sharded
+from arrowfeed.trainers.compat import is_sharded
 
 # The swap then moves a document by 32 places. Kernels sum in tiles, and round alike only at like places in a tile.
 _DOCUMENT_TOKENS = 16

@@ -8,18 +8,7 @@ import datasets
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import IterableDataset
 
-# Their `state_dict` holds all they know. A shuffle buffer's, for one, leaves out the rows in the buffer.
-_SEEKABLE_STEPS = {
-    "ExamplesIterable",
-    "ArrowExamplesIterable",
-    "RebatchedArrowExamplesIterable",
-    "FormattedExamplesIterable",
-    "MappedExamplesIterable",
-    "FilteredExamplesIterable",
-    "SelectColumnsIterable",
-    "StepExamplesIterable",
-    "VerticallyConcatenatedMultiSourcesExamplesIterable",
-}
+from arrowfeed.io.compat import can_seek, set_own_epoch
 
 
 def resumable_if_packed(trainer: Any) -> "ResumableStream | None":
@@ -39,13 +28,12 @@ class ResumableStream(IterableDataset):
     """Seeks where the source allows it, and otherwise reads the current epoch again up to the saved row."""
 
     def __init__(self, stream: datasets.IterableDataset) -> None:
-        self._stream, self._seeks = stream, _can_seek(stream._ex_iterable)
+        self._stream, self._seeks = stream, can_seek(stream)
         self._start: dict[str, Any] | None = None
         self._rows = 0
 
     def set_epoch(self, epoch: int) -> None:
-        # Workers share the stream's epoch in memory, but each reaches the end of its own rows at its own time.
-        self._stream._epoch = epoch
+        set_own_epoch(self._stream, epoch)  # Each worker reaches the end of its own rows at its own time.
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         start, self._start = self._start or {"rows": 0, "source": None}, None
@@ -60,8 +48,3 @@ class ResumableStream(IterableDataset):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start = state
-
-
-def _can_seek(step: Any) -> bool:
-    sources = getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
-    return type(step).__name__ in _SEEKABLE_STEPS and all(_can_seek(source) for source in sources if source is not None)

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import trl
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.tasks.options import read_setting
+from arrowfeed.tasks.trl.compat import PREPARE
 from arrowfeed.trainers import specforge
 from arrowfeed.trainers.trl import construction
 from arrowfeed.trainers.trl.trainers import FastPrepareMixin
 
+_HOOKS = {PREPARE: construction.prepare_dataset, "evaluate": construction.evaluate, "predict": construction.predict}
 _patches = ExitStack()
 
 
@@ -25,10 +27,10 @@ def enable() -> None:
     disable()
     for name in construction.ADAPTERS:
         host = getattr(trl, name)
-        _patches.enter_context(patch.object(host, "__init__", _constructing(host.__init__)))
-        _patches.enter_context(patch.object(host, "_prepare_dataset", _preparing(host._prepare_dataset)))
-    _patches.callback(specforge.uninstall)
-    specforge.install()
+        _patches.enter_context(replaced(host, "__init__", _constructing(host.__init__)))
+        for method, hook in _HOOKS.items():
+            _patches.enter_context(replaced(host, method, _hooked(getattr(host, method), hook)))
+    _patches.enter_context(specforge.rebinding())
 
 
 def disable() -> None:
@@ -49,11 +51,11 @@ def _constructing(original: Any) -> Callable[..., None]:
     return __init__
 
 
-def _preparing(original: Any) -> Callable[..., Any]:
+def _hooked(original: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
-    def _prepare_dataset(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, "prepare_reports") and not isinstance(self, FastPrepareMixin):
-            return construction.prepare_dataset(self, original.__get__(self), args, kwargs)
+            return hook(self, original.__get__(self), args, kwargs)
         return original(self, *args, **kwargs)
 
-    return _prepare_dataset
+    return method

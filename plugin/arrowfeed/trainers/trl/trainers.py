@@ -7,15 +7,16 @@ import trl
 
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.options import HostOptions, SFTOptions
+from arrowfeed.tasks.trl.compat import PrepareHook
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.trainers.trl import construction
 from arrowfeed.trainers.trl.packed_stream import resumable_if_packed
 
 
-class FastPrepareMixin(StreamResumeMixin):
+class FastPrepareMixin(PrepareHook, StreamResumeMixin):
     """List it before TRL's trainer: `class MyTrainer(FastPrepareMixin, trl.SFTTrainer)`.
 
-    `train_dataset` and `eval_dataset` may then also be paths, which `load_data` reads.
+    Its datasets, and those given to `evaluate` and `predict`, may then also be paths or URLs, which `load_data` reads.
     """
 
     prepare_reports: dict[str, Report]
@@ -30,8 +31,13 @@ class FastPrepareMixin(StreamResumeMixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         construction.construct(self, super().__init__, args, kwargs)
 
-    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        return construction.prepare_dataset(self, super()._prepare_dataset, args, kwargs)
+    _instead_of = construction.prepare_dataset
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return construction.evaluate(self, super().evaluate, args, kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return construction.predict(self, super().predict, args, kwargs)
 
     def _train_stream(self) -> Any:
         return resumable_if_packed(self)

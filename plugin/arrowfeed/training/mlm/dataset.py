@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine import upkeep
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.store import cache_root
-from arrowfeed.tasks.mlm.rows import RowFormat, RowMaker
+from arrowfeed.engine.load import open_dataset
+from arrowfeed.engine.store import open_store
+from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
 from arrowfeed.tasks.mlm.shards import Builder, StoredRows
 from arrowfeed.tasks.mlm.source import Source
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
@@ -73,7 +74,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         self.max_samples, self.batch_size, self.parallel_chunksize = max_samples, batch_size, parallel_chunksize
         self.num_workers = min(8, max(1, (os.cpu_count() or 1) // 2)) if num_workers is None else num_workers
         self.max_batch_in_memory = min(batch_size, 2000) if max_batch_in_memory is None else max_batch_in_memory
-        self.cache_dir, self.local_parquet_dir = cache_root(cache_dir), local_parquet_dir
+        self.cache_dir, self.local_parquet_dir = open_store(cache_dir).location, local_parquet_dir
         self.prefer_local_cache, self.stream_local_parquet = prefer_local_cache, stream_local_parquet
         self.join_temp_data_context_window = join_temp_data_context_window
         self.join_temp_data_min_remainder_tokens = join_temp_data_min_remainder_tokens
@@ -111,13 +112,15 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
     def _build(self, source: Source, encoder: Encoder) -> None:
         corpus = source.open()
-        maker = RowMaker(
-            encoder=encoder, layout=self.layout, threads=self.num_workers, smallest_task=self.parallel_chunksize
+        at_once = min(self.batch_size, self.max_batch_in_memory)
+        chunk = min(at_once, max(self.parallel_chunksize, -(-at_once // self.num_workers)))
+        job = MLMJob(encoder=encoder, layout=self.layout, texts_at_once=at_once, chunk_texts=chunk)
+        executor = Executor(open_store(self.cache_dir), self.num_workers)
+        run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
+        self._tokens, self._entries, report = Builder(corpus, job, run, shard_texts=self.batch_size).build(
+            self.max_samples
         )
-        run = Run(name=source.split, cache_dir=str(self.cache_dir), progress=os.environ.get("LOCAL_RANK", "0") == "0")
-        builder = Builder(corpus, maker, run, shard_texts=self.batch_size, texts_at_once=self.max_batch_in_memory)
-        self._entries, report = builder.build(self.max_samples)
-        self._rows = StoredRows([entry.rows_file for entry in self._entries])
+        self._rows = StoredRows([entry.file for entry in self._entries])
         self.report, self.data_source = report, corpus.name
         self.total_examples = min(len(self._rows), self.max_samples or len(self._rows))
         if beyond := len(self._rows) - self.total_examples:
@@ -178,7 +181,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         )
         return {
             "total_examples": self.total_examples,
-            "completed_batches": sum(entry.facts["counts"]["totals"]["rows_out"] > 0 for entry in self._entries),
+            "completed_batches": sum("rows_out" in entry.facts["counts"].get("totals", {}) for entry in self._entries),
             "total_samples_processed": self.report.rows_in,
             "cache_dir": str(self.cache_dir),
             "local_parquet_dir": None if self.local_parquet_dir is None else str(self.local_parquet_dir),
@@ -187,10 +190,15 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
     def cleanup_cache(self) -> None:
         """Remove this dataset's shards from the cache, and nothing else."""
-        own = {entry.folder for entry in self._entries}
-        for stored in upkeep.stored_in(self.cache_dir):
-            if stored.folder in own:
-                upkeep.remove(stored)
+        own, store = {entry.name for entry in self._tokens + self._entries}, open_store(self.cache_dir)
+        for stored in store.stored():
+            if stored.name in own:
+                store.remove(stored)
+
+
+def unmasked(dataset: StreamingMLMDataset) -> Any:
+    """Its rows as a `datasets.Dataset`."""
+    return open_dataset(dataset._entries).select(range(len(dataset)))
 
 
 class EpochSampler(torch.utils.data.Sampler):

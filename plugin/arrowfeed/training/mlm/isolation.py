@@ -5,10 +5,11 @@ to be additive: eager attention adds a boolean mask as zeros and ones, without c
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
+
+from arrowfeed.chat.compat import attention_of, let_masks_through
 
 POSITIONS_AFTER_PAD_ID = ("roberta", "xlm-roberta")
 
@@ -23,15 +24,15 @@ class Isolation:
     def known_for(cls, model: Any) -> "Isolation | None":
         """From the config alone. None for an architecture that has to be tried."""
         config = model.config
-        if config._attn_implementation not in ("sdpa", "eager"):
+        if attention_of(config) not in ("sdpa", "eager"):
             raise ValueError(
-                f"Packing needs attn_implementation 'sdpa' or 'eager', not {config._attn_implementation!r}, which "
+                f"Packing needs attn_implementation 'sdpa' or 'eager', not {attention_of(config)!r}, which "
                 "does not take the mask that keeps documents apart. Change it, or turn packing off."
             )
         if config.model_type == "bert":
             return cls(first_position=0)
         if config.model_type == "modernbert":
-            _let_masks_through(model)
+            let_masks_through(model)
             return cls(first_position=0, sliding_window=config.local_attention // 2)
         if config.model_type in POSITIONS_AFTER_PAD_ID:
             return cls(first_position=_after_pad_id(config))
@@ -103,16 +104,3 @@ def _after_pad_id(config: Any) -> int:
 
 def _additive(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
-
-
-def _let_masks_through(model: Any) -> None:
-    """In transformers 5.0 ModernBERT makes its two masks itself, from a 2-D one, and has no way to be given them."""
-    for module in model.modules():
-        if hasattr(type(module), "_update_attention_mask"):
-            module._update_attention_mask = partial(_given_or_own_masks, module)
-
-
-def _given_or_own_masks(module: Any, mask: Any, **options: Any) -> Any:
-    if isinstance(mask, dict):
-        return mask["full_attention"], mask["sliding_attention"]
-    return type(module)._update_attention_mask(module, mask, **options)

@@ -8,19 +8,22 @@ current buffer began and how many of its rows are used, and resuming costs one s
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
+from arrowfeed.engine.chain import assemble, tokenize, whole_window
+from arrowfeed.engine.job import Run
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import Place, Reader
-from arrowfeed.tasks.mlm.rows import Leftover, RowFormat, RowMaker, UnmaskedRows
+from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, RowFormat, UnmaskedRows
 from arrowfeed.tasks.mlm.source import Source
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tokens.encoder import Encoder
@@ -94,7 +97,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         )
         self.rate = MaskRate(start=mlm_probability, final=final_mlm_probability, rows=schedule_rows)
         self._items = ItemMaker.of(opened, vocabulary, self.layout, apply_mlm_mask, whole_word_masking)
-        self._maker = RowMaker(encoder=Encoder(opened), layout=self.layout)
+        self._job = MLMJob(encoder=Encoder(opened), layout=self.layout)
         source = Source(
             dataset=dataset,
             config=dataset_config,
@@ -140,7 +143,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
 
     def _key_of(self, corpus: Corpus) -> str:
         settings = (corpus.column, self.seed, self.shuffle, self.shuffle_buffer)
-        return key_of(self._maker.identity(), corpus.outline, *settings)
+        return key_of([STATE_VERSION, self._job.encoder.identity, asdict(self.layout)], corpus.outline, *settings)
 
     def _return_to_commit(self, state: dict[str, Any]) -> None:
         """A position holds only at the commit of a Hub dataset at which it was saved. Early states do not name it."""
@@ -176,12 +179,13 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
     def _rest_of_epoch(self, at: _Position) -> Iterator[Item]:
         reader = Reader(self._corpus, *self._reader(), (self.seed, at.epoch) if self.shuffle else None)
         for texts, after in reader.blocks(at.place, self.shuffle_buffer):
-            notes = Notes()
-            rows, leftover = self._maker.make(texts, at.leftover, notes, is_last=after is None)
+            job, notes = replace(self._job, leftover=at.leftover, is_last=after is None), Notes()
+            tokens = tokenize(pa.table({"text": texts}), job, Run(), notes, locate=None)
+            [rows] = assemble(whole_window(tokens, len(texts)), job, notes, locate=None)
             self._record(notes)
-            yield from self._rest_of_buffer(rows, at, reader)
+            yield from self._rest_of_buffer(UnmaskedRows.from_arrow(rows), at, reader)
             if after is not None:
-                at.place, at.leftover, at.used = after, leftover, 0
+                at.place, at.leftover, at.used = after, job.leftover, 0
 
     def _rest_of_buffer(self, rows: UnmaskedRows, at: _Position, reader: Reader) -> Iterator[Item]:
         def keys_of(ids: np.ndarray) -> np.ndarray:

@@ -1,18 +1,19 @@
 """The settings of draft training, and of the data that it shares with `arrowfeed prepare --format specforge`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
 from transformers import TrainingArguments
 
+from arrowfeed.chat.compat import parsing_as_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
-from arrowfeed.tasks.options import AS_CHAT, PrepareOptions, column_mapping, setting
+from arrowfeed.tasks.options import AS_CHAT, PrepareOptions, column_mapping, options_of, run_for, setting
 from arrowfeed.tasks.trl.preparation import head_of
 
 
@@ -65,11 +66,10 @@ class DraftDataOptions(PrepareOptions):
         return prepared, report
 
 
+@parsing_as_json("model_init_kwargs")
 @dataclass
 class DraftConfig(DraftDataOptions, TrainingArguments):
     """`TrainingArguments` with SpecForge's defaults for EAGLE-3, and the settings of the draft and its data."""
-
-    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")
     lr_scheduler_type: str = setting("cosine", "How the learning rate falls.")
@@ -102,6 +102,12 @@ class DraftConfig(DraftDataOptions, TrainingArguments):
     @property
     def step_weights(self) -> list[float]:
         return [self.ttt_decay**step for step in range(self.ttt_length)]
+
+
+def prepare_split(dataset: Dataset, tokenizer: Any, args: Any, name: str) -> tuple[Dataset, Report]:
+    """Only training rows are packed."""
+    packing = args.packing and name == "train"
+    return options_of(args, DraftDataOptions).prepare(dataset, tokenizer, run_for(args, name), packing=packing)
 
 
 UNSHARDED = "A draft is small, and is not sharded. Leave out FSDP and DeepSpeed, and launch it as plain multi-GPU."

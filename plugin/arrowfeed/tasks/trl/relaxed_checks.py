@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 from arrowfeed.chat.renderer import has_marks
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
@@ -30,18 +30,18 @@ def relaxed_checks(module: ModuleType, args: Any) -> Iterator[None]:
     replacements: dict[str, Callable[..., Any]] = {
         "is_conversational": partial(_is_conversational, settings=settings, assistant_only=assistant_only),
         "is_conversational_from_value": _false_for_a_bad_row,
-        "get_training_chat_template": _training_template,
+        "get_training_chat_template": training_template,
         "is_chat_template_stop_token_trained": _stop_token_trained,
     }
     with ExitStack() as patches:
         for name, replacement in replacements.items():
             if hasattr(module, name):
-                patches.enter_context(patch.object(module, name, partial(replacement, getattr(module, name))))
+                patches.enter_context(replaced(module, name, partial(replacement, getattr(module, name))))
         yield
 
 
 def _false_for_a_bad_row(original: Callable[..., bool], example: dict[str, Any]) -> bool:
-    """The pipeline then names the row."""
+    """The chain then names the row."""
     try:
         return original(example)
     except (IndexError, TypeError):
@@ -60,7 +60,7 @@ def _is_conversational(
     return assistant_only
 
 
-def _training_template(original: Callable[..., str | None], processing_class: Any, **options: Any) -> str | None:
+def training_template(original: Callable[..., str | None], processing_class: Any, **options: Any) -> str | None:
     """None stands for the tokenizer's own template, from which arrowfeed derives the spans."""
     try:
         return original(processing_class, **options)

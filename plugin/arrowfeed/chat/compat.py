@@ -1,0 +1,50 @@
+"""Every use of a private name of transformers, but for its Trainer's. tests/test_compat.py fails when one goes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from transformers.utils import chat_template_utils
+
+# What `apply_chat_template` does to messages before a template sees them. Earlier releases do neither.
+DROPS_NONE = hasattr(chat_template_utils, "_normalize_chat_messages")
+with_aliases = getattr(chat_template_utils, "_alias_reasoning_fields", list)
+
+ENCODING_METHODS = ("__call__", "_encode_plus")
+"""A tokenizer that overrides one of these encodes in a way of its own."""
+
+
+def template_environment() -> Any:
+    """The Jinja environment in which chat templates run."""
+    return chat_template_utils._compile_jinja_template("").environment
+
+
+def attention_of(config: Any) -> str:
+    return config._attn_implementation
+
+
+def is_recurrent(model: Any) -> bool:
+    return getattr(model, "_is_stateful", False)
+
+
+def let_masks_through(model: Any) -> None:
+    """In transformers 5.0 ModernBERT makes its two masks itself, from a 2-D one, and has no way to be given them."""
+    for module in model.modules():
+        if hasattr(type(module), "_update_attention_mask"):
+            module._update_attention_mask = partial(_given_or_own_masks, module)
+
+
+def _given_or_own_masks(module: Any, mask: Any, **options: Any) -> Any:
+    if isinstance(mask, dict):
+        return mask["full_attention"], mask["sliding_attention"]
+    return type(module)._update_attention_mask(module, mask, **options)
+
+
+def parsing_as_json(field: str) -> Callable[[Any], Any]:
+    """For a subclass of TrainingArguments with a further field that holds a dict, which a flag gives as text."""
+
+    def add(config_type: Any) -> Any:
+        config_type._VALID_DICT_FIELDS = [*config_type._VALID_DICT_FIELDS, field]
+        return config_type
+
+    return add

@@ -1,0 +1,30 @@
+"""Reaching into other libraries: the private names of torch and numba, and a way to replace any name for a while.
+
+The private names of `datasets`, transformers and TRL are in the compat modules of io/, chat/, trainers/ and tasks/trl/.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
+
+
+def default_store(distributed: Any) -> Any:
+    """The key-value store of the process group. `distributed` is `torch.distributed`."""
+    return distributed.distributed_c10d._get_default_store()
+
+
+def hide_from_ddp(model: Any, names: list[str]) -> None:
+    model._ddp_params_and_buffers_to_ignore = names
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of a module, a class or an object has another value inside the block."""
+    is_own, original = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original) if is_own else delattr(owner, name)

@@ -1,0 +1,206 @@
+"""The chain: input rows to stored tokens, and those to stored training rows.
+
+A shard of tokens is keyed by its input and by how that is tokenized. A shard of rows is made from a window on the
+tokens, and is keyed by their keys and by how they are cut and packed. So another length tokenizes nothing again.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from arrowfeed.core.notes import Fault, Notes
+from arrowfeed.core.tables import rows_from_table
+from arrowfeed.engine.entry import TOKENS, Entry, Facts, read_tables
+from arrowfeed.engine.executor import Advance, Stage, Task
+from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.load import open_dataset
+from arrowfeed.engine.report import Lineage, Report
+from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
+from arrowfeed.io.dataset_rows import SLAB_ROWS, Bounds, DatasetRows
+from arrowfeed.io.origins import locate_row, skipped_lines
+from arrowfeed.rows.packing import TRL_BATCH_ROWS
+
+SHARD_BYTES = 16 * 2**20
+"""Of input."""
+PACKED_ROWS = 400
+"""A window fills at least this many packed rows, so that its last one, which is seldom full, costs little."""
+
+_FEW_SHARDS, _MOST_SHARDS = 16, 16_384
+
+Locate = Callable[[int], str]
+"""Says where a row of a shard or a window came from."""
+
+
+def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
+    """The prepared rows, memory-mapped from the store, and the report. `inputs` has the columns that the job reads."""
+    started, dataset = time.perf_counter(), inputs.dataset
+    report = Report(name=run.name, row_capacity=job.row_capacity)
+    report.list_unreadable(skipped_lines(dataset))
+    shards = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS)
+    first_rows = np.array([start for start, _ in shards])
+
+    def token_task(index: int) -> Task:
+        table, start = inputs.read(*shards[index]), shards[index][0]
+        return tokenizing(job, run, lambda: table, lambda row: locate_row(dataset, start + row))
+
+    tokens = run.executor.run(token_stage(job, run), _counts(shards), token_task, run.label("Tokenizing"))
+    for start, entry in zip(first_rows, tokens, strict=True):
+        report.add(entry.facts["counts"])
+        report.skipped += [
+            Fault(**fault).describe(locate_row(dataset, start + row)) for row, fault in entry.facts["faults"]
+        ]
+
+    others = DatasetRows(dataset, [name for name in dataset.column_names if name not in inputs.columns])
+    source = DatasetRows(dataset) if job.keeps_columns and others.columns else inputs
+    windows = _windows(source, job, order, report.tokens_in)
+    # Windows in another order each draw on every shard, which is therefore kept open.
+    open_shard = cache(_open) if order is not None else _open
+
+    def row_task(index: int) -> Task:
+        rows = np.arange(*windows[index]) if order is None else order[slice(*windows[index])]
+        used, owners = np.unique(np.searchsorted(first_rows, rows, side="right") - 1, return_inverse=True)
+        own, within = [tokens[shard] for shard in used], rows - first_rows[used][owners]
+
+        def parents() -> Any:
+            kept = [source.columns, table_key(others.take(rows))] if source is not inputs else None
+            return [[entry.name for entry in own], table_key(pa.table([owners, within], ["shard", "row"])), kept]
+
+        def window() -> Window:
+            return Window([open_shard(entry.file) for entry in own], owners, within, partial(source.take, rows))
+
+        return assembling(job, window, parents, lambda row: locate_row(dataset, rows[row]))
+
+    entries = run.executor.run(Stage(job.kind, job.row_settings()), _counts(windows), row_task, run.label("Arranging"))
+    prepared = open_dataset(entries, dataset.features, job.aliases)
+    report.add_shards(entries, tokens)
+    report.lineage = lineage_of(job, tokens, reordered=bool(job.row_capacity) and _is_reordered(source, order, windows))
+    report.seconds = time.perf_counter() - started
+    job.review(report)
+    return prepared, report
+
+
+def token_stage(job: Job, run: Run, kind: str = TOKENS) -> Stage:
+    return Stage(kind, {"job": job.kind, "on_bad_row": run.on_bad_row, **job.token_settings()}, job.runs_own_code)
+
+
+def lineage_of(job: Job, tokens: Sequence[Entry], *, reordered: bool = False) -> Lineage:
+    return Lineage(
+        key_of([entry.facts["input"] for entry in tokens]), job.token_settings() | job.row_settings(), reordered
+    )
+
+
+def tokenizing(job: Job, run: Run, read: Callable[[], pa.Table], locate: Locate | None) -> Task:
+    """Without `locate`, every bad row is skipped."""
+    content = cache(lambda: table_key(read()))
+
+    def build(facts: Facts, advance: Advance) -> list[pa.Table]:
+        tokens = tokenize(read(), job, run, notes := Notes(), locate, advance)
+        faults = [(row, asdict(fault)) for row, fault in notes.faults.items()]
+        facts.update(input=content(), counts=notes.counts, faults=faults)
+        return [tokens]
+
+    return Task(content, build)
+
+
+def assembling(job: Job, window: Callable[[], Window], parents: Callable[[], Any], locate: Locate | None) -> Task:
+    def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+        opened, notes = window(), Notes()
+        for table in assemble(opened, job, notes, locate):
+            advance(0)
+            yield table
+        advance(opened.input_rows)
+        facts.update(counts=notes.counts)
+
+    return Task(parents, build)
+
+
+def tokenize(
+    table: pa.Table, job: Job, run: Run, notes: Notes, locate: Locate | None, advance: Advance = lambda rows: None
+) -> pa.Table:
+    """A shard of tokens. Afterwards `notes` holds the counts, and the faults of the rows that were skipped."""
+
+    def convert(bounds: Bounds) -> tuple[Tokens, Notes]:
+        chunk = table.slice(bounds[0], bounds[1] - bounds[0])
+        rows, tokens = job.tokenize(chunk, own := Notes())
+        return narrowed(rows + bounds[0], tokens, own.usable(len(chunk))[rows]), own
+
+    chunks, converted = job.chunks(table), []
+    for (start, stop), (tokens, own) in zip(chunks, run.executor.map(convert, chunks), strict=True):
+        notes.add_counts(own.counts)
+        for row, fault in sorted(own.faults.items()):
+            if locate is not None and (run.on_bad_row == "error" or not fault.skippable):
+                raise fault.error(locate(start + row))
+            notes.faults[start + row] = fault
+        converted.append(tokens)
+        advance(stop - start)
+    notes.count("totals", "rows_in", len(table))
+    notes.dropped("bad row", len(notes.faults))
+    return as_shard(converted)
+
+
+def assemble(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Iterator[pa.Table]:
+    for table in job.assemble(window, own := Notes()):
+        if own.faults and locate is not None:
+            raise own.faults[min(own.faults)].error(locate(min(own.faults)))
+        notes.count("totals", "rows_out", len(table))
+        yield table
+    notes.add_counts(own.counts)
+
+
+def whole_window(tokens: pa.Table, rows: int, source: pa.Table | None = None) -> Window:
+    """On one shard, which was made from so many input rows."""
+    return Window([Shard(tokens)], np.zeros(rows, np.int64), np.arange(rows), lambda: source)
+
+
+def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, Any]], Report, np.ndarray]:
+    """A few rows as Python values, their report, and which were usable. Cached, so a warm start loads no engine."""
+    # A row that stops the run is left for the run itself, which can say where it came from.
+    task = tokenizing(job, run, lambda: table.select(list(dict.fromkeys(job.inputs))), locate=None)
+    [entry] = run.executor.run(token_stage(job, run, "sample"), [len(table)], lambda index: task)
+    tables = list(assemble(whole_window(entry.read(), len(table), table), job, notes := Notes(), locate=None))
+    report = Report(name="sample")
+    report.add(entry.facts["counts"])
+    report.add(notes.counts)
+    aliased = [
+        row | {alias: row[name] for alias, name in job.aliases.items()}
+        for row in rows_from_table(pa.concat_tables(tables))
+    ]
+    return aliased, report, ~np.isin(np.arange(len(table)), [row for row, _ in entry.facts["faults"]])
+
+
+def _open(file: Any) -> Shard:
+    return Shard(read_tables(file)[0])
+
+
+def _counts(bounds: Sequence[Bounds]) -> list[int]:
+    return [stop - start for start, stop in bounds]
+
+
+def _shard_bytes(total: int) -> int:
+    # Finer shards let a small input's work overlap and reuse memory: touching new pages costs as much as tokenizing.
+    if total < _FEW_SHARDS * SHARD_BYTES:
+        return SHARD_BYTES // 2
+    return max(SHARD_BYTES, total // _MOST_SHARDS)  # Each shard takes one of a process's 65,530 memory maps.
+
+
+def _windows(source: DatasetRows, job: Job, order: np.ndarray | None, tokens: int) -> list[Bounds]:
+    size = _shard_bytes(source.size)
+    if job.row_capacity is None:
+        return source.cut(size, math.lcm(job.rows_together, TRL_BATCH_ROWS), order, strict=job.rows_together > 1)
+    # Doubling keeps the windows, and so their keys, as they were when rows are added.
+    while size * max(1, tokens) < PACKED_ROWS * job.row_capacity * source.size:
+        size *= 2
+    return source.cut(size, TRL_BATCH_ROWS, order, strict=True)
+
+
+def _is_reordered(source: DatasetRows, order: np.ndarray | None, windows: list[Bounds]) -> bool:
+    """Release 0.1.0 packed each shard of the input alone."""
+    return len(source) > SLAB_ROWS or windows != source.cut(_shard_bytes(source.size), TRL_BATCH_ROWS, order)

@@ -1,0 +1,130 @@
+"""One result of a stage on disk: a folder that appears by rename, and is checked each time it is opened.
+
+CACHE/v1/KIND/KEY/rows.arrow    Arrow IPC, memory-mapped by readers. For the kind "tokens" it is tokens.arrow
+CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, and the builder's own facts
+"""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from xxhash import xxh3_128
+
+FORMAT = 1
+TOKENS = "tokens"
+ENTRY_FILE = "entry.json"
+
+Facts = dict[str, Any]
+Build = Callable[[Facts], Iterable[pa.Table]]
+"""Yields at least one table, and by its end has put what is worth keeping beside the rows into the dict."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    facts: Facts
+    built_here: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.folder.parent.name}/{self.folder.name}"
+
+    @property
+    def file(self) -> Path:
+        """Ask for it just before opening it: nothing keeps an entry from being pruned."""
+        if not (file := data_file(self.folder)).exists():
+            raise removed_error(self.folder)
+        return file
+
+    def read(self) -> pa.Table:
+        return pa.concat_tables(read_tables(self.file))
+
+
+def data_file(folder: Path) -> Path:
+    return folder / ("tokens.arrow" if folder.parent.name == TOKENS else "rows.arrow")
+
+
+def read_tables(path: Path) -> list[pa.Table]:
+    """Memory-mapped. There is one, unless the builder's tables changed their schema."""
+    # Closing frees the descriptor, of which a process has few. The mapping lasts as long as its buffers.
+    with pa.memory_map(str(path)) as file:
+        return [pa.ipc.open_stream(file).read_all() for _ in iter(lambda: file.tell() < file.size(), False)]
+
+
+def open_entry(folder: Path) -> Entry | None:
+    try:
+        record = json.loads((folder / ENTRY_FILE).read_bytes())
+        if record["format"] != FORMAT or record["checksum"] != _checksum(folder, record["facts"]):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with suppress(OSError):  # The date of last use, for pruning. A read-only cache goes without.
+        os.utime(folder / ENTRY_FILE)
+    return Entry(folder, record["facts"], built_here=False)
+
+
+def write_entry(scratch: Path, build: Build) -> Facts:
+    facts: Facts = {}
+    written = _write_rows(data_file(scratch), build(facts))
+    # The checksum is taken from the file, so it would vouch for a file that lost rows.
+    if (stored := sum(map(len, read_tables(data_file(scratch))))) != written:
+        raise OSError(
+            f"{data_file(scratch)} holds {stored:,} rows, but {written:,} were written, so it is not used. "
+            "Run again, and if this recurs set ARROWFEED_CACHE to a folder on another file system."
+        )
+    facts = json.loads(json.dumps(facts))  # As every later reader will see them.
+    record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
+    (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
+    return facts
+
+
+def _write_rows(path: Path, tables: Iterable[pa.Table]) -> int:
+    """An Arrow stream has one schema, so each change of it starts another stream in the same file."""
+    rows = 0
+    with pa.OSFile(str(path), "wb") as file:
+        for (schema, _), run in groupby(tables, lambda table: (table.schema, table.schema.metadata)):
+            with pa.ipc.new_stream(file, schema) as writer:
+                for table in run:
+                    writer.write_table(table)
+                    rows += len(table)
+    return rows
+
+
+def publish(scratch: Path, folder: Path) -> Entry | None:
+    """Rename the scratch folder into place, or return the sound entry that got there first."""
+    try:
+        scratch.rename(folder)
+    except OSError:
+        if not folder.exists():
+            raise
+        if entry := open_entry(folder):
+            return entry
+        warnings.warn(f"The cached shard {folder} was damaged, and has been rebuilt.", stacklevel=2)
+        # File by file, because the folder may also hold what `datasets` has derived from the rows.
+        for name in (data_file(folder).name, ENTRY_FILE):
+            (scratch / name).replace(folder / name)
+    return None
+
+
+def removed_error(folder: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{folder} was removed from the cache while this run needed it, by `arrowfeed cache prune` or another cleanup. "
+        "Run again to build it anew, and prune only while no job uses the cache."
+    )
+
+
+def _checksum(folder: Path, facts: Facts) -> str:
+    """Also what catches a file that a power cut left incomplete, which is why commits need no fsync."""
+    checksum = xxh3_128(json.dumps([folder.name.partition(".")[0], facts], sort_keys=True).encode())
+    block = memoryview(bytearray(2**18))
+    with data_file(folder).open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            checksum.update(block[:size])
+    return checksum.hexdigest()

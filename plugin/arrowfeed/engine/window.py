@@ -1,0 +1,108 @@
+"""Tokens as they are stored, and a window on some of them.
+
+A window holds a few numbers for each example. The tokens stay in their shards until they are gathered, so a window
+can be as large as packing needs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.ragged import Ragged, groups_of, ranges
+from arrowfeed.core.tables import joined
+from arrowfeed.rows.packing import Pieces
+
+Tokens = dict[str, Ragged | np.ndarray]
+"""Columns with a list of numbers, or one number, for each example. Flags are int8."""
+
+_SOURCE_ROW = "source_row"
+_TOKENS_AT_ONCE = 2**22
+
+
+def narrowed(rows: np.ndarray, tokens: Tokens, kept: np.ndarray) -> Tokens:
+    """The examples that are `kept`, ready to be stored. Most vocabularies need only two bytes for an id."""
+
+    def narrow(column: Ragged | np.ndarray) -> Ragged | np.ndarray:
+        column = column if kept.all() else column.take(np.flatnonzero(kept))
+        if isinstance(column, Ragged) and column.values.dtype == np.int32:
+            is_small = column.values.view(np.uint32).max(initial=0) < 2**16
+            return column.with_values(column.values.astype(np.uint16)) if is_small else column
+        return column
+
+    return {name: narrow(column) for name, column in {_SOURCE_ROW: rows, **tokens}.items()}
+
+
+def as_shard(chunks: Sequence[Tokens]) -> pa.Table:
+    def join(parts: list) -> pa.Array:
+        if not isinstance(parts[0], Ragged):
+            return pa.array(np.concatenate(parts))
+        whole = Ragged.concatenate(parts)
+        return pa.LargeListArray.from_arrays(whole.offsets, whole.values)
+
+    return pa.table({name: join([chunk[name] for chunk in chunks]) for name in chunks[0]})
+
+
+class Shard(dict):
+    """The columns of a table from `as_shard`, without a copy."""
+
+    def __init__(self, table: pa.Table) -> None:
+        for name, array in zip(table.column_names, map(joined, table.columns), strict=True):
+            is_list = pa.types.is_large_list(array.type)
+            self[name] = Ragged(array.values.to_numpy(), array.offsets.to_numpy()) if is_list else array.to_numpy()
+
+
+class Window:
+    """The examples of some input rows, in the order of those rows. A row may have no example, or several."""
+
+    def __init__(
+        self, shards: Sequence[Shard], owners: np.ndarray, rows: np.ndarray, read_source: Callable[[], pa.Table]
+    ) -> None:
+        """Input row `i` is row `rows[i]` of the shard `owners[i]`."""
+        firsts, counts = np.zeros((2, len(rows)), np.int64)
+        for owner, at in groups_of(owners).items():
+            firsts[at] = np.searchsorted(shards[owner][_SOURCE_ROW], rows[at])
+            counts[at] = np.searchsorted(shards[owner][_SOURCE_ROW], rows[at], side="right") - firsts[at]
+        self.input_rows = len(rows)
+        self.rows = np.repeat(np.arange(len(rows)), counts)
+        """Each example's input row, counted from the window's first."""
+        self._shards, self._owners, self._examples = shards, owners[self.rows], ranges(firsts, counts)
+        self._groups, self._read_source = groups_of(self._owners), read_source
+
+    @cached_property
+    def source(self) -> pa.Table:
+        """The input rows, for a job that keeps the user's columns."""
+        return self._read_source()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards[0]
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column with one number for each example. Of a column of lists, their lengths."""
+        numbers = np.empty(len(self.rows), np.int64)
+        for owner, at in self._groups.items():
+            column, own = self._shards[owner][name], self._examples[at]
+            numbers[at] = column.offsets[own + 1] - column.offsets[own] if isinstance(column, Ragged) else column[own]
+        return numbers
+
+    def lists(self, name: str, pieces: Pieces | None = None) -> Ragged:
+        """Pieces of a column of lists, by default all of it. Ids are int32."""
+        pieces = Pieces.whole(self.numbers(name)) if pieces is None else pieces
+        parts, groups = [], groups_of(self._owners[pieces.rows]) or {0: pieces.rows}
+        for owner, at in groups.items():
+            column = self._shards[owner][name]
+            starts = column.offsets[self._examples[pieces.rows[at]]]
+            parts.append(column.gather(starts + pieces.starts[at], starts + pieces.stops[at]))
+        lists = Ragged.concatenate(parts)
+        lists = lists.take(np.argsort(np.concatenate([*groups.values()]))) if len(parts) > 1 else lists
+        return lists.with_values(lists.values.astype(np.int32)) if lists.values.dtype == np.uint16 else lists
+
+    def count_set(self, name: str, pieces: Pieces, in_whole: np.ndarray) -> np.ndarray:
+        """How many flags are set in each piece, given how many are in each example. Reads only where it has to."""
+        lengths, counts = self.numbers(name)[pieces.rows], in_whole[pieces.rows]
+        unknown = np.flatnonzero((pieces.lengths < lengths) & (counts > 0) & (counts < lengths))
+        counts = np.minimum(counts, pieces.lengths)
+        for at in groups_of(np.cumsum(pieces.lengths[unknown]) // _TOKENS_AT_ONCE).values():
+            counts[unknown[at]] = self.lists(name, pieces.take(unknown[at])).count_nonzero()
+        return counts

@@ -1,0 +1,93 @@
+"""Every use of a private name of `datasets`. tests/test_compat.py fails when one of them goes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+import numpy as np
+from datasets import Dataset, IterableDataset
+from datasets.iterable_dataset import ExamplesIterable
+from datasets.packaged_modules import _ALL_ALLOWED_EXTENSIONS
+
+DATA_EXTENSIONS = _ALL_ALLOWED_EXTENSIONS
+
+# Steps of a stream that treat each row alone, so that the stream can be split and its `state_dict` is complete.
+_ROW_BY_ROW = {
+    "ExamplesIterable",
+    "ArrowExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "FormattedExamplesIterable",
+    "SelectColumnsIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+}
+_SEEKABLE = {*_ROW_BY_ROW, "StepExamplesIterable", "VerticallyConcatenatedMultiSourcesExamplesIterable"}
+
+
+def indices_of(dataset: Dataset) -> Any:
+    """The Arrow column of each row's position in the stored table, or None if the rows are as they are stored."""
+    return None if dataset._indices is None else dataset._indices.column(0)
+
+
+def positions_of(dataset: Dataset) -> np.ndarray | None:
+    return None if (indices := indices_of(dataset)) is None else indices.to_numpy().astype(np.int64)
+
+
+def fingerprint_of(dataset: Dataset) -> str:
+    return dataset._fingerprint
+
+
+def set_fingerprint(dataset: Dataset, fingerprint: str) -> None:
+    dataset._fingerprint = fingerprint
+
+
+@contextmanager
+def without_dataset_caching() -> Iterator[None]:
+    """`datasets` then writes what it derives to a temporary folder."""
+    enabled = datasets.is_caching_enabled()
+    datasets.disable_caching()
+    try:
+        yield
+    finally:
+        if enabled:
+            datasets.enable_caching()
+
+
+def stream_of(rows: Callable[[], Iterator[tuple[int, dict[str, Any]]]]) -> IterableDataset:
+    """Unlike `from_generator`, this neither hashes the function nor makes a folder."""
+    return IterableDataset(ExamplesIterable(rows, {}))
+
+
+def format_type_of(stream: IterableDataset) -> str | None:
+    return stream._formatting.format_type if stream._formatting else None
+
+
+def is_split_between_ranks(stream: IterableDataset) -> bool:
+    return stream._distributed is not None
+
+
+def set_own_epoch(stream: IterableDataset, epoch: int) -> None:
+    """`set_epoch` writes to memory that all loader workers share. This changes it for the calling one alone."""
+    stream._epoch = epoch
+
+
+def can_split(stream: IterableDataset) -> bool:
+    """A stream that was shuffled, interleaved, skipped or cut would give other rows if it were split."""
+    return _has_only(_ROW_BY_ROW, stream._ex_iterable)
+
+
+def can_seek(stream: IterableDataset) -> bool:
+    """Whether its `state_dict` holds all it knows. A shuffle buffer's, for one, leaves out the rows in the buffer."""
+    return _has_only(_SEEKABLE, stream._ex_iterable)
+
+
+def reader_of(stream: IterableDataset) -> tuple[Any, dict[str, Any]]:
+    """The builder that reads the stream's files, and its arguments. None if a further step follows the reading."""
+    step = stream._ex_iterable
+    return getattr(getattr(step, "generate_tables_fn", None), "__self__", None), getattr(step, "kwargs", {})
+
+
+def _has_only(kinds: set[str], step: Any) -> bool:
+    sources = getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
+    return type(step).__name__ in kinds and all(_has_only(kinds, source) for source in sources if source is not None)

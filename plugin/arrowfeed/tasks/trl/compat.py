@@ -1,0 +1,62 @@
+"""Every use of a private name of TRL, and where its supported releases prepare data differently.
+
+tests/test_compat.py fails when one of the names goes.
+"""
+
+import inspect
+from collections.abc import Callable
+from importlib.metadata import version
+from types import SimpleNamespace
+from typing import Any
+
+from packaging.version import Version
+
+from arrowfeed.tasks.tokenizing import Rules
+
+
+def _before(release: tuple[int, ...], package: str) -> bool:
+    """A development version counts as the release that it leads to."""
+    return Version(version(package)).release < release
+
+
+RULES = Rules(
+    whole_prompt=_before((1, 14, 2), "trl"),
+    masks_by_end_characters=_before((5, 24), "transformers"),
+)
+ENDS_ANY_TEXT_FIELD = not _before((1, 15), "trl")
+"""Earlier releases add the EOS to a column named "text", whatever `dataset_text_field` says."""
+
+# TRL 1.17 and 1.20 differ in these two. The releases between them have not been examined.
+KEEPS_EMPTY_TOOLS = _before((1, 18), "trl")
+SHUFFLES_KTO = not _before((1, 18), "trl")
+
+PREPARE = "_prepare_dataset"
+PRECOMPUTE = "_precompute_ref_logps"
+
+
+class PrepareHook:
+    """Hands each call of TRL's method to `_instead_of`, with the method that would have run."""
+
+    _instead_of: Callable[..., Any]
+
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        return self._instead_of(super()._prepare_dataset, args, kwargs)  # type: ignore[misc]
+
+
+class WithoutTrainer(SimpleNamespace):
+    """The few attributes that TRL's preparation reads from its trainer. Its helper methods come from the class."""
+
+    def __init__(self, trainer_type: type, tokenizer: Any, **attributes: Any) -> None:
+        super().__init__(trainer_type=trainer_type, _tokenizer=tokenizer, prepare_reports={}, **attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        return inspect.getattr_static(vars(self).get("trainer_type"), name).__get__(self)
+
+
+def has_images(trainer: Any) -> bool:
+    """Then its collator prepares the data."""
+    return getattr(trainer, "_is_vision_dataset", False)
+
+
+def formatting_func_of(trainer: Any) -> Any:
+    return getattr(trainer, "_formatting_func", None)

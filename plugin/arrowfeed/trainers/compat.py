@@ -1,0 +1,78 @@
+"""Every use of a private name of transformers' Trainer, and where it has put a model's weights.
+
+tests/test_compat.py fails when one of the names goes.
+"""
+
+from typing import Any
+
+from transformers import Trainer
+from transformers.integrations import is_fsdp_enabled
+
+from arrowfeed.core.compat import replaced
+
+
+class TrainerHooks(Trainer):
+    """Calls methods of our own from those of Trainer that have no public counterpart."""
+
+    _kept_columns: tuple[str, ...] = ()
+    """Trainer hides the columns that the model does not take from the collator, but for these."""
+    _in_checkpoint = False
+
+    def _write_rank_state(self, folder: str) -> None:
+        """Called on every rank, while a checkpoint is written."""
+
+    def _write_model(self, folder: str, *, to_resume: bool) -> bool:
+        """False leaves it to Trainer."""
+        return False
+
+    def _sampler_for(self, dataset: Any) -> Any:
+        """None leaves it to Trainer."""
+
+    def _batching(self) -> tuple[int, Any]:
+        """The size of a training batch, and its collator."""
+        return self._train_batch_size, self._get_collator_with_removed_columns(self.data_collator, "Training")
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self._write_rank_state(output_dir)
+        # That was each rank's last file. Trainer's state comes next, and so shows that the checkpoint is complete.
+        self.accelerator.wait_for_everyone()
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with replaced(self, "_in_checkpoint", True):
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if not self._write_model(output_dir or self.args.output_dir, to_resume=self._in_checkpoint):
+            super()._save(output_dir, *args, **kwargs)
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        sampler = self._sampler_for(self.train_dataset if train_dataset is None else train_dataset)
+        return super()._get_train_sampler(train_dataset) if sampler is None else sampler
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns.extend(name for name in self._kept_columns if name not in self._signature_columns)
+
+
+def use_one_gpu(args: Any) -> None:
+    args._n_gpu = 1
+
+
+def has_whole_weights(model: Any) -> bool:
+    """ZeRO-3 empties the weights. FSDP can load them on rank 0 only, and leave the others zeros or `meta` tensors."""
+    return not is_fsdp_enabled() and not any(
+        weight.is_meta or hasattr(weight, "ds_tensor") or hasattr(weight, "device_mesh")
+        for weight in model.parameters()
+    )
+
+
+def is_sharded(trainer: Any) -> bool:
+    """Also if it is yet to be. All ranks must then run the wrapped model together."""
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    return bool(
+        trainer.is_deepspeed_enabled
+        or trainer.is_fsdp_enabled
+        or getattr(parallelism, "non_data_parallel_size", 1) > 1
+        or not has_whole_weights(trainer.model)
+    )

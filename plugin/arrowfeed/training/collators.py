@@ -1,0 +1,40 @@
+"""TRL's collators, made safe for a training loop that only calls `model(**batch)`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any
+
+_NAMES = {
+    "sft": "DataCollatorForLanguageModeling",
+    "dpo": "DataCollatorForPreference",
+    "kto": "DataCollatorForUnpairedPreference",
+    "reward": "DataCollatorForPreference",
+}
+
+
+@dataclass(frozen=True)
+class WithPositions:
+    collate: Callable[[list[Any]], dict[str, Any]]
+    collate_packed: Callable[[list[Any]], dict[str, Any]]
+
+    def __call__(self, rows: list[Any]) -> dict[str, Any]:
+        batch = (self.collate_packed if "seq_lengths" in rows[0] else self.collate)(rows)
+        if "position_ids" in batch:
+            # transformers finds the documents of a row in their positions only when it is given no cache.
+            batch["use_cache"] = False
+        elif "attention_mask" in batch:
+            batch["position_ids"] = (batch["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
+        return batch
+
+
+def trl_collator(kind: str, tokenizer: Any, args: Any) -> WithPositions:
+    collator_type = getattr(import_module(f"trl.trainer.{kind}_trainer"), _NAMES[kind])
+    known = ("max_length", "truncation_mode") if kind in ("dpo", "kto") else ("padding_free",)
+    options = {item.name: getattr(args, item.name) for item in fields(collator_type) if item.name in known}
+    multiple = None if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
+    options |= {"pad_token_id": tokenizer.pad_token_id, "pad_to_multiple_of": multiple}
+    collate = collator_type(**options)
+    # Earlier releases keep packed documents apart only in a flattened batch.
+    flattens = kind == "sft" and "position_ids" not in collate([{"input_ids": [0], "seq_lengths": [1]}])
+    return WithPositions(collate, collator_type(**options | {"padding_free": True}) if flattens else collate)

@@ -1,0 +1,152 @@
+"""The public door: a dataset prepared exactly as a trainer would prepare it, with no model and no trainer."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+from transformers import AutoTokenizer
+
+from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.core.errors import DataError
+from arrowfeed.engine.export import check_split_names, export
+from arrowfeed.engine.load import loaded_if_paths
+from arrowfeed.engine.report import Report
+from arrowfeed.io.files import as_path, is_url
+from arrowfeed.io.hub import find_splits
+from arrowfeed.tasks.options import publish, read_setting
+from arrowfeed.tasks.trl.standalone import ADAPTERS, NAMES, Standalone
+from arrowfeed.training.collators import trl_collator
+from arrowfeed.training.eagle3.batches import collate
+from arrowfeed.training.eagle3.config import DraftConfig, prepare_split
+from arrowfeed.training.mlm.config import MLMConfig, builder_of
+from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
+from arrowfeed.training.mlm.items import collate_trimmed
+
+KINDS = (*NAMES, "mlm", "draft")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    dataset: Any
+    eval_datasets: dict[str, Any]
+    """By name. A single one is "eval"."""
+    reports: dict[str, Report]
+    """Under "train", and the name of each evaluation set."""
+    collator: Callable[[list[Any]], dict[str, Any]]
+    processing_class: Any
+
+    @property
+    def report(self) -> Report:
+        return self.reports["train"]
+
+    def save(self, path_or_url: Any) -> None:
+        """Write a folder that arrowfeed's trainers and `datasets` read. The set "eval" becomes its split "test"."""
+        save(self, path_or_url, {"eval": "test"})
+
+
+def prepare_dataset(
+    source: Any,
+    processing_class: Any,
+    kind: str = "sft",
+    *,
+    eval_dataset: Any = None,
+    formatting_func: Callable[[dict[str, Any]], str] | None = None,
+    **settings: Any,
+) -> Prepared:
+    """The rows that the trainer of this `kind` would train on. They share the cache with that trainer.
+
+    Args:
+        source: A dataset, a path, a URL, a list of paths or a name on the Hub. Of several splits, "train" is the
+            training set and "test" the evaluation set.
+        processing_class: A tokenizer, a processor, or a tokenizer's name. As in TRL, it is changed in place by
+            `eos_token`, `pad_token` and `chat_template_path`, and given a padding token if it has none.
+        kind: "sft", "dpo", "kto", "reward", "mlm" or "draft".
+        eval_dataset: A dataset or a path, or a dict of them, in place of the split "test".
+        formatting_func: As for `SFTTrainer`.
+        **settings: Fields of that kind's config, such as `max_length` and `packing`, with the same defaults.
+    """
+    if kind not in KINDS:
+        raise ValueError(f"`kind` is {kind!r}, but must be one of {KINDS}.")
+    if formatting_func is not None and kind != "sft":
+        raise ValueError(f'`formatting_func` is for kind="sft", not {kind!r}. Leave it out.')
+    args = _with_defaults(kind, settings)
+    if isinstance(processing_class, str | os.PathLike):
+        processing_class = AutoTokenizer.from_pretrained(processing_class)
+    policy = read_setting(args, "on_bad_row", "error")
+    # MLM reads files itself, and only as far as it needs them.
+    load: Any = (lambda data: data) if kind == "mlm" else partial(loaded_if_paths, on_bad_row=policy)
+    if isinstance(source, str | os.PathLike) or is_url(source):
+        wanted = ("train", "test") if eval_dataset is None else ("train",)
+        source = find_splits(str(source), None, wanted, load, streaming=kind == "mlm")
+    splits = source if isinstance(source, Mapping) else {"train": source}
+    if "train" not in splits:
+        raise DataError(f'The dataset has no split "train", only {list(splits)}. Pass the one to train on.')
+    eval_dataset = splits.get("test") if eval_dataset is None else eval_dataset
+    others = eval_dataset if isinstance(eval_dataset, Mapping) else {"eval": eval_dataset}
+    given = {"train": splits["train"]} | {
+        "eval_train" if name == "train" else name: data for name, data in others.items()
+    }
+    loaded = {name: load(data) for name, data in given.items() if name == "train" or data is not None}
+    for name, data in loaded.items():
+        if kind != "mlm" and not isinstance(data, Dataset | IterableDataset):
+            raise TypeError(f"The {name} dataset is a {type(data).__name__}, but must be a Dataset, a path or a name.")
+
+    if kind in NAMES:
+        prepare = Standalone(kind, processing_class, args, formatting_func)
+        prepared, reports = {name: prepare(data, name) for name, data in loaded.items()}, prepare.reports
+        collator = trl_collator(kind, tokenizer_of(processing_class), args)
+    else:
+        prepared, reports, collator = {}, {}, collate if kind == "draft" else collate_trimmed
+        for name, data in loaded.items():
+            prepared[name], report = (prepare_split if kind == "draft" else _masked)(data, processing_class, args, name)
+            publish(reports, report, args)
+    dataset = prepared.pop("train")
+    return Prepared(
+        dataset=dataset, eval_datasets=prepared, reports=reports, collator=collator, processing_class=processing_class
+    )
+
+
+def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
+    splits, reports = {}, {}
+    for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
+        data, split = unmasked(data) if isinstance(data, StreamingMLMDataset) else data, split_names.get(name, name)
+        if not isinstance(data, Dataset):
+            raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
+        check_split_names([*splits, split])
+        splits[split], reports[split] = data, prepared.reports[name].to_dict()
+    tokenizer = getattr(tokenizer_of(prepared.processing_class), "name_or_path", None)
+    export(splits, as_path(destination), {"tokenizer": tokenizer, "reports": reports})
+
+
+def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:
+    dataset = builder_of(args.dataset_type)(texts, tokenizer, args, name == "train")
+    if name != "train" and isinstance(dataset, StreamingMLMDataset):
+        dataset = dataset.with_fixed_masks()
+    report = getattr(dataset, "report", None) or Report(name=name)
+    report.name = name
+    return dataset, report
+
+
+def _with_defaults(kind: str, settings: dict[str, Any]) -> Any:
+    """A config itself is not made, because that would claim devices and start a process group."""
+    types: list[Any] = [MLMConfig if kind == "mlm" else DraftConfig]
+    if kind in NAMES:
+        import trl
+
+        types = [getattr(trl, f"{NAMES[kind]}Config"), ADAPTERS[f"{NAMES[kind]}Trainer"].options_type]
+    known = {item.name: item for each in types for item in fields(each)}
+    for name in settings.keys() - known.keys():
+        close = difflib.get_close_matches(name, known, n=1)
+        raise TypeError(
+            f"{types[0].__name__} has no setting {name!r}." + "".join(f" Did you mean {word}?" for word in close)
+        )
+    defaults = {
+        name: item.default if item.default_factory is MISSING else item.default_factory()
+        for name, item in known.items()
+    }
+    return SimpleNamespace(**defaults | settings)
