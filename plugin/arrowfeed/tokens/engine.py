@@ -7,6 +7,7 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.tokens.bpe import Bpe
 from arrowfeed.tokens.buffers import Doubts, framed, replaced
+from arrowfeed.tokens.cuts import cut, separators, spans_of_pieces
 from arrowfeed.tokens.reference import Copy, Offsets, Reference
 from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 from arrowfeed.tokens.words import WordCache, splits_on_whitespace
@@ -38,25 +39,42 @@ class FastEngine(Engine):
         self._frame = snapshot.frame
         is_bpe = snapshot.model["type"] == "BPE" and not splits_on_whitespace(snapshot)
         self._fast = Bpe(snapshot) if is_bpe else WordCache(snapshot)
+        self._separators, self._mask_separators = (separators(snapshot, masks=masks) for masks in (False, True))
 
     def encode(self, texts: pa.LargeStringArray, notes: Notes, *, add_special_tokens: bool) -> Ragged:
         ids, doubts = self._fast.encode(texts)
         rows = np.flatnonzero(self._count(doubts, len(texts), notes))
         if len(rows):
-            ids = replaced(ids, rows, self._reference.encode(texts.take(rows)))
+            ids = replaced(ids, rows, self._in_pieces(texts.take(rows)))
         return framed(ids, *self._frame) if add_special_tokens else ids
 
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
         if not isinstance(self._fast, Bpe):
-            return super().encode_with_spans(texts, spans, notes)
+            notes.count("tokenizer", f"reference: {self._reason}", len(texts))
+            return self._in_pieces_with_spans(texts, spans)
         ids, mask, doubts = self._fast.encode_with_spans(texts, spans)
         doubted = self._count(doubts, len(texts), notes)
         if not doubted.any():
             return ids, mask
         rows, own = np.flatnonzero(doubted), doubted[spans.rows]
         own_spans = Spans(np.searchsorted(rows, spans.rows[own]), spans.starts[own], spans.stops[own])
-        new_ids, new_mask = self._reference.encode_with_spans(texts.take(rows), own_spans)
+        new_ids, new_mask = self._in_pieces_with_spans(texts.take(rows), own_spans)
         return replaced(ids, rows, new_ids), replaced(ids.with_values(mask), rows, new_ids.with_values(new_mask)).values
+
+    def _in_pieces(self, texts: pa.LargeStringArray) -> Ragged:
+        """Texts that are in doubt. Of a long one, the reference gets only the pieces that are in doubt themselves."""
+        pieces, firsts = cut(texts, self._separators)
+        if len(pieces) == len(texts):
+            return self._reference.encode(texts)
+        ids = self.encode(pieces, Notes(), add_special_tokens=False)
+        return Ragged(ids.values, ids.offsets[firsts])
+
+    def _in_pieces_with_spans(self, texts: pa.LargeStringArray, spans: Spans) -> tuple[Ragged, np.ndarray]:
+        pieces, firsts = cut(texts, self._mask_separators)
+        if len(pieces) == len(texts):
+            return self._reference.encode_with_spans(texts, spans)
+        ids, mask = self.encode_with_spans(pieces, spans_of_pieces(spans, pieces, firsts), Notes())
+        return Ragged(ids.values, ids.offsets[firsts]), mask
 
     def _count(self, doubts: Doubts, size: int, notes: Notes) -> np.ndarray:
         """Count each row once, and return whether each is in doubt."""
