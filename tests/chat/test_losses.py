@@ -56,6 +56,7 @@ def noticed(tokenizer, template, messages, **columns):
             [ASK, calling(call({"a": False}))],
             losses.ARGUMENTS_LEFT_OUT,
         ),
+        ("gemma4", [ASK, calling(call('["Tide?"]'))], losses.ARGUMENTS_LEFT_OUT),
         (loop("{{ m.content.split('NOTE:')[0] }}"), chat("user: Hi NOTE: more"), losses.TEXT_LEFT_OUT),
         (loop("{{ m.content[:100] }}"), chat("user: " + "long " * 30), losses.TEXT_LEFT_OUT),
         (loop("{{ m.content.split('\\n')[-1] }}"), chat("user: one\ntwo"), losses.TEXT_LEFT_OUT),
@@ -72,6 +73,7 @@ def test_a_part_that_is_left_out_is_named(smollm, template, messages, label):
         ("qwen3", [ASK, TWO_CALLS, result("1"), result("2"), THINKING]),
         ("qwen3", [ASK, END | {"content": "<think>\n\n</think>\n\nLow."}, ASK, END]),
         ("llama3_1", [ASK, END | {"reasoning_content": " ", "language": "en", "finish_reason": "stop"}]),
+        ("qwen3", [ASK, calling(call('["Tide?"]')), END | {"additional_kwargs": {"refusal": None}}]),
         (loop("{{ m.content[:100] }}"), [ASK, END]),
         (loop("{{ m.content | upper | tojson }}"), chat('user: say "é"\n')),
     ],
@@ -85,6 +87,13 @@ def test_tools_unknown_keys_and_unknown_roles_are_named(smollm):
     assert noticed(smollm, "llama3", [ASK, END], tools=[dialects.schema("tide")]) == [losses.TOOLS_LEFT_OUT]
     assert "the key 'thought'" in noticed(smollm, "qwen3", [ASK, END | {"thought": "Hm."}])[0]
     assert "the role 'critic'" in noticed(smollm, "llama3", [ASK, *chat(" critic : Hm"), END])[0]
+
+
+@pytest.mark.parametrize(
+    "more", [{"parts": [{"text": "High."}]}, {"value": "High."}, {"additional_kwargs": {"reasoning_content": "Hm."}}]
+)
+def test_a_text_under_a_second_key_is_named(smollm, more):
+    assert f"the key {min(more)!r}" in noticed(smollm, "qwen3", [ASK, END | more])[0]
 
 
 def test_a_template_that_keeps_only_recent_turns_rejects_just_the_long_rows(smollm):

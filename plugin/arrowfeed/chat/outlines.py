@@ -30,7 +30,7 @@ _OWN_KEYS = ("content", "tool_calls")
 # Datasets keep much else beside a message, such as its language or its rating.
 _HOLDS_TEXT = re.compile(
     r"(?!.*(_ids?|_count|_tokens|_type|(finish|stop)_reason|signature)$)"
-    r".*(think|thought|reason|analysis|call|function|tool|result|response|text|content|refusal)",
+    r".*(think|thought|reason|analysis|call|function|tool|result|response|text|content|refusal|^parts$|^value$)",
     re.IGNORECASE,
 )
 
@@ -71,7 +71,7 @@ class Outline:
 
 
 class Outlines:
-    """Of the conversations of one batch. Without `keeps_arguments`, all calls get the same ones."""
+    """Of the conversations of one batch. Without `keeps_arguments`, all objects of arguments are alike."""
 
     def __init__(self, conversations: Conversations, markers: Sequence[str], *, keeps_arguments: bool) -> None:
         reasoning = conversations.reasoning
@@ -142,10 +142,11 @@ def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeS
         if key in _IDS and isinstance(value, str):
             return ids.setdefault(value, f"call{len(ids) + 1:05}")
         if key == "arguments":
-            arguments = (
-                data(exact_json.loads(value) if isinstance(value, str) else value) if keeps_arguments else {"q": _HOLE}
-            )
-            return json.dumps(arguments, ensure_ascii=False) if isinstance(value, str) else arguments
+            is_text = isinstance(value, str)
+            is_object = value.lstrip().startswith("{") if is_text else isinstance(value, dict)
+            keeps = keeps_arguments or not is_object
+            arguments = data(exact_json.loads(value) if is_text else value) if keeps else {"q": _HOLE}
+            return json.dumps(arguments, ensure_ascii=False) if is_text else arguments
         if isinstance(value, dict) and key in ("tool_calls", "function"):
             return {name: item if name == "type" else outline(item, name) for name, item in value.items()}
         return [outline(item, key) for item in value] if key == "tool_calls" else data(value)
@@ -169,11 +170,17 @@ def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeS
         if owner != row:
             row, ids = owner, {}
         message = {
-            key: outline(value, key) if key in _OWN_KEYS or key in _IDS or _HOLDS_TEXT.match(key) else _sample(value)
+            key: outline(value, key) if key in _OWN_KEYS or key in _IDS or _holds_text(key, value) else _sample(value)
             for key, value in exact_json.loads(text).items()
         }
         written.append(exact_json.dumps(message))
     return pc.replace_with_mask(extras, extras.is_valid(), pa.array(written, TEXT))
+
+
+def _holds_text(key: str, value: Any) -> bool:
+    """Also an object with such a key inside, like LangChain's `additional_kwargs`."""
+    inner = value.items() if isinstance(value, dict) else ()
+    return bool(_HOLDS_TEXT.match(key)) or any(item and _holds_text(name, item) for name, item in inner)
 
 
 def _sample(value: Any) -> Any:

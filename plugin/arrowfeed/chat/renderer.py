@@ -20,7 +20,7 @@ from arrowfeed.schema.examples import Conversations
 if TYPE_CHECKING:
     from arrowfeed.chat.session import Session
 
-_REVISION = 2
+_REVISION = 3
 """Of how conversations are read, fitted and rendered."""
 
 

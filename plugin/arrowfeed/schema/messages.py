@@ -33,7 +33,7 @@ from arrowfeed.schema import repairs
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.roles import USUAL_ROLES, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turns import ENCRYPTED, read_plain_text, read_turns
+from arrowfeed.schema.turns import NOTICES, read_plain_text, read_turns
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
@@ -197,7 +197,7 @@ def _with_turns(
         read += turns
         counts[place] = len(turns)
         for label in sorted(labels):
-            (reading.notice if label == ENCRYPTED else reading.repair)(label, owners[place])
+            (reading.notice if label in NOTICES else reading.repair)(label, owners[place])
     columns: dict[str, Any] = {
         column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
         for at, column in enumerate(_TEXT_COLUMNS)

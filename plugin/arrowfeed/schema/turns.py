@@ -4,6 +4,7 @@ The canonical message is OpenAI's: a role, a text, `reasoning_content`, `tool_ca
 One given message can be several canonical ones, as when a user's content holds results, or a fragment of one.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,19 +12,36 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.exact_json import kind_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
-from arrowfeed.schema.dialects.dialect import FRAGMENT, Object, Piece, ReadPart, decoded_arguments, text, without_nulls
+from arrowfeed.schema.dialects.dialect import (
+    FRAGMENT,
+    Object,
+    Parts,
+    Piece,
+    ReadPart,
+    arguments_key,
+    decoded_arguments,
+    text,
+    without_nulls,
+)
 from arrowfeed.schema.roles import TOOL_ROLES, usual_role
 from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_json, checked_text, decoded, read_flag
 
-ENCRYPTED = "reasoning that is given only in encrypted form is left out"
-
-_MAIN_KEYS = ("role", "content", "from", "value")
+_CONTENT_KEYS = ("content", "value", "parts")
+_MAIN_KEYS = ("role", "from", *_CONTENT_KEYS)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_KEYS = frozenset(
     ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask", "train", "training", "trainable")
 )
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_MEDIA = ("image", "audio", "video", "file", "document", "inline")
+_REMARKS = {"type", "annotations", "citations", "logprobs", "cache_control", "_meta", "detail", "partMetadata"}
+"""The keys that the formats allow in a part beside its payload."""
+_MEDIA = re.compile(r"(?:input_)?(?:(image|audio|video)|file|document|inline)(?:_url)?")
+
+ENCRYPTED = "reasoning that is given only in encrypted form is left out"
+FAILED = "a tool's result is marked as an error, and the mark is left out. Say in its content that the call failed"
+TWO_TURNS = "a text and the call after it have different loss flags, so they are written as two turns"
+UNWEIGHTED = {key: f"a message's {key} is neither 0 nor 1, and it is trained like any other" for key in _LOSS_KEYS}
+NOTICES = frozenset((ENCRYPTED, FAILED, TWO_TURNS, *UNWEIGHTED.values()))
+"""The labels that are not those of repairs."""
 
 _REWRITES = [(dialect.label, dialect.message) for dialect in DIALECTS if dialect.message]
 _TYPED = {name: (dialect.label, read) for dialect in DIALECTS for name, read in dialect.typed_parts.items()}
@@ -54,7 +72,7 @@ def read_turns(messages: list[Any], labels: set[str]) -> list[Turn]:
     for message in messages:
         for plain in _in_chat_layout(_with_plain_keys(message, labels), labels):
             for turn in _read_message(plain, labels):
-                if turns and _are_one_turn(turns[-1], turn):
+                if turns and _are_one_turn(turns[-1], turn, labels):
                     turns[-1] = _joined(turns[-1], turn)
                 else:
                     turns.append(turn)
@@ -75,10 +93,11 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
     keys = {key.lower() if key.lower() in _MAIN_KEYS else key: value for key, value in message.items()}
     if keys.keys() != message.keys():
         labels.add(repairs.RENAMED)
-    kept = without_nulls(keys)
+    filled = [key for key in _CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
+    kept = without_nulls(keys | {key: None for key in _CONTENT_KEYS if filled and not keys.get(key)})
     if len(kept) + (keys.get("content", "") is None) < len(keys):
         labels.add(repairs.NULL_PADDING)
-    if keys.get("content", "") is None and kept.get("tool_calls") and "value" not in kept:
+    if keys.get("content", "") is None and kept.get("tool_calls") and not filled and "value" not in kept:
         kept["content"] = None
     return kept
 
@@ -93,6 +112,9 @@ def _in_chat_layout(message: Object, labels: set[str]) -> list[Object]:
 
 def _read_message(rest: Object, labels: set[str]) -> list[Turn]:
     """Takes the keys that it knows out of `rest`."""
+    if "role" not in rest and "type" in rest:
+        fix = 'remove it, write it as a function call, or give it a "role"'
+        raise BadValue(f"an item of type {rest['type']!r:.40} has no role, and is not known", fix)
     if "role" not in rest:
         raise BadValue(f"a message has no role, only the keys {list(rest)}", 'give it a "role" or "from" key')
     role = checked_text(rest.pop("role"), "a role")
@@ -101,6 +123,8 @@ def _read_message(rest: Object, labels: set[str]) -> list[Turn]:
         labels.add(repairs.ROLE_NAME)
     _take_loss_flags(turn, labels)
     _take_reasoning(turn, labels)
+    if turn.role in TOOL_ROLES and (rest.get("is_error") is True or rest.get("status") == "error"):
+        labels.add(FAILED)
     if "tool_calls" in rest:
         _check_calls(rest, labels)
     has_content = "content" in rest
@@ -113,7 +137,7 @@ def _read_message(rest: Object, labels: set[str]) -> list[Turn]:
             labels.add(repairs.MISSING_CONTENT)
     elif turn.role in TOOL_ROLES and not isinstance(content, str) and not _are_parts(content):
         rest["content"] = content  # A result that is JSON data stays so for the template.
-    elif isinstance(content, list) or _are_parts([content]):
+    elif isinstance(content, list) or _is_lone_part(content):
         return _with_parts(turn, content if isinstance(content, list) else [content], labels)
     else:
         turn.content = checked_text(content, "a message's content")
@@ -123,9 +147,13 @@ def _read_message(rest: Object, labels: set[str]) -> list[Turn]:
 def _take_loss_flags(turn: Turn, labels: set[str]) -> None:
     for key in sorted(_LOSS_KEYS.intersection(turn.others)):
         flag = read_flag(given := turn.others.pop(key))
-        if turn.role == "assistant" and flag is None:
-            raise BadValue(f"a message's {key} is {given!r:.40}", "use 0 to leave it out of the loss, or 1")
-        if turn.role == "assistant" and not flag:
+        if turn.role != "assistant" or flag:
+            continue
+        if flag is None and key == "weight":
+            raise BadValue(f"a message's weight is {given!r:.40}", "use 0 to leave it out of the loss, or 1")
+        if flag is None:  # The other names are also those of statistics about a message.
+            labels.add(UNWEIGHTED[key])
+        else:
             turn.trained = False
             labels.add(repairs.WEIGHT)
 
@@ -161,8 +189,7 @@ def _check_calls(message: Object, labels: set[str]) -> None:
 
 def _check_arguments(function: Object, labels: set[str]) -> None:
     """JSON text stays as it is spelled, because some templates write it unchanged."""
-    if function.get("arguments") is None:
-        key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "arguments")
+    if (key := arguments_key(function)) != "arguments" or function.get(key) is None:
         function["arguments"] = function.pop(key, None) or {}
         labels.add(repairs.CALL_FORM)
     if isinstance(given := function["arguments"], str) and not exact_json.is_container(given):
@@ -182,22 +209,52 @@ def _name_of(part: Object) -> str:
     return str(part.get("type") or ", ".join(without_nulls(part)))
 
 
+def _is_text(part: Any) -> bool:
+    """Whether it is a text part and nothing more."""
+    if not isinstance(part, dict) or part.get("type") not in (None, "text", "input_text", "output_text"):
+        return False
+    keys = without_nulls(part).keys() - _REMARKS
+    return (keys == {"text"} or (keys == {"value"} and bool(part.get("type")))) and isinstance(part[min(keys)], str)
+
+
 def _is_media(part: Any) -> bool:
-    return isinstance(part, dict) and any(word in _name_of(part).lower() for word in _MEDIA)
+    """Whether it embeds media, or is no more than a pointer to a picture or a sound."""
+    if not isinstance(part, dict) or not (kind := _MEDIA.fullmatch(str(part.get("type")))):
+        return False
+    keys, source = without_nulls(part).keys() - _REMARKS, part.get("source")
+    has_bytes = bool(keys & {"base64", "file_data"}) or ("data" in keys and bool(keys & {"mimeType", "mime_type"}))
+    is_pointer = bool(kind[1]) and keys <= {kind[0], "image_url", "url", "path", "value", "source", "file_id"}
+    return has_bytes or is_pointer or kind[0] == "input_file" or (isinstance(source, dict) and "type" in source)
 
 
 def _are_parts(content: Any) -> bool:
     """Tells content parts from a tool's own records, which can have a `type` or a `text` too."""
 
     def is_part(part: Any) -> bool:
-        if not isinstance(part, dict):
-            return False
-        keys = without_nulls(part).keys()
-        if "type" in keys:
-            return bool(_reader_of(part)) or (_is_media(part) and (len(keys) <= 2 or "source" in keys))
-        return len(keys) == 1 and (bool(_reader_of(part)) or (_is_media(part) and isinstance(part[min(keys)], dict)))
+        keys = without_nulls(part).keys() if isinstance(part, dict) else set()
+        if "type" not in keys:
+            return keys in ({"toolResult"}, {"functionResponse"}, {"function_response"})
+        is_result = part["type"] in ("tool_result", "function_call_output")
+        return _is_text(part) or (is_result and bool(keys & {"content", "tool_use_id", "output"}))
 
-    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+    if not isinstance(content, list) or not content:
+        return False
+    return isinstance(content, Parts) or any(map(_is_media, content)) or all(map(is_part, content))
+
+
+def _is_lone_part(content: Any) -> bool:
+    """An object without a type that has several keys is rather data, and must not be cut down to its `text`."""
+    keys = without_nulls(content) if isinstance(content, dict) else {}
+    return _is_media(content) or (bool(_reader_of(content)) and ("type" in keys or len(keys) == 1))
+
+
+def _apart(part: Any) -> list[Any]:
+    """A part without a type can hold a call or an image beside its text. Each payload becomes a part of its own."""
+    if not isinstance(part, dict) or part.get("type") is not None:
+        return [part]
+    objects = [{key: item} for key, item in part.items() if item and isinstance(item, dict) and key not in _REMARKS]
+    rest = {key: item for key, item in part.items() if not isinstance(item, dict)}
+    return [rest] * bool(_reader_of(rest)) + objects if objects else [part]
 
 
 def _read_part(part: Any, labels: set[str]) -> Piece:
@@ -208,7 +265,7 @@ def _read_part(part: Any, labels: set[str]) -> Piece:
         labels.add(reader[0])
         return reader[1](without_nulls(part))
     what = f"a content part of type {_name_of(part)!r:.40}"
-    if _is_media(part):
+    if _MEDIA.match(_name_of(part)):
         fix = "keep only text parts, or give images in TRL's layout, in an `images` column"
         raise BadValue(f"a message has {what}, which would be trained without its data", fix)
     raise BadValue(f"a message has {what}, which is not known", "write it as a text part, or remove it")
@@ -216,7 +273,7 @@ def _read_part(part: Any, labels: set[str]) -> Piece:
 
 def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
     """Results become tool messages. They come before a user's own text, and after an assistant's."""
-    pieces = [_read_part(part, labels) for part in parts]
+    pieces = [_read_part(each, labels) for part in parts for each in _apart(part)]
     texts, thoughts, calls, results, encrypted = (
         [piece.value for piece in pieces if piece.kind == kind]
         for kind in ("text", "reasoning", "call", "result", "encrypted")
@@ -235,18 +292,16 @@ def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
     return [turn, *answers] if turn.role == "assistant" else [*answers, turn]
 
 
-def _are_one_turn(first: Turn, second: Turn) -> bool:
+def _are_one_turn(first: Turn, second: Turn, labels: set[str]) -> bool:
     """Calls belong to the answer before them, and reasoning to the answer after it."""
     if not (first.role == second.role == "assistant"):
         return False
     if first.is_fragment and not first.content and "tool_calls" not in first.others:
         return True
-    return (
-        second.is_fragment
-        and "tool_calls" in second.others
-        and not second.reasoning
-        and first.trained == second.trained
-    )
+    is_call = second.is_fragment and "tool_calls" in second.others and not second.reasoning
+    if is_call and first.trained != second.trained:  # A turn is trained whole or not at all.
+        labels.add(TWO_TURNS)
+    return is_call and first.trained == second.trained
 
 
 def _joined(first: Turn, second: Turn) -> Turn:

@@ -152,7 +152,7 @@ def test_each_spelling_of_weight_zero_keeps_a_turn_out_of_the_loss(small, flag, 
         (user([{"inlineData": {"data": "AA=="}}]), "without its data"),
         (user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), "without its data"),
         ({"type": "web_search_call", "status": "completed"}, "has no role"),
-        (assistant("Yes.", loss_weight=0.5), "loss_weight is 0.5"),
+        (assistant("Yes.", weight=0.5), "weight is 0.5"),
     ],
 )
 def test_what_cannot_be_read_is_a_bad_row_with_its_line(small, message, said, tmp_path):

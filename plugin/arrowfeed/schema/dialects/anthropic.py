@@ -11,6 +11,10 @@ def _thinking(block: Object) -> Piece:
     return reasoning(thinking)
 
 
+def _tool_result(block: Object) -> Piece:
+    return result(block.get("content"), block.get("tool_use_id"), is_error=block.get("is_error") or None)
+
+
 def _tools(schema: Object) -> list[Object] | None:
     return [tool(schema, schema["input_schema"])] if "input_schema" in schema else None
 
@@ -20,8 +24,8 @@ ANTHROPIC = Dialect(
     typed_parts={
         "thinking": _thinking,
         "redacted_thinking": lambda block: Piece("encrypted"),
-        "tool_use": lambda block: call(block.get("name"), block.get("input"), block.get("id")),
-        "tool_result": lambda block: result(block.get("content"), block.get("tool_use_id")),
+        "tool_use": lambda block: call(block, block.get("id")),
+        "tool_result": _tool_result,
     },
     tools=_tools,
 )

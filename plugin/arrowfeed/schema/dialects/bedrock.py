@@ -3,12 +3,23 @@
 import json
 
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import Dialect, Object, Piece, call, object_at, reasoning, result, text, tool
+from arrowfeed.schema.dialects.dialect import (
+    Dialect,
+    Object,
+    Parts,
+    Piece,
+    call,
+    object_at,
+    reasoning,
+    result,
+    text,
+    tool,
+)
 
 
 def _tool_use(block: Object) -> Piece:
     use = object_at(block, "toolUse")
-    return call(use.get("name"), use.get("input"), use.get("toolUseId"))
+    return call(use, use.get("toolUseId"))
 
 
 def _tool_result(block: Object) -> Piece:
@@ -16,7 +27,9 @@ def _tool_result(block: Object) -> Piece:
     match content := given.get("content"):
         case [{"json": value}] if value is not None:
             content = value
-    return result(content, given.get("toolUseId"))
+        case list():
+            content = Parts(content)
+    return result(content, given.get("toolUseId"), is_error=given.get("status") == "error" or None)
 
 
 def _reasoning(block: Object) -> Piece:

@@ -11,6 +11,13 @@ Object = dict[str, Any]
 FRAGMENT = "\0fragment"
 """The key of a message that holds only calls or only reasoning, and is one turn with the answer beside it."""
 
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = ("name", "type", "id", "call_id", "tool_call_id", "toolUseId", "index", "status", "cache_control")
+
+
+class Parts(list[Any]):
+    """A content that its dialect says is parts, although they may look like a tool's own records."""
+
 
 class Piece(NamedTuple):
     """What one content part holds. The value of a call is its canonical form, and that of a result a tool message."""
@@ -44,13 +51,22 @@ def reasoning(value: Any) -> Piece:
     return Piece("reasoning", checked_text(value, "a content part's reasoning"))
 
 
-def call(name: Any, arguments: Any, call_id: Any = None) -> Piece:
-    function = {"name": checked_text(name, "a tool call's name"), "arguments": decoded_arguments(arguments)}
+def call(function: Object, call_id: Any = None) -> Piece:
+    name = checked_text(function.get("name"), "a tool call's name")
+    function = {"name": name, "arguments": decoded_arguments(function.get(arguments_key(function)))}
     return Piece("call", without_nulls({"id": call_id, "type": "function", "function": function}))
 
 
-def result(content: Any, call_id: Any = None, name: Any = None) -> Piece:
-    message = {"role": "tool", "content": "" if content is None else content, "tool_call_id": call_id, "name": name}
+def arguments_key(function: Object) -> str:
+    """Any dialect may spell it as another does. A call without one must hold nothing that could be its arguments."""
+    given = [key for key in _ARGUMENT_KEYS if function.get(key) is not None]
+    if not given and (others := [key for key, value in function.items() if value and key not in _CALL_KEYS]):
+        raise BadValue(f"a tool call has no arguments, but has the key {others[0]!r:.40}", 'put them under "arguments"')
+    return next(filter(function.get, given), given[0] if given else "arguments")
+
+
+def result(content: Any, call_id: Any = None, **others: Any) -> Piece:
+    message = {"role": "tool", "content": "" if content is None else content, "tool_call_id": call_id, **others}
     return Piece("result", without_nulls(message))
 
 

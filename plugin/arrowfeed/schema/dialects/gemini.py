@@ -4,7 +4,18 @@ from functools import partial
 from typing import Any
 
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import Dialect, Object, Piece, call, object_at, reasoning, result, text, tool
+from arrowfeed.schema.dialects.dialect import (
+    Dialect,
+    Object,
+    Parts,
+    Piece,
+    call,
+    object_at,
+    reasoning,
+    result,
+    text,
+    tool,
+)
 from arrowfeed.schema.values import BadValue
 
 _SCHEMA_KEYS = ("parameters", "parametersJsonSchema", "parameters_json_schema")
@@ -16,7 +27,7 @@ def _parts_as_content(message: Object) -> list[Object] | None:
         return None
     rest = {"role": "user"} | message  # The API's default.
     parts = rest.pop("parts")
-    return [rest | {"content": [parts] if isinstance(parts, dict) else parts}]
+    return [rest | {"content": Parts(parts if isinstance(parts, list) else [parts])}]
 
 
 def _thought(part: Object) -> Piece:
@@ -25,14 +36,14 @@ def _thought(part: Object) -> Piece:
 
 def _call(key: str, part: Object) -> Piece:
     function = object_at(part, key)
-    return call(function.get("name"), function.get("args"), function.get("id"))
+    return call(function, function.get("id"))
 
 
 def _response(key: str, part: Object) -> Piece:
     function = object_at(part, key)
     if function.get("parts"):
         raise BadValue("a function's response has media in its parts", "keep only its response")
-    return result(function.get("response"), function.get("id"), function.get("name"))
+    return result(function.get("response"), function.get("id"), name=function.get("name"))
 
 
 def _tools(entry: Object) -> list[Object] | None:

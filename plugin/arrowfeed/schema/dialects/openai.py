@@ -27,14 +27,14 @@ CHAT = Dialect(
 
 
 def _function_call_as_tool_call(message: Object) -> list[Object] | None:
-    if "function_call" not in message or message.get("tool_calls"):
+    if not message.get("function_call") or message.get("tool_calls"):
         return None
     rest = dict(message)
     function = rest.pop("function_call")
     function = decoded(function, "function_call") if isinstance(function, str) else function
     if not isinstance(function, dict):
         raise BadValue("function_call is not an object", 'write it as {"name": ..., "arguments": ...}')
-    calls = [call(function.get("name"), function.get("arguments")).value] if function else []
+    calls = [call(function).value] if function else []
     return [rest | {"content": rest.get("content", ""), "tool_calls": calls}]
 
 
@@ -73,7 +73,7 @@ RESPONSES = Dialect(
         "output_text": _text,
         "reasoning": _reasoning,
         "reasoning_text": _reasoning,
-        "function_call": lambda item: call(item.get("name"), item.get("arguments"), item.get("call_id")),
+        "function_call": lambda item: call(item, item.get("call_id")),
         "function_call_output": lambda item: result(item.get("output"), item.get("call_id")),
     },
     tools=_flat_tool,

@@ -15,7 +15,7 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 def _speaker_as_role(message: Object) -> list[Object] | None:
     if "role" in message or "from" not in message:
         return None
-    rest = {"content" if key == "value" else key: value for key, value in message.items()}
+    rest = {"content" if key == "value" and "content" not in message else key: value for key, value in message.items()}
     speaker = checked_text(rest.pop("from"), 'a message\'s "from"')
     return [calling_turn(rest, speaker) if is_call_role(speaker) else rest | {"role": role_of_speaker(speaker)}]
 
@@ -41,7 +41,7 @@ def _call(given: Any, what: str) -> Piece:
     function = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(function, dict) or "name" not in function:
         raise BadValue(f"{what} names no function", 'write it as {"name": ..., "arguments": {...}}')
-    return call(function["name"], function.get("arguments", function.get("parameters")), given.get("id"))
+    return call(function, given.get("id"))
 
 
 SHAREGPT = Dialect(label=repairs.SHAREGPT, message=_speaker_as_role)
