@@ -6,6 +6,7 @@ import pytest
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
+from arrowfeed.core.tables import table_from_rows
 from arrowfeed.engine.load import load_data
 from arrowfeed.schema import messages, repairs, values
 from arrowfeed.schema.clean_rows import clean_rows
@@ -37,6 +38,8 @@ def same(first, second):
 
 PAIR = {"prompt": [user("Hi")], "completion": [assistant("Yo")]}
 ALPACA = {"instruction": "Add", "input": "1 2", "output": "3"}
+ROUTE = {"prompt": '{"from": "Paris"}', "completion": '{"from": "Paris", "to": "Rome"}'}
+MAIL = dict.fromkeys(("prompt", "completion"), '{"from": "ann@example.org", "content": "Hi"}')
 # Name: a row, its clean form, the repairs counted, and the settings.
 CASES = {
     "text": ({"text": "é", "id": 1}, {"text": "é"}, [], {}),
@@ -135,6 +138,23 @@ CASES = {
         [],
         {},
     ),
+    "JSON with a message's key is text": (ROUTE, ROUTE, [], {}),
+    "JSON with a message's keys but no speaker is text": (MAIL, MAIL, [], {}),
+    "a system prompt in quoted parts": (
+        {"messages": CHAT, "system": json.dumps({"parts": [{"text": "Be brief."}]})},
+        {"messages": [SYSTEM, *CHAT]},
+        [repairs.SYSTEM_COLUMN],
+        {},
+    ),
+    **{
+        f"the system prompt {text}": (
+            {"messages": CHAT, "system": text},
+            {"messages": [SYSTEM | {"content": text}, *CHAT]},
+            [repairs.SYSTEM_COLUMN],
+            {},
+        )
+        for text in ('[{"text": "a", "label": "b"}]', '{"role": "tutor", "format": "text"}', '[{"text": ...}] only.')
+    },
     "text parts": (
         {"messages": [each | {"content": [{"type": "text", "text": c} for c in each["content"]]} for each in CHAT]},
         {"messages": CHAT},
@@ -252,6 +272,11 @@ def test_dictionary_and_view_columns_are_read():
         {"prompt": pa.array(["a", "a"]).dictionary_encode(), "completion": pa.array("bc", pa.string_view())}
     )
     assert read(table)[1] == [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "c"}]
+
+
+def test_an_unknown_item_is_named_although_it_opens_the_output():
+    row = {"input": "Hi", "output": [{"type": "web_search_call"}, {"type": "message", **CHAT[1]}]}
+    assert "of type 'web_search_call'" in read(table_from_rows([row]))[2].faults[0].cause
 
 
 GOOD = {"text": "ok"}, {"messages": CHAT}, PAIR, {"input_ids": [1, 2], "labels": [1, 2]}

@@ -30,10 +30,11 @@ from arrowfeed.core.tables import (
     without_nulls,
 )
 from arrowfeed.schema import repairs
+from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.roles import USUAL_ROLES, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turns import NOTICES, read_plain_text, read_turns
+from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, read_turns
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
@@ -252,8 +253,8 @@ def with_system(reading: Reading, conversations: Conversations, name: str) -> Co
 
 def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
     def read(value: Any) -> str:
-        if isinstance(value, str) and re.match(_QUOTED_PARTS, value):
-            value = decoded(value, "the value")
+        if isinstance(value, str) and re.match(_QUOTED_PARTS, value) and are_text_parts(parts := unquoted(value)):
+            value = parts
         return "" if value is None else read_plain_text(value)
 
     column = reading.column(name)

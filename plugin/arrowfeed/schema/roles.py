@@ -14,6 +14,9 @@ _ROLE_OF_NAME = {
 }
 
 
+KNOWN_NAMES = (*_ROLE_OF_NAME, *_CALL_ROLES)
+
+
 def usual_role(role: str) -> str:
     """An unknown role is only trimmed."""
     return _ROLE_OF_NAME.get(_plain(role), role.strip())

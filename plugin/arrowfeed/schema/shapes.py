@@ -23,15 +23,23 @@ from arrowfeed.schema.columns.first_rows import (
     first_values,
     holds_messages,
     quotes_messages,
+    unquoted,
     wraps_messages,
 )
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, ColumnError, find_layout
 from arrowfeed.schema.columns.suggestions import with_suggestion
-from arrowfeed.schema.columns.unread import columns_that_matter, notice_quoted_messages, notice_unread
+from arrowfeed.schema.columns.unread import (
+    columns_that_matter,
+    notice_quoted_messages,
+    notice_unread,
+    preference_columns,
+)
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
 from arrowfeed.schema.messages import as_messages, finished, join, read_messages, unwrap, with_system
+from arrowfeed.schema.template_inputs import describes_tools
 from arrowfeed.schema.tokenized import MASKS, read_tokenized
-from arrowfeed.schema.values import TEXT, Reading, read_texts
+from arrowfeed.schema.turns import read_plain_text
+from arrowfeed.schema.values import TEXT, BadValue, Reading, read_texts
 
 Kind = Literal["text", "text_pairs", "chat", "chat_pairs", "tokenized"]
 _CHAT_KEYS = ("messages", "conversations", "prompt", "completion", "output")
@@ -203,6 +211,7 @@ def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
     }
     made = tuple(label for label, needed in applies.items() if needed)
     unread = columns_that_matter(table.column_names, shape.columns, has_answer=shape.kind != "text")
+    unread += preference_columns(table, shape.columns, has_answer=shape.kind != "text")
     return replace(shape, native=shape.native and not made, repairs=shape.repairs + made, unread=unread)
 
 
@@ -245,13 +254,23 @@ def _is_read(
 ) -> bool:
     if key not in CHAT_EXTRAS:
         return True
+    is_mapped = key in (settings.columns or {})
     if key in ("tools", "chat_template_kwargs"):
-        return "chat" in kind
-    if key in (settings.columns or {}) or "instruction" in names:
-        return True
+        is_meant = is_mapped or names[key].strip().lower() == key
+        return "chat" in kind and (is_meant or _parses(table, names[key], describes_tools))
     if key == "history":  # Beside a list of messages, it may well repeat them.
-        return "prompt" in plain_columns
-    return "chat" in kind and not any(isinstance(value, int | float) for value in first_values(table, names[key]))
+        return is_mapped or "instruction" in names or "prompt" in plain_columns
+    return is_mapped or (("chat" in kind or "instruction" in names) and _parses(table, names[key], read_plain_text))
+
+
+def _parses(table: pa.Table, name: str, read: Callable[[Any], Any]) -> bool:
+    """A column with such a name may be metadata instead, if none of its first filled cells can be read."""
+    values = [value for value in first_values(table, name) if unquoted(value)]
+    for value in values:
+        with suppress(BadValue):
+            if read(value):
+                return True
+    return not values
 
 
 def _kind_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> tuple[Kind, tuple[str, ...]]:

@@ -32,6 +32,14 @@ def read_tools(reading: Reading, name: str, keep_empty: bool) -> pa.LargeStringA
     return tools
 
 
+def describes_tools(value: Any) -> bool:
+    """Whether a cell holds the schema of a tool, rather than names or other facts about functions."""
+    functions = [tool.get("function", tool) for tool in exact_json.loads(_tools(value, keep_empty=False)[0] or b"[]")]
+    return any(
+        isinstance(each, dict) and "name" in each and each.keys() & {"description", "parameters"} for each in functions
+    )
+
+
 def reshaped_tools(tools: pa.LargeStringArray, rows: np.ndarray, *, wrapped: bool) -> tuple[pa.Array, np.ndarray]:
     """In the rows of the mask, each schema in or out of {"type": "function", "function": ...}. And which changed."""
 

@@ -86,6 +86,15 @@ def read_plain_text(content: Any) -> str:
     return "".join(turn.content or "" for turn in read_turns([given | {"role": "system"}], set()))
 
 
+def are_text_parts(value: Any) -> bool:
+    """Whether it is nothing but text parts, or a message of them."""
+    if isinstance(value, dict):
+        keys = value.keys() - {"role"}
+        value = value[min(keys)] if keys in ({"parts"}, {"content"}) else [value]
+    parts = value if isinstance(value, list) else []
+    return bool(parts) and all(_is_text(part) or (isinstance(part, dict) and "cachePoint" in part) for part in parts)
+
+
 def _with_plain_keys(message: Any, labels: set[str]) -> Object:
     """A null content is the one null that templates expect to see."""
     if not isinstance(message, dict):

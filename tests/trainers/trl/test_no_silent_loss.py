@@ -13,6 +13,8 @@ from datasets import Dataset
 import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.schema.shapes import GLUED
+from tests.chat.reference import shipped
+from tests.schema.dialects import schema
 from tests.schema.forms import write_jsonl
 from tests.support import small_tokenizer
 from tests.trainers.trl import test_preferences as preferences
@@ -46,6 +48,8 @@ def said():
         ({"messages": [SYSTEM, *CHAT], "system": "Be long."}, "system"),
         ({"messages": CHAT, "image_url": "pier.png"}, "image_url"),
         ({"text": json.dumps(CHAT)}, "text"),
+        ({"messages": CHAT, "rejected_response": "No."}, "rejected_response"),
+        ({"prompt": "Now?", "completion": " Yes.", "label": False}, "label"),
     ],
 )
 def test_a_column_that_matters_is_named_for_the_rows_in_which_it_is_filled(small, row, column, packing):
@@ -61,12 +65,37 @@ def test_a_column_that_matters_is_named_for_the_rows_in_which_it_is_filled(small
         {"messages": CHAT, "prompt": "Is it  low tide?", "answer": "Another answer.", "source": "web"},
         {"text": "### Is it low tide?\n### Yes.", "instruction": "Is it low tide?", "input": "", "output": "Yes."},
         {"messages": [SYSTEM, *CHAT], "system": "Be brief.", "history": []},
+        {"messages": CHAT, "chosen": CHAT, "label": True},
+        {"text": '{"from": "Paris"}', "label": 0},
     ],
 )
 def test_a_column_that_is_empty_or_repeats_the_example_passes_in_silence(small, row):
     with said() as texts:
         ours([row] * 2, small)
     assert texts == []
+
+
+@pytest.mark.parametrize(
+    "more", [{"functions": ["foo"]}, {"functions": [{"name": "foo", "line": 3}]}, {"system": {"os": "linux"}}], ids=str
+)
+def test_metadata_under_the_name_of_a_part_is_named_and_not_read(more):
+    rows, tokenizer = [{"messages": CHAT} | more], with_template(shipped("qwen3"))
+    with pytest.warns(UserWarning, match=f"the column {min(more)!r} is filled but not read"):
+        assert examples(ours(rows, tokenizer).train_dataset) == examples(stock(rows, tokenizer).train_dataset)
+
+
+@pytest.mark.parametrize("tools", [None, [schema("tide")]])
+def test_geminis_tool_config_is_a_setting_and_not_a_tool(tools):
+    row, tokenizer = {"messages": CHAT} | ({"tools": tools} if tools else {}), with_template(shipped("qwen3"))
+    mine = ours([row | {"toolConfig": {"functionCallingConfig": {"mode": "AUTO"}}}], tokenizer)
+    assert examples(mine.train_dataset) == examples(stock([row], tokenizer).train_dataset)
+    assert mine.prepare_reports["train"].noticed == {}
+
+
+def test_sft_on_pairs_names_the_answer_that_it_does_not_read(small):
+    with said() as texts:
+        ours([{"messages": CHAT, "chosen": CHAT, "rejected": [CHAT[0], assistant("No.")]}], small)
+    assert ["'rejected' is filled but not read" in text and "DPO" in text for text in texts] == [True]
 
 
 def test_a_mapped_question_is_noticed_until_it_is_a_chat(small):

@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from arrowfeed.core.names import is_message
 from arrowfeed.core.tables import is_list, plain, values_of
-from arrowfeed.schema.roles import is_call_role, role_of_speaker
+from arrowfeed.schema.roles import KNOWN_NAMES, is_call_role, role_of_speaker
 from arrowfeed.schema.values import BadValue, decoded
 
 ROWS_LOOKED_AT = 16
-QUOTED_MESSAGES = r"""^\s*(\[\s*\{\s*['"](role|from|content|value)|\{\s*['"](messages|role|from))['"]\s*:"""
-"""The start of messages that were written as JSON or as Python prints them."""
+_ROLE = rf"""['"](role|from)['"]\s*:\s*['"]\s*({"|".join(KNOWN_NAMES)})\s*['"]"""
+_BODY = r"""['"](content|value|parts|tool_calls)['"]\s*:"""
+QUOTED_MESSAGES = rf"""(?is)^\s*(\{{\s*['"]messages['"]\s*:\s*)?\[?\s*\{{\s*({_ROLE}.*{_BODY}|{_BODY}.*{_ROLE})"""
+"""Messages that were written as JSON or as Python prints them. `{"from": "Paris"}` is plain text."""
 
 
 def first_values(table: pa.Table, name: str) -> list[Any]:
@@ -31,7 +33,7 @@ def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[
         value = unquoted(value) if quoted else value
         value = value["messages"] if _is_wrapper(value) else value
         messages = value if isinstance(value, list) else [value]
-        if messages and is_message(messages[0]):
+        if any(map(is_message, messages)) and isinstance(messages[0], dict):
             return messages
     return []
 
@@ -39,8 +41,15 @@ def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[
 def quotes_messages(table: pa.Table, name: str) -> bool:
     """Also where the text is too broken to be read, so that its row is named rather than trained."""
     texts = [value for value in first_values(table, name) if isinstance(value, str) and value.strip()]
-    quoted = [text for text in texts if re.match(QUOTED_MESSAGES, text) and "content" in text]
-    return 2 * len(quoted) > len(texts) or bool(texts and first_messages(table, name, quoted=True))
+    quoted = [text for text in texts if re.match(QUOTED_MESSAGES, text)]
+    return 2 * len(quoted) > len(texts) or bool(texts and any(map(_has_turn, first_messages(table, name, quoted=True))))
+
+
+def _has_turn(message: Any) -> bool:
+    """Other data has the keys `role`, `from` and `parts` too, but not a speaker together with a content."""
+    if not is_message(message) or not message.keys() & {"role", "from", "parts"}:
+        return is_message(message)
+    return all(re.search(key, repr(message), re.IGNORECASE) for key in (_ROLE, _BODY))
 
 
 def wraps_messages(table: pa.Table, name: str) -> bool:
