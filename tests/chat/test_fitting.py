@@ -141,3 +141,39 @@ def test_ids_that_the_template_refuses_are_replaced_on_both_sides(smollm):
     given, wanted = ([ASK, calling(call({}, id=id)), result("3", tool_call_id=id)] for id in ("toolu_01", "call00001"))
     assert expected_text(smollm, template, given) is None
     assert_fitted(smollm, template, given, wanted, [fitting.CALL_IDS])
+
+
+@pytest.mark.parametrize("data", [["r1", "r2"], [{"output": "r1"}, {"output": "r2"}]], ids=json.dumps)
+def test_a_list_of_results_that_the_template_writes_is_left_to_it(smollm, data):
+    given = [ASK, calling(call({})), result(data), END]
+    assert_fitted(smollm, shipped("glm4moe"), given, given, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("glm4moe", [{"output": "r1", "url": "a.org"}]),
+        ("glm4moe", [{"output": {"low": True}}]),
+        ("glm4moe", []),
+        ("glm5_1", ["r1", "r2"]),
+        ("qwen3_5_think", [{"type": "text", "text": "Low.", "url": "a.org"}]),
+    ],
+    ids=str,
+)
+def test_a_result_that_the_template_would_cut_glue_or_misprint_is_json_text(smollm, name, data):
+    given, wanted = ([ASK, calling(call({})), result(each), END] for each in (data, json.dumps(data)))
+    assert_fitted(smollm, shipped(name), given, wanted, [fitting.TEXT_RESULT])
+
+
+@pytest.mark.parametrize("name", ["deepseekv4_1_flash", "inkling", "mistral_v2", "gemma3", "qwen3_5_think"])
+def test_several_text_parts_are_joined_as_the_template_joins_them(smollm, name):
+    parts = [{"type": "text", "text": text} for text in ("One. ", "Two.")]
+    given = [ASK | {"content": parts}, END | {"content": parts}]
+    assert_fitted(smollm, shipped(name), given, given, [repairs.TEXT_PARTS])
+
+
+def test_a_text_joins_the_reasoning_where_a_call_may_have_only_one_of_them(smollm):
+    given = [ASK, calling(call({}), content="Wait.") | {"reasoning_content": "Hm."}]
+    wanted = [ASK, calling(call({})) | {"thinking": "Hm.\n\nWait."}]
+    assert_fitted(smollm, shipped("gptoss"), given, wanted, [fitting.TEXT_AS_REASONING])
+    assert_fitted(smollm, shipped("qwen3"), given, given, [])

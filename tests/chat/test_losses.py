@@ -9,7 +9,7 @@ import pytest
 from arrowfeed.chat import losses
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.notes import Notes
-from tests.chat.reference import chat, conversations_of, fitted_text, shipped
+from tests.chat.reference import chat, conversations_of, fitted_text, rendered, shipped
 from tests.chat.test_fitting import ASK, END, call, calling, result
 from tests.schema import dialects
 
@@ -94,6 +94,21 @@ def test_tools_unknown_keys_and_unknown_roles_are_named(smollm):
 )
 def test_a_text_under_a_second_key_is_named(smollm, more):
     assert f"the key {min(more)!r}" in noticed(smollm, "qwen3", [ASK, END | more])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "warns"), [("qwen3", "ba", True), ("qwen3", "ab", False), ("gemma4_v10", "ba", False)]
+)
+def test_results_out_of_order_are_noticed_where_only_their_order_links_them_to_the_calls(smollm, name, ids, warns):
+    calls = calling(call({}, id="a"), call({}, "wind", id="b"))
+    messages = [ASK, calls, *(result("3", tool_call_id=id) for id in ids), END]
+    assert noticed(smollm, name, messages) == [losses.OUT_OF_ORDER] * warns
+
+
+def test_answers_in_a_row_that_the_template_merges_are_refused_with_the_advice_to_join_them(smollm):
+    renderer, messages = Renderer(smollm, shipped("gemma4_v10")), [ASK, END, calling(call({})), result("3"), END]
+    *_, notes = rendered(renderer, [messages], trained=[True, False, True, True, True])
+    assert notes.faults[0].fix.startswith("make one turn, with one loss flag")
 
 
 def test_a_template_that_keeps_only_recent_turns_rejects_just_the_long_rows(smollm):

@@ -1,5 +1,7 @@
 """One batch of conversations on its way to text: each row gets a plan, from the compiler or from Jinja."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 
@@ -19,6 +21,7 @@ from arrowfeed.schema.examples import Conversations
 DERIVED = "spans derived from the template"
 END_MARKER = "end marker added to the last answer"
 
+_JOIN_THEM = "make one turn, with one loss flag, of the assistant's messages that follow each other, or "
 _MARK_IT = "use a chat template that puts each answer between {% generation %} and {% endgeneration %}"
 
 
@@ -70,7 +73,9 @@ class RenderBatch:
             return Plan.of(group.bound.parts(group.tools, self._conversations.messages(row[0]), group.goal))
         except NoSpans as error:
             cause = f"the chat template does not show which text is the assistant's: {printable(str(error))}"
-            self._notes.reject(row, column=None, cause=cause, fix=_MARK_IT)
+            roles = [message["role"] for message in self._conversations.messages(row[0])]
+            in_a_row = ("assistant", "assistant") in pairwise(roles)
+            self._notes.reject(row, column=None, cause=cause, fix=_JOIN_THEM * in_a_row + _MARK_IT)
         except Exception as error:
             cause = f"the chat template fails on it ({type(error).__name__}: {printable(str(error))})"
             self._notes.reject(row, column=None, cause=cause, fix="correct the row, or use a template that accepts it")

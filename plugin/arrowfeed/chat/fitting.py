@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.chat.habits import CallForm, Habits
+from arrowfeed.chat.habits import CallForm, Habits, result_shape, text_parts
 from arrowfeed.core import exact_json
-from arrowfeed.core.exact_json import kind_of
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema import repairs
@@ -23,6 +22,7 @@ TEXT_ARGUMENTS = "arguments written as JSON text"
 TEXT_RESULT = "result written as JSON text"
 CALL_IDS = "tool call ids supplied"
 IN_PARTS = "content given as parts"
+TEXT_AS_REASONING = "text beside a call joined to its reasoning"
 NOT_IN_PARTS = "content given to a processor as text"
 PROCESSOR_ROLE = "role that TRL refuses for a processor"
 
@@ -38,9 +38,26 @@ def fitted(
         tools, changed = reshaped_tools(conversations.tools, rows, wrapped=habits.wraps_tools)
         notes.mark("repaired", repairs.TOOL_SCHEMAS, np.flatnonzero(changed))
         conversations = replace(conversations, tools=tools)
-    if conversations.extras is None:
+    chosen = rows[conversations.owners]
+    if conversations.extras is not None:
+        conversations = _ToolUse(conversations, habits, decodes_arguments).fitted(chosen, notes)
+    return _with_parts_apart(conversations, chosen, habits)
+
+
+def _with_parts_apart(conversations: Conversations, chosen: np.ndarray, habits: Habits) -> Conversations:
+    """A template that has its own way to join text parts gets them as they were given."""
+    if (parts := conversations.parts) is None:
         return conversations
-    return _ToolUse(conversations, habits, decodes_arguments).fitted(rows[conversations.owners], notes)
+    extras = pa.nulls(len(parts), TEXT) if conversations.extras is None else conversations.extras
+    places = np.flatnonzero(chosen & is_valid(parts))
+    columns = (column.take(places).to_pylist() for column in (conversations.roles, parts, extras))
+    written = {
+        place: exact_json.dumps(exact_json.loads(others or "{}") | {"content": text_parts(*exact_json.loads(texts))})
+        for place, role, texts, others in zip(places.tolist(), *columns, strict=True)
+        if habits.separates_parts(role if role in USUAL_ROLES else "user")
+    }
+    contents = _with(conversations.contents, dict.fromkeys(written))
+    return replace(conversations, contents=contents, extras=_with(extras, written)) if written else conversations
 
 
 def _with_known_roles(conversations: Conversations, chosen: np.ndarray, habits: Habits, notes: Notes) -> Conversations:
@@ -72,6 +89,7 @@ class _ToolUse:
         self._conversations, self._habits, self._decodes_arguments = conversations, habits, decodes_arguments
         self._messages: dict[int, Message] = {}
         self._contents: dict[int, str | None] = {}
+        self._reasoning: dict[int, str] = {}
         self._changes: dict[str, list[int]] = {}
 
     def fitted(self, chosen: np.ndarray, notes: Notes) -> Conversations:
@@ -84,10 +102,12 @@ class _ToolUse:
             message = self._messages[place] = exact_json.loads(text) if text else {}
             if message.get("tool_calls"):
                 self._fit_calls(place, message["tool_calls"], None if size is None else "said" * bool(size))
+                if size and conversations.reasoning is not None and self._habits.reasons_or_speaks:
+                    self._join_to_reasoning(place, conversations.reasoning[place].as_py())
             elif (
                 is_result[place]
                 and "content" in message
-                and not self._habits.writes_result(kind_of(message["content"]))
+                and not self._habits.writes_result(result_shape(message["content"]))
             ):
                 self._contents[place] = json.dumps(message.pop("content"), ensure_ascii=False)
                 self._note(TEXT_RESULT, place)
@@ -103,8 +123,17 @@ class _ToolUse:
             for place in changed
         }
         return replace(
-            conversations, contents=_with(conversations.contents, self._contents), extras=_with(extras, written)
+            conversations,
+            contents=_with(conversations.contents, self._contents),
+            reasoning=_with(conversations.reasoning, self._reasoning),
+            extras=_with(extras, written),
         )
+
+    def _join_to_reasoning(self, place: int, reasoning: str | None) -> None:
+        if reasoning:
+            self._reasoning[place] = f"{reasoning}\n\n{self._conversations.contents[place].as_py()}"
+            self._contents[place] = ""
+            self._note(TEXT_AS_REASONING, place)
 
     def _note(self, label: str, place: int) -> None:
         self._changes.setdefault(label, []).append(place)

@@ -8,19 +8,20 @@ import json
 import re
 from collections.abc import Callable, Collection
 from functools import cached_property, lru_cache
-from itertools import product
-from operator import ne
+from itertools import pairwise, product
+from operator import add, ne
 from typing import Any, NamedTuple
 
 from arrowfeed.chat.compiler.symbols import Text
 from arrowfeed.chat.probes import TOOLS, label
 from arrowfeed.chat.template import Message, Tools
+from arrowfeed.core import exact_json
 from arrowfeed.schema.roles import USUAL_ROLES
 
 Render = Callable[[Tools, list[Message]], str]
 
 _REASONING_FORMS = ("reasoning_content", "thinking", "reasoning", "a thinking part")
-_MADE_UP_ROLE = "zqrole"
+_MADE_UP_ROLE, _GAP = "zqrole", "\0"
 _LONG_TEXT = "One, two: three? Four!\nFive.\n\n" * 4000
 
 
@@ -39,9 +40,29 @@ class Spelling(NamedTuple):
             else:
                 message[self.reasoning] = message.pop("reasoning_content")
         role = message["role"] if message["role"] in USUAL_ROLES else "user"
-        if isinstance(message.get("content"), str | Text) and (parts or role in self.roles_in_parts):
-            message["content"] = [*parts, {"type": "text", "text": message["content"]}]
+        if parts and isinstance(message.get("content"), list):
+            message["content"] = [*parts, *message["content"]]
+        elif isinstance(message.get("content"), str | Text) and (parts or role in self.roles_in_parts):
+            message["content"] = [*parts, *text_parts(message["content"])]
         return message
+
+
+def text_parts(*texts: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def result_shape(value: Any, depth: int = 0) -> str:
+    """As JSON with a gap for each value. Templates look at the keys and the `type` of a result and of its items."""
+    if not isinstance(value, dict | list):
+        return f'"{_GAP}"'
+    if isinstance(value, list) and depth < 2:
+        first, *rest = (result_shape(item, depth + 1) for item in value or [{}])
+        return f"[{','.join([first, *dict.fromkeys(rest)])}]"
+    entries = (
+        f"{json.dumps(key)}:{json.dumps(item) if key == 'type' else result_shape(item, depth + 1)}"
+        for key, item in (value if value and isinstance(value, dict) and depth < 2 else {"q": 0}).items()
+    )
+    return f"{{{','.join(entries)}}}"
 
 
 class CallForm(NamedTuple):
@@ -64,7 +85,8 @@ class Habits:
         self.prefers_parts, self._added_tokens = prefers_parts, added_tokens
         self.knows_role = lru_cache(maxsize=1024)(self._knows_role)
         self.call_form = lru_cache(maxsize=None)(self._call_form)
-        self.writes_result = lru_cache(maxsize=None)(self._writes_result)
+        self.writes_result = lru_cache(maxsize=4096)(self._writes_result)
+        self.separates_parts = lru_cache(maxsize=1024)(self._separates_parts)
 
     def _text(self, messages: list[Message], spelling: Spelling | None = None, tools: Tools = None) -> str:
         """Empty if the template refuses the messages."""
@@ -145,10 +167,40 @@ class Habits:
             self._usual_call
         )
 
-    def _writes_result(self, kind: str) -> bool:
-        """Whether a result of this kind, which is not a string, is written as data."""
-        result = {"an object": {"q": label(0)}, "a list": [{"q": label(0)}]}.get(kind)
-        return result is not None and _is_plain(self._text(_exchange(self._usual_call, result)), label(0))
+    def _writes_result(self, shape: str) -> bool:
+        """Whether it writes all the values of a result of this `result_shape`, apart and not as Python prints them."""
+        first, *rest = shape.split(_GAP)
+        labels = [label(20 + index) for index in range(len(rest))]
+        result = exact_json.loads(first + "".join(map(add, labels, rest)))
+        text, plain = (self._text(_exchange(self._usual_call, each)) for each in (result, label(0)))
+        if isinstance(result, str) or text.count("'") > plain.count("'") + shape.count("'"):
+            return False
+        # A template may take a record's `type` for that of a part, and write only a marker for it.
+        wanted = [*labels, *re.findall(r'"type":"(\w+)"', shape)]
+        return all(each in text for each in wanted) and not any(a + b in text for a, b in pairwise(labels))
+
+    def _separates_parts(self, role: str) -> bool:
+        """Whether it writes several text parts otherwise than their texts joined, such as with a blank line."""
+        call = _exchange(self._usual_call, label(0))
+        messages = {"system": [_say(role, 0), call[0], call[3]], "tool": call}.get(role, [call[0], call[3]])
+        texts = (label(20) + " ", label(21))
+        apart, joined = (
+            self._text([each | {"content": content} if each["role"] == role else each for each in messages])
+            for content in (text_parts(*texts), "".join(texts))
+        )
+        return apart != joined and all(_is_plain(apart, text.strip()) for text in texts)
+
+    @cached_property
+    def reasons_or_speaks(self) -> bool:
+        """Whether it takes reasoning beside a call, but refuses it together with a text."""
+        question, answer, *_ = _exchange(self._usual_call, label(0))
+        alone, both = (answer | {"reasoning_content": label(0), "content": text} for text in ("", label(2)))
+        return label(0) in self._text([question, alone]) and not self._text([question, both])
+
+    @cached_property
+    def links_results(self) -> bool:
+        """Whether the text shows which call a result answers by more than their order."""
+        return self._two_calls("call0000") != self._two_calls("call0000", answered=(2, 1))
 
     @cached_property
     def needs_ids(self) -> bool:
@@ -167,13 +219,13 @@ class Habits:
     def needs_short_ids(self) -> bool:
         return bool(self._two_calls("call0000")) and not self._two_calls("toolu_0123456789-")
 
-    def _two_calls(self, id_prefix: str | None) -> str:
-        question, answer, result, end = _exchange(self._usual_call, label(0))
+    def _two_calls(self, id_prefix: str | None, answered: tuple[int, int] = (1, 2)) -> str:
+        question, answer, _, end = _exchange(self._usual_call, label(0))
         calls, results = [], []
-        for number in (1, 2):
+        for number, own in enumerate(answered, 1):
             calls.append(_call(self._usual_call, label(10 + number), None, id_prefix and f"{id_prefix}{number}"))
-            link = {"tool_call_id": f"{id_prefix}{number}", "name": label(10 + number)} if id_prefix else {}
-            results.append({"role": "tool", "content": result["content"], **link})
+            link = {"tool_call_id": f"{id_prefix}{own}", "name": label(10 + own)} if id_prefix else {}
+            results.append(_say("tool", 20 + number) | link)
         return self._text([question, answer | {"tool_calls": calls}, *results, end])
 
     @cached_property

@@ -6,6 +6,7 @@ a part that the model never sees. A message that vanishes whole makes a bad row,
 
 import json
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ REASONING_LEFT_OUT = f"{_LEAVES_OUT} reasoning, so it is not trained"
 EARLIER_REASONING_LEFT_OUT = f"{_LEAVES_OUT} the reasoning of earlier turns. In SFT, split_turns=True trains it"
 BESIDE_CALL_LEFT_OUT = f"{_LEAVES_OUT} the text beside a tool call"
 TEXT_LEFT_OUT = f"{_LEAVES_OUT} a part of a message's text or of a tool's result"
+OUT_OF_ORDER = "tool results are not in the order of their calls, and the chat template writes no link. Sort them"
 
 _ENDS_REASONING = re.compile(r"(</|\[/|<\|?end)[^\ue000]*(think|thought|reason)|<channel\|>", re.IGNORECASE)
 
@@ -54,10 +56,22 @@ def losses_of(outline: Outline, bound: BoundTemplate, *, trained_only: bool) -> 
             return Losses(cause=f"{_LEAVES_OUT} message {index + 1}, whose role is {role}")
     if bound.has_tools and probes.TOOL_LABEL not in text:
         notices.append(TOOLS_LEFT_OUT)
+    if _is_out_of_order(outline) and not bound.habits.links_results:
+        notices.append(OUT_OF_ORDER)
     notices += [
         f"the chat template does not know the role {_quoted(role)}, and writes it as it is" for role in unknown[:1]
     ]
     return Losses(tuple(dict.fromkeys(notices)))
+
+
+def _is_out_of_order(outline: Outline) -> bool:
+    ids: list[object] = []
+    for first, second in pairwise(outline.messages):
+        ids = [call.get("id") for call in first.get("tool_calls") or []] or ids
+        own, following = first.get("tool_call_id"), second.get("tool_call_id")
+        if own and following and own in ids and following in ids[: ids.index(own)]:
+            return True
+    return False
 
 
 def _name(hole: Hole, outline: Outline, bound: BoundTemplate, lost: list[Hole]) -> str:

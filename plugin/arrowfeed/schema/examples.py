@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 
-_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "trained")
+_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "trained")
 _ROW_FIELDS = ("tools", "template_kwargs")
 
 
@@ -31,6 +31,8 @@ class Conversations:
     """The `reasoning_content` key; null where a message lacks it."""
     extras: pa.LargeStringArray | None = None
     """A JSON object of the message's other keys, such as `tool_calls`; null where it has none."""
+    parts: pa.LargeStringArray | None = None
+    """A JSON list of the texts that the content was joined from; null unless it was several text parts."""
     trained: np.ndarray | None = None
     """False for an assistant message that must stay out of the loss."""
     tools: pa.LargeStringArray | None = None

@@ -38,7 +38,7 @@ from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, rea
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
-_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras")
+_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts")
 # A JSON string whose surrogate escapes all come in pairs.
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
@@ -189,7 +189,7 @@ def _with_turns(
         labels: set[str] = set()
         try:
             turns = [
-                (turn.role, turn.content, turn.reasoning, turn.extras, turn.trained)
+                (turn.role, turn.content, turn.reasoning, turn.extras, turn.parts, turn.trained)
                 for turn in read_turns(values[start:stop], labels)
             ]
         except BadValue as bad:
@@ -203,7 +203,7 @@ def _with_turns(
         column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
         for at, column in enumerate(_TEXT_COLUMNS)
     }
-    columns |= {column: _unless_all_null(columns[column]) for column in ("reasoning", "extras")}
+    columns |= {column: _unless_all_null(columns[column]) for column in _TEXT_COLUMNS[2:]}
     trained = np.concatenate([np.ones(len(chosen), bool), np.array([turn[-1] for turn in read], bool)])
     firsts = np.where(chosen, len(chosen) + offsets_of(counts * chosen)[:-1], np.arange(len(chosen)))
     both = replace(conversations, **columns, trained=None if trained.all() else trained)

@@ -58,6 +58,7 @@ class Turn:
     reasoning: str | None = None
     others: Object = field(default_factory=dict)
     """The other keys, and a content that is not text."""
+    parts: bytes | None = None
     trained: bool = True
     is_fragment: bool = False
 
@@ -289,6 +290,8 @@ def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
     )
     labels.update([ENCRYPTED] * bool(encrypted), [repairs.TEXT_PARTS] * (not parts))
     turn.content = "".join(texts)
+    if len(texts) == len(pieces) > 1 and "tool_calls" not in turn.others:
+        turn.parts = exact_json.dumps(texts)
     if thoughts and turn.reasoning != "".join(thoughts):
         turn.reasoning = "".join([turn.reasoning or "", *thoughts])
     if calls:

@@ -129,6 +129,15 @@ def test_chats_in_other_layouts_get_the_text_of_the_plain_one(case, tmp_path):
     assert text == tokenizer.apply_chat_template(CHATS[case][1], tokenize=False)
 
 
+@pytest.mark.parametrize("assistant_only_loss", [False, True])
+@pytest.mark.parametrize("template", ["deepseekv4_1_flash", "inkling", "gemma3"])
+def test_text_parts_get_trls_labels_where_the_template_reads_them(template, assistant_only_loss):
+    parts = [{"type": "text", "text": text} for text in ("One. ", "Two.")]
+    rows, tokenizer = [{"messages": [user(parts), assistant(parts)]}] * 20, with_template(shipped(template))
+    mine, theirs = (side(rows, tokenizer, assistant_only_loss=assistant_only_loss) for side in (ours, stock))
+    assert examples(mine.train_dataset) == examples(theirs.train_dataset)
+
+
 def test_a_csv_that_pandas_wrote_trains_as_its_lists(small, tmp_path):
     row = {"system": [{"text": "Be brief."}], "messages": [user('It\'s "low"?'), YES], "tools": [schema("tide")]}
     with (tmp_path / "rows.csv").open("w", newline="") as file:
