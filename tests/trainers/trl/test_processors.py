@@ -117,6 +117,12 @@ def test_other_rows_with_images_are_refused_before_training(row, said):
         built(both.ours, [row], gemma3_processor())
 
 
+def test_images_in_any_layout_go_to_the_users_own_collator():
+    rows, processor = [{"question": "What is it?", "caption": "A pier.", "image": "a.png"}], gemma3_processor()
+    trainer = build(arrowfeed, rows, processor, model=tiny_gemma3(processor), given={"data_collator": list})
+    assert (trainer.train_dataset.to_list(), trainer.data_collator) == (rows, list)
+
+
 @pytest.mark.parametrize("text_only", [False, True])
 def test_the_commands_agree_on_sharegpt_and_save_the_processor(tmp_path, capsys, text_only):
     processor_folder = save_image_model(tmp_path / "model", "qwen3_5_think")

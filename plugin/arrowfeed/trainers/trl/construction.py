@@ -75,8 +75,8 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
     args = (*(_loaded(name, value, config) for name, value in positional.items()), *args[len(positional) :])
     kwargs = {name: _loaded(name, value, config) for name, value in kwargs.items()}
     fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
-    train = argument(constructor, "train_dataset", args, kwargs)
-    has_images = fast and host.__name__ != "RewardTrainer" and is_vision_data(train)
+    train, collator = (argument(constructor, name, args, kwargs) for name in ("train_dataset", "data_collator"))
+    has_images = fast and host.__name__ != "RewardTrainer" and is_vision_data(train, collator)
     with trainer._arrowfeed.relaxed as relaxed:
         if has_images:
             warn_of_ignored(options_of(config, _adapter_of(host).options_type), _VISION)

@@ -17,8 +17,8 @@ _EXAMPLE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def is_vision_data(dataset: Any) -> bool:
-    """As TRL decides it. Raises for rows that its collator would fail on, at the first step, or misread."""
+def is_vision_data(dataset: Any, collator: Any) -> bool:
+    """As TRL decides it. Without the user's own collator, raises for rows that TRL's would fail on or misread."""
     if not isinstance(dataset, Dataset | IterableDataset):
         return False
     columns = dataset.column_names
@@ -27,13 +27,15 @@ def is_vision_data(dataset: Any) -> bool:
     row: dict[str, Any] = next(iter(dataset), {})
     if (column := next((name for name in ("images", "image") if name in row), None)) is None:
         return False
+    if collator is not None:
+        return True
     has_layout = any(all(name in row for name in layout) for layout in _LAYOUTS)
     if not (has_layout and all(_is_readable(row[name]) for name in _EXAMPLE_COLUMNS if name in row)):
         raise DataError(
             f"The train dataset has the column {column!r}, but its examples in {list(row)} are not in TRL's layout, "
             "the only one in which images can be trained. Write them as `messages`, or as `prompt` with `completion` "
             "or with `chosen` and `rejected`, each message with a `role` and a `content`. "
-            f"To train on the text alone, remove {column!r}."
+            f"For another layout, pass your own `data_collator`. To train on the text alone, remove {column!r}."
         )
     return True
 
