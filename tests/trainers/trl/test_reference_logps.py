@@ -3,6 +3,7 @@
 import datasets
 import pytest
 import torch
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import arrowfeed
 from tests.support import tiny_llama
@@ -12,11 +13,12 @@ from tests.trainers.trl.test_preferences import pairs
 COLUMNS = {"DPO": ["ref_chosen_logps", "ref_rejected_logps"], "KTO": ["ref_logps", "ref_KL_logps"]}
 
 
-def precomputed(tokenizer, kind="DPO", reference=None, side=ours, **settings):
+def precomputed(tokenizer, kind="DPO", reference=None, side=ours, collator=None, **settings):
     """The values, and whether the reference ran."""
     reference, calls = reference or tiny_llama(tokenizer, seed=1), []
-    reference.model.register_forward_pre_hook(lambda *_: calls.append(1))
-    settings |= {"given": {"ref_model": reference}, "precompute_ref_log_probs": True, "per_device_train_batch_size": 3}
+    reference.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1))
+    given = {"ref_model": reference, "data_collator": collator}
+    settings |= {"given": given, "precompute_ref_log_probs": True, "per_device_train_batch_size": 3}
     dataset = side(pairs("plain", 5), tokenizer, kind=kind, **settings).train_dataset
     return [list(dataset[name]) for name in COLUMNS[kind]], bool(calls)
 
@@ -60,3 +62,29 @@ def test_what_a_subclass_computes_is_not_reused(small):
     plain, _ = precomputed(small)
     doubled = [[2 * value for value in column] for column in plain]
     assert [precomputed(small, trainer=Scaled) for _ in range(2)] == [(doubled, True)] * 2
+
+
+def test_the_same_adapter_weights_under_another_config_or_choice_are_another_reference(small):
+    peft = pytest.importorskip("peft")
+
+    def adapted(alpha, active):
+        config = peft.LoraConfig(lora_alpha=alpha, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = tiny_llama(small, seed=1)
+        torch.manual_seed(0)
+        for name in ("default", "other"):
+            model.add_adapter(config, name)
+        model.set_adapter(active)
+        return precomputed(small, reference=model)
+
+    runs = [adapted(*choice) for choice in ((8, "default"), (64, "default"), (8, "other"), (8, "default"))]
+    assert [ran for _, ran in runs] == [True, True, True, False]
+    assert runs[1][0] != runs[0][0] != runs[2][0]
+
+
+def test_values_are_reused_only_under_trls_collator_with_the_same_fields(small):
+    class Own(DataCollatorForPreference):
+        pass
+
+    kinds = [DataCollatorForPreference] * 3 + [Own] * 2
+    collators = [kind(small.pad_token_id, max_length=n) for kind, n in zip(kinds, (50, 6, 6, 6, 6), strict=True)]
+    assert [precomputed(small, collator=each)[1] for each in collators] == [True, True, False, True, True]

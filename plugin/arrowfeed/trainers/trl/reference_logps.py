@@ -5,6 +5,7 @@ settings and, under ZeRO-3, the weights, and every rank must be able to read wha
 rank 0 keeps the columns under a complete key, and sends them to the other ranks.
 """
 
+import json
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -87,11 +88,23 @@ def _key(trainer: Any, dataset: Dataset) -> str | None:
     """None if the values may not be reused."""
     reference = trainer.model if trainer.ref_model is None else trainer.ref_model
     digests, absent = zip(*gather_object([_local_weights(reference)]), strict=True)
-    if set.intersection(*absent) or not datasets.is_caching_enabled():
+    collator = trainer.data_collator
+    is_known = type(collator).__module__.startswith("trl.")  # No key describes what other code does to the rows.
+    if set.intersection(*absent) or not (is_known and datasets.is_caching_enabled()):
         return None
-    config = trainer.accelerator.unwrap_model(reference).config
-    settings = [getattr(trainer.args, name, None) for name in _SETTINGS]
-    return key_of(dataset._fingerprint, settings, trl.__version__, config.to_json_string(use_diff=False), digests)
+    model = trainer.accelerator.unwrap_model(reference)
+    settings = [[getattr(trainer.args, name, None) for name in _SETTINGS], vars(collator), _adapters(model)]
+    described = json.dumps(settings, default=lambda value: sorted(value) if isinstance(value, set) else repr(value))
+    return key_of(
+        dataset._fingerprint, described, trl.__version__, model.config.to_json_string(use_diff=False), digests
+    )
+
+
+def _adapters(model: Any) -> list[Any]:
+    """What the weights do not show: how PEFT applies them, and which of them are in use."""
+    configs = {name: vars(config) for name, config in getattr(model, "peft_config", {}).items()}
+    layers = [layer for layer in model.modules() if hasattr(type(layer), "adapter_layer_names")]
+    return [configs, [(layer.active_adapters, layer.disable_adapters) for layer in layers]]
 
 
 def _local_weights(model: Any) -> tuple[str, set[str]]:
