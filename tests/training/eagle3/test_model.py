@@ -181,6 +181,11 @@ def test_layers_that_the_servers_could_not_read_are_refused(depth, layers):
         Target(tiny_model(num_hidden_layers=depth), layers)
 
 
+def test_a_target_with_too_few_layers_is_told_how_many_it_needs():
+    with pytest.raises(ValueError, match="has 2 layers, and a draft needs 4 or more"):
+        Target(tiny_model(num_hidden_layers=2))
+
+
 def test_a_target_whose_logits_are_not_its_heads_is_refused():
     model = tiny_model()
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 2))

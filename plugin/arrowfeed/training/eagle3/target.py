@@ -143,6 +143,8 @@ def _has_only_attention(target: Target) -> bool:
 
 
 def _checked_layers(layers: Sequence[int] | None, depth: int) -> tuple[int, ...]:
+    if depth < 4:
+        raise ValueError(f"The target has {depth} layers, and a draft needs 4 or more: it reads three after the first.")
     chosen = (2, depth // 2, depth - 3) if layers is None else tuple(layers)
     if len(chosen) != 3 or not 0 < chosen[0] < chosen[1] < chosen[2] < depth:
         origin = "defaults to" if layers is None else "is"
