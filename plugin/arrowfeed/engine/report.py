@@ -157,9 +157,9 @@ def warn_of_losses(report: Report) -> None:
 
 def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
     """Refuse a dataset with nothing to train on, and warn of what was noticed, dropped or cut, with that advice."""
+    warn_of_losses(report)  # First, since what was noticed can be why nothing is left.
     if report.tokens_trained == 0:
         raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
-    warn_of_losses(report)
     if report.tokens_cut:
         warnings.warn(
             f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "

@@ -22,6 +22,7 @@ from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"
+WRITTEN_ALIKE = "chosen and rejected are written as the same text"
 
 _REVISION = 2
 
@@ -94,9 +95,8 @@ class DPOJob(PreferenceJob):
 
     def _convert(self, examples: Preferred, chunk: pa.Table, notes: Notes) -> pa.Table:
         (chosen, rejected), shared = _encoded(examples, self.tokenizing, notes)
-        first, second = self.limit.seen(chosen), self.limit.seen(rejected)
-        identical = common_lengths(first, second) == np.maximum(first.lengths, second.lengths)
-        kept = _dropping(self._without_long_prompts(shared, notes), identical, IDENTICAL, notes)
+        kept = _dropping(self._without_long_prompts(shared, notes), _same(chosen, rejected), WRITTEN_ALIKE, notes)
+        kept = _dropping(kept, _same(self.limit.seen(chosen), self.limit.seen(rejected)), IDENTICAL, notes)
         self._count([chosen, rejected], shared, kept, notes)
         rows = np.flatnonzero(kept)
         columns = {
@@ -197,6 +197,10 @@ def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence
     chosen, others = tokenizing.ids(texts, notes), tokenizing.texts(pairs.rejected, notes)
     rejected = tokenizing.ids_like(others, notes, prompts=prompts, known_texts=texts, known_ids=chosen)
     return tokenizing.with_one_prompt(prompts, texts, [chosen, rejected], notes)
+
+
+def _same(first: Ragged, second: Ragged) -> np.ndarray:
+    return common_lengths(first, second) == np.maximum(first.lengths, second.lengths)
 
 
 def _dropping(kept: np.ndarray, unwanted: np.ndarray, reason: str, notes: Notes) -> np.ndarray:

@@ -171,6 +171,14 @@ def test_dropping_over_a_twentieth_of_the_rows_is_warned_of(small, long_rows, wa
     assert [text for text in texts if "dropped" in text] == wanted * warns
 
 
+def test_pairs_that_differ_only_in_what_the_template_leaves_out_do_not_blame_max_length(small):
+    row = {side: [assistant("Yes.", reasoning_content=side)] for side in ("chosen", "rejected")}
+    with said() as texts, pytest.raises(DataError, match="written as the same text") as error:
+        preferences.ours("DPO", [row | {"prompt": CHAT[:1]}] * 2, small)
+    assert "max_length" not in str(error.value)
+    assert any("leaves out reasoning" in text for text in texts)
+
+
 def patch_trl(monkeypatch, change):
     original = trl.SFTTrainer._prepare_dataset
 
