@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from arrowfeed.chat.renderer import Renderer
-from arrowfeed.engine.store import Cache
+from arrowfeed.engine.store import Store
 from arrowfeed.rows import packing
 from arrowfeed.tasks.sft import SFTJob
 from arrowfeed.tasks.trl.sample_check import SampleCheck
@@ -22,10 +22,10 @@ STAGES = {
     "gigatoken": [(Native, "encode")],
     "guards and masks": [(Encoder, "encode"), (Encoder, "encode_with_spans"), (Encoder, "shared_prefix")],
     "render": [(Renderer, "render"), (Renderer, "render_with_spans")],
-    "read, label, cut": [(SFTJob, "convert")],
-    "pack": [(packing, "plan_best_fit"), (packing, "_gather")],
-    "hash and write": [(Cache, "_commit"), (pipeline, "table_key")],
-    "TRL on the sample": [(SampleCheck, "through_the_host")],
+    "read and label": [(SFTJob, "tokenize")],
+    "cut and pack": [(packing, "plan_best_fit"), (SFTJob, "_select"), (SFTJob, "_gather")],
+    "hash and write": [(Store, "_commit"), (chain, "table_key")],
+    "TRL on the sample": [(SampleCheck, "through_trl")],
 }
 
 

@@ -8,8 +8,7 @@ from datasets import load_dataset, load_from_disk
 
 import arrowfeed
 from arrowfeed.cli.main import main
-from arrowfeed.engine.store import Cache
-from arrowfeed.engine.upkeep import stored_in
+from arrowfeed.engine.store import open_store
 from tests.support import ROOT, run_python
 from tests.trainers.trl.both import QUIET, ours, stock
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
 
 
 @pytest.fixture
-def weightless(model_folder, tmp_path):
+def tokenizer_only(model_folder, tmp_path):
     (tmp_path / "tokenizer").mkdir()
     for file in Path(model_folder).iterdir():
         if file.suffix != ".safetensors":
@@ -28,8 +27,8 @@ def weightless(model_folder, tmp_path):
     return ["--model_name_or_path", "tokenizer"]
 
 
-def test_training_finds_in_the_cache_what_was_prepared_without_weights_or_a_gpu(weightless, model_folder):
-    main(["prepare", *RECIPE, *weightless, "--bf16=true", "--tf32=true", "--deepspeed", "absent.json"])
+def test_training_finds_in_the_cache_what_was_prepared_without_weights_or_a_gpu(tokenizer_only, model_folder):
+    main(["prepare", *RECIPE, *tokenizer_only, "--bf16=true", "--tf32=true", "--deepspeed", "absent.json"])
     args = arrowfeed.SFTConfig("out", **QUIET, **SETTINGS)
     report = arrowfeed.SFTTrainer(model_folder, args, train_dataset="examples/data/chat.jsonl").prepare_reports["train"]
     assert (report.shards, report.shards_built) == (1, 0)
@@ -66,11 +65,11 @@ for task in $tasks; do wait "$task" || exit 1; done
 """
 
 
-def test_the_slurm_recipe_prepares_with_two_tasks(weightless, tmp_path):
+def test_the_slurm_recipe_prepares_with_two_tasks(tokenizer_only, tmp_path):
     """`srun` is a script here, which starts the tasks with Slurm's variables if it is told their cores."""
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
-    batch = ["bash", str(ROOT / "recipes/slurm/prepare.sbatch"), RECIPE[1], *weightless, "--output_dir", "ready"]
+    batch = ["bash", str(ROOT / "recipes/slurm/prepare.sbatch"), RECIPE[1], *tokenizer_only, "--output_dir", "ready"]
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable, "SLURM_CPUS_PER_TASK": "3"}
     result = run_python("-c", f"import subprocess; subprocess.run({batch!r}, check=True)", cwd=tmp_path, env=env)
     assert (result.stdout.count("Wrote ready"), result.stderr.count("from the cache")) == (1, 1)
@@ -81,7 +80,7 @@ def filled(run, cache_dir):
     """Two entries of kind sft, the first unused for ten days, among files that are not arrowfeed's."""
     for length in (200, 256):
         run("prepare", *RECIPE, "--max_length", length)
-    old, new = (item.folder for item in stored_in(cache_dir) if item.kind == "sft")
+    old, new = (item.folder for item in open_store().stored() if item.name.startswith("sft/"))
     for file in old.iterdir():
         os.utime(file, (0, time.time() - 10 * 86_400))
     others = [cache_dir / "notes.txt", cache_dir / "v1/sft/mine/data", cache_dir.parent / "elsewhere" / "data"]
@@ -124,6 +123,6 @@ def test_pruning_clears_a_killed_build_and_spares_a_running_one(filled, capsys):
     for folder in (killed, running):
         folder.mkdir()
         os.utime(folder, (0, 0))
-    with Cache("sft").lock(filled[1].name):
+    with open_store().lock(f"sft/{filled[1].name}"):
         cache(capsys, "prune")
     assert [folder.exists() for folder in (killed, running, *filled)] == [False, True, True, True]

@@ -4,19 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from transformers.utils import chat_template_utils
-
-# What `apply_chat_template` does to messages before a template sees them. Earlier releases do neither.
-DROPS_NONE = hasattr(chat_template_utils, "_normalize_chat_messages")
-with_aliases = getattr(chat_template_utils, "_alias_reasoning_fields", list)
-
 ENCODING_METHODS = ("__call__", "_encode_plus")
 """A tokenizer that overrides one of these encodes in a way of its own."""
 
 
 def template_environment() -> Any:
     """The Jinja environment in which chat templates run."""
+    from transformers.utils import chat_template_utils  # It imports torch.
+
     return chat_template_utils._compile_jinja_template("").environment
+
+
+def message_rewrites() -> tuple[bool, Callable[[list], list]]:
+    """Whether `apply_chat_template` drops null fields, and how it renames reasoning. Earlier releases do neither."""
+    from transformers.utils import chat_template_utils as utils
+
+    return hasattr(utils, "_normalize_chat_messages"), getattr(utils, "_alias_reasoning_fields", list)
 
 
 def attention_of(config: Any) -> str:

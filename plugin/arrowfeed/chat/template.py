@@ -15,7 +15,8 @@ import jinja2
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context, str_join
-from transformers.utils import chat_template_utils
+
+from arrowfeed.chat.compat import message_rewrites, template_environment
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -26,9 +27,7 @@ _TRANSCRIPT, VISIT = "the transcript", "record visit"
 _CUTTING = ("split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "startswith", "endswith")
 _THINK = ("<think>", "</think>")
 
-# What `apply_chat_template` does to messages before a template sees them. Earlier releases do neither.
-_DROPS_NONE = hasattr(chat_template_utils, "_normalize_chat_messages")
-_with_aliases = getattr(chat_template_utils, "_alias_reasoning_fields", list)
+_DROPS_NONE, _with_aliases = message_rewrites()
 
 
 class Visit(NamedTuple):
@@ -72,7 +71,7 @@ class Transcript:
 class Template:
     def __init__(self, source: str) -> None:
         self.source = source
-        environment: Any = chat_template_utils._compile_jinja_template("").environment.overlay()
+        environment: Any = template_environment().overlay()
         environment.intercepted_binops = frozenset("%")
         environment.filters = {**environment.filters, VISIT: _record_visit}
         environment.record_mark, environment.text_of, environment.text_of_all = _record_mark, str, str_join

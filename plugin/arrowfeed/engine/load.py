@@ -153,7 +153,8 @@ class _Load:
 
 def _shards_of(files: list[DataFile]) -> Iterator[Parts]:
     """Runs of parts of about `SHARD_BYTES`. Small files share a shard."""
-    parts, size = [], 0
+    parts: list[tuple[DataFile, range]] = []
+    size = 0
     for file in files:
         start = 0
         for stop, part_size in enumerate(file.part_sizes, 1):

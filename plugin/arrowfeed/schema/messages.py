@@ -30,14 +30,15 @@ from arrowfeed.core.tables import (
     without_nulls,
 )
 from arrowfeed.schema import repairs
+from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.roles import USUAL_ROLES, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turns import ENCRYPTED, read_plain_text, read_turns
+from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, read_turns
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
-_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras")
+_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts")
 # A JSON string whose surrogate escapes all come in pairs.
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
@@ -188,7 +189,7 @@ def _with_turns(
         labels: set[str] = set()
         try:
             turns = [
-                (turn.role, turn.content, turn.reasoning, turn.extras, turn.trained)
+                (turn.role, turn.content, turn.reasoning, turn.extras, turn.parts, turn.trained)
                 for turn in read_turns(values[start:stop], labels)
             ]
         except BadValue as bad:
@@ -197,12 +198,12 @@ def _with_turns(
         read += turns
         counts[place] = len(turns)
         for label in sorted(labels):
-            (reading.notice if label == ENCRYPTED else reading.repair)(label, owners[place])
+            (reading.notice if label in NOTICES else reading.repair)(label, owners[place])
     columns: dict[str, Any] = {
         column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
         for at, column in enumerate(_TEXT_COLUMNS)
     }
-    columns |= {column: _unless_all_null(columns[column]) for column in ("reasoning", "extras")}
+    columns |= {column: _unless_all_null(columns[column]) for column in _TEXT_COLUMNS[2:]}
     trained = np.concatenate([np.ones(len(chosen), bool), np.array([turn[-1] for turn in read], bool)])
     firsts = np.where(chosen, len(chosen) + offsets_of(counts * chosen)[:-1], np.arange(len(chosen)))
     both = replace(conversations, **columns, trained=None if trained.all() else trained)
@@ -252,8 +253,8 @@ def with_system(reading: Reading, conversations: Conversations, name: str) -> Co
 
 def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
     def read(value: Any) -> str:
-        if isinstance(value, str) and re.match(_QUOTED_PARTS, value):
-            value = decoded(value, "the value")
+        if isinstance(value, str) and re.match(_QUOTED_PARTS, value) and are_text_parts(parts := unquoted(value)):
+            value = parts
         return "" if value is None else read_plain_text(value)
 
     column = reading.column(name)

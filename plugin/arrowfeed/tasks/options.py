@@ -42,7 +42,7 @@ class PrepareOptions:
 
 
 @dataclass
-class HostOptions(PrepareOptions):
+class TRLOptions(PrepareOptions):
     """For TRL's trainers."""
 
     fast_prepare: bool = setting(True, "False gives stock TRL's preparation.")
@@ -64,7 +64,7 @@ class HostOptions(PrepareOptions):
 
 
 @dataclass
-class SFTOptions(HostOptions):
+class SFTOptions(TRLOptions):
     on_too_long: str = setting("truncate", "What to do with an example longer than max_length.", TOO_LONG_POLICIES)
     last_turn_only: bool = setting(False, "Train on the last assistant turn alone. Implies assistant_only_loss.")
     check_packing: bool = setting(True, "Refuse to pack for a model in which packed documents see each other.")

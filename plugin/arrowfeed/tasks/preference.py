@@ -28,6 +28,7 @@ from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"
+WRITTEN_ALIKE = "chosen and rejected are written as the same text"
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,8 @@ class DPOJob(PreferenceJob):
 
     def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
         chosen, rejected, shared = window.lists("chosen"), window.lists("rejected"), window.numbers("prompt")
-        first, second = self.limit.seen(chosen), self.limit.seen(rejected)
-        identical = common_lengths(first, second) == np.maximum(first.lengths, second.lengths)
-        kept = _dropping(self._without_long_prompts(shared, notes), identical, IDENTICAL, notes)
+        kept = _dropping(self._without_long_prompts(shared, notes), _same(chosen, rejected), WRITTEN_ALIKE, notes)
+        kept = _dropping(kept, _same(self.limit.seen(chosen), self.limit.seen(rejected)), IDENTICAL, notes)
         rows = self._counted([chosen, rejected], shared, kept, notes)
         columns = {
             "prompt_ids": _part(chosen, rows, 0, shared),
@@ -216,6 +216,10 @@ def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence
     chosen, others = tokenizing.ids(texts, notes), tokenizing.texts(pairs.rejected, notes)
     rejected = tokenizing.ids_like(others, notes, prompts=prompts, known_texts=texts, known_ids=chosen)
     return tokenizing.with_one_prompt(prompts, texts, [chosen, rejected], notes)
+
+
+def _same(first: Ragged, second: Ragged) -> np.ndarray:
+    return common_lengths(first, second) == np.maximum(first.lengths, second.lengths)
 
 
 def _dropping(kept: np.ndarray, unwanted: np.ndarray, reason: str, notes: Notes) -> np.ndarray:

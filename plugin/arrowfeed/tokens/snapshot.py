@@ -14,6 +14,8 @@ import orjson
 import tokenizers
 from xxhash import xxh3_128
 
+from arrowfeed.chat.compat import ENCODING_METHODS
+
 Json = dict[str, Any]
 
 # A quote inside a JSON string is escaped, so no token can spell one of these.
@@ -149,7 +151,7 @@ def _backend(tokenizer: Any) -> tuple[tokenizers.Tokenizer, bool]:
         return tokenizer, tokenizer.encode_special_tokens
     if not isinstance(getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
         raise UnsupportedTokenizer("the tokenizer has no Rust backend")
-    for method in ("__call__", "_encode_plus"):
+    for method in ENCODING_METHODS:
         module = getattr(getattr(tokenizer, method, None), "__module__", None) or ""
         if not module.startswith("transformers.tokenization_utils"):
             raise UnsupportedTokenizer("the tokenizer has its own encoding code")

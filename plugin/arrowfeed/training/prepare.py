@@ -96,6 +96,7 @@ def prepare_dataset(
         if kind != "mlm" and not isinstance(data, Dataset | IterableDataset):
             raise TypeError(f"The {name} dataset is a {type(data).__name__}, but must be a Dataset, a path or a name.")
 
+    collator: Any
     if kind in NAMES:
         prepare = Standalone(kind, processing_class, args, formatting_func)
         prepared, reports = {name: prepare(data, name) for name, data in loaded.items()}, prepare.reports
@@ -112,7 +113,8 @@ def prepare_dataset(
 
 
 def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
-    splits, reports = {}, {}
+    splits: dict[str, Dataset] = {}
+    reports = {}
     for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
         data, split = unmasked(data) if isinstance(data, StreamingMLMDataset) else data, split_names.get(name, name)
         if not isinstance(data, Dataset):

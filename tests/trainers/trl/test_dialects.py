@@ -129,6 +129,15 @@ def test_chats_in_other_layouts_get_the_text_of_the_plain_one(case, tmp_path):
     assert text == tokenizer.apply_chat_template(CHATS[case][1], tokenize=False)
 
 
+@pytest.mark.parametrize("assistant_only_loss", [False, True])
+@pytest.mark.parametrize("template", ["deepseekv4_1_flash", "inkling", "gemma3"])
+def test_text_parts_get_trls_labels_where_the_template_reads_them(template, assistant_only_loss):
+    parts = [{"type": "text", "text": text} for text in ("One. ", "Two.")]
+    rows, tokenizer = [{"messages": [user(parts), assistant(parts)]}] * 20, with_template(shipped(template))
+    mine, theirs = (side(rows, tokenizer, assistant_only_loss=assistant_only_loss) for side in (ours, stock))
+    assert examples(mine.train_dataset) == examples(theirs.train_dataset)
+
+
 def test_a_csv_that_pandas_wrote_trains_as_its_lists(small, tmp_path):
     row = {"system": [{"text": "Be brief."}], "messages": [user('It\'s "low"?'), YES], "tools": [schema("tide")]}
     with (tmp_path / "rows.csv").open("w", newline="") as file:
@@ -152,7 +161,7 @@ def test_each_spelling_of_weight_zero_keeps_a_turn_out_of_the_loss(small, flag, 
         (user([{"inlineData": {"data": "AA=="}}]), "without its data"),
         (user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), "without its data"),
         ({"type": "web_search_call", "status": "completed"}, "has no role"),
-        (assistant("Yes.", loss_weight=0.5), "loss_weight is 0.5"),
+        (assistant("Yes.", weight=0.5), "weight is 0.5"),
     ],
 )
 def test_what_cannot_be_read_is_a_bad_row_with_its_line(small, message, said, tmp_path):

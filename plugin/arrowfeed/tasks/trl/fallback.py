@@ -1,4 +1,4 @@
-"""The dataset to give the host after a failed sample check: with the input's faults repaired, as on the fast path."""
+"""The dataset to give TRL after a failed sample check: with the input's faults repaired, as on the fast path."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ Clean = Callable[[Any], list[dict[str, Any]]]
 """From what a job reads to one plain row for each input row."""
 
 
-def repaired_for_the_host(
+def repaired_for_trl(
     dataset: Any, head: pa.Table, job: Any, clean: Clean | None, on_bad_row: str, report: Report
 ) -> Any:
     """Counts in `report` what is repaired and skipped: for a Dataset at once, and for a stream as it is read."""

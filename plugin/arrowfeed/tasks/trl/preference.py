@@ -44,7 +44,7 @@ class _PreferenceAdapter(Adapter):
         settings: dict[str, Any] = {}
         if check.tokens_repaired:
             job, settings = job.without_limit(), {"max_length": None}
-        theirs = check.through_the_host(self.host, self.call, [*self.columns, *_TEXT_COLUMNS], **settings)
+        theirs = check.through_trl(self.stock, self.call, [*self.columns, *_TEXT_COLUMNS], **settings)
         ours, theirs = check.through(job), self._kept_by_us(theirs, job.limit)
         if check.tokens_repaired:
             ours, theirs = (with_single_ends(rows, self.tokenizer) for rows in (ours, theirs))

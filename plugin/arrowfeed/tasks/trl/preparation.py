@@ -23,11 +23,11 @@ from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.origins import skipped_lines
 from arrowfeed.schema.shapes import ShapeSettings
-from arrowfeed.tasks.options import HostOptions, options_of, run_for
+from arrowfeed.tasks.options import TRLOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
 from arrowfeed.tasks.trl import compat
-from arrowfeed.tasks.trl.fallback import Clean, repaired_for_the_host
-from arrowfeed.tasks.trl.sample_check import HostFails, Mismatch, NothingToCompare, sample_rows
+from arrowfeed.tasks.trl.fallback import Clean, repaired_for_trl
+from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFails, sample_rows
 
 AnyDataset: TypeAlias = Dataset | IterableDataset
 
@@ -36,13 +36,13 @@ _NOT_ABOUT_ROWS = ("fast_prepare", "prepare_cache_dir", "print_report", "check_p
 
 
 class Adapter(ABC):
-    """`call` holds the arguments of `_prepare_dataset` by name, and `host` is TRL's own method."""
+    """`call` holds the arguments of `_prepare_dataset` by name, and `stock` is TRL's own method."""
 
     parameters: ClassVar[tuple[str, ...]] = ("dataset", "processing_class", "args", "dataset_name")
-    options_type: ClassVar[type[HostOptions]] = HostOptions
+    options_type: ClassVar[type[TRLOptions]] = TRLOptions
 
-    def __init__(self, trainer: Any, host: Callable[..., Any], call: dict[str, Any]) -> None:
-        self.trainer, self.host, self.call = trainer, host, call
+    def __init__(self, trainer: Any, stock: Callable[..., Any], call: dict[str, Any]) -> None:
+        self.trainer, self.stock, self.call = trainer, stock, call
         self.dataset, self.tokenizer, self.args = call["dataset"], call["processing_class"], call["args"]
         self.name = str(call["dataset_name"])
         self.options: Any = options_of(self.args, self.options_type)
@@ -53,11 +53,11 @@ class Adapter(ABC):
 
     @abstractmethod
     def check(self, sample: pa.Table, job: Any, run: Run) -> str:
-        """Compare a few rows with the host's result: say what was compared, or raise Mismatch."""
+        """Compare a few rows with TRL's result: say what was compared, or raise Mismatch."""
 
     @abstractmethod
     def clean(self, job: Any) -> Clean | None:
-        """Writes the job's examples as the plain rows that the host reads. None if it needs the rows as they are."""
+        """Writes the job's examples as the plain rows that TRL reads. None if it needs the rows as they are."""
 
     @abstractmethod
     def detector(self, job: Any) -> Detect | None:
@@ -95,7 +95,7 @@ class Adapter(ABC):
         started = time.perf_counter()
         if reason := self._obstacle():
             report = Report(name=self.name, path="host", reason=reason)
-            prepared = self._on_the_host(self.dataset, report)
+            prepared = self._on_trl(self.dataset, report)
         else:
             head = head_of(self.dataset, self.name)
             job = self.job_for(head)
@@ -108,8 +108,8 @@ class Adapter(ABC):
                     stacklevel=2,
                 )
                 report = Report(name=self.name, path="host", reason="the sample check found a difference")
-                clean = repaired_for_the_host(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
-                prepared = self._on_the_host(clean, report)
+                clean = repaired_for_trl(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
+                prepared = self._on_trl(clean, report)
         report.seconds = time.perf_counter() - started
         return prepared, report
 
@@ -145,7 +145,7 @@ class Adapter(ABC):
             return self.check(sample, job, run)
         except NothingToCompare as reason:
             return f"skipped, because {reason}"
-        except HostFails as error:
+        except TRLFails as error:
             warnings.warn(
                 f"TRL fails on a sample of the {self.name} dataset ({error}), so arrowfeed's result could not be "
                 "compared with TRL's. `arrowfeed inspect` shows what will be trained.",
@@ -153,11 +153,11 @@ class Adapter(ABC):
             )
             return f"skipped, because TRL fails on the sample: {error}"
 
-    def _on_the_host(self, dataset: AnyDataset, report: Report) -> AnyDataset:
+    def _on_trl(self, dataset: AnyDataset, report: Report) -> AnyDataset:
         applied = () if dataset is self.dataset else ("dataset_columns", "on_bad_row", "as_chat")
         warn_of_ignored(self.options, str(report.reason), applied)
         with fork_safe(self.args.dataset_num_proc):
-            prepared = self.host(**self.call | {"dataset": dataset})
+            prepared = self.stock(**self.call | {"dataset": dataset})
         report.streamed = isinstance(prepared, IterableDataset)
         if isinstance(prepared, Dataset):
             report.rows_in, report.rows_out = len(self.dataset), len(prepared)
@@ -168,7 +168,7 @@ class Adapter(ABC):
         return prepared
 
 
-def warn_of_ignored(options: HostOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
+def warn_of_ignored(options: TRLOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
     settings = [item for item in fields(options) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
     if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
         warnings.warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.", stacklevel=3)

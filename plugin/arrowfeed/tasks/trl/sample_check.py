@@ -1,6 +1,6 @@
-"""A few rows through the host's own preparation, so that a TRL release that differs costs speed, not correctness.
+"""A few rows through TRL's own preparation, so that a TRL release that differs costs speed, not correctness.
 
-Rows that needed no repair go to the host as they are. Repaired rows go in their clean form.
+Rows that needed no repair go to TRL as they are. Repaired rows go in their clean form.
 """
 
 import copy
@@ -30,22 +30,22 @@ from arrowfeed.tasks.trl.fallback import Clean
 
 Row = dict[str, Any]
 
-_BEYOND_THE_HOST = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE, PROMPT_KEPT}
+_BEYOND_TRL = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE, PROMPT_KEPT}
 _SPREAD_ROWS = 5
-# The host needs about a millisecond per kB, so the longest rows stay out.
+# TRL needs about a millisecond per kB, so the longest rows stay out.
 _LARGEST_BYTES = 16 * 2**10
 
 
 class Mismatch(Exception):
-    """The host prepares the sample differently."""
+    """TRL prepares the sample differently."""
 
 
 class NothingToCompare(Exception):
-    """The sample has no result on one side, or holds a listed difference that no input to the host can express."""
+    """The sample has no result on one side, or holds a listed difference that no input to TRL can express."""
 
 
-class HostFails(Exception):
-    """The host raises on a sample that it should be able to prepare."""
+class TRLFails(Exception):
+    """TRL raises on a sample that it should be able to prepare."""
 
 
 def sample_rows(sizes: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class SampleCheck:
         self._ours, self.report, usable = prepare_sample(sample, job, run)
         if not usable.any():
             raise NothingToCompare("every sampled row is bad")
-        if listed := sorted(_BEYOND_THE_HOST & self.report.repaired.keys()):
+        if listed := sorted(_BEYOND_TRL & self.report.repaired.keys()):
             raise NothingToCompare(f"TRL cannot give the same result here ({listed[0]})")
         reading, good = Notes(), sample if usable.all() else sample.filter(usable)
         examples = job.read(good, reading)
@@ -73,18 +73,18 @@ class SampleCheck:
     def through(self, job: Job) -> list[Row]:
         return self._ours if job is self._job else prepare_sample(self._sample, job, self._run)[0]
 
-    def through_the_host(
-        self, host: Callable[..., Any], call: dict[str, Any], known_columns: Sequence[str], **settings: Any
+    def through_trl(
+        self, stock: Callable[..., Any], call: dict[str, Any], known_columns: Sequence[str], **settings: Any
     ) -> list[Row]:
-        """The host's result, with `settings` changed in its config."""
+        """TRL's result, with `settings` changed in its config."""
         args = copy.copy(call["args"])
         vars(args).update(settings)
         stream = stream_of(lambda: enumerate(copy.deepcopy(self.given)))  # It spares TRL its slow fingerprinting.
         try:
-            with _alone_and_quiet(sys.modules[host.__module__]):
-                theirs = list(host(**call | {"dataset": stream, "args": args}))
+            with _alone_and_quiet(sys.modules[stock.__module__]):
+                theirs = list(stock(**call | {"dataset": stream, "args": args}))
         except Exception as error:
-            raise HostFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
+            raise TRLFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
         if theirs and (new := theirs[0].keys() - self.given[0].keys() - set(known_columns)):
             raise Mismatch(f"TRL adds the columns {sorted(new)}")
         return theirs

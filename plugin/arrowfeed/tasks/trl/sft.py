@@ -38,7 +38,7 @@ class SFTAdapter(Adapter):
 
     def job_for(self, head: pa.Table) -> SFTJob:
         args, shape = self.args, self._shape_of(head)
-        if self._host_leaves_out_eos(shape, head):
+        if self._trl_leaves_out_eos(shape, head):
             shape = replace(shape, native=False, repairs=(*shape.repairs, TEXT_FIELD_EOS))
         if args.assistant_only_loss and shape.kind in ("text", "text_pairs"):
             fix = (
@@ -100,7 +100,7 @@ class SFTAdapter(Adapter):
             return replace(shape, native=False, repairs=(repairs.SPARE_COLUMN,))
         return shape
 
-    def _host_leaves_out_eos(self, shape: ExampleShape, head: pa.Table) -> bool:
+    def _trl_leaves_out_eos(self, shape: ExampleShape, head: pa.Table) -> bool:
         if compat.ENDS_ANY_TEXT_FIELD or not shape.native:
             return False
         if shape.kind == "text":
@@ -125,7 +125,7 @@ class SFTAdapter(Adapter):
 
     def check(self, sample: pa.Table, job: SFTJob, run: Run) -> str:
         sample = sample.select(["text"]) if job.formatted else sample
-        return check_sft(sample, job, run, self.host, self.call)
+        return check_sft(sample, job, run, self.stock, self.call)
 
     def finish(self, prepared: AnyDataset, job: SFTJob, run: Run) -> AnyDataset:
         return shuffled(prepared, self.args.seed) if self.args.shuffle_dataset else prepared

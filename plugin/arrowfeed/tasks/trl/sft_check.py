@@ -18,10 +18,10 @@ from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.trl.sample_check import Row, SampleCheck, require_equal, with_single_ends
 
 _COLUMNS = ("input_ids", "labels")
-_HOST_COLUMNS = (*_COLUMNS, "seq_lengths", "completion_mask", "assistant_masks")
+_TRL_COLUMNS = (*_COLUMNS, "seq_lengths", "completion_mask", "assistant_masks")
 
 
-def check_sft(sample: pa.Table, job: SFTJob, run: Run, host: Callable[..., Any], call: dict[str, Any]) -> str:
+def check_sft(sample: pa.Table, job: SFTJob, run: Run, stock: Callable[..., Any], call: dict[str, Any]) -> str:
     job = job.with_lengths(replace(job.lengths, on_too_long="truncate"))
     check = SampleCheck(sample, job, run, partial(_clean, job), always_clean=job.labeller.loss.split_turns)
     text_field = "text" if check.cleaned else job.shape.names.get("text", call["args"].dataset_text_field)
@@ -29,11 +29,11 @@ def check_sft(sample: pa.Table, job: SFTJob, run: Run, host: Callable[..., Any],
     call = call | {"formatting_func": None}
     if _differs_on_purpose(check, job):
         settings |= {"assistant_only_loss": False, "max_length": None}
-        theirs = check.through_the_host(host, call | {"packing": False}, _HOST_COLUMNS, **settings)
+        theirs = check.through_trl(stock, call | {"packing": False}, _TRL_COLUMNS, **settings)
         ours, tokenizer = check.through(job.with_lengths(Lengths())), call["processing_class"]
         require_equal(with_single_ends(ours, tokenizer), with_single_ends(theirs, tokenizer), ["input_ids"])
         return check.passed("ids")
-    ours, theirs = check.through(job), check.through_the_host(host, call, _HOST_COLUMNS, **settings)
+    ours, theirs = check.through(job), check.through_trl(stock, call, _TRL_COLUMNS, **settings)
     if job.lengths.packing in ("bfd", "bfd_split"):
         ours, theirs = _documents(ours), [row for row in _documents(theirs) if set(row["labels"]) != {IGNORED}]
     require_equal(ours, theirs, _COLUMNS)
@@ -45,7 +45,7 @@ def _clean(job: SFTJob, examples: Examples) -> list[Row]:
     rows = clean_rows(examples, spell=job.labeller.tokenizing.spell)
     if owners is None:
         return rows
-    # None stands for the model's own template, where the host would use its training template.
+    # None stands for the model's own template, where TRL would use its training template.
     return [
         row | {"chat_template_kwargs": {"chat_template": None} | row.get("chat_template_kwargs", {})} for row in rows
     ]

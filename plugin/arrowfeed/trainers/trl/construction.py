@@ -39,7 +39,7 @@ class _State:
         self.relaxed = ExitStack()
 
 
-def host_class(trainer_type: type) -> type:
+def trl_class(trainer_type: type) -> type:
     for base in trainer_type.__mro__:
         if base.__module__.startswith("trl.") and base.__name__ in ADAPTERS:
             return base
@@ -60,20 +60,20 @@ def _positional(function: Callable[..., Any], args: tuple) -> dict[str, Any]:
 
 
 def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwargs: dict[str, Any]) -> None:
-    """Run the host's bound `__init__`."""
+    """Run TRL's bound `__init__`."""
     trainer.prepare_reports, trainer._arrowfeed = {}, _State()
-    host, config = host_class(type(trainer)), argument(constructor, "args", args, kwargs)
+    stock, config = trl_class(type(trainer)), argument(constructor, "args", args, kwargs)
     positional = _positional(constructor, args)
     args = (*(_loaded(name, value, config) for name, value in positional.items()), *args[len(positional) :])
     kwargs = {name: _loaded(name, value, config) for name, value in kwargs.items()}
     fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
-    train = argument(constructor, "train_dataset", args, kwargs)
-    has_images = fast and host.__name__ != "RewardTrainer" and is_vision_data(train)
+    train, collator = (argument(constructor, name, args, kwargs) for name in ("train_dataset", "data_collator"))
+    has_images = fast and stock.__name__ != "RewardTrainer" and is_vision_data(train, collator)
     with trainer._arrowfeed.relaxed as relaxed:
         if has_images:
-            warn_of_ignored(options_of(config, ADAPTERS[host.__name__].options_type), _VISION)
-        elif fast and host.__name__ == "SFTTrainer":
-            relaxed.enter_context(relaxed_checks(sys.modules[host.__module__], config))
+            warn_of_ignored(options_of(config, ADAPTERS[stock.__name__].options_type), _VISION)
+        elif fast and stock.__name__ == "SFTTrainer":
+            relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config))
         constructor(*args, **kwargs)
     if not trainer.prepare_reports and compat.has_images(trainer):
         publish(trainer.prepare_reports, Report(name="train", path="host", reason=_VISION), config)
@@ -82,7 +82,7 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
             trainer.prepare_reports, Report(name="train", path="host", reason="the trainer skipped preparation"), config
         )
     trainer.add_callback(DataRecord(trainer))
-    if fast and host.__name__ == "SFTTrainer":
+    if fast and stock.__name__ == "SFTTrainer":
         refuse_leaky_packing(trainer)
 
 
@@ -102,14 +102,14 @@ def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
     """Answer a call of `_prepare_dataset`. `method` is the next one in line, bound."""
     state: _State = trainer._arrowfeed
     state.relaxed.close()
-    host = host_class(type(trainer))
-    adapter_type = ADAPTERS[host.__name__]
-    call = _positional(getattr(host, compat.PREPARE), (trainer, *args)) | kwargs
+    stock = trl_class(type(trainer))
+    adapter_type = ADAPTERS[stock.__name__]
+    call = _positional(getattr(stock, compat.PREPARE), (trainer, *args)) | kwargs
     del call["self"]
     # `evaluate` hands the members of a dict of datasets back for a second preparation.
     if id(call.get("dataset")) in state.prepared:
         return call["dataset"]
-    if reason := _unknown_preparation(method, host, call, adapter_type):
+    if reason := _unknown_preparation(method, stock, call, adapter_type):
         warnings.warn(f"arrowfeed leaves the preparation to the trainer, because {reason}.", stacklevel=2)
         with fork_safe(getattr(call.get("args"), "dataset_num_proc", None)):
             prepared = method(*args, **kwargs)
@@ -129,7 +129,7 @@ def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict
     data = args[0] if args else kwargs.pop("eval_dataset", None)
     if not (isinstance(data, str) and isinstance(trainer.eval_dataset, dict) and data in trainer.eval_dataset):
         data = _loaded("eval_dataset", data, trainer.args)
-        if "evaluate" not in vars(host_class(type(trainer))):  # Early releases of TRL do not prepare it themselves.
+        if "evaluate" not in vars(trl_class(type(trainer))):  # Early releases of TRL do not prepare it themselves.
             data = _for_the_model(trainer, data, "eval")
     return method(data, *args[1:], **kwargs)
 
@@ -143,7 +143,7 @@ def _for_the_model(trainer: Any, data: Any, name: str) -> Any:
     """Prepared as the constructor prepares an evaluation set, unless it is token ids already."""
     if isinstance(data, dict):
         return {key: _for_the_model(trainer, part, key) for key, part in data.items()}
-    args, adapter = trainer.args, ADAPTERS[host_class(type(trainer)).__name__]
+    args, adapter = trainer.args, ADAPTERS[trl_class(type(trainer)).__name__]
     skips = compat.has_images(trainer) or read_setting(args, "skip_prepare_dataset", False)
     if (
         skips
@@ -163,9 +163,9 @@ def _for_the_model(trainer: Any, data: Any, name: str) -> Any:
 
 
 def _unknown_preparation(
-    method: Callable[..., Any], host: type, call: Mapping[str, Any], adapter: type[Adapter]
+    method: Callable[..., Any], stock: type, call: Mapping[str, Any], adapter: type[Adapter]
 ) -> str | None:
-    if method.__module__ != host.__module__:
+    if method.__module__ != stock.__module__:
         return f"{method.__qualname__} is not TRL's own. Put FastPrepareMixin after that class to speed it up"
     if set(call) != set(adapter.parameters):
         return "this release of TRL passes other arguments to _prepare_dataset"

@@ -5,9 +5,9 @@ settings and, under ZeRO-3, the weights, and every rank must be able to read wha
 rank 0 keeps the columns under a complete key, and sends them to the other ranks.
 """
 
+import json
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -22,36 +22,38 @@ from datasets.fingerprint import get_temporary_cache_files_directory
 from xxhash import xxh3_128
 
 from arrowfeed.engine.keys import key_of
-from arrowfeed.engine.store import Cache
+from arrowfeed.engine.store import open_store
+from arrowfeed.io.compat import fingerprint_of, indices_of, set_fingerprint, without_dataset_caching
 from arrowfeed.tasks.options import read_setting
+from arrowfeed.tasks.trl.compat import PRECOMPUTE
 
-_HOST_METHODS = ("_precompute_ref_logps", "compute_ref_log_probs")
+_TRL_METHODS = (PRECOMPUTE, "compute_ref_log_probs")
 _SETTINGS = ("ld_alpha", "loss_type", "max_length", "truncation_mode", "bf16", "fp16", "tf32")
 
 
 def cache_reference_logps(trainer: Any, prepared: Dataset) -> None:
     """Call with each prepared dataset, before the trainer runs its reference on it."""
-    methods = [getattr(type(trainer), name, None) for name in _HOST_METHODS]
+    methods = [getattr(type(trainer), name, None) for name in _TRL_METHODS]
     if all(getattr(method, "__module__", "").startswith("trl.") for method in methods):
-        trainer._precompute_ref_logps = partial(_with_reference_logps, trainer)
+        setattr(trainer, PRECOMPUTE, partial(_with_reference_logps, trainer))
     else:  # No key describes what another method computes, so no later run may find its values.
-        prepared._fingerprint = uuid.uuid4().hex[:16]
+        set_fingerprint(prepared, uuid.uuid4().hex[:16])
 
 
 def _with_reference_logps(trainer: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-    host = partial(type(trainer)._precompute_ref_logps, trainer)
+    stock = partial(getattr(type(trainer), PRECOMPUTE), trainer)
     if not isinstance(dataset, Dataset):
-        return host(dataset, *args, **kwargs)
+        return stock(dataset, *args, **kwargs)
     key, is_main = _key(trainer, dataset), trainer.accelerator.is_main_process
-    if dataset._indices is not None:  # Adding columns would do this, here and once more in TRL.
+    if indices_of(dataset) is not None:  # Adding columns would do this, here and once more in TRL.
         dataset = dataset.flatten_indices()
-    cache = Cache("reference", read_setting(trainer.args, "prepare_cache_dir", None))
-    entry = cache.find(key) if key and is_main else None
+    cache = open_store(read_setting(trainer.args, "prepare_cache_dir", None))
+    entry = cache.find(f"reference/{key}") if key and is_main else None
     columns = _from_rank_0(entry.read() if entry else None)
     if columns is None:
-        columns = _from_rank_0(_computed(lambda: host(dataset, *args, **kwargs), dataset.column_names, is_main))
+        columns = _from_rank_0(_computed(lambda: stock(dataset, *args, **kwargs), dataset.column_names, is_main))
         if key and is_main:
-            cache.get(key, lambda facts: [columns])
+            cache.get(f"reference/{key}", lambda facts: [columns])
     return concatenate_datasets([dataset, Dataset(columns, fingerprint=uuid.uuid4().hex[:16])], axis=1)
 
 
@@ -62,7 +64,7 @@ def _from_rank_0(table: pa.Table | None) -> pa.Table | None:
 def _computed(compute: Callable[[], Dataset], old_columns: list[str], is_main: bool) -> pa.Table | None:
     """The columns that TRL adds. None on the ranks above 0."""
     try:
-        with _temporary_cache_files():
+        with without_dataset_caching():
             table = compute().data.table
     except FileNotFoundError as error:
         # After the pass and its last barrier, each rank looks for rank 0's file in a temporary folder of its own.
@@ -72,26 +74,27 @@ def _computed(compute: Callable[[], Dataset], old_columns: list[str], is_main: b
     return table.drop_columns(old_columns).replace_schema_metadata()
 
 
-@contextmanager
-def _temporary_cache_files() -> Iterator[None]:
-    enabled = datasets.is_caching_enabled()
-    datasets.disable_caching()
-    try:
-        yield
-    finally:
-        if enabled:
-            datasets.enable_caching()
-
-
 def _key(trainer: Any, dataset: Dataset) -> str | None:
     """None if the values may not be reused."""
     reference = trainer.model if trainer.ref_model is None else trainer.ref_model
     digests, absent = zip(*gather_object([_local_weights(reference)]), strict=True)
-    if set.intersection(*absent) or not datasets.is_caching_enabled():
+    collator = trainer.data_collator
+    is_known = type(collator).__module__.startswith("trl.")  # No key describes what other code does to the rows.
+    if set.intersection(*absent) or not (is_known and datasets.is_caching_enabled()):
         return None
-    config = trainer.accelerator.unwrap_model(reference).config
-    settings = [getattr(trainer.args, name, None) for name in _SETTINGS]
-    return key_of(dataset._fingerprint, settings, trl.__version__, config.to_json_string(use_diff=False), digests)
+    model = trainer.accelerator.unwrap_model(reference)
+    settings = [[getattr(trainer.args, name, None) for name in _SETTINGS], vars(collator), _adapters(model)]
+    described = json.dumps(settings, default=lambda value: sorted(value) if isinstance(value, set) else repr(value))
+    return key_of(
+        fingerprint_of(dataset), described, trl.__version__, model.config.to_json_string(use_diff=False), digests
+    )
+
+
+def _adapters(model: Any) -> list[Any]:
+    """What the weights do not show: how PEFT applies them, and which of them are in use."""
+    configs = {name: vars(config) for name, config in getattr(model, "peft_config", {}).items()}
+    layers = [layer for layer in model.modules() if hasattr(type(layer), "adapter_layer_names")]
+    return [configs, [(layer.active_adapters, layer.disable_adapters) for layer in layers]]
 
 
 def _local_weights(model: Any) -> tuple[str, set[str]]:

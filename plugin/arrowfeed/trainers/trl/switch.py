@@ -26,10 +26,10 @@ def enable() -> None:
     """
     disable()
     for name in construction.ADAPTERS:
-        host = getattr(trl, name)
-        _patches.enter_context(replaced(host, "__init__", _constructing(host.__init__)))
+        stock = getattr(trl, name)
+        _patches.enter_context(replaced(stock, "__init__", _constructing(stock.__init__)))
         for method, hook in _HOOKS.items():
-            _patches.enter_context(replaced(host, method, _hooked(getattr(host, method), hook)))
+            _patches.enter_context(replaced(stock, method, _hooked(getattr(stock, method), hook)))
     _patches.enter_context(specforge.rebinding())
 
 

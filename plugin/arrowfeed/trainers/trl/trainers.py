@@ -6,7 +6,7 @@ from typing import Any
 import trl
 
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.options import HostOptions, SFTOptions
+from arrowfeed.tasks.options import SFTOptions, TRLOptions
 from arrowfeed.tasks.trl.compat import PrepareHook
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.trainers.trl import construction
@@ -53,7 +53,7 @@ class SFTTrainer(FastPrepareMixin, trl.SFTTrainer):
 
 
 @dataclass
-class DPOConfig(HostOptions, trl.DPOConfig):
+class DPOConfig(TRLOptions, trl.DPOConfig):
     """`trl.DPOConfig` with arrowfeed's settings."""
 
 
@@ -62,7 +62,7 @@ class DPOTrainer(FastPrepareMixin, trl.DPOTrainer):
 
 
 @dataclass
-class KTOConfig(HostOptions, trl.KTOConfig):
+class KTOConfig(TRLOptions, trl.KTOConfig):
     """`trl.KTOConfig` with arrowfeed's settings."""
 
 
@@ -71,7 +71,7 @@ class KTOTrainer(FastPrepareMixin, trl.KTOTrainer):
 
 
 @dataclass
-class RewardConfig(HostOptions, trl.RewardConfig):
+class RewardConfig(TRLOptions, trl.RewardConfig):
     """`trl.RewardConfig` with arrowfeed's settings."""
 
 

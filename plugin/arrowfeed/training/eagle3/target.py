@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from arrowfeed.chat.compat import is_recurrent
 from arrowfeed.training.eagle3.attention import document_lengths
 from arrowfeed.training.eagle3.loss import TargetOutputs
 from arrowfeed.training.eagle3.vocabulary import check_highest_id
@@ -138,11 +139,12 @@ def _pass_sizes(lengths: list[int], limit: int) -> list[int]:
 
 def _has_only_attention(target: Target) -> bool:
     kinds = set(getattr(target.config, "layer_types", None) or ())
-    recurrent = getattr(target.model, "_is_stateful", False)
-    return not recurrent and kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
+    return not is_recurrent(target.model) and kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def _checked_layers(layers: Sequence[int] | None, depth: int) -> tuple[int, ...]:
+    if depth < 4:
+        raise ValueError(f"The target has {depth} layers, and a draft needs 4 or more: it reads three after the first.")
     chosen = (2, depth // 2, depth - 3) if layers is None else tuple(layers)
     if len(chosen) != 3 or not 0 < chosen[0] < chosen[1] < chosen[2] < depth:
         origin = "defaults to" if layers is None else "is"
