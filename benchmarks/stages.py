@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 from arrowfeed.chat.renderer import Renderer
+from arrowfeed.engine import chain
 from arrowfeed.engine.store import Store
 from arrowfeed.rows import packing
 from arrowfeed.tasks.sft import SFTJob
