@@ -7,7 +7,7 @@ import pytest
 
 import arrowfeed
 from arrowfeed.cli.main import main
-from arrowfeed.trainers.mlm import config
+from arrowfeed.training.mlm import config
 from tests.chat.reference import SHIPPED
 from tests.support import ROOT
 

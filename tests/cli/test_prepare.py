@@ -99,7 +99,7 @@ def cache(capsys, *argv):
 
 
 def test_the_cache_is_listed_and_sized(filled, capsys, cache_dir):
-    files = [*cache_dir.glob("v1/*/*/rows.arrow"), *cache_dir.glob("v1/*/*/entry.json")]
+    files = [*cache_dir.glob("v1/*/*/*.arrow*"), *cache_dir.glob("v1/*/*/entry.json")]
     assert int(cache(capsys, "size")) == sum(file.stat().st_size for file in files)
     assert "in 2 entries" in next(line for line in cache(capsys).splitlines() if line.split()[0] == "sft")
 

@@ -50,6 +50,7 @@ for moment, (owner, name) in STEPS.items():
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
     monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", SHARD_BYTES)
+    monkeypatch.setattr("arrowfeed.engine.chain.PACKED_ROWS", 1)
 
 
 @pytest.fixture(scope="module")

@@ -1,18 +1,25 @@
 """`arrowfeed cache`."""
 
+from __future__ import annotations
+
 import argparse
 import time
 from contextlib import suppress
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import humanfriendly
 
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS
-from arrowfeed.engine.store import Stored, open_store
+
+if TYPE_CHECKING:
+    from arrowfeed.engine.store import Stored
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
+    from arrowfeed.engine.store import open_store
+
     store = open_store(args.cache_dir)
     stored = store.stored()
     if args.action == "list":

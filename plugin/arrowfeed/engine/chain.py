@@ -67,7 +67,7 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
     def row_task(index: int) -> Task:
         rows = np.arange(*windows[index]) if order is None else order[slice(*windows[index])]
         used, owners = np.unique(np.searchsorted(first_rows, rows, side="right") - 1, return_inverse=True)
-        own, within = [tokens[shard] for shard in used], rows - first_rows[used][owners]
+        own, within = [tokens[shard] for shard in used] or tokens, rows - first_rows[used][owners]
 
         def parents() -> Any:
             kept = [source.columns, table_key(others.take(rows))] if source is not inputs else None

@@ -1,6 +1,6 @@
 """One result of a stage on disk: a folder that appears by rename, and is checked each time it is opened.
 
-CACHE/v1/KIND/KEY/rows.arrow    Arrow IPC, memory-mapped by readers. For the kind "tokens" it is tokens.arrow
+CACHE/v1/KIND/KEY/rows.arrow    Arrow IPC, memory-mapped by readers. For the kind "tokens" it is tokens.arrows
 CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, and the builder's own facts
 """
 
@@ -48,7 +48,7 @@ class Entry:
 
 
 def data_file(folder: Path) -> Path:
-    return folder / ("tokens.arrow" if folder.parent.name == TOKENS else "rows.arrow")
+    return folder / ("tokens.arrows" if folder.parent.name == TOKENS else "rows.arrow")
 
 
 def read_tables(path: Path) -> list[pa.Table]:

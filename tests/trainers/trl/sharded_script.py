@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 from transformers import Trainer
 
 from arrowfeed import MLMConfig, MLMTrainer
-from arrowfeed.trainers import placement
+from arrowfeed.trainers import compat
 from arrowfeed.training.mlm.model import open_encoder
 from tests.support import small_tokenizer
 from tests.trainers.trl.both import OUTPUT, QUIET, ours, rows_of
@@ -55,7 +55,7 @@ def use_fsdp():
         trainer.is_fsdp_enabled, trainer.is_fsdp2 = True, True
 
     Trainer.create_accelerator_and_postprocess = create_with_fsdp
-    placement.is_fsdp_enabled = lambda: True  # What the launcher's environment variables would say.
+    compat.is_fsdp_enabled = lambda: True  # What the launcher's environment variables would say.
 
 
 def loaded_on_rank_0(model):

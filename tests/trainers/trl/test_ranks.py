@@ -21,6 +21,7 @@ def ranks(tmp_path_factory):
 @pytest.fixture
 def alone(small, monkeypatch):
     monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", SHARD_BYTES)
+    monkeypatch.setattr("arrowfeed.engine.chain.PACKED_ROWS", 1)
     return ours(texts(), small, packing=True, max_length=128).train_dataset.to_list()
 
 
@@ -33,6 +34,8 @@ def test_ranks_that_share_a_cache_share_the_work(ranks):
     built = [seen["shards_built"] for seen in ranks["shared"]]
     assert min(built) > 0
     assert sum(built) == ranks["shared"][0]["shards"]
+    tokenized = [seen["tokenized"] for seen in ranks["shared"]]
+    assert (min(tokenized) > 0, sum(tokenized)) == (True, len(texts()))
 
 
 def test_a_bad_row_ends_every_rank_with_its_error(ranks):

@@ -87,7 +87,7 @@ class UnmaskedRows:
         return cls(*map(Ragged.from_arrow, batch.columns))
 
 
-@dataclass(kw_only=True)
+@dataclass
 class MLMJob(Job):
     """Joined rows run on from one window to the next, so `assemble` takes `leftover` and leaves the next one there."""
 
@@ -95,7 +95,8 @@ class MLMJob(Job):
     layout: RowFormat
     texts_at_once: int = sys.maxsize
     """Texts are packed among so many."""
-    chunk_texts: int = sys.maxsize
+    threads: int = 1
+    smallest_chunk: int = 1
     leftover: Leftover = None
     is_last: bool = False
 
@@ -108,7 +109,8 @@ class MLMJob(Job):
         return asdict(self.layout) | {"max_batch_in_memory": self.texts_at_once if self.layout.packing else None}
 
     def chunks(self, shard: pa.Table) -> list[Bounds]:
-        return list(pairwise([*range(0, max(1, len(shard)), self.chunk_texts), len(shard)]))
+        size = max(self.smallest_chunk, -(-min(len(shard), self.texts_at_once) // self.threads))
+        return list(pairwise([*range(0, max(1, len(shard)), size), len(shard)]))
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         stripped = pc.utf8_trim_whitespace(joined(chunk["text"]))

@@ -112,9 +112,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
     def _build(self, source: Source, encoder: Encoder) -> None:
         corpus = source.open()
-        at_once = min(self.batch_size, self.max_batch_in_memory)
-        chunk = min(at_once, max(self.parallel_chunksize, -(-at_once // self.num_workers)))
-        job = MLMJob(encoder=encoder, layout=self.layout, texts_at_once=at_once, chunk_texts=chunk)
+        job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
         executor = Executor(open_store(self.cache_dir), self.num_workers)
         run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
         self._tokens, self._entries, report = Builder(corpus, job, run, shard_texts=self.batch_size).build(
