@@ -117,6 +117,12 @@ CASES = {
         [repairs.RENAMED],
         {},
     ),
+    "names written as words": (
+        {"messages": CHAT, "System Prompt": "Be brief."},
+        {"messages": [SYSTEM, *CHAT]},
+        [repairs.RENAMED, repairs.SYSTEM_COLUMN],
+        {},
+    ),
     "keys in another case": (
         {"messages": [{"Role": each["role"], "Content": each["content"]} for each in CHAT]},
         {"messages": CHAT},

@@ -99,6 +99,10 @@ def test_media_is_never_trained_as_text_or_dropped(message):
     assert "without its data" in cause(message)
 
 
+def test_a_results_text_part_without_its_text_is_refused():
+    assert "text is null" in cause(tool([{"type": "text", "text": None}]))
+
+
 def test_a_part_with_a_text_and_a_call_gives_both():
     part = {"text": "Wait.", "functionCall": {"name": "add", "args": ARGUMENTS}, "thoughtSignature": "AA=="}
     assert outcome({"role": "model", "parts": [part]})[0] == [call(ARGUMENTS, "Wait.")]

@@ -245,7 +245,8 @@ def _are_parts(content: Any) -> bool:
         if "type" not in keys:
             return keys in ({"toolResult"}, {"functionResponse"}, {"function_response"})
         is_result = part["type"] in ("tool_result", "function_call_output")
-        return _is_text(part) or (is_result and bool(keys & {"content", "tool_use_id", "output"}))
+        is_emptied = keys == {"type"} and part["type"] == "text"
+        return _is_text(part) or is_emptied or (is_result and bool(keys & {"content", "tool_use_id", "output"}))
 
     if not isinstance(content, list) or not content:
         return False

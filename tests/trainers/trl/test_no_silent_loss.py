@@ -76,7 +76,14 @@ def test_a_column_that_is_empty_or_repeats_the_example_passes_in_silence(small, 
 
 
 @pytest.mark.parametrize(
-    "more", [{"functions": ["foo"]}, {"functions": [{"name": "foo", "line": 3}]}, {"system": {"os": "linux"}}], ids=str
+    "more",
+    [
+        {"functions": ["foo"]},
+        {"functions": [{"name": "foo", "line": 3}]},
+        {"system": {"os": "linux"}},
+        {"Tool Config": "v2"},
+    ],
+    ids=str,
 )
 def test_metadata_under_the_name_of_a_part_is_named_and_not_read(more):
     rows, tokenizer = [{"messages": CHAT} | more], with_template(shipped("qwen3"))

@@ -17,6 +17,11 @@ QUOTED_MESSAGES = rf"""(?is)^\s*(\{{\s*['"]messages['"]\s*:\s*)?\[?\s*\{{\s*({_R
 """Messages that were written as JSON or as Python prints them. `{"from": "Paris"}` is plain text."""
 
 
+def folded(name: str) -> str:
+    """A column's name, the same for `System Prompt`, `systemPrompt` and `system_prompt`."""
+    return re.sub(r"(?<=[^\W_])[ _-](?=[^\W_])", "", name.strip()).casefold()
+
+
 def first_values(table: pa.Table, name: str) -> list[Any]:
     return values_of(plain(table[name][:ROWS_LOOKED_AT])) if name in table.column_names else []
 

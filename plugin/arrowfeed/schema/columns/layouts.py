@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.schema.columns.first_rows import first_messages, holds_messages
+from arrowfeed.schema.columns.first_rows import first_messages, folded, holds_messages
 from arrowfeed.schema.tokenized import MASKS
 
 CHAT_EXTRAS = ("system", "history", "tools", "chat_template_kwargs")
@@ -120,7 +120,7 @@ def _column(found: list[str], part: str, names: Sequence[str], any_case: bool = 
     for name in names:
         if name in found:
             return name
-        alike = [column for column in found if any_case and column.strip().casefold() == name.casefold()]
+        alike = [column for column in found if any_case and folded(column) == folded(name)]
         if len(alike) > 1:
             raise ColumnError(f"The columns {alike} could each be {name!r}.", {part: alike[0]})
         if alike:

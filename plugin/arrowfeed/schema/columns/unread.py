@@ -8,26 +8,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.tables import is_json, is_list, is_string, is_valid, lengths_of, values_of
-from arrowfeed.schema.columns.first_rows import QUOTED_MESSAGES, ROWS_LOOKED_AT, first_values, unquoted
+from arrowfeed.schema.columns.first_rows import QUOTED_MESSAGES, ROWS_LOOKED_AT, first_values, folded, unquoted
 from arrowfeed.schema.values import Reading, read_flag
 
+# These names are `folded`.
 _CONTEXT = frozenset(
-    {"system", "system_prompt", "system_message", "systeminstruction", "system_instruction", "history"}
+    {"system", "systemprompt", "systemmessage", "systeminstruction", "history"}
     | {"instruction", "instructions", "input", "question", "query", "problem", "prompt", "context"}
-    | {"messages", "conversations", "conversation", "tools", "functions", "documents"}
-    | {"reasoning", "reasoning_content", "thinking"}
-    | {"image", "images", "image_url", "image_path", "video", "videos", "audio", "audios"}
+    | {"messages", "conversations", "conversation", "tools", "functions", "toolconfig", "documents"}
+    | {"reasoning", "reasoningcontent", "thinking"}
+    | {"image", "images", "imageurl", "imagepath", "video", "videos", "audio", "audios"}
 )
 # Beside an example that has its answer, these are a reference or another candidate.
 _ANSWERS = frozenset({"completion", "output", "response", "answer"})
-_SIDES = frozenset({"chosen", "rejected", "rejected_response", "rejected_messages"})
-_LABELS = ("label", "kto_tag")
+_SIDES = frozenset({"chosen", "rejected", "rejectedresponse", "rejectedmessages"})
+_LABELS = ("label", "ktotag")
 _NOT_TEXT = ("role", "from", "type")
 
 
 def columns_that_matter(columns: Sequence[str], read: Sequence[str], *, has_answer: bool) -> tuple[str, ...]:
     names = _CONTEXT if has_answer else _CONTEXT | _ANSWERS
-    return tuple(name for name in columns if name.strip().lower() in names and name not in read)
+    return tuple(name for name in columns if folded(name) in names and name not in read)
 
 
 def preference_columns(table: pa.Table, read: Sequence[str], *, has_answer: bool) -> tuple[str, ...]:
@@ -35,16 +36,16 @@ def preference_columns(table: pa.Table, read: Sequence[str], *, has_answer: bool
 
     def is_verdict(name: str) -> bool:
         flags = (read_flag(value) for value in first_values(table, name) if value is not None)
-        return has_answer and name.strip().lower() in _LABELS and None not in flags
+        return has_answer and folded(name) in _LABELS and None not in flags
 
     names = (name for name in table.column_names if name not in read)
-    return tuple(name for name in names if name.strip().lower() in _SIDES or is_verdict(name))
+    return tuple(name for name in names if folded(name) in _SIDES or is_verdict(name))
 
 
 def notice_unread(reading: Reading, unread: Sequence[str], read: Sequence[str]) -> None:
     """A column that only repeats a part of the example passes. Its first filled rows show if it does."""
     for name in unread:
-        if name.strip().lower() in _LABELS:
+        if folded(name) in _LABELS:
             unwanted = np.array([read_flag(value) is False for value in values_of(reading.column(name))], bool)
             reading.notice(f"the column {name!r} is false, but SFT trains the answer. Filter it, or use KTO", unwanted)
             continue
@@ -52,9 +53,10 @@ def notice_unread(reading: Reading, unread: Sequence[str], read: Sequence[str]) 
         rows = np.flatnonzero(filled)[:ROWS_LOOKED_AT]
         own, *examples = (values_of(reading.column(column).take(rows)) for column in (name, *read))
         repeated = sum(map(is_repeated, own, zip(*examples, strict=True)))
-        if 2 * repeated <= len(rows):
+        is_setting = "functioncallingconfig" in folded(str(own))  # Gemini's toolConfig holds no tools.
+        if 2 * repeated <= len(rows) and not is_setting:
             advice = "If it belongs to the example, use `dataset_columns` or `as_chat`, or join it to the text"
-            advice = "To learn from both answers, use DPO or KTO" if name.strip().lower() in _SIDES else advice
+            advice = "To learn from both answers, use DPO or KTO" if folded(name) in _SIDES else advice
             reading.notice(f"the column {name!r} is filled but not read. {advice}", filled)
 
 
