@@ -22,8 +22,8 @@ def texts(count=4000):
     return Dataset.from_dict({"text": [sentence(rng) for _ in range(count)]})
 
 
-def prepared(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetRows, **lengths):
-    job_rows = rows(data)
+def prepared(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetRows, columns=None, **lengths):
+    job_rows = rows(data, columns) if columns else rows(data)
     shape = detect_shape(job_rows.read(0, 1), ShapeSettings())
     job = SFTJob(
         shape, Labeller(tokenizer, shape, loss or Loss()), Lengths(**lengths), formatted=rows is not DatasetRows

@@ -27,7 +27,8 @@ def attention_of(config: Any) -> str:
 
 
 def is_recurrent(model: Any) -> bool:
-    return getattr(model, "_is_stateful", False)
+    """Earlier releases mark such models. Later ones list their layers, unless none of those is attention."""
+    return getattr(model, "_is_stateful", False) or not hasattr(model.config.get_text_config(), "num_attention_heads")
 
 
 def let_masks_through(model: Any) -> None:

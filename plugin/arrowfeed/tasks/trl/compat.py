@@ -4,13 +4,16 @@ tests/test_compat.py fails when one of the names goes.
 """
 
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from packaging.version import Version
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.tasks.tokenizing import Rules
 
 
@@ -51,6 +54,27 @@ class WithoutTrainer(SimpleNamespace):
 
     def __getattr__(self, name: str) -> Any:
         return inspect.getattr_static(vars(self).get("trainer_type"), name).__get__(self)
+
+
+# How releases of TRL make one rank prepare first, each with a replacement that does nothing.
+BARRIERS = {
+    "global_then_local_main_first": nullcontext,
+    "PartialState": lambda: SimpleNamespace(main_process_first=nullcontext),
+}
+
+
+@contextmanager
+def alone_and_quiet(module: ModuleType) -> Iterator[None]:
+    """The trainer of this module then logs nothing, waits for no other rank and starts no process group."""
+    from accelerate import PartialState
+
+    with ExitStack() as changes:
+        changes.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # For any other barrier.
+        for name, value in {**BARRIERS, "logger": logging.getLogger(__name__)}.items():
+            changes.enter_context(replaced(module, name, value))
+        yield
 
 
 def has_images(trainer: Any) -> bool:

@@ -4,12 +4,9 @@ Rows that needed no repair go to TRL as they are. Repaired rows go in their clea
 """
 
 import copy
-import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,13 +16,13 @@ from arrowfeed.chat.batch import END_MARKER
 from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
 from arrowfeed.chat.history import PROMPT_KEPT
 from arrowfeed.chat.processors import tokenizer_of
-from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.chain import prepare_sample
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.io.compat import stream_of
+from arrowfeed.tasks.trl.compat import alone_and_quiet
 from arrowfeed.tasks.trl.fallback import Clean
 
 Row = dict[str, Any]
@@ -81,7 +78,7 @@ class SampleCheck:
         vars(args).update(settings)
         stream = stream_of(lambda: enumerate(copy.deepcopy(self.given)))  # It spares TRL its slow fingerprinting.
         try:
-            with _alone_and_quiet(sys.modules[stock.__module__]):
+            with alone_and_quiet(sys.modules[stock.__module__]):
                 theirs = list(stock(**call | {"dataset": stream, "args": args}))
         except Exception as error:
             raise TRLFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
@@ -91,21 +88,6 @@ class SampleCheck:
 
     def passed(self, compared: str) -> str:
         return f"same {compared} as TRL on a sample of {len(self.given)}"
-
-
-@contextmanager
-def _alone_and_quiet(module: ModuleType) -> Iterator[None]:
-    """Each rank checks alone, so none waits at TRL's barriers, and no process group is started for them.
-
-    What TRL has to say about a few rows, the report says about all of them.
-    """
-    level, state = logging.root.manager.disable, SimpleNamespace(main_process_first=nullcontext)
-    logging.disable(logging.WARNING)
-    try:
-        with replaced(module, "PartialState", lambda: state), replaced(module, "logger", logging.getLogger(__name__)):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[str]) -> None:

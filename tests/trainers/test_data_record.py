@@ -1,0 +1,108 @@
+"""Resuming says when the rows are not those of the checkpoint, and evaluation takes what the constructor takes."""
+
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import transformers
+import trl
+from datasets import Dataset
+
+import arrowfeed
+from tests.engine.jobs import SHARD_BYTES, texts
+from tests.schema.forms import write_jsonl
+from tests.support import small_tokenizer, tiny_llama
+from tests.trainers.trl.both import QUIET, build, ours, rows_of
+from tests.training.mlm import tiny
+
+ROWS = rows_of("text", 200)
+STEPS = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 1}
+
+
+def said_on_resuming(first, second, forget=False):
+    first.train()
+    if forget:
+        state = json.loads((file := Path(first.args.output_dir, "checkpoint-1/trainer_state.json")).read_text())
+        del state["stateful_callbacks"]["arrowfeed"]
+        file.write_text(json.dumps(state))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        second.train(resume_from_checkpoint=f"{first.args.output_dir}/checkpoint-1")
+    return " ".join(str(each.message) for each in seen if "This checkpoint" in str(each.message))
+
+
+def other_tokenizer():
+    tokenizer = small_tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"
+    return tokenizer
+
+
+CHANGES = {
+    "nothing": ({}, ""),
+    "a limit that no row reaches": ({"max_length": 999, "packing": False}, ""),
+    "max_length": ({"max_length": 300}, "max_length was 512 and is now 300"),
+    "one unsampled word": ({"data": [*ROWS[:1], {"text": ROWS[1]["text"][::-1]}, *ROWS[2:]]}, "input data has changed"),
+    "more rows": ({"data": ROWS * 2, "packing": False}, "there were 200 rows and are now 400"),
+    "order": ({"shuffle_dataset": True, "packing": False}, "their order"),
+    "tokenizer": ({"tokenizer": other_tokenizer()}, "special tokens"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_other_rows_are_warned_of_with_what_changed(small, tmp_path, change):
+    changed, expected = CHANGES[change]
+    usual = {"data": ROWS, "tokenizer": small, "max_length": 512, "packing": changed.get("packing", True)}
+    said = said_on_resuming(*(ours(**usual | own, output_dir=tmp_path, **STEPS) for own in ({}, changed)))
+    assert expected in said if expected else not said
+
+
+def test_a_stream_mlm_and_a_draft_record_their_data_too(small, model_folder, tmp_path):
+    def sft(max_length):
+        stream = Dataset.from_list(ROWS).to_iterable_dataset()
+        return ours(stream, small, packing=True, max_length=max_length, output_dir=tmp_path / "sft", **STEPS)
+
+    def mlm(max_length):
+        args = arrowfeed.MLMConfig(tmp_path / "mlm", max_length=max_length // 8, **QUIET | STEPS)
+        model, data = {"model_type": "bert", **tiny.SIZES}, tiny.table(tiny.texts(9))
+        return arrowfeed.MLMTrainer(model, args, train_dataset=data, processing_class=tiny.wordpiece())
+
+    def draft(max_length):
+        args = arrowfeed.DraftConfig(tmp_path / "draft", max_length=max_length, **QUIET | STEPS)
+        return arrowfeed.DraftTrainer(model_folder, args, Dataset.from_list(rows_of("chat")))
+
+    for trainer in (sft, mlm, draft):
+        assert said_on_resuming(trainer(256), trainer(256)) == ""
+        assert "length was" in said_on_resuming(trainer(256), trainer(200))
+
+
+@pytest.mark.parametrize(("shard_bytes", "warned"), [(2**24, False), (SHARD_BYTES, True)])
+def test_a_checkpoint_without_a_record_is_warned_of_if_the_order_is_new(
+    small, tmp_path, monkeypatch, shard_bytes, warned
+):
+    monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", shard_bytes)
+    trainers = (ours(texts(), small, packing=True, max_length=256, output_dir=tmp_path, **STEPS) for _ in range(2))
+    assert ("packed it in another order" in said_on_resuming(*trainers, forget=True)) == warned
+
+
+PAIRS = [{"prompt": f"{number}?", "chosen": " yes", "rejected": " no no"} for number in range(8)]
+SHAREGPT = [{"conversations": [{"from": "human", "value": f"{n}?"}, {"from": "gpt", "value": "yes"}]} for n in range(8)]
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("SFT", SHAREGPT), ("DPO", PAIRS), ("KTO", PAIRS), ("Reward", PAIRS)])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_evaluate_and_predict_take_paths_and_any_shape(small, tmp_path, request, kind, rows, enabled):
+    file, model = write_jsonl(tmp_path / "held_out.jsonl", rows), tiny_llama(small, num_labels=1)
+    model = transformers.LlamaForSequenceClassification(model.config) if kind == "Reward" else model
+    given = {"eval_dataset": file} | ({"ref_model": tiny_llama(small, seed=1)} if kind in ("DPO", "KTO") else {})
+    settings = {"precompute_ref_log_probs": True} if kind == "DPO" else {}
+    if enabled:
+        request.addfinalizer(arrowfeed.disable)
+        arrowfeed.enable()
+        settings["config"] = getattr(arrowfeed, f"{kind}Config")
+    trainer = build(trl if enabled else arrowfeed, rows, small, kind=kind, model=model, given=given, **settings)
+    expected = pytest.approx(trainer.evaluate()["eval_loss"])
+    assert trainer.evaluate(str(file))["eval_loss"] == expected
+    assert trainer.evaluate(eval_dataset={"a": file, "b": Dataset.from_list(rows)})["eval_a_loss"] == expected
+    for data in (file, Dataset.from_list(rows), trainer.eval_dataset):
+        assert trainer.predict(data).metrics["test_loss"] == expected
