@@ -72,6 +72,13 @@ def test_rows_are_full_though_a_shard_holds_few_of_them(small, monkeypatch, typi
     assert report.shards > 1
 
 
+def test_windows_grow_until_long_examples_fit_together_and_no_further(small, monkeypatch):
+    monkeypatch.setattr(chain, "SHARD_BYTES", 2**14)
+    even = tokenized(np.random.default_rng(0).permutation(np.arange(20_000) % 127 + 1))
+    assert prepared(even, small, max_length=128, packing="bfd")[1].fill > 0.995
+    assert prepared(tokenized(np.full(20_000, 80)), small, max_length=128, packing="bfd")[1].shards > 10
+
+
 @pytest.mark.parametrize("strategy", ["bfd_split", "wrapped"])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_window_over_many_shards_gives_the_rows_of_one_shard(small, monkeypatch, tmp_path, strategy, shuffle):

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,17 @@ from datasets import Dataset
 
 from arrowfeed.core.notes import Fault, Notes
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.entry import TOKENS, Entry, Facts, read_tables
+from arrowfeed.engine.entry import TOKENS, Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Lineage, Report
-from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
+from arrowfeed.engine.window import Shard, StoredTokens, Tokens, Window, as_shard, narrowed
 from arrowfeed.io.dataset_rows import SLAB_ROWS, Bounds, DatasetRows
 from arrowfeed.io.origins import locate_row, skipped_lines
-from arrowfeed.rows.packing import TRL_BATCH_ROWS
+from arrowfeed.rows.best_fit import gains_by_joining
+from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces
 
 SHARD_BYTES = 16 * 2**20
 """Of input."""
@@ -44,47 +46,43 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
     started, dataset = time.perf_counter(), inputs.dataset
     report = Report(name=run.name, row_capacity=job.row_capacity)
     report.list_unreadable(skipped_lines(dataset))
-    shards = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS)
-    first_rows = np.array([start for start, _ in shards])
-
-    def token_task(index: int) -> Task:
-        table, start = inputs.read(*shards[index]), shards[index][0]
-        return tokenizing(job, run, lambda: table, lambda row: locate_row(dataset, start + row))
-
-    tokens = run.executor.run(token_stage(job, run), _counts(shards), token_task, run.label("Tokenizing"))
-    for start, entry in zip(first_rows, tokens, strict=True):
-        report.add(entry.facts["counts"])
-        report.skipped += [
-            Fault(**fault).describe(locate_row(dataset, start + row)) for row, fault in entry.facts["faults"]
-        ]
-
+    tokens = _tokenized(inputs, job, run, order, report)
     others = DatasetRows(dataset, [name for name in dataset.column_names if name not in inputs.columns])
     source = DatasetRows(dataset) if job.keeps_columns and others.columns else inputs
-    windows = _windows(source, job, order, report.tokens_in)
-    # Windows in another order each draw on every shard, which is therefore kept open.
-    open_shard = cache(_open) if order is not None else _open
+    windows = plan_windows(source, tokens, job, _shard_bytes(source.size), report.tokens_in)
 
-    def row_task(index: int) -> Task:
-        rows = np.arange(*windows[index]) if order is None else order[slice(*windows[index])]
-        used, owners = np.unique(np.searchsorted(first_rows, rows, side="right") - 1, return_inverse=True)
-        own, within = [tokens[shard] for shard in used] or tokens, rows - first_rows[used][owners]
+    def task_of(index: int) -> Task:
+        rows = tokens.rows_of(windows[index])
 
         def parents() -> Any:
-            kept = [source.columns, table_key(others.take(rows))] if source is not inputs else None
-            return [[entry.name for entry in own], table_key(pa.table([owners, within], ["shard", "row"])), kept]
+            return [tokens.key(rows), None if source is inputs else [source.columns, table_key(others.take(rows))]]
 
-        def window() -> Window:
-            return Window([open_shard(entry.file) for entry in own], owners, within, partial(source.take, rows))
-
+        window = partial(tokens.window, rows, partial(source.take, rows))
         return assembling(job, window, parents, lambda row: locate_row(dataset, rows[row]))
 
-    entries = run.executor.run(Stage(job.kind, job.row_settings()), _counts(windows), row_task, run.label("Arranging"))
+    entries = run.executor.run(Stage(job.kind, job.row_settings()), _counts(windows), task_of, run.label("Arranging"))
     prepared = open_dataset(entries, dataset.features, job.aliases)
-    report.add_shards(entries, tokens)
-    report.lineage = lineage_of(job, tokens, reordered=bool(job.row_capacity) and _is_reordered(source, order, windows))
+    report.add_shards(entries, tokens.entries)
+    # Release 0.1.0 packed each shard of the input alone.
+    same = len(source) <= SLAB_ROWS and windows == source.cut(_shard_bytes(source.size), TRL_BATCH_ROWS, order)
+    report.lineage = lineage_of(job, tokens.entries, reordered=bool(job.row_capacity) and not same)
     report.seconds = time.perf_counter() - started
     job.review(report)
     return prepared, report
+
+
+def _tokenized(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None, report: Report) -> StoredTokens:
+    shards, locate = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS), partial(locate_row, inputs.dataset)
+
+    def task_of(index: int) -> Task:
+        table, start = inputs.read(*shards[index]), shards[index][0]
+        return tokenizing(job, run, lambda: table, lambda row: locate(start + row))
+
+    entries = run.executor.run(token_stage(job, run), _counts(shards), task_of, run.label("Tokenizing"))
+    for (start, _), entry in zip(shards, entries, strict=True):
+        report.add(entry.facts["counts"])
+        report.skipped += [Fault(**fault).describe(locate(start + row)) for row, fault in entry.facts["faults"]]
+    return StoredTokens(entries, np.array([start for start, _ in shards]), order)
 
 
 def token_stage(job: Job, run: Run, kind: str = TOKENS) -> Stage:
@@ -176,10 +174,6 @@ def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, 
     return aliased, report, ~np.isin(np.arange(len(table)), [row for row, _ in entry.facts["faults"]])
 
 
-def _open(file: Any) -> Shard:
-    return Shard(read_tables(file)[0])
-
-
 def _counts(bounds: Sequence[Bounds]) -> list[int]:
     return [stop - start for start, stop in bounds]
 
@@ -191,16 +185,24 @@ def _shard_bytes(total: int) -> int:
     return max(SHARD_BYTES, total // _MOST_SHARDS)  # Each shard takes one of a process's 65,530 memory maps.
 
 
-def _windows(source: DatasetRows, job: Job, order: np.ndarray | None, tokens: int) -> list[Bounds]:
-    size = _shard_bytes(source.size)
-    if job.row_capacity is None:
-        return source.cut(size, math.lcm(job.rows_together, TRL_BATCH_ROWS), order, strict=job.rows_together > 1)
+def plan_windows(source: DatasetRows, tokens: StoredTokens, job: Job, size: int, token_count: int) -> list[Bounds]:
+    """Runs of input rows of at least `size` bytes. For packing they are whole batches of TRL's, and grow as needed."""
+    if (capacity := job.row_capacity) is None:
+        multiple = math.lcm(job.rows_together, TRL_BATCH_ROWS)
+        return source.cut(size, multiple, tokens.order, strict=job.rows_together > 1)
     # Doubling keeps the windows, and so their keys, as they were when rows are added.
-    while size * max(1, tokens) < PACKED_ROWS * job.row_capacity * source.size:
+    while size * max(1, token_count) < PACKED_ROWS * capacity * source.size:
         size *= 2
-    return source.cut(size, TRL_BATCH_ROWS, order, strict=True)
+    windows = source.cut(size, TRL_BATCH_ROWS, tokens.order, strict=True)
 
+    def lengths(bounds: Bounds) -> np.ndarray:
+        whole = tokens.window(tokens.rows_of(bounds), pa.table).numbers("input_ids")
+        return Pieces.limited(whole[whole > 0], capacity, job.packing).lengths
 
-def _is_reordered(source: DatasetRows, order: np.ndarray | None, windows: list[Bounds]) -> bool:
-    """Release 0.1.0 packed each shard of the input alone."""
-    return len(source) > SLAB_ROWS or windows != source.cut(_shard_bytes(source.size), TRL_BATCH_ROWS, order)
+    # Long examples fit together only if there are many to choose from.
+    while job.packing != "wrapped" and len(windows) > 1 and windows[1][1] <= SLAB_ROWS:
+        if not gains_by_joining(lengths(windows[0]), partial(lengths, windows[1]), capacity):
+            break
+        ends = [stop for _, stop in windows]
+        windows = list(pairwise([0, *ends[1:-1:2], ends[-1]]))
+    return windows

@@ -31,6 +31,8 @@ class Job(ABC):
     """Output columns that equal a stored column, and so are not stored."""
     row_capacity: int | None = None
     """The length of a full row, if the job packs."""
+    packing: str | None = None
+    """The strategy."""
     rows_together = 1
     """Windows hold a multiple of this many rows, for a job that works on batches of them."""
     keeps_columns = False

@@ -5,13 +5,16 @@ can be as large as packing needs.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, groups_of, ranges
 from arrowfeed.core.tables import joined
+from arrowfeed.engine.entry import Entry
+from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.io.dataset_rows import Bounds
 from arrowfeed.rows.packing import Pieces
 
 Tokens = dict[str, Ragged | np.ndarray]
@@ -106,3 +109,28 @@ class Window:
         for at in groups_of(np.cumsum(pieces.lengths[unknown]) // _TOKENS_AT_ONCE).values():
             counts[unknown[at]] = self.lists(name, pieces.take(unknown[at])).count_nonzero()
         return counts
+
+
+class StoredTokens:
+    """The shards of one dataset's tokens. `first_rows` has the input row at which each begins."""
+
+    def __init__(self, entries: Sequence[Entry], first_rows: np.ndarray, order: np.ndarray | None) -> None:
+        self.entries, self._first_rows, self.order = entries, first_rows, order
+        # Windows in another order each draw on every shard, which is therefore kept open.
+        self._open = lru_cache(0 if order is None else None)(lambda shard: Shard(entries[shard].read()))
+
+    def rows_of(self, bounds: Bounds) -> np.ndarray:
+        """The input rows at these places of the order."""
+        return np.arange(*bounds) if self.order is None else self.order[slice(*bounds)]
+
+    def key(self, rows: np.ndarray) -> str:
+        shards, *places = self._find(rows)
+        return key_of([self.entries[shard].name for shard in shards], table_key(pa.table(places, ["shard", "row"])))
+
+    def window(self, rows: np.ndarray, read_source: Callable[[], pa.Table]) -> Window:
+        shards, owners, within = self._find(rows)
+        return Window([self._open(shard) for shard in shards.tolist() or [0]], owners, within, read_source)
+
+    def _find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        shards, owners = np.unique(np.searchsorted(self._first_rows, rows, side="right") - 1, return_inverse=True)
+        return shards, owners, rows - self._first_rows[shards][owners]

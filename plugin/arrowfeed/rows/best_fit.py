@@ -6,12 +6,15 @@ documents. Numpy then deals the documents out, in O(documents).
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+
+_FULL_ENOUGH, _LEAST_GAIN = 0.997, 0.0001
 
 
 class _Run(NamedTuple):
@@ -77,6 +80,14 @@ def plan_best_fit(lengths: np.ndarray, capacity: int, seed: int, batches: np.nda
     plans = [_deal(part, layout, rng) for part, layout in zip(parts, layouts, strict=True)]
     joined = Ragged.concatenate([plan.with_values(plan.values + at) for plan, at in zip(plans, starts, strict=True)])
     return joined.take(rng.permutation(len(joined)))
+
+
+def gains_by_joining(first: np.ndarray, read_second: Callable[[], np.ndarray], capacity: int) -> bool:
+    """Whether one part leaves too much room in its rows, and packing it with the next saves some of them."""
+    if first.sum() >= _FULL_ENOUGH * capacity * (alone := _lay_out(first, capacity).total_rows):
+        return False
+    apart = alone + _lay_out(second := read_second(), capacity).total_rows
+    return _lay_out(np.concatenate([first, second]), capacity).total_rows < (1 - _LEAST_GAIN) * apart
 
 
 def _fewest_rows(lengths: np.ndarray, capacity: int, starts: np.ndarray) -> int:

@@ -63,7 +63,7 @@ class SFTJob(Job):
         """`formatted` says that the column `text` comes from a `formatting_func`, and is not in the input."""
         self.shape, self.labeller, self.lengths = shape, labeller, lengths
         self.already_packed, self.formatted = already_packed, formatted
-        self.row_capacity = lengths.max_length if lengths.packing else None
+        self.packing, self.row_capacity = lengths.packing, lengths.max_length if lengths.packing else None
         self.keeps_columns, self.runs_own_code = not lengths.packing, labeller.tokenizing.runs_own_code
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
             self.aliases = {"labels": "input_ids"}

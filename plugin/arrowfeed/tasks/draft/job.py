@@ -66,7 +66,7 @@ class DraftJob(Job):
             self._masker = PlainMasker(tokenizer, shape)
         self.runs_own_code = self._masker.runs_own_code
         self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
-        self.row_capacity = settings.max_length if settings.packing else None
+        self.packing, self.row_capacity = ("bfd", settings.max_length) if settings.packing else (None, None)
 
     def run(self, dataset: Dataset, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
         """As in SpecForge, a further column sets the template variable of its name."""
