@@ -25,7 +25,8 @@ HOMES = {
     "chat/compat.py": [
         f"transformers.{name}"
         for name in ("utils.chat_template_utils", "tokenization_utils_base", "modeling_utils", "training_args")
-    ],
+    ]
+    + ["jinja2.compiler"],
     "trainers/compat.py": ["transformers.trainer", "transformers.training_args"],
     "tasks/trl/compat.py": TRAINERS,
 }
@@ -89,7 +90,14 @@ def test_only_compat_modules_override_or_set_a_private_name_of_a_trainer():
 @pytest.mark.parametrize("module", HOMES)
 def test_every_private_name_of_a_compat_module_is_still_there(module):
     source = "".join(inspect.getsource(import_module(name)) for name in HOMES[module])
-    names = set(filter(is_private, mentioned(TREES[module]))) - HOOKS - {"_instead_of"}
+    methods = {
+        item.name
+        for node in TREES[module].body
+        if isinstance(node, ast.ClassDef)
+        for item in node.body
+        if hasattr(item, "name")
+    }
+    names = set(filter(is_private, {*mentioned(TREES[module]), *methods})) - HOOKS - {"_instead_of"}
     assert names
     assert {name for name in names if EXPECTED.get(name, True) and not re.search(rf"\b{name}\b", source)} == set()
 

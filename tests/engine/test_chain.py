@@ -63,13 +63,13 @@ def tokenized(lengths):
 
 @pytest.mark.parametrize("typical", [0.01, 0.2])
 @pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped"])
-def test_rows_are_full_though_a_shard_holds_few_of_them(small, monkeypatch, typical, strategy):
+def test_rows_are_full_though_a_shard_holds_few_of_them(small, monkeypatch, cache_dir, typical, strategy):
     monkeypatch.setattr(chain, "SHARD_BYTES", 2**14)
     lengths = np.random.default_rng(0).lognormal(np.log(typical * 512), 0.8, round(600 / typical)).astype(int) + 1
     rows, report = prepared(tokenized(lengths), small, max_length=512, packing=strategy)
     assert len(rows) <= len(trl.pack_dataset(tokenized(lengths), 512, strategy))
     assert report.fill > 0.995
-    assert report.shards > 1
+    assert len(list(cache_dir.glob("v1/tokens/*/"))) > 2
 
 
 def test_windows_grow_until_long_examples_fit_together_and_no_further(small, monkeypatch):
@@ -91,11 +91,12 @@ def test_a_window_over_many_shards_gives_the_rows_of_one_shard(small, monkeypatc
     assert sharded.dataset.to_list() == whole.dataset.to_list()
 
 
-def test_rows_that_are_measured_a_slab_at_a_time_are_all_there(small, monkeypatch):
+def test_rows_that_are_measured_a_slab_at_a_time_are_all_there(small, monkeypatch, cache_dir):
     expected = documents(prepared(texts(), small, max_length=64, packing="bfd")[0])
     monkeypatch.setattr(dataset_rows, "SLAB_ROWS", 1000)
     rows, report = prepared(texts(), small, max_length=64, packing="bfd")
-    assert (documents(rows), report.shards) == (expected, 4)
+    assert (documents(rows), report.rows_in) == (expected, 4000)
+    assert len(list(cache_dir.glob("v1/tokens/*/"))) == 1 + 4
 
 
 def test_ids_beyond_two_bytes_survive_beside_small_ones(small, monkeypatch):

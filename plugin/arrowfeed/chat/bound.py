@@ -34,7 +34,7 @@ class Goal(Enum):
 class BoundTemplate:
     """Rows that differ only in their messages and in which tools they have share one, and so share its probes.
 
-    `host` is the tokenizer's `apply_chat_template`, where that does more than run the template.
+    `apply` is the tokenizer's `apply_chat_template`, where that does more than run the template.
     """
 
     def __init__(
@@ -44,9 +44,9 @@ class BoundTemplate:
         habits: Habits,
         *,
         has_tools: bool,
-        host: Callable[..., str] | None = None,
+        apply: Callable[..., str] | None = None,
     ) -> None:
-        self.template, self.habits, self.host, self._variables = template, habits, host, variables
+        self.template, self.habits, self.apply, self._variables = template, habits, apply, variables
         self.has_tools, self.eos_token = has_tools, variables.get("eos_token")
         self._probe_tools = probes.TOOLS if has_tools else None
         self._derivation = Derivation(partial(self.run, self._probe_tools), self.eos_token)
@@ -77,22 +77,22 @@ class BoundTemplate:
     def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
         """One row, by Jinja."""
         prompt = self.prompts(goal)
-        hosted = self.host(self.spelled(messages), tools=tools, add_generation_prompt=prompt) if self.host else None
-        if hosted is not None and not goal.has_spans:
-            return [Part(hosted)]
+        own_text = self.apply(self.spelled(messages), tools=tools, add_generation_prompt=prompt) if self.apply else None
+        if own_text is not None and not goal.has_spans:
+            return [Part(own_text)]
         transcript, run = self.run(tools, messages, prompt), partial(self.run, tools)
         parts = (
             self.parts_of(transcript, goal)
             or self._derivation.parts_around_replies(run, messages, transcript)
             or parts_by_prefixes(run, messages, transcript.text)
         )
-        if hosted is None or hosted == transcript.text:
+        if own_text is None or own_text == transcript.text:
             return parts
         # A method that adds a system prompt or the like leaves all from the first answer on as it is.
         answers = list(dropwhile(lambda part: part.answer is None, parts))
-        if not hosted.endswith(tail := "".join(part.text for part in answers)):
+        if not own_text.endswith(tail := "".join(part.text for part in answers)):
             raise NoSpans("`apply_chat_template` changes what it writes")
-        return [Part(hosted.removesuffix(tail)), *answers]
+        return [Part(own_text.removesuffix(tail)), *answers]
 
     def parts_of(self, transcript: Transcript, goal: Goal) -> list[Part] | None:
         """None where one run of the template does not show the spans."""

@@ -1,11 +1,23 @@
-"""Every use of a private name of transformers, but for its Trainer's. tests/test_compat.py fails when one goes."""
+"""What arrowfeed knows of the inside of transformers: its processors, and every use of a private name but Trainer's.
+
+Jinja's one private name is here too. tests/test_compat.py fails when one of them goes.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from jinja2.compiler import CodeGenerator
+
 ENCODING_METHODS = ("__call__", "_encode_plus")
 """A tokenizer that overrides one of these encodes in a way of its own."""
+
+
+class OutputThroughEnvironment(CodeGenerator):
+    """A template writes each value as `environment.text_of(value)`, and not as `str(value)`."""
+
+    def _output_child_pre(self, node: Any, frame: Any, finalize: Any) -> None:
+        self.write("environment.text_of(")
 
 
 def template_environment() -> Any:
@@ -52,3 +64,30 @@ def parsing_as_json(field: str) -> Callable[[Any], Any]:
         return config_type
 
     return add
+
+
+def is_processor(processing_class: Any) -> bool:
+    # By name, because importing the class would import torch.
+    return any(base.__name__ == "ProcessorMixin" for base in type(processing_class).__mro__)
+
+
+def tokenizer_of(processing_class: Any) -> Any:
+    return processing_class.tokenizer if is_processor(processing_class) else processing_class
+
+
+def has_own_method(processing_class: Any) -> bool:
+    """Whether `apply_chat_template` may do more with text than run the template, on the class or on the instance."""
+    if "apply_chat_template" in vars(processing_class):
+        return True
+    method = type(processing_class).apply_chat_template
+    module = getattr(method, "__globals__", {}).get("__name__", "")  # `functools.wraps` copies `__module__`.
+    if is_processor(processing_class):  # Those of transformers differ only in how they treat other media.
+        return not module.startswith("transformers.")
+    return module != "transformers.tokenization_utils_base"
+
+
+def adds_special_tokens(processing_class: Any) -> bool:
+    """Whether a call on plain text adds the tokenizer's own, which some processors turn off."""
+    if not is_processor(processing_class):
+        return True
+    return list(processing_class(text="a")["input_ids"][0]) == processing_class.tokenizer("a")["input_ids"]

@@ -13,8 +13,7 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema import repairs
-from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.roles import STAND_INS, TOOL_ROLES, USUAL_ROLES
+from arrowfeed.schema.examples import STAND_INS, TOOL_ROLES, USUAL_ROLES, Conversations
 from arrowfeed.schema.template_inputs import reshaped_tools
 from arrowfeed.schema.values import TEXT
 

@@ -16,7 +16,7 @@ from arrowfeed.chat.compiler.symbols import Text
 from arrowfeed.chat.probes import TOOLS, label
 from arrowfeed.chat.template import Message, Tools
 from arrowfeed.core import exact_json
-from arrowfeed.schema.roles import USUAL_ROLES
+from arrowfeed.schema.examples import USUAL_ROLES
 
 Render = Callable[[Tools, list[Message]], str]
 

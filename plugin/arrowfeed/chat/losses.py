@@ -15,8 +15,7 @@ from arrowfeed.chat import probes
 from arrowfeed.chat.bound import BoundTemplate
 from arrowfeed.chat.outlines import Hole, Outline
 from arrowfeed.core.errors import printable
-from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.roles import USUAL_ROLES
+from arrowfeed.schema.examples import USUAL_ROLES, Conversations
 
 _LEAVES_OUT = "the chat template leaves out"
 CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"

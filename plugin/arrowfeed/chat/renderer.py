@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
+from arrowfeed.chat.compat import has_own_method, is_processor, tokenizer_of
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
 from arrowfeed.schema.examples import Conversations
@@ -55,8 +55,8 @@ class Renderer:
         templates = json.dumps([self._template, own if self._template is None or isinstance(own, dict) else None])
         today = self._today.isoformat() if "strftime_now" in templates else None
         # transformers rewrites messages before the template sees them, in ways that change between releases.
-        host = [is_processor(self._owner), transformers.__version__]
-        parts = [templates, tokenizer_of(self._owner).special_tokens_map, today, host]
+        rewriter = [is_processor(self._owner), transformers.__version__]
+        parts = [templates, tokenizer_of(self._owner).special_tokens_map, today, rewriter]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     @property

@@ -10,9 +10,9 @@ import jinja2
 import numpy as np
 
 from arrowfeed.chat.bound import AFTER_PROMPT, AfterPrompt, BoundTemplate
+from arrowfeed.chat.compat import has_own_method, is_processor, tokenizer_of
 from arrowfeed.chat.compiler.shapes import codes_of
 from arrowfeed.chat.habits import Habits
-from arrowfeed.chat.processors import has_own_method, is_processor, tokenizer_of
 from arrowfeed.chat.template import Template
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.tables import is_valid
@@ -54,10 +54,10 @@ class Templates:
             raise BadKwargs(f"{options[0]!r} is an option of the tokenizer, not a variable of the chat template")
         has_tools = kwargs["tools"] is not None if "tools" in kwargs else has_tools
         source = self._source(kwargs.pop("chat_template", self._name), has_tools)
-        hosted = bool(kwargs.get("continue_final_message")) or has_own_method(self._owner)
+        uses_method = bool(kwargs.get("continue_final_message")) or has_own_method(self._owner)
         # A template reads only the variables that it names, so the others need not tell rows apart.
-        read = {name: value for name, value in kwargs.items() if hosted or name in source or name == AFTER_PROMPT}
-        return self._bound(source, json.dumps(read), has_tools, hosted)
+        read = {name: value for name, value in kwargs.items() if uses_method or name in source or name == AFTER_PROMPT}
+        return self._bound(source, json.dumps(read), has_tools, uses_method)
 
     def _source(self, name: str | None, has_tools: bool) -> Any:
         if not is_processor(self._owner):
@@ -77,14 +77,14 @@ class Templates:
             added_tokens=self._tokenizer.get_added_vocab,
         )
 
-    def _bind(self, source: str, kwargs_text: str, has_tools: bool, hosted: bool) -> BoundTemplate:
+    def _bind(self, source: str, kwargs_text: str, has_tools: bool, uses_method: bool) -> BoundTemplate:
         kwargs = json.loads(kwargs_text)
         bind = AfterPrompt if kwargs.pop(AFTER_PROMPT, False) else BoundTemplate
-        host = partial(self._host, {"chat_template": source, "tokenize": False, **kwargs}) if hosted else None
+        apply = partial(self._apply, {"chat_template": source, "tokenize": False, **kwargs}) if uses_method else None
         habits = self._habits(source, has_tools)
-        return bind(self._compiled(source), self._variables | kwargs, habits, has_tools=has_tools, host=host)
+        return bind(self._compiled(source), self._variables | kwargs, habits, has_tools=has_tools, apply=apply)
 
-    def _host(self, fixed: dict[str, Any], messages: list[Any], **options: Any) -> str:
+    def _apply(self, fixed: dict[str, Any], messages: list[Any], **options: Any) -> str:
         return self._owner.apply_chat_template(messages, **(options | fixed))
 
 

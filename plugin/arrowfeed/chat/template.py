@@ -16,7 +16,7 @@ from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context, str_join
 
-from arrowfeed.chat.compat import message_rewrites, template_environment
+from arrowfeed.chat.compat import OutputThroughEnvironment, message_rewrites, template_environment
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -108,10 +108,7 @@ class Template:
         return transcript
 
 
-class _Generator(CodeGenerator):
-    def _output_child_pre(self, node: nodes.Expr, frame: Frame, finalize: Any) -> None:
-        self.write("environment.text_of(")
-
+class _Generator(OutputThroughEnvironment):
     def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:
         self.write("environment.text_of_all(")
         self.visit(nodes.Tuple(node.nodes, "load"), frame)

@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
 
 
 def _print_outcome(stock: Any, ours: Any, packing: str | None) -> int:
-    from arrowfeed.chat.processors import tokenizer_of
+    from arrowfeed.chat.compat import tokenizer_of
     from arrowfeed.inspection.differences import differences
 
     count = 0

@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     samples, argv = take_flag(argv, "--samples")
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
-    from arrowfeed.chat.processors import tokenizer_of
+    from arrowfeed.chat.compat import tokenizer_of
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text

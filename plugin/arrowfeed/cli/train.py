@@ -24,7 +24,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     help_if_asked(argv, usage(command, about, _EXAMPLE.format(command=command, file=file)))
     import trl
 
-    from arrowfeed.chat.processors import is_processor
+    from arrowfeed.chat.compat import is_processor
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import train_and_save
     from arrowfeed.core.compat import hide_from_ddp

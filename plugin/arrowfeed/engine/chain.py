@@ -27,7 +27,7 @@ from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.window import Shard, StoredTokens, Tokens, Window, as_shard, narrowed
 from arrowfeed.io.dataset_rows import SLAB_ROWS, Bounds, DatasetRows
 from arrowfeed.io.origins import locate_row, skipped_lines
-from arrowfeed.rows.best_fit import gains_by_joining
+from arrowfeed.rows.best_fit import fill_of
 from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces
 
 SHARD_BYTES = 16 * 2**20
@@ -35,6 +35,7 @@ SHARD_BYTES = 16 * 2**20
 PACKED_ROWS = 400
 """A window fills at least this many packed rows, so that its last one, which is seldom full, costs little."""
 
+_FULL_ENOUGH, _MOST_EXAMPLES = 0.997, 256_000
 _FEW_SHARDS, _MOST_SHARDS = 16, 16_384
 
 Locate = Callable[[int], str]
@@ -199,10 +200,14 @@ def plan_windows(source: DatasetRows, tokens: StoredTokens, job: Job, size: int,
         whole = tokens.window(tokens.rows_of(bounds), pa.table).numbers("input_ids")
         return Pieces.limited(whole[whole > 0], capacity, job.packing).lengths
 
-    # Long examples fit together only if there are many to choose from.
-    while job.packing != "wrapped" and len(windows) > 1 and windows[1][1] <= SLAB_ROWS:
-        if not gains_by_joining(lengths(windows[0]), partial(lengths, windows[1]), capacity):
-            break
+    def fill(*parts: Bounds) -> float:
+        return fill_of([lengths(bounds) for bounds in parts], capacity)
+
+    if job.packing == "wrapped" or len(windows) == 1 or fill(windows[0]) >= _FULL_ENOUGH:
+        return windows
+    # Long examples fit together only if there are many to choose from, and some lengths never do.
+    goal = min(_FULL_ENOUGH, fill((0, min(len(source), _MOST_EXAMPLES))) - 0.0005)
+    while len(windows) > 1 and windows[1][1] <= _MOST_EXAMPLES and fill(*windows[:4]) < goal:
         ends = [stop for _, stop in windows]
         windows = list(pairwise([0, *ends[1:-1:2], ends[-1]]))
     return windows

@@ -9,7 +9,7 @@ from datasets import Dataset
 from xxhash import xxh3_128_digest
 
 from arrowfeed.core.names import IGNORED
-from arrowfeed.inspection.sequences import TokenSequence, sequences_of
+from arrowfeed.inspection.summary import TokenSequence, sequences_of
 
 _TOKENS_SHOWN = 8
 

@@ -6,15 +6,13 @@ documents. Numpy then deals the documents out, in O(documents).
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
-
-_FULL_ENOUGH, _LEAST_GAIN = 0.997, 0.0001
 
 
 class _Run(NamedTuple):
@@ -82,12 +80,10 @@ def plan_best_fit(lengths: np.ndarray, capacity: int, seed: int, batches: np.nda
     return joined.take(rng.permutation(len(joined)))
 
 
-def gains_by_joining(first: np.ndarray, read_second: Callable[[], np.ndarray], capacity: int) -> bool:
-    """Whether one part leaves too much room in its rows, and packing it with the next saves some of them."""
-    if first.sum() >= _FULL_ENOUGH * capacity * (alone := _lay_out(first, capacity).total_rows):
-        return False
-    apart = alone + _lay_out(second := read_second(), capacity).total_rows
-    return _lay_out(np.concatenate([first, second]), capacity).total_rows < (1 - _LEAST_GAIN) * apart
+def fill_of(parts: Sequence[np.ndarray], capacity: int) -> float:
+    """How full the rows get when each part's lengths are packed alone."""
+    rows = sum(_lay_out(lengths, capacity).total_rows for lengths in parts)
+    return sum(int(lengths.sum()) for lengths in parts) / (capacity * rows) if rows else 1.0
 
 
 def _fewest_rows(lengths: np.ndarray, capacity: int, starts: np.ndarray) -> int:

@@ -31,8 +31,7 @@ from arrowfeed.core.tables import (
 )
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import unquoted
-from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.roles import USUAL_ROLES, is_call_role, role_of_speaker, usual_role
+from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
 from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, read_turns
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists

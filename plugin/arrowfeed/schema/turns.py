@@ -23,7 +23,7 @@ from arrowfeed.schema.dialects.dialect import (
     text,
     without_nulls,
 )
-from arrowfeed.schema.roles import TOOL_ROLES, usual_role
+from arrowfeed.schema.examples import TOOL_ROLES, usual_role
 from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_json, checked_text, decoded, read_flag
 
 _CONTENT_KEYS = ("content", "value", "parts")

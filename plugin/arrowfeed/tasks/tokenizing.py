@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.chat.processors import adds_special_tokens, is_processor, tokenizer_of
+from arrowfeed.chat.compat import adds_special_tokens, is_processor, tokenizer_of
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes

@@ -11,7 +11,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from transformers import AutoTokenizer
 
-from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.export import check_split_names, export
 from arrowfeed.engine.load import loaded_if_paths

@@ -74,7 +74,7 @@ class Compiler:
 
     def plan(self, group: Group, rows: np.ndarray) -> Iterator[tuple[Outcome, np.ndarray]]:
         """Each outcome with its rows."""
-        if group.bound.host:
+        if group.bound.apply:
             yield "`apply_chat_template` does more than run the template", rows
             return
         if group.bound.template.escapes:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from arrowfeed.core.names import is_message
 from arrowfeed.core.tables import is_list, plain, values_of
-from arrowfeed.schema.roles import KNOWN_NAMES, is_call_role, role_of_speaker
+from arrowfeed.schema.examples import KNOWN_NAMES, is_call_role, role_of_speaker
 from arrowfeed.schema.values import BadValue, decoded
 
 ROWS_LOOKED_AT = 16

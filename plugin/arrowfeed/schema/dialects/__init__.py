@@ -1,6 +1,6 @@
-"""One small reader for each conversation format. `sources.turns` builds the canonical message from what they give."""
+"""One small reader for each conversation format. `schema.turns` builds the canonical message from what they give."""
 
-from arrowfeed.schema.dialects import anthropic, bedrock, gemini, openai, sharegpt, swift
+from arrowfeed.schema.dialects import anthropic, bedrock, gemini, openai, sharegpt
 
 DIALECTS = (
     openai.CHAT,
@@ -11,5 +11,5 @@ DIALECTS = (
     gemini.GEMINI,
     sharegpt.SHAREGPT,
     sharegpt.LLAMA_FACTORY,
-    swift.SWIFT,
+    sharegpt.SWIFT,
 )

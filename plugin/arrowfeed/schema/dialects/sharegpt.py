@@ -1,11 +1,12 @@
-"""ShareGPT's `from` and `value`, and what LLaMA-Factory adds: calls written as a turn's text or as a part's value."""
+"""ShareGPT, and the formats that LLaMA-Factory and ms-swift have made of it."""
 
 import re
 from typing import Any
 
+from arrowfeed.core.names import EXCHANGE_KEYS
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, call
-from arrowfeed.schema.roles import is_call_role, role_of_speaker
+from arrowfeed.schema.examples import is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.values import BadValue, checked_text, decoded
 
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
@@ -49,3 +50,14 @@ LLAMA_FACTORY = Dialect(
     label=repairs.CALL_IN_CONTENT,
     typed_parts={"tool_call": lambda part: _call(part.get("value", part), "a tool_call part")},
 )
+
+
+def _swift_message(message: Object) -> list[Object] | None:
+    if isinstance(role := message.get("role"), str):
+        return [calling_turn(message, role)] if is_call_role(role) else None
+    if message.keys() not in EXCHANGE_KEYS:
+        return None
+    return [{"role": usual_role(key), "content": message[key]} for key in sorted(message, key="assistant".__eq__)]
+
+
+SWIFT = Dialect(label=repairs.SWIFT, message=_swift_message)

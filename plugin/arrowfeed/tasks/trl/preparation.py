@@ -13,7 +13,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.chat.batch import END_MARKER
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
 from arrowfeed.chat.history import PROMPT_KEPT
-from arrowfeed.chat.processors import tokenizer_of
 from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from arrowfeed.chat.processors import tokenizer_of
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, publish, read_setting
 from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer

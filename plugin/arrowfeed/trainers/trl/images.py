@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from transformers.utils import cached_file
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.schema.roles import USUAL_ROLES
+from arrowfeed.schema.examples import USUAL_ROLES
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("chosen", "rejected"), ("text",))
 _EXAMPLE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
