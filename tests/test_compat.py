@@ -20,7 +20,13 @@ PACKAGE = ROOT / "plugin" / "arrowfeed"
 TREES = {file.relative_to(PACKAGE).as_posix(): ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py")}
 TRAINERS = [f"trl.trainer.{kind}_trainer" for kind in ("sft", "dpo", "kto", "reward")]
 HOMES = {
-    "core/compat.py": ["torch.distributed.distributed_c10d", "torch.nn.parallel.distributed", "numba.core.cpu"],
+    "core/compat.py": [
+        "torch.distributed.distributed_c10d",
+        "torch.nn.parallel.distributed",
+        "numba.core.cpu",
+        "torch._tensor",
+        "torch.autograd.graph",
+    ],
     "io/compat.py": ["datasets.arrow_dataset", "datasets.iterable_dataset", "datasets.packaged_modules"],
     "chat/compat.py": [
         f"transformers.{name}"
@@ -28,7 +34,7 @@ HOMES = {
     ]
     + ["jinja2.compiler"],
     "trainers/compat.py": ["transformers.trainer", "transformers.training_args"],
-    "tasks/trl/compat.py": TRAINERS,
+    "tasks/trl/compat.py": [*TRAINERS, "trl.trainer.grpo_trainer"],
 }
 RELEASE = Version(transformers.__version__).release
 # Names that only some of the supported releases have, and whether the installed one must.
@@ -97,7 +103,7 @@ def test_every_private_name_of_a_compat_module_is_still_there(module):
         for item in node.body
         if hasattr(item, "name")
     }
-    names = set(filter(is_private, {*mentioned(TREES[module]), *methods})) - HOOKS - {"_instead_of"}
+    names = set(filter(is_private, {*mentioned(TREES[module]), *methods})) - HOOKS
     assert names
     assert {name for name in names if EXPECTED.get(name, True) and not re.search(rf"\b{name}\b", source)} == set()
 

@@ -32,6 +32,8 @@ _HOME_OF = {
     "KTOTrainer": "trainers.trl.trainers",
     "RewardConfig": "trainers.trl.trainers",
     "RewardTrainer": "trainers.trl.trainers",
+    "GRPOConfig": "trainers.trl.grpo",
+    "GRPOTrainer": "trainers.trl.grpo",
     "MLMConfig": "training.mlm.config",
     "MLMTrainer": "trainers.mlm.trainer",
     "register_mlm_dataset": "training.mlm.config",

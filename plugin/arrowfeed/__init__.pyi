@@ -8,6 +8,8 @@ from arrowfeed.tasks.packing import truncate_dataset as truncate_dataset
 from arrowfeed.tokens.encoder import encode as encode
 from arrowfeed.trainers.draft import DraftTrainer as DraftTrainer
 from arrowfeed.trainers.mlm.trainer import MLMTrainer as MLMTrainer
+from arrowfeed.trainers.trl.grpo import GRPOConfig as GRPOConfig
+from arrowfeed.trainers.trl.grpo import GRPOTrainer as GRPOTrainer
 from arrowfeed.trainers.trl.switch import disable as disable
 from arrowfeed.trainers.trl.switch import enable as enable
 from arrowfeed.trainers.trl.trainers import DPOConfig as DPOConfig

@@ -49,7 +49,7 @@ FILES = {
 @pytest.mark.parametrize("large", [False, True])
 def test_a_file_a_folder_and_a_pattern_are_read(bucket, monkeypatch, name, large):
     if large:
-        for setting in ("io.reader.PART_BYTES", "engine.load.SHARD_BYTES", "engine.load.MEMORY_BYTES"):
+        for setting in ("io.reader.PART_BYTES", "engine.load.FILE_BYTES_PER_SHARD", "engine.load.MEMORY_BYTES"):
             monkeypatch.setattr(f"arrowfeed.{setting}", 500)
     MEMORY.pipe(f"{bucket}/set/{name}", FILES[name])
     for url in (f"{bucket}/set/{name}", f"{bucket}/set", f"{bucket}/s*/a.*"):

@@ -1,6 +1,7 @@
 """Large files are read, keyed and restarted a part at a time, in batches that are bounded in bytes."""
 
 import json
+import pickle
 import random
 
 import pyarrow as pa
@@ -19,7 +20,11 @@ from tests.schema.forms import write_jsonl
 @pytest.fixture
 def reads(monkeypatch):
     """Makes every file a large one, and lists the parts that are parsed."""
-    for module, name, size in ((reader, "PART_BYTES", 100), (load, "SHARD_BYTES", 300), (load, "MEMORY_BYTES", 0)):
+    for module, name, size in (
+        (reader, "PART_BYTES", 100),
+        (load, "FILE_BYTES_PER_SHARD", 300),
+        (load, "MEMORY_BYTES", 0),
+    ):
         monkeypatch.setattr(module, name, size)
     seen, read = [], reader.DataFile.read
     monkeypatch.setattr(reader.DataFile, "read", lambda file, bad, own: seen.append(own) or read(file, bad, own))
@@ -62,10 +67,22 @@ def test_parts_give_what_the_whole_file_gives(seed, tmp_path, request):
 
 
 def test_a_parquet_value_that_repeats_does_not_fill_a_batch(tmp_path):
-    prompts = pa.DictionaryArray.from_arrays(pa.array([0] * 1000), ["a" * 100_000])
+    prompts = pa.DictionaryArray.from_arrays(pa.array([0] * 5000), ["a" * 20_000])
     pq.write_table(pa.table({"prompt": prompts}), tmp_path / "a.parquet", store_schema=False)
     sizes = [batch.table.nbytes for batch in reader.DataFile(tmp_path / "a.parquet").read(BadLines())]
     assert max(sizes) < 2**23 < 10**8 < sum(sizes)
+
+
+def test_long_values_of_rare_keys_are_written_once():
+    table = table_from_rows([{"text": "a", f"k{row % 100}": "x" * 1000} for row in range(1000)])
+    assert len(pickle.dumps(table)) < 2 * 10**6
+
+
+def test_lines_are_right_after_an_edit_that_moves_no_byte(reads, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}] * 200)
+    load_data(file)
+    file.write_text(file.read_text().replace('{"text": "a"}', '{"t":"a"}\n\n\n\n', 1))
+    assert locate_row(load_data(file), 199) == f"{file} line 204"
 
 
 @pytest.mark.parametrize("seed", range(6))

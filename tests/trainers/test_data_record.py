@@ -44,7 +44,8 @@ CHANGES = {
     "max_length": ({"max_length": 300}, "max_length was 512 and is now 300"),
     "one unsampled word": ({"data": [*ROWS[:1], {"text": ROWS[1]["text"][::-1]}, *ROWS[2:]]}, "input data has changed"),
     "more rows": ({"data": ROWS * 2, "packing": False}, "there were 200 rows and are now 400"),
-    "order": ({"shuffle_dataset": True, "packing": False}, "their order"),
+    "order": ({"shuffle_dataset": True, "packing": False}, "shuffle_dataset was False and is now True"),
+    "who prepares": ({"fast_prepare": False, "packing": False}, ""),
     "tokenizer": ({"tokenizer": other_tokenizer()}, "special tokens"),
 }
 
@@ -53,7 +54,7 @@ CHANGES = {
 def test_other_rows_are_warned_of_with_what_changed(small, tmp_path, change):
     changed, expected = CHANGES[change]
     usual = {"data": ROWS, "tokenizer": small, "max_length": 512, "packing": changed.get("packing", True)}
-    said = said_on_resuming(*(ours(**usual | own, output_dir=tmp_path, **STEPS) for own in ({}, changed)))
+    said = said_on_resuming(*(build(arrowfeed, **usual | own, output_dir=tmp_path, **STEPS) for own in ({}, changed)))
     assert expected in said if expected else not said
 
 
@@ -74,6 +75,21 @@ def test_a_stream_mlm_and_a_draft_record_their_data_too(small, model_folder, tmp
     for trainer in (sft, mlm, draft):
         assert said_on_resuming(trainer(256), trainer(256)) == ""
         assert "length was" in said_on_resuming(trainer(256), trainer(200))
+
+
+def test_a_saved_folder_is_the_same_data_and_another_shuffle_of_a_stream_is_not(small, tmp_path):
+    arrowfeed.prepare_dataset(Dataset.from_list(ROWS), small).save(tmp_path / "ready")
+    assert not said_on_resuming(
+        *(ours(data, small, output_dir=tmp_path, **STEPS) for data in (ROWS, tmp_path / "ready"))
+    )
+    stream, settings = Dataset.from_list(ROWS).to_iterable_dataset(), {"output_dir": tmp_path, "shuffle_dataset": True}
+    assert "seed was 1" in said_on_resuming(*(ours(stream, small, seed=seed, **settings, **STEPS) for seed in (1, 2)))
+
+
+def test_predict_cuts_and_masks_token_ids_as_evaluate_does(small):
+    data = Dataset.from_list(rows_of("tokenized"))
+    trainer = ours(data, small, max_length=16)
+    assert trainer.predict(data).metrics["test_loss"] == pytest.approx(trainer.evaluate(data)["eval_loss"])
 
 
 @pytest.mark.parametrize(("shard_bytes", "warned"), [(2**24, False), (SHARD_BYTES, True)])

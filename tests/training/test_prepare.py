@@ -120,6 +120,7 @@ import torch, accelerate, arrowfeed
 from tests.support import small_tokenizer
 for kind, file in {"sft": "chat", "dpo": "preferences", "kto": "kto", "reward": "preferences"}.items():
     print(arrowfeed.prepare_dataset(f"examples/data/{file}.jsonl", small_tokenizer(), kind).report.check)
+arrowfeed.prepare_dataset("examples/data/text.jsonl", small_tokenizer(), fast_prepare=False)
 assert not accelerate.state.PartialState._shared_state
 """
 

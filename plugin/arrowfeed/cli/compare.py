@@ -25,6 +25,10 @@ def main(argv: list[str]) -> None:
     from arrowfeed.io.compat import without_dataset_caching
 
     recipe = read_recipe(argv, "compare")
+    if recipe.kind == "grpo":
+        raise ValueError(
+            "TRL prepares nothing for GRPO, so there is nothing to compare. `arrowfeed inspect` shows the prompts."
+        )
     train = at_most(recipe.datasets()[0])
     packing = recipe.args.packing_strategy if getattr(recipe.args, "packing", False) else None
     # Wrapped rows are compared as one run of tokens, which shuffling them would break up.

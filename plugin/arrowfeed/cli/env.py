@@ -7,7 +7,6 @@ from importlib import metadata
 
 from arrowfeed import __version__
 from arrowfeed.core.parallel import thread_count
-from arrowfeed.engine.store import open_store
 
 _PACKAGES = "trl transformers datasets accelerate torch tokenizers gigatoken pyarrow numpy peft numba specforge"
 _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -15,6 +14,8 @@ _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
 
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(prog="arrowfeed env", description="Print versions and settings.").parse_args(argv)
+    from arrowfeed.engine.store import open_store
+
     lines = {
         "arrowfeed": __version__,
         "python": platform.python_version(),

@@ -12,7 +12,7 @@ _ABOUT = """\
 Show what a training recipe will learn: the report, the lengths, and sample rows with the trained tokens marked.
 It takes the recipe's own flags and YAML, and loads the tokenizer alone.
 
-  --format KIND  sft (the default), dpo, kto or reward
+  --format KIND  sft (the default), dpo, kto, reward or grpo
   --samples N    how many rows to show (default 3)
   --full         show long passages whole
   --json         print JSON instead, for scripts
@@ -44,9 +44,10 @@ def main(argv: list[str]) -> None:
         whole.dataset,
         report,
         tokenizer_of(prepared.processing_class),
-        max_length=recipe.args.max_length,
+        max_length=getattr(recipe.args, "max_length", None),
         samples=int(samples or 3),
     )
+    summary["folding"] = recipe.predict_folding(prepared)
     limit = None if "--full" in argv else _PIECE_CHARACTERS
     if "--json" in argv:
         print(json.dumps(summary, indent=2))

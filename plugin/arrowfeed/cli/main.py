@@ -16,6 +16,7 @@ COMMANDS = {
     "dpo": ("train:dpo", "train on preference pairs"),
     "kto": ("train:kto", "train on examples labelled good or bad"),
     "reward": ("train:reward", "train a reward model"),
+    "grpo": ("train:grpo", "train by reinforcement, with reward functions or a reward model"),
     "mlm": ("mlm:main", "pre-train or adapt an encoder"),
     "draft": ("draft:main", "train an EAGLE-3 draft model"),
     "train-tokenizer": ("train_tokenizer:main", "train a tokenizer"),

@@ -8,7 +8,7 @@ _ABOUT = """\
 Prepare the data of a training recipe ahead of time, with the tokenizer alone. Training with the same recipe and the
 same cache folder then starts at once. Processes that share the cache folder share the work.
 
-  --format KIND        sft (the default), dpo, kto, reward, or specforge
+  --format KIND        sft (the default), dpo, kto, reward, grpo or specforge
   --output_dir FOLDER  also write the rows there, for `datasets` and stock TRL. A YAML file's output_dir is the
                        model's, and is not used
 

@@ -1,19 +1,28 @@
 """A training command's flags and YAML, for the commands that train with them and those that only prepare."""
 
+import copy
+import sys
 import warnings
 from dataclasses import dataclass, fields
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import trl
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 import arrowfeed
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits, parse, take_flag
 from arrowfeed.engine.peers import Peers
-from arrowfeed.tasks.trl.standalone import NAMES
+from arrowfeed.tasks.options import read_setting, setting
+from arrowfeed.tasks.trl import standalone
+from arrowfeed.training.collators import trl_collator
+from arrowfeed.training.folding.folding import predicted_share
 from arrowfeed.training.prepare import Prepared, prepare_dataset
 
+NAMES = standalone.NAMES | {"grpo": "GRPO"}
 # Settings that do not change the data, but need hardware or packages that a preparing machine may lack.
 _WITHOUT_DEVICES = {
     **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"), False),
@@ -24,10 +33,29 @@ _WITHOUT_DEVICES = {
 }
 
 
+@dataclass
+class RewardArguments(DataArguments):
+    reward_funcs: list[str] | None = setting(None, "Functions of trl.rewards by name, or your own as MODULE.FUNCTION.")
+    reward_model_name_or_path: str | None = setting(None, "A reward model: a folder, or a name on the Hub.")
+
+    def rewards(self) -> list[Any]:
+        found = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
+        sys.path.insert(0, str(Path.cwd()))  # As `python -m arrowfeed` has it.
+        for name in self.reward_funcs or ():
+            module, _, function = name.rpartition(".")
+            if (reward := getattr(import_module(module or "trl.rewards"), function, None)) is None:
+                raise ValueError(f"{module or 'trl.rewards'} has no function {function!r}. Correct --reward_funcs.")
+            # It makes a reward function, and TRL's command gives it these lengths.
+            found.append(reward(1280, 256) if name == "get_soft_overlong_punishment" else reward)
+        if not found:
+            raise ValueError("Say what to reward with --reward_funcs or --reward_model_name_or_path.")
+        return found
+
+
 @dataclass(frozen=True)
 class Recipe:
     kind: str
-    data: DataArguments
+    data: Any
     args: Any
     model: trl.ModelConfig
     mixture: trl.DatasetMixtureConfig
@@ -59,6 +87,18 @@ class Recipe:
         with Peers.of_process_group().together():
             return prepare_dataset(train, self.processing_class(or_tokenizer=True), self.kind, eval_dataset=test, **own)
 
+    def predict_folding(self, prepared: Prepared) -> dict[str, Any] | None:
+        """None where no batch is folded, or where that depends on completions."""
+        args, size = copy.copy(self.args), self.args.per_device_train_batch_size
+        is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
+        if self.kind == "grpo" or is_packed or read_setting(args, "fold_batches", "auto") is False:
+            return None
+        if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
+            args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None
+        collator = trl_collator(self.kind, tokenizer_of(prepared.processing_class), args)
+        share = predicted_share(prepared.dataset, collator, size, shuffled=self.kind != "kto")
+        return {"batch_size": size, "computed_token_share": share}
+
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""
         if self.data.text_only or self.kind == "reward" or not self._takes_images():
@@ -83,8 +123,13 @@ class Recipe:
 
     def _load(self, loader: Any) -> Any:
         model, trusted = self.model, getattr(self.args, "trust_remote_code", False)
+        sides = (
+            dict.fromkeys(("padding_side", "truncation_side"), "left")
+            if self.kind == "grpo" and loader is not AutoConfig
+            else {}
+        )
         return loader.from_pretrained(
-            model.model_name_or_path, revision=model.model_revision, trust_remote_code=trusted
+            model.model_name_or_path, revision=model.model_revision, trust_remote_code=trusted, **sides
         )
 
 
@@ -97,7 +142,11 @@ def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recip
     if kind not in NAMES:
         raise ValueError(f"--format is {kind!r}, but must be one of {', '.join(NAMES)}.")
     config_type = getattr(arrowfeed, f"{NAMES[kind]}Config")
-    types = (DataArguments, config_type if trains else _without_devices(config_type), trl.ModelConfig)
+    types = (
+        RewardArguments if kind == "grpo" else DataArguments,
+        config_type if trains else _without_devices(config_type),
+        trl.ModelConfig,
+    )
     recipe = Recipe(kind, *parse(argv, command, *types, trl.DatasetMixtureConfig))
     if recipe.model.model_name_or_path is None:
         raise ValueError("Say which model with --model_name_or_path: a folder, or a name on the Hub.")

@@ -1,4 +1,4 @@
-"""`arrowfeed sft`, `dpo`, `kto` and `reward`."""
+"""`arrowfeed sft`, `dpo`, `kto`, `reward` and `grpo`."""
 
 from functools import partial
 
@@ -11,8 +11,10 @@ For several devices: accelerate launch --config_file ACCELERATE.yaml -m arrowfee
   --model_name_or_path NAME   a folder, or a model on the Hub
   --dataset_name DATA         a file, a glob, a folder, or a dataset on the Hub
   --eval_dataset_name DATA    files to evaluate on, with --eval_strategy
-  --dataset_columns MAP       your names for the columns, as in prompt=question,{answer}=answer
+  --dataset_columns MAP       your names for the columns, as in prompt=question{answer}
   --on_bad_row error|skip     what to do with a row that cannot be used
+  --fold_batches auto|true|false
+                              compute each distinct prefix token of a batch once
   --output_dir FOLDER         where the model goes"""
 _EXAMPLE = """\
 arrowfeed {command} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
@@ -36,6 +38,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
     if quantization := trl.get_quantization_config(model):
         args.model_init_kwargs["quantization_config"] = quantization
+    rewards = {"reward_funcs": recipe.data.rewards()} if command == "grpo" else {}
     train, test = recipe.datasets()
     built = recipe.trainer_type(
         model=model.model_name_or_path,
@@ -44,6 +47,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
         eval_dataset=test,
         processing_class=recipe.processing_class(),
         peft_config=trl.get_peft_config(model),
+        **rewards,
     )
     if not is_processor(built.processing_class) and hasattr(built.model.config, "vision_config"):
         keep_processor_files(built, model.model_name_or_path, model.model_revision)
@@ -53,7 +57,10 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     train_and_save(built, recipe.data.dataset_name)
 
 
-sft = partial(_train, command="sft", trainer="SFTTrainer", file="chat.jsonl", answer="completion")
-dpo = partial(_train, command="dpo", trainer="DPOTrainer", file="preferences.jsonl", answer="chosen")
-kto = partial(_train, command="kto", trainer="KTOTrainer", file="kto.jsonl", answer="completion")
-reward = partial(_train, command="reward", trainer="RewardTrainer", file="preferences.jsonl", answer="chosen")
+sft = partial(_train, command="sft", trainer="SFTTrainer", file="chat.jsonl", answer=",completion=answer")
+dpo = partial(_train, command="dpo", trainer="DPOTrainer", file="preferences.jsonl", answer=",chosen=answer")
+kto = partial(_train, command="kto", trainer="KTOTrainer", file="kto.jsonl", answer=",completion=answer")
+reward = partial(_train, command="reward", trainer="RewardTrainer", file="preferences.jsonl", answer=",chosen=answer")
+grpo = partial(
+    _train, command="grpo", trainer="GRPOTrainer", file="chat.jsonl --reward_funcs think_format_reward", answer=""
+)

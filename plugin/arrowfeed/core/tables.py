@@ -23,7 +23,7 @@ from arrowfeed.core.ragged import offsets_of
 JSON = pa.json_()
 # Indexing a Dataset takes twice as long with each level of lists, and an object with hundreds of keys is a mapping.
 DEEPEST_TYPE, WIDEST_TYPE = 10, 256
-_FEW_KEYS = 16
+_FEW_KEYS, _SHARED_BYTES_PER_ROW = 16, 20
 _SCALAR_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _JSON_KINDS = {*_SCALAR_TYPES, list, dict}
 
@@ -61,8 +61,12 @@ def _sparse_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
         picks = np.zeros(len(rows), np.int64)
         picks[[number for name in names for number in filled[name]]] = np.arange(np.count_nonzero(owners >= 0))
         shared = pa.concat_arrays([columns[name] for name in names]).take(pa.array(picks, mask=owners < 0))
-        for owner, name in enumerate(names):  # A struct lends its nulls to its fields without copying their values.
-            [columns[name]] = pa.StructArray.from_arrays([shared], ["_"], mask=pa.array(owners != owner)).flatten()
+        for owner, name in enumerate(names):
+            # Writing a column writes all that it shares, so long values are copied instead.
+            if shared.nbytes > _SHARED_BYTES_PER_ROW * len(rows):
+                columns[name] = shared.take(pa.array(np.arange(len(rows)), mask=owners != owner))
+            else:  # A struct lends its nulls to its fields without copying their values.
+                [columns[name]] = pa.StructArray.from_arrays([shared], ["_"], mask=pa.array(owners != owner)).flatten()
     return pa.table(columns)
 
 

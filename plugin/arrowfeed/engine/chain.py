@@ -31,7 +31,7 @@ from arrowfeed.rows.best_fit import fill_of
 from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces
 
 SHARD_BYTES = 16 * 2**20
-"""Of input."""
+"""How much input one shard of tokens is made from."""
 PACKED_ROWS = 400
 """A window fills at least this many packed rows, so that its last one, which is seldom full, costs little."""
 
@@ -155,7 +155,7 @@ def assemble(window: Window, job: Job, notes: Notes, locate: Locate | None) -> I
 
 
 def whole_window(tokens: pa.Table, rows: int, source: pa.Table | None = None) -> Window:
-    """On one shard, which was made from so many input rows."""
+    """A window on all of one shard. `rows` is the number of input rows that the shard was made from."""
     return Window([Shard(tokens)], np.zeros(rows, np.int64), np.arange(rows), lambda: source)
 
 

@@ -28,7 +28,7 @@ configs:
 
 Token ids prepared by arrowfeed. {record} names the tokenizer and holds the reports.
 
-arrowfeed's trainers take this folder with the config that prepared it. For stock TRL, set
+arrowfeed's SFT and reward trainers take such a folder with the config that prepared it. For stock TRL, set
 `dataset_kwargs={{"skip_prepare_dataset": True}}` and turn `assistant_only_loss` off: the labels are already made, and
 packing the rows a second time would lose the boundaries between documents.
 """
@@ -61,7 +61,7 @@ def _own_names(folder: Path) -> set[str]:
 
 
 def export(splits: Mapping[str, Dataset], folder: Path, facts: Mapping[str, Any]) -> None:
-    """The folder appears whole or not at all, and replaces only an earlier export."""
+    """It replaces only an earlier export. A local folder appears whole, and one at a URL loads only once it is."""
     check_destination(folder)
     local = Path(tempfile.gettempdir(), "arrowfeed") if is_url(folder) else folder.resolve()
     fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"

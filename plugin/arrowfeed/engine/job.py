@@ -50,7 +50,7 @@ class Job(ABC):
 
     @abstractmethod
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        """Whole examples from a few MB of rows, after the row of each. Runs on several threads at once.
+        """Gives each example's row in the chunk, and the examples' uncut tokens. Runs on several threads at once.
 
         The chain leaves out the examples of the rows that are rejected in `notes`.
         """

@@ -32,8 +32,8 @@ def key_of(*parts: Any) -> str:
 def code_key() -> str:
     """Of the code that makes rows, so that a correction anywhere in it reaches data that is already cached."""
     digest, package = xxh3_128(arrowfeed.__version__.encode()), Path(arrowfeed.__file__).parent
-    for file in sorted(file for layer in _DATA_LAYERS for file in (package / layer).rglob("*.py")):
-        digest.update(file.read_bytes())
+    for file in sorted(file for layer in _DATA_LAYERS for file in (package / layer).rglob("*.*")):
+        digest.update(file.read_bytes() if file.suffix in (".py", ".json") else b"")
     return digest.hexdigest()
 
 

@@ -23,8 +23,7 @@ from arrowfeed.io.schemas import common_schema, conform, exact_features
 
 MEMORY_BYTES = 128 * 2**20
 """Rows that take more than this go to the store, and are memory-mapped from there."""
-SHARD_BYTES = 64 * 2**20
-"""Of files. A shard of the store holds the rows of about this much."""
+FILE_BYTES_PER_SHARD = 64 * 2**20
 
 Parts = Sequence[tuple[DataFile, range]]
 
@@ -86,7 +85,12 @@ class _Load:
         self.files, self._on_bad_row = list(map(DataFile, paths)), on_bad_row
         self._stamps = {path: _stamp(path) for path in paths}
         self._shards = list(_shards_of(self.files))
-        self.keys = [[(str(file.path), own.start, file.digest(own)) for file, own in parts] for parts in self._shards]
+        self.keys: list[str] = []
+        for parts in self._shards:
+            before = self.keys[-1] if parts[0][1].start else None  # Line numbers depend on all that comes before.
+            self.keys.append(
+                key_of(before, [(str(file.path), own.start, own.stop, file.digest(own)) for file, own in parts])
+            )
         self._stage, self._executor = Stage("loaded", {"on_bad_row": on_bad_row}), Executor(threads=1)
         self._executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
 
@@ -152,13 +156,13 @@ class _Load:
 
 
 def _shards_of(files: list[DataFile]) -> Iterator[Parts]:
-    """Runs of parts of about `SHARD_BYTES`. Small files share a shard."""
+    """Runs of parts of about `FILE_BYTES_PER_SHARD`. Small files share a shard."""
     parts: list[tuple[DataFile, range]] = []
     size = 0
     for file in files:
         start = 0
         for stop, part_size in enumerate(file.part_sizes, 1):
-            if (size := size + part_size) >= SHARD_BYTES:
+            if (size := size + part_size) >= FILE_BYTES_PER_SHARD:
                 yield [*parts, (file, range(start, stop))]
                 parts, size, start = [], 0, stop
         if start < len(file.part_sizes) or start == 0:
@@ -170,7 +174,7 @@ def _shards_of(files: list[DataFile]) -> Iterator[Parts]:
 def _traced(table: pa.Table, contents: Contents) -> pa.Table:
     """Tracing copies a column, so one that is nearly all null, and may share its buffers with others, goes without."""
     sparse = [name for name in table.column_names if 16 * table[name].null_count > 15 * len(table)]
-    dense = table.drop_columns(sparse := sparse if len(sparse) > 16 else [])
+    dense = table.drop_columns(sparse := sparse[16:])
 
     def write(sink: pa.NativeFile) -> int:
         with pa.ipc.new_stream(sink, dense.schema) as writer:

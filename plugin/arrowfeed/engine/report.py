@@ -60,6 +60,8 @@ class Report:
     """Rows that are prepared as TRL prepares them, but deserve a look."""
     skipped: list[str] = field(default_factory=list)
     """The bad rows that `on_bad_row="skip"` left out."""
+    folding: str | None = None
+    """Whether the trainer folds its batches, and why not."""
     shards: int = 0
     shards_built: int = 0
     seconds: float = 0.0
@@ -132,6 +134,7 @@ class Report:
             "noticed": [*_amounts(self.noticed)],
             "skipped": [*self.skipped[:_SKIPPED_SHOWN], f"and {unlisted:,} more" if unlisted > 0 else None],
             "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
+            "folding": [self.folding],
         }
 
     def _cache_use(self) -> str:

@@ -42,6 +42,8 @@ def _documents(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
 
 def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
     prompt = np.asarray(row.get("prompt_ids", []), np.int64)
+    if row.keys().isdisjoint(_ANSWERS):
+        yield TokenSequence(number, "prompt", prompt, np.full(len(prompt), IGNORED))
     for name in _ANSWERS:
         if name in row:
             answer = np.asarray(row[name], np.int64)
@@ -67,6 +69,7 @@ def summarize(
         "version": VERSION,
         "report": report.to_dict(),
         "max_length": max_length,
+        "folding": None,
         "lengths": {
             "median": int(np.median(lengths)),
             "p95": int(np.percentile(lengths, 95)),
@@ -91,7 +94,7 @@ def _example_lengths(dataset: Dataset) -> np.ndarray:
     if "input_ids" in lengths:
         return lengths["input_ids"]
     answers = [lengths[name] for name in ("chosen_ids", "rejected_ids", "completion_ids") if name in lengths]
-    return lengths.get("prompt_ids", 0) + np.max(answers, axis=0)
+    return lengths.get("prompt_ids", 0) + np.max(answers, axis=0) if answers else lengths["prompt_ids"]
 
 
 def _spread(rows: int, count: int) -> list[int]:

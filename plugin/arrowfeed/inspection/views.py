@@ -16,8 +16,8 @@ _TRAINED, _CONTEXT, _BOLD, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[1m", "\x1b[0m"
 
 
 def as_text(summary: Summary, *, colour: bool, piece_limit: int | None) -> str:
-    sections = [_histogram(summary), _limits(summary), _samples(summary, colour, piece_limit)]
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    sections = [_histogram(summary), _limits(summary), _folding(summary), _samples(summary, colour, piece_limit)]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
 def _histogram(summary: Summary) -> Iterator[str]:
@@ -34,6 +34,13 @@ def _limits(summary: Summary) -> Iterator[str]:
     for limit in summary["limits"]:
         line = "{max_length:>10,}  {examples_cut:>13,}  {tokens_lost:>11,}  {share_lost:>6.1%}".format(**limit)
         yield line + ("  (your setting)" if limit["max_length"] == summary["max_length"] else "")
+
+
+def _folding(summary: Summary) -> Iterator[str]:
+    if folding := summary["folding"]:
+        yield "In batches of {batch_size}, folding computes {computed_token_share:.0%} of the padded tokens.".format(
+            **folding
+        )
 
 
 def _samples(summary: Summary, colour: bool, piece_limit: int | None) -> Iterator[str]:

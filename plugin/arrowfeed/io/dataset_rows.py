@@ -58,7 +58,7 @@ class DatasetRows:
         return sum(int(self.sizes(start, start + SLAB_ROWS).sum()) for start in range(0, len(self), SLAB_ROWS))
 
     def cut(self, target: int, multiple: int, order: np.ndarray | None = None, *, strict: bool = False) -> list[Bounds]:
-        """As the function `cut` does it."""
+        """Runs of rows of about `target` bytes, counting in `order`. The function `cut` has the rules."""
         slab = max(1, SLAB_ROWS // multiple) * multiple
         return [
             (first + start, first + stop)

@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_128
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.tables import plain
 from arrowfeed.io import raw
 from arrowfeed.io.csv_files import read_csv
 from arrowfeed.io.files import FORMAT_OF_SUFFIX, Paths, find_files, format_of, is_url
@@ -39,7 +40,7 @@ _NOT_DATA_OF_MAGIC = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 # Parquet's sizes are those before dictionaries are expanded, so only reading shows how large rows are.
-_PARQUET_ROWS_AT_ONCE = 64
+_PARQUET_ROWS_AT_ONCE = 256
 _PARQUET_BATCH_BYTES = 4 * 2**20
 
 
@@ -231,6 +232,9 @@ def _parquet_batches(
     for group in range(parquet.num_row_groups) if groups is None else groups:
         held, size = [], 0
         for batch in parquet.iter_batches(_PARQUET_ROWS_AT_ONCE, [group], _only(column, parquet), use_threads=False):
+            if any(map(pa.types.is_dictionary, batch.schema.types)):
+                columns = list(map(plain, batch.columns))
+                batch = pa.record_batch(columns, names=batch.column_names, metadata=batch.schema.metadata)
             held.append(batch)
             if (size := size + batch.get_total_buffer_size()) >= _PARQUET_BATCH_BYTES:
                 yield pa.concat_batches(held)

@@ -50,9 +50,12 @@ class TRLOptions(PrepareOptions):
         None, "Your column for each part of an example, as in prompt=question,completion=answer."
     )
     as_chat: bool = setting(False, AS_CHAT)
+    fold_batches: str = setting("auto", "Compute each distinct prefix token of a batch once: auto, true or false.")
+    balance_ranks: bool = setting(False, "Deal each step's examples so that all ranks have about the same work.")
 
     def __post_init__(self) -> None:
-        for name in ("fast_prepare", "as_chat", "split_turns"):
+        self.fold_batches = check_fold_batches(self.fold_batches)
+        for name in ("fast_prepare", "as_chat", "split_turns", "balance_ranks"):
             if not isinstance(value := getattr(self, name, False), bool):
                 raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
         self.dataset_columns = self.columns
@@ -88,7 +91,9 @@ def read_setting(args: Any, name: str, default: Any) -> Any:
 def run_for(args: Any, name: str) -> Run:
     options = options_of(args, PrepareOptions)
     executor = Executor(open_store(options.prepare_cache_dir))
-    return Run(name=name, on_bad_row=options.on_bad_row, progress=not args.disable_tqdm, executor=executor)
+    return Run(
+        name=name, on_bad_row=options.on_bad_row, progress=not getattr(args, "disable_tqdm", False), executor=executor
+    )
 
 
 def tell(args: Any, message: Any) -> None:
@@ -102,6 +107,14 @@ def publish(reports: dict[str, Report], report: Report, args: Any) -> None:
         report.name = "eval_train"
     reports[report.name] = report
     tell(args, report)
+
+
+def check_fold_batches(value: Any) -> Any:
+    """A flag gives it as text."""
+    values = {"auto": "auto", "true": True, "false": False}
+    if str(value).lower() not in values:
+        raise ValueError(f'`fold_batches` is {value!r}, but must be "auto", True or False.')
+    return values[str(value).lower()]
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -6,19 +6,22 @@ The record lies in trainer_state.json, so it is there whenever the checkpoint is
 import json
 import warnings
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
-from arrowfeed.engine.report import Lineage, Report
+from arrowfeed.engine.report import Lineage
 from arrowfeed.io.dataset_rows import DatasetRows
 
 VERSION = 1
 _NAME = "arrowfeed"
-_SAMPLED_ROWS = 64
+_MOST_BYTES = 2**27
 _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
 
@@ -33,34 +36,49 @@ class DataRecord(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (trainer := self._trainer()) is None:
             return
-        report = trainer.prepare_reports.get("train") or Report(name="train")
-        lineage = report.lineage or Lineage("", {})
-        saved, now = state.stateful_callbacks.get(_NAME), _record_of(trainer.train_dataset, report, lineage)
+        lineage = getattr(trainer.prepare_reports.get("train"), "lineage", None) or Lineage("", {})
+        saved, now = state.stateful_callbacks.get(_NAME), _record_of(trainer.train_dataset, lineage, args)
         state.stateful_callbacks[_NAME] = now
         if state.global_step == 0 or args.ignore_data_skip or not state.is_world_process_zero:
             return
         if saved is None and lineage.reordered:
             problem = "This checkpoint has no record of its data, and arrowfeed 0.1.0 packed it in another order"
         elif saved is not None and saved["version"] == VERSION and saved["key"] != now["key"]:
-            problem = f"This checkpoint was trained on other rows: {'; '.join(_changes(saved, now))}"
+            problem = f"This checkpoint was trained on other data: {'; '.join(_changes(saved, now))}"
         else:
             return
         warnings.warn(f"{problem}. {_CONSEQUENCE}.", stacklevel=2)
 
 
-def _record_of(dataset: Any, report: Report, lineage: Lineage) -> dict[str, Any]:
+def _record_of(dataset: Any, lineage: Lineage, args: Any) -> dict[str, Any]:
     """Settings count only where the rows cannot be looked at, since many leave the rows as they were."""
-    rows, content = len(dataset) if hasattr(dataset, "__len__") else None, [lineage.settings]
-    if isinstance(dataset, Dataset):
-        picks = np.unique(np.linspace(0, len(dataset) - 1, min(len(dataset), _SAMPLED_ROWS)).astype(np.int64))
-        sample = DatasetRows(dataset, [name for name in _TOKEN_COLUMNS if name in dataset.column_names]).take(picks)
-        content = [table_key(sample), report.tokens_out, report.tokens_trained]  # type: ignore[list-item]
-    record = {"version": VERSION, "key": key_of(lineage.input, rows, content), "input": lineage.input, "rows": rows}
-    return record | {"settings": json.loads(json.dumps(lineage.settings))}
+    rows, settings = len(dataset) if hasattr(dataset, "__len__") else None, lineage.settings
+    if getattr(args, "shuffle_dataset", False):
+        settings = settings | {"shuffle_dataset": True, "seed": args.seed}
+    content = _content_of(dataset, lineage) if isinstance(dataset, Dataset) else [lineage.input, settings]
+    record = {"version": VERSION, "key": key_of(rows, content), "input": lineage.input, "rows": rows}
+    return record | {"settings": json.loads(json.dumps({"shuffle_dataset": False} | settings))}
+
+
+def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
+    """Of a large dataset only a sample is read, and the key of its input stands for the rest."""
+    rows = DatasetRows(dataset, [name for name in _TOKEN_COLUMNS if name in dataset.column_names] or None)
+    step = -(-max(1, rows.size) // _MOST_BYTES)
+    table = rows.take(np.arange(0, len(rows), step))
+    # The width of an id depends on who prepared it.
+    types = [
+        pa.list_(pa.int32()) if field.name in _TOKEN_COLUMNS and is_list(field.type) else field.type
+        for field in table.schema
+    ]
+    with suppress(pa.ArrowException):
+        table = table.cast(pa.schema(zip(table.column_names, types, strict=True)))
+    return [table_key(table), lineage.input if step > 1 else None]
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = ["the input data has changed"] * (saved["input"] != now["input"])
+    changes = ["the input data has changed"] * (
+        saved["input"] != now["input"] and "" not in (saved["input"], now["input"])
+    )
     for name in saved["settings"].keys() & now["settings"].keys():
         old, new = saved["settings"][name], now["settings"][name]
         if old != new:

@@ -6,7 +6,7 @@ module is never imported here: if it is not loaded yet, it is rebound when its u
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -14,28 +14,19 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 import torch
-import wrapt
 from datasets import Dataset
 from torch import Tensor
 
-from arrowfeed.core.compat import replaced
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.tasks.draft.dataset import build_eagle3_dataset, masked_batches
 from arrowfeed.training.eagle3.vocabulary import TokenCounts, vocabulary_map
 
+MODULE = "specforge.data.preprocessing"
 
-@contextmanager
-def rebinding() -> Iterator[None]:
-    def rebind(module: ModuleType) -> None:
-        for function in functions:
-            if hasattr(module, function.__name__):
-                originals.enter_context(replaced(module, function.__name__, function))
 
+def changes(module: ModuleType) -> list[tuple[Any, str, Any]]:
     functions: list[Any] = [build_eagle3_dataset, generate_vocab_mapping_file, process_token_dict_to_mappings]
-    with ExitStack() as originals:
-        originals.callback(functions.clear)  # A hook cannot be taken back, so it is left with nothing to do.
-        wrapt.register_post_import_hook(rebind, "specforge.data.preprocessing")
-        yield
+    return [(module, function.__name__, function) for function in functions if hasattr(module, function.__name__)]
 
 
 def generate_vocab_mapping_file(

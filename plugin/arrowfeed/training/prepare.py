@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
 from functools import partial
@@ -18,16 +19,17 @@ from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
 from arrowfeed.io.files import as_path, is_url
 from arrowfeed.io.hub import find_splits
-from arrowfeed.tasks.options import publish, read_setting
-from arrowfeed.tasks.trl.standalone import ADAPTERS, NAMES, Standalone
+from arrowfeed.tasks.grpo import prepare_prompts
+from arrowfeed.tasks.options import SFTOptions, TRLOptions, publish, read_setting
+from arrowfeed.tasks.trl.standalone import NAMES, Standalone
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.eagle3.batches import collate
 from arrowfeed.training.eagle3.config import DraftConfig, prepare_split
-from arrowfeed.training.mlm.config import MLMConfig, builder_of
+from arrowfeed.training.mlm.config import MLMConfig, builder_of, json_object
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
 from arrowfeed.training.mlm.items import collate_trimmed
 
-KINDS = (*NAMES, "mlm", "draft")
+KINDS = (*NAMES, "grpo", "mlm", "draft")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,7 @@ class Prepared:
         return self.reports["train"]
 
     def save(self, path_or_url: Any) -> None:
-        """Write a folder that arrowfeed's trainers and `datasets` read. The set "eval" becomes its split "test"."""
+        """Write a folder for `datasets`, and for the SFT and reward trainers. The set "eval" is its split "test"."""
         save(self, path_or_url, {"eval": "test"})
 
 
@@ -65,7 +67,7 @@ def prepare_dataset(
             training set and "test" the evaluation set.
         processing_class: A tokenizer, a processor, or a tokenizer's name. As in TRL, it is changed in place by
             `eos_token`, `pad_token` and `chat_template_path`, and given a padding token if it has none.
-        kind: "sft", "dpo", "kto", "reward", "mlm" or "draft".
+        kind: "sft", "dpo", "kto", "reward", "grpo", "mlm" or "draft".
         eval_dataset: A dataset or a path, or a dict of them, in place of the split "test".
         formatting_func: As for `SFTTrainer`.
         **settings: Fields of that kind's config, such as `max_length` and `packing`, with the same defaults.
@@ -102,9 +104,9 @@ def prepare_dataset(
         prepared, reports = {name: prepare(data, name) for name, data in loaded.items()}, prepare.reports
         collator = trl_collator(kind, tokenizer_of(processing_class), args)
     else:
-        prepared, reports, collator = {}, {}, collate if kind == "draft" else collate_trimmed
+        prepared, reports, (prepare_one, collator) = {}, {}, _OTHER_KINDS[kind]
         for name, data in loaded.items():
-            prepared[name], report = (prepare_split if kind == "draft" else _masked)(data, processing_class, args, name)
+            prepared[name], report = prepare_one(data, processing_class, args, name)
             publish(reports, report, args)
     dataset = prepared.pop("train")
     return Prepared(
@@ -126,6 +128,12 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
 
 
 def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:
+    if args.packing:
+        warnings.warn(
+            "An encoder ignores the `document_ids` of a packed batch. Make its attention mask and positions from "
+            "them, or turn packing off: otherwise the texts of a row see each other.",
+            stacklevel=3,
+        )
     dataset = builder_of(args.dataset_type)(texts, tokenizer, args, name == "train")
     if name != "train" and isinstance(dataset, StreamingMLMDataset):
         dataset = dataset.with_fixed_masks()
@@ -134,13 +142,20 @@ def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Repo
     return dataset, report
 
 
+_OTHER_KINDS: dict[str, Any] = {
+    "grpo": (prepare_prompts, list),
+    "draft": (prepare_split, collate),
+    "mlm": (_masked, collate_trimmed),
+}
+
+
 def _with_defaults(kind: str, settings: dict[str, Any]) -> Any:
     """A config itself is not made, because that would claim devices and start a process group."""
     types: list[Any] = [MLMConfig if kind == "mlm" else DraftConfig]
-    if kind in NAMES:
+    if kind not in ("mlm", "draft"):
         import trl
 
-        types = [getattr(trl, f"{NAMES[kind]}Config"), ADAPTERS[f"{NAMES[kind]}Trainer"].options_type]
+        types = [getattr(trl, f"{NAMES.get(kind, 'GRPO')}Config"), SFTOptions if kind == "sft" else TRLOptions]
     known = {item.name: item for each in types for item in fields(each)}
     for name in settings.keys() - known.keys():
         close = difflib.get_close_matches(name, known, n=1)
@@ -151,4 +166,9 @@ def _with_defaults(kind: str, settings: dict[str, Any]) -> Any:
         name: item.default if item.default_factory is MISSING else item.default_factory()
         for name, item in known.items()
     }
-    return SimpleNamespace(**defaults | settings)
+    args = SimpleNamespace(**defaults | settings)
+    if isinstance(getattr(args, "dataset_kwargs", None), str):
+        args.dataset_kwargs = json_object("dataset_kwargs", args.dataset_kwargs)
+    if getattr(args, "packing_strategy", None) == "bfd-requeue":  # Its earlier name, which TRL still takes.
+        args.packing_strategy = "bfd_split"
+    return args

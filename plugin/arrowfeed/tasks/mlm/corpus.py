@@ -13,6 +13,7 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid
+from arrowfeed.engine.keys import table_key
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.io.raw import BadLines
@@ -32,6 +33,8 @@ class Corpus(ABC):
     origin: dict[str, str] | None = None
     """The `dataset` on the Hub and its `commit`, if the corpus is known to come from one."""
     is_costly_to_read = False
+    first_texts_key = ""
+    """For a corpus whose `outline` says nothing of its texts."""
 
     def __init__(self, column: str, on_bad_row: str) -> None:
         self.column, self.bad = column, BadLines(on_bad_row)
@@ -104,6 +107,7 @@ class TableCorpus(Corpus):
         if column not in dataset.column_names:
             raise self._no_column("The dataset", dataset.column_names)
         self.bad.skipped += skipped_lines(dataset)
+        self.first_texts_key = table_key(DatasetRows(dataset, [column]).read(0, PART_ROWS))
         self._rows: DatasetRows | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class MLMJob(Job):
     encoder: Encoder
     layout: RowFormat
     texts_at_once: int = sys.maxsize
-    """Texts are packed among so many."""
+    """Packing is planned for this many texts at a time."""
     threads: int = 1
     smallest_chunk: int = 1
     leftover: Leftover = None

@@ -5,7 +5,7 @@ tests/test_compat.py fails when one of the names goes.
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
@@ -35,15 +35,8 @@ SHUFFLES_KTO = not _before((1, 18), "trl")
 
 PREPARE = "_prepare_dataset"
 PRECOMPUTE = "_precompute_ref_logps"
-
-
-class PrepareHook:
-    """Hands each call of TRL's method to `_instead_of`, with the method that would have run."""
-
-    _instead_of: Callable[..., Any]
-
-    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        return self._instead_of(super()._prepare_dataset, args, kwargs)  # type: ignore[misc]
+LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
+PREPARE_INPUTS = "_prepare_inputs"
 
 
 class WithoutTrainer(SimpleNamespace):
@@ -64,15 +57,16 @@ BARRIERS = {
 
 
 @contextmanager
-def alone_and_quiet(module: ModuleType) -> Iterator[None]:
-    """The trainer of this module then logs nothing, waits for no other rank and starts no process group."""
+def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
+    """The trainer of this module then waits for no other rank, and starts no process group."""
     from accelerate import PartialState
 
     with ExitStack() as changes:
-        changes.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
+        if quiet:
+            changes.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)
         changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # For any other barrier.
-        for name, value in {**BARRIERS, "logger": logging.getLogger(__name__)}.items():
+        for name, value in {**BARRIERS, "logger": logging.getLogger(module.__name__)}.items():
             changes.enter_context(replaced(module, name, value))
         yield
 
@@ -80,6 +74,15 @@ def alone_and_quiet(module: ModuleType) -> Iterator[None]:
 def has_images(trainer: Any) -> bool:
     """Then its collator prepares the data."""
     return getattr(trainer, "_is_vision_dataset", False)
+
+
+def generates(trainer: Any) -> bool:
+    return hasattr(trainer.args, "num_generations")
+
+
+def add_metric(trainer: Any, mode: str, name: str, value: float) -> None:
+    """TRL logs the mean of the values since its last log."""
+    trainer._metrics[mode][name].append(value)
 
 
 def formatting_func_of(trainer: Any) -> Any:

@@ -32,7 +32,14 @@ from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFail
 AnyDataset: TypeAlias = Dataset | IterableDataset
 
 HEAD_ROWS = 16
-_NOT_ABOUT_ROWS = ("fast_prepare", "prepare_cache_dir", "print_report", "check_packing")
+_NOT_ABOUT_ROWS = (
+    "fast_prepare",
+    "prepare_cache_dir",
+    "print_report",
+    "check_packing",
+    "fold_batches",
+    "balance_ranks",
+)
 
 
 class Adapter(ABC):

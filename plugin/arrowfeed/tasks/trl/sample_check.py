@@ -22,7 +22,7 @@ from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.chain import prepare_sample
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.io.compat import stream_of
-from arrowfeed.tasks.trl.compat import alone_and_quiet
+from arrowfeed.tasks.trl.compat import alone
 from arrowfeed.tasks.trl.fallback import Clean
 
 Row = dict[str, Any]
@@ -78,7 +78,7 @@ class SampleCheck:
         vars(args).update(settings)
         stream = stream_of(lambda: enumerate(copy.deepcopy(self.given)))  # It spares TRL its slow fingerprinting.
         try:
-            with alone_and_quiet(sys.modules[stock.__module__]):
+            with alone(sys.modules[stock.__module__], quiet=True):
                 theirs = list(stock(**call | {"dataset": stream, "args": args}))
         except Exception as error:
             raise TRLFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error

@@ -1,6 +1,7 @@
 """TRL's preparation without a trainer: what its constructors do to the tokenizer, and the calls that they then make."""
 
 import inspect
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -8,14 +9,14 @@ from typing import Any
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, publish, read_setting
-from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer
+from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer, alone
 from arrowfeed.tasks.trl.preference import DPOAdapter, KTOAdapter, RewardAdapter
 from arrowfeed.tasks.trl.preparation import Adapter, head_of
 from arrowfeed.tasks.trl.relaxed_checks import training_template
 from arrowfeed.tasks.trl.sft import SFTAdapter
 
 NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}
-"""Of each kind's trainer and config."""
+"""How the names of each kind's trainer and config begin."""
 ADAPTERS: dict[str, type[Adapter]] = {
     "SFTTrainer": SFTAdapter,
     "DPOTrainer": DPOAdapter,
@@ -65,7 +66,9 @@ class Standalone:
         call = call_for(
             self._adapter, dataset, name, self._processing_class, args, formatting_func=self._formatting_func
         )
-        prepared, report = self._adapter(self._state, getattr(self._state, PREPARE), call).prepare()
+        stock = getattr(self._state, PREPARE)
+        with alone(sys.modules[stock.__module__]):  # Other ranks may not be making this call.
+            prepared, report = self._adapter(self._state, stock, call).prepare()
         publish(self.reports, report, args)
         return prepared
 

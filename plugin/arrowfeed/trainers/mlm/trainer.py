@@ -99,7 +99,9 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
 
     def _for_evaluation(self, data: Any, name: str = "eval") -> Any:
         if isinstance(data, dict):
-            return {key: self._for_evaluation(part, key) for key, part in data.items()}
+            return {
+                key: self._for_evaluation(part, "eval_train" if key == "train" else key) for key, part in data.items()
+            }
         if isinstance(data, IterableMLMDataset):
             raise ValueError("Evaluation needs fixed rows. Pass the texts, or a StreamingMLMDataset with max_samples.")
         return _with_fixed_masks(self._prepared(data, name, training=False))

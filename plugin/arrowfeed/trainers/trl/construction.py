@@ -12,22 +12,28 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from datasets import Dataset, IterableDataset
+from transformers import AutoTokenizer, Trainer
 
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
+from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.options import options_of, publish, read_setting
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
 from arrowfeed.trainers.data_record import DataRecord
+from arrowfeed.trainers.trl import steps
 from arrowfeed.trainers.trl.images import is_vision_data
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
+from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
 
-_TOKEN_COLUMNS = {"input_ids", "chosen_ids", "completion_ids"}
+TRAINERS = (*ADAPTERS, "GRPOTrainer")
+
+_MARKS_OF_PREPARED_ROWS = {"labels", "chosen_ids", "completion_ids"}
 _VISION = "vision data, which TRL's collator prepares"
 
 
@@ -37,14 +43,15 @@ class _State:
     def __init__(self) -> None:
         self.prepared: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.relaxed = ExitStack()
+        self.steps: steps.Steps | None = None
 
 
 def trl_class(trainer_type: type) -> type:
     for base in trainer_type.__mro__:
-        if base.__module__.startswith("trl.") and base.__name__ in ADAPTERS:
+        if base.__module__.startswith("trl.") and base.__name__ in TRAINERS:
             return base
     raise TypeError(
-        f"FastPrepareMixin must come before one of TRL's {', '.join(ADAPTERS)} in the list of base classes."
+        f"FastPrepareMixin must come before one of TRL's {', '.join(TRAINERS)} in the list of base classes."
     )
 
 
@@ -64,11 +71,17 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
     trainer.prepare_reports, trainer._arrowfeed = {}, _State()
     stock, config = trl_class(type(trainer)), argument(constructor, "args", args, kwargs)
     positional = _positional(constructor, args)
-    args = (*(_loaded(name, value, config) for name, value in positional.items()), *args[len(positional) :])
-    kwargs = {name: _loaded(name, value, config) for name, value in kwargs.items()}
+    call = {name: _loaded(name, value, config) for name, value in (positional | kwargs).items()}
+    if is_saved_adapter(call.get("model")) and stock.__name__ != "RewardTrainer":
+        call = with_loaded_adapter(call)
     fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
-    train, collator = (argument(constructor, name, args, kwargs) for name in ("train_dataset", "data_collator"))
-    has_images = fast and stock.__name__ != "RewardTrainer" and is_vision_data(train, collator)
+    if stock.__name__ == "GRPOTrainer":
+        has_images = False
+        call |= _with_prompts(trainer, call, config) if fast else {}
+    else:
+        has_images = fast and stock.__name__ != "RewardTrainer"
+        has_images = has_images and is_vision_data(call.get("train_dataset"), call.get("data_collator"))
+    args, kwargs = (*(call.pop(name, None) for name in positional), *args[len(positional) :]), call
     with trainer._arrowfeed.relaxed as relaxed:
         if has_images:
             warn_of_ignored(options_of(config, ADAPTERS[stock.__name__].options_type), _VISION)
@@ -82,6 +95,8 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
             trainer.prepare_reports, Report(name="train", path="host", reason="the trainer skipped preparation"), config
         )
     trainer.add_callback(DataRecord(trainer))
+    steps.check_balancing(trainer)
+    steps.steps_of(trainer).announce(trainer.args)
     if fast and stock.__name__ == "SFTTrainer":
         refuse_leaky_packing(trainer)
 
@@ -98,7 +113,39 @@ def _loaded(name: str, value: Any, config: Any) -> Any:
     return value
 
 
-def prepare_dataset(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def _with_prompts(trainer: Any, call: dict[str, Any], config: Any) -> dict[str, Any]:
+    """GRPO has no `_prepare_dataset`, so its datasets are prepared before its constructor runs."""
+    if call.get("environment_factory") is not None:  # The environment may make the prompts.
+        return {}
+    if (tokenizer := call.get("processing_class")) is None:
+        name, revision = getattr(call["model"], "name_or_path", call["model"]), {"revision"}
+        loading = {
+            key: value for key, value in (getattr(config, "model_init_kwargs", None) or {}).items() if key in revision
+        }
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=getattr(config, "trust_remote_code", False), **loading
+        )
+    names = {"train_dataset": "train", "eval_dataset": "eval"}
+    return {key: _prompts(trainer, call[key], name, tokenizer, config) for key, name in names.items() if key in call}
+
+
+def _prompts(trainer: Any, data: Any, name: str, tokenizer: Any, config: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _prompts(trainer, part, key, tokenizer, config) for key, part in data.items()}
+    if not isinstance(data, Dataset | IterableDataset) or id(data) in trainer._arrowfeed.prepared:
+        return data
+    has_transform = isinstance(data, Dataset) and data.format["type"] == "custom"
+    if has_transform or {"image", "images"} & set(head_of(data, name).column_names):
+        return data
+    with Peers.of_process_group().together():
+        prepared, report = prepare_prompts(data, tokenizer, config, name)
+    publish(trainer.prepare_reports, report, config)
+    prepared = prepared.remove_columns("prompt_ids")
+    trainer._arrowfeed.prepared[id(prepared)] = prepared
+    return prepared
+
+
+def prepare_for_trainer(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Answer a call of `_prepare_dataset`. `method` is the next one in line, bound."""
     state: _State = trainer._arrowfeed
     state.relaxed.close()
@@ -129,31 +176,37 @@ def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict
     data = args[0] if args else kwargs.pop("eval_dataset", None)
     if not (isinstance(data, str) and isinstance(trainer.eval_dataset, dict) and data in trainer.eval_dataset):
         data = _loaded("eval_dataset", data, trainer.args)
-        if "evaluate" not in vars(trl_class(type(trainer))):  # Early releases of TRL do not prepare it themselves.
-            data = _for_the_model(trainer, data, "eval")
+        # GRPO, and early releases of the other trainers, do not prepare it themselves.
+        if compat.generates(trainer) or inspect.unwrap(trl_class(type(trainer)).evaluate) is Trainer.evaluate:  # type: ignore[attr-defined]
+            data = _prepared_for_evaluation(trainer, data, "eval")
     return method(data, *args[1:], **kwargs)
 
 
 def predict(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     data = _loaded("eval_dataset", args[0] if args else kwargs.pop("test_dataset"), trainer.args)
-    return method(_for_the_model(trainer, data, "test"), *args[1:], **kwargs)
+    return method(_prepared_for_evaluation(trainer, data, "test"), *args[1:], **kwargs)
 
 
-def _for_the_model(trainer: Any, data: Any, name: str) -> Any:
-    """Prepared as the constructor prepares an evaluation set, unless it is token ids already."""
+def _prepared_for_evaluation(trainer: Any, data: Any, name: str) -> Any:
+    """Prepared as the constructor prepares an evaluation set, unless it is prepared already."""
     if isinstance(data, dict):
-        return {key: _for_the_model(trainer, part, key) for key, part in data.items()}
+        return {key: _prepared_for_evaluation(trainer, part, key) for key, part in data.items()}
+    if compat.generates(trainer):
+        is_prepared = trainer.prepare_reports["train"].path == FAST
+        return _prompts(trainer, data, name, trainer.processing_class, trainer.args) if is_prepared else data
     args, adapter = trainer.args, ADAPTERS[trl_class(type(trainer)).__name__]
     skips = compat.has_images(trainer) or read_setting(args, "skip_prepare_dataset", False)
     if (
         skips
         or not isinstance(data, Dataset | IterableDataset)
-        or _TOKEN_COLUMNS & set(head_of(data, name).column_names)
+        or _MARKS_OF_PREPARED_ROWS & set(head_of(data, name).column_names)
     ):
         return data
     call = call_for(
         adapter, data, name, trainer.processing_class, args, formatting_func=compat.formatting_func_of(trainer)
     )
+    if name == "test" and "packing" in call:  # A prediction belongs to one example.
+        call["packing"] = False
     data = getattr(trainer, compat.PREPARE)(*call.values())
     if getattr(args, "precompute_ref_log_probs", False):
         data = getattr(trainer, compat.PRECOMPUTE)(
@@ -170,3 +223,16 @@ def _unknown_preparation(
     if set(call) != set(adapter.parameters):
         return "this release of TRL passes other arguments to _prepare_dataset"
     return None
+
+
+HOOKS: dict[str, Callable[..., Any]] = {
+    compat.PREPARE: prepare_for_trainer,
+    "evaluate": evaluate,
+    "predict": predict,
+    **dict.fromkeys(("training_step", "prediction_step", "compute_loss"), steps.with_folding),
+    compat.LOG_PROBABILITIES: steps.log_probabilities,
+    compat.PREPARE_INPUTS: steps.prepare_inputs,
+    "get_batch_samples": steps.get_batch_samples,
+    "get_train_dataloader": steps.get_train_dataloader,
+}
+"""For each method of a trainer, what runs in its place. That gets the trainer, the method itself and its arguments."""

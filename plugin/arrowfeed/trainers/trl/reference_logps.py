@@ -26,6 +26,7 @@ from arrowfeed.engine.store import open_store
 from arrowfeed.io.compat import fingerprint_of, indices_of, set_fingerprint, without_dataset_caching
 from arrowfeed.tasks.options import read_setting
 from arrowfeed.tasks.trl.compat import PRECOMPUTE
+from arrowfeed.trainers.trl.steps import folding_batches
 
 _TRL_METHODS = (PRECOMPUTE, "compute_ref_log_probs")
 _SETTINGS = ("ld_alpha", "loss_type", "max_length", "truncation_mode", "bf16", "fp16", "tf32")
@@ -41,7 +42,10 @@ def cache_reference_logps(trainer: Any, prepared: Dataset) -> None:
 
 
 def _with_reference_logps(trainer: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-    stock = partial(getattr(type(trainer), PRECOMPUTE), trainer)
+    def stock(*args: Any, **kwargs: Any) -> Any:
+        with folding_batches(trainer, logs=False):
+            return getattr(type(trainer), PRECOMPUTE)(trainer, *args, **kwargs)
+
     if not isinstance(dataset, Dataset):
         return stock(dataset, *args, **kwargs)
     key, is_main = _key(trainer, dataset), trainer.accelerator.is_main_process

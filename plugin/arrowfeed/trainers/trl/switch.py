@@ -2,19 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-import trl
-
-from arrowfeed.core.compat import replaced
+from arrowfeed.core.compat import once_imported
 from arrowfeed.tasks.options import read_setting
-from arrowfeed.tasks.trl.compat import PREPARE
 from arrowfeed.trainers import specforge
 from arrowfeed.trainers.trl import construction
 from arrowfeed.trainers.trl.trainers import FastPrepareMixin
 
-_HOOKS = {PREPARE: construction.prepare_dataset, "evaluate": construction.evaluate, "predict": construction.predict}
 _patches = ExitStack()
 
 
@@ -25,17 +21,23 @@ def enable() -> None:
     `config.fast_prepare = True`. Other trainers stay as they are.
     """
     disable()
-    for name in construction.ADAPTERS:
-        stock = getattr(trl, name)
-        _patches.enter_context(replaced(stock, "__init__", _constructing(stock.__init__)))
-        for method, hook in _HOOKS.items():
-            _patches.enter_context(replaced(stock, method, _hooked(getattr(stock, method), hook)))
-    _patches.enter_context(specforge.rebinding())
+    for name in construction.TRAINERS:
+        _patches.enter_context(
+            once_imported(f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer", partial(_changes, name))
+        )
+    _patches.enter_context(once_imported(specforge.MODULE, specforge.changes))
 
 
 def disable() -> None:
     """Undo `enable()`."""
     _patches.close()
+
+
+def _changes(name: str, module: Any) -> list[tuple[Any, str, Any]]:
+    stock = getattr(module, name)
+    hooks = {method: hook for method, hook in construction.HOOKS.items() if hasattr(stock, method)}
+    methods = {method: _hooked(getattr(stock, method), hook) for method, hook in hooks.items()}
+    return [(stock, *item) for item in (methods | {"__init__": _constructing(stock.__init__)}).items()]
 
 
 def _constructing(original: Any) -> Callable[..., None]:

@@ -1,4 +1,4 @@
-"""TRL's four trainers and their configs, on arrowfeed's preparation."""
+"""TRL's trainers and their configs, with arrowfeed's preparation and cheaper steps."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +7,12 @@ import trl
 
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.options import SFTOptions, TRLOptions
-from arrowfeed.tasks.trl.compat import PrepareHook
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.trainers.trl import construction
 from arrowfeed.trainers.trl.packed_stream import resumable_if_packed
 
 
-class FastPrepareMixin(PrepareHook, StreamResumeMixin):
+class FastPrepareMixin(StreamResumeMixin):
     """List it before TRL's trainer: `class MyTrainer(FastPrepareMixin, trl.SFTTrainer)`.
 
     Its datasets, and those given to `evaluate` and `predict`, may then also be paths or URLs, which `load_data` reads.
@@ -31,16 +30,19 @@ class FastPrepareMixin(PrepareHook, StreamResumeMixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         construction.construct(self, super().__init__, args, kwargs)
 
-    _instead_of = construction.prepare_dataset
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return construction.evaluate(self, super().evaluate, args, kwargs)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return construction.predict(self, super().predict, args, kwargs)
-
     def _train_stream(self) -> Any:
         return resumable_if_packed(self)
+
+
+def _hooked(name: str, hook: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(self, getattr(super(FastPrepareMixin, self), name), args, kwargs)
+
+    return method
+
+
+for _name, _hook in construction.HOOKS.items():
+    setattr(FastPrepareMixin, _name, _hooked(_name, _hook))
 
 
 @dataclass

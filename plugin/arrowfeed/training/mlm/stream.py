@@ -20,7 +20,7 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.engine.chain import assemble, tokenize, whole_window
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.keys import key_of
-from arrowfeed.engine.report import Report
+from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import Place, Reader
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, RowFormat, UnmaskedRows
@@ -110,6 +110,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         self._key = self._key_of(self._corpus)
         self.data_source = self._corpus.name
         self.report = Report(name=split, streamed=True, row_capacity=self.layout.capacity)
+        self.report.lineage = Lineage(self._corpus.first_texts_key, self._job.row_settings())
         self._position = _Position()
         self._resumes = False
 

@@ -1,0 +1,161 @@
+"""GRPO's prompts, from data of any shape. TRL tokenizes them itself, so here that only checks and counts them."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset, IterableDataset
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.tables import JSON, json_array
+from arrowfeed.engine.chain import prepare
+from arrowfeed.engine.job import Job, carried
+from arrowfeed.engine.report import Report, warn_of_losses
+from arrowfeed.engine.streams import prepare_stream
+from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.schemas import exact_features
+from arrowfeed.schema.columns.first_rows import holds_messages, quotes_messages
+from arrowfeed.schema.columns.layouts import ColumnLayout, match_layout
+from arrowfeed.schema.examples import Chats, Texts
+from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detected, shape_of
+from arrowfeed.schema.values import TEXT
+from arrowfeed.tasks.options import TRLOptions, options_of, run_for
+from arrowfeed.tasks.tokenizing import Tokenizing
+from arrowfeed.tasks.trl.preparation import head_of
+
+PLAIN = "the prompt is plain text, without the tokenizer's chat template. For a user's turn, set as_chat=True"
+ROW_TOOLS = "the model is not shown the column 'tools', because GRPO gives all rows the trainer's own `tools`"
+
+_CONTEXT = ("system", "history")
+_LAYOUTS = (
+    *(ColumnLayout((name,), _CONTEXT) for name in ("prompt", "messages", "conversations")),
+    ColumnLayout(("instruction",), ("input", *_CONTEXT)),
+    ColumnLayout(("text",)),
+)
+
+
+def prepare_prompts(
+    dataset: Dataset | IterableDataset, processing_class: Any, args: Any, name: str
+) -> tuple[Any, Report]:
+    """Rows with a `prompt`, its `prompt_ids` and the user's other columns."""
+    options, head, run = options_of(args, TRLOptions), head_of(dataset, name), run_for(args, name)
+    parts = {part for layout in _LAYOUTS for part in layout.parts}
+    settings = ShapeSettings(
+        columns={part: column for part, column in (options.columns or {}).items() if part in parts},
+        is_evaluation=name != "train",
+        as_chat=options.as_chat,
+        has_chat_template=bool(processing_class.chat_template),
+    )
+    shape = detected(head, settings, _detect, [("prompt",), ("messages",)])
+    job = PromptJob(shape, Tokenizing(processing_class, shape))
+    if isinstance(dataset, IterableDataset):
+        return prepare_stream(dataset, head, job, run)
+    prepared, report = prepare(
+        DatasetRows(dataset, [name for name in dataset.column_names if name in shape.inputs]), job, run
+    )
+    prepared.info.features = exact_features(prepared.features)
+    return prepared, report
+
+
+def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
+    names = match_layout(
+        table, _LAYOUTS, settings.columns or {}, "prompt; messages; conversations; instruction; or text"
+    )
+    (part, column), *_ = names.items()
+    context = {key: name for key, name in names.items() if key != part}
+    if part in ("messages", "conversations") or (
+        part != "instruction" and (holds_messages(table, column) or quotes_messages(table, column))
+    ):
+        shape = shape_of(table, {"messages": column} | context, settings)
+        return replace(
+            shape,
+            names={part if key == "messages" and part != "text" else key: name for key, name in shape.names.items()},
+        )
+    if part == "instruction" or settings.as_chat:
+        return ExampleShape(
+            kind="chat",
+            names={"prompt" if part == "text" else part: column} | context,
+            native=False,
+            plain_columns=("prompt",),
+        )
+    notices = (PLAIN,) * (settings.has_chat_template and column != "prompt")
+    return ExampleShape(
+        kind="text", names={"text": column}, native=True, notices=notices, unread=tuple(context.values())
+    )
+
+
+@dataclass(frozen=True)
+class PromptJob(Job):
+    shape: ExampleShape
+    tokenizing: Tokenizing
+
+    kind = "grpo"
+    keeps_columns = True
+
+    @property
+    def runs_own_code(self) -> bool:  # type: ignore[override]
+        return self.tokenizing.runs_own_code
+
+    def token_settings(self) -> dict[str, Any]:
+        return {"shape": asdict(self.shape), **self.tokenizing.settings}
+
+    def row_settings(self) -> dict[str, Any]:
+        return {}
+
+    def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
+        examples = self.tokenizing.fit(self.shape.read(chunk, notes), notes)
+        if isinstance(examples, Texts):
+            texts, tokens = examples.texts, {"prompt": Ragged.from_strings(examples.texts)}
+            lengths = pc.binary_length(texts).to_numpy()
+        else:
+            texts, tokens, lengths = self._without_answers(examples, notes)
+        cause, fix = "there is no prompt, or nothing before its answer", "give the row a prompt"
+        notes.reject(np.flatnonzero(lengths == 0), column=self.shape.columns[0], cause=cause, fix=fix)
+        ids = self.tokenizing.encoder.encode(texts, notes, add_special_tokens=isinstance(examples, Texts))
+        notes.count("totals", "tokens_in", ids.lengths[notes.usable(len(chunk))].sum())
+        return np.arange(len(chunk)), {"prompt_ids": ids, **tokens}
+
+    def _without_answers(self, chats: Chats, notes: Notes) -> tuple[pa.Array, dict[str, Ragged], np.ndarray]:
+        """The rendered prompts, what to store of them, and their numbers of messages."""
+        conversations, lengths = chats.conversations, chats.conversations.lengths
+        answered = np.zeros(len(lengths), bool)
+        if self.shape.names.keys() & {
+            "messages",
+            "conversations",
+        }:  # An answer that ends a `prompt` is to be continued.
+            answered[lengths > 0] = conversations.has_role("assistant")[conversations.offsets[1:][lengths > 0] - 1]
+        prompts, spell = conversations.first(lengths - answered), self.tokenizing.spell
+        stored = {"prompt": json_array([spell(prompts, row) for row in range(len(lengths))]).storage}
+        if self.shape.names.keys() & {"messages", "conversations"}:
+            answers = (
+                conversations.messages(row)[-1].get("content") if has else "" for row, has in enumerate(answered)
+            )
+            stored["answer"] = pa.array([answer or "" for answer in answers], TEXT)
+        texts = self.tokenizing.prompts(Chats(conversations, lengths - answered), notes)
+        return (
+            texts,
+            {name: Ragged.from_strings(values.cast(TEXT)) for name, values in stored.items()},
+            lengths - answered,
+        )
+
+    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+        columns, ids = carried(window.source, window.rows), window.lists("prompt_ids")
+        prompts = window.lists("prompt").to_strings().cast(pa.string())
+        columns["prompt"] = pa.ExtensionArray.from_storage(JSON, prompts) if self.shape.kind == "chat" else prompts
+        if "answer" in window and "answer" not in columns:
+            columns["answer"] = window.lists("answer").to_strings().cast(pa.string())
+        if "tools" in columns:
+            notes.count("noticed", ROW_TOOLS, len(window.rows) - columns["tools"].null_count)
+        notes.count("totals", "tokens_out", len(ids.values))
+        return [pa.table(columns | {"prompt_ids": ids.to_arrow()})]
+
+    def review(self, report: Report) -> None:
+        warn_of_losses(report)
+        if report.rows_out == 0:
+            raise DataError(f"The {report.name} dataset has no usable prompt. The first bad row is {report.skipped[0]}")

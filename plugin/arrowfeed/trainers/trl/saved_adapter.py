@@ -1,0 +1,44 @@
+"""A saved LoRA adapter as the model of the next stage of training."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+
+
+def is_saved_adapter(model: Any) -> bool:
+    return (
+        isinstance(model, str | Path)
+        and Path(model, ADAPTER_CONFIG_NAME).is_file()
+        and not Path(model, CONFIG_NAME).exists()
+    )
+
+
+def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with the adapter on its base model and ready to be trained further.
+
+    Merging it and adding a new one would save an adapter that no model on disk fits.
+    """
+    from peft import PeftConfig, PeftModel
+    from trl.trainer.utils import create_model_from_path
+
+    folder, args = str(call["model"]), call.get("args")
+    loading = dict(getattr(args, "model_init_kwargs", None) or {})
+    if (quantization := call.pop("quantization_config", None)) is not None:
+        loading["quantization_config"] = quantization
+    if args is not None:
+        loading.setdefault("trust_remote_code", args.trust_remote_code)
+        loading |= {"device_map": None} if args.world_size > 1 or args.use_cpu else {}
+        args.model_init_kwargs = None
+    base = create_model_from_path(PeftConfig.from_pretrained(folder).base_model_name_or_path, **loading)
+    if Path(folder, "tokenizer_config.json").is_file() and not hasattr(base.config, "vision_config"):
+        call["processing_class"] = call.get("processing_class") or AutoTokenizer.from_pretrained(folder)
+        if (
+            len(call["processing_class"]) > base.get_input_embeddings().num_embeddings
+        ):  # A cloned template added tokens.
+            base.resize_token_embeddings(len(call["processing_class"]))
+    if call.pop("peft_config", None) is not None:
+        warnings.warn(f"{folder} is an adapter, which is trained further with its own LoRA settings.", stacklevel=2)
+    return call | {"model": PeftModel.from_pretrained(base, folder, is_trainable=True)}

@@ -1,0 +1,153 @@
+"""What cannot be folded exactly is trained as in stock TRL, and the report says why."""
+
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+import trl
+from transformers import AutoModelForCausalLM
+
+import arrowfeed
+from arrowfeed.training.folding import attention
+from arrowfeed.training.folding.decoder import Decoder
+from arrowfeed.training.folding.folding import on_the_cpu, remember_source
+from tests.training.folding.test_same_training import assert_same_training, outcome, trainer_of
+
+
+def leaking(monkeypatch, amount):
+    """Every folded token gets a little of the one before it, whichever row that is from."""
+    attend = attention.FoldedMask.attend
+
+    def leaky(*args, **kwargs):
+        output = attend(*args, **kwargs)
+        return output + amount * output.roll(1, dims=1)
+
+    monkeypatch.setattr(attention.FoldedMask, "attend", leaky)
+
+
+def test_a_leak_far_below_the_rounding_of_bf16_is_caught(small, tmp_path, monkeypatch):
+    sound = trainer_of(arrowfeed, "DPO", small, tmp_path, bf16=True)
+    assert outcome(sound)[0][0]["computed_token_share"] < 0.9
+    leaking(monkeypatch, 1e-6)
+    trainer = trainer_of(arrowfeed, "DPO", small, tmp_path, bf16=True, max_steps=3)
+    with pytest.warns(UserWarning, match="one answer reaches another") as warned:
+        logs, gradients = outcome(trainer)
+    assert sum("not folded" in str(each.message) for each in warned) == 1
+    assert trainer.prepare_reports["train"].folding.startswith("off, because one answer")
+    assert torch.equal(gradients, outcome(trainer_of(trl, "DPO", small, tmp_path, bf16=True, max_steps=3))[1])
+    assert all(entry.get("computed_token_share", 1) == 1 for entry in logs)
+
+
+def test_in_bf16_every_weight_gets_its_gradient(small, tmp_path):
+    assert_same_training("Reward", small, tmp_path, bf16=True, tolerance=0.1)
+
+
+def test_a_wrong_window_is_caught(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        attention.FoldedMask, "__init__", lambda self, plan, *_, **__: vars(self).update(_plan=plan, _padded=None)
+    )
+    with pytest.warns(UserWarning, match="hidden states that differ"):
+        assert_same_training("DPO", small, tmp_path, "mistral", folded=False)
+
+
+@pytest.mark.parametrize("failing_call", [1, 8])  # In the first check, and after the last.
+def test_an_exception_falls_back(small, tmp_path, monkeypatch, failing_call):
+    calls, folded = [], Decoder.folded
+    monkeypatch.setattr(
+        Decoder,
+        "folded",
+        lambda *args, **kwargs: 1 / (failing_call - len(calls.append(1) or calls)) and folded(*args, **kwargs),
+    )
+    with pytest.warns(UserWarning, match="not folded, because .*ZeroDivisionError"):
+        mine = outcome(trainer_of(arrowfeed, "Reward", small, tmp_path, max_steps=5))[1]
+    torch.testing.assert_close(
+        mine, outcome(trainer_of(trl, "Reward", small, tmp_path, max_steps=5))[1], atol=1e-4, rtol=1e-3
+    )
+
+
+def test_when_folding_is_required_a_failed_check_is_an_error(small, tmp_path, monkeypatch):
+    leaking(monkeypatch, 1e-6)
+    with pytest.raises(ValueError, match="fold_batches is True, but one answer reaches another"):
+        trainer_of(arrowfeed, "DPO", small, tmp_path, fold_batches=True).train()
+
+
+TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+LORA = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.1)
+OBSTACLES = {
+    "recurrent or convolution": {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}},
+    "attention_dropout is above 0": {"model": {"attention_dropout": 0.1}},
+    "lora_dropout is above 0": {"given": {"peft_config": LORA}},
+    "neftune_noise_alpha is above 0": {"neftune_noise_alpha": 5.0},
+    "virtual tokens": {"given": {"peft_config": TUNING}},
+    "packed rows": {"packing": True, "max_length": 128},
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_what_would_not_be_exact_is_named_and_trained_as_in_stock(small, tmp_path, reason):
+    settings = OBSTACLES[reason]
+    assert reason in trainer_of(arrowfeed, "SFT", small, tmp_path, **settings).prepare_reports["train"].folding
+    with pytest.raises(ValueError, match=f"fold_batches is True, but .*{reason}"):
+        trainer_of(arrowfeed, "SFT", small, tmp_path, fold_batches=True, **settings)
+    if reason != "packed rows":  # Those come in another order.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Batches are not folded")
+            assert_same_training("SFT", small, tmp_path, folded=False, **settings)
+
+
+def test_a_batch_that_would_save_little_runs_as_it_is(small, tmp_path):
+    trainer = trainer_of(arrowfeed, "SFT", small, tmp_path, per_device_train_batch_size=1, pad_to_multiple_of=None)
+    assert outcome(trainer)[0][0]["computed_token_share"] == 1
+
+
+@pytest.mark.parametrize("setting", [False, "false"])
+def test_it_can_be_turned_off(small, tmp_path, setting):
+    assert (
+        "computed_token_share" not in outcome(trainer_of(arrowfeed, "DPO", small, tmp_path, fold_batches=setting))[0][0]
+    )
+    with pytest.raises(ValueError, match="`fold_batches` is 'yes'"):
+        arrowfeed.DPOConfig(tmp_path, use_cpu=True, bf16=False, fold_batches="yes")
+
+
+def test_a_users_own_loss_is_folded_but_generation_is_not_and_the_model_keeps_no_trace(small, tmp_path):
+    class Own(arrowfeed.SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            with model.get_input_embeddings().register_forward_pre_hook(lambda _, given: rows.append(len(given[0]))):
+                for cached in (True, False):
+                    model.generate(inputs["input_ids"][:, :4], max_new_tokens=2, do_sample=False, use_cache=cached)
+                assert set(rows) == {4}
+                return model(**inputs).loss
+
+    package, rows = type("Package", (), {"SFTTrainer": Own, "SFTConfig": arrowfeed.SFTConfig}), []
+    trainer = trainer_of(package, "SFT", small, tmp_path)
+    config = copy.deepcopy(trainer.model.config)
+    trainer.train()
+    assert rows[-1] == 1 and "forward" not in vars(trainer.model.model)
+    trainer.save_model(tmp_path / "saved")
+    assert trainer.model.config._attn_implementation == config._attn_implementation
+    assert "fold" not in (tmp_path / "saved/config.json").read_text()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "saved").config.model_type == "llama"
+
+
+def test_a_backward_pass_outside_the_trainer_finds_the_plan(small, tmp_path):
+    def gradient(package):
+        trainer = trainer_of(package, "Reward", small, tmp_path)
+        trainer.model.train().gradient_checkpointing_enable()
+        trainer.compute_loss(trainer.model, trainer.data_collator(trainer.train_dataset.to_list())).backward()
+        return trainer.model.get_input_embeddings().weight.grad
+
+    torch.testing.assert_close(gradient(arrowfeed), gradient(trl), atol=1e-4, rtol=1e-3)
+
+
+def test_planning_reads_the_collators_tensor_and_not_the_device(small, tmp_path):
+    trainer = trainer_of(arrowfeed, "DPO", small, tmp_path)
+    loader = trainer.get_train_dataloader()
+    loader.device = torch.device("meta")  # It holds no values, so reading from it fails.
+    [batch], _ = trainer.get_batch_samples(iter(loader), 1, loader.device)
+    assert batch["input_ids"].is_meta and on_the_cpu(batch["input_ids"]).any()
+
+    changed = remember_source({"ids": torch.ones(2, device="meta")}, {"ids": torch.ones(2)})["ids"].add_(1)
+    with pytest.raises(NotImplementedError):
+        on_the_cpu(changed)
