@@ -21,7 +21,7 @@ test-oldest:
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'
-	$(BIN)/python -m benchmarks.$(or $(NAME),sft)
+	$(BIN)/python -m benchmarks.$(or $(NAME),sft) $(ARGS)
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)

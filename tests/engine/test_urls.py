@@ -108,3 +108,15 @@ def test_prepared_rows_are_saved_there_and_trained_on(bucket, small):
     assert trained.to_list() == made.dataset.to_list()
     with pytest.raises(ValueError, match="already exists, and is not the output"):
         made.save(f"{bucket}/data")
+
+
+def test_output_that_must_be_local_is_refused_at_a_url(bucket, model_folder, tmp_path):
+    data = ["--dataset_name", f"{bucket}/data"]
+    model = [*data, "--model_name_or_path", model_folder]
+    commands = [["sft", *model], ["train-tokenizer", *data], ["prepare", "--format", "specforge", *model]]
+    for command in (*([*each, "--output_dir"] for each in commands), ["inspect", *model, "--html"]):
+        with pytest.raises(SystemExit, match="must be a local path"):
+            main([*command, f"{bucket}/out"])
+    with pytest.raises(ValueError, match="must be a local path"):
+        arrowfeed.train_tokenizer(["a b"], num_merges=1).save_pretrained(f"{bucket}/out")
+    assert arrowfeed.MLMConfig((tmp_path / "out").as_uri(), use_cpu=True).output_dir == str(tmp_path / "out")

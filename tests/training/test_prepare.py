@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict, load_from_disk
 
 import arrowfeed
 from tests.schema.forms import write_jsonl
-from tests.support import run_python, small_tokenizer, tiny_llama
+from tests.support import fresh_tokenizer, run_python, small_tokenizer, tiny_llama
 from tests.trainers.trl.both import QUIET, ours, rows_of
 from tests.training.mlm.tiny import plain, table, texts, wordpiece
 
@@ -99,6 +99,17 @@ def test_splits_are_found_named_and_saved(small, tmp_path):
     assert json.loads((tmp_path / "ready/arrowfeed.json").read_text())["reports"]["test"]["rows_in"] == 4
     named = arrowfeed.prepare_dataset(train, small, eval_dataset={"math": test, "train": test})
     assert list(named.eval_datasets) == ["math", "eval_train"]
+
+
+def test_a_saved_folder_is_refused_by_another_trainer_or_tokenizer_and_needs_no_mapping(small, tmp_path):
+    sums, mapping = [{"question": "1+1?", "answer": "2"}], {"dataset_columns": "prompt=question,completion=answer"}
+    arrowfeed.prepare_dataset(Dataset.from_list(sums), small, packing=True, **mapping).save(tmp_path / "sft")
+    assert len(ours(tmp_path / "sft", small, packing=True, **mapping).train_dataset) == 1
+    with pytest.raises(arrowfeed.DataError, match="mean other tokens in this one"):
+        arrowfeed.prepare_dataset(tmp_path / "sft", fresh_tokenizer("answerdotai/ModernBERT-base"))
+    arrowfeed.prepare_dataset(Dataset.from_list(PAIRS), small, "dpo").save(tmp_path / "dpo")
+    with pytest.raises(arrowfeed.DataError, match="was prepared for dpo, not reward"):
+        arrowfeed.prepare_dataset(tmp_path / "dpo", small, "reward")
 
 
 def test_mistakes_are_named(small, tmp_path):

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import warnings
-from pathlib import Path
 
 from arrowfeed.cli.training import at_most, help_if_asked, take_flag, usage
 
@@ -31,7 +30,9 @@ def main(argv: list[str]) -> None:
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
+    from arrowfeed.io.files import local_path
 
+    page = None if page_file is None else local_path(page_file, "--html")
     recipe = read_recipe([flag for flag in argv if flag not in ("--json", "--full")], "inspect")
     train = at_most(recipe.datasets()[0])
     prepared = recipe.prepare(train, print_report=False)
@@ -54,8 +55,8 @@ def main(argv: list[str]) -> None:
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         print(report, as_text(summary, colour=colour, piece_limit=limit), sep="\n\n")
-    if page_file is not None:
+    if page is not None:
         title = f"{recipe.data.dataset_name or 'a mixture'}, tokenized for {recipe.model.model_name_or_path}"
-        Path(page_file).parent.mkdir(parents=True, exist_ok=True)
-        Path(page_file).write_text(as_page(summary, report, title=title, piece_limit=limit), encoding="utf-8")
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(as_page(summary, report, title=title, piece_limit=limit), encoding="utf-8")
         print(f"Wrote {page_file}", file=sys.stderr)

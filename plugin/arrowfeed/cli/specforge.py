@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from arrowfeed.cli.draft import ModelArguments
 from arrowfeed.cli.training import help_if_asked, load_splits, parse, usage
@@ -38,6 +37,7 @@ def main(argv: list[str]) -> None:
     from arrowfeed.engine.executor import Executor
     from arrowfeed.engine.job import Run
     from arrowfeed.engine.store import open_store
+    from arrowfeed.io.files import local_path
     from arrowfeed.tasks.draft.dataset import masked_batches, shuffled
     from arrowfeed.trainers.specforge import save_prompts, save_vocabulary_map
     from arrowfeed.training.eagle3.config import DraftDataOptions
@@ -46,6 +46,7 @@ def main(argv: list[str]) -> None:
     data, options, target, output = parse(argv, _COMMAND, DataArguments, DraftDataOptions, ModelArguments, _Output)
     if data.dataset_streaming or data.eval_dataset_name:
         raise ValueError("One whole dataset is written at a time. Leave out dataset_streaming and eval_dataset_name.")
+    folder = local_path(output.output_dir, "--output_dir")
     tokenizer = AutoTokenizer.from_pretrained(target.model_name_or_path, **target.loading)
     # The map is as long as the target's head, which is often longer than its tokenizer.
     vocab_size = AutoConfig.from_pretrained(target.model_name_or_path, **target.loading).get_text_config().vocab_size
@@ -56,7 +57,7 @@ def main(argv: list[str]) -> None:
         print(report, file=sys.stderr)
 
     tokens = TokenCounts.of(masked_batches(prepared), vocab_size).most_frequent(options.draft_vocab_size)
-    prompts, mapping = (Path(output.output_dir, name).absolute() for name in ("prompts.jsonl", "vocab_mapping.pt"))
+    prompts, mapping = ((folder / name).absolute() for name in ("prompts.jsonl", "vocab_mapping.pt"))
     with explaining_no_room(str(prompts.parent), "choose another --output_dir, then run again"):
         save_prompts(masked_batches(prepared), prompts)
         save_vocabulary_map(tokens, vocab_size, mapping)

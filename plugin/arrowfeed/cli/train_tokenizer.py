@@ -13,11 +13,13 @@ _PASSED_ON = ("n", "disconnected_merges", "special_tokens", "pre_tokenizer", "un
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
+    from arrowfeed.io.files import local_path
     from arrowfeed.vocab.sampling import HoldOut, first_rows
     from arrowfeed.vocab.texts import text_batches
     from arrowfeed.vocab.train import train_tokenizer
 
     # What can fail after training is tried before it.
+    args.output_dir = local_path(args.output_dir, "--output_dir")
     _check_writable(args.output_dir)
     reading = args.dataset_text_field, args.on_bad_row
     evaluation = list(text_batches(args.eval_dataset_name, *reading)) if args.eval_dataset_name else []
@@ -51,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--on_bad_row", choices=["error", "skip"], default="error", help="what to do with a row that holds no text")
 
     add = parser.add_argument_group("result").add_argument
-    add("--output_dir", type=Path, required=True, metavar="FOLDER")
+    add("--output_dir", required=True, metavar="FOLDER")
     add("--eval_dataset_name", metavar="DATA", help="a file, glob or folder to measure bytes per token on")
     add("--hold_out_every", type=_count, default=100, metavar="N", help="or else every Nth row (default: 100; 0: none)")
     add("--progress", action=argparse.BooleanOptionalAction, help="show progress bars (default: on a terminal)")

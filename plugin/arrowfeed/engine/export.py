@@ -12,6 +12,7 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
+from arrowfeed.core.errors import DataError
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
 from arrowfeed.io.files import is_url
 
@@ -117,3 +118,32 @@ def _is_abandoned(scratch: Path) -> bool:
             return lock is Lock.HELD
     written = max(path.lstat().st_mtime for name in names for path in [scratch / name, *(scratch / name).rglob("*")])
     return time.time() - written > ABANDONED_AFTER_SECONDS
+
+
+def record_of(dataset: Any) -> dict[str, Any]:
+    """That of the prepared folder in which the dataset lies, if any."""
+    files = [Path(file["filename"]).parent.parent / RECORD_FILE for file in getattr(dataset, "cache_files", [])[:1]]
+    return json.loads(files[0].read_bytes()) if files and files[0].is_file() else {}
+
+
+def some_tokens(tokenizer: Any) -> dict[str, Any]:
+    """Enough of a vocabulary to tell it from another. Tokens that are added later do not change them."""
+    size = getattr(tokenizer, "vocab_size", 0) if hasattr(tokenizer, "convert_ids_to_tokens") else 0
+    return {str(id): tokenizer.convert_ids_to_tokens(id) for id in range(size // 17, size, max(1, size // 17))}
+
+
+def check_record(record: dict[str, Any], kind: str, tokenizer: Any, name: str) -> None:
+    """Folders of release 0.1.0 name neither their kind nor their tokens."""
+    if record.get("kind", kind) != kind:
+        raise DataError(
+            f"The {name} dataset was prepared for {record['kind']}, not {kind}. Give the source data instead."
+        )
+    if any(
+        tokenizer.convert_ids_to_tokens(int(id)) != token
+        for id, token in record.get("tokens", {}).items()
+        if int(id) < len(tokenizer)
+    ):
+        raise DataError(
+            f"The {name} dataset holds the ids of the tokenizer {record['tokenizer']!r}, which mean other tokens in "
+            "this one. Use that tokenizer, or prepare the source data again."
+        )

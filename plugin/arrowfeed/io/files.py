@@ -42,6 +42,13 @@ def as_path(name: Any) -> Path:
     return Path(path.path) if path.protocol in ("file", "local") else path
 
 
+def local_path(name: Any, setting: str) -> Path:
+    """For output that only a file system can take. Taken for a path, a URL would become a folder such as `s3:`."""
+    if is_url(path := as_path(name)):
+        raise ValueError(f"{setting} is {str(name)!r}, but must be a local path. Write it locally, and copy it there.")
+    return path
+
+
 def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 

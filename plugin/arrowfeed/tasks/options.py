@@ -13,6 +13,7 @@ from arrowfeed.engine.job import BAD_ROW_POLICIES, Run
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.store import open_store
+from arrowfeed.io.files import local_path
 from arrowfeed.tasks.sft import TOO_LONG_POLICIES
 
 Options = TypeVar("Options", bound="PrepareOptions")
@@ -37,6 +38,8 @@ class PrepareOptions:
 
     def __post_init__(self) -> None:
         check_choice("on_bad_row", self.on_bad_row, BAD_ROW_POLICIES)
+        if "://" in str(folder := getattr(self, "output_dir", None)):
+            vars(self)["output_dir"] = str(local_path(folder, "output_dir"))
         if hasattr(super(), "__post_init__"):
             super().__post_init__()  # type: ignore[misc]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -84,7 +84,7 @@ class SFTJob(Job):
         return reading | self.labeller.settings()
 
     def row_settings(self) -> dict[str, Any]:
-        return asdict(self.lengths if self.lengths.packing else replace(self.lengths, seed=0))
+        return {name: value for name, value in asdict(self.lengths).items() if name != "seed" or self.packing}
 
     def read(self, chunk: pa.Table, notes: Notes) -> Examples:
         return self.labeller.tokenizing.fit(self.shape.read(chunk, notes), notes)

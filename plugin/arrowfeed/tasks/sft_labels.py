@@ -1,6 +1,6 @@
 """Supervised examples to token ids and labels, before any length limit."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,9 @@ class Labeller:
         self.tokenizing = Tokenizing(tokenizer, shape, None if loss.split_turns else chat_template, rules)
 
     def settings(self) -> dict[str, Any]:
-        return {**asdict(self.loss), "training template": self._spare_template, **self.tokenizing.settings}
+        names = ("completion_only_loss", "assistant_only_loss", "last_turn_only", "split_turns")
+        loss = dict(zip(names, astuple(self.loss), strict=True))
+        return {**loss, "training template": self._spare_template, **self.tokenizing.settings}
 
     def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:
         """The examples to label, and if they were split, the row that each came from."""

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from datasets import Dataset, IterableDataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.export import check_split_names, export
+from arrowfeed.engine.export import check_split_names, export, some_tokens
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
 from arrowfeed.io.files import as_path, is_url
@@ -34,6 +34,7 @@ KINDS = (*NAMES, "grpo", "mlm", "draft")
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
+    kind: str
     dataset: Any
     eval_datasets: dict[str, Any]
     """By name. A single one is "eval"."""
@@ -77,8 +78,14 @@ def prepare_dataset(
     if formatting_func is not None and kind != "sft":
         raise ValueError(f'`formatting_func` is for kind="sft", not {kind!r}. Leave it out.')
     args = _with_defaults(kind, settings)
-    if isinstance(processing_class, str | os.PathLike):
+    if isinstance(source, PreTrainedTokenizerBase | ProcessorMixin):
+        raise TypeError("The first argument is the data, and the second the tokenizer. Swap them.")
+    if isinstance(processing_class, str | os.PathLike) and not str(processing_class).endswith(".model"):
         processing_class = AutoTokenizer.from_pretrained(processing_class)
+    if kind != "mlm" and not isinstance(processing_class, PreTrainedTokenizerBase | ProcessorMixin):
+        raise TypeError(
+            f"`processing_class` is a {type(processing_class).__name__}, but must be a tokenizer or a processor."
+        )
     policy = read_setting(args, "on_bad_row", "error")
     # MLM reads files itself, and only as far as it needs them.
     load: Any = (lambda data: data) if kind == "mlm" else partial(loaded_if_paths, on_bad_row=policy)
@@ -110,7 +117,12 @@ def prepare_dataset(
             publish(reports, report, args)
     dataset = prepared.pop("train")
     return Prepared(
-        dataset=dataset, eval_datasets=prepared, reports=reports, collator=collator, processing_class=processing_class
+        kind=kind,
+        dataset=dataset,
+        eval_datasets=prepared,
+        reports=reports,
+        collator=collator,
+        processing_class=processing_class,
     )
 
 
@@ -123,8 +135,13 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
         splits[split], reports[split] = data, prepared.reports[name].to_dict()
-    tokenizer = getattr(tokenizer_of(prepared.processing_class), "name_or_path", None)
-    export(splits, as_path(destination), {"tokenizer": tokenizer, "reports": reports})
+    tokenizer = tokenizer_of(prepared.processing_class)
+    facts = {
+        "kind": prepared.kind,
+        "tokenizer": getattr(tokenizer, "name_or_path", None),
+        "tokens": some_tokens(tokenizer),
+    }
+    export(splits, as_path(destination), facts | {"reports": reports})
 
 
 def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
+from arrowfeed.io.files import local_path
 from arrowfeed.vocab.corpus import WordCounts
 from arrowfeed.vocab.engine import Merger
 from arrowfeed.vocab.export import build_config, build_tokenizer
@@ -118,7 +119,7 @@ class TrainedTokenizer:
             "tokenizer.json": build_tokenizer(self._vocabulary, self._specials, word_pattern).to_str(pretty=True),
             "tokenizer_config.json": json.dumps(build_config(self._specials), indent=1),
         }
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        (folder := local_path(folder, "The folder")).mkdir(parents=True, exist_ok=True)
         for name, contents in files.items():
             partial = Path(folder, f".{name}.{os.getpid()}")
             partial.write_text(contents + "\n", encoding="utf-8")

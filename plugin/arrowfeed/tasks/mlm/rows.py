@@ -106,7 +106,8 @@ class MLMJob(Job):
         return {"tokenizer": self.encoder.identity}
 
     def row_settings(self) -> dict[str, Any]:
-        return asdict(self.layout) | {"max_batch_in_memory": self.texts_at_once if self.layout.packing else None}
+        settings = {"max_length" if name == "length" else name: value for name, value in asdict(self.layout).items()}
+        return settings | ({"max_batch_in_memory": self.texts_at_once} if self.layout.packing else {})
 
     def chunks(self, shard: pa.Table) -> list[Bounds]:
         size = max(self.smallest_chunk, -(-min(len(shard), self.texts_at_once) // self.threads))

@@ -56,7 +56,7 @@ class _PreferenceAdapter(Adapter):
 
 
 class DPOAdapter(_PreferenceAdapter):
-    job_type = DPOJob
+    kind, job_type = "dpo", DPOJob
     columns = ("prompt_ids", "chosen_ids", "rejected_ids")
 
     def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
@@ -68,12 +68,12 @@ class DPOAdapter(_PreferenceAdapter):
 
 
 class RewardAdapter(_PreferenceAdapter):
-    job_type = RewardJob
+    kind, job_type = "reward", RewardJob
     columns = ("chosen_ids", "rejected_ids")
 
 
 class KTOAdapter(_PreferenceAdapter):
-    job_type = KTOJob
+    kind, job_type = "kto", KTOJob
     columns = ("prompt_ids", "completion_ids", "label")
 
     def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:

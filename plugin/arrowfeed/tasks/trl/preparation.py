@@ -17,6 +17,7 @@ from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare
+from arrowfeed.engine.export import check_record, record_of
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
@@ -45,6 +46,7 @@ _NOT_ABOUT_ROWS = (
 class Adapter(ABC):
     """`call` holds the arguments of `_prepare_dataset` by name, and `stock` is TRL's own method."""
 
+    kind: ClassVar[str]
     parameters: ClassVar[tuple[str, ...]] = ("dataset", "processing_class", "args", "dataset_name")
     options_type: ClassVar[type[TRLOptions]] = TRLOptions
 
@@ -53,6 +55,11 @@ class Adapter(ABC):
         self.dataset, self.tokenizer, self.args = call["dataset"], call["processing_class"], call["args"]
         self.name = str(call["dataset_name"])
         self.options: Any = options_of(self.args, self.options_type)
+        if record := record_of(self.dataset):
+            check_record(record, self.kind, tokenizer_of(self.tokenizer), self.name)
+        # The recipe that prepared a folder also trains on it, and its mapping was for the source's columns.
+        if record and not set((self.options.columns or {}).values()) <= set(self.dataset.column_names):
+            self.options.dataset_columns = None
 
     @abstractmethod
     def job_for(self, head: pa.Table) -> Job:

@@ -34,7 +34,7 @@ _FORMATTED = ExampleShape(kind="text", names={"text": "text"}, native=True)
 
 class SFTAdapter(Adapter):
     parameters = ("dataset", "processing_class", "args", "packing", "formatting_func", "dataset_name")
-    options_type = SFTOptions
+    kind, options_type = "sft", SFTOptions
 
     def job_for(self, head: pa.Table) -> SFTJob:
         args, shape = self.args, self._shape_of(head)

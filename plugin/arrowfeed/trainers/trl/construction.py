@@ -184,6 +184,8 @@ def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict
 
 def predict(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     data = _loaded("eval_dataset", args[0] if args else kwargs.pop("test_dataset"), trainer.args)
+    if isinstance(data, dict):
+        raise TypeError(f"`predict` takes one dataset, but was given {list(data)}. Call it for each.")
     return method(_prepared_for_evaluation(trainer, data, "test"), *args[1:], **kwargs)
 
 

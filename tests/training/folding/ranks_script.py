@@ -1,0 +1,97 @@
+"""Run by test_ranks.py on two processes. Each writes what it saw to FOLDER/RANK.json."""
+
+import gc
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+import trl
+from packaging.version import Version
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import arrowfeed
+from arrowfeed.training.folding.attention import FoldedMask
+from tests.support import small_tokenizer
+from tests.training.folding import test_same_training
+from tests.training.folding.test_same_training import rows_for, trainer_of
+
+if Version(transformers.__version__).release < (5, 27):
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Earlier releases can ask torch to load a checkpoint onto "cpu:0".
+
+folder, tokenizer = Path(sys.argv[1]), small_tokenizer()
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+test_same_training.rows_for = lambda kind: rows_for(kind, 21)  # The last step of an epoch is a short one.
+SETTINGS = {"max_steps": 5, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
+
+
+def run(package, kind, resume=None, **settings):
+    trainer, tokens = trainer_of(package, kind, tokenizer, folder / kind, **SETTINGS | settings), []
+    step = trainer.training_step
+
+    def counting(model, inputs, *args):
+        tokens.append(
+            int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].sum().item()
+        )
+        return step(model, inputs, *args)
+
+    trainer.training_step = counting
+    trainer.train(resume and str(folder / kind / resume))
+    weights = torch.nn.utils.parameters_to_vector(trainer.model.parameters())[-3000:].tolist()
+    return {
+        "weights": weights,
+        "tokens": tokens,
+        "folding": getattr(trainer, "prepare_reports", {}).get("train", trainer).__dict__.get("folding"),
+    }
+
+
+def balanced(kind, **settings):
+    saving = {"balance_ranks": True, "save_strategy": "steps", "save_steps": 1}
+    return {
+        "plain": run(arrowfeed if settings.get("packing") else trl, kind, **settings),
+        "balanced": run(arrowfeed, kind, **saving, **settings),
+        "resumed": run(arrowfeed, kind, "checkpoint-4", **saving, **settings),
+    }
+
+
+def leaking_on_one_rank():
+    attend = FoldedMask.attend
+    FoldedMask.attend = lambda *args, **kwargs: (
+        (out := attend(*args, **kwargs)) + 1e-6 * out.roll(1, 1) if rank else attend(*args, **kwargs)
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        seen = run(arrowfeed, "Reward")
+    FoldedMask.attend = attend
+    return seen
+
+
+def sharded(package):
+    """accelerate offers FSDP2 only on accelerators, so the model is sharded here."""
+    trainer = trainer_of(package, "DPO", tokenizer, folder, "gemma3_text")
+    model, mesh = trainer.model.train(), init_device_mesh("cpu", (2,))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    for trainer.state.global_step in range(3):
+        rows = trainer.train_dataset.select(range(rank + trainer.state.global_step, 12, 4)).to_list()
+        trainer.compute_loss(model, trainer.data_collator(rows)).backward()
+    gradients = torch.cat([weight.grad.full_tensor().flatten() for weight in model.model.layers.parameters()])
+    return {"gradients": gradients.tolist(), "shares": trainer._metrics["train"]["computed_token_share"]}
+
+
+seen = {
+    "DPO": balanced("DPO"),
+    "SFT": balanced("SFT"),
+    "packed": balanced("SFT", packing=True, max_length=100),
+    "leak": leaking_on_one_rank(),
+    "sharded": [sharded(package) for package in (arrowfeed, trl)],
+}
+(folder / f"{rank}.json").write_text(json.dumps(seen))
+gc.collect()  # A DDP model that outlives the group can hang as it frees it.
+torch.distributed.destroy_process_group()
