@@ -14,7 +14,8 @@ from datasets import Dataset, DatasetDict
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
-from arrowfeed.io.files import is_url
+from arrowfeed.io.files import as_path, is_url
+from arrowfeed.io.origins import first_file
 
 FORMAT = 1
 RECORD_FILE = "arrowfeed.json"
@@ -122,8 +123,14 @@ def _is_abandoned(scratch: Path) -> bool:
 
 def record_of(dataset: Any) -> dict[str, Any]:
     """That of the prepared folder in which the dataset lies, if any."""
-    files = [Path(file["filename"]).parent.parent / RECORD_FILE for file in getattr(dataset, "cache_files", [])[:1]]
-    return json.loads(files[0].read_bytes()) if files and files[0].is_file() else {}
+    file = first_file(dataset) if isinstance(dataset, Dataset) else None
+    if (
+        file is None
+        or not file.endswith(".arrow")
+        or not (record := as_path(file).parent.parent / RECORD_FILE).is_file()
+    ):
+        return {}
+    return json.loads(record.read_bytes())
 
 
 def some_tokens(tokenizer: Any) -> dict[str, Any]:

@@ -71,6 +71,13 @@ def skipped_lines(dataset: Dataset) -> list[str]:
     return [line for origin in origins if origin for line in origin.contents.skipped]
 
 
+def first_file(dataset: Dataset) -> str | None:
+    """The first of the files that `load_data` read these rows from, or else that they are mapped from."""
+    origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
+    loaded = (origin.contents.files[0][0] for origin in origins if origin)
+    return next(loaded, None) or next((file["filename"] for file in dataset.cache_files), None)
+
+
 def _origin_of(chunk: pa.Array) -> _Origin | None:
     address = _address(chunk)
     return next((origin for origin in list(_origins) if address in origin.first_row_at), None)
