@@ -25,6 +25,7 @@ HOMES = {
         "torch.nn.parallel.distributed",
         "numba.core.cpu",
         "torch._tensor",
+        "torch.nn.modules.module",
         "torch.autograd.graph",
     ],
     "io/compat.py": ["datasets.arrow_dataset", "datasets.iterable_dataset", "datasets.packaged_modules"],

@@ -27,8 +27,14 @@ def expected(request, tmp_path, monkeypatch):
     return recorded
 
 
+def skip_if_older(expected, package, applies):
+    if applies and Version(version(package)) < Version(expected["versions"][package]):
+        pytest.skip(f"under an earlier {package}, the release itself gives other batches than it recorded")
+
+
 @pytest.mark.parametrize("name", runs.PREPARED)
 def test_a_prepared_folder_trains_with_the_same_batches(expected, name):
+    skip_if_older(expected, "trl", name == "packed")
     Path("chat.jsonl").unlink()
     assert runs.train_on_prepared(name) == expected["prepared"][name]
 
@@ -40,8 +46,8 @@ def test_a_prepared_folder_is_replaced_by_a_new_one(expected):
 
 @pytest.mark.parametrize("name", runs.RESUMED)
 def test_a_checkpoint_resumes_with_the_same_batches_and_weights(expected, name):
-    if "sft-stream" in name and Version(version("datasets")) < Version(expected["versions"]["datasets"]):
-        pytest.skip("the position holds the state of a later release of datasets")
+    skip_if_older(expected, "datasets", "sft-stream" in name)
+    skip_if_older(expected, "transformers", name in ("sft-packed", "draft"))
     then = expected["resumed"][name]
     steps = runs.train(name, resume_from_checkpoint=f"checkpoints/{name}", save_strategy="no")
     assert then["after"][0] not in then["before"]

@@ -49,6 +49,7 @@ def main(argv: list[str]) -> None:
         samples=int(samples or 3),
     )
     summary["folding"] = recipe.predict_folding(prepared)
+    summary["limits"] *= recipe.kind != "grpo"  # It has no max_length.
     limit = None if "--full" in argv else _PIECE_CHARACTERS
     if "--json" in argv:
         print(json.dumps(summary, indent=2))

@@ -43,6 +43,8 @@ class RewardArguments(DataArguments):
         sys.path.insert(0, str(Path.cwd()))  # As `python -m arrowfeed` has it.
         for name in self.reward_funcs or ():
             module, _, function = name.rpartition(".")
+            if not all(map(str.isidentifier, name.split("."))):
+                raise ValueError(f"--reward_funcs has {name!r}. Write it as MODULE.FUNCTION, as in rewards.is_correct.")
             if (reward := getattr(import_module(module or "trl.rewards"), function, None)) is None:
                 raise ValueError(f"{module or 'trl.rewards'} has no function {function!r}. Correct --reward_funcs.")
             # It makes a reward function, and TRL's command gives it these lengths.
@@ -91,7 +93,8 @@ class Recipe:
         """None where no batch is folded, or where that depends on completions."""
         args, size = copy.copy(self.args), self.args.per_device_train_batch_size
         is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
-        if self.kind == "grpo" or is_packed or read_setting(args, "fold_batches", "auto") is False:
+        has_dropout = self.kind == "sft" and self.model.use_peft and self.model.lora_dropout > 0
+        if self.kind == "grpo" or is_packed or has_dropout or read_setting(args, "fold_batches", "auto") is False:
             return None
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None

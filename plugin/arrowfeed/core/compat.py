@@ -20,6 +20,10 @@ def changes_to(tensor: Any) -> int:
     return tensor._version
 
 
+def forward_hooks_of(module: Any) -> Iterable[Any]:
+    return module._forward_hooks.values()
+
+
 def hide_from_ddp(model: Any, names: list[str]) -> None:
     model._ddp_params_and_buffers_to_ignore = names
 

@@ -30,7 +30,7 @@ def _histogram(summary: Summary) -> Iterator[str]:
 
 
 def _limits(summary: Summary) -> Iterator[str]:
-    yield "max_length  examples over  tokens over"
+    yield from ["max_length  examples over  tokens over"] * bool(summary["limits"])
     for limit in summary["limits"]:
         line = "{max_length:>10,}  {examples_cut:>13,}  {tokens_lost:>11,}  {share_lost:>6.1%}".format(**limit)
         yield line + ("  (your setting)" if limit["max_length"] == summary["max_length"] else "")

@@ -1,5 +1,6 @@
 """GRPO's prompts, from data of any shape. TRL tokenizes them itself, so here that only checks and counts them."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -20,7 +21,7 @@ from arrowfeed.engine.streams import prepare_stream
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.schemas import exact_features
-from arrowfeed.schema.columns.first_rows import holds_messages, quotes_messages
+from arrowfeed.schema.columns.first_rows import first_roles, holds_messages, quotes_messages
 from arrowfeed.schema.columns.layouts import ColumnLayout, match_layout
 from arrowfeed.schema.examples import Chats, Texts
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detected, shape_of
@@ -30,8 +31,12 @@ from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tasks.trl.preparation import head_of
 
 PLAIN = "the prompt is plain text, without the tokenizer's chat template. For a user's turn, set as_chat=True"
+NO_ANSWER = "the conversation does not end with an answer, so the column 'answer' is empty"
 ROW_TOOLS = "the model is not shown the column 'tools', because GRPO gives all rows the trainer's own `tools`"
 
+_GIVEN_BY_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_CHATS = ("messages", "conversations")
 _CONTEXT = ("system", "history")
 _LAYOUTS = (
     *(ColumnLayout((name,), _CONTEXT) for name in ("prompt", "messages", "conversations")),
@@ -53,7 +58,16 @@ def prepare_prompts(
         has_chat_template=bool(processing_class.chat_template),
     )
     shape = detected(head, settings, _detect, [("prompt",), ("messages",)])
-    job = PromptJob(shape, Tokenizing(processing_class, shape))
+    has_answers = any(
+        first_roles(head, shape.names[part])[-1:] == ["assistant"] for part in _CHATS if part in shape.names
+    )
+    adds_answer = has_answers and "answer" not in head.column_names
+    copies = {key: column for key, column in (options.columns or {}).items() if key not in (*parts, "completion")}
+    if missing := set(copies.values()) - {*head.column_names, *["answer"] * adds_answer}:
+        raise DataError(
+            f"dataset_columns names {min(missing)!r}, but the {name} dataset has {head.column_names}. Correct it."
+        )
+    job = PromptJob(shape, Tokenizing(processing_class, shape), adds_answer, copies)
     if isinstance(dataset, IterableDataset):
         return prepare_stream(dataset, head, job, run)
     prepared, report = prepare(
@@ -63,14 +77,27 @@ def prepare_prompts(
     return prepared, report
 
 
+def check_reward_arguments(rewards: Any, columns: list[str]) -> None:
+    """TRL would find a missing one only after it has generated."""
+    for reward in filter(inspect.isfunction, rewards if isinstance(rewards, list) else [rewards]):
+        for name, parameter in inspect.signature(reward).parameters.items():
+            is_required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
+            if is_required and name not in (*columns, *_GIVEN_BY_TRL):
+                raise DataError(
+                    f"The reward function {reward.__name__} takes {name!r}, but the data's columns are {columns}. "
+                    f"Name the one to give it in dataset_columns, as in {name}=COLUMN."
+                )
+
+
 def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
     names = match_layout(
         table, _LAYOUTS, settings.columns or {}, "prompt; messages; conversations; instruction; or text"
     )
     (part, column), *_ = names.items()
     context = {key: name for key, name in names.items() if key != part}
-    if part in ("messages", "conversations") or (
-        part != "instruction" and (holds_messages(table, column) or quotes_messages(table, column))
+    if part in _CHATS or (
+        part != "instruction"
+        and (holds_messages(table, column) or (settings.as_chat and quotes_messages(table, column)))
     ):
         shape = shape_of(table, {"messages": column} | context, settings)
         return replace(
@@ -94,6 +121,9 @@ def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
 class PromptJob(Job):
     shape: ExampleShape
     tokenizing: Tokenizing
+    adds_answer: bool
+    copies: dict[str, str]
+    """Further names for columns, under which reward functions want them."""
 
     kind = "grpo"
     keeps_columns = True
@@ -103,10 +133,10 @@ class PromptJob(Job):
         return self.tokenizing.runs_own_code
 
     def token_settings(self) -> dict[str, Any]:
-        return {"shape": asdict(self.shape), **self.tokenizing.settings}
+        return {"shape": asdict(self.shape), "answer column": self.adds_answer, **self.tokenizing.settings}
 
     def row_settings(self) -> dict[str, Any]:
-        return {}
+        return {"dataset_columns": self.copies}
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         examples = self.tokenizing.fit(self.shape.read(chunk, notes), notes)
@@ -132,12 +162,13 @@ class PromptJob(Job):
             answered[lengths > 0] = conversations.has_role("assistant")[conversations.offsets[1:][lengths > 0] - 1]
         prompts, spell = conversations.first(lengths - answered), self.tokenizing.spell
         stored = {"prompt": json_array([spell(prompts, row) for row in range(len(lengths))]).storage}
-        if self.shape.names.keys() & {"messages", "conversations"}:
+        if self.adds_answer:
+            notes.count("noticed", NO_ANSWER, (~answered & notes.usable(len(answered))).sum())
             answers = (
                 conversations.messages(row)[-1].get("content") if has else "" for row, has in enumerate(answered)
             )
             stored["answer"] = pa.array([answer or "" for answer in answers], TEXT)
-        texts = self.tokenizing.prompts(Chats(conversations, lengths - answered), notes)
+        texts = self.tokenizing.renderer.render(prompts, notes, add_generation_prompt=True)
         return (
             texts,
             {name: Ragged.from_strings(values.cast(TEXT)) for name, values in stored.items()},
@@ -148,12 +179,13 @@ class PromptJob(Job):
         columns, ids = carried(window.source, window.rows), window.lists("prompt_ids")
         prompts = window.lists("prompt").to_strings().cast(pa.string())
         columns["prompt"] = pa.ExtensionArray.from_storage(JSON, prompts) if self.shape.kind == "chat" else prompts
-        if "answer" in window and "answer" not in columns:
+        if self.adds_answer:
             columns["answer"] = window.lists("answer").to_strings().cast(pa.string())
+        columns |= {key: columns[column] for key, column in self.copies.items()}
         if "tools" in columns:
             notes.count("noticed", ROW_TOOLS, len(window.rows) - columns["tools"].null_count)
         notes.count("totals", "tokens_out", len(ids.values))
-        return [pa.table(columns | {"prompt_ids": ids.to_arrow()})]
+        return [pa.table({**columns, "prompt_ids": columns.get("prompt_ids", ids.to_arrow())})]
 
     def review(self, report: Report) -> None:
         warn_of_losses(report)

@@ -67,9 +67,7 @@ def test_the_prompt_is_found_and_other_columns_reach_the_rewards(small, tmp_path
     trainer, seen = trained(write_jsonl(tmp_path / "a.jsonl", [row | {"level": 0.7}] * 2), small, tmp_path, **settings)
     assert seen["prompts"] == [prompt] * 2
     assert seen["level"] == [0.7, 0.7] and "prompt_ids" not in seen
-    assert seen.get("answer") == (
-        ["2", "2"] if shape in ("messages", "ShareGPT", "Gemini", "mapped") else seen.get("answer") and ["", ""]
-    )
+    assert seen.get("answer") == (["2", "2"] if shape in ("messages", "ShareGPT", "Gemini", "mapped") else None)
     assert (trainer.prepare_reports["train"].path, trainer.prepare_reports["train"].rows_out) == ("fast", 2)
 
 
@@ -83,6 +81,31 @@ def test_a_stream_evaluation_and_enable_take_the_same_shapes(small, tmp_path, re
     assert seen["prompts"] == [prompt] * 2
     stream = arrowfeed.prepare_dataset(Dataset.from_list([row] * 4).to_iterable_dataset(), small, "grpo").dataset
     assert [each["prompt"] for each in stream] == [prompt] * 4
+
+
+def test_a_training_set_that_is_left_to_trl_may_have_an_evaluation_set_that_is_not(small, tmp_path):
+    data = Dataset.from_list([{"prompt": '[{"role": "user", "content": "a"}]', "prompt_ids": "mine"}] * 2)
+    args = arrowfeed.GRPOConfig(str(tmp_path), **QUIET | STEP)
+    trainer = arrowfeed.GRPOTrainer(tiny_llama(small), len, args, data.with_transform(dict), data, small)
+    assert trainer.prepare_reports["train"].path == "host"
+    assert trainer.eval_dataset.to_list() == data.to_list()
+
+
+def test_reward_functions_get_columns_by_their_own_names_or_an_error_before_any_step(small, tmp_path):
+    def is_right(completions, solution, **_):
+        return [0.0] * len(completions)
+
+    data = Dataset.from_list([SHAPES["messages"][0]] * 2)
+    assert trained(data, small, tmp_path, dataset_columns="solution=answer")[1]["solution"] == ["2", "2"]
+    with pytest.raises(arrowfeed.DataError, match=r"is_right takes 'solution'.* solution=COLUMN"):
+        arrowfeed.GRPOTrainer(tiny_llama(small), is_right, arrowfeed.GRPOConfig(tmp_path, **QUIET), data, None, small)
+
+
+def test_what_the_template_loses_of_a_prompt_and_a_missing_answer_are_counted(small):
+    call = assistant("", tool_calls=[{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}])
+    rows = [{"messages": [user("1+1?"), call, user("So?"), assistant("2")]}, {"messages": [user("1+1?")]}]
+    noticed = " ".join(arrowfeed.prepare_dataset(Dataset.from_list(rows), small, "grpo").report.noticed)
+    assert "call" in noticed and "does not end with an answer" in noticed
 
 
 def test_bad_rows_are_named_or_skipped(small, tmp_path):

@@ -42,7 +42,7 @@ def run(package, kind, resume=None, **settings):
 
     trainer.training_step = counting
     trainer.train(resume and str(folder / kind / resume))
-    weights = torch.nn.utils.parameters_to_vector(trainer.model.parameters())[-3000:].tolist()
+    weights = torch.nn.utils.parameters_to_vector(trainer.model.model.layers.parameters()).tolist()
     return {
         "weights": weights,
         "tokens": tokens,

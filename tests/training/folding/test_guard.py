@@ -52,7 +52,7 @@ def test_a_wrong_window_is_caught(small, tmp_path, monkeypatch):
         assert_same_training("DPO", small, tmp_path, "mistral", folded=False)
 
 
-@pytest.mark.parametrize("failing_call", [1, 8])  # In the first check, and after the last.
+@pytest.mark.parametrize("failing_call", [1, 9])  # In the first check, and after the last.
 def test_an_exception_falls_back(small, tmp_path, monkeypatch, failing_call):
     calls, folded = [], Decoder.folded
     monkeypatch.setattr(
@@ -65,6 +65,25 @@ def test_an_exception_falls_back(small, tmp_path, monkeypatch, failing_call):
     torch.testing.assert_close(
         mine, outcome(trainer_of(trl, "Reward", small, tmp_path, max_steps=5))[1], atol=1e-4, rtol=1e-3
     )
+
+
+def test_positions_that_follow_the_padding_are_caught_though_the_first_batches_have_none(small, tmp_path):
+    opt = {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}
+    with pytest.warns(UserWarning, match="hidden states that differ"):
+        assert_same_training("GRPO", small, tmp_path, "opt", model=opt, num_generations=4, folded=False)
+
+
+def test_a_loss_that_reads_a_layers_output_through_a_hook_gets_the_padded_shape(small, tmp_path):
+    class Regularized(arrowfeed.SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            with model.model.layers[0].mlp.register_forward_hook(lambda *call: outputs.append(call[2])):
+                loss = model(**inputs).loss
+            assert [output.shape[:2] for output in outputs] == [inputs["input_ids"].shape]
+            return loss + outputs[0].mean()
+
+    package, outputs = type("Package", (), {"SFTTrainer": Regularized, "SFTConfig": arrowfeed.SFTConfig}), []
+    with pytest.warns(UserWarning, match="a layer has a forward hook"):
+        trainer_of(package, "SFT", small, tmp_path).train()
 
 
 def test_when_folding_is_required_a_failed_check_is_an_error(small, tmp_path, monkeypatch):

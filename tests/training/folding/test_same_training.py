@@ -10,10 +10,9 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
-from arrowfeed.training.folding.attention import FoldOnDevice
 from tests.support import sentence
 from tests.trainers.trl.both import QUIET, assistant, user
-from tests.training.folding.models import FAMILIES, tiny
+from tests.training.folding.models import FAMILIES, SIZES, WINDOW, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:Batches are not folded")
 
@@ -80,7 +79,7 @@ def assert_same_training(*args, folded=True, tolerance=1e-4, **settings):
 @pytest.fixture
 def spreading(monkeypatch):
     """As on a GPU: attention sees the padded batch."""
-    monkeypatch.setattr(FoldOnDevice, "by_segment", False)
+    monkeypatch.setattr("arrowfeed.training.folding.attention.is_worth_segments", lambda *_: False)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,6 +92,21 @@ def test_each_family_in_each_trainer(small, tmp_path, kind, family):
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])  # Padded on the right, and on both sides.
 def test_each_family_with_attention_on_the_padded_batch(small, tmp_path, spreading, kind, family):
     assert_same_training(kind, small, tmp_path, family)
+
+
+def test_a_model_that_takes_images_is_folded_on_text(small, tmp_path, monkeypatch):
+    def gemma3(family, seed=0, **_):
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.Gemma3Config(
+            text_config=SIZES | WINDOW,
+            vision_config=vision | {"image_size": 28, "patch_size": 14},
+            mm_tokens_per_image=4,
+        )
+        torch.manual_seed(seed)
+        return transformers.Gemma3ForConditionalGeneration(config)
+
+    monkeypatch.setitem(globals(), "tiny", gemma3)
+    assert_same_training("DPO", small, tmp_path)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

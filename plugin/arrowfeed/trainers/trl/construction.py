@@ -18,7 +18,7 @@ from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
-from arrowfeed.tasks.grpo import prepare_prompts
+from arrowfeed.tasks.grpo import check_reward_arguments, prepare_prompts
 from arrowfeed.tasks.options import options_of, publish, read_setting
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
@@ -88,9 +88,9 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
         elif fast and stock.__name__ == "SFTTrainer":
             relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config))
         constructor(*args, **kwargs)
-    if not trainer.prepare_reports and compat.has_images(trainer):
+    if "train" not in trainer.prepare_reports and compat.has_images(trainer):
         publish(trainer.prepare_reports, Report(name="train", path="host", reason=_VISION), config)
-    elif not trainer.prepare_reports:
+    elif "train" not in trainer.prepare_reports:
         publish(
             trainer.prepare_reports, Report(name="train", path="host", reason="the trainer skipped preparation"), config
         )
@@ -126,7 +126,10 @@ def _with_prompts(trainer: Any, call: dict[str, Any], config: Any) -> dict[str, 
             name, trust_remote_code=getattr(config, "trust_remote_code", False), **loading
         )
     names = {"train_dataset": "train", "eval_dataset": "eval"}
-    return {key: _prompts(trainer, call[key], name, tokenizer, config) for key, name in names.items() if key in call}
+    data = {key: _prompts(trainer, call[key], name, tokenizer, config) for key, name in names.items() if key in call}
+    if "train" in trainer.prepare_reports and isinstance(train := data.get("train_dataset"), Dataset):
+        check_reward_arguments(call.get("reward_funcs"), train.column_names)
+    return data
 
 
 def _prompts(trainer: Any, data: Any, name: str, tokenizer: Any, config: Any) -> Any:
@@ -140,7 +143,8 @@ def _prompts(trainer: Any, data: Any, name: str, tokenizer: Any, config: Any) ->
     with Peers.of_process_group().together():
         prepared, report = prepare_prompts(data, tokenizer, config, name)
     publish(trainer.prepare_reports, report, config)
-    prepared = prepared.remove_columns("prompt_ids")
+    if "prompt_ids" not in head_of(data, name).column_names:
+        prepared = prepared.remove_columns("prompt_ids")
     trainer._arrowfeed.prepared[id(prepared)] = prepared
     return prepared
 

@@ -7,6 +7,8 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+_EMBEDDINGS = ("embed_tokens.weight", "embed_tokens.base_layer.weight", "lm_head.weight", "lm_head.base_layer.weight")
+
 
 def is_saved_adapter(model: Any) -> bool:
     return (
@@ -21,7 +23,7 @@ def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
 
     Merging it and adding a new one would save an adapter that no model on disk fits.
     """
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig, PeftModel, load_peft_weights
     from trl.trainer.utils import create_model_from_path
 
     folder, args = str(call["model"]), call.get("args")
@@ -35,10 +37,12 @@ def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
     base = create_model_from_path(PeftConfig.from_pretrained(folder).base_model_name_or_path, **loading)
     if Path(folder, "tokenizer_config.json").is_file() and not hasattr(base.config, "vision_config"):
         call["processing_class"] = call.get("processing_class") or AutoTokenizer.from_pretrained(folder)
-        if (
-            len(call["processing_class"]) > base.get_input_embeddings().num_embeddings
-        ):  # A cloned template added tokens.
-            base.resize_token_embeddings(len(call["processing_class"]))
+    # An adapter holds the embeddings if its training added tokens.
+    saved = [
+        len(weight) for name, weight in load_peft_weights(folder, device="cpu").items() if name.endswith(_EMBEDDINGS)
+    ]
+    if saved and saved[0] != base.get_input_embeddings().num_embeddings:
+        base.resize_token_embeddings(saved[0])
     if call.pop("peft_config", None) is not None:
         warnings.warn(f"{folder} is an adapter, which is trained further with its own LoRA settings.", stacklevel=2)
     return call | {"model": PeftModel.from_pretrained(base, folder, is_trainable=True)}

@@ -1,6 +1,7 @@
 """What makes a TRL trainer's steps cheaper: folded batches and balanced ranks. TRL's own losses run unchanged."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,6 +17,7 @@ from arrowfeed.tasks.options import check_fold_batches, read_setting, tell
 from arrowfeed.tasks.trl import compat
 from arrowfeed.trainers.compat import is_sharded
 from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
+from arrowfeed.training.folding.decoder import LIBRARIES
 from arrowfeed.training.folding.folding import Folding, remember_source
 
 SHARE_METRIC = "computed_token_share"
@@ -29,11 +31,17 @@ class Steps:
     def __init__(self, trainer: Any) -> None:
         setting = check_fold_batches(read_setting(trainer.args, "fold_batches", "auto"))
         self._reports = trainer.prepare_reports
-        folding = Folding(required=setting is True, is_sharded=is_sharded(trainer), on_stop=self._not_folded)
+        folding = Folding(
+            required=setting is True,
+            is_sharded=is_sharded(trainer),
+            has_own_loss=_has_own_loss(trainer),
+            on_stop=self._not_folded,
+        )
         obstacle = "fold_batches=False" if setting is False else _obstacle(trainer, folding, setting)
         noise = None if obstacle else _noise(trainer, folding)
         if setting is True and (obstacle or noise):
             raise ValueError(f'fold_batches is True, but {obstacle or noise}. Change that, or set it to "auto".')
+        folding.is_noisy = bool(trainer.args.neftune_noise_alpha)  # Its hook is attached only when training starts.
         self.folding = None if obstacle else folding
         self.folds_training = not (obstacle or noise)
         self._outcome = (
@@ -58,6 +66,12 @@ def steps_of(trainer: Any) -> Steps:
 
 def _models(trainer: Any) -> list[Any]:
     return [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
+
+
+def _has_own_loss(trainer: Any) -> bool:
+    methods = (getattr(type(trainer), name) for name in ("compute_loss", "training_step"))
+    is_overridden = any(not method.__module__.startswith(LIBRARIES) for method in methods)
+    return is_overridden or (trainer.compute_loss_func is not None and not compat.generates(trainer))
 
 
 def _obstacle(trainer: Any, folding: Folding, setting: Any) -> str | None:
@@ -94,12 +108,11 @@ def folding_batches(trainer: Any, inputs: Any = None, *, logs: bool = True) -> I
     if (folding := steps_of(trainer).folding) is None:
         yield
         return
-    mode = "train" if trainer.model.training else "eval"
     labels = inputs.get("labels") if hasattr(inputs, "get") else None
     with folding.active(_models(trainer), trainer.state.global_step, labels) as tokens:
         yield
     if logs and tokens[1]:
-        compat.add_metric(trainer, mode, SHARE_METRIC, tokens[0] / tokens[1])
+        compat.add_metric(trainer, "train" if trainer.model.training else "eval", SHARE_METRIC, tokens[0] / tokens[1])
 
 
 def with_folding(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -139,7 +152,11 @@ def prepare_inputs(trainer: Any, method: Callable[..., Any], args: tuple, kwargs
 def _may_regroup(trainer: Any) -> bool:
     args = trainer.args
     fewer, more = sorted((args.steps_per_generation, args.gradient_accumulation_steps))
-    is_a_sum = args.loss_type in _GRPO_SUMS and args.top_entropy_quantile == 1 and not getattr(args, "entropy_coef", 0)
+    is_a_sum = (
+        args.loss_type in _GRPO_SUMS
+        and args.top_entropy_quantile == 1
+        and not any(getattr(args, name, 0) for name in ("entropy_coef", "use_adaptive_entropy"))
+    )
     return fewer > 1 and more % fewer == 0 and is_a_sum and not getattr(trainer, "aux_loss_enabled", False)
 
 
@@ -159,7 +176,6 @@ def get_train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, 
     loader, config = method(*args, **kwargs), trainer.args
     if not read_setting(config, "balance_ranks", False) or config.world_size == 1:
         return loader
-    check_balancing(trainer)
     shard: Any = getattr(loader, "batch_sampler", None)
     if type(getattr(shard, "batch_sampler", None)) is not BatchSampler or shard.split_batches:
         raise ValueError(
@@ -196,3 +212,9 @@ def check_balancing(trainer: Any) -> None:
     }
     if reason := next((reason for reason, applies in reasons.items() if applies), None):
         raise ValueError(f"balance_ranks cannot be used here: {reason}. Change that, or turn balance_ranks off.")
+    if _has_own_loss(trainer):
+        warnings.warn(
+            "balance_ranks moves examples between micro-batches. That changes the gradient if your own loss is a mean "
+            "over each micro-batch's tokens, or compares its examples.",
+            stacklevel=2,
+        )

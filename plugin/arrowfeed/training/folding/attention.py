@@ -5,7 +5,7 @@ A layer that takes it for a tensor fails, and so cannot let rows see each other 
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, wraps
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -25,21 +25,23 @@ _LONG_SEGMENT = 512
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def is_worth_segments(fold: Fold, device: torch.device) -> bool:
+    return device.type == "cpu" or len(fold.sources) >= _LONG_SEGMENT * len(fold.segments)
+
+
 class FoldOnDevice:
     """A plan's indices as tensors, and how many attention calls have used it."""
 
-    def __init__(self, fold: Fold, device: torch.device, implementation: str) -> None:
+    def __init__(self, fold: Fold, device: torch.device, implementation: str, by_segment: bool | None) -> None:
         self.fold, self.implementation, self.calls = fold, implementation, 0
+        if by_segment is None:
+            by_segment = is_worth_segments(fold, device)
+        # Only these two back ends take a mask for fewer queries than keys.
+        self.by_segment = by_segment and implementation in ("sdpa", "eager")
         keys = [fold.places[row, first:stop] for row, first, _, stop in fold.segments]
         parts = [fold.sources, fold.places.ravel(), np.concatenate(keys)]
         joined = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
         self.sources, self.places, self.keys = joined.split(list(map(len, parts)))
-
-    @cached_property
-    def by_segment(self) -> bool:
-        """Only these two back ends take a mask for fewer queries than keys."""
-        is_worthwhile = self.keys.is_cpu or len(self.sources) >= _LONG_SEGMENT * len(self.fold.segments)
-        return self.implementation in ("sdpa", "eager") and is_worthwhile
 
     def spread(self, folded: Tensor) -> Tensor:
         """From [tokens, ...] to [rows, columns, ...]."""

@@ -12,11 +12,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from arrowfeed.chat.compat import attention_of, is_recurrent
-from arrowfeed.core.compat import replaced
+from arrowfeed.core.compat import forward_hooks_of, replaced
 from arrowfeed.rows.folding import Fold
 from arrowfeed.training.folding.attention import FoldedMask, FoldOnDevice, accept_folded_masks
 
-_MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
+_MASK_MAKERS: tuple[str, ...] = (
+    "create_causal_mask",
+    "create_sliding_window_causal_mask",
+    "create_chunked_causal_mask",
+)
+_MASK_MAKERS += ("create_masks_for_generate",)  # Models that take images use it for every pass.
+LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "trl.", "deepspeed.", "arrowfeed.")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _NOISE = ("dropout", "pdrop", "layerdrop", "jitter", "neftune")
 
@@ -41,7 +47,9 @@ class Decoder:
             return "the model has recurrent or convolution layers, in which no mask keeps rows apart"
         if getattr(config, "attn_temperature_tuning", False):
             return "the model scales its queries by their place in the row"
-        if self.module is self.model or not any("create_causal_mask" in vars(file) for file in self._files):
+        if self.module is self.model:
+            return "the model's decoder cannot be told from its head"
+        if not any("create_causal_mask" in vars(file) for file in self._files):
             return "the model does not make its causal mask with transformers' function"
         return None
 
@@ -60,9 +68,23 @@ class Decoder:
                     return setting
         return None
 
-    def folded(self, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, **options: Any) -> Any:
+    def has_foreign_hooks(self) -> bool:
+        """Whether a user's code is handed the output of an inner module, which a folded pass gives in another shape."""
+        hooks = (hook for module in list(self.module.modules())[1:] for hook in forward_hooks_of(module))
+        return any(not getattr(getattr(hook, "func", hook), "__module__", "").startswith(LIBRARIES) for hook in hooks)
+
+    def folded(
+        self,
+        forward: Callable[..., Any],
+        fold: Fold,
+        ids: Tensor,
+        mask: Tensor,
+        by_segment: bool | None = None,
+        /,
+        **options: Any,
+    ) -> Any:
         implementation = attention_of(self._config)
-        plan = FoldOnDevice(fold, ids.device, implementation)
+        plan = FoldOnDevice(fold, ids.device, implementation, by_segment)
         accept_folded_masks(implementation, self._files)
         positions = plan.sources % ids.shape[1]
         inputs = {"input_ids": ids.flatten()[plan.sources][None], "position_ids": positions[None], "use_cache": False}
@@ -94,7 +116,14 @@ def _folded_mask(make: Callable[..., Any], plan: FoldOnDevice, padding: Tensor, 
         "position_ids": columns[None],
         "cache_position": columns,
     }
+    if isinstance(blocks := given.get("block_sequence_ids"), Tensor):  # Which image each token belongs to.
+        padded["block_sequence_ids"] = plan.spread(blocks[0])
     given |= {name: value for name, value in padded.items() if name in given} | {"attention_mask": padding}
+    if make.__name__ == "create_masks_for_generate":
+        masks = make(**given)
+        by_kind = masks.items() if isinstance(masks, dict) else [(None, masks)]
+        folded = {kind: FoldedMask(plan, partial(lambda made: made, mask), is_causal=False) for kind, mask in by_kind}
+        return folded.get(None, folded)
     is_altered = any(
         given.get(name) is not None for name in ("or_mask_function", "and_mask_function", "block_sequence_ids")
     )

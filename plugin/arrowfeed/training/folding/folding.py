@@ -32,8 +32,9 @@ _UNDERSTOOD |= {"num_items_in_batch"}
 class Folding:
     """For one trainer's models. `is_sharded` says that ranks must run each layer together."""
 
-    def __init__(self, *, required: bool, is_sharded: bool, on_stop: Callable[[str], None]) -> None:
+    def __init__(self, *, required: bool, is_sharded: bool, has_own_loss: bool, on_stop: Callable[[str], None]) -> None:
         self._required, self._is_sharded, self._on_stop = required, is_sharded, on_stop
+        self._has_own_loss, self.is_noisy = has_own_loss, False
         self._decoders: dict[Any, Decoder] = {}
         self._checked: dict[Decoder, set[int]] = {}
         self._step, self._labels, self._is_active = 0, None, False
@@ -67,9 +68,15 @@ class Folding:
             name: value for name, value in (dict(zip(names, args, strict=False)) | kwargs).items() if value is not None
         }
         # Generation can take another number of passes on each rank, so it must not reach the guard's collectives.
-        if given.get("use_cache") or "position_ids" in given or (decoder.module.training and decoder.noise):
+        if (
+            given.get("use_cache")
+            or "position_ids" in given
+            or (decoder.module.training and (self.is_noisy or decoder.noise))
+        ):
             return forward(*args, **kwargs)
-        fold = self._plan(given)
+        if self._has_own_loss and decoder.has_foreign_hooks():
+            self._stop("a layer has a forward hook, whose output your own loss may use")
+        fold = None if self.stopped else self._plan(given)
         ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
         if self._is_trusted(decoder, forward, fold, ids, mask) and fold is not None and fold.share <= MOST_SHARE:
             try:

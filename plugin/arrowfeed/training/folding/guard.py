@@ -16,14 +16,16 @@ from arrowfeed.training.folding.decoder import Decoder
 
 # Of the norm of a row's hidden states. Rounding stays several times below each.
 _TOLERANCE, _TOLERANCE_IN_LOW_PRECISION = 2e-4, 0.08
-_PROMPT, _LENGTHS = 8, (16, 24, 20)
+# The made-up batch: three answers to one prompt, and a row with padding on its left.
+_PROMPT, _FIRSTS, _STOPS = 8, (0, 0, 0, 5), (16, 24, 20, 22)
 
 
 def problem_with(decoder: Decoder, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor) -> str | None:
-    """Takes four passes without gradients on every rank, whatever it finds, since sharded ranks must keep in step."""
+    """Takes five passes without gradients, whatever they show, since sharded ranks must keep in step."""
     try:
         with torch.no_grad():
-            error = _errors(decoder, forward, fold, ids, mask).max()
+            plain = forward(input_ids=ids, attention_mask=mask, use_cache=False)
+            error = _errors(decoder.folded(forward, fold, ids, mask), plain, mask).max()
             probe_errors = _errors_beside_nan(decoder, forward, ids[mask != 0])
     except torch.OutOfMemoryError:
         raise
@@ -38,32 +40,31 @@ def problem_with(decoder: Decoder, forward: Callable[..., Any], fold: Fold, ids:
     return None
 
 
-def _errors(
-    decoder: Decoder, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, poison: Any = None
-) -> Tensor:
+def _errors(folded: Any, plain: Any, mask: Tensor) -> Tensor:
     """For each row, relative to its plain hidden states."""
-    plain = forward(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
-    with decoder.module.get_input_embeddings().register_forward_hook(poison or (lambda *_: None)):
-        folded = decoder.folded(forward, fold, ids, mask).last_hidden_state
-    padding = (mask == 0).to(plain.device)[..., None]
-    plain, folded = (states.float().masked_fill(padding, 0).flatten(1) for states in (plain, folded))
+    padding = (mask == 0).to(plain.last_hidden_state.device)[..., None]
+    folded, plain = (each.last_hidden_state.float().masked_fill(padding, 0).flatten(1) for each in (folded, plain))
     return (folded - plain).norm(dim=1) / plain.norm(dim=1).clamp(min=1e-12)
 
 
 def _errors_beside_nan(decoder: Decoder, forward: Callable[..., Any], tokens: Tensor) -> Tensor:
-    """Of three answers to one prompt, the errors of the two that lie before and after the poisoned one when folded."""
-    ids = np.resize(tokens[: 3 * max(_LENGTHS)].cpu().numpy(), (3, max(_LENGTHS)))
-    ids[:, :_PROMPT], ids[:, _PROMPT] = ids[0, :_PROMPT], (1, 2, 3)
-    mask = np.arange(max(_LENGTHS)) < np.array(_LENGTHS)[:, None]
-    fold = plan_fold(ids, mask)
+    """Of the rows that lie before and after the poisoned one when folded, with attention by segment and without."""
+    columns = np.arange(max(_STOPS))
+    real = (columns >= np.array(_FIRSTS)[:, None]) & (columns < np.array(_STOPS)[:, None])
+    rows = np.resize(tokens[: real.size].cpu().numpy(), real.shape)
+    rows[:, :_PROMPT], rows[:, _PROMPT] = rows[0, :_PROMPT], (1, 2, 3, 4)
+    fold = plan_fold(rows, real)
     assert fold is not None
-    poisoned = torch.from_numpy(fold.places[1, _PROMPT : _LENGTHS[1]])
+    poisoned = torch.from_numpy(fold.places[1, _PROMPT : _STOPS[1]])
 
     def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
         return embeddings.index_fill(1, poisoned.to(embeddings.device), torch.nan)
 
-    on_device, real = (torch.from_numpy(array).to(tokens.device, torch.int64) for array in (ids, mask))
-    return _errors(decoder, forward, fold, on_device, real, poison)[::2]
+    ids, mask = (torch.from_numpy(array).to(tokens.device, torch.int64) for array in (rows, real))
+    plain = forward(input_ids=ids, attention_mask=mask, use_cache=False)
+    with decoder.module.get_input_embeddings().register_forward_hook(poison):
+        passes = [decoder.folded(forward, fold, ids, mask, by_segment) for by_segment in (False, True)]
+    return torch.cat([_errors(folded, plain, mask)[[0, 2, 3]] for folded in passes])
 
 
 def _tolerance(decoder: Decoder, device: torch.device) -> float:
