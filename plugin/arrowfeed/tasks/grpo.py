@@ -155,10 +155,7 @@ class PromptJob(Job):
         """The rendered prompts, what to store of them, and their numbers of messages."""
         conversations, lengths = chats.conversations, chats.conversations.lengths
         answered = np.zeros(len(lengths), bool)
-        if self.shape.names.keys() & {
-            "messages",
-            "conversations",
-        }:  # An answer that ends a `prompt` is to be continued.
+        if self.shape.names.keys() & _CHATS:  # An answer that ends a `prompt` is to be continued.
             answered[lengths > 0] = conversations.has_role("assistant")[conversations.offsets[1:][lengths > 0] - 1]
         prompts, spell = conversations.first(lengths - answered), self.tokenizing.spell
         stored = {"prompt": json_array([spell(prompts, row) for row in range(len(lengths))]).storage}
@@ -168,7 +165,8 @@ class PromptJob(Job):
                 conversations.messages(row)[-1].get("content") if has else "" for row, has in enumerate(answered)
             )
             stored["answer"] = pa.array([answer or "" for answer in answers], TEXT)
-        texts = self.tokenizing.renderer.render(prompts, notes, add_generation_prompt=True)
+        self.tokenizing.renderer.render(prompts, notes)  # Only this form counts what the template leaves out.
+        texts = self.tokenizing.prompts(Chats(conversations, lengths - answered), notes)
         return (
             texts,
             {name: Ragged.from_strings(values.cast(TEXT)) for name, values in stored.items()},

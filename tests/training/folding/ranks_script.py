@@ -20,7 +20,9 @@ from tests.support import small_tokenizer
 from tests.training.folding import test_same_training
 from tests.training.folding.test_same_training import rows_for, trainer_of
 
+RESUMED_FROM = "checkpoint-4"  # In the second epoch.
 if Version(transformers.__version__).release < (5, 27):
+    RESUMED_FROM = "checkpoint-1"  # Earlier releases resume any epoch in the order of the first.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Earlier releases can ask torch to load a checkpoint onto "cpu:0".
 
 folder, tokenizer = Path(sys.argv[1]), small_tokenizer()
@@ -55,7 +57,7 @@ def balanced(kind, **settings):
     return {
         "plain": run(arrowfeed if settings.get("packing") else trl, kind, **settings),
         "balanced": run(arrowfeed, kind, **saving, **settings),
-        "resumed": run(arrowfeed, kind, "checkpoint-4", **saving, **settings),
+        "resumed": run(arrowfeed, kind, RESUMED_FROM, **saving, **settings),
     }
 
 
