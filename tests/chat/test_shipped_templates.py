@@ -3,6 +3,7 @@
 import os
 import random
 import re
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -47,6 +48,17 @@ def every_row_is_traced(monkeypatch):
     monkeypatch.setattr(planner, "ENOUGH_ROWS", 1)
 
 
+def separates_parts(tokenizer, template):
+    def text(*parts):
+        content = [{"type": "text", "text": part} for part in parts]
+        messages = [{"role": role, "content": content} for role in ("user", "assistant")]
+        with suppress(Exception):
+            return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+
+    two = text("a ", "b")
+    return two is not None and "'type'" not in two and two != text("a b")
+
+
 def covered(spans):
     return {position for start, stop in spans for position in range(start, stop)}
 
@@ -87,8 +99,12 @@ def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, re
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_a_dialect_gets_the_canonical_forms_text_which_is_stocks_unless_a_fit_is_counted(smollm, renderer_of, name):
+def test_a_dialect_gets_the_canonical_forms_text_which_is_stocks_unless_a_fit_is_counted(
+    smollm, renderer_of, monkeypatch, name
+):
     """Each template meets the dialects that `ARROWFEED_TEST_SEED` picks for it."""
+    if separates_parts(smollm, SHIPPED[name]):  # Then a text in two parts is another input than the whole text.
+        monkeypatch.setattr("tests.schema.dialects.FIRST_PART", 0)
     rng, renderer = random.Random(SEED + name), renderer_of(name)
     for write, choices, absent in rng.sample(list(DIALECTS.values()), 2):
         row = conversation(rng, **choices)

@@ -48,7 +48,8 @@ def be_rank(case, rank, port, folder):
     signal.alarm(LIMIT_SECONDS)
     CASES[case].get(rank, lambda: None)()
     timeout = ["--ddp_timeout", "1"] if case == "rank 1 killed" else []
-    main(["prepare", "--model_name_or_path", "model", "--dataset_name", "data.jsonl", "--output_dir", "out", *timeout])
+    recipe = ["--model_name_or_path", "model", "--dataset_name", "data.jsonl", "--print_report", "false"]
+    main(["prepare", *recipe, "--output_dir", "out", *timeout])
 
 
 def outcomes(case):

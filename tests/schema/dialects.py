@@ -6,6 +6,8 @@ The writers follow each format's own definition, and share nothing with the read
 import json
 
 WORDS = ["tide", "north pier", "7", "café", "日本語", "it's", 'say "hi"', "a\nb", "x=1;", "🙂"]
+FIRST_PART = 2
+"""A dialect that has parts writes this many characters of a text in the first, and the rest in a second."""
 
 
 def words(rng):
@@ -86,7 +88,7 @@ def _in_blocks(messages, text, thought, call, result):
             turns.append(("user", [result(message)]))
         else:
             blocks = [thought(message["reasoning_content"])] if "reasoning_content" in message else []
-            blocks += [text(half) for half in (message["content"][:2], message["content"][2:]) if half]
+            blocks += [text(half) for half in (message["content"][:FIRST_PART], message["content"][FIRST_PART:]) if half]
             turns.append((message["role"], blocks + [call(*each) for each in _calls(message)]))
         previous = message["role"]
     return turns

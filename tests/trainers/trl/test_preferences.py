@@ -87,13 +87,15 @@ def test_pairs_are_unpaired_in_trls_order_across_its_batches(small):
 
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_training_has_trls_loss_at_every_step(small, kind):
-    def losses(side):
-        built = side(kind, pairs("chat", 6), small, max_steps=3, logging_steps=1, learning_rate=0.01)
+    def losses(side, **settings):
+        built = side(kind, pairs("chat", 6), small, max_steps=3, logging_steps=1, learning_rate=0.01, **settings)
         torch.manual_seed(0)
         built.train()
         return [entry["loss"] for entry in built.state.log_history if "loss" in entry]
 
-    assert losses(ours) == losses(stock)
+    expected = losses(stock)
+    assert losses(ours, fold_batches=False) == expected
+    assert losses(ours) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

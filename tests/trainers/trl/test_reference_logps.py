@@ -19,7 +19,8 @@ def precomputed(tokenizer, kind="DPO", reference=None, side=ours, collator=None,
     reference.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1))
     given = {"ref_model": reference, "data_collator": collator}
     settings |= {"given": given, "precompute_ref_log_probs": True, "per_device_train_batch_size": 3}
-    dataset = side(pairs("plain", 5), tokenizer, kind=kind, **settings).train_dataset
+    unfolded = {"fold_batches": False} if side is ours else {}  # Folding rounds otherwise, and these compare bits.
+    dataset = side(pairs("plain", 5), tokenizer, kind=kind, **unfolded | settings).train_dataset
     return [list(dataset[name]) for name in COLUMNS[kind]], bool(calls)
 
 
