@@ -11,6 +11,7 @@ from arrowfeed.chat.renderer import Renderer
 from arrowfeed.engine import chain
 from arrowfeed.engine.store import Store
 from arrowfeed.rows import packing
+from arrowfeed.rows.lists import Items
 from arrowfeed.tasks.sft import SFTJob
 from arrowfeed.tasks.trl.sample_check import SampleCheck
 from arrowfeed.tokens.encoder import Encoder
@@ -24,7 +25,13 @@ STAGES = {
     "guards and masks": [(Encoder, "encode"), (Encoder, "encode_with_spans"), (Encoder, "shared_prefix")],
     "render": [(Renderer, "render"), (Renderer, "render_with_spans")],
     "read and label": [(SFTJob, "tokenize")],
-    "cut and pack": [(packing, "plan_best_fit"), (SFTJob, "_select"), (SFTJob, "_gather")],
+    "cut and pack": [
+        (packing, "plan_best_fit"),
+        (SFTJob, "select"),
+        (SFTJob, "_table"),
+        (packing.Pieces, "take"),
+        (Items, "gather"),
+    ],
     "hash and write": [(Store, "_commit"), (chain, "table_key")],
     "TRL on the sample": [(SampleCheck, "through_trl")],
 }

@@ -38,9 +38,9 @@ MISTAKES = {
     "Unknown setting --pakcing in the command line. Did you mean --packing?": ["sft", *CHAT, "--pakcing"],
     "Unknown setting max_lenght in typo.yaml. Did you mean max_length?": ["sft", "--config", "typo.yaml"],
     "broken.yaml is not valid YAML": ["sft", "--config", "broken.yaml"],
-    "Unknown setting spilt in entry 2 of `datasets` in key.yaml. Did you mean split?": ["sft", "--config", "key.yaml"],
-    "There is no path in entry 1 of `datasets` in bare.yaml": ["sft", "--config", "bare.yaml"],
-    "`datasets` in single.yaml must be a list": ["sft", "--config", "single.yaml"],
+    "Unknown setting spilt in entry 2 of `datasets`. Did you mean split?": ["sft", "--config", "key.yaml"],
+    "There is no path in entry 1 of `datasets`": ["sft", "--config", "bare.yaml"],
+    "`datasets` must be a list": ["sft", "--config", "single.yaml"],
     "must be a path, or give a path for each name": ["inspect", *CHAT, "--eval_dataset_name", "{a: b}"],
     "set 'a/b' cannot be a split": ["prepare", *CHAT, *EVALUATED_ON, json.dumps({"a/b": CHAT[1]}), "--output_dir=o"],
     "dataset_revision is for a dataset on the Hub": ["sft", *CHAT, "--dataset_revision", "main"],
@@ -62,7 +62,7 @@ def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message
     skip_if_trl_cannot_parse(MISTAKES[message])
     (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
     (tmp_path / "key.yaml").write_text("datasets:\n- path: a.jsonl\n- {path: b.jsonl, spilt: train}\n")
-    (tmp_path / "bare.yaml").write_text("datasets: [a.jsonl]\n")
+    (tmp_path / "bare.yaml").write_text("datasets: [{split: train}]\n")
     (tmp_path / "single.yaml").write_text("datasets: {path: a.jsonl}\n")
     (tmp_path / "broken.jinja").write_text("{% if %}")
     (tmp_path / "broken.yaml").write_text("packing: [\n")

@@ -88,7 +88,9 @@ def _in_blocks(messages, text, thought, call, result):
             turns.append(("user", [result(message)]))
         else:
             blocks = [thought(message["reasoning_content"])] if "reasoning_content" in message else []
-            blocks += [text(half) for half in (message["content"][:FIRST_PART], message["content"][FIRST_PART:]) if half]
+            blocks += [
+                text(half) for half in (message["content"][:FIRST_PART], message["content"][FIRST_PART:]) if half
+            ]
             turns.append((message["role"], blocks + [call(*each) for each in _calls(message)]))
         previous = message["role"]
     return turns

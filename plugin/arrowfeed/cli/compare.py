@@ -8,7 +8,8 @@ from arrowfeed.core.errors import printable
 
 _ABOUT = """\
 Prepare your training data with stock TRL and with arrowfeed, each from an empty cache, and print both times and every
-difference. Loads the tokenizer alone. Exits with 1 if there is a difference.
+difference. Loads the tokenizer alone.
+Exits with 1 if there is a difference. Each source of a mixture is compared whole.
 
   --format KIND         sft (the default), dpo, kto or reward
   --dataset_num_proc N  the processes that stock TRL may use"""
@@ -22,7 +23,7 @@ def main(argv: list[str]) -> None:
 
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import at_most
-    from arrowfeed.io.compat import without_dataset_caching
+    from arrowfeed.tasks.mixture.sources import Mixture
 
     recipe = read_recipe(argv, "compare")
     if recipe.kind == "grpo":
@@ -30,9 +31,22 @@ def main(argv: list[str]) -> None:
             "TRL prepares nothing for GRPO, so there is nothing to compare. `arrowfeed inspect` shows the prompts."
         )
     train = at_most(recipe.datasets()[0])
+    differs = False
+    for source in train.sources if isinstance(train, Mixture) else [None]:
+        if source is not None and train.sources[1:]:
+            print(f"\nThe source {source.alias}")
+        differs |= _differs(recipe, train if source is None else train.alone(source, recipe.args))
+    if differs:
+        raise SystemExit(1)
+
+
+def _differs(recipe: Any, train: Any) -> bool:
+    from arrowfeed.io.compat import without_dataset_caching
+    from arrowfeed.tasks.options import NO_MIXING
+
     packing = recipe.args.packing_strategy if getattr(recipe.args, "packing", False) else None
     # Wrapped rows are compared as one run of tokens, which shuffling them would break up.
-    settings = {"print_report": False} | ({"shuffle_dataset": False} if packing == "wrapped" else {})
+    settings = {"print_report": False, **NO_MIXING} | ({"shuffle_dataset": False} if packing == "wrapped" else {})
     with tempfile.TemporaryDirectory() as cache, without_dataset_caching():
         ours = recipe.prepare(train, fast_prepare=True, prepare_cache_dir=cache, **settings)
         print(ours.report, end="\n\n")
@@ -40,9 +54,8 @@ def main(argv: list[str]) -> None:
             stock = recipe.prepare(train, fast_prepare=False, **settings)
         except Exception as error:
             print(printable(f"Stock TRL cannot prepare this data: {type(error).__name__}: {error}"))
-            raise SystemExit(1) from None
-        if _print_outcome(stock, ours, packing):
-            raise SystemExit(1)
+            return True
+        return _print_outcome(stock, ours, packing) > 0
 
 
 def _print_outcome(stock: Any, ours: Any, packing: str | None) -> int:

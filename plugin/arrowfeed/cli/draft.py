@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from arrowfeed.cli.training import help_if_asked, load_splits, parse, train_and_save, usage
+from arrowfeed.cli.training import check_evaluation, help_if_asked, load_splits, parse, train_and_save, usage
 
 _ABOUT = """\
 Train an EAGLE-3 draft for speculative decoding, and save it in the layout that SGLang and vLLM read.
@@ -42,11 +42,7 @@ def main(argv: list[str]) -> None:
     data, args, target = parse(argv, "draft", DataArguments, DraftConfig, _TargetArguments)
     loading = target.loading | {"dtype": target.dtype, "attn_implementation": target.attn_implementation}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
-    train, test = load_splits(data, args.on_bad_row)
-    if args.eval_strategy != "no" and test is None:
-        raise ValueError(
-            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
-            "Give --eval_dataset_name or --dataset_test_split."
-        )
+    train, test = load_splits(data, "draft", args)
+    check_evaluation(data, args, test)
     trainer = DraftTrainer(target.model_name_or_path, args, train, test)
     train_and_save(trainer, data.dataset_name, evaluate=test is not None)

@@ -12,10 +12,11 @@ Show what a training recipe will learn: the report, the lengths, and sample rows
 It takes the recipe's own flags and YAML, and loads the tokenizer alone.
 
   --format KIND  sft (the default), dpo, kto, reward or grpo
-  --samples N    how many rows to show (default 3)
+  --samples N    how many rows to show (default 3), or of each source of a mixture (default 1)
   --full         show long passages whole
   --json         print JSON instead, for scripts
-  --html FILE    also write one self-contained page"""
+  --html FILE    also write one self-contained page
+  --removed FILE also write, as JSON Lines, each row that dedup or decontaminate removed and what it matched"""
 _EXAMPLE = "arrowfeed inspect --config recipes/sft/lora.yaml --html inspect.html"
 _PIECE_CHARACTERS = 400
 
@@ -23,6 +24,7 @@ _PIECE_CHARACTERS = 400
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("inspect", _ABOUT, _EXAMPLE))
     page_file, argv = take_flag(argv, "--html")
+    removed_file, argv = take_flag(argv, "--removed")
     samples, argv = take_flag(argv, "--samples")
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
@@ -31,14 +33,21 @@ def main(argv: list[str]) -> None:
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
     from arrowfeed.io.files import local_path
+    from arrowfeed.tasks.options import NO_MIXING
 
     page = None if page_file is None else local_path(page_file, "--html")
+    removed = None if removed_file is None else local_path(removed_file, "--removed")
     recipe = read_recipe([flag for flag in argv if flag not in ("--json", "--full")], "inspect")
     train = at_most(recipe.datasets()[0])
-    prepared = recipe.prepare(train, print_report=False)
+    quiet = {"print_report": False} | ({"total_tokens": None} if recipe.data.is_streamed else {})
+    prepared, unpacked = recipe.prepare(train, **quiet), quiet | {"packing": False, "shuffle_dataset": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The first preparation gave them.
-        whole = recipe.prepare(train, print_report=False, max_length=None, packing=False, shuffle_dataset=False)
+        whole = recipe.prepare(train, max_length=None, **unpacked)
+        alone = {
+            source.alias: recipe.prepare(train.alone(source, recipe.args), **unpacked | NO_MIXING).dataset
+            for source in (train.sources if len(prepared.report.sources) > 1 else ())
+        }
     report = prepared.report
     summary = summarize(
         prepared.dataset,
@@ -46,7 +55,8 @@ def main(argv: list[str]) -> None:
         report,
         tokenizer_of(prepared.processing_class),
         max_length=getattr(recipe.args, "max_length", None),
-        samples=int(samples or 3),
+        samples=int(samples or (1 if alone else 3)),
+        sources=alone,
     )
     summary["folding"] = recipe.predict_folding(prepared)
     summary["limits"] *= recipe.kind != "grpo"  # It has no max_length.
@@ -61,3 +71,8 @@ def main(argv: list[str]) -> None:
         page.parent.mkdir(parents=True, exist_ok=True)
         page.write_text(as_page(summary, report, title=title, piece_limit=limit), encoding="utf-8")
         print(f"Wrote {page_file}", file=sys.stderr)
+    if removed is not None:
+        removed.parent.mkdir(parents=True, exist_ok=True)
+        with removed.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row._asdict()) + "\n" for row in report.removed)
+        print(f"Wrote {removed_file}", file=sys.stderr)

@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     from arrowfeed.trainers.mlm.trainer import MLMConfig, MLMTrainer
 
     data, args, encoder = parse(argv, "mlm", DataArguments, MLMConfig, EncoderArguments)
-    if data.dataset_streaming and args.dataset_type == "streaming_mlm":
+    if data.is_streamed and args.dataset_type == "streaming_mlm":
         args.dataset_type = "iterable_mlm"
     train, test = find_texts(data, args)
     model, tokenizer = encoder.open(args.seed)

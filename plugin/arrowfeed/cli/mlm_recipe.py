@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from arrowfeed.cli.splits import DataArguments
-from arrowfeed.cli.training import load_splits
+from arrowfeed.cli.training import check_evaluation, load_splits
 from arrowfeed.io.files import as_path, is_read_here, splits_of
 from arrowfeed.tasks.options import setting
 from arrowfeed.training.mlm.config import MLMConfig, json_object
@@ -45,12 +45,12 @@ class EncoderArguments:
 
 
 def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
-    """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is always streamed."""
+    """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is streamed."""
     name = data.dataset_name
-    if name is None or not is_read_here(name, data.dataset_config):
-        streamed = copy.copy(data)
-        streamed.dataset_streaming, streamed.eval_dataset_name = True, None
-        train, test = load_splits(streamed, args.on_bad_row)
+    if data.datasets or name is None or not is_read_here(name, data.dataset_config):
+        own, is_lazy = copy.copy(data), not data.datasets or args.dataset_type == "iterable_mlm"
+        own.dataset_streaming, own.eval_dataset_name = data.is_streamed or (is_lazy and not args.need_all_rows), None
+        train, test = load_splits(own, "mlm", args)
     else:
         folder = as_path(name)
         splits: dict[str, Any] = (
@@ -64,9 +64,5 @@ def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
         train, test = splits[data.dataset_train_split], splits.get(data.dataset_test_split)
     if args.eval_strategy == "no":
         return train, None
-    if data.eval_dataset_name is None and test is None:
-        raise ValueError(
-            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
-            "Give --eval_dataset_name or --dataset_test_split."
-        )
+    check_evaluation(data, args, data.eval_dataset_name or test)
     return train, test if data.eval_dataset_name is None else data.evaluation_data(list)

@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
 
     output, argv = take_flag(argv, "--output_dir")
     recipe = read_recipe(argv, "prepare")
-    if recipe.data.dataset_streaming or recipe.mixture.streaming:
+    if recipe.data.is_streamed:
         raise ValueError("A stream is prepared while it is trained on. Turn streaming off to prepare it ahead of time.")
     if output is not None and recipe.kind in ("dpo", "kto"):
         raise ValueError(

@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 import arrowfeed
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.cli.splits import DataArguments
-from arrowfeed.cli.training import load_splits, parse, take_flag
+from arrowfeed.cli.training import check_evaluation, load_splits, parse, take_flag
 from arrowfeed.engine.peers import Peers
+from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import read_setting, setting
 from arrowfeed.tasks.trl import standalone
 from arrowfeed.training.collators import trl_collator
@@ -60,7 +61,6 @@ class Recipe:
     data: Any
     args: Any
     model: trl.ModelConfig
-    mixture: trl.DatasetMixtureConfig
 
     @property
     def trainer_type(self) -> Any:
@@ -68,15 +68,12 @@ class Recipe:
 
     def datasets(self) -> tuple[Any, Any]:
         """The training data, and the evaluation data if the recipe evaluates."""
-        train, test = load_splits(self.data, self.args.on_bad_row, self.mixture)
-        if self.args.eval_strategy != "no" and test is None:
-            raise ValueError(
-                f"eval_strategy asks for evaluation, but the dataset has no split {self.data.dataset_test_split!r}. "
-                "Give --eval_dataset_name or --dataset_test_split."
-            )
+        train, test = load_splits(self.data, self.kind, self.args)
+        check_evaluation(self.data, self.args, test)
         if self.args.eval_strategy == "no" and self.data.eval_dataset_name:
             warnings.warn("--eval_dataset_name has no effect without --eval_strategy steps or epoch.", stacklevel=2)
-        return train, None if self.args.eval_strategy == "no" else test
+        is_held_out = self.args.test_split_size and not isinstance(train, Mixture)  # By `prepare`, into its folder.
+        return train, None if self.args.eval_strategy == "no" and not is_held_out else test
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
@@ -150,7 +147,7 @@ def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recip
         config_type if trains else _without_devices(config_type),
         trl.ModelConfig,
     )
-    recipe = Recipe(kind, *parse(argv, command, *types, trl.DatasetMixtureConfig))
+    recipe = Recipe(kind, *parse(argv, command, *types))
     if recipe.model.model_name_or_path is None:
         raise ValueError("Say which model with --model_name_or_path: a folder, or a name on the Hub.")
     return recipe

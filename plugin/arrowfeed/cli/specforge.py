@@ -34,25 +34,24 @@ def main(argv: list[str]) -> None:
 
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.engine.disk import explaining_no_room
-    from arrowfeed.engine.executor import Executor
-    from arrowfeed.engine.job import Run
-    from arrowfeed.engine.store import open_store
     from arrowfeed.io.files import local_path
     from arrowfeed.tasks.draft.dataset import masked_batches, shuffled
     from arrowfeed.trainers.specforge import save_prompts, save_vocabulary_map
-    from arrowfeed.training.eagle3.config import DraftDataOptions
+    from arrowfeed.training.eagle3.config import DraftDataOptions, prepare_split
     from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
     data, options, target, output = parse(argv, _COMMAND, DataArguments, DraftDataOptions, ModelArguments, _Output)
-    if data.dataset_streaming or data.eval_dataset_name:
-        raise ValueError("One whole dataset is written at a time. Leave out dataset_streaming and eval_dataset_name.")
+    if data.is_streamed or data.eval_dataset_name or options.test_split_size:
+        raise ValueError(
+            "One whole dataset is written at a time. Leave out streaming, eval_dataset_name and test_split_size."
+        )
     folder = local_path(output.output_dir, "--output_dir")
     tokenizer = AutoTokenizer.from_pretrained(target.model_name_or_path, **target.loading)
     # The map is as long as the target's head, which is often longer than its tokenizer.
     vocab_size = AutoConfig.from_pretrained(target.model_name_or_path, **target.loading).get_text_config().vocab_size
-    dataset, _ = load_splits(data, options.on_bad_row)
-    run = Run(on_bad_row=options.on_bad_row, executor=Executor(open_store(options.prepare_cache_dir)))
-    prepared, report = options.prepare(dataset, tokenizer, run, order=shuffled(dataset, output.shuffle_seed))
+    dataset, _ = load_splits(data, "draft", options)
+    prepared, report = prepare_split(dataset, tokenizer, options, "train")
+    prepared = prepared.select(shuffled(prepared, output.shuffle_seed), keep_in_memory=True)
     if options.print_report:
         print(report, file=sys.stderr)
 

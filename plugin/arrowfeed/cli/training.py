@@ -4,7 +4,7 @@ import difflib
 import sys
 import textwrap
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,7 +54,6 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     if config_file is not None:
         settings = _read_config(config_file)
         _refuse_unknown([key for key in settings if key not in (*known, "env")], known, config_file)
-        _check_mixture(settings.get("datasets", []), config_file)
     parser.set_defaults_with_config(**_device_defaults())
     config = [] if config_file is None else ["--config", config_file]
     if config_file is not None:  # So that a required flag may come from the file.
@@ -92,26 +91,10 @@ def _read_config(file: str) -> dict[str, Any]:
     return {str(key): value for key, value in config.items()}
 
 
-def _check_mixture(entries: Any, file: str) -> None:
-    from trl.scripts.utils import DatasetConfig
-
-    if not isinstance(entries, list):
-        raise ValueError(f"`datasets` in {file} must be a list, with a line such as `- path: data.jsonl` for each.")
-    known = [item.name for item in fields(DatasetConfig)]
-    for number, entry in enumerate(entries, 1):
-        where = f"entry {number} of `datasets` in {file}"
-        keys = map(str, entry) if isinstance(entry, dict) else ()
-        _refuse_unknown([key for key in keys if key not in known], known, where, f"An entry takes {', '.join(known)}.")
-        if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
-            raise ValueError(f"There is no path in {where}. Write it as `- path: NAME`, with a file or a Hub dataset.")
-
-
-def _refuse_unknown(
-    unknown: Iterable[str], known: list[str], where: str, otherwise: str = "--help-all lists the settings."
-) -> None:
+def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str) -> None:
     for name in unknown:
         close = difflib.get_close_matches(name, known, n=1)
-        fix = f"Did you mean {close[0]}?" if close else otherwise
+        fix = f"Did you mean {close[0]}?" if close else "--help-all lists the settings."
         raise ValueError(f"Unknown setting {name} in {where}. {fix}")
 
 
@@ -122,18 +105,28 @@ def _device_defaults() -> dict[str, bool]:
     return {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
 
 
-def load_splits(script_args: Any, on_bad_row: str = "error", mixture: Any = None) -> tuple[Any, Any]:
+def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
     """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
     from arrowfeed.cli.splits import named_splits
+    from arrowfeed.tasks.mixture.sources import as_mixture
 
     with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
-        splits = named_splits(script_args, on_bad_row, mixture)
+        splits = named_splits(script_args, kind, args)
     if script_args.dataset_train_split not in splits:
         raise ValueError(
             f"The dataset has no split {script_args.dataset_train_split!r}, only {list(splits)}. "
             "Choose one with --dataset_train_split."
         )
-    return splits[script_args.dataset_train_split], splits.get(script_args.dataset_test_split)
+    train = splits[script_args.dataset_train_split]
+    return as_mixture(train, kind, args, "train"), splits.get(script_args.dataset_test_split)
+
+
+def check_evaluation(data: Any, args: Any, test: Any) -> None:
+    if args.eval_strategy != "no" and test is None and not args.test_split_size:
+        raise ValueError(
+            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
+            "Give --eval_dataset_name, --dataset_test_split or --test_split_size."
+        )
 
 
 def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool = False) -> None:
@@ -142,7 +135,7 @@ def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool = F
     resume = {"true": True, "false": None}.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
-    if evaluate:
+    if evaluate or (args.test_split_size and args.eval_strategy == "no" and trainer.eval_dataset is not None):
         metrics = trainer.evaluate()
         trainer.log_metrics("eval", metrics)
         trainer.save_metrics("eval", metrics, combined=False)
@@ -166,8 +159,11 @@ def at_most(dataset: Any) -> Any:
     from datasets import Dataset
 
     from arrowfeed.core.tables import table_from_rows
+    from arrowfeed.tasks.mixture.sources import Mixture
 
     if isinstance(dataset, Dataset):
         return dataset
+    if isinstance(dataset, Mixture):
+        return Mixture([replace(source, dataset=at_most(source.dataset)) for source in dataset.sources])
     print(f"The data is a stream, so only its first {_STREAM_ROWS:,} rows are read.", file=sys.stderr)
     return Dataset(table_from_rows(list(dataset.take(_STREAM_ROWS))))

@@ -20,7 +20,7 @@ from arrowfeed.core.notes import Fault, Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import TOKENS, Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
-from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Lineage, Report
@@ -46,14 +46,21 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
     """The prepared rows, memory-mapped from the store, and the report. `inputs` has the columns that the job reads."""
     started, dataset = time.perf_counter(), inputs.dataset
     report = Report(name=run.name, row_capacity=job.row_capacity)
-    report.list_unreadable(skipped_lines(dataset))
-    tokens = _tokenized(inputs, job, run, order, report)
+    tokens = tokenized(inputs, job, run, report, scattered=order is not None)
     others = DatasetRows(dataset, [name for name in dataset.column_names if name not in inputs.columns])
     source = DatasetRows(dataset) if job.keeps_columns and others.columns else inputs
-    windows = plan_windows(source, tokens, job, _shard_bytes(source.size), report.tokens_in)
+
+    def rows_of(bounds: Bounds) -> np.ndarray:
+        return np.arange(*bounds) if order is None else order[slice(*bounds)]
+
+    def lengths(bounds: Bounds) -> np.ndarray:
+        whole = tokens.window(rows_of(bounds)).numbers("input_ids")
+        return Pieces.limited(whole[whole > 0], job.row_capacity, job.packing).lengths
+
+    windows = plan_windows(job, partial(source.cut, order=order), source.size, report.tokens_in, lengths)
 
     def task_of(index: int) -> Task:
-        rows = tokens.rows_of(windows[index])
+        rows = rows_of(windows[index])
 
         def parents() -> Any:
             return [tokens.key(rows), None if source is inputs else [source.columns, table_key(others.take(rows))]]
@@ -61,7 +68,7 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
         window = partial(tokens.window, rows, partial(source.take, rows))
         return assembling(job, window, parents, lambda row: locate_row(dataset, rows[row]))
 
-    entries = run.executor.run(Stage(job.kind, job.row_settings()), _counts(windows), task_of, run.label("Arranging"))
+    entries = run.executor.run(Stage(job.kind, job.row_settings()), counts(windows), task_of, run.label("Arranging"))
     prepared = open_dataset(entries, dataset.features, job.aliases)
     report.add_shards(entries, tokens.entries)
     # Release 0.1.0 packed each shard of the input alone.
@@ -72,18 +79,20 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
     return prepared, report
 
 
-def _tokenized(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None, report: Report) -> StoredTokens:
+def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scattered: bool) -> StoredTokens:
+    """`scattered` says that the rows will be read in another order."""
     shards, locate = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS), partial(locate_row, inputs.dataset)
 
     def task_of(index: int) -> Task:
         table, start = inputs.read(*shards[index]), shards[index][0]
         return tokenizing(job, run, lambda: table, lambda row: locate(start + row))
 
-    entries = run.executor.run(token_stage(job, run), _counts(shards), task_of, run.label("Tokenizing"))
+    entries = run.executor.run(token_stage(job, run), counts(shards), task_of, run.label("Tokenizing"))
+    report.list_unreadable(skipped_lines(inputs.dataset))
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
         report.skipped += [Fault(**fault).describe(locate(start + row)) for row, fault in entry.facts["faults"]]
-    return StoredTokens(entries, np.array([start for start, _ in shards]), order)
+    return StoredTokens(entries, shards, keeps_open=scattered)
 
 
 def token_stage(job: Job, run: Run, kind: str = TOKENS) -> Stage:
@@ -146,12 +155,22 @@ def tokenize(
 
 
 def assemble(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Iterator[pa.Table]:
-    for table in job.assemble(window, own := Notes()):
-        if own.faults and locate is not None:
-            raise own.faults[min(own.faults)].error(locate(min(own.faults)))
+    return arrange(select(window, job, notes, locate), job, notes)
+
+
+def select(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Selection:
+    selection = job.select(window, own := Notes())
+    if own.faults and locate is not None:
+        raise own.faults[min(own.faults)].error(locate(min(own.faults)))
+    notes.add_counts(own.counts)
+    selection.count(notes)
+    return selection
+
+
+def arrange(selection: Selection, job: Job, notes: Notes) -> Iterator[pa.Table]:
+    for table in job.arrange(selection, notes):
         notes.count("totals", "rows_out", len(table))
         yield table
-    notes.add_counts(own.counts)
 
 
 def whole_window(tokens: pa.Table, rows: int, source: pa.Table | None = None) -> Window:
@@ -175,7 +194,7 @@ def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, 
     return aliased, report, ~np.isin(np.arange(len(table)), [row for row, _ in entry.facts["faults"]])
 
 
-def _counts(bounds: Sequence[Bounds]) -> list[int]:
+def counts(bounds: Sequence[Bounds]) -> list[int]:
     return [stop - start for start, stop in bounds]
 
 
@@ -186,27 +205,28 @@ def _shard_bytes(total: int) -> int:
     return max(SHARD_BYTES, total // _MOST_SHARDS)  # Each shard takes one of a process's 65,530 memory maps.
 
 
-def plan_windows(source: DatasetRows, tokens: StoredTokens, job: Job, size: int, token_count: int) -> list[Bounds]:
-    """Runs of input rows of at least `size` bytes. For packing they are whole batches of TRL's, and grow as needed."""
-    if (capacity := job.row_capacity) is None:
-        multiple = math.lcm(job.rows_together, TRL_BATCH_ROWS)
-        return source.cut(size, multiple, tokens.order, strict=job.rows_together > 1)
-    # Doubling keeps the windows, and so their keys, as they were when rows are added.
-    while size * max(1, token_count) < PACKED_ROWS * capacity * source.size:
-        size *= 2
-    windows = source.cut(size, TRL_BATCH_ROWS, tokens.order, strict=True)
+def plan_windows(
+    job: Job, cut: Callable[..., list[Bounds]], total_bytes: int, tokens: int, lengths: Callable[[Bounds], np.ndarray]
+) -> list[Bounds]:
+    """Runs of input rows. For packing they are whole batches of TRL's, and grow as needed.
 
-    def lengths(bounds: Bounds) -> np.ndarray:
-        whole = tokens.window(tokens.rows_of(bounds), pa.table).numbers("input_ids")
-        return Pieces.limited(whole[whole > 0], capacity, job.packing).lengths
+    `cut` is as that of `DatasetRows`, and `lengths` gives those of a run's examples, as they are cut.
+    """
+    size = _shard_bytes(total_bytes)
+    if (capacity := job.row_capacity) is None:
+        return cut(size, math.lcm(job.rows_together, TRL_BATCH_ROWS), strict=job.rows_together > 1)
+    # Doubling keeps the windows, and so their keys, as they were when rows are added.
+    while size * max(1, tokens) < PACKED_ROWS * capacity * total_bytes:
+        size *= 2
+    windows = cut(size, TRL_BATCH_ROWS, strict=True)
 
     def fill(*parts: Bounds) -> float:
         return fill_of([lengths(bounds) for bounds in parts], capacity)
 
-    if job.packing == "wrapped" or len(windows) == 1 or fill(windows[0]) >= _FULL_ENOUGH:
+    if job.packing in ("wrapped", None) or len(windows) == 1 or fill(windows[0]) >= _FULL_ENOUGH:
         return windows
     # Long examples fit together only if there are many to choose from, and some lengths never do.
-    goal = min(_FULL_ENOUGH, fill((0, min(len(source), _MOST_EXAMPLES))) - 0.0005)
+    goal = min(_FULL_ENOUGH, fill((0, min(windows[-1][1], _MOST_EXAMPLES))) - 0.0005)
     while len(windows) > 1 and windows[1][1] <= _MOST_EXAMPLES and fill(*windows[:4]) < goal:
         ends = [stop for _, stop in windows]
         windows = list(pairwise([0, *ends[1:-1:2], ends[-1]]))

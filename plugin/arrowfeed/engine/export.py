@@ -121,6 +121,10 @@ def _is_abandoned(scratch: Path) -> bool:
     return time.time() - written > ABANDONED_AFTER_SECONDS
 
 
+def is_prepared_folder(name: str) -> bool:
+    return (as_path(name) / RECORD_FILE).is_file()
+
+
 def record_of(dataset: Any) -> dict[str, Any]:
     """That of the prepared folder in which the dataset lies, if any."""
     file = first_file(dataset) if isinstance(dataset, Dataset) else None

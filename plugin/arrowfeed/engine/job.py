@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,33 +10,65 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import offsets_of
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
+from arrowfeed.rows.lists import Items
+from arrowfeed.rows.packing import Pieces, pack
 
 BAD_ROW_POLICIES = ("error", "skip")
 CHUNK_BYTES = 2 * 2**20
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The examples that a job keeps of a window, as they are cut. Each array has a number for each example."""
+
+    rows: np.ndarray
+    """The input row, counted from the window's first."""
+    tokens: np.ndarray
+    trained: np.ndarray
+    gather: Callable[[np.ndarray], pa.Table]
+    """Gives some of the examples, one to a row. Until it is called, their tokens stay in the store."""
+
+    def take(self, at: np.ndarray) -> "Selection":
+        return Selection(self.rows[at], self.tokens[at], self.trained[at], lambda own: self.gather(at[own]))
+
+    def count(self, notes: Notes) -> None:
+        notes.count("totals", "tokens_out", self.tokens.sum())
+        notes.count("totals", "tokens_trained", self.trained.sum())
+
+
 class Job(ABC):
     """Turns input rows into tokens, and tokens into training rows. DataLoader workers pickle it to run it on streams.
 
-    The chain counts rows in and out. A job counts the rest of the report, through `notes.count("totals", ...)`.
+    The chain counts rows, and the tokens that are selected. A job counts the rest of the report in its `notes`.
     """
 
     kind: str
     """Names the folder of its rows in the cache."""
+    shape: Any
+    """Reads the examples from the input's columns."""
     aliases: Mapping[str, str] = {}
     """Output columns that equal a stored column, and so are not stored."""
     row_capacity: int | None = None
     """The length of a full row, if the job packs."""
     packing: str | None = None
     """The strategy."""
+    seed = 0
+    """Orders the packed rows."""
     rows_together = 1
     """Windows hold a multiple of this many rows, for a job that works on batches of them."""
     keeps_columns = False
     """Whether the user's own columns stay beside the tokens."""
+    needs_all_columns = False
+    """Whether they stay in a mixture even where only some sources have them."""
+    defaults: Mapping[str, Any] = {}
+    """For the columns that a trainer reads, in the rows of a source that lacks them."""
+    row_form = "examples"
+    """Sources can be mixed only if their rows have the same."""
     runs_own_code = False
     """Whether `tokenize` calls a user's function."""
 
@@ -46,7 +78,7 @@ class Job(ABC):
 
     @abstractmethod
     def row_settings(self) -> dict[str, Any]:
-        """The same for `assemble`."""
+        """The same for `select` and `arrange`."""
 
     @abstractmethod
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
@@ -56,8 +88,29 @@ class Job(ABC):
         """
 
     @abstractmethod
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
-        """Select, cut and pack. Yields at least one table. A row that it rejects stops the run."""
+    def select(self, window: Window, notes: Notes) -> Selection:
+        """Drop and cut, by the tokens alone. A row that it rejects stops the run."""
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
+        """The training rows, as one table or more. The selection may be of several sources."""
+        if self.row_capacity is None or self.packing is None:
+            return [selection.gather(np.arange(len(selection.rows)))]
+
+        def gather(pieces: Pieces) -> dict[str, Items]:
+            table, starts = selection.gather(pieces.rows), offsets_of(selection.tokens[pieces.rows])[:-1]
+            bounds = starts + pieces.starts, starts + pieces.stops
+            return {name: Items.of(table[name]).gather(*bounds) for name in table.column_names}
+
+        return pack(Pieces.whole(selection.tokens), gather, self.row_capacity, self.packing, self.seed, selection.rows)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that `tokenize` reads."""
+        return self.shape.inputs
+
+    def examples(self, chunk: pa.Table, notes: Notes) -> Any:
+        """What the rows say, before any template."""
+        return self.shape.read(chunk, notes)
 
     def chunks(self, shard: pa.Table) -> Sequence[Bounds]:
         return cut(row_sizes(shard), CHUNK_BYTES)
@@ -71,6 +124,12 @@ def carried(source: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -
     table = source.select([name for name in source.column_names if name not in without])
     table = table if np.array_equal(rows, np.arange(len(source))) or not table.num_columns else table.take(rows)
     return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def count_cuts(notes: Notes, cut: np.ndarray) -> None:
+    """`cut` has the tokens that each example loses, or a row of them for each side of a pair."""
+    notes.count("totals", "tokens_cut", cut.sum())
+    notes.count("totals", "rows_cut", np.atleast_2d(cut).any(axis=0).sum())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetInfo, Features
+from datasets import Dataset, DatasetInfo, Features, IterableDataset
 from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import Entry, Facts, read_tables
 from arrowfeed.engine.executor import Advance, Executor, Stage, Task
 from arrowfeed.engine.keys import code_key, key_of
 from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, listed
 from arrowfeed.io.origins import PLACE, Contents, open_traced
 from arrowfeed.io.raw import BadLines
-from arrowfeed.io.reader import DataFile
+from arrowfeed.io.reader import DataFile, iter_batches
 from arrowfeed.io.schemas import common_schema, conform, exact_features
 
 MEMORY_BYTES = 128 * 2**20
@@ -50,6 +51,16 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
     except ValueError as error:
         raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
     return Dataset(table, DatasetInfo(features=features), fingerprint=key_of(code_key(), on_bad_row, load.keys)[:16])
+
+
+def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
+    shards = {"files": [str(file) for file in find_files(paths)], "on_bad_row": on_bad_row}
+    return IterableDataset.from_generator(_rows, gen_kwargs=shards)
+
+
+def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
+    for _, batch in iter_batches(files, on_bad_row):
+        yield from rows_from_table(batch.table)
 
 
 def loaded_if_paths(data: Any, *, on_bad_row: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,8 +12,12 @@ from arrowfeed.engine.entry import Entry
 
 FAST = "fast"
 UNREADABLE = "unreadable line"
+DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
+_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_cut", "rows_cut")
+_TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained")
+_SECTIONS = ("tokenizer", "template", "dropped", "repaired", "noticed")
 
 
 class Lineage(NamedTuple):
@@ -23,6 +27,39 @@ class Lineage(NamedTuple):
     settings: dict[str, Any]
     reordered: bool = False
     """Whether release 0.1.0, whose checkpoints record nothing, packed the same data in another order."""
+
+
+class Removal(NamedTuple):
+    """A row that `dedup` or `decontaminate` took out."""
+
+    source: str
+    row: str
+    reason: str
+    matched: str
+    """The place of the earlier row, or of the test question."""
+    similarity: float | None = None
+
+
+@dataclass(kw_only=True)
+class SourceReport:
+    """One source of a mixture. `rows` and its tokens are those that are trained on, with their repeats."""
+
+    rows_in: int = 0
+    duplicates: int = 0
+    contaminated: int = 0
+    held_out: int = 0
+    rows: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    share_asked: float | None = None
+    share_got: float = 0.0
+    repeats: float = 0.0
+    """How often its rows are used on average. For a stream, the pass that it is in."""
+
+    def cells(self) -> dict[str, str]:
+        counts = {name.replace("_", " "): f"{value:,}" for name, value in list(vars(self).items())[:7]}
+        asked = "" if self.share_asked is None else f"{self.share_asked:.1%}"
+        return counts | {"asked": asked, "share": f"{self.share_got:.1%}", "repeats": f"{self.repeats:.2f}"}
 
 
 @dataclass(kw_only=True)
@@ -62,13 +99,41 @@ class Report:
     """The bad rows that `on_bad_row="skip"` left out."""
     folding: str | None = None
     """Whether the trainer folds its batches, and why not."""
+    sources: dict[str, SourceReport] = field(default_factory=dict)
+    """Of a mixture, by alias. What came in, was dropped or was cut is then counted over the whole sources."""
+    share_of: str | None = None
     shards: int = 0
     shards_built: int = 0
     seconds: float = 0.0
 
     def __post_init__(self) -> None:
         self.lineage: Lineage | None = None
+        self.removed: Iterable[Removal] = ()
+        """The rows that `dedup` and `decontaminate` took out."""
         self._tokens_were_stored = False
+
+    def add_source(self, source: Report) -> None:
+        """All but what comes out, of which a mixture takes more or less."""
+        self.add({"totals": {name: getattr(source, name) for name in _TOTALS_IN}})
+        self.add({section: getattr(source, section) for section in _SECTIONS})
+        self.skipped = list(dict.fromkeys(self.skipped + source.skipped))
+
+    def recount(self, sources: Sequence[Report], out: Mapping[str, Mapping[str, int]]) -> None:
+        """For a mixture of streams, from what its sources have read and what has come out."""
+        empty = Report(name=self.name)
+        vars(self).update({name: getattr(empty, name) for name in (*_TOTALS_IN, *_TOTALS_OUT, *_SECTIONS, "skipped")})
+        for source in sources:
+            self.add_source(source)
+        self.add(out)
+        for alias, drawn in self.sources.items():
+            self.add_drawn(alias, drawn)
+
+    def add_drawn(self, alias: str, drawn: SourceReport) -> None:
+        self.sources[alias], removed = drawn, {DUPLICATE: drawn.duplicates, CONTAMINATED: drawn.contaminated}
+        self.add({"dropped": {reason: rows for reason, rows in removed.items() if rows}})
+        total = sum(getattr(source, str(self.share_of)) for source in self.sources.values())
+        for source in self.sources.values():
+            source.share_got = getattr(source, str(self.share_of)) / max(1, total)
 
     def add_shards(self, rows: Sequence[Entry], tokens: Sequence[Entry]) -> None:
         """Counts the entries of rows, and what they hold. `tokens` are those that they were made from."""
@@ -121,7 +186,7 @@ class Report:
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
         return {
             "path": [path + ", streamed" if self.streamed else path],
-            "check": [self.check],
+            "check": [*(self.check or "").split("\n")],
             "template": [TRAINING_TEMPLATE if self.training_template else None, *_shares(self.template)],
             "tokenizer": [*_shares(self.tokenizer)],
             "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
@@ -133,9 +198,21 @@ class Report:
             "repaired": [*_amounts(self.repaired)],
             "noticed": [*_amounts(self.noticed)],
             "skipped": [*self.skipped[:_SKIPPED_SHOWN], f"and {unlisted:,} more" if unlisted > 0 else None],
+            "sources": [*self._source_lines()],
             "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
             "folding": [self.folding],
         }
+
+    def _source_lines(self) -> list[str]:
+        """A table, without the columns that are empty."""
+        rows = [{"": alias} | source.cells() for alias, source in self.sources.items()]
+        names = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", "0") for row in rows)]
+        table = [{name: name for name in names}, *rows]
+        widths = {name: max(len(row[name]) for row in table) for name in names}
+        return [
+            "  ".join(row[name].rjust(widths[name]) if name else row[name].ljust(widths[name]) for name in names)
+            for row in table
+        ]
 
     def _cache_use(self) -> str:
         if self.shards_built == self.shards:

@@ -19,8 +19,8 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import PARTS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows, values_of
-from arrowfeed.engine.chain import assemble, tokenize, whole_window
-from arrowfeed.engine.job import CHUNK_BYTES, Job, Run
+from arrowfeed.engine.chain import Locate, arrange, select, tokenize, whole_window
+from arrowfeed.engine.job import CHUNK_BYTES, Job, Run, Selection
 from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Lineage, Report
@@ -45,16 +45,21 @@ def prepare_stream(
     stream: IterableDataset, head: pa.Table, job: Job, run: Run, detect: Detect | None = None
 ) -> tuple[IterableDataset, Report]:
     """`head` holds the stream's first rows. `detect` is asked again about rows that bring other columns."""
-    report = Report(name=run.name, streamed=True, row_capacity=job.row_capacity)
+    step, window = StreamStep.of(head, job, run, detect), window_rows(head, job)
+    reordered = bool(job.row_capacity) and window < PACKING_WINDOW_ROWS
+    step.report.lineage = Lineage(table_key(head), job.token_settings() | job.row_settings(), reordered)
+    options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": head.column_names}
+    return stream.with_format(None).map(step, **options), step.report
+
+
+def in_stream(row: int, name: str | None = None) -> str:
+    return f"row {row} of the stream" + f" {name!r}" * bool(name)
+
+
+def window_rows(head: pa.Table, job: Job) -> int:
     most = PACKING_WINDOW_ROWS if job.row_capacity else TRL_BATCH_ROWS
     sizes = np.full(2 * most, row_sizes(head).mean(), np.int64)
-    window = min(most, cut(sizes, WINDOW_BYTES, TRL_BATCH_ROWS, strict=job.rows_together > 1)[0][1])
-    reordered = bool(job.row_capacity) and window < most
-    report.lineage = Lineage(table_key(head), job.token_settings() | job.row_settings(), reordered)
-    # The step is pickled for workers, and a process group cannot be.
-    step = _Step(head.column_names, job, replace(run, executor=replace(run.executor, peers=Peers())), report, detect)
-    options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": head.column_names}
-    return stream.with_format(None).map(step, **options), report
+    return min(most, cut(sizes, WINDOW_BYTES, TRL_BATCH_ROWS, strict=job.rows_together > 1)[0][1])
 
 
 def table_of_batch(batch: Batch) -> tuple[pa.Table, list[str]]:
@@ -89,16 +94,30 @@ class _LazyColumn:
 
 
 @dataclass(frozen=True)
-class _Step:
+class StreamStep:
     columns: list[str]
     job: Job
     run: Run
     report: Report
     detect: Detect | None
 
+    @classmethod
+    def of(cls, head: pa.Table, job: Job, run: Run, detect: Detect | None) -> "StreamStep":
+        report = Report(name=run.name, streamed=True, row_capacity=job.row_capacity)
+        # The step is pickled for workers, and a process group cannot be.
+        return cls(head.column_names, job, replace(run, executor=replace(run.executor, peers=Peers())), report, detect)
+
+    def table_of(self, batch: Batch) -> tuple[pa.Table, list[str]]:
+        """As `table_of_batch`, with all the columns of the first rows."""
+        return table_of_batch({name: [None] * len(next(iter(batch.values()))) for name in self.columns} | batch)
+
     def __call__(self, batch: Batch, numbers: list[int]) -> dict[str, Any]:
-        table, stand_ins = table_of_batch({name: [None] * len(numbers) for name in self.columns} | batch)
-        prepared = self._prepare(table, numbers[0])
+        started, (table, stand_ins) = time.perf_counter(), self.table_of(batch)
+        selection = self.select(table, numbers[0], in_stream)
+        prepared = pa.concat_tables(arrange(selection, self.job, notes := Notes()))
+        self.report.add(notes.counts)
+        self.report.seconds += time.perf_counter() - started
+        self.review(len(table))
         result: dict[str, Any] = {name: _LazyColumn(prepared[name]) for name in prepared.column_names}
         # `map` was told to remove only the columns of the first rows, and wants a value for any that come later.
         result |= {name: [None] * len(prepared) for name in batch if name not in (*self.columns, *result)}
@@ -106,20 +125,20 @@ class _Step:
             result[name] = [batch[name][row] for row in prepared[name].to_pylist()]
         return result | {alias: result[stored] for alias, stored in self.job.aliases.items()}
 
-    def _prepare(self, table: pa.Table, first: int) -> pa.Table:
-        def locate(row: int) -> str:
-            return f"row {first + row} of the stream"
+    def select(self, table: pa.Table, first: int, locate_in_stream: Locate) -> Selection:
+        """`first` is the number of the table's first row in the stream."""
 
-        started, job, notes = time.perf_counter(), self._job_for(table, first), Notes()
+        def locate(row: int) -> str:
+            return locate_in_stream(first + row)
+
+        job, notes = self.job_for(table, first), Notes()
         window = whole_window(tokenize(table, job, self.run, notes, locate), len(table), table)
-        prepared = pa.concat_tables(assemble(window, job, notes, locate))
+        selection = select(window, job, notes, locate)
         self.report.add(notes.counts)
         self.report.skipped += [fault.describe(locate(row)) for row, fault in notes.faults.items()]
-        self.report.seconds += time.perf_counter() - started
-        self._review(is_first=self.report.rows_in == len(table))
-        return prepared
+        return selection
 
-    def _job_for(self, table: pa.Table, first: int) -> Job:
+    def job_for(self, table: pa.Table, first: int) -> Job:
         if self.detect is None or table.num_columns == len(self.columns):
             return self.job
         job: Any = copy.copy(self.job)
@@ -131,11 +150,11 @@ class _Step:
             )
         return job
 
-    def _review(self, *, is_first: bool) -> None:
-        """The first window speaks for the stream."""
+    def review(self, rows: int) -> None:
+        """Call it after each window of so many rows. The first one speaks for the stream."""
         if self.report.tokens_trained == 0 and self.report.rows_in >= _BARREN_ROWS:
             self.job.review(self.report)
-        elif is_first:
+        elif self.report.rows_in == rows:
             try:
                 self.job.review(self.report)
             except DataError as nothing_yet:

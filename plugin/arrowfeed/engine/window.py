@@ -112,22 +112,18 @@ class Window:
 
 
 class StoredTokens:
-    """The shards of one dataset's tokens. `first_rows` has the input row at which each begins."""
+    """The shards of one dataset's tokens, and the input rows that each was made from."""
 
-    def __init__(self, entries: Sequence[Entry], first_rows: np.ndarray, order: np.ndarray | None) -> None:
-        self.entries, self._first_rows, self.order = entries, first_rows, order
-        # Windows in another order each draw on every shard, which is therefore kept open.
-        self._open = lru_cache(0 if order is None else None)(lambda shard: Shard(entries[shard].read()))
-
-    def rows_of(self, bounds: Bounds) -> np.ndarray:
-        """The input rows at these places of the order."""
-        return np.arange(*bounds) if self.order is None else self.order[slice(*bounds)]
+    def __init__(self, entries: Sequence[Entry], bounds: Sequence[Bounds], *, keeps_open: bool) -> None:
+        """`keeps_open` is for windows that each draw on every shard."""
+        self.entries, self.bounds, self._first_rows = entries, bounds, np.array([start for start, _ in bounds])
+        self._open = lru_cache(None if keeps_open else 0)(lambda shard: Shard(entries[shard].read()))
 
     def key(self, rows: np.ndarray) -> str:
         shards, *places = self._find(rows)
         return key_of([self.entries[shard].name for shard in shards], table_key(pa.table(places, ["shard", "row"])))
 
-    def window(self, rows: np.ndarray, read_source: Callable[[], pa.Table]) -> Window:
+    def window(self, rows: np.ndarray, read_source: Callable[[], pa.Table] = lambda: pa.table({})) -> Window:
         shards, owners, within = self._find(rows)
         return Window([self._open(shard) for shard in shards.tolist() or [0]], owners, within, read_source)
 

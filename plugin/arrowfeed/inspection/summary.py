@@ -1,8 +1,8 @@
 """What a model will learn from a prepared dataset, as JSON values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -53,17 +53,23 @@ def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
 
 
 VERSION = 1
-_PACKED_ROWS_SHOWN = 32
+_PACKED_ROWS_SHOWN, _REMOVED_SHOWN = 32, 10
 
 Summary = dict[str, Any]
 
 
 def summarize(
-    prepared: Dataset, whole: Dataset, report: Report, tokenizer: Any, *, max_length: int | None, samples: int
+    prepared: Dataset,
+    whole: Dataset,
+    report: Report,
+    tokenizer: Any,
+    *,
+    max_length: int | None,
+    samples: int,
+    sources: Mapping[str, Dataset] | None = None,
 ) -> Summary:
-    """`whole` holds the same examples, neither cut nor packed."""
+    """`whole` holds the same examples, neither cut nor packed. Samples are of each of the `sources`, if any."""
     lengths = _example_lengths(whole)
-    shown = _spread(len(prepared), samples)
     packed = prepared.select(_spread(len(prepared), _PACKED_ROWS_SHOWN) if report.row_capacity else [])
     return {
         "version": VERSION,
@@ -77,14 +83,22 @@ def summarize(
             "histogram": _histogram(lengths),
         },
         "limits": [_lost_at(lengths, limit) for limit in _limits_to_try(lengths, max_length)],
+        "removed": [row._asdict() for row in islice(report.removed, _REMOVED_SHOWN)],
         "samples": [
-            {"row": shown[item.row], "title": item.title, "tokens": len(item.ids), "pieces": _pieces(item, tokenizer)}
-            for item in sequences_of(prepared.select(shown))
+            sample | ({"source": alias} if alias else {})
+            for alias, dataset in (sources or {"": prepared}).items()
+            for sample in _samples(dataset, samples, tokenizer)
         ],
         "packed_rows": [
             [_runs(item) for item in items] for _, items in groupby(sequences_of(packed), lambda item: item.row)
         ],
     }
+
+
+def _samples(dataset: Dataset, count: int, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    shown = _spread(len(dataset), count)
+    for item in sequences_of(dataset.select(shown)):
+        yield {"row": shown[item.row], "title": item.title, "tokens": len(item.ids), "pieces": _pieces(item, tokenizer)}
 
 
 def _example_lengths(dataset: Dataset) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A summary as text for a terminal, or as one self-contained web page without scripts."""
 
+import math
 from collections.abc import Iterator
 from importlib.resources import files
 from itertools import groupby
@@ -16,8 +17,29 @@ _TRAINED, _CONTEXT, _BOLD, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[1m", "\x1b[0m"
 
 
 def as_text(summary: Summary, *, colour: bool, piece_limit: int | None) -> str:
-    sections = [_histogram(summary), _limits(summary), _folding(summary), _samples(summary, colour, piece_limit)]
+    sections = [
+        _shares(summary),
+        _removed(summary),
+        _histogram(summary),
+        _limits(summary),
+        _folding(summary),
+        _samples(summary, colour, piece_limit),
+    ]
     return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _shares(summary: Summary) -> Iterator[str]:
+    if len(sources := summary["report"]["sources"]) > 1:
+        yield f"Share of {summary['report']['share_of'].replace('_', ' ')}"
+        for alias, source in sources.items():
+            bar = "█" * math.ceil(source["share_got"] * _BAR_WIDTH)
+            yield f"  {alias:<{max(map(len, sources))}} {source['share_got']:>7.1%} {bar}"
+
+
+def _removed(summary: Summary) -> Iterator[str]:
+    yield from ["The first removed rows. --removed FILE lists all."] * bool(summary["removed"])
+    for row in summary["removed"]:
+        yield printable("  {row}: {reason}, see {matched}".format(**row))
 
 
 def _histogram(summary: Summary) -> Iterator[str]:
@@ -47,7 +69,8 @@ def _samples(summary: Summary, colour: bool, piece_limit: int | None) -> Iterato
     yield "Lines marked `train` are learned; the others are context. ⟨ ⟩ holds a special token, and ↵ is a newline."
     for sample in summary["samples"]:
         yield ""
-        yield ", ".join(filter(None, [f"Row {sample['row']}", sample["title"], f"{sample['tokens']:,} tokens"]))
+        source = f" of {sample['source']}" if "source" in sample else ""
+        yield ", ".join(filter(None, [f"Row {sample['row']}{source}", sample["title"], f"{sample['tokens']:,} tokens"]))
         for trained, pieces in groupby(sample["pieces"], lambda piece: piece["trained"]):
             style = (_TRAINED if trained else _CONTEXT) if colour else ""
             text = "".join(_piece(piece, style, piece_limit) for piece in pieces)
@@ -75,4 +98,5 @@ def as_page(summary: Summary, report: Report, *, title: str, piece_limit: int | 
     folder = files("arrowfeed.inspection")
     template = environment.from_string(folder.joinpath("page.jinja").read_text(encoding="utf-8"))
     style = folder.joinpath("page.css").read_text(encoding="utf-8")
-    return template.render(summary, title=title, style=style, report_lines=report.lines())
+    lines = {label: values for label, values in report.lines().items() if label != "sources"}
+    return template.render(summary, title=title, style=style, report_lines=lines, sources=report.sources)

@@ -156,7 +156,9 @@ def _files_of_folder(folder: Path) -> list[Path]:
         firsts = ", ".join(f"{split} ({paths[0]})" for split, paths in splits.items())
         raise DataError(f"The folder {folder} holds several splits: {firsts}. Name the files of one, or a pattern.")
     files = find_files(*splits.values())
-    if len(formats := {format_of(file): file.name for file in files}) > 1:
+    formats = {format_of(file): file.name for file in files}
+    stems = {file.parent / file.name.partition(".")[0] for file in files}
+    if len(formats) > 1 and ("text" in formats or len(stems) < len(files)):
         raise DataError(
             f"The folder {folder} holds files of several formats ({', '.join(formats.values())}), which may be copies "
             f"or notes. Name the files to read, or a pattern such as {folder / f'*{files[0].suffix}'}."

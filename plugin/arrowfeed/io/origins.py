@@ -78,6 +78,20 @@ def first_file(dataset: Dataset) -> str | None:
     return next(loaded, None) or next((file["filename"] for file in dataset.cache_files), None)
 
 
+def rows_by_file(dataset: Dataset) -> list[tuple[str, range]]:
+    """The rows that each file gave, if the dataset is still as `load_data` made it."""
+    origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
+    origin = next(filter(None, origins), None)
+    if origin is None or indices_of(dataset) is not None or len(dataset) != origin.file_ends[-1]:
+        return []
+    files = zip(origin.contents.files, origin.file_ends, strict=True)
+    found: dict[str, range] = {}
+    for (name, _, rows), end in files:  # A large file is listed once for each of its shards.
+        is_continued = name in found and found[name].stop == end - rows
+        found[name] = range(found[name].start if is_continued else end - rows, end)
+    return [(name, own) for name, own in found.items() if own] if sum(map(len, found.values())) == len(dataset) else []
+
+
 def _origin_of(chunk: pa.Array) -> _Origin | None:
     address = _address(chunk)
     return next((origin for origin in list(_origins) if address in origin.first_row_at), None)

@@ -3,19 +3,20 @@
 import inspect
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import JSON, json_array
 from arrowfeed.engine.chain import prepare
-from arrowfeed.engine.job import Job, carried
+from arrowfeed.engine.job import Job, Selection, carried
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import prepare_stream
 from arrowfeed.engine.window import Tokens, Window
@@ -26,6 +27,9 @@ from arrowfeed.schema.columns.layouts import ColumnLayout, match_layout
 from arrowfeed.schema.examples import Chats, Texts
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detected, shape_of
 from arrowfeed.schema.values import TEXT
+from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.prepare import Mixing
+from arrowfeed.tasks.mixture.sources import Mixture, Source, unwrapped
 from arrowfeed.tasks.options import TRLOptions, options_of, run_for
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tasks.trl.preparation import head_of
@@ -45,10 +49,23 @@ _LAYOUTS = (
 )
 
 
-def prepare_prompts(
-    dataset: Dataset | IterableDataset, processing_class: Any, args: Any, name: str
-) -> tuple[Any, Report]:
+def prepare_prompts(data: Any, processing_class: Any, args: Any, name: str) -> tuple[Any, Report]:
     """Rows with a `prompt`, its `prompt_ids` and the user's other columns."""
+    data, args = unwrapped(data, args, name)
+    open_part = partial(_part, processing_class, name)
+    if isinstance(data, Mixture):
+        prepared, report = Mixing(data, open_part, args, name).prepare()
+    elif isinstance((part := open_part(Source(alias=name, dataset=data), args)).inputs, DatasetRows):
+        prepared, report = prepare(part.inputs, part.job, part.run)
+    else:
+        prepared, report = prepare_stream(data, part.head, part.job, part.run)
+    if isinstance(prepared, Dataset):
+        prepared.info.features = exact_features(prepared.features)
+    return prepared, report
+
+
+def _part(processing_class: Any, name: str, source: Source, args: Any) -> Part:
+    dataset = source.dataset
     options, head, run = options_of(args, TRLOptions), head_of(dataset, name), run_for(args, name)
     parts = {part for layout in _LAYOUTS for part in layout.parts}
     settings = ShapeSettings(
@@ -68,13 +85,9 @@ def prepare_prompts(
             f"dataset_columns names {min(missing)!r}, but the {name} dataset has {head.column_names}. Correct it."
         )
     job = PromptJob(shape, Tokenizing(processing_class, shape), adds_answer, copies)
-    if isinstance(dataset, IterableDataset):
-        return prepare_stream(dataset, head, job, run)
-    prepared, report = prepare(
-        DatasetRows(dataset, [name for name in dataset.column_names if name in shape.inputs]), job, run
-    )
-    prepared.info.features = exact_features(prepared.features)
-    return prepared, report
+    if isinstance(dataset, Dataset):
+        dataset = DatasetRows(dataset, [name for name in dataset.column_names if name in shape.inputs])
+    return Part(source=source, job=job, run=run, inputs=dataset, head=head)
 
 
 def check_reward_arguments(rewards: Any, columns: list[str]) -> None:
@@ -126,7 +139,11 @@ class PromptJob(Job):
     """Further names for columns, under which reward functions want them."""
 
     kind = "grpo"
-    keeps_columns = True
+    keeps_columns = needs_all_columns = True
+
+    @property
+    def row_form(self) -> str:  # type: ignore[override]
+        return "conversations" if self.shape.kind == "chat" else "plain prompts (as_chat makes them conversations)"
 
     @property
     def runs_own_code(self) -> bool:  # type: ignore[override]
@@ -173,19 +190,29 @@ class PromptJob(Job):
             lengths - answered,
         )
 
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
-        columns, ids = carried(window.source, window.rows), window.lists("prompt_ids")
-        prompts = window.lists("prompt").to_strings().cast(pa.string())
-        columns["prompt"] = pa.ExtensionArray.from_storage(JSON, prompts) if self.shape.kind == "chat" else prompts
-        if self.adds_answer:
-            columns["answer"] = window.lists("answer").to_strings().cast(pa.string())
-        columns |= {key: columns[column] for key, column in self.copies.items()}
-        if "tools" in columns:
-            notes.count("noticed", ROW_TOOLS, len(window.rows) - columns["tools"].null_count)
-        notes.count("totals", "tokens_out", len(ids.values))
-        return [pa.table({**columns, "prompt_ids": columns.get("prompt_ids", ids.to_arrow())})]
+    def select(self, window: Window, notes: Notes) -> Selection:
+        ids = window.lists("prompt_ids")
+
+        def texts(name: str, at: np.ndarray) -> pa.Array:
+            return window.lists(name).take(at).to_strings().cast(pa.string())
+
+        def table(at: np.ndarray) -> pa.Table:
+            columns, prompts = carried(window.source, window.rows[at]), texts("prompt", at)
+            columns["prompt"] = pa.ExtensionArray.from_storage(JSON, prompts) if self.shape.kind == "chat" else prompts
+            if self.adds_answer:
+                columns["answer"] = texts("answer", at)
+            columns |= {key: columns[column] for key, column in self.copies.items()}
+            return pa.table({**columns, "prompt_ids": columns.get("prompt_ids", ids.take(at).to_arrow())})
+
+        return Selection(window.rows, ids.lengths, np.zeros_like(ids.lengths), table)
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
+        [table] = super().arrange(selection, notes)
+        if "tools" in table.column_names:
+            notes.count("noticed", ROW_TOOLS, len(table) - table["tools"].null_count)
+        return [table]
 
     def review(self, report: Report) -> None:
         warn_of_losses(report)
-        if report.rows_out == 0:
+        if report.tokens_out == 0:
             raise DataError(f"The {report.name} dataset has no usable prompt. The first bad row is {report.skipped[0]}")

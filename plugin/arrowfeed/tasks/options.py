@@ -4,7 +4,9 @@ arrowfeed's own configs inherit them as fields. A stock config carries them in `
 """
 
 import json
+import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -16,9 +18,10 @@ from arrowfeed.engine.store import open_store
 from arrowfeed.io.files import local_path
 from arrowfeed.tasks.sft import TOO_LONG_POLICIES
 
-Options = TypeVar("Options", bound="PrepareOptions")
+Options = TypeVar("Options", bound="MixOptions")
 
 IMPLY_ASSISTANT_ONLY = ("split_turns", "last_turn_only")
+SHARE_UNITS = ("tokens", "trained_tokens", "rows")
 AS_CHAT = "Train a plain prompt and its answer as a user's and an assistant's turn."
 
 
@@ -27,7 +30,42 @@ def setting(default: Any, help: str, choices: tuple[str, ...] | None = None) -> 
 
 
 @dataclass
-class PrepareOptions:
+class MixOptions:
+    """Which rows of its sources the training set has."""
+
+    share_of: str = setting("tokens", "What the shares of a mixture count.", SHARE_UNITS)
+    total_tokens: float | None = setting(None, "The size of the training set. By default the most that shares allow.")
+    test_split_size: float | None = setting(None, "The share or number of rows that are held out for evaluation.")
+    dedup: str = setting("off", "Remove rows that repeat an earlier one: exact, near or off.")
+    dedup_threshold: float = setting(0.8, "The similarity from which dedup=near takes two rows for the same.")
+    decontaminate: list[str] | None = setting(None, "Benchmarks. Rows that contain one of their questions are removed.")
+
+    def __post_init__(self) -> None:
+        self.dedup = self.dedup or "off"  # YAML reads `off` as false.
+        check_choice("share_of", self.share_of, SHARE_UNITS)
+        check_choice("dedup", self.dedup, ("off", "exact", "near"))
+        if self.total_tokens is not None:
+            self.total_tokens = round(_within("total_tokens", self.total_tokens, 1, 2**62, "a number of tokens"))
+        self.dedup_threshold = _within("dedup_threshold", self.dedup_threshold, 0.5, 1, "between 0.5 and 1")
+        size = _within("test_split_size", self.test_split_size or 0, 0, 2**62, "a share below 1, or a number of rows")
+        self.test_split_size = (size if size < 1 else round(size)) or None
+        if self.decontaminate is not None:
+            named = self.decontaminate if isinstance(self.decontaminate, list | tuple) else [self.decontaminate]
+            self.decontaminate = [str(each) if isinstance(each, os.PathLike) else each for each in named]
+        if hasattr(super(), "__post_init__"):
+            super().__post_init__()  # type: ignore[misc]
+
+    @property
+    def change_rows(self) -> bool:
+        return bool(self.total_tokens or self.decontaminate) or self.need_all_rows
+
+    @property
+    def need_all_rows(self) -> bool:
+        return bool(self.test_split_size) or self.dedup != "off"
+
+
+@dataclass
+class PrepareOptions(MixOptions):
     """For every trainer."""
 
     on_bad_row: str = setting("error", "Stop at a row that cannot be used, or skip and list it.", BAD_ROW_POLICIES)
@@ -40,8 +78,7 @@ class PrepareOptions:
         check_choice("on_bad_row", self.on_bad_row, BAD_ROW_POLICIES)
         if "://" in str(folder := getattr(self, "output_dir", None)):
             vars(self)["output_dir"] = str(local_path(folder, "output_dir"))
-        if hasattr(super(), "__post_init__"):
-            super().__post_init__()  # type: ignore[misc]
+        super().__post_init__()
 
 
 @dataclass
@@ -83,6 +120,9 @@ class SFTOptions(TRLOptions):
         super().__post_init__()
 
 
+NO_MIXING = {item.name: item.default for item in fields(MixOptions)}
+
+
 def options_of(args: Any, kind: type[Options]) -> Options:
     return kind(**{item.name: read_setting(args, item.name, item.default) for item in fields(kind)})
 
@@ -118,6 +158,13 @@ def check_fold_batches(value: Any) -> Any:
     if str(value).lower() not in values:
         raise ValueError(f'`fold_batches` is {value!r}, but must be "auto", True or False.')
     return values[str(value).lower()]
+
+
+def _within(name: str, value: Any, low: float, high: float, expected: str) -> float:
+    with suppress(TypeError, ValueError):
+        if low <= float(value) <= high and not isinstance(value, bool):
+            return float(value)
+    raise ValueError(f"`{name}` is {value!r}, but must be {expected}.")
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -1,9 +1,9 @@
 """The jobs of DPO, KTO and reward training. Rows stay whole, because these trainers' collators do the cutting."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
-from arrowfeed.engine.job import Job, Run, carried
+from arrowfeed.engine.job import Job, Run, Selection, carried, count_cuts
 from arrowfeed.engine.report import TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
@@ -22,13 +22,15 @@ from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.schema.examples import Tokenized
 from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
 from arrowfeed.tasks.packing import map_windows
-from arrowfeed.tasks.sft import count_tokens
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"
 WRITTEN_ALIKE = "chosen and rejected are written as the same text"
+
+Table = Callable[[np.ndarray], pa.Table]
+"""Gives the examples with these numbers."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class PreferenceJob(Job):
         return replace(self, limit=Limit())
 
     def read(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
-        examples, fit = self.shape.read(chunk, notes), self.tokenizing.fit
+        examples, fit = self.examples(chunk, notes), self.tokenizing.fit
         if isinstance(examples, Labelled):
             return replace(examples, answers=fit(examples.answers, notes))
         return Preferred(fit(examples.chosen, notes), fit(examples.rejected, notes))
@@ -95,15 +97,21 @@ class PreferenceJob(Job):
             return kept
         return _dropping(kept, prompt_tokens >= self.limit.max_length, PROMPT_TOO_LONG, notes)
 
-    def _counted(
-        self, sides: Sequence[Ragged], prompt_tokens: np.ndarray, kept: np.ndarray, notes: Notes
-    ) -> np.ndarray:
-        """The numbers of the examples that are kept."""
+    def _selection(
+        self,
+        rows: np.ndarray,
+        sides: Sequence[Ragged],
+        prompt_tokens: np.ndarray,
+        kept: np.ndarray,
+        table: Table,
+        notes: Notes,
+    ) -> Selection:
+        """`kept` has the numbers of the examples that are kept, in their order."""
         lengths = np.array([side.lengths[kept] for side in sides])
         seen, answers = np.minimum(lengths, self.limit.max_length or lengths), lengths - prompt_tokens[kept]
         trained = np.minimum(answers, seen) if self.limit.truncation_mode == "keep_end" else answers - (lengths - seen)
-        count_tokens(notes, seen, trained, cut=lengths - seen)
-        return np.flatnonzero(kept)
+        count_cuts(notes, lengths - seen)
+        return Selection(rows[kept], seen.sum(0), trained.sum(0), lambda at: table(kept[at]))
 
 
 class DPOJob(PreferenceJob):
@@ -113,34 +121,41 @@ class DPOJob(PreferenceJob):
         (chosen, rejected), shared = _encoded(examples, self.tokenizing, notes)
         return {"chosen": chosen, "rejected": rejected, "prompt": shared}
 
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+    def select(self, window: Window, notes: Notes) -> Selection:
         chosen, rejected, shared = window.lists("chosen"), window.lists("rejected"), window.numbers("prompt")
         kept = _dropping(self._without_long_prompts(shared, notes), _same(chosen, rejected), WRITTEN_ALIKE, notes)
         kept = _dropping(kept, _same(self.limit.seen(chosen), self.limit.seen(rejected)), IDENTICAL, notes)
-        rows = self._counted([chosen, rejected], shared, kept, notes)
-        columns = {
-            "prompt_ids": _part(chosen, rows, 0, shared),
-            "chosen_ids": _part(chosen, rows, shared, chosen.lengths),
-            "rejected_ids": _part(rejected, rows, shared, rejected.lengths),
-        }
-        return [pa.table(carried(window.source, window.rows[rows]) | columns)]
+
+        def table(at: np.ndarray) -> pa.Table:
+            columns = {
+                "prompt_ids": _part(chosen, at, 0, shared),
+                "chosen_ids": _part(chosen, at, shared, chosen.lengths),
+                "rejected_ids": _part(rejected, at, shared, rejected.lengths),
+            }
+            return pa.table(carried(window.source, window.rows[at]) | columns)
+
+        return self._selection(window.rows, [chosen, rejected], shared, np.flatnonzero(kept), table, notes)
 
 
 class RewardJob(PreferenceJob):
     kind = "reward"
+    defaults: ClassVar[Mapping[str, Any]] = {"margin": 0}  # type: ignore[misc]
 
     def _tokens(self, examples: Preferred, notes: Notes) -> Tokens:
         return {"chosen": self._ids(examples.chosen, notes), "rejected": self._ids(examples.rejected, notes)}
 
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+    def select(self, window: Window, notes: Notes) -> Selection:
         sides = [window.lists("chosen"), window.lists("rejected")]
         longer = np.maximum(sides[0].lengths, sides[1].lengths)
         kept = _dropping(np.ones(len(longer), bool), longer > (self.limit.max_length or longer), TOO_LONG, notes)
-        rows = self._counted(sides, np.zeros_like(longer), kept, notes)
-        chosen, rejected = (side.take(rows).to_arrow() for side in sides)
         renamed = self.shape.columns if self.shape.sides[0].kind == "tokenized" else ()
-        own = carried(window.source, window.rows[rows], without=renamed)
-        return [pa.table(own | {"chosen_ids": chosen, "rejected_ids": rejected})]
+
+        def table(at: np.ndarray) -> pa.Table:
+            chosen, rejected = (side.take(at).to_arrow() for side in sides)
+            own = carried(window.source, window.rows[at], without=renamed)
+            return pa.table(own | {"chosen_ids": chosen, "rejected_ids": rejected})
+
+        return self._selection(window.rows, sides, np.zeros_like(longer), np.flatnonzero(kept), table, notes)
 
     def _ids(self, side: Any, notes: Notes) -> Ragged:
         return (
@@ -168,28 +183,25 @@ class KTOJob(PreferenceJob):
         (ids,), prompt_tokens = tokenizing.with_one_prompt(prompts, texts, [tokenizing.ids(texts, notes)], notes)
         return {name: ids, f"{name} prompt": prompt_tokens}
 
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
-        if not self.shape.is_paired:
-            return [self._answers(window, "answer", window.numbers("label"), notes)[0]]
-        labels = np.ones(len(window.rows))
-        sides = [self._answers(window, "chosen", labels, notes), self._answers(window, "rejected", 0 * labels, notes)]
+    def select(self, window: Window, notes: Notes) -> Selection:
+        sides = ("chosen", "rejected") if self.shape.is_paired else ("answer",)
+        ids, rows = Ragged.concatenate([window.lists(side) for side in sides]), np.tile(window.rows, len(sides))
+        prompt_tokens = np.concatenate([window.numbers(f"{side} prompt") for side in sides])
+        labels = np.arange(len(rows)) < len(window.rows) if self.shape.is_paired else window.numbers("label") > 0
+        kept = np.flatnonzero(self._without_long_prompts(prompt_tokens, notes))
         # TRL's order: of each batch of pairs, first the chosen answers.
-        batches = range(0, max(1, window.input_rows), TRL_BATCH_ROWS)
-        return [
-            table[slice(*np.searchsorted(rows, [at, at + batches.step]))] for at in batches for table, rows in sides
-        ]
+        kept = kept[np.argsort(rows[kept] // TRL_BATCH_ROWS, kind="stable")]
+        pair = [self.shape.names[side] for side in sides if self.shape.is_paired]
 
-    def _answers(self, window: Window, side: str, labels: np.ndarray, notes: Notes) -> tuple[pa.Table, np.ndarray]:
-        """The rows of one side, and the input row of each."""
-        ids, prompt_tokens = window.lists(side), window.numbers(f"{side} prompt")
-        rows = self._counted([ids], prompt_tokens, self._without_long_prompts(prompt_tokens, notes), notes)
-        columns = {
-            "prompt_ids": _part(ids, rows, 0, prompt_tokens),
-            "completion_ids": _part(ids, rows, prompt_tokens, ids.lengths),
-            "label": labels[rows] > 0,
-        }
-        pair = [self.shape.names["chosen"], self.shape.names["rejected"]] if self.shape.is_paired else []
-        return pa.table(carried(window.source, window.rows[rows], without=pair) | columns), window.rows[rows]
+        def table(at: np.ndarray) -> pa.Table:
+            columns = {
+                "prompt_ids": _part(ids, at, 0, prompt_tokens),
+                "completion_ids": _part(ids, at, prompt_tokens, ids.lengths),
+                "label": labels[at],
+            }
+            return pa.table(carried(window.source, rows[at], without=pair) | columns)
+
+        return self._selection(rows, [ids], prompt_tokens, kept, table, notes)
 
 
 def with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:

@@ -1,9 +1,7 @@
 """The supervised fine-tuning job: label, limit the length, drop what has no target, pack."""
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,11 @@ import pyarrow as pa
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.core.tables import plain
-from arrowfeed.engine.job import Job, carried
+from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import PIECE_WITHOUT_TARGET, TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import Tokens, Window
-from arrowfeed.rows.lists import Items, labels_from
-from arrowfeed.rows.packing import Pieces, check_packing, pack
+from arrowfeed.rows.lists import labels_from
+from arrowfeed.rows.packing import Pieces, check_packing
 from arrowfeed.rows.truncation import check_truncation
 from arrowfeed.schema.examples import Examples, Tokenized
 from arrowfeed.schema.shapes import ExampleShape
@@ -64,6 +62,7 @@ class SFTJob(Job):
         self.shape, self.labeller, self.lengths = shape, labeller, lengths
         self.already_packed, self.formatted = already_packed, formatted
         self.packing, self.row_capacity = lengths.packing, lengths.max_length if lengths.packing else None
+        self.seed, self.row_form = lengths.seed, "rows that are already packed" if already_packed else Job.row_form
         self.keeps_columns, self.runs_own_code = not lengths.packing, labeller.tokenizing.runs_own_code
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
             self.aliases = {"labels": "input_ids"}
@@ -87,7 +86,7 @@ class SFTJob(Job):
         return {name: value for name, value in asdict(self.lengths).items() if name != "seed" or self.packing}
 
     def read(self, chunk: pa.Table, notes: Notes) -> Examples:
-        return self.labeller.tokenizing.fit(self.shape.read(chunk, notes), notes)
+        return self.labeller.tokenizing.fit(self.examples(chunk, notes), notes)
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         examples, owners = self.labeller.split(self.read(chunk, notes), notes)
@@ -106,34 +105,38 @@ class SFTJob(Job):
             tokens["text"] = Ragged.from_strings(plain(chunk["text"].cast(pa.large_string())))
         return owners, tokens
 
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
-        pieces, gather = self._select(window, notes), partial(self._gather, window)
-        if self.lengths.packing and self.row_capacity:
-            notes.count("noticed", WRAPPED, len(pieces.rows) * (self.lengths.packing == "wrapped"))
-            return pack(pieces, gather, self.row_capacity, self.lengths.packing, self.lengths.seed, window.rows)
-        columns = dict(gather(pieces))
-        if "attention_mask" in window.source.column_names and self.shape.kind == "tokenized":
-            columns["attention_mask"] = Items(pa.array(np.ones(pieces.lengths.sum(), np.int8)))
-        replaced = ["input_ids", "labels", *(self.shape.columns if self.shape.kind == "tokenized" else ())]
-        own = carried(window.source, window.rows[pieces.rows], without=replaced)
-        if self.formatted:
-            own["text"] = window.lists("text").take(pieces.rows).to_strings().cast(pa.string())
-        return [pa.table(own | {name: items.in_rows(pieces.lengths) for name, items in columns.items()})]
+    def select(self, window: Window, notes: Notes) -> Selection:
+        pieces, trained = self._pieces(window, notes)
+        notes.count("noticed", WRAPPED, len(pieces.rows) * (self.packing == "wrapped"))
+        return Selection(
+            window.rows[pieces.rows], pieces.lengths, trained, lambda at: self._table(window, pieces.take(at))
+        )
 
     def review(self, report: Report) -> None:
         advice = 'Raise `max_length`, pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error"'
         review_outcome(report, self.lengths.max_length, advice)
 
-    def _gather(self, window: Window, pieces: Pieces) -> dict[str, Items]:
-        columns = {"input_ids": window.lists("input_ids", pieces).values}
+    def _table(self, window: Window, pieces: Pieces) -> pa.Table:
+        ids = window.lists("input_ids", pieces)
+        columns = {"input_ids": ids}
         if "labels" in window:
-            columns["labels"] = window.lists("labels", pieces).values
+            columns["labels"] = window.lists("labels", pieces)
         elif "trained" in window:
-            columns["labels"] = labels_from(columns["input_ids"], window.lists("trained", pieces).values.view(bool))
-        return {name: Items(pa.array(values)) for name, values in columns.items()}
+            columns["labels"] = ids.with_values(
+                labels_from(ids.values, window.lists("trained", pieces).values.view(bool))
+            )
+        own = {}
+        if self.keeps_columns:
+            if "attention_mask" in window.source.column_names and self.shape.kind == "tokenized":
+                columns["attention_mask"] = ids.with_values(np.ones(len(ids.values), np.int8))
+            replaced = ["input_ids", "labels", *(self.shape.columns if self.shape.kind == "tokenized" else ())]
+            own = carried(window.source, window.rows[pieces.rows], without=replaced)
+            if self.formatted:
+                own["text"] = window.lists("text").take(pieces.rows).to_strings().cast(pa.string())
+        return pa.table(own | {name: lists.to_arrow() for name, lists in columns.items()})
 
-    def _select(self, window: Window, notes: Notes) -> Pieces:
-        """The pieces of the examples that fit, and that have a token to train on."""
+    def _pieces(self, window: Window, notes: Notes) -> tuple[Pieces, np.ndarray]:
+        """The pieces of the examples that fit and have a token to train on, and how many such tokens each has."""
         lengths, limit = window.numbers("input_ids"), self.lengths.max_length
         pieces = Pieces.limited(lengths, limit, self.lengths.packing, self.lengths.truncation_mode)
         pieces = pieces.take(self._within_policy(lengths, window.rows, notes)[pieces.rows])
@@ -146,8 +149,8 @@ class SFTJob(Job):
         notes.dropped(NO_TARGET, len(np.unique(pieces.rows[~kept & ~had_target])))
         notes.dropped(PIECE_WITHOUT_TARGET if split else NO_TARGET_LEFT, (~kept & had_target).sum())
         pieces = pieces.take(kept)
-        count_tokens(notes, pieces.lengths, targets, cut=(lengths[pieces.rows] - pieces.lengths) * (not split))
-        return pieces
+        count_cuts(notes, (lengths[pieces.rows] - pieces.lengths) * (not split))
+        return pieces, targets[kept]
 
     def _within_policy(self, lengths: np.ndarray, rows: np.ndarray, notes: Notes) -> np.ndarray:
         limit, policy = self.lengths.max_length, self.lengths.on_too_long
@@ -172,13 +175,6 @@ def with_mask(ids: Ragged, trained: np.ndarray | None) -> Tokens:
     """`trained` has a flag for each id. None stands for all."""
     mask = ids.with_values(np.ones(len(ids.values), np.int8) if trained is None else trained.view(np.int8))
     return {"input_ids": ids, "trained": mask, "targets": mask.count_nonzero()}
-
-
-def count_tokens(notes: Notes, out: np.ndarray, trained: np.ndarray, cut: np.ndarray) -> None:
-    """Each has a number for each example, or a row of them for each side of a pair."""
-    for total, amounts in {"tokens_out": out, "tokens_trained": trained, "tokens_cut": cut}.items():
-        notes.count("totals", total, amounts.sum())
-    notes.count("totals", "rows_cut", np.atleast_2d(cut).any(axis=0).sum())
 
 
 def _check_packed(chunk: pa.Table, ids: Ragged, notes: Notes) -> None:

@@ -1,6 +1,7 @@
-"""Each checkpoint records which rows it was trained on, and a run that resumes on other rows is told what changed.
+"""What a trainer keeps about its data: the loss of a mixture as a whole, and a record in each checkpoint.
 
-The record lies in trainer_state.json, so it is there whenever the checkpoint is complete.
+A run that resumes on other rows is told what changed. The record lies in trainer_state.json, so it is there whenever
+the checkpoint is complete.
 """
 
 import json
@@ -24,6 +25,18 @@ _NAME = "arrowfeed"
 _MOST_BYTES = 2**27
 _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
+
+
+def with_mixed_loss(trainer: Any, metrics: dict[str, float]) -> dict[str, float]:
+    """Adds and logs `eval_loss` where there is one for each source, so that the best checkpoint can be chosen by it."""
+    sources = getattr(trainer.prepare_reports.get("train"), "sources", {})
+    shares = {f"eval_{alias}_loss": source.share_got for alias, source in sources.items() if source.held_out}
+    if not any(shares.values()) or not shares.keys() <= metrics.keys() or "eval_loss" in metrics:
+        return metrics
+    loss = {"eval_loss": float(np.average([metrics[name] for name in shares], weights=list(shares.values())))}
+    trainer.log(dict(loss))
+    trainer.control = trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics | loss)
+    return metrics | loss
 
 
 class DataRecord(TrainerCallback):

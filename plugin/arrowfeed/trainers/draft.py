@@ -14,9 +14,10 @@ from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.draft.dataset import masked_batches
+from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import tell
 from arrowfeed.trainers.compat import TrainerHooks, use_one_gpu
-from arrowfeed.trainers.data_record import DataRecord
+from arrowfeed.trainers.data_record import DataRecord, with_mixed_loss
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
 from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig, prepare_split
 from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
@@ -52,7 +53,8 @@ class DraftTrainer(TrainerHooks):
         self.args, self.prepare_reports = args, {}
         self.processing_class = processing_class or _tokenizer_of(model, args)
         # Data first, so that a fault in it shows before the target has taken minutes to load.
-        train_dataset, eval_dataset = self._prepared(train_dataset, "train"), self._prepared(eval_dataset, "eval")
+        train_dataset = self._prepared(given := self._opened(train_dataset, "train"), "train")
+        eval_dataset = self._prepared(with_held_out(given, eval_dataset), "eval")
         self.target = Target(_on_device(model, args), args.target_layers)
         draft = self._new_draft(train_dataset) if args.draft_path is None else self._saved_draft(args.draft_path)
         super().__init__(draft, args, collate, train_dataset, eval_dataset, self.processing_class, **options)
@@ -99,6 +101,9 @@ class DraftTrainer(TrainerHooks):
             eval_dataset = self._prepared(eval_dataset, "eval")
         return super().get_eval_dataloader(eval_dataset)
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return with_mixed_loss(self, super().evaluate(*args, **kwargs))
+
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return super().get_test_dataloader(self._prepared(test_dataset, "test"))
 
@@ -133,8 +138,10 @@ class DraftTrainer(TrainerHooks):
             return None
         if isinstance(data, dict) and name != "train":
             return {key: self._prepared(part, "eval_train" if key == "train" else key) for key, part in data.items()}
-        data = loaded_if_paths(data, on_bad_row=self.args.on_bad_row)
-        return self._prepare_dataset(data, self.processing_class, self.args, name)
+        return self._prepare_dataset(self._opened(data, name), self.processing_class, self.args, name)
+
+    def _opened(self, data: Any, name: str) -> Any:
+        return as_mixture(loaded_if_paths(data, on_bad_row=self.args.on_bad_row), "draft", self.args, name)
 
     def _new_draft(self, dataset: Dataset) -> Eagle3Draft:
         counts = TokenCounts.of(masked_batches(dataset), self.target.vocab_size)

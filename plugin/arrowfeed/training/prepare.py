@@ -9,7 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, IterableDataset, concatenate_datasets
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from arrowfeed.chat.compat import tokenizer_of
@@ -20,14 +20,16 @@ from arrowfeed.engine.report import Report
 from arrowfeed.io.files import as_path, is_url
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
+from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, publish, read_setting
-from arrowfeed.tasks.trl.standalone import NAMES, Standalone
+from arrowfeed.tasks.trl.standalone import NAMES, Standalone, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.eagle3.batches import collate
 from arrowfeed.training.eagle3.config import DraftConfig, prepare_split
-from arrowfeed.training.mlm.config import MLMConfig, builder_of, json_object
+from arrowfeed.training.mlm.config import MLMConfig, json_object
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
 from arrowfeed.training.mlm.items import collate_trimmed
+from arrowfeed.training.mlm.mixture import build_dataset
 
 KINDS = (*NAMES, "grpo", "mlm", "draft")
 
@@ -64,8 +66,8 @@ def prepare_dataset(
     """The rows that the trainer of this `kind` would train on. They share the cache with that trainer.
 
     Args:
-        source: A dataset, a path, a URL, a list of paths or a name on the Hub. Of several splits, "train" is the
-            training set and "test" the evaluation set.
+        source: A dataset, a path, a URL, a list of paths, a name on the Hub, or the entries of a mixture. Of
+            several splits, "train" is the training set and "test" the evaluation set.
         processing_class: A tokenizer, a processor, or a tokenizer's name. As in TRL, it is changed in place by
             `eos_token`, `pad_token` and `chat_template_path`, and given a padding token if it has none.
         kind: "sft", "dpo", "kto", "reward", "grpo", "mlm" or "draft".
@@ -77,7 +79,7 @@ def prepare_dataset(
         raise ValueError(f"`kind` is {kind!r}, but must be one of {KINDS}.")
     if formatting_func is not None and kind != "sft":
         raise ValueError(f'`formatting_func` is for kind="sft", not {kind!r}. Leave it out.')
-    args = _with_defaults(kind, settings)
+    args = with_defaults(kind, settings)
     if isinstance(source, PreTrainedTokenizerBase | ProcessorMixin):
         raise TypeError("The first argument is the data, and the second the tokenizer. Swap them.")
     if isinstance(processing_class, str | os.PathLike) and not str(processing_class).endswith(".model"):
@@ -96,26 +98,37 @@ def prepare_dataset(
     if "train" not in splits:
         raise DataError(f'The dataset has no split "train", only {list(splits)}. Pass the one to train on.')
     eval_dataset = splits.get("test") if eval_dataset is None else eval_dataset
-    others = eval_dataset if isinstance(eval_dataset, Mapping) else {"eval": eval_dataset}
-    given = {"train": splits["train"]} | {
-        "eval_train" if name == "train" else name: data for name, data in others.items()
-    }
-    loaded = {name: load(data) for name, data in given.items() if name == "train" or data is not None}
-    for name, data in loaded.items():
-        if kind != "mlm" and not isinstance(data, Dataset | IterableDataset):
-            raise TypeError(f"The {name} dataset is a {type(data).__name__}, but must be a Dataset, a path or a name.")
 
+    def opened(data: Any, name: str) -> Any:
+        data = as_mixture(load(data), kind, args, name, formats=formatting_func is not None)
+        if kind != "mlm" and not isinstance(data, Dataset | IterableDataset | Mixture):
+            raise TypeError(f"The {name} dataset is a {type(data).__name__}, but must be a Dataset, a path or a name.")
+        return data
+
+    train = opened(splits["train"], "train")
+    if isinstance(eval_dataset, Mapping):
+        given = {"eval_train" if name == "train" else name: data for name, data in eval_dataset.items()}
+        eval_dataset = {name: opened(data, name) for name, data in given.items() if data is not None}
+    elif eval_dataset is not None:
+        eval_dataset = opened(eval_dataset, "eval")
+
+    prepare: Any
     collator: Any
     if kind in NAMES:
+        set_tokens_and_template(processing_class, args)
         prepare = Standalone(kind, processing_class, args, formatting_func)
-        prepared, reports = {name: prepare(data, name) for name, data in loaded.items()}, prepare.reports
-        collator = trl_collator(kind, tokenizer_of(processing_class), args)
+        reports, collator = prepare.reports, trl_collator(kind, tokenizer_of(processing_class), args)
     else:
-        prepared, reports, (prepare_one, collator) = {}, {}, _OTHER_KINDS[kind]
-        for name, data in loaded.items():
-            prepared[name], report = prepare_one(data, processing_class, args, name)
+        reports, (prepare_one, collator) = {}, _OTHER_KINDS[kind]
+
+        def prepare(data: Any, name: str) -> Any:
+            dataset, report = prepare_one(data, processing_class, args, name)
             publish(reports, report, args)
-    dataset = prepared.pop("train")
+            return dataset
+
+    dataset, others = prepare(train, "train"), with_held_out(train, eval_dataset)
+    others = others if isinstance(others, Mapping) else {} if others is None else {"eval": others}
+    prepared = {name: prepare(data, name) for name, data in others.items()}
     return Prepared(
         kind=kind,
         dataset=dataset,
@@ -135,6 +148,16 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
         splits[split], reports[split] = data, prepared.reports[name].to_dict()
+    held_out = [
+        splits[alias] for alias, source in prepared.report.sources.items() if source.held_out and alias in splits
+    ]
+    if held_out and "test" not in splits:  # What the recipe that prepared the folder evaluates on, when it is given it.
+        shared = [
+            name
+            for name in held_out[0].column_names
+            if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
+        ]
+        splits["test"] = concatenate_datasets([own.select_columns(shared) for own in held_out])
     tokenizer = tokenizer_of(prepared.processing_class)
     facts = {
         "kind": prepared.kind,
@@ -151,7 +174,7 @@ def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Repo
             "them, or turn packing off: otherwise the texts of a row see each other.",
             stacklevel=3,
         )
-    dataset = builder_of(args.dataset_type)(texts, tokenizer, args, name == "train")
+    dataset = build_dataset(texts, tokenizer, args, name)
     if name != "train" and isinstance(dataset, StreamingMLMDataset):
         dataset = dataset.with_fixed_masks()
     report = getattr(dataset, "report", None) or Report(name=name)
@@ -166,7 +189,7 @@ _OTHER_KINDS: dict[str, Any] = {
 }
 
 
-def _with_defaults(kind: str, settings: dict[str, Any]) -> Any:
+def with_defaults(kind: str, settings: dict[str, Any]) -> Any:
     """A config itself is not made, because that would claim devices and start a process group."""
     types: list[Any] = [MLMConfig if kind == "mlm" else DraftConfig]
     if kind not in ("mlm", "draft"):

@@ -27,7 +27,7 @@ if Version(transformers.__version__).release < (5, 27):
     # Earlier releases can ask torch to load a checkpoint onto "cpu:0", which it refuses.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
-folder, tokenizer, convert, assemble = Path(sys.argv[1]), small_tokenizer(), SFTJob.tokenize, SFTJob.assemble
+folder, tokenizer, convert, assemble = Path(sys.argv[1]), small_tokenizer(), SFTJob.tokenize, SFTJob.select
 chain.SHARD_BYTES, chain.PACKED_ROWS = SHARD_BYTES, 1
 distributed.init_process_group("gloo")
 rank = distributed.get_rank()
@@ -46,14 +46,14 @@ def prepare(cache, data=None, on_shard=lambda: time.sleep(0.2)):
         time.sleep(0.2)
         return assemble(job, window, notes)
 
-    SFTJob.tokenize, SFTJob.assemble = slowed, slowly_assembled
+    SFTJob.tokenize, SFTJob.select = slowed, slowly_assembled
     distributed.barrier()
     try:
         trainer = ours(data or texts(), tokenizer, packing=True, max_length=128, prepare_cache_dir=str(folder / cache))
     except (DataError, RuntimeError, ZeroDivisionError) as error:
         return f"{type(error).__name__}: {error}"
     finally:
-        SFTJob.tokenize, SFTJob.assemble = convert, assemble
+        SFTJob.tokenize, SFTJob.select = convert, assemble
     return {
         "tokenized": sum(tokenized),
         "rows": trainer.train_dataset.to_list(),

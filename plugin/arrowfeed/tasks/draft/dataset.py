@@ -12,6 +12,7 @@ from datasets.utils import are_progress_bars_disabled
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
+from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, warn_of_losses
@@ -57,7 +58,7 @@ def build_eagle3_dataset(
     )
     job = _SpecForgeJob(tokenizer, _specforge_shape(dataset, settings), settings)
     run = Run(on_bad_row="skip", executor=Executor(open_store(cache_dir)))
-    prepared, report = job.run(dataset, run, shuffled(dataset, shuffle_seed))
+    prepared, report = prepare(job.rows_of(dataset), job, run, shuffled(dataset, shuffle_seed))
     if loss_mask_filter is not None:
         prepared = _filtered(prepared, loss_mask_filter, report)
     _tell(report)

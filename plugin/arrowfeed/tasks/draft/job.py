@@ -12,20 +12,18 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_list, is_valid, lengths_of, plain, rows_from_table
-from arrowfeed.engine.chain import prepare
-from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.job import Job, Selection, count_cuts
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.rows.lists import Items
-from arrowfeed.rows.packing import Pieces, pack
+from arrowfeed.rows.packing import Pieces
 from arrowfeed.rows.truncation import check_truncation
 from arrowfeed.schema.examples import Chats, Examples
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.schema.values import TEXT
 from arrowfeed.tasks.draft.masks import NO_ANSWER_FOUND, AnswerMasker, PlainMasker
 from arrowfeed.tasks.draft.templates import resolve_template, template_variables
-from arrowfeed.tasks.sft import NO_TARGET, NO_TARGET_LEFT, count_tokens, with_mask
+from arrowfeed.tasks.sft import NO_TARGET, NO_TARGET_LEFT, with_mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +53,7 @@ class DraftJob(Job):
                 f"is_preformatted=True reads a column of text, but {shape.columns[0]!r} holds something else. "
                 "Leave the setting out."
             )
-        self._tokenizer, self._shape, self._settings = tokenizer, shape, settings
+        self._tokenizer, self.shape, self._settings = tokenizer, shape, settings
         self._template = resolve_template(settings.chat_template, tokenizer)
         self._variables: list[str] = []
         self._masker: AnswerMasker | PlainMasker
@@ -68,13 +66,12 @@ class DraftJob(Job):
         self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
         self.packing, self.row_capacity = ("bfd", settings.max_length) if settings.packing else (None, None)
 
-    def run(self, dataset: Dataset, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
+    def rows_of(self, dataset: Dataset) -> DatasetRows:
         """As in SpecForge, a further column sets the template variable of its name."""
-        variables = template_variables(self._tokenizer) if self._shape.is_conversational else set()
-        self._variables = [name for name in dataset.column_names if name in variables - set(self._shape.columns)]
-        self._shape = replace(self._shape, unread=tuple(name for name in self._shape.unread if name not in variables))
-        columns = [name for name in dataset.column_names if name in (*self._shape.inputs, *self._variables)]
-        return prepare(DatasetRows(dataset, columns), self, run, order)
+        variables = template_variables(self._tokenizer) if self.shape.is_conversational else set()
+        self._variables = [name for name in dataset.column_names if name in variables - set(self.shape.columns)]
+        self.shape = replace(self.shape, unread=tuple(name for name in self.shape.unread if name not in variables))
+        return DatasetRows(dataset, [name for name in dataset.column_names if name in (*self.inputs, *self._variables)])
 
     def review(self, report: Report) -> None:
         if NO_ANSWER_FOUND in report.noticed and not report.tokens_trained:
@@ -88,17 +85,17 @@ class DraftJob(Job):
         masking = {
             name: getattr(self._settings, name) for name in ("chat_template", "is_preformatted", "train_only_last_turn")
         }
-        return {"shape": asdict(self._shape), "tokenizer or template": self._masker.identity(), **masking}
+        return {"shape": asdict(self.shape), "tokenizer or template": self._masker.identity(), **masking}
 
     def row_settings(self) -> dict[str, Any]:
         return asdict(self._settings) | {"truncation_side": self._truncation}
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        ids, trained = self._masker.encode(self._read(chunk, notes), notes)
+        ids, trained = self._masker.encode(self.examples(chunk, notes), notes)
         notes.count("totals", "tokens_in", ids.lengths[notes.usable(len(chunk))].sum())
         return np.arange(len(chunk)), with_mask(ids, trained)
 
-    def assemble(self, window: Window, notes: Notes) -> Iterable[pa.Table]:
+    def select(self, window: Window, notes: Notes) -> Selection:
         lengths, minimum = window.numbers("input_ids"), self._settings.minimum_valid_tokens
         pieces = Pieces.limited(lengths, self._settings.max_length, None, self._truncation)
         counts, cut = window.count_set("trained", pieces, window.numbers("targets")), lengths - pieces.lengths
@@ -111,23 +108,25 @@ class DraftJob(Job):
             notes.dropped(reason, np.count_nonzero(kept & rows))
             kept &= ~rows
         pieces = pieces.take(kept)
-        count_tokens(notes, pieces.lengths, counts[kept], cut)
+        count_cuts(notes, cut)
 
-        def gather(pieces: Pieces) -> dict[str, Items]:
+        def table(at: np.ndarray) -> pa.Table:
             names = {"input_ids": "input_ids", "loss_mask": "trained"}
-            return {name: Items(pa.array(window.lists(stored, pieces).values)) for name, stored in names.items()}
+            return self.table({name: window.lists(own, pieces.take(at)).to_arrow() for name, own in names.items()})
 
-        if self.row_capacity is not None:
-            return pack(pieces, gather, self.row_capacity, "bfd", source_rows=np.cumsum(kept) - 1)
-        return [self.table({name: items.in_rows(pieces.lengths) for name, items in gather(pieces).items()})]
+        return Selection(window.rows[kept], pieces.lengths, counts[kept], table)
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
+        """There is no packing of TRL's to keep up with, so batches count the examples that are kept."""
+        return super().arrange(replace(selection, rows=np.arange(len(selection.rows))), notes)
 
     def table(self, columns: dict[str, pa.Array]) -> pa.Table:
         return pa.table(columns)
 
-    def _read(self, chunk: pa.Table, notes: Notes) -> Examples:
-        examples = self._shape.read(unnested(chunk) if self._shape.kind == "tokenized" else chunk, notes)
-        if self._shape.kind in ("chat", "text"):
-            for row in _empty_rows(chunk[self._shape.columns[0]]):  # SpecForge drops these, so they are no error.
+    def examples(self, chunk: pa.Table, notes: Notes) -> Examples:
+        examples = self.shape.read(unnested(chunk) if self.shape.kind == "tokenized" else chunk, notes)
+        if self.shape.kind in ("chat", "text"):
+            for row in _empty_rows(chunk[self.shape.columns[0]]):  # SpecForge drops these, so they are no error.
                 notes.faults.pop(row, None)
         if not isinstance(examples, Chats):
             return examples

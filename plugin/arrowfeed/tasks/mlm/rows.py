@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, groups_of
 from arrowfeed.core.tables import joined
-from arrowfeed.engine.job import Job
+from arrowfeed.engine.job import Job, Selection, count_cuts
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import Bounds
 from arrowfeed.rows.best_fit import plan_best_fit
@@ -89,7 +89,7 @@ class UnmaskedRows:
 
 @dataclass
 class MLMJob(Job):
-    """Joined rows run on from one window to the next, so `assemble` takes `leftover` and leaves the next one there."""
+    """Joined rows run on from one window to the next, so `arrange` takes `leftover` and leaves the next one there."""
 
     encoder: Encoder
     layout: RowFormat
@@ -122,29 +122,35 @@ class MLMJob(Job):
         notes.dropped("text gives no tokens", np.sum(ids.lengths == 0))
         return rows[ids.lengths > 0], {"ids": Ragged(ids.values, np.unique(ids.offsets))}
 
-    def assemble(self, window: Window, notes: Notes) -> Iterator[pa.Table]:
-        texts, starts = Pieces.whole(window.numbers("ids")), range(0, max(1, window.input_rows), self.texts_at_once)
-        notes.count("totals", "tokens_in", texts.lengths.sum() + len(texts.rows) * len(self.layout.wrapper))
-        for start in starts:
-            ids = window.lists("ids", texts.take(slice(*np.searchsorted(window.rows, [start, start + starts.step]))))
+    def select(self, window: Window, notes: Notes) -> Selection:
+        layout, lengths = self.layout, window.numbers("ids")
+        texts = Pieces.limited(lengths, None if layout.joining or layout.split_long_texts else layout.room, None)
+        notes.count("totals", "tokens_in", lengths.sum() + len(lengths) * len(layout.wrapper))
+        count_cuts(notes, lengths - texts.lengths)
+
+        def table(at: np.ndarray) -> pa.Table:
+            return pa.table({"ids": window.lists("ids", texts.take(at)).to_arrow()})
+
+        return Selection(window.rows, texts.lengths + len(layout.wrapper), np.zeros_like(lengths), table)
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterator[pa.Table]:
+        batches = list(groups_of(selection.rows // self.texts_at_once).values()) or [selection.rows]
+        for at in batches:
+            ids = Ragged.from_arrow(selection.gather(at)["ids"])
             if self.layout.joining:
-                is_last = self.is_last and start == starts[-1]
+                is_last = self.is_last and at is batches[-1]
                 rows, self.leftover = _joined(ids, self.leftover, self.layout, notes, is_last=is_last)
             else:
                 rows = _one_per_text(ids, self.layout, notes)
-            notes.count("totals", "tokens_out", len(rows.ids.values))
+            # Special tokens were counted for each text, but joined and split texts get them for each row.
+            notes.count("totals", "tokens_out", len(rows.ids.values) - selection.tokens[at].sum())
             yield rows.to_arrow()
 
 
 def _one_per_text(ids: Ragged, layout: RowFormat, notes: Notes) -> UnmaskedRows:
-    room, too_long = layout.room, ids.lengths > layout.room
     if layout.split_long_texts:
-        notes.count("noticed", "long text split over several rows", too_long.sum())
-        ids = Ragged.from_lengths(ids.values, Pieces.limited(ids.lengths, room, "bfd_split").lengths)
-    else:
-        notes.count("totals", "rows_cut", too_long.sum())
-        notes.count("totals", "tokens_cut", np.sum(ids.lengths[too_long] - room))
-        ids = ids.slice_rows(0, room)
+        notes.count("noticed", "long text split over several rows", (ids.lengths > layout.room).sum())
+        ids = Ragged.from_lengths(ids.values, Pieces.limited(ids.lengths, layout.room, "bfd_split").lengths)
     documents = _wrapped(ids, layout.wrapper)
     return _packed(documents, layout.length) if layout.packing else UnmaskedRows(documents)
 

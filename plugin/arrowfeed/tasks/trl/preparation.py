@@ -24,7 +24,9 @@ from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.origins import skipped_lines
 from arrowfeed.schema.shapes import ShapeSettings
-from arrowfeed.tasks.options import TRLOptions, options_of, run_for
+from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.sources import Source
+from arrowfeed.tasks.options import NO_MIXING, TRLOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean, repaired_for_trl
@@ -40,6 +42,7 @@ _NOT_ABOUT_ROWS = (
     "check_packing",
     "fold_batches",
     "balance_ranks",
+    *NO_MIXING,
 )
 
 
@@ -49,6 +52,8 @@ class Adapter(ABC):
     kind: ClassVar[str]
     parameters: ClassVar[tuple[str, ...]] = ("dataset", "processing_class", "args", "dataset_name")
     options_type: ClassVar[type[TRLOptions]] = TRLOptions
+    checks = True
+    """Whether a sample is compared with TRL's result."""
 
     def __init__(self, trainer: Any, stock: Callable[..., Any], call: dict[str, Any]) -> None:
         self.trainer, self.stock, self.call = trainer, stock, call
@@ -107,7 +112,7 @@ class Adapter(ABC):
 
     def prepare(self) -> tuple[AnyDataset, Report]:
         started = time.perf_counter()
-        if reason := self._obstacle():
+        if reason := self.obstacle():
             report = Report(name=self.name, path="host", reason=reason)
             prepared = self._on_trl(self.dataset, report)
         else:
@@ -127,7 +132,8 @@ class Adapter(ABC):
         report.seconds = time.perf_counter() - started
         return prepared, report
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
+        """Why the preparation is left to TRL, if it is."""
         if not self.options.fast_prepare:
             return "fast_prepare=False"
         if not isinstance(tokenizer_of(self.tokenizer), PreTrainedTokenizerBase):
@@ -140,18 +146,30 @@ class Adapter(ABC):
             return "the tokenizer sanitizes control tokens"
         return None
 
-    def _on_the_chain(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
+    def part(self, source: Source) -> Part:
+        """For a mixture. Raises Mismatch."""
+        head = head_of(self.dataset, self.name)
+        return self._part(source, head, self.job_for(head))
+
+    def _part(self, source: Source, head: pa.Table, job: Job) -> Part:
         run = run_for(self.args, self.name)
         if isinstance(self.dataset, Dataset):
-            check = self._checked(self.sample(inputs := self.inputs(job), job), job, run)
-            prepared, report = prepare(inputs, job, run, self.order(job))
-            prepared = formatted_like(self.dataset, self.finish(prepared, job, run))
+            sample = self.sample(inputs := self.inputs(job), job)
         else:
-            head = head if (stream := self.stream(job)) is self.dataset else head_of(stream, self.name)
-            check = self._checked(head.take(sample_rows(row_sizes(head))), job, run)
-            prepared, report = prepare_stream(stream, head, job, run, self.detector(job))
-            prepared = self.finish(prepared, job, run)
-        report.check = check
+            head = head if (inputs := self.stream(job)) is self.dataset else head_of(inputs, self.name)
+            sample = head.take(sample_rows(row_sizes(head)))
+        check = self._checked(sample, job, run) if self.checks else None
+        return Part(source=source, job=job, run=run, inputs=inputs, head=head, check=check, detect=self.detector(job))
+
+    def _on_the_chain(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
+        part = self._part(Source(alias=self.name, dataset=self.dataset), head, job)
+        if isinstance(self.dataset, Dataset):
+            prepared, report = prepare(part.inputs, job, part.run, self.order(job))
+            prepared = formatted_like(self.dataset, self.finish(prepared, job, part.run))
+        else:
+            prepared, report = prepare_stream(part.inputs, part.head, job, part.run, part.detect)
+            prepared = self.finish(prepared, job, part.run)
+        report.check = part.check
         return prepared, report
 
     def _checked(self, sample: pa.Table, job: Job, run: Run) -> str:

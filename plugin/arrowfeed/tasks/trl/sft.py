@@ -53,8 +53,10 @@ class SFTAdapter(Adapter):
                 f"`{setting}` needs conversations, but the {self.name} dataset gives plain text in "
                 f"{list(shape.columns)}. Turn the setting off, or {fix}."
             )
-        if args.completion_only_loss is None and shape.kind.endswith("pairs") and not self.trainer.prepare_reports:
-            # TRL decides this once, by the column names of the first training row.
+        reports = self.trainer.prepare_reports
+        is_open = not reports or any(report.sources for report in reports.values())
+        if args.completion_only_loss is None and shape.kind.endswith("pairs") and is_open:
+            # TRL decides this once, by the column names of the first training row. A mixture has no such row.
             self.trainer.completion_only_loss = True
         loss = Loss(
             completion_only=bool(self.trainer.completion_only_loss),

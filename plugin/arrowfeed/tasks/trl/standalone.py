@@ -2,17 +2,26 @@
 
 import inspect
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from datasets import IterableDataset, concatenate_datasets
+
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.ragged import groups_of
+from arrowfeed.engine.report import Report
+from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.prepare import Mixing
+from arrowfeed.tasks.mixture.sources import Mixture, Source, mix_options, unwrapped
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, publish, read_setting
 from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer, alone
 from arrowfeed.tasks.trl.preference import DPOAdapter, KTOAdapter, RewardAdapter
-from arrowfeed.tasks.trl.preparation import Adapter, head_of
+from arrowfeed.tasks.trl.preparation import Adapter, head_of, shuffled
 from arrowfeed.tasks.trl.relaxed_checks import training_template
+from arrowfeed.tasks.trl.sample_check import Mismatch
 from arrowfeed.tasks.trl.sft import SFTAdapter
 
 NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}
@@ -23,6 +32,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "KTOTrainer": KTOAdapter,
     "RewardTrainer": RewardAdapter,
 }
+_BESIDE_IDS = ("labels", "label", "seq_lengths", "margin")
 
 
 def call_for(adapter: type[Adapter], dataset: Any, name: str, processing_class: Any, args: Any, **more: Any) -> dict:
@@ -41,8 +51,8 @@ class Standalone:
 
         if read_setting(args, "skip_prepare_dataset", False):
             raise ValueError("With skip_prepare_dataset there is no preparation to run. Take it out of dataset_kwargs.")
-        _set_tokens_and_template(processing_class, args)
-        self._processing_class, self._args, self._formatting_func = processing_class, args, formatting_func
+        self._kind, self._processing_class, self._args = kind, processing_class, args
+        self._formatting_func = getattr(args, "formatting_func", formatting_func)
         self._adapter = ADAPTERS[name := f"{NAMES[kind]}Trainer"]
         self._state = WithoutTrainer(getattr(trl, name), tokenizer_of(processing_class), chat_template=None)
         self.reports = self._state.prepare_reports
@@ -52,25 +62,95 @@ class Standalone:
         if kind == "sft":
             args.assistant_only_loss |= any(read_setting(args, name, False) for name in IMPLY_ASSISTANT_ONLY)
             self._state.chat_template = _training_template(processing_class) if args.assistant_only_loss else None
+            self._state.completion_only_loss = bool(args.completion_only_loss)
 
-    def __call__(self, dataset: Any, name: str) -> Any:
+    def __call__(self, data: Any, name: str) -> Any:
+        prepared, report = self.prepare(data, name)
+        publish(self.reports, report, self._args)
+        return prepared
+
+    def prepare(self, data: Any, name: str) -> tuple[Any, Report]:
+        data, args = unwrapped(data, self._args, name)
+        # Other ranks may not be making this call.
+        with alone(sys.modules[getattr(self._state, PREPARE).__module__]):
+            if isinstance(data, Mixture):
+                return self._mixed(data, name)
+            return self._under(args)._adapter_for(data, name).prepare()
+
+    def _under(self, args: Any) -> "Standalone":
+        return (
+            self if args is self._args else Standalone(self._kind, self._processing_class, args, self._formatting_func)
+        )
+
+    def _adapter_for(self, dataset: Any, name: str) -> Adapter:
         columns, args = head_of(dataset, name).column_names, self._args
         if images := {"image", "images"}.intersection(columns) if self._adapter is not RewardAdapter else None:
             raise DataError(
                 f"The {name} dataset has the column {min(images)!r}, and TRL prepares images only while it trains. "
                 "To prepare the text alone, remove that column."
             )
-        if name == "train" and self._adapter is SFTAdapter:
-            given = args.completion_only_loss
-            self._state.completion_only_loss = {"prompt", "completion"} <= set(columns) if given is None else given
+        if name == "train" and self._adapter is SFTAdapter and args.completion_only_loss is None:
+            self._state.completion_only_loss = {"prompt", "completion"} <= set(columns)
         call = call_for(
             self._adapter, dataset, name, self._processing_class, args, formatting_func=self._formatting_func
         )
-        stock = getattr(self._state, PREPARE)
-        with alone(sys.modules[stock.__module__]):  # Other ranks may not be making this call.
-            prepared, report = self._adapter(self._state, stock, call).prepare()
-        publish(self.reports, report, args)
-        return prepared
+        return self._adapter(self._state, getattr(self._state, PREPARE), call)
+
+    def _mixed(self, mixture: Mixture, name: str) -> tuple[Any, Report]:
+        adapters: list[Adapter] = []
+
+        def open_part(source: Source, args: Any, *, checks: bool = True) -> Part:
+            adapters.append(adapter := self._under(args)._adapter_for(source.dataset, name))
+            if reason := adapter.obstacle():
+                raise _LeftToTRL(reason)
+            adapter.checks = checks
+            return adapter.part(source)
+
+        options = mix_options(self._args, name)
+        if mixture.is_streamed and not mixture.needs(options) and _have_equal_columns(mixture):
+            # One stream keeps its shards for ranks and loader workers.
+            return self.prepare(mixture.joined(self._args, name, ""), name)
+        try:
+            mixing = Mixing(mixture, open_part, self._args, name)
+        except _LeftToTRL as reason:
+            return self.prepare(mixture.joined(self._args, name, str(reason)), name)
+        except Mismatch as mismatch:
+            if mixture.is_streamed:
+                return self.prepare(
+                    mixture.joined(self._args, name, f"TRL prepares a sample differently: {mismatch}"), name
+                )
+            return self._mixed_by_trl(Mixing(mixture, partial(open_part, checks=False), self._args, name))
+        prepared, report = mixing.prepare()
+        templates = [
+            adapter.trainer.chat_template for adapter in adapters if not getattr(adapter.options, "split_turns", False)
+        ]
+        report.training_template = any(templates)
+        return adapters[0].finish(prepared, mixing.parts[0].job, mixing.parts[0].run), report
+
+    def _mixed_by_trl(self, mixing: Mixing) -> tuple[Any, Report]:
+        """After a failed sample check, arrowfeed still chooses the rows, and each source's are prepared alone."""
+        mixture, choice, prepared = mixing.mixture, mixing.choose(), []
+        for owner, at in groups_of(choice.owners).items():
+            rows = (source := mixture.sources[owner]).dataset.select(choice.rows[at], keep_in_memory=True)
+            prepared.append(
+                self._under(mixture.args_of(source, self._args))._adapter_for(rows, mixing.name).prepare()[0]
+            )
+        shared = [name for name in prepared[0].column_names if all(name in own.column_names for own in prepared)]
+        tokens = [name for name in shared if name.endswith(("_ids", "_mask", "_masks")) or name in _BESIDE_IDS]
+        features = prepared[0].select_columns(tokens).features
+        dataset = concatenate_datasets([own.select_columns(tokens).cast(features) for own in prepared])
+        vars(choice.report).update(path="host", reason="the sample check found a difference", rows_out=len(dataset))
+        return shuffled(dataset, self._args.seed), choice.report
+
+
+class _LeftToTRL(Exception):
+    pass
+
+
+def _have_equal_columns(mixture: Mixture) -> bool:
+    heads = [head_of(source.dataset, source.alias).schema for source in mixture.sources]
+    is_stream = [isinstance(source.dataset, IterableDataset) for source in mixture.sources]
+    return all(is_stream) and all(head == heads[0] for head in heads)
 
 
 def _training_template(processing_class: Any) -> str | None:
@@ -82,7 +162,7 @@ def _training_template(processing_class: Any) -> str | None:
     return None if is_marked else training_template(get_training_chat_template, processing_class)
 
 
-def _set_tokens_and_template(processing_class: Any, args: Any) -> None:
+def set_tokens_and_template(processing_class: Any, args: Any) -> None:
     from trl import clone_chat_template
 
     tokenizer = tokenizer_of(processing_class)

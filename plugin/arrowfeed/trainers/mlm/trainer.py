@@ -11,15 +11,17 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
+from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import tell
 from arrowfeed.trainers.compat import has_whole_weights, is_sharded
-from arrowfeed.trainers.data_record import DataRecord
+from arrowfeed.trainers.data_record import DataRecord, with_mixed_loss
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
-from arrowfeed.training.mlm.config import MLMConfig, builder_of, data_seed
+from arrowfeed.training.mlm.config import MLMConfig, data_seed
 from arrowfeed.training.mlm.dataset import EpochSampler, StreamingMLMDataset
 from arrowfeed.training.mlm.isolation import Isolation
 from arrowfeed.training.mlm.items import collate_trimmed
+from arrowfeed.training.mlm.mixture import build_dataset
 from arrowfeed.training.mlm.model import check_fit, open_encoder
 from arrowfeed.training.mlm.stream import IterableMLMDataset
 
@@ -65,11 +67,14 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
             self._isolation = Isolation.known_for(self.model)
             if self._isolation is None and has_whole_weights(self.model):
                 self._isolation = Isolation.for_model(self.model, args.max_length)
+        given = as_mixture(train_dataset, "mlm", args, "train")
+        train_dataset = None if given is None else self._prepared(given, "train")
+        eval_dataset = with_held_out(given, eval_dataset)
         super().__init__(
             self.model,
             args,
             data_collator or collate_trimmed,
-            None if train_dataset is None else self._prepared(train_dataset, "train", training=True),
+            train_dataset,
             None if eval_dataset is None else self._for_evaluation(eval_dataset),
             processing_class,
             **kwargs | {"compute_loss_func": kwargs.get("compute_loss_func") or self._masked_loss},
@@ -80,12 +85,12 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         self.add_callback(_FreshMasks())
         self.add_callback(DataRecord(self))
 
-    def _prepared(self, data: Any, name: str, *, training: bool) -> Any:
+    def _prepared(self, data: Any, name: str) -> Any:
         if not isinstance(data, torch.utils.data.Dataset) or isinstance(data, datasets.IterableDataset):
             if self.processing_class is None:
                 raise ValueError("Texts need a tokenizer. Pass one as processing_class.")
             with Peers.of_process_group().together():
-                data = builder_of(self.args.dataset_type)(data, self.processing_class, self.args, training)
+                data = build_dataset(as_mixture(data, "mlm", self.args, name), self.processing_class, self.args, name)
         if isinstance(data, _OUR_DATASETS):
             if hasattr(self.model, "config"):
                 check_fit(self.model.config, data.tokenizer, data.layout.length)
@@ -104,7 +109,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
             }
         if isinstance(data, IterableMLMDataset):
             raise ValueError("Evaluation needs fixed rows. Pass the texts, or a StreamingMLMDataset with max_samples.")
-        return _with_fixed_masks(self._prepared(data, name, training=False))
+        return _with_fixed_masks(self._prepared(data, name))
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_own = (
@@ -112,7 +117,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         )
         if eval_dataset is not None and not is_own:
             eval_dataset = self._for_evaluation(eval_dataset)
-        return super().evaluate(eval_dataset, *args, **kwargs)
+        return with_mixed_loss(self, super().evaluate(eval_dataset, *args, **kwargs))
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(self._for_evaluation(test_dataset, "test"), *args, **kwargs)

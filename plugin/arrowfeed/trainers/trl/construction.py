@@ -12,20 +12,21 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from datasets import Dataset, IterableDataset
-from transformers import AutoTokenizer, Trainer
+from transformers import Trainer
 
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
-from arrowfeed.tasks.grpo import check_reward_arguments, prepare_prompts
+from arrowfeed.tasks.mixture.sources import as_mixture
 from arrowfeed.tasks.options import options_of, publish, read_setting
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
-from arrowfeed.trainers.data_record import DataRecord
+from arrowfeed.trainers.data_record import DataRecord, with_mixed_loss
 from arrowfeed.trainers.trl import steps
+from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
 from arrowfeed.trainers.trl.images import is_vision_data
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
@@ -71,21 +72,21 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
     trainer.prepare_reports, trainer._arrowfeed = {}, _State()
     stock, config = trl_class(type(trainer)), argument(constructor, "args", args, kwargs)
     positional = _positional(constructor, args)
-    call = {name: _loaded(name, value, config) for name, value in (positional | kwargs).items()}
-    if is_saved_adapter(call.get("model")) and stock.__name__ != "RewardTrainer":
+    call, kind = positional | kwargs, _kind_of(trainer)
+    formats = call.get("formatting_func") is not None
+    for key, name in (("train_dataset", "train"), ("eval_dataset", "eval")):
+        call |= {key: _loaded(call[key], name, kind, config, formats=formats)} if key in call else {}
+    if is_saved_adapter(call.get("model")) and kind != "reward":
         call = with_loaded_adapter(call)
+    call = with_prepared_datasets(trainer, kind, call)
     fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
-    if stock.__name__ == "GRPOTrainer":
-        has_images = False
-        call |= _with_prompts(trainer, call, config) if fast else {}
-    else:
-        has_images = fast and stock.__name__ != "RewardTrainer"
-        has_images = has_images and is_vision_data(call.get("train_dataset"), call.get("data_collator"))
+    has_images = fast and kind not in ("reward", "grpo")
+    has_images = has_images and is_vision_data(call.get("train_dataset"), call.get("data_collator"))
     args, kwargs = (*(call.pop(name, None) for name in positional), *args[len(positional) :]), call
     with trainer._arrowfeed.relaxed as relaxed:
         if has_images:
             warn_of_ignored(options_of(config, ADAPTERS[stock.__name__].options_type), _VISION)
-        elif fast and stock.__name__ == "SFTTrainer":
+        elif fast and kind == "sft":
             relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config))
         constructor(*args, **kwargs)
     if "train" not in trainer.prepare_reports and compat.has_images(trainer):
@@ -97,56 +98,30 @@ def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwarg
     trainer.add_callback(DataRecord(trainer))
     steps.check_balancing(trainer)
     steps.steps_of(trainer).announce(trainer.args)
-    if fast and stock.__name__ == "SFTTrainer":
+    if fast and kind == "sft":
         refuse_leaky_packing(trainer)
 
 
-def _loaded(name: str, value: Any, config: Any) -> Any:
-    """A path in place of a dataset is loaded."""
-    if name not in ("train_dataset", "eval_dataset"):
-        return value
-    if name == "eval_dataset" and type(value) is dict:
-        return {key: _loaded(name, dataset, config) for key, dataset in value.items()}
-    value = loaded_if_paths(value, on_bad_row=read_setting(config, "on_bad_row", "error"))
-    if name == "train_dataset" and isinstance(value, Dataset):
-        head_of(value, "train")  # TRL answers an empty dataset with StopIteration.
-    return value
+def _kind_of(trainer: Any) -> str:
+    return trl_class(type(trainer)).__name__.removesuffix("Trainer").lower()
 
 
-def _with_prompts(trainer: Any, call: dict[str, Any], config: Any) -> dict[str, Any]:
-    """GRPO has no `_prepare_dataset`, so its datasets are prepared before its constructor runs."""
-    if call.get("environment_factory") is not None:  # The environment may make the prompts.
-        return {}
-    if (tokenizer := call.get("processing_class")) is None:
-        name, revision = getattr(call["model"], "name_or_path", call["model"]), {"revision"}
-        loading = {
-            key: value for key, value in (getattr(config, "model_init_kwargs", None) or {}).items() if key in revision
-        }
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=getattr(config, "trust_remote_code", False), **loading
-        )
-    names = {"train_dataset": "train", "eval_dataset": "eval"}
-    data = {key: _prompts(trainer, call[key], name, tokenizer, config) for key, name in names.items() if key in call}
-    if "train" in trainer.prepare_reports and isinstance(train := data.get("train_dataset"), Dataset):
-        check_reward_arguments(call.get("reward_funcs"), train.column_names)
-    return data
+def _loaded(data: Any, name: str, kind: str, config: Any, *, formats: bool) -> Any:
+    """A path in place of a dataset is loaded, and so are the entries of a mixture."""
+    if name != "train" and type(data) is dict:
+        return {key: _loaded(part, name, kind, config, formats=formats) for key, part in data.items()}
+    data = loaded_if_paths(data, on_bad_row=read_setting(config, "on_bad_row", "error"))
+    if name == "train" and isinstance(data, Dataset):
+        head_of(data, "train")  # TRL answers an empty dataset with StopIteration.
+    return as_mixture(data, kind, config, name, formats=formats)
 
 
-def _prompts(trainer: Any, data: Any, name: str, tokenizer: Any, config: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _prompts(trainer, part, key, tokenizer, config) for key, part in data.items()}
-    if not isinstance(data, Dataset | IterableDataset) or id(data) in trainer._arrowfeed.prepared:
-        return data
-    has_transform = isinstance(data, Dataset) and data.format["type"] == "custom"
-    if has_transform or {"image", "images"} & set(head_of(data, name).column_names):
-        return data
-    with Peers.of_process_group().together():
-        prepared, report = prepare_prompts(data, tokenizer, config, name)
-    publish(trainer.prepare_reports, report, config)
-    if "prompt_ids" not in head_of(data, name).column_names:
-        prepared = prepared.remove_columns("prompt_ids")
-    trainer._arrowfeed.prepared[id(prepared)] = prepared
-    return prepared
+def _loaded_to_evaluate(trainer: Any, data: Any, name: str) -> Any:
+    kind, function = _kind_of(trainer), compat.formatting_func_of(trainer)
+    data = _loaded(data, name, kind, trainer.args, formats=function is not None)
+    is_left = kind == "grpo" and trainer.prepare_reports["train"].path != FAST
+    reason = trainer.prepare_reports["train"].reason if is_left else None
+    return Ahead(trainer, kind, trainer.args, lambda: trainer.processing_class, function, reason).prepared(data, name)
 
 
 def prepare_for_trainer(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -179,15 +154,15 @@ def prepare_for_trainer(trainer: Any, method: Callable[..., Any], args: tuple, k
 def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     data = args[0] if args else kwargs.pop("eval_dataset", None)
     if not (isinstance(data, str) and isinstance(trainer.eval_dataset, dict) and data in trainer.eval_dataset):
-        data = _loaded("eval_dataset", data, trainer.args)
-        # GRPO, and early releases of the other trainers, do not prepare it themselves.
-        if compat.generates(trainer) or inspect.unwrap(trl_class(type(trainer)).evaluate) is Trainer.evaluate:  # type: ignore[attr-defined]
+        data = _loaded_to_evaluate(trainer, data, "eval")
+        # Early releases do not prepare it themselves.
+        if inspect.unwrap(trl_class(type(trainer)).evaluate) is Trainer.evaluate:  # type: ignore[attr-defined]
             data = _prepared_for_evaluation(trainer, data, "eval")
-    return method(data, *args[1:], **kwargs)
+    return with_mixed_loss(trainer, method(data, *args[1:], **kwargs))
 
 
 def predict(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    data = _loaded("eval_dataset", args[0] if args else kwargs.pop("test_dataset"), trainer.args)
+    data = _loaded_to_evaluate(trainer, args[0] if args else kwargs.pop("test_dataset"), "test")
     if isinstance(data, dict):
         raise TypeError(f"`predict` takes one dataset, but was given {list(data)}. Call it for each.")
     return method(_prepared_for_evaluation(trainer, data, "test"), *args[1:], **kwargs)
@@ -198,8 +173,7 @@ def _prepared_for_evaluation(trainer: Any, data: Any, name: str) -> Any:
     if isinstance(data, dict):
         return {key: _prepared_for_evaluation(trainer, part, key) for key, part in data.items()}
     if compat.generates(trainer):
-        is_prepared = trainer.prepare_reports["train"].path == FAST
-        return _prompts(trainer, data, name, trainer.processing_class, trainer.args) if is_prepared else data
+        return data
     args, adapter = trainer.args, ADAPTERS[trl_class(type(trainer)).__name__]
     skips = compat.has_images(trainer) or read_setting(args, "skip_prepare_dataset", False)
     if (

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from datasets import Dataset
 from transformers import TrainingArguments
 
 from arrowfeed.chat.compat import parsing_as_json
 from arrowfeed.core.errors import DataError
+from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
+from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.prepare import Mixing
+from arrowfeed.tasks.mixture.sources import Mixture, Source, unwrapped
 from arrowfeed.tasks.options import AS_CHAT, PrepareOptions, column_mapping, options_of, run_for, setting
 from arrowfeed.tasks.trl.preparation import head_of
 
@@ -35,10 +38,8 @@ class DraftDataOptions(PrepareOptions):
         _check_at_least(self, max_length=2, draft_vocab_size=1)
         super().__post_init__()
 
-    def prepare(
-        self, dataset: Dataset, tokenizer: Any, run: Run, *, packing: bool = False, order: np.ndarray | None = None
-    ) -> tuple[Dataset, Report]:
-        """Rows of `input_ids` and `loss_mask`, and when packing `seq_lengths`, from data of any supervised shape."""
+    def part(self, source: Source, tokenizer: Any, run: Run, *, packing: bool) -> Part:
+        dataset = source.dataset
         if not isinstance(dataset, Dataset):
             raise DataError(
                 f"The {run.name} dataset is a {type(dataset).__name__}, but a draft needs a datasets.Dataset, "
@@ -60,10 +61,15 @@ class DraftDataOptions(PrepareOptions):
             minimum_valid_tokens=1,
             packing=packing,
         )
-        job = DraftJob(tokenizer, detect_shape(unnested(head_of(dataset, run.name)), reading), settings)
-        prepared, report = job.run(dataset, run, order)
-        review_outcome(report, self.max_length, "Raise `max_length` to train on them")
-        return prepared, report
+        head = unnested(head_of(dataset, run.name))
+        job = _ReviewedJob(tokenizer, detect_shape(head, reading), settings)
+        return Part(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=head)
+
+
+class _ReviewedJob(DraftJob):
+    def review(self, report: Report) -> None:
+        super().review(report)
+        review_outcome(report, self._settings.max_length, "Raise `max_length` to train on them")
 
 
 @parsing_as_json("model_init_kwargs")
@@ -104,10 +110,18 @@ class DraftConfig(DraftDataOptions, TrainingArguments):
         return [self.ttt_decay**step for step in range(self.ttt_length)]
 
 
-def prepare_split(dataset: Dataset, tokenizer: Any, args: Any, name: str) -> tuple[Dataset, Report]:
-    """Only training rows are packed."""
-    packing = args.packing and name == "train"
-    return options_of(args, DraftDataOptions).prepare(dataset, tokenizer, run_for(args, name), packing=packing)
+def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Dataset, Report]:
+    """Rows of `input_ids` and `loss_mask`, from data of any supervised shape. Only training rows are packed."""
+    data, args = unwrapped(data, args, name)
+    packing = getattr(args, "packing", False) and name == "train"
+
+    def open_part(source: Source, args: Any) -> Part:
+        return options_of(args, DraftDataOptions).part(source, tokenizer, run_for(args, name), packing=packing)
+
+    if isinstance(data, Mixture):
+        return Mixing(data, open_part, args, name).prepare()
+    part = open_part(Source(alias=name, dataset=data), args)
+    return prepare(part.inputs, part.job, part.run)
 
 
 UNSHARDED = "A draft is small, and is not sharded. Leave out FSDP and DeepSpeed, and launch it as plain multi-GPU."

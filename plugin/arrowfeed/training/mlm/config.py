@@ -97,7 +97,7 @@ def data_seed(args: Any) -> int:
 
 def _prepared(data: Any, tokenizer: Any, args: Any, training: bool) -> StreamingMLMDataset:
     own = {"cache_dir": args.prepare_cache_dir, "max_samples": args.max_samples if training else None}
-    return StreamingMLMDataset(tokenizer, dataset=data, **own | _settings(args, training))
+    return StreamingMLMDataset(tokenizer, dataset=data, **own | dataset_settings(args, training))
 
 
 def _iterable(data: Any, tokenizer: Any, args: Any, training: bool) -> StreamingMLMDataset | IterableMLMDataset:
@@ -105,10 +105,10 @@ def _iterable(data: Any, tokenizer: Any, args: Any, training: bool) -> Streaming
         return _prepared(data, tokenizer, args, training)
     if args.max_samples is not None:
         raise ValueError("max_samples limits what streaming_mlm prepares. With iterable_mlm, set max_steps alone.")
-    return IterableMLMDataset(tokenizer, dataset=data, **_settings(args, training))
+    return IterableMLMDataset(tokenizer, dataset=data, **dataset_settings(args, training))
 
 
-def _settings(args: Any, training: bool) -> dict[str, Any]:
+def dataset_settings(args: Any, training: bool) -> dict[str, Any]:
     shared = {name: getattr(args, name) for name in _SHARED_SETTINGS} | {"seed": data_seed(args)}
     if training:
         return shared | {"final_mlm_probability": args.final_mlm_probability} | (args.dataset_kwargs or {})

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.load import open_dataset
+from arrowfeed.engine.report import Report
 from arrowfeed.engine.store import open_store
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
 from arrowfeed.tasks.mlm.shards import Builder, StoredRows
@@ -29,6 +31,13 @@ class EpochIndex(NamedTuple):
 
     row: int
     position: int
+
+
+class BuiltRows(NamedTuple):
+    """In the place of texts, for rows that a mixture has made."""
+
+    entries: list[Entry]
+    report: Report
 
 
 class StreamingMLMDataset(torch.utils.data.Dataset):
@@ -111,15 +120,17 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         self._build(source, Encoder(opened))
 
     def _build(self, source: Source, encoder: Encoder) -> None:
-        corpus = source.open()
-        job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
-        executor = Executor(open_store(self.cache_dir), self.num_workers)
-        run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
-        self._tokens, self._entries, report = Builder(corpus, job, run, shard_texts=self.batch_size).build(
-            self.max_samples
-        )
+        self._tokens: list[Entry] = []
+        if isinstance(source.dataset, BuiltRows):
+            (self._entries, report), name = source.dataset, "a mixture"
+        else:
+            job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
+            executor, corpus = Executor(open_store(self.cache_dir), self.num_workers), source.open()
+            run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
+            builder, name = Builder(corpus, job, run, shard_texts=self.batch_size), corpus.name
+            self._tokens, self._entries, report = builder.build(self.max_samples)
         self._rows = StoredRows([entry.file for entry in self._entries])
-        self.report, self.data_source = report, corpus.name
+        self.report, self.data_source = report, name
         self.total_examples = min(len(self._rows), self.max_samples or len(self._rows))
         if beyond := len(self._rows) - self.total_examples:
             report.dropped["beyond max_samples"], report.rows_out = beyond, self.total_examples
@@ -128,7 +139,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
             warnings.warn(f"Bad rows skipped: {len(report.skipped)}. The first is {report.skipped[0]}", stacklevel=3)
         if self.total_examples == 0:
             reasons = "".join(f" Dropped {amount:,}: {reason}." for reason, amount in report.dropped.items())
-            raise DataError(f"{corpus.name} gives no rows.{reasons} Check the source and its text column.")
+            raise DataError(f"{name} gives no rows.{reasons} Check the source and its text column.")
 
     def __len__(self) -> int:
         return self.total_examples

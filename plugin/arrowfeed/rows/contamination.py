@@ -1,0 +1,127 @@
+"""Rows that contain a test question, judged by letters and digits alone.
+
+A question is the set of its runs of 16 letters, without those of any boilerplate. A few rare runs of each question are
+its anchors. Training text is looked up in the anchors at every fourth letter, and only the rows that have one are
+compared with their question in full.
+"""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.ragged import Ragged, groups_of, offsets_of, ranges
+from arrowfeed.core.tables import owners_of
+from arrowfeed.rows.words import ODD, Folded, eight_bytes, mixed
+from arrowfeed.schema.content import PARTS, PROMPT
+
+RUN, STRIDE = 16, 4
+SHORTEST = RUN + STRIDE - 1
+"""A shorter question occurs by chance, so it matches only a prompt that says nothing else."""
+BOILERPLATE_QUESTIONS = 5
+"""Boilerplate is 32 letters that this many questions of a benchmark share, or what all of them start or end with."""
+
+_LEAST_BESIDE_BOILERPLATE = 24
+_LONG, _LONG_MAY_LACK = 100, 0.1
+_ANCHORS, _TABLE_BITS = 3, 22
+
+
+class Questions:
+    """The questions of several benchmarks, numbered through all of them."""
+
+    def __init__(self, benchmarks: Sequence[pa.LargeStringArray]) -> None:
+        firsts, own = offsets_of(np.array(list(map(len, benchmarks)))), list(map(_distinct, benchmarks))
+        self._numbers = np.concatenate([first + numbers for first, (numbers, _) in zip(firsts, own, strict=False)])
+        letters = Ragged.concatenate([texts for _, texts in own])
+        short = np.flatnonzero((letters.lengths < SHORTEST) & (letters.lengths > 0))
+        self._short = {letters[question].tobytes(): question for question in short[::-1].tolist()}
+        runs, is_needed = _runs(letters.values), np.concatenate([_is_needed(texts) for _, texts in own])
+        self._needed = Ragged.from_lengths(runs[is_needed], letters.with_values(is_needed).count_nonzero())
+        starts = _anchors(letters, runs, is_needed)
+        anchors, owners = runs[ranges(starts, np.full(len(starts), STRIDE))], owners_of(letters.lengths)[starts]
+        order = np.argsort(anchors)
+        self._anchors, self._owners = anchors[order], np.repeat(owners, STRIDE)[order]
+        self._table = np.zeros(2**_TABLE_BITS, bool)
+        self._table[self._anchors >> (64 - _TABLE_BITS)] = True
+
+    def found_in(self, parts: Ragged) -> np.ndarray:
+        """For each row, the number of a question that it contains, or -1. `parts` has the letters of its content."""
+        rows = Ragged(parts.values, parts.offsets[::PARTS])
+        found = np.full(len(rows), -1)
+        for row in np.flatnonzero(parts.lengths[PROMPT::PARTS] < SHORTEST).tolist() if self._short else ():
+            found[row] = self._short.get(parts[PARTS * row + PROMPT].tobytes(), -1)
+        probes = _runs(rows.values, STRIDE)
+        hits = np.flatnonzero(self._table[probes >> (64 - _TABLE_BITS)])
+        starts, stops = (np.searchsorted(self._anchors, probes[hits], side=side) for side in ("left", "right"))
+        owners = np.repeat(np.searchsorted(rows.offsets, hits * STRIDE, side="right") - 1, stops - starts)
+        questions = self._owners[ranges(starts, stops - starts)]
+        for row, at in groups_of(owners).items():
+            runs = np.sort(_runs(rows[row]))
+            contained = (each for each in sorted(set(questions[at].tolist())) if self._is_among(each, runs))
+            found[row] = next(contained, found[row])
+        found[found >= 0] = self._numbers[found[found >= 0]]
+        return found
+
+    def _is_among(self, question: int, runs: np.ndarray) -> bool:
+        needed = self._needed[question]
+        lacking = np.count_nonzero(runs.take(runs.searchsorted(needed), mode="clip") != needed)
+        return int(lacking) <= _LONG_MAY_LACK * len(needed) * (len(needed) >= _LONG)
+
+
+def _distinct(texts: pa.LargeStringArray) -> tuple[np.ndarray, Ragged]:
+    """The numbers and the letters of the questions that repeat no other, since a repeat is no boilerplate."""
+    letters = Folded(texts).letters()
+    numbers = np.unique(letters.to_strings().dictionary_encode().indices.to_numpy(), return_index=True)[1]
+    return numbers, letters.take(numbers)
+
+
+def _runs(letters: np.ndarray, stride: int = 1) -> np.ndarray:
+    """A hash of the 16 letters from each place on. The last ones run past the end."""
+    eight = eight_bytes(np.append(letters, np.zeros(8, np.uint8)))
+    return (mixed(eight[: len(letters) : stride]) + eight[8 : len(letters) + 8 : stride]) * ODD[1]
+
+
+def _is_needed(letters: Ragged) -> np.ndarray:
+    """For each place, whether a row must have the run that starts there."""
+    owners, runs = owners_of(letters.lengths), _runs(letters.values)
+    position = np.arange(len(runs)) - letters.offsets[owners]
+    left = letters.lengths[owners] - position
+    long = np.flatnonzero(left >= 2 * RUN)
+    is_shared = np.zeros(len(runs), bool)
+    sharing = _questions_with(runs[long] * ODD[2] + runs[long + RUN], owners[long])
+    is_shared[long] = sharing >= max(2, min(BOILERPLATE_QUESTIONS, len(letters)))
+    is_boilerplate = _sums(is_shared[::-1], 2 * RUN)[::-1] > 0
+    if len(letters) >= BOILERPLATE_QUESTIONS:
+        texts = [letters[question].tobytes() for question in range(len(letters)) if len(letters[question])]
+        opening, closing = commonprefix(texts), commonprefix([text[::-1] for text in texts])  # noqa: RUF071
+        is_boilerplate |= (position < len(opening)) | (left <= len(closing))
+    is_needed = (left >= RUN) & (_sums(is_boilerplate, RUN) == 0)
+    has_enough = letters.with_values(is_needed).count_nonzero() > _LEAST_BESIDE_BOILERPLATE - RUN
+    has_enough &= letters.with_values(_sums(is_needed, STRIDE) == STRIDE).count_nonzero() > 0
+    return np.where(has_enough[owners], is_needed, left >= RUN)
+
+
+def _anchors(letters: Ragged, runs: np.ndarray, is_needed: np.ndarray) -> np.ndarray:
+    """Where the rarest four runs in a row start, for each third of each question. A probe meets one of the four."""
+    owners, starts = owners_of(letters.lengths), np.flatnonzero(_sums(is_needed, STRIDE) == STRIDE)
+    costs, own = _sums(_questions_with(runs, owners), STRIDE)[starts], owners[starts]
+    thirds = own * _ANCHORS + (starts - letters.offsets[own]) * _ANCHORS // letters.lengths[own]
+    # Of equally rare ones, any is taken: the first words of a question are the least likely to be its own.
+    keys = np.minimum(costs, 2**14) << 48 | (runs[starts] >> 48).astype(np.int64) << 32 | starts
+    return np.minimum.reduceat(keys, np.flatnonzero(np.diff(thirds, prepend=-1))) & 0xFFFFFFFF
+
+
+def _questions_with(hashes: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """For each hash, how many questions have it. `owners` ascends."""
+    order, counts = np.argsort(hashes, kind="stable"), np.zeros(len(hashes), np.int64)
+    is_new = np.diff(hashes[order], prepend=~hashes[order[:1]]) != 0
+    kinds = np.cumsum(is_new) - 1
+    counts[order] = np.bincount(kinds[is_new | (np.diff(owners[order], prepend=-1) != 0)])[kinds]
+    return counts
+
+
+def _sums(values: np.ndarray, width: int) -> np.ndarray:
+    """Of each value and those after it, `width` in all."""
+    sums = offsets_of(np.append(values, np.zeros(width, values.dtype)))
+    return sums[width:-1] - sums[: len(values)]

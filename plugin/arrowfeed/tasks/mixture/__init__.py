@@ -1,0 +1,1 @@
+"""Several sources as one dataset: shares, deduplication, decontamination and held-out rows."""

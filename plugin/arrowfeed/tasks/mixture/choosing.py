@@ -1,0 +1,201 @@
+"""Which rows of its sources a stored mixture holds out and trains on, chosen from their cached sizes."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.engine import chain
+from arrowfeed.engine.entry import Facts
+from arrowfeed.engine.executor import Advance, Stage, Task
+from arrowfeed.engine.job import Run
+from arrowfeed.engine.report import Report, SourceReport
+from arrowfeed.engine.window import StoredTokens
+from arrowfeed.io.origins import locate_row
+from arrowfeed.rows.mixing import Pool, places_of, scale_for
+from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.screening import Removals
+from arrowfeed.tasks.mixture.sources import Mixture, Source
+from arrowfeed.tasks.options import MixOptions
+
+_SHARE_TOLERANCE = 0.005
+
+Sizes = dict[str, np.ndarray]
+"""What each input row counts for once it is cut, under each value of `share_of`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    tokens: list[StoredTokens]
+    owners: np.ndarray
+    """The source of each of the mixture's rows, in their order."""
+    rows: np.ndarray
+    """And the row in that source."""
+    held_out: dict[int, np.ndarray]
+    report: Report
+
+
+def choose(mixture: Mixture, parts: Sequence[Part], options: MixOptions, seed: int, run: Run) -> Choice:
+    report, tokens, sizes = Report(name=run.name, row_capacity=parts[0].job.row_capacity), [], []
+    for part in parts:
+        with mixture.naming(part.source):
+            own = Report(name=part.run.name)
+            tokens.append(chain.tokenized(part.inputs, part.job, part.run, own, scattered=True))
+            sizes.append(_sizes(part, tokens[-1], own))
+            part.job.review(own)
+        report.add_source(own)
+    removals = Removals(parts, tokens, np.concatenate([own["rows"] > 0 for own in sizes]), options, run)
+    report.share_of, report.removed = options.share_of, removals
+    stocks = [_Stock(part.source, sizes[at], *removals.of_source(at), seed) for at, part in enumerate(parts)]
+    for stock, count in zip(stocks, _test_sizes(stocks, options.test_split_size), strict=True):
+        stock.hold_out(count)
+    drawn, order = _draw(stocks, options)
+    for stock, rows in zip(stocks, drawn, strict=True):
+        report.add_drawn(stock.source.alias, stock.report_on(rows))
+    _review(report)
+    owners = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, drawn)))
+    held_out = {at: stock.held_out for at, stock in enumerate(stocks) if len(stock.held_out)}
+    return Choice(
+        tokens=tokens, owners=owners[order], rows=np.concatenate(drawn)[order], held_out=held_out, report=report
+    )
+
+
+class _Stock:
+    """The rows that one source has left to give."""
+
+    def __init__(
+        self, source: Source, sizes: Sizes, duplicates: np.ndarray, contaminated: np.ndarray, seed: int
+    ) -> None:
+        self.source, self.sizes, self._removed = source, sizes, (len(duplicates), len(contaminated))
+        self.is_left = np.ones(len(sizes["rows"]), bool)
+        self.is_left[duplicates] = self.is_left[contaminated] = False
+        self.rng = np.random.default_rng([seed, xxh3_64_intdigest(source.alias.encode())])
+        # All rows are shuffled, so that a row's fate changes little with the others that are removed.
+        order = self.rng.permutation(len(self.is_left))
+        self.usable = order[(self.is_left & (sizes["rows"] > 0))[order]]
+        """In the order in which they are drawn."""
+        self.held_out = order[:0]
+
+    def hold_out(self, count: int) -> None:
+        self.held_out, self.usable = np.sort(self.usable[:count]), self.usable[count:]
+        self.is_left[self.held_out] = False
+
+    def amounts(self, unit: str) -> np.ndarray:
+        return self.sizes[unit][self.usable].astype(np.int64)
+
+    def report_on(self, drawn: np.ndarray) -> SourceReport:
+        totals = {name: int(column[drawn].sum()) for name, column in self.sizes.items()}
+        return SourceReport(
+            rows_in=len(self.is_left),
+            duplicates=self._removed[0],
+            contaminated=self._removed[1],
+            held_out=len(self.held_out),
+            share_asked=self.source.share,
+            repeats=totals["rows"] / max(1, len(self.usable)),
+            **totals,
+        )
+
+
+def _draw(stocks: Sequence[_Stock], options: MixOptions) -> tuple[list[np.ndarray], Any]:
+    """The rows of each source, and the order in which they all follow one another."""
+    if not options.total_tokens and all(each.source.share is None and each.source.max_repeats == 1 for each in stocks):
+        # The rows that will be dropped stay in, so that the batches which are packed are TRL's.
+        return [np.flatnonzero(stock.is_left) for stock in stocks], slice(None)
+    pools = _pools(stocks, options.share_of)
+    scale = _scale(pools, stocks, options)
+    drawn = [stock.usable[pool.draw(scale, stock.rng)] for stock, pool in zip(stocks, pools, strict=True)]
+    amounts = [stock.sizes[options.share_of][rows] for stock, rows in zip(stocks, drawn, strict=True)]
+    return drawn, np.argsort(np.concatenate([places_of(own, max(1, own.sum())) for own in amounts]), kind="stable")
+
+
+def _sizes(part: Part, tokens: StoredTokens, report: Report) -> Sizes:
+    def build(index: int, facts: Facts, advance: Advance) -> list[pa.Table]:
+        rows, notes = np.arange(*tokens.bounds[index]), Notes()
+        kept = chain.select(
+            tokens.window(rows), part.job, notes, lambda row: locate_row(part.source.dataset, rows[row])
+        )
+        facts.update(counts=notes.counts)
+        sums = [np.bincount(kept.rows, own, len(rows)).astype(np.int32) for own in (kept.tokens, kept.trained)]
+        return [
+            pa.table([np.isin(rows - rows[0], kept.rows).astype(np.int8), *sums], ["rows", "tokens", "trained_tokens"])
+        ]
+
+    def task_of(index: int) -> Task:
+        return Task(lambda: tokens.entries[index].name, partial(build, index))
+
+    entries = part.run.executor.run(Stage("sizes", part.job.row_settings()), chain.counts(tokens.bounds), task_of)
+    for entry in entries:
+        report.add(entry.facts["counts"])
+    table = pa.concat_tables(entry.read() for entry in entries)
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def _test_sizes(stocks: Sequence[_Stock], wanted: float | None) -> np.ndarray:
+    """A share is taken of each source. A count is divided between them by their sizes, with one for each at least."""
+    rows = np.array([len(stock.usable) for stock in stocks])
+    if not wanted:
+        return np.zeros_like(rows)
+    if wanted < 1:
+        sizes = np.ceil(np.round(rows * wanted, 6)).astype(np.int64)
+    else:
+        ends = np.round(np.cumsum(rows) / max(1, rows.sum()) * max(0, wanted - np.count_nonzero(rows)))
+        sizes = np.diff(ends, prepend=0).astype(np.int64) + (rows > 0)
+    for at in np.flatnonzero((sizes >= rows) & (rows > 0)).tolist():
+        raise DataError(
+            f"test_split_size={wanted:g} would hold out all {rows[at]:,} usable rows of {stocks[at].source.alias!r}. "
+            "Lower it, or give that source more rows."
+        )
+    return sizes
+
+
+def _pools(stocks: Sequence[_Stock], unit: str) -> list[Pool]:
+    """Without shares, each source has the share of all that it may give."""
+    most, pools = [stock.amounts(unit).sum() * stock.source.max_repeats for stock in stocks], []
+    for stock, own in zip(stocks, most, strict=True):
+        source = stock.source
+        share = own / max(1, sum(most)) if source.share is None else source.share
+        if not own and (share or not any(most)):
+            cause = f'it has no {unit.replace("_", " ")}. Set share_of to "tokens"'
+            cause = cause if len(stock.usable) else "all its rows are duplicates or contain a test question. Remove it"
+            raise DataError(f"The source {source.alias!r} cannot have a share, because {cause}.")
+        amounts, tokens = stock.amounts(unit), stock.amounts("tokens")
+        pools.append(Pool(amounts=amounts, tokens=tokens, share=share, max_repeats=source.max_repeats))
+    return pools
+
+
+def _scale(pools: Sequence[Pool], stocks: Sequence[_Stock], options: MixOptions) -> float:
+    shortest = min(range(len(pools)), key=lambda at: pools[at].largest_scale)
+    pool, source = pools[shortest], stocks[shortest].source
+    if options.total_tokens is None:
+        return pool.largest_scale
+    if options.total_tokens > (most := round(sum(each.tokens_at(pool.largest_scale) for each in pools))):
+        raise DataError(
+            f"total_tokens is {options.total_tokens:,}, but the largest total possible is {most:,}: the source "
+            f"{source.alias!r} has {pool.amounts.sum():,} {options.share_of.replace('_', ' ')} for a share of "
+            f"{pool.share:.1%}, with max_repeats {source.max_repeats:g}. Lower total_tokens or that share, or raise "
+            f"its max_repeats to {math.ceil(source.max_repeats * options.total_tokens / most)}."
+        )
+    return scale_for(pools, options.total_tokens)
+
+
+def _review(report: Report) -> None:
+    if not any(source.rows for source in report.sources.values()):
+        raise DataError(
+            f"The {report.name} dataset has no rows left, since all contain a test question. Check that "
+            "`decontaminate` names the benchmarks and not the training data."
+        )
+    for alias, source in report.sources.items():
+        if source.share_asked is not None and abs(source.share_got - source.share_asked) > _SHARE_TOLERANCE:
+            warnings.warn(
+                f"The source {alias!r} has a share of {source.share_got:.1%} where {source.share_asked:.1%} was asked "
+                "for, because the mixture has too few rows to come closer.",
+                stacklevel=2,
+            )

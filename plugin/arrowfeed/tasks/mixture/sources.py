@@ -1,0 +1,270 @@
+"""The sources of a mixture, each with its own settings, from the ways in which users give them."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset, IterableDataset, concatenate_datasets
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import PARTS
+from arrowfeed.engine.export import record_of
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.files import are_paths
+from arrowfeed.io.origins import first_file, rows_by_file
+from arrowfeed.schema.columns.layouts import CHAT_EXTRAS
+from arrowfeed.schema.preference_shapes import detect_preferences
+from arrowfeed.schema.shapes import ShapeSettings, detect_shape
+from arrowfeed.tasks.mixture import entries
+from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, MixOptions, column_mapping, options_of, read_setting
+
+_FIRST_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    alias: str
+    dataset: Any
+    share: float | None = None
+    max_repeats: float = 1
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Mixture:
+    sources: list[Source]
+    held_out: dict[str, Any] = field(default_factory=dict)
+    """By alias. Its preparation fills this in."""
+
+    @classmethod
+    def of(cls, given: Any, kind: str, args: Any, *, streaming: bool = False, where: str = "the mixture") -> "Mixture":
+        """Loads a list of entries."""
+        if not isinstance(given, list | tuple):
+            raise ValueError(f"{where} must be a list, with a line such as `- path: data.jsonl` for each source.")
+        known = (*entries.LOADING, *entries.MIXING, *entries.SETTINGS[kind])
+        listed = [entries.checked(each, known, f"entry {number} of {where}") for number, each in enumerate(given, 1)]
+        shares, fractions = (entries.weights_of(listed, key) for key in ("share", "fraction"))
+        if shares and fractions:
+            raise ValueError("A mixture takes either `share` or TRL's `fraction`, which counts rows. Keep one of them.")
+        if (
+            shares
+            and abs(sum(each["share"] for each in listed) - 1) > 0.011
+            and max(each["share"] for each in listed) < 1
+        ):
+            warnings.warn(
+                f"The shares do not add up to 1, so they count as {[round(x, 3) for x in shares]}.", stacklevel=2
+            )
+        sources = []
+        for number, (entry, alias) in enumerate(zip(listed, list(entries.aliases_of(listed)), strict=True)):
+            settings = {name: entry[name] for name in entries.SETTINGS[kind] if name in entry}
+            policy = settings.get("on_bad_row", read_setting(args, "on_bad_row", "error"))
+            source = Source(
+                alias=alias,
+                dataset=entries.load_entry(entry, policy, streaming=streaming),
+                share=shares and shares[number],  # type: ignore[arg-type]
+                max_repeats=entry.get("max_repeats") or 1,
+                settings=settings,
+            )
+            sources.append(source)
+        sources = _in_fractions(sources, fractions) if fractions else sources
+        return cls(sources) if kind == "mlm" else cls(sources).by_shape(args)
+
+    @property
+    def is_streamed(self) -> bool:
+        return any(isinstance(source.dataset, IterableDataset) for source in self.sources)
+
+    def by_shape(self, args: Any) -> "Mixture":
+        """A source whose files have several shapes becomes a source for each."""
+        taken, sources = {source.alias for source in self.sources}, []
+        for source in self.sources:
+            groups = _files_by_shape(source.dataset, self.args_of(source, args))
+            if len(groups) > 1 and source.share is not None:
+                raise DataError(
+                    f"The source {source.alias!r} has files of different shapes, such as "
+                    f"{' and '.join(list(groups)[:2])}. Give each shape an entry and a share of its own."
+                )
+            taken -= {source.alias} if len(groups) > 1 else set()
+            own = [
+                replace(source, alias=entries.unused_alias(file, taken), dataset=rows) for file, rows in groups.items()
+            ]
+            sources += own or [source]
+        return Mixture(sources)
+
+    def args_of(self, source: Source, args: Any) -> Any:
+        """The config with the source's settings. Its own `dataset_columns` is for the sources that have them."""
+        settings = dict(source.settings)
+        mapped = set((column_mapping(read_setting(args, "dataset_columns", None)) or {}).values())
+        fitting = [each for each in self.sources if mapped <= set(each.dataset.column_names or mapped)]
+        if fitting and not any(each is source for each in fitting):
+            settings.setdefault("dataset_columns", None)
+        if settings.get("assistant_only_loss") is False:
+            settings = dict.fromkeys(IMPLY_ASSISTANT_ONLY, False) | settings
+        vars(own := copy.copy(args)).update(settings)
+        if getattr(args, "dataset_kwargs", None):
+            own.dataset_kwargs = {name: value for name, value in args.dataset_kwargs.items() if name not in settings}
+        return own
+
+    def alone(self, source: Source, args: Any, dataset: Any = None) -> "Mixture":
+        """One source, or some of its rows, to be read as it is here."""
+        mapping = read_setting(self.args_of(source, args), "dataset_columns", None)
+        settings = {**source.settings, "dataset_columns": mapping}
+        own = source.dataset if dataset is None else dataset
+        return Mixture([Source(alias=source.alias, dataset=own, settings=settings)])
+
+    @contextmanager
+    def naming(self, source: Source) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if len(self.sources) == 1:
+                raise
+            raise DataError(f"In the source {source.alias!r}: {error}") from None
+
+    def needs(self, options: MixOptions) -> list[str]:
+        """The settings for which it is not enough to join the sources, as TRL does."""
+        own = {name: getattr(options, name) for name in ("total_tokens", "decontaminate")}
+        own["dedup"] = options.dedup != "off"
+        for source in self.sources:
+            own |= dict.fromkeys([*source.settings, *["share"] * (source.share is not None)], True)
+            own |= {"max_repeats": True} if source.max_repeats != 1 else {}
+        return [name for name, is_set in own.items() if is_set]
+
+    def joined(self, args: Any, name: str, reason: str) -> Any:
+        """One dataset, as TRL would make it. `reason` says why arrowfeed does not prepare the sources."""
+        options = mix_options(args, name)
+        if needed := self.needs(options):
+            raise ValueError(
+                f"Only arrowfeed's own preparation applies {', '.join(needed)}, and it is not used here ({reason}). "
+                "Leave such settings out."
+            )
+        datasets = [source.dataset for source in self.sources]
+        dataset = concatenate_datasets(datasets) if datasets[1:] else datasets[0]
+        if options.test_split_size is None:
+            return dataset
+        check_stream_options(options, is_streamed=self.is_streamed)
+        split = dataset.train_test_split(options.test_split_size, seed=seed_of(args), keep_in_memory=True)
+        self.held_out = {"held_out": split["test"]}
+        return split["train"]
+
+
+def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = False) -> Any:
+    """A Mixture if `data` has several sources or the config asks for what only one does, and otherwise `data`.
+
+    `formats` says that a function of the user's reads the rows, which need have no shape then.
+    """
+    if data is None or isinstance(data, Mixture):
+        return data
+    options = mix_options(args, name)
+    streams = getattr(args, "dataset_type", None) == "iterable_mlm" and name == "train" and not options.need_all_rows
+    if (is_listed := is_entry_list(data, args)) or (options.change_rows and are_paths(data)):
+        return Mixture.of(data if is_listed else [data], kind, args, streaming=streams)
+    if options.change_rows and not isinstance(data, Dataset | IterableDataset):
+        raise TypeError(
+            f"The train dataset is a {type(data).__name__}, from which no rows can be held out or removed. Give a "
+            "Dataset or a path, or leave out test_split_size, total_tokens, dedup and decontaminate."
+        )
+    if not isinstance(data, Dataset | IterableDataset) or record_of(data):
+        return data
+    file = first_file(data) if isinstance(data, Dataset) else None
+    mixture = Mixture([Source(alias=entries.unused_alias(file or "", set()), dataset=data)])
+    if kind != "mlm" and not formats and read_setting(args, "fast_prepare", True):
+        mixture = mixture.by_shape(args)
+    return mixture if mixture.sources[1:] or options.change_rows else data
+
+
+def unwrapped(data: Any, args: Any, name: str) -> tuple[Any, Any]:
+    """A mixture that only takes all of one source is that source's dataset, with its settings in the config."""
+    if not isinstance(data, Mixture) or data.sources[1:] or mix_options(args, name).change_rows:
+        return data, args
+    [source] = data.sources
+    return (source.dataset, data.args_of(source, args)) if source.max_repeats == 1 else (data, args)
+
+
+def with_held_out(train: Any, given: Any) -> Any:
+    """What a trainer evaluates on: the sets that it was given, if any, and the rows that were held out of `train`."""
+    if not (held_out := train.held_out if isinstance(train, Mixture) else {}):
+        return given
+    if given is None:
+        return dict(held_out) if len(held_out) > 1 else next(iter(held_out.values()))
+    named = given if isinstance(given, Mapping) else {"test": given}
+    if both := named.keys() & held_out.keys():
+        raise ValueError(f"{min(both)!r} names both a source and an evaluation set. Rename one of them.")
+    return {**held_out, **named}
+
+
+def is_entry_list(data: Any, args: Any) -> bool:
+    """Trainers also take lists of rows."""
+    if not isinstance(data, list | tuple) or read_setting(args, "skip_prepare_dataset", False):
+        return False
+    first = next((item for item in data if not isinstance(item, str)), None)
+    if isinstance(first, dict):
+        is_row = not first.keys().isdisjoint((*PARTS, getattr(args, "dataset_text_field", "text")))
+        return not is_row and not first.keys().isdisjoint(("path", *entries.MIXING))
+    return isinstance(first, Dataset | IterableDataset)
+
+
+def mix_options(args: Any, name: str) -> MixOptions:
+    """They are for the training set."""
+    return options_of(args, MixOptions) if name == "train" else MixOptions()
+
+
+def seed_of(args: Any) -> int:
+    return getattr(args, "seed", 42) if getattr(args, "data_seed", None) is None else args.data_seed
+
+
+def check_stream_options(options: MixOptions, *, is_streamed: bool) -> None:
+    if is_streamed and options.need_all_rows:
+        setting = "test_split_size" if options.test_split_size else "dedup"
+        raise ValueError(
+            f"`{setting}` needs all rows at once, which a stream lacks. Turn it off, or turn streaming off."
+        )
+
+
+def _in_fractions(sources: Sequence[Source], fractions: Sequence[float]) -> list[Source]:
+    """TRL's rule: the first rows of each, as many as keep the fractions."""
+    if not all(isinstance(source.dataset, Dataset) for source in sources):
+        raise ValueError("`fraction` counts rows, which a stream cannot. Use `share` instead.")
+    pairs = list(zip(sources, fractions, strict=True))
+    total = min(len(source.dataset) / fraction for source, fraction in pairs if fraction)
+    counted = [(source, round(fraction * total)) for source, fraction in pairs]
+    return [replace(source, dataset=source.dataset.select(range(rows))) for source, rows in counted if rows]
+
+
+def _files_by_shape(dataset: Any, args: Any) -> dict[str, Dataset]:
+    """The rows of each shape, under the first file that has it. Empty unless there are several."""
+    files = rows_by_file(dataset) if isinstance(dataset, Dataset) else []
+    if len(files) < 2 or getattr(args, "formatting_func", None):
+        return {}
+    settings = ShapeSettings(
+        text_field=getattr(args, "dataset_text_field", "text"),
+        columns=column_mapping(read_setting(args, "dataset_columns", None)),
+        is_evaluation=True,
+    )
+    rows = DatasetRows(dataset)
+    groups: dict[Any, list[tuple[str, range, list[str]]]] = {}
+    for file, own in files:
+        table = rows.read(own.start, own.stop)
+        filled = [name for name in table.column_names if table[name].null_count < len(table)]
+        groups.setdefault(_shape_of(table.select(filled)[:_FIRST_ROWS], settings), []).append((file, own, filled))
+    return {
+        group[0][0]: dataset.select([row for _, own, _ in group for row in own], keep_in_memory=True).select_columns(
+            list(dict.fromkeys(name for _, _, filled in group for name in filled))
+        )
+        for group in groups.values()
+        if len(groups) > 1
+    }
+
+
+def _shape_of(head: pa.Table, settings: ShapeSettings) -> Any:
+    """Equal for files that one reading suits."""
+    for detect in (partial(detect_preferences, method="kto"), detect_shape):
+        with suppress(DataError):
+            shape: Any = detect(head, settings)
+            names = frozenset(item for item in shape.names.items() if item[0] not in (*CHAT_EXTRAS, "input"))
+            return names, getattr(shape, "sides", [shape])[0].kind
+    return frozenset(head.column_names).intersection(PARTS)

@@ -1,0 +1,94 @@
+"""A mixture's chosen rows, cut and packed from the cached tokens of its sources."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import groups_of
+from arrowfeed.engine import chain
+from arrowfeed.engine.entry import Entry, Facts
+from arrowfeed.engine.executor import Advance, Stage, Task
+from arrowfeed.engine.job import Run, Selection
+from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.report import Lineage
+from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
+from arrowfeed.tasks.mixture.choosing import Choice
+from arrowfeed.tasks.mixture.parts import Merger, Part
+
+
+class StoredMixture:
+    def __init__(self, parts: Sequence[Part], choice: Choice) -> None:
+        self._parts, self._choice, self._job = parts, choice, parts[0].job
+        self._rows = [DatasetRows(part.source.dataset) for part in parts]
+        self._merger = Merger(parts, [self._select(owner, choice.rows[:0]) for owner in range(len(parts))])
+        self.aliases = self._merger.aliases
+
+    def shuffle(self, seed: int) -> None:
+        order = np.random.default_rng(seed).permutation(len(self._choice.rows))
+        self._choice = replace(self._choice, owners=self._choice.owners[order], rows=self._choice.rows[order])
+
+    def entries(self, run: Run) -> list[Entry]:
+        """Counts what they hold in the choice's report."""
+        choice, report, sizes = self._choice, self._choice.report, np.empty(len(self._choice.rows), np.int64)
+        for owner, at in groups_of(choice.owners).items():
+            rows = self._rows[owner] if self._job.keeps_columns else self._parts[owner].inputs
+            sizes[at] = rows.sizes(0, len(rows))[choice.rows[at]]
+        tokens = sum(source.tokens for source in report.sources.values())
+        windows = chain.plan_windows(
+            self._job, partial(cut, sizes), int(sizes.sum()), tokens, lambda bounds: self._selection(bounds).tokens
+        )
+        settings = [[part.job.row_settings(), self._key_of_other_columns(at)] for at, part in enumerate(self._parts)]
+        stage = Stage(self._job.kind, {"sources": settings, "columns": str(self._merger.schema)})
+        entries = run.executor.run(
+            stage, chain.counts(windows), lambda at: self._task(windows[at]), run.label("Mixing")
+        )
+        stored = [entry for own in choice.tokens for entry in own.entries]
+        report.add_shards(entries, stored)
+        mixed = {
+            f"{name} of {alias}": getattr(source, name)
+            for alias, source in report.sources.items()
+            for name in ("share_asked", "rows")
+        }
+        lineage = chain.lineage_of(self._job, stored)
+        report.lineage = Lineage(lineage.input, lineage.settings | mixed, reordered=bool(self._job.row_capacity))
+        return entries
+
+    def _task(self, bounds: Bounds) -> Task:
+        owners, rows = self._choice.owners[slice(*bounds)], self._choice.rows[slice(*bounds)]
+
+        def parents() -> list[str]:
+            own = [self._choice.tokens[owner].key(rows[at]) for owner, at in groups_of(owners).items()]
+            return [table_key(pa.table([owners], ["source"])), *own]
+
+        def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+            selection, notes = self._selection(bounds), Notes()
+            selection.count(notes)
+            for table in chain.arrange(selection, self._job, notes):
+                advance(0)
+                yield table
+            advance(len(rows))
+            facts.update(counts=notes.counts)
+
+        return Task(parents, build)
+
+    def _selection(self, bounds: Bounds) -> Selection:
+        groups, rows = groups_of(self._choice.owners[slice(*bounds)]), self._choice.rows[slice(*bounds)]
+        selections = [(owner, self._select(owner, rows[at])) for owner, at in groups.items()]
+        # A job may put its examples in another order than their rows, and they keep it.
+        return self._merger.merged(selections, [np.sort(groups[owner][own.rows]) for owner, own in selections])
+
+    def _select(self, owner: int, rows: np.ndarray) -> Selection:
+        """What it drops and cuts has been counted for the whole source."""
+        window = self._choice.tokens[owner].window(rows, partial(self._rows[owner].take, rows))
+        return self._parts[owner].job.select(window, Notes())
+
+    def _key_of_other_columns(self, owner: int) -> str | None:
+        dataset, read = self._parts[owner].source.dataset, self._parts[owner].inputs.columns
+        others = DatasetRows(dataset, [name for name in dataset.column_names if name not in read])
+        if not (self._job.keeps_columns and others.columns):
+            return None
+        return key_of([table_key(others.read(*bounds)) for bounds in self._choice.tokens[owner].bounds])

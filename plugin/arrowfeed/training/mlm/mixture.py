@@ -1,0 +1,112 @@
+"""The dataset of a config's `dataset_type`, from texts that may be a mixture."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.engine.job import Selection
+from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.schema.examples import Texts
+from arrowfeed.schema.values import Reading, read_texts
+from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.prepare import Mixing
+from arrowfeed.tasks.mixture.sources import Mixture, Source, unwrapped
+from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
+from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
+from arrowfeed.tasks.options import run_for
+from arrowfeed.tasks.trl.preparation import head_of
+from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.training.mlm.config import builder_of, dataset_settings
+from arrowfeed.training.mlm.dataset import BuiltRows
+
+_TEXTS_AT_ONCE = 2000
+
+
+def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
+    data, args = unwrapped(data, args, name)
+    build, training = builder_of(args.dataset_type), name == "train"
+    if not isinstance(data, Mixture):
+        return build(data, tokenizer, args, training)
+    settings, opened = dataset_settings(args, training), open_tokenizer(tokenizer)
+    layout = RowFormat.choose(
+        read_vocabulary(opened),
+        settings["max_length"],
+        settings["join_temp_data_context_window"],
+        min_remainder=settings["join_temp_data_min_remainder_tokens"],
+        packing=settings["packing"],
+        split_long_texts=settings["split_long_texts"],
+    )
+    # Any other dataset takes texts, and tokenizes them itself.
+    gives_rows = args.dataset_type == "streaming_mlm" and not data.is_streamed
+    job = (_RowsJob if gives_rows else _TextsJob)(Encoder(opened), layout, _TEXTS_AT_ONCE)
+
+    def open_part(source: Source, args: Any) -> Part:
+        head, column, rows = head_of(source.dataset, name), args.dataset_text_field, source.dataset
+        if column not in head.column_names:
+            raise DataError(f"There is no column {column!r}, only {head.column_names}. Name one in dataset_text_field.")
+        rows = DatasetRows(rows, [column]) if isinstance(rows, Dataset) else rows
+        own = replace(
+            job,
+            shape=column,
+            output=settings["dataset_text_field"],
+            threads=(run := run_for(args, name)).executor.threads,
+        )
+        return Part(source=source, job=own, run=run, inputs=rows, head=head)
+
+    mixing = Mixing(data, open_part, args, name)
+    if gives_rows:
+        entries, _, report = mixing.stored()
+        report.row_capacity = layout.capacity
+        return build(BuiltRows(entries, report), tokenizer, args, training)
+    texts, report = mixing.prepare()
+    dataset = build(texts, tokenizer, args, training)
+    if own_report := getattr(dataset, "report", None):
+        vars(own_report).update(sources=report.sources, share_of=report.share_of, removed=report.removed)
+    return dataset
+
+
+@dataclass
+class _RowsJob(MLMJob):
+    shape: str = "text"
+    """The source's column."""
+    output: str = "text"
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.shape,)
+
+    def token_settings(self) -> dict[str, Any]:
+        return super().token_settings() | {"shape": self.shape}
+
+    def examples(self, chunk: pa.Table, notes: Notes) -> Texts:
+        return Texts(read_texts(Reading(chunk, notes), self.shape, required=False))
+
+    def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
+        return super().tokenize(pa.table({"text": self.examples(chunk, notes).texts}), notes)
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterator[pa.Table]:
+        """Windows are built in any order, so joined rows end with each."""
+        return MLMJob.arrange(replace(self, leftover=None, is_last=True), selection, notes)
+
+
+@dataclass
+class _TextsJob(_RowsJob):
+    keeps_columns = True
+
+    def select(self, window: Window, notes: Notes) -> Selection:
+        selection = super().select(window, notes)
+
+        def texts(at: np.ndarray) -> pa.Table:
+            return pa.table({self.output: self.examples(window.source, Notes()).texts.take(selection.rows[at])})
+
+        return replace(selection, gather=texts)
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterator[pa.Table]:
+        yield selection.gather(np.arange(len(selection.rows)))
