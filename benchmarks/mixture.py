@@ -31,7 +31,8 @@ OPENING = "Read the following statement with care, think it through step by step
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
+    """Chinese and Japanese write no spaces, so there each character is a word."""
+    return re.findall(r"[^\W_]+", re.sub(r"[\u3040-\u9fff]", r" \g<0> ", text.casefold()))
 
 
 def shingles(text: str) -> set[str]:

@@ -29,7 +29,7 @@ _PAIRS_AT_ONCE = 2**16
 
 
 def row_hashes(parts: Ragged) -> np.ndarray:
-    """Of each row's bytes, through all its parts."""
+    """Of each row's values, through all its parts."""
     data, ends = parts.values.data, parts.offsets[::PARTS].tolist()
     rows = map(data.__getitem__, map(slice, ends, ends[1:]))
     return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(ends) - 1)
@@ -42,9 +42,10 @@ def exact_hashes(content: pa.LargeStringArray) -> np.ndarray:
 
 def folded(content: pa.LargeStringArray) -> Folded:
     """A part without a letter, such as the answer "-1.5", is all in its signs, so it must be equal to match."""
-    signs = pc.match_substring_regex(content, r"^\PL+$")
+    signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$")  # The class of all letters takes long to compile.
     if signs.true_count:
-        spelled = [xxh3_64_hexdigest(text.strip().encode()) for text in content.filter(signs).to_pylist()]
+        texts = content.filter(signs).to_pylist()
+        spelled = [text if any(map(str.isalpha, text)) else xxh3_64_hexdigest(text.strip().encode()) for text in texts]
         content = pc.replace_with_mask(content, signs, pa.array(spelled, content.type))
     return Folded(content)
 
@@ -114,11 +115,14 @@ def similarities(shingles: Ragged, rows: np.ndarray, others: np.ndarray) -> np.n
     A system prompt or a list of tools can lower it, because it may hold the task, but never raises it.
     """
 
-    def of(start: int, stop: int) -> np.ndarray:
-        return _jaccard(_parts(shingles, rows, start, stop), _parts(shingles, others, start, stop))
+    def of(start: int, stop: int, at: Any = slice(None)) -> np.ndarray:
+        return _jaccard(_parts(shingles, rows[at], start, stop), _parts(shingles, others[at], start, stop))
 
-    are_alike = np.all([of(part, part + 1) >= ANSWERS_ALIKE for part in ANSWERS], axis=0)
-    return np.minimum(of(CONTEXT + 1, PARTS), of(CONTEXT, PARTS)) * are_alike
+    found = of(CONTEXT + 1, PARTS) * np.all([of(part, part + 1) >= ANSWERS_ALIKE for part in ANSWERS], axis=0)
+    contexts = shingles.lengths[CONTEXT::PARTS]
+    at = np.flatnonzero((found > 0) & (contexts[rows] + contexts[others] > 0))
+    found[at] = np.minimum(found[at], of(CONTEXT, PARTS, at))
+    return found
 
 
 def _parts(shingles: Ragged, rows: np.ndarray, start: int, stop: int) -> Ragged:

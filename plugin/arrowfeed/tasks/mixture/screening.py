@@ -31,7 +31,7 @@ from arrowfeed.tasks.options import MixOptions
 
 _KIND = "screening"
 _CHUNK_BYTES = 2**19  # Each hash function passes over a chunk's words, which should stay in the processor's cache.
-_PAIR_BYTES = 4 * 2**20
+_PAIR_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Screen:
         if self.dedup == "exact":
             columns["identity"] = duplicates.exact_hashes(content)
         if self.dedup == "near" or self.benchmarks:
-            letters = (folded := duplicates.folded(content)).letters()
+            folded = duplicates.folded(content)
         if self.dedup == "near":
-            signatures = duplicates.signatures_of(duplicates.shingles_of(folded.words()))
-            columns["identity"] = duplicates.row_hashes(letters)
+            signatures = duplicates.signatures_of(duplicates.shingles_of(words := folded.words()))
+            columns["identity"] = duplicates.row_hashes(words)
             columns["signature"] = pa.FixedSizeListArray.from_arrays(signatures.ravel(), duplicates.HASHES)
         if self.benchmarks:
-            columns["question"] = self.benchmarks.questions.found_in(letters)
+            columns["question"] = self.benchmarks.questions.found_in(folded.letters())
         return pa.table(columns)
 
     def stored_marks(self, part: Part, tokens: StoredTokens) -> list[Entry]:
