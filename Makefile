@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: demo test lint test-oldest benchmark
+.PHONY: demo test test-all lint test-oldest benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--slow $(ARGS)"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

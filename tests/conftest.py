@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -6,6 +7,21 @@ os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Test processes run side by side, where torch's spinning threads only slow each other down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the cases that are marked as slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, kept, left_out = Counter(), [], []
+    for item in items:
+        mark, test = item.get_closest_marker("slow"), item.nodeid.partition("[")[0]
+        is_sampled = mark and "every" in mark.kwargs and seen[test] % mark.kwargs["every"] == 0
+        (kept if config.getoption("--slow") or not mark or is_sampled else left_out).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)

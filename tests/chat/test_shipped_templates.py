@@ -71,6 +71,7 @@ def agrees(derived, marked):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.slow(every=4)
 def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, renderer_of, monkeypatch, name):
     template, renderer = SHIPPED[name], renderer_of(name)
     chats, tools, kwargs = zip(*awkward.rows(random.Random(SEED + name), per_shape=5), strict=True)
@@ -99,6 +100,7 @@ def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, re
 
 
 @pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.slow(every=4)
 def test_a_dialect_gets_the_canonical_forms_text_which_is_stocks_unless_a_fit_is_counted(
     smollm, renderer_of, monkeypatch, name
 ):

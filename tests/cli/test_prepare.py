@@ -65,6 +65,7 @@ for task in $tasks; do wait "$task" || exit 1; done
 """
 
 
+@pytest.mark.slow
 def test_the_slurm_recipe_prepares_with_two_tasks(tokenizer_only, tmp_path):
     """`srun` is a script here, which starts the tasks with Slurm's variables if it is told their cores."""
     (tmp_path / "srun").write_text(SRUN)
@@ -72,7 +73,7 @@ def test_the_slurm_recipe_prepares_with_two_tasks(tokenizer_only, tmp_path):
     batch = ["bash", str(ROOT / "recipes/slurm/prepare.sbatch"), RECIPE[1], *tokenizer_only, "--output_dir", "ready"]
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable, "SLURM_CPUS_PER_TASK": "3"}
     result = run_python("-c", f"import subprocess; subprocess.run({batch!r}, check=True)", cwd=tmp_path, env=env)
-    assert (result.stdout.count("Wrote ready"), result.stderr.count("from the cache")) == (1, 1)
+    assert (result.stdout.count("Wrote ready"), result.stderr.count("arrowfeed: train")) == (1, 1)
 
 
 @pytest.fixture

@@ -36,6 +36,8 @@ def main(argv: list[str]) -> None:
         if source is not None and train.sources[1:]:
             print(f"\nThe source {source.alias}")
         differs |= _differs(recipe, train if source is None else train.alone(source, recipe.args))
+    if isinstance(train, Mixture) and train.sources[1:]:
+        print("\nA source differs, as shown above." if differs else "\nNo source differs.")
     if differs:
         raise SystemExit(1)
 

@@ -33,6 +33,7 @@ def main(argv: list[str]) -> None:
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
     from arrowfeed.io.files import local_path
+    from arrowfeed.tasks.mixture.sources import Mixture
     from arrowfeed.tasks.options import NO_MIXING
 
     page = None if page_file is None else local_path(page_file, "--html")
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> None:
         whole = recipe.prepare(train, max_length=None, **unpacked)
         alone = {
             source.alias: recipe.prepare(train.alone(source, recipe.args), **unpacked | NO_MIXING).dataset
-            for source in (train.sources if len(prepared.report.sources) > 1 else ())
+            for source in (train.sources if isinstance(train, Mixture) and train.sources[1:] else ())
         }
     report = prepared.report
     summary = summarize(

@@ -11,7 +11,7 @@ from typing import Any
 
 import trl
 
-from arrowfeed.engine.export import is_prepared_folder
+from arrowfeed.engine.export import is_prepared_folder, record_of
 from arrowfeed.engine.load import load_data, stream_data
 from arrowfeed.io.files import is_path
 from arrowfeed.io.hub import find_splits
@@ -72,6 +72,9 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
         read = partial(stream_data if streaming else load_data, on_bad_row=on_bad_row)
         options = {"revision": data.dataset_revision, "streaming": streaming}
         splits = find_splits(data.dataset_name, data.dataset_config, wanted, read, **options)
+        if own := _evaluation_sets(splits.get(data.dataset_train_split), data.dataset_test_split):
+            found = find_splits(data.dataset_name, None, own, read)
+            splits[data.dataset_test_split] = {name: found[name] for name in own}
     elif data.datasets:
         if data.dataset_name is not None:
             warnings.warn("The recipe has `datasets`, so dataset_name is not used.", stacklevel=2)
@@ -82,3 +85,10 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
     if data.eval_dataset_name:
         splits[data.dataset_test_split] = data.evaluation_data(partial(load_data, on_bad_row=on_bad_row))
     return splits
+
+
+def _evaluation_sets(train: Any, test_split: str) -> list[str]:
+    """Of a mixture in a prepared folder, the splits on which the recipe that prepared it evaluates."""
+    reports = record_of(train).get("reports", {})
+    is_mixed = len(reports.get("train", {}).get("sources", ())) > 1
+    return [name for name in reports if name != "train"] if is_mixed and test_split == "test" else []

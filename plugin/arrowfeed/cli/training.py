@@ -4,13 +4,14 @@ import difflib
 import sys
 import textwrap
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from arrowfeed.engine.peers import Peers, set_patience
 
 _STREAM_ROWS = 10_000
+_SPLIT = "test_split_size"
 _kept_until_exit: list[Any] = []
 _HELP = """\
 usage: arrowfeed {command} [--config FILE.yaml] [--FLAG VALUE ...]
@@ -40,6 +41,13 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     help_if_asked(argv, usage(command, about, example))
     from trl import TrlParser
 
+    from arrowfeed.tasks.options import MixOptions
+
+    # A config has no flag for it, so that it can be parsed beside TRL's DatasetMixtureConfig.
+    hidden = [item for each in dataclass_types for item in fields(each) if item.name == _SPLIT and not item.init]
+    flags_of_split = [(_SPLIT, float | None, field(default=None, metadata=item.metadata)) for item in hidden]
+    dataclass_types = (*dataclass_types, make_dataclass("Split", flags_of_split))
+
     def fail(message: str) -> NoReturn:
         raise ValueError(f"{message}. `arrowfeed {command} --help-all` lists the flags.")
 
@@ -60,11 +68,13 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
         parser.set_defaults_with_config(**_read_config(config_file))
     if unknown := parser.parse_known_args(flags)[1]:
         _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
-    parsed = tuple(parser.parse_args_and_config([*config, *flags]))
+    *parsed, split = parser.parse_args_and_config([*config, *flags])
     for args in parsed:
+        if hidden and isinstance(args, MixOptions):
+            args.test_split_size = MixOptions(**vars(split)).test_split_size
         if hasattr(args, "ddp_timeout"):
             set_patience(args.ddp_timeout)
-    return parsed
+    return tuple(parsed)
 
 
 def take_flag(argv: list[str], flag: str) -> tuple[str | None, list[str]]:

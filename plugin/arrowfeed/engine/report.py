@@ -110,6 +110,8 @@ class Report:
         self.lineage: Lineage | None = None
         self.removed: Iterable[Removal] = ()
         """The rows that `dedup` and `decontaminate` took out."""
+        self.mixing: dict[str, Any] = {}
+        """The settings that chose the rows."""
         self._tokens_were_stored = False
 
     def add_source(self, source: Report) -> None:

@@ -7,6 +7,7 @@ compared with their question in full.
 
 from collections.abc import Sequence
 from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +18,12 @@ from arrowfeed.rows.words import ODD, Folded, eight_bytes, mixed
 from arrowfeed.schema.content import PARTS, PROMPT
 
 RUN, STRIDE = 16, 4
-SHORTEST = RUN + STRIDE - 1
-"""A shorter question occurs by chance, so it matches only a prompt that says nothing else."""
+"""A question that is too short for a probe to meet occurs by chance, so it matches only a whole prompt."""
 BOILERPLATE_QUESTIONS = 5
 """Boilerplate is 32 letters that this many questions of a benchmark share, or what all of them start or end with."""
 
 _LEAST_BESIDE_BOILERPLATE = 24
+_LONGEST_GENERIC = 64
 _LONG, _LONG_MAY_LACK = 100, 0.1
 _ANCHORS, _TABLE_BITS = 3, 22
 
@@ -32,12 +33,14 @@ class Questions:
 
     def __init__(self, benchmarks: Sequence[pa.LargeStringArray]) -> None:
         firsts, own = offsets_of(np.array(list(map(len, benchmarks)))), list(map(_distinct, benchmarks))
-        self._numbers = np.concatenate([first + numbers for first, (numbers, _) in zip(firsts, own, strict=False)])
-        letters = Ragged.concatenate([texts for _, texts in own])
-        short = np.flatnonzero((letters.lengths < SHORTEST) & (letters.lengths > 0))
-        self._short = {letters[question].tobytes(): question for question in short[::-1].tolist()}
-        runs, is_needed = _runs(letters.values), np.concatenate([_is_needed(texts) for _, texts in own])
+        self._numbers = np.concatenate([first + each.numbers for first, each in zip(firsts, own, strict=False)])
+        letters = Ragged.concatenate([each.letters for each in own])
+        runs, is_needed = _runs(letters.values), np.concatenate([each.is_needed for each in own])
         self._needed = Ragged.from_lengths(runs[is_needed], letters.with_values(is_needed).count_nonzero())
+        is_long = np.concatenate([each.stands_alone for each in own]) & (self._needed.lengths >= _LONG)
+        self._may_lack = _LONG_MAY_LACK * self._needed.lengths * is_long
+        whole = np.flatnonzero((self._needed.lengths < STRIDE) & (letters.lengths > 0))
+        self._whole = {letters[question].tobytes(): question for question in whole[::-1].tolist()}
         starts = _anchors(letters, runs, is_needed)
         anchors, owners = runs[ranges(starts, np.full(len(starts), STRIDE))], owners_of(letters.lengths)[starts]
         order = np.argsort(anchors)
@@ -49,8 +52,8 @@ class Questions:
         """For each row, the number of a question that it contains, or -1. `parts` has the letters of its content."""
         rows = Ragged(parts.values, parts.offsets[::PARTS])
         found = np.full(len(rows), -1)
-        for row in np.flatnonzero(parts.lengths[PROMPT::PARTS] < SHORTEST).tolist() if self._short else ():
-            found[row] = self._short.get(parts[PARTS * row + PROMPT].tobytes(), -1)
+        for row in np.flatnonzero(np.isin(parts.lengths[PROMPT::PARTS], list(map(len, self._whole)))).tolist():
+            found[row] = self._whole.get(parts[PARTS * row + PROMPT].tobytes(), -1)
         probes = _runs(rows.values, STRIDE)
         hits = np.flatnonzero(self._table[probes >> (64 - _TABLE_BITS)])
         starts, stops = (np.searchsorted(self._anchors, probes[hits], side=side) for side in ("left", "right"))
@@ -66,14 +69,39 @@ class Questions:
     def _is_among(self, question: int, runs: np.ndarray) -> bool:
         needed = self._needed[question]
         lacking = np.count_nonzero(runs.take(runs.searchsorted(needed), mode="clip") != needed)
-        return int(lacking) <= _LONG_MAY_LACK * len(needed) * (len(needed) >= _LONG)
+        return bool(lacking <= self._may_lack[question])
 
 
-def _distinct(texts: pa.LargeStringArray) -> tuple[np.ndarray, Ragged]:
-    """The numbers and the letters of the questions that repeat no other, since a repeat is no boilerplate."""
+class _Benchmark(NamedTuple):
+    numbers: np.ndarray
+    letters: Ragged
+    is_needed: np.ndarray
+    """For each place, whether a row must have the run that starts there."""
+    stands_alone: np.ndarray
+    """For each question, whether it says enough without its boilerplate. The others need all their runs."""
+
+
+def _distinct(texts: pa.LargeStringArray) -> _Benchmark:
+    """The questions that repeat no other, since a repeat is no boilerplate."""
     letters = Folded(texts).letters()
-    numbers = np.unique(letters.to_strings().dictionary_encode().indices.to_numpy(), return_index=True)[1]
-    return numbers, letters.take(numbers)
+    kinds = letters.to_strings().dictionary_encode().indices.to_numpy()
+    _, numbers, repeats = np.unique(kinds, return_index=True, return_counts=True)
+    letters = letters.take(numbers)
+    owners, is_boilerplate = owners_of(letters.lengths), _is_boilerplate(letters)
+    is_run = letters.offsets[owners + 1] - np.arange(len(owners)) >= RUN
+    is_own = is_run & (_sums(is_boilerplate, RUN) == 0)
+
+    def count(flags: np.ndarray) -> np.ndarray:
+        return letters.with_values(flags).count_nonzero()
+
+    stands_alone = (count(is_own) > _LEAST_BESIDE_BOILERPLATE - RUN) & (count(_sums(is_own, STRIDE) == STRIDE) > 0)
+    # Such as "Which of these is true?", whose options stand in another column.
+    is_generic = (repeats > np.median(repeats[letters.lengths > 0] if len(owners) else repeats)) | (
+        count(~is_boilerplate) == 0
+    )
+    is_generic &= letters.lengths <= _LONGEST_GENERIC
+    is_needed = np.where(stands_alone[owners], is_own, is_run) & ~is_generic[owners]
+    return _Benchmark(numbers, letters, is_needed, stands_alone)
 
 
 def _runs(letters: np.ndarray, stride: int = 1) -> np.ndarray:
@@ -82,8 +110,8 @@ def _runs(letters: np.ndarray, stride: int = 1) -> np.ndarray:
     return (mixed(eight[: len(letters) : stride]) + eight[8 : len(letters) + 8 : stride]) * ODD[1]
 
 
-def _is_needed(letters: Ragged) -> np.ndarray:
-    """For each place, whether a row must have the run that starts there."""
+def _is_boilerplate(letters: Ragged) -> np.ndarray:
+    """For each letter."""
     owners, runs = owners_of(letters.lengths), _runs(letters.values)
     position = np.arange(len(runs)) - letters.offsets[owners]
     left = letters.lengths[owners] - position
@@ -96,10 +124,7 @@ def _is_needed(letters: Ragged) -> np.ndarray:
         texts = [letters[question].tobytes() for question in range(len(letters)) if len(letters[question])]
         opening, closing = commonprefix(texts), commonprefix([text[::-1] for text in texts])  # noqa: RUF071
         is_boilerplate |= (position < len(opening)) | (left <= len(closing))
-    is_needed = (left >= RUN) & (_sums(is_boilerplate, RUN) == 0)
-    has_enough = letters.with_values(is_needed).count_nonzero() > _LEAST_BESIDE_BOILERPLATE - RUN
-    has_enough &= letters.with_values(_sums(is_needed, STRIDE) == STRIDE).count_nonzero() > 0
-    return np.where(has_enough[owners], is_needed, left >= RUN)
+    return is_boilerplate
 
 
 def _anchors(letters: Ragged, runs: np.ndarray, is_needed: np.ndarray) -> np.ndarray:

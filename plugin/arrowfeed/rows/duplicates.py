@@ -4,6 +4,7 @@ Equal rows are found by a hash. For near ones, MinHash over word 5-grams propose
 their exact Jaccard similarity decides. The cost is a few sorts of one number for each row.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, ranges
 from arrowfeed.core.tables import owners_of
 from arrowfeed.rows.words import ODD, Folded, eight_bytes
-from arrowfeed.schema.content import ANSWERS, CONTEXT, PARTS
+from arrowfeed.schema.content import ANSWERS, CONTEXT, PARTS, PROMPT
 
 HASHES = 96
 SHINGLE_WORDS = 5
 ANSWERS_ALIKE = 0.5
 """The similarity that the answers need too, so that a long prompt does not make two answers look like one."""
+SHORT_ANSWER_WORDS = 10
+"""Many rows may share a long instruction and an answer as short as this. Such rows must have the same words."""
+
+_OPERATOR = re.compile(r"[-+*/^<>](?= ?\d)|(?<= )[-+*/^<>](?= )")
+_SHORT_BYTES = 200
 
 _MULTIPLIERS = np.random.default_rng(1).integers(2**31, size=HASHES, dtype=np.uint32) * 2 + 1
 # An estimate from 96 hashes has a standard deviation of 0.05 at most.
@@ -40,24 +46,37 @@ def exact_hashes(content: pa.LargeStringArray) -> np.ndarray:
     return row_hashes(parts) + parts.lengths.astype(np.uint64).reshape(-1, PARTS) @ ODD[:PARTS]
 
 
-def folded(content: pa.LargeStringArray) -> Folded:
-    """A part without a letter, such as the answer "-1.5", is all in its signs, so it must be equal to match."""
-    signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$")  # The class of all letters takes long to compile.
-    if signs.true_count:
-        texts = content.filter(signs).to_pylist()
-        spelled = [text if any(map(str.isalpha, text)) else xxh3_64_hexdigest(text.strip().encode()) for text in texts]
-        content = pc.replace_with_mask(content, signs, pa.array(spelled, content.type))
-    return Folded(content)
+def words_of(content: pa.LargeStringArray) -> Ragged:
+    """Signs count where they say much: in a part without a letter, such as "-1.5", and as operators in a short one."""
+    is_short = pc.less(pc.binary_length(content), _SHORT_BYTES)
+    has_operator = pc.match_substring_regex(content.filter(is_short), "[-+*/^<>]")
+    has_signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$")  # The class of all letters takes long to compile.
+    has_signs = pc.or_(has_signs, pc.replace_with_mask(is_short, is_short, has_operator))
+    if has_signs.true_count:
+        spelled = pa.array(map(_spelled, content.filter(has_signs).to_pylist()), content.type)
+        content = pc.replace_with_mask(content, has_signs, spelled)
+    return Folded(content).words()
+
+
+def _spelled(text: str) -> str:
+    if not any(map(str.isalpha, text)):
+        return xxh3_64_hexdigest("".join(text.split()).encode())
+    return _OPERATOR.sub(lambda sign: f" sign{ord(sign[0])} ", text) if len(text) < _SHORT_BYTES else text
 
 
 def shingles_of(words: Ragged) -> Ragged:
-    """A hash of each run of five words. A shorter text is one run."""
+    """A hash of each run of five words. A shorter text is one run.
+
+    A prompt before an answer also has the runs that its end cuts short, so it weighs as it would in one text.
+    """
     hashes, lengths = np.append(words.values, np.zeros(SHINGLE_WORDS, np.uint64)), words.lengths
     runs: Any = sum(hashes[at : at + len(words.values)] * ODD[at] for at in range(SHINGLE_WORDS))
-    short = np.flatnonzero((lengths > 0) & (lengths < SHINGLE_WORDS))
-    firsts = words.offsets[short]
-    runs[firsts] = sum(hashes[firsts + at] * ODD[at] * (at < lengths[short]) for at in range(SHINGLE_WORDS))
+    tails = np.minimum(lengths, SHINGLE_WORDS - 1)
+    starts, ends = ranges(words.offsets[1:] - tails, tails), np.repeat(words.offsets[1:], tails)
+    runs[starts] = sum(hashes[starts + at] * ODD[at] * (starts + at < ends) for at in range(SHINGLE_WORDS))
     counts = np.maximum(lengths - SHINGLE_WORDS + 1, lengths > 0)
+    answered = PARTS * np.flatnonzero(lengths.reshape(-1, PARTS)[:, ANSWERS].any(axis=1)) + PROMPT
+    counts[answered] = lengths[answered]
     return words.with_values((runs >> 32).astype(np.uint32)).slice_rows(0, counts)
 
 
@@ -119,10 +138,12 @@ def similarities(shingles: Ragged, rows: np.ndarray, others: np.ndarray) -> np.n
         return _jaccard(_parts(shingles, rows[at], start, stop), _parts(shingles, others[at], start, stop))
 
     found = of(CONTEXT + 1, PARTS) * np.all([of(part, part + 1) >= ANSWERS_ALIKE for part in ANSWERS], axis=0)
-    contexts = shingles.lengths[CONTEXT::PARTS]
+    lengths = shingles.lengths.reshape(-1, PARTS)
+    contexts, answers = lengths[:, CONTEXT], lengths[:, ANSWERS].sum(axis=1)
+    is_short = (answers > 0) & (answers <= SHORT_ANSWER_WORDS - SHINGLE_WORDS + 1)
     at = np.flatnonzero((found > 0) & (contexts[rows] + contexts[others] > 0))
     found[at] = np.minimum(found[at], of(CONTEXT, PARTS, at))
-    return found
+    return found * ((found == 1) | ~(is_short[rows] | is_short[others]))
 
 
 def _parts(shingles: Ragged, rows: np.ndarray, start: int, stop: int) -> Ragged:

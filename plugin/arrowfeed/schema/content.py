@@ -1,7 +1,7 @@
-"""What examples say, in the same four parts whatever their shape, so that rows of any sources can be compared.
+"""What examples say, in the same five parts whatever their shape, so that rows of any sources can be compared.
 
-The content of `n` rows is `4 * n` texts. For each row they are its system messages and tools, all else before its last
-answer, that answer, and what tells it from a row with the same answer: the rejected answer, or the label.
+The content of `n` rows is `5 * n` texts. For each row they are its system messages and tools, what is asked, the
+earlier answers, the last answer, and what tells it from a row with the same answers: a rejected one, or a label.
 """
 
 from typing import Any
@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts, Tokenized
 from arrowfeed.schema.preferences import Labelled, Preferred
 from arrowfeed.schema.prompts import shared_messages, split_texts
 from arrowfeed.schema.values import TEXT, Reading
 
-PARTS = 4
+PARTS = 5
 CONTEXT, PROMPT, *ANSWERS = range(PARTS)
 
 _NEWLINE = pa.scalar("\n", TEXT)
@@ -43,18 +43,22 @@ def questions_of(examples: Any) -> pa.LargeStringArray:
 def _parts(examples: Any) -> list[Any]:
     match examples:
         case Texts(texts):
-            return [None, texts, None, None]
+            return [None, texts, None, None, None]
         case TextPairs(prompts, completions):
-            return [None, prompts, completions, None]
-        case Tokenized(ids):  # Each id is a word.
-            words = pa.LargeListArray.from_arrays(ids.offsets, pa.array(ids.values).cast(TEXT))
-            return [None, pc.binary_join(words, pa.scalar(" id", TEXT)), None, None]
+            return [None, prompts, None, completions, None]
+        case Tokenized(ids, labels, trained):
+            trained = trained if labels is None else labels >= 0
+            if trained is None or trained.all():
+                return _parts(Texts(_as_words(ids)))
+            answers = Ragged.from_lengths(ids.values[trained], ids.with_values(trained).count_nonzero())
+            return _parts(TextPairs(_as_words(ids), _as_words(answers)))
         case Chats(conversations):
             is_context = conversations.has_role("system") | conversations.has_role("developer")
             is_last = np.arange(len(is_context)) + 1 == conversations.offsets[1:][conversations.owners]
-            is_answer = is_last & conversations.has_role("assistant")
+            is_answer = conversations.has_role("assistant")
             context = _lines(_joined(conversations, is_context), conversations.tools)
-            return [context, _joined(conversations, ~is_context & ~is_answer), _joined(conversations, is_answer), None]
+            chosen = (~is_context & ~is_answer, is_answer & ~is_last, is_answer & is_last)
+            return [context, *(_joined(conversations, flags) for flags in chosen), None]
         case Labelled(answers, labels):
             return [*_parts(answers)[:-1], pa.array(labels).cast(TEXT)]
         case Preferred(Chats(chosen), Chats(rejected)):
@@ -63,7 +67,12 @@ def _parts(examples: Any) -> list[Any]:
     # Reward data may have its prompt inside both answers.
     sides = [_lines(*_parts(side)[PROMPT:-1]) for side in (examples.chosen, examples.rejected)]
     first, second = split_texts(Reading(pa.table(sides[:1], ["text"]), Notes()), *sides)
-    return [None, first.prompts, first.completions, second.completions]
+    return [None, first.prompts, None, first.completions, second.completions]
+
+
+def _as_words(ids: Ragged) -> pa.LargeStringArray:
+    words = pa.LargeListArray.from_arrays(ids.offsets, pa.array(ids.values).cast(TEXT))
+    return pc.binary_join(words, pa.scalar(" id", TEXT))
 
 
 def _joined(conversations: Conversations, chosen: np.ndarray) -> pa.LargeStringArray:

@@ -14,7 +14,7 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.core.tables import JSON, json_array
+from arrowfeed.core.tables import JSON, json_array, values_of
 from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.job import Job, Selection, carried
 from arrowfeed.engine.report import Report, warn_of_losses
@@ -25,11 +25,12 @@ from arrowfeed.io.schemas import exact_features
 from arrowfeed.schema.columns.first_rows import first_roles, holds_messages, quotes_messages
 from arrowfeed.schema.columns.layouts import ColumnLayout, match_layout
 from arrowfeed.schema.examples import Chats, Texts
+from arrowfeed.schema.preferences import Labelled
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detected, shape_of
 from arrowfeed.schema.values import TEXT
-from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
-from arrowfeed.tasks.mixture.sources import Mixture, Source, unwrapped
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
 from arrowfeed.tasks.options import TRLOptions, options_of, run_for
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tasks.trl.preparation import head_of
@@ -41,6 +42,7 @@ ROW_TOOLS = "the model is not shown the column 'tools', because GRPO gives all r
 _GIVEN_BY_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _CHATS = ("messages", "conversations")
+_ANSWERS = ("answer", "solution", "ground_truth", "completion", "output")
 _CONTEXT = ("system", "history")
 _LAYOUTS = (
     *(ColumnLayout((name,), _CONTEXT) for name in ("prompt", "messages", "conversations")),
@@ -55,7 +57,7 @@ def prepare_prompts(data: Any, processing_class: Any, args: Any, name: str) -> t
     open_part = partial(_part, processing_class, name)
     if isinstance(data, Mixture):
         prepared, report = Mixing(data, open_part, args, name).prepare()
-    elif isinstance((part := open_part(Source(alias=name, dataset=data), args)).inputs, DatasetRows):
+    elif isinstance((part := open_part(MixedSource(alias=name, dataset=data), args)).inputs, DatasetRows):
         prepared, report = prepare(part.inputs, part.job, part.run)
     else:
         prepared, report = prepare_stream(data, part.head, part.job, part.run)
@@ -64,7 +66,7 @@ def prepare_prompts(data: Any, processing_class: Any, args: Any, name: str) -> t
     return prepared, report
 
 
-def _part(processing_class: Any, name: str, source: Source, args: Any) -> Part:
+def _part(processing_class: Any, name: str, source: MixedSource, args: Any) -> SourceJob:
     dataset = source.dataset
     options, head, run = options_of(args, TRLOptions), head_of(dataset, name), run_for(args, name)
     parts = {part for layout in _LAYOUTS for part in layout.parts}
@@ -84,10 +86,12 @@ def _part(processing_class: Any, name: str, source: Source, args: Any) -> Part:
         raise DataError(
             f"dataset_columns names {min(missing)!r}, but the {name} dataset has {head.column_names}. Correct it."
         )
-    job = PromptJob(shape, Tokenizing(processing_class, shape), adds_answer, copies)
+    named = (*_ANSWERS, *(options.columns or {}).values())
+    answers = tuple(name for name in head.column_names if name in named and name not in shape.inputs)
+    job = PromptJob(shape, Tokenizing(processing_class, shape), adds_answer, copies, answers)
     if isinstance(dataset, Dataset):
-        dataset = DatasetRows(dataset, [name for name in dataset.column_names if name in shape.inputs])
-    return Part(source=source, job=job, run=run, inputs=dataset, head=head)
+        dataset = DatasetRows(dataset, [name for name in dataset.column_names if name in (*shape.inputs, *answers)])
+    return SourceJob(source=source, job=job, run=run, inputs=dataset, head=head)
 
 
 def check_reward_arguments(rewards: Any, columns: list[str]) -> None:
@@ -137,6 +141,8 @@ class PromptJob(Job):
     adds_answer: bool
     copies: dict[str, str]
     """Further names for columns, under which reward functions want them."""
+    answers: tuple[str, ...]
+    """The columns that say what a right answer is, and so tell rows with one prompt apart."""
 
     kind = "grpo"
     keeps_columns = needs_all_columns = True
@@ -154,6 +160,11 @@ class PromptJob(Job):
 
     def row_settings(self) -> dict[str, Any]:
         return {"dataset_columns": self.copies}
+
+    def examples(self, chunk: pa.Table, notes: Notes) -> Any:
+        prompts, columns = super().examples(chunk, notes), [values_of(chunk[name]) for name in self.answers]
+        answers = ["\n".join(str(value) for value in row if value is not None) for row in zip(*columns, strict=True)]
+        return Labelled(prompts, np.array(answers, object)) if columns else prompts
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         examples = self.tokenizing.fit(self.shape.read(chunk, notes), notes)

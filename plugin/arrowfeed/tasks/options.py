@@ -3,6 +3,7 @@
 arrowfeed's own configs inherit them as fields. A stock config carries them in `dataset_kwargs`, or as attributes.
 """
 
+import copy
 import json
 import os
 import sys
@@ -54,6 +55,15 @@ class MixOptions:
             self.decontaminate = [str(each) if isinstance(each, os.PathLike) else each for each in named]
         if hasattr(super(), "__post_init__"):
             super().__post_init__()  # type: ignore[misc]
+
+    def asked(self) -> dict[str, Any]:
+        """The settings that are not at their defaults, as JSON values."""
+        values = {name: value for name, default in NO_MIXING.items() if (value := getattr(self, name)) != default}
+        return json.loads(json.dumps(values, default=str))
+
+    def to_dict(self) -> dict[str, Any]:
+        """A config's is logged as JSON, which a benchmark that is a Dataset is not."""
+        return super().to_dict() | {"decontaminate": self.asked().get("decontaminate")}  # type: ignore[misc]
 
     @property
     def change_rows(self) -> bool:
@@ -121,6 +131,17 @@ class SFTOptions(TRLOptions):
 
 
 NO_MIXING = {item.name: item.default for item in fields(MixOptions)}
+
+
+def without_split_flag(config: type[Options]) -> type[Options]:
+    """The config still takes `test_split_size`, but a user's parser makes no flag of it.
+
+    TRL's scripts parse a config beside their DatasetMixtureConfig, which has that flag already.
+    """
+    declared = config.__dataclass_fields__
+    declared["test_split_size"] = copy.copy(declared["test_split_size"])
+    declared["test_split_size"].init = False
+    return config
 
 
 def options_of(args: Any, kind: type[Options]) -> Options:

@@ -27,16 +27,27 @@ _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids"
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
 
 
-def with_mixed_loss(trainer: Any, metrics: dict[str, float]) -> dict[str, float]:
-    """Adds and logs `eval_loss` where there is one for each source, so that the best checkpoint can be chosen by it."""
+def with_mixed_metrics(trainer: Any, metrics: dict[str, float]) -> dict[str, float]:
+    """Adds and logs the means over a mixture's sources, so that the best checkpoint can be chosen by `eval_loss`."""
     sources = getattr(trainer.prepare_reports.get("train"), "sources", {})
-    shares = {f"eval_{alias}_loss": source.share_got for alias, source in sources.items() if source.held_out}
-    if not any(shares.values()) or not shares.keys() <= metrics.keys() or "eval_loss" in metrics:
+    shares = {f"eval_{alias}_": source.share_got for alias, source in sources.items() if source.held_out}
+    if not any(shares.values()) or not all(f"{prefix}loss" in metrics for prefix in shares) or "eval_loss" in metrics:
         return metrics
-    loss = {"eval_loss": float(np.average([metrics[name] for name in shares], weights=list(shares.values())))}
-    trainer.log(dict(loss))
-    trainer.control = trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics | loss)
-    return metrics | loss
+    added: dict[str, float] = {}
+    by_name: dict[str, dict[str, float]] = {}
+    for prefix in shares:
+        logged: Any = next((entry for entry in trainer.state.log_history[::-1] if f"{prefix}loss" in entry), {})
+        # TRL logs its own metrics, such as `eval_reward`, under one name for all sets.
+        own = {name[5:]: value for name, value in logged.items() if name[:5] == "eval_" and not name.startswith(prefix)}
+        for name, value in (own | {"loss": metrics[f"{prefix}loss"]}).items():
+            added[prefix + name] = by_name.setdefault(name, {})[prefix] = value
+    for name, values in by_name.items():
+        if total := sum(shares[prefix] for prefix in values):
+            added[f"eval_{name}"] = sum(shares[prefix] * value for prefix, value in values.items()) / total
+    trainer.log({name: value for name, value in added.items() if name not in metrics or name[5:] in by_name})
+    metrics = metrics | added
+    trainer.control = trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
+    return metrics
 
 
 class DataRecord(TrainerCallback):

@@ -17,7 +17,7 @@ from arrowfeed.tasks.draft.dataset import masked_batches
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import tell
 from arrowfeed.trainers.compat import TrainerHooks, use_one_gpu
-from arrowfeed.trainers.data_record import DataRecord, with_mixed_loss
+from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
 from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig, prepare_split
 from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
@@ -102,7 +102,7 @@ class DraftTrainer(TrainerHooks):
         return super().get_eval_dataloader(eval_dataset)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return with_mixed_loss(self, super().evaluate(*args, **kwargs))
+        return with_mixed_metrics(self, super().evaluate(*args, **kwargs))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return super().get_test_dataloader(self._prepared(test_dataset, "test"))

@@ -151,7 +151,7 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
     held_out = [
         splits[alias] for alias, source in prepared.report.sources.items() if source.held_out and alias in splits
     ]
-    if held_out and "test" not in splits:  # What the recipe that prepared the folder evaluates on, when it is given it.
+    if held_out and "test" not in splits:
         shared = [
             name
             for name in held_out[0].column_names
@@ -163,6 +163,7 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
         "kind": prepared.kind,
         "tokenizer": getattr(tokenizer, "name_or_path", None),
         "tokens": some_tokens(tokenizer),
+        "mixing": prepared.report.mixing,
     }
     export(splits, as_path(destination), facts | {"reports": reports})
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import trl
 from datasets import Dataset, concatenate_datasets
+from torch.utils.data import DataLoader
 
 from arrowfeed import DataError
 from arrowfeed.tasks.sft import SFTJob
@@ -232,6 +233,42 @@ def test_a_stream_repeats_and_ends_at_its_total(small):
         list(prepare(entries, small, total_tokens=10**7).dataset)
 
 
+@pytest.mark.parametrize("shares", [(0.5, 0.5), (1, 0)])
+def test_streams_that_end_with_a_window(small, shares):
+    entries = [source(shape, 100, share=share) for shape, share in zip(("text", "chat"), shares, strict=True)]
+    assert len(list(prepare(streamed(entries), small, share_of="rows").dataset)) == 100 + 100 * (shares[1] > 0)
+
+
+def test_a_tiny_stream_does_not_spoil_packing(small):
+    entries = streamed([source("text", 2000, share=0.7), source("sums", 2, share=0.3, max_repeats=150)])
+    prepared = prepare(entries, small, packing=True, max_length=512)
+    assert len(list(prepared.dataset)) > 50
+    assert prepared.report.fill > 0.97
+
+
+@pytest.mark.filterwarnings("ignore:.*worker")
+def test_loader_workers_read_all_shards_of_each_stream(small):
+    entries = [entry | {"path": entry["path"].to_iterable_dataset(4)} for entry in three(40)]
+    dataset = prepare(entries, small).dataset
+    assert tags(DataLoader(dataset, batch_size=None, num_workers=2), small) == tags(dataset, small)
+
+
+def test_a_file_without_examples_is_skipped_only_if_bad_rows_are(small, tmp_path):
+    files = [written(tmp_path / "chat.jsonl", rows("chat", 50)), written(tmp_path / "about.jsonl", [{"version": 1}])]
+    with pytest.raises(DataError, match="In the source 'about'"):
+        prepare(files, small)
+    with pytest.warns(UserWarning, match="No examples were found in .*about.jsonl"):
+        report = prepare(files, small, on_bad_row="skip").report
+    assert (report.rows_out, report.dropped) == (50, {"bad row": 1})
+
+
+def test_a_source_of_one_row_keeps_it_and_an_empty_setting_is_not_set(small):
+    entries = [source("chat", 20, assistant_only_loss=None), source("text", 1, assistant_only_loss=False)]
+    prepared = prepare(entries, small, test_split_size=0.1, assistant_only_loss=True)
+    assert [(each.rows, each.held_out) for each in prepared.report.sources.values()] == [(18, 2), (1, 0)]
+    assert -100 in prepared.dataset[0]["labels"]
+
+
 def test_streams_without_shares_follow_one_another(small):
     made = prepare(streamed([source("chat", 1100), source("text", 5)]), small).dataset
     assert tags(made, small) == [("chat", number) for number in range(1100)] + [("text", number) for number in range(5)]
@@ -256,13 +293,17 @@ MISTAKES = {
     "`max_repeats` is 0 in entry 1": ([source("text", max_repeats=0)], {}),
     "`as_chat` is 'yes' in entry 1": ([source("text", as_chat="yes")], {}),
     "either `share` or TRL's `fraction`": ([source("text", share=1, fraction=1)], {}),
-    "The alias 'text' cannot name": ([source("text"), source("text")], {}),
+    "The alias 'test' cannot name": ([source("text", alias="test")], {}),
+    "Several sources have the alias 'text'": ([source("text"), source("text")], {}),
     "In the source 'text': `assistant_only_loss` needs conversations": (
         [source("chat"), source("text")],
         {"assistant_only_loss": True},
     ),
     "In the source 'sums': No training examples": ([source("chat"), source("sums", dataset_columns=None)], {}),
-    "would hold out all 1 usable rows of 'chat'": ([source("text"), source("chat", 1)], {"test_split_size": 0.1}),
+    "would hold out all 201 usable rows": ([source("text"), source("chat", 1)], {"test_split_size": 500}),
+    "Give each a `share`": (streamed([source("text"), source("chat")]), {"total_tokens": 100}),
+    "`columns` names 'txt'": ([source("text", columns=["txt"])], {}),
+    "Did you mean alias?": ([{"path": __file__, "name": "chat"}], {}),
     "`dedup` needs all rows at once": (streamed([source("text")]), {"dedup": "near"}),
     "`dedup` is True": ([source("text")], {"dedup": True}),
     "applies share, and it is not used here (fast_prepare=False)": (

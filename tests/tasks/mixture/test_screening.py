@@ -52,6 +52,18 @@ PAIRS = {
     "another task in the system prompt": (chat("Go.", "Done.", LONG), chat("Go.", "Done.", OTHER), None),
     "another answer": (chat(LONG, "Yes."), chat(LONG, "No."), None),
     "another sign": (chat(LONG, "-1.5"), chat(LONG, "15"), None),
+    "another operator": (chat("Simplify a - b for b = 0.", "a"), chat("Simplify a + b for b = 0.", "a"), None),
+    "a sign among words": (chat(LONG, "x = -5"), chat(LONG, "x = 5"), None),
+    "spaces in a sum": (chat("What is 2+2?", "4"), chat("what is 2 + 2", "4"), "near"),
+    "a shared instruction and a label": (chat(f"{LONG} {QUESTION}", "Spam."), chat(f"{LONG} {ANSWER}", "Spam."), None),
+    "another earlier answer": (
+        *(
+            {"messages": [user(LONG), assistant(text), user("Thanks."), assistant(OTHER)]}
+            for text in (QUESTION, ANSWER)
+        ),
+        None,
+    ),
+    "another short question": (chat("Who are you?", ANSWER), chat("What is your name?", ANSWER), None),
     "another question": (chat(QUESTION, "Yes."), chat(ANSWER, "Yes."), None),
 }
 
@@ -73,6 +85,21 @@ def test_preferences_differ_by_their_rejected_answer_and_their_label(small):
     assert removed([pair, pair | {"rejected": "No."}, pair], small, "dpo", dedup="near") == {2: 0}
     labelled = [{"prompt": LONG, "completion": ANSWER, "label": label} for label in (True, False, True)]
     assert removed(labelled, small, "kto", dedup="near") == {2: 0}
+
+
+@pytest.mark.parametrize("mode", ["exact", "near"])
+def test_prompts_differ_by_their_answer_and_ids_by_their_labels(small, mode):
+    prompts = [{"prompt": LONG, "answer": answer, "id": at} for at, answer in enumerate([4, 5, 4])]
+    data = Dataset.from_list(prompts)
+    assert list(prepare(data, small, "grpo", dedup=mode).dataset["id"]) == [0, 1]
+    ids = list(range(10, 90))
+    labels = [[-100] * 40 + ids[40:], ids[:40] + [-100] * 40]
+    assert removed([{"input_ids": ids, "labels": own} for own in labels * 2], small, dedup=mode) == {2: 0, 3: 1}
+
+
+def test_losing_most_of_a_source_is_warned_of(small):
+    with pytest.warns(UserWarning, match="9 of the 10 rows of 'data' are removed"):
+        removed([{"text": LONG}] * 10, small, dedup="exact")
 
 
 def test_duplicates_across_formats_are_listed_by_file_and_line_and_never_held_out(small, tmp_path):
@@ -108,6 +135,8 @@ BENCHMARKS = {
     "a prompt of messages": lambda text: {"prompt": [user(text)]},
     "alpaca": lambda text: {"instruction": text, "output": "4"},
     "turns": lambda text: {"turns": [text, "Why?"], "category": "a", "id": "b"},
+    "nested": lambda text: {"question": {"stem": text, "choices": [{"text": "4"}]}, "id": "x"},
+    "with options": lambda text: {"prompt": f"{text}\nA. {text[::-1]}\nB. none of these\nAnswer:", "id": "x"},
     "one text column": lambda text: {"riddle": text, "level": 3},
 }
 
@@ -126,6 +155,27 @@ def test_a_question_is_found_through_any_wrapping_and_boilerplate_is_not(small, 
 def test_a_short_question_matches_only_a_whole_prompt(small):
     benchmark = Dataset.from_dict({"question": ["What is 2+2?"]})
     assert removed([chat("what is 2 + 2", "4"), chat("What is 2+2+3?", "7")], small, decontaminate=benchmark) == {0: 0}
+
+
+def test_generic_and_templated_questions_take_no_other_rows(small):
+    generic, sums = "Which of the following statements is true?", [f"{OPENING * 3}{at} + 17" for at in range(10, 20)]
+    benchmark = Dataset.from_dict({"question": [generic] * 3 + sums + QUESTIONS})
+    data = [
+        chat(f"{generic} {QUESTION}", "A"),
+        chat(f"{OPENING * 3}55 + 17", "72"),
+        chat(generic, "A"),
+        chat(sums[0], "27"),
+    ]
+    assert removed(data, small, decontaminate=benchmark) == {2: 0, 3: 3}
+
+
+def test_questions_are_read_from_each_file_and_each_named_column(small, tmp_path):
+    digits = " + ".join(map(str, range(100, 110)))
+    written(tmp_path / "tests" / "a.jsonl", [{"question": QUESTIONS[0]}, {"question": digits}])
+    written(tmp_path / "tests" / "b.jsonl", [{"problem": QUESTIONS[1], "level": "easy"}])
+    both = {"path": Dataset.from_list([{"one": QUESTIONS[2], "two": QUESTIONS[3]}]), "columns": ["one", "two"]}
+    data = [chat(text, "4") for text in (QUESTIONS[0], digits, *QUESTIONS[1:5])]
+    assert removed(data, small, decontaminate=[tmp_path / "tests", both]) == {0: 1, 1: 2, 2: 1, 3: 0, 4: 0}
 
 
 def test_a_stream_is_decontaminated(small):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import trl
 from transformers import LlamaForSequenceClassification, TrainerCallback
 
 import arrowfeed
@@ -67,9 +68,20 @@ def test_each_trainer_logs_a_loss_for_each_source(kind, model_folder, small, tmp
     logged = {name: value for entry in trainer.state.log_history for name, value in entry.items()}
     sources = trainer.prepare_reports["train"].sources
     assert list(sources) == [entry["alias"] for entry in entries]
-    assert logged["eval_loss"] == pytest.approx(
-        sum(each.share_got * logged[f"eval_{alias}_loss"] for alias, each in sources.items())
-    )
+    for name in ["loss", *{"SFT": ["mean_token_accuracy", "entropy"], "GRPO": ["reward"]}.get(kind, [])]:
+        assert logged[f"eval_{name}"] == pytest.approx(
+            sum(each.share_got * logged[f"eval_{alias}_{name}"] for alias, each in sources.items())
+        )
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "MLM"])
+def test_a_config_is_parsed_beside_trls_mixture_and_logged_with_any_benchmark(kind):
+    config_type = getattr(arrowfeed, f"{kind}Config")
+    parser = trl.TrlParser((trl.ScriptArguments, config_type, trl.DatasetMixtureConfig))
+    _, args, mixture = parser.parse_args_and_config(["--test_split_size", "0.1", "--use_cpu", "--dedup", "near"])
+    assert (args.test_split_size, args.dedup, mixture.test_split_size) == (None, "near", 0.1)
+    args = config_type(use_cpu=True, test_split_size=0.2, decontaminate=[source("sums")["path"]])
+    assert (args.test_split_size, len(json.loads(args.to_json_string())["decontaminate"])) == (0.2, 1)
 
 
 def test_a_trainer_has_the_rows_of_prepare_dataset_and_reads_later_sets_by_their_own_shape(
@@ -90,6 +102,7 @@ class Killed(Exception):
 
 @pytest.mark.parametrize("packing", [False, True])
 @pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.slow(every=3)
 def test_a_run_that_was_ended_resumes_with_the_same_batches(small, tmp_path, is_streamed, packing):
     def batches(folder, *, kill_at=None, resume=None):
         seen = []
@@ -137,12 +150,16 @@ def test_inspect_shows_each_source_and_lists_what_was_removed(capsys):
 
 
 @pytest.mark.usefixtures("in_a_checkout")
-def test_the_recipe_trains_from_its_sources_and_from_the_folder_that_it_prepared():
+def test_the_recipe_trains_from_its_sources_and_from_the_folder_that_it_prepared(capsys):
     def losses(*flags):
         main(["sft", *RECIPE, "--max_steps", "1", "--eval_strategy", "no", "--output_dir", "out", *flags])
         return {name for name in json.loads(Path("out/eval_results.json").read_text()) if name.endswith("loss")}
 
-    assert losses() == {"eval_loss", "eval_chat_loss", "eval_sums_loss", "eval_notes_loss"}
+    names = {"eval_loss", "eval_chat_loss", "eval_sums_loss", "eval_notes_loss"}
+    assert losses() == names
     main(["prepare", *RECIPE, "--output_dir", "ready"])
     assert json.loads(Path("ready/arrowfeed.json").read_text())["splits"] == ["train", "chat", "sums", "notes", "test"]
-    assert losses("--dataset_name", "ready") == {"eval_loss"}
+    assert losses("--dataset_name", "ready") == names
+    assert "prepared folder" not in capsys.readouterr().err
+    main(["inspect", *RECIPE, "--dataset_name", "ready", "--dedup", "exact", "--total_tokens", "1000"])
+    assert "were not chosen with this total_tokens, dedup, and" in capsys.readouterr().err

@@ -40,6 +40,7 @@ def text_of(trainer):
 
 @pytest.mark.parametrize("template", ["qwen3", "glm4moe", "qwen3_5_think"])
 @pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.slow(every=2)
 def test_random_conversations_in_each_dialect_get_the_tokens_of_the_canonical_form(dialect, template, tmp_path):
     write, choices, absent = DIALECTS[dialect]
     rng, tokenizer = random.Random(dialect + template), with_template(shipped(template))

@@ -27,6 +27,7 @@ def fsdp(ranks):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "KTO"])
+@pytest.mark.slow
 def test_reference_log_probabilities_need_no_shared_folder(ranks, small, kind):
     expected, _ = precomputed(small, kind, side=stock)
     for runs in ranks[kind]:

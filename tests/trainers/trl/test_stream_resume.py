@@ -45,6 +45,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow(every=5)
 def test_a_resumed_run_sees_the_same_batches_also_after_the_stream_has_looped(small, tmp_path, case):
     settings, steps = CASES[case]
     whole, per_step = batches_seen(stream(2), small, tmp_path, steps=20, **settings), 1 + (case == "accumulated")
@@ -60,6 +61,7 @@ def test_a_resumed_run_sees_the_same_batches_also_after_the_stream_has_looped(sm
     [{}, {"shuffle_dataset": True}, {"gradient_accumulation_steps": 2}],
     ids=["in order", "shuffled anew in each pass", "with a batch left over"],
 )
+@pytest.mark.slow(every=3)
 def test_an_unpacked_stream_resumes_in_any_pass(small, tmp_path, settings):
     settings = settings | {"packing": False, "per_device_train_batch_size": 5}
     steps_before = []

@@ -84,12 +84,14 @@ def spreading(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "Reward", "GRPO"])
+@pytest.mark.slow(every=5)
 def test_each_family_in_each_trainer(small, tmp_path, kind, family):
     assert_same_training(kind, small, tmp_path, family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])  # Padded on the right, and on both sides.
+@pytest.mark.slow(every=5)
 def test_each_family_with_attention_on_the_padded_batch(small, tmp_path, spreading, kind, family):
     assert_same_training(kind, small, tmp_path, family)
 

@@ -94,6 +94,7 @@ def test_the_rate_follows_its_schedule_within_and_between_epochs(tokenizer):
 
 
 @pytest.mark.parametrize("name", [BERT, MODERNBERT, XLMR])
+@pytest.mark.slow(every=3)
 def test_whole_words_are_chosen_together_and_apart_from_each_other(name):
     """The words are taken from the tokenizer's character offsets, which the masking never sees."""
     tokenizer = hub_tokenizer(name)

@@ -92,6 +92,7 @@ def test_a_batch_with_nothing_masked_has_no_loss_and_breaks_no_weight(make):
 
 
 @pytest.mark.parametrize("subset", [False, True])
+@pytest.mark.slow(every=2)
 def test_masks_are_fresh_in_each_epoch_and_batches_are_trimmed(make, tokenizer, subset):
     dataset = StreamingMLMDataset(tokenizer, 200, 0.5, dataset=table(["the cat sat on a mat " * 3]))
     data = Subset(dataset, [0]) if subset else dataset
@@ -105,6 +106,7 @@ def test_masks_are_fresh_in_each_epoch_and_batches_are_trimmed(make, tokenizer, 
 
 
 @pytest.mark.parametrize("length", [{"num_train_epochs": 2}, {"max_steps": 4, "dataset_type": "iterable_mlm"}])
+@pytest.mark.slow(every=2)
 def test_the_mask_rate_reaches_its_final_value_at_the_end_of_training(make, length):
     rates = {"mlm_probability": 0.9, "final_mlm_probability": 0.1, "per_device_train_batch_size": 50}
     trainer = trained(make(data=table([f"{row} " + "cat " * 50 for row in range(100)]), **rates, **length))
@@ -123,6 +125,7 @@ STREAM = {"dataset_type": "iterable_mlm", "dataset_kwargs": {"shuffle_buffer": 7
         (STREAM | {"dataloader_num_workers": 2, "gradient_accumulation_steps": 3}, (1, 4)),
     ],
 )
+@pytest.mark.slow(every=2)
 def test_resuming_from_every_step_gives_the_same_batches_and_weights(make, tmp_path, settings, steps):
     model = BERT | {"hidden_dropout_prob": 0.1}
     settings = {"max_steps": 8, "gradient_accumulation_steps": 2} | settings

@@ -14,10 +14,10 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import offsets_of
-from arrowfeed.core.tables import is_list, is_string, values_of
+from arrowfeed.core.tables import is_string, values_of
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.io.origins import locate_row
+from arrowfeed.io.origins import locate_row, rows_by_file
 from arrowfeed.rows.contamination import Questions
 from arrowfeed.schema.columns.first_rows import holds_messages
 from arrowfeed.schema.content import questions_of
@@ -28,20 +28,27 @@ from arrowfeed.tasks.mixture.entries import LOADING, checked, load_entry
 
 _QUESTIONS = ("question", "problem", "question_stem", "problem_statement", "query")
 _PROMPTS = ("prompt", "instruction", "input", "turns", "ctx", "goal", "sentence")
+_WITH_OPTIONS = r"(?s)^(?P<stem>.*?)(?:\n\W*(?:Options|Choices)\W*)?\s\(?[Aa][.):]\s.*\s\(?[Bb][.):]\s"
 _SPLITS = ("test", "validation", "train")
 
 
 class Benchmarks:
     def __init__(self, given: Sequence[Any]) -> None:
-        self._datasets, self._names, self._texts = [], [], []
+        self._texts: list[pa.LargeStringArray] = []
+        self._places: list[tuple[str, Dataset, int]] = []
+        """For each run of texts, the benchmark's name, its rows and the row at which the run starts."""
         for number, each in enumerate(given, 1):
             entry = checked(each, LOADING, where := f"entry {number} of `decontaminate`")
-            dataset, name = load_entry(entry, "error", usual=_SPLITS), entry["path"]
+            dataset = load_entry(entry, "error", usual=_SPLITS)
             if not isinstance(dataset, Dataset):
                 raise ValueError(f"There is a stream in {where}. Load the benchmark whole.")
-            self._names.append(name if isinstance(name, str) else where)
-            self._datasets.append(dataset)
-            self._texts.append(_questions(dataset, self._names[-1], is_chosen="columns" in entry))
+            name = entry["path"] if isinstance(entry["path"], str) else where
+            for file, rows in rows_by_file(dataset) or [(name, range(len(dataset)))]:
+                table = DatasetRows(dataset).read(rows.start, rows.stop)
+                found = _questions(table, file, is_chosen="columns" in entry)
+                found += [stems for stems in map(_stems, found) if any(pc.binary_length(stems).to_numpy())]
+                self._texts += found
+                self._places += [(name, dataset, rows.start)] * len(found)
         self.key = key_of([table_key(pa.table([texts], ["question"])) for texts in self._texts])
 
     @cached_property
@@ -51,46 +58,58 @@ class Benchmarks:
     def locate(self, question: int) -> str:
         firsts = offsets_of(np.array(list(map(len, self._texts))))
         owner = int(np.searchsorted(firsts, question, side="right")) - 1
-        place = locate_row(self._datasets[owner], question - firsts[owner])
-        return f"{self._names[owner]} {place}" if place.startswith("row ") else place
+        name, dataset, first = self._places[owner]
+        place = locate_row(dataset, first + question - firsts[owner])
+        return f"{name} {place}" if place.startswith("row ") else place
 
 
-def _questions(dataset: Dataset, name: str, *, is_chosen: bool) -> pa.LargeStringArray:
-    """`is_chosen` says that the user has named the columns."""
-    table = DatasetRows(dataset).read(0, len(dataset))
-    texts = _named(table, _QUESTIONS) if not is_chosen else None
-    texts = _by_shape(table) if texts is None else texts
-    texts = _named(table, _PROMPTS) if texts is None and not is_chosen else texts
-    strings = [field.name for field in table.schema if is_chosen or is_string(field.type)]
-    if texts is None and (is_chosen or len(strings) == 1):
-        texts = pc.binary_join_element_wise(*map(partial(_texts_in, table), strings), pa.scalar("\n", TEXT))
-    if texts is None or not (filled := np.count_nonzero(pc.binary_length(texts))):
+def _questions(table: pa.Table, name: str, *, is_chosen: bool) -> list[pa.LargeStringArray]:
+    """`is_chosen` says that the user has named the columns, each of which then holds questions."""
+    table = table.select([name for name in table.column_names if table[name].null_count < len(table)])
+    if is_chosen:
+        found = [_texts_in(table, column) for column in table.column_names]
+    else:
+        strings = [field.name for field in table.schema if is_string(field.type)]
+        found = _named(table, _QUESTIONS) or _by_shape(table) or _named(table, _PROMPTS)
+        found = found or [_texts_in(table, column) for column in strings if len(strings) == 1]
+    if not (filled := np.count_nonzero(sum(pc.binary_length(texts).to_numpy() for texts in found))):
         raise DataError(
             f"No test questions were found in {name}, whose columns are {table.column_names}. Name the column that "
             f"holds them, as in decontaminate: [{{path: {name}, columns: [COLUMN]}}]."
         )
-    if filled < len(texts):
-        warnings.warn(f"{len(texts) - filled:,} of the {len(texts):,} rows of {name} have no question.", stacklevel=2)
-    return texts
+    if filled < len(table):
+        warnings.warn(f"{len(table) - filled:,} of the {len(table):,} rows of {name} have no question.", stacklevel=2)
+    return found
 
 
-def _named(table: pa.Table, words: Sequence[str]) -> pa.LargeStringArray | None:
+def _stems(texts: pa.LargeStringArray) -> pa.LargeStringArray:
+    """What stands before a question's options, which are often left out or written in another way."""
+    return pc.struct_field(pc.extract_regex(texts, _WITH_OPTIONS), "stem").fill_null("")
+
+
+def _named(table: pa.Table, words: Sequence[str]) -> list[pa.LargeStringArray]:
     names = [name for word in words for name in table.column_names if name.strip().lower() == word]
-    return _texts_in(table, names[0]) if names else None
+    return [_texts_in(table, name) for name in names[:1]]
 
 
-def _by_shape(table: pa.Table) -> pa.LargeStringArray | None:
+def _by_shape(table: pa.Table) -> list[pa.LargeStringArray]:
     for detect in (detect_shape, partial(detect_preferences, method="dpo")):
         with suppress(DataError):
             shape: Any = detect(table[:16], ShapeSettings())
-            return questions_of(shape.read(table, Notes())).fill_null("")
-    return None
+            return [questions_of(shape.read(table, Notes())).fill_null("")]
+    return []
 
 
 def _texts_in(table: pa.Table, name: str) -> pa.LargeStringArray:
-    """Of a conversation or a list of turns, the first."""
     if holds_messages(table, name):
         return questions_of(shape_of(table, {"messages": name}, ShapeSettings()).read(table, Notes()))
-    values = values_of(table[name])
-    values = [value[0] if value else None for value in values] if is_list(table[name].type) else values
-    return pa.array([value if isinstance(value, str) else "" for value in values], TEXT)
+    return pa.array(map(_text_of, values_of(table[name])), TEXT)
+
+
+def _text_of(value: Any) -> str:
+    """Of a list of turns the first, and of an object the longest text."""
+    if isinstance(value, dict):
+        return max((each for each in value.values() if isinstance(each, str)), key=len, default="")
+    if isinstance(value, list):
+        return _text_of(value[0]) if value else ""
+    return value if isinstance(value, str) else ""

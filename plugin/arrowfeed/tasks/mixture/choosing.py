@@ -21,9 +21,9 @@ from arrowfeed.engine.report import Report, SourceReport
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import locate_row
 from arrowfeed.rows.mixing import Pool, places_of, scale_for
-from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.screening import Removals
-from arrowfeed.tasks.mixture.sources import Mixture, Source
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture
 from arrowfeed.tasks.options import MixOptions
 
 _SHARE_TOLERANCE = 0.005
@@ -43,7 +43,7 @@ class Choice:
     report: Report
 
 
-def choose(mixture: Mixture, parts: Sequence[Part], options: MixOptions, seed: int, run: Run) -> Choice:
+def choose(mixture: Mixture, parts: Sequence[SourceJob], options: MixOptions, seed: int, run: Run) -> Choice:
     report, tokens, sizes = Report(name=run.name, row_capacity=parts[0].job.row_capacity), [], []
     for part in parts:
         with mixture.naming(part.source):
@@ -72,7 +72,7 @@ class _Stock:
     """The rows that one source has left to give."""
 
     def __init__(
-        self, source: Source, sizes: Sizes, duplicates: np.ndarray, contaminated: np.ndarray, seed: int
+        self, source: MixedSource, sizes: Sizes, duplicates: np.ndarray, contaminated: np.ndarray, seed: int
     ) -> None:
         self.source, self.sizes, self._removed = source, sizes, (len(duplicates), len(contaminated))
         self.is_left = np.ones(len(sizes["rows"]), bool)
@@ -116,7 +116,7 @@ def _draw(stocks: Sequence[_Stock], options: MixOptions) -> tuple[list[np.ndarra
     return drawn, np.argsort(np.concatenate([places_of(own, max(1, own.sum())) for own in amounts]), kind="stable")
 
 
-def _sizes(part: Part, tokens: StoredTokens, report: Report) -> Sizes:
+def _sizes(part: SourceJob, tokens: StoredTokens, report: Report) -> Sizes:
     def build(index: int, facts: Facts, advance: Advance) -> list[pa.Table]:
         rows, notes = np.arange(*tokens.bounds[index]), Notes()
         kept = chain.select(
@@ -139,7 +139,7 @@ def _sizes(part: Part, tokens: StoredTokens, report: Report) -> Sizes:
 
 
 def _test_sizes(stocks: Sequence[_Stock], wanted: float | None) -> np.ndarray:
-    """A share is taken of each source. A count is divided between them by their sizes, with one for each at least."""
+    """A share is taken of each source. A count is divided between them by size. Each gives a row and keeps one."""
     rows = np.array([len(stock.usable) for stock in stocks])
     if not wanted:
         return np.zeros_like(rows)
@@ -148,12 +148,9 @@ def _test_sizes(stocks: Sequence[_Stock], wanted: float | None) -> np.ndarray:
     else:
         ends = np.round(np.cumsum(rows) / max(1, rows.sum()) * max(0, wanted - np.count_nonzero(rows)))
         sizes = np.diff(ends, prepend=0).astype(np.int64) + (rows > 0)
-    for at in np.flatnonzero((sizes >= rows) & (rows > 0)).tolist():
-        raise DataError(
-            f"test_split_size={wanted:g} would hold out all {rows[at]:,} usable rows of {stocks[at].source.alias!r}. "
-            "Lower it, or give that source more rows."
-        )
-    return sizes
+    if wanted >= rows.sum() > 0 or rows.max() == 1:
+        raise DataError(f"test_split_size={wanted:g} would hold out all {rows.sum():,} usable rows. Lower it.")
+    return np.clip(rows - 1, 0, sizes)
 
 
 def _pools(stocks: Sequence[_Stock], unit: str) -> list[Pool]:
@@ -193,6 +190,12 @@ def _review(report: Report) -> None:
             "`decontaminate` names the benchmarks and not the training data."
         )
     for alias, source in report.sources.items():
+        if 2 * (removed := source.duplicates + source.contaminated) > source.rows_in:
+            warnings.warn(
+                f"{removed:,} of the {source.rows_in:,} rows of {alias!r} are removed as duplicates or for a test "
+                "question. `arrowfeed inspect --removed FILE` lists what each matched.",
+                stacklevel=2,
+            )
         if source.share_asked is not None and abs(source.share_got - source.share_asked) > _SHARE_TOLERANCE:
             warnings.warn(
                 f"The source {alias!r} has a share of {source.share_got:.1%} where {source.share_asked:.1%} was asked "

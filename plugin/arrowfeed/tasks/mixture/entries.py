@@ -13,7 +13,7 @@ from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.load import load_data, stream_data
-from arrowfeed.io.files import are_paths, is_read_here
+from arrowfeed.io.files import are_paths, as_path, is_read_here
 from arrowfeed.io.hub import explaining_a_refusal, find_splits
 
 LOADING = ("path", "name", "data_dir", "data_files", "split", "columns", "revision")
@@ -32,7 +32,7 @@ SETTINGS = {
 """Those of each kind's config that a source can have for itself."""
 
 _TAKEN = ("train", "test", "eval", "all")
-_SWITCHES = ("as_chat", "_loss", "_only", "_turns", "_turn", "is_preformatted")
+_SWITCH = re.compile(r"as_chat|is_preformatted|.*_(loss|only|turns?)")
 
 Entry = dict[str, Any]
 
@@ -48,8 +48,10 @@ def checked(given: Any, known: Sequence[str], where: str) -> Entry:
     path = entry.get("path")
     if not (isinstance(path, Dataset | IterableDataset | Mapping) or (path and are_paths(path))):
         raise ValueError(f"There is no path in {where}. Write it as `- path: NAME`, with a file or a Hub dataset.")
+    if entry.get("name") and isinstance(path, str) and as_path(path).is_file():
+        raise ValueError(f"`name` in {where} chooses a part of a dataset, which a file has not. Did you mean alias?")
     for key, value in entry.items():
-        if key.endswith(_SWITCHES) and not isinstance(value, bool | None):
+        if _SWITCH.fullmatch(key) and not isinstance(value, bool | None):
             raise ValueError(f"`{key}` is {value!r} in {where}, but must be true or false.")
     if not (entry.get("formatting_func") is None or callable(entry["formatting_func"])):
         raise ValueError(f"`formatting_func` in {where} must be a function, so it can be given only in Python.")
@@ -83,9 +85,11 @@ def aliases_of(entries: Sequence[Entry]) -> Iterator[str]:
     """They name metrics and splits, so they are plain words."""
     given = [str(entry["alias"]) for entry in entries if entry.get("alias") is not None]
     for alias in given:
-        if given.count(alias) > 1 or alias in _TAKEN or not re.fullmatch(r"\w+", alias):
+        if given.count(alias) > 1:
+            raise ValueError(f"Several sources have the alias {alias!r}. Give each its own.")
+        if alias in _TAKEN or not re.fullmatch(r"\w+", alias):
             raise ValueError(
-                f"The alias {alias!r} cannot name a source. Give each its own word of letters, digits and underscores, "
+                f"The alias {alias!r} cannot name a source. Give it a word of letters, digits and underscores, "
                 f"other than {', '.join(_TAKEN)}."
             )
     taken = {*given, *_TAKEN}
@@ -127,6 +131,8 @@ def load_entry(entry: Entry, on_bad_row: str, *, streaming: bool = False, usual:
         raise DataError(f"{_stem_of(entry)} has no split {names[0]!r}, only {list(splits)}. Choose one with `split`.")
     dataset = splits[name] if wanted in (None, name) else _sliced(splits[name], name, str(wanted))
     columns = [entry["columns"]] if isinstance(entry.get("columns"), str) else entry.get("columns")
+    if missing := set(columns or ()) - set(dataset.column_names or columns or ()):
+        raise DataError(f"`columns` names {min(missing)!r}, but {_stem_of(entry)} has {dataset.column_names}.")
     return dataset if columns is None else dataset.select_columns(columns)
 
 

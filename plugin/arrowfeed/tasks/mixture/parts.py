@@ -14,12 +14,12 @@ from arrowfeed.core.tables import is_json
 from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.streams import Detect
 from arrowfeed.io.schemas import common_schema, conform
-from arrowfeed.tasks.mixture.sources import Source
+from arrowfeed.tasks.mixture.sources import MixedSource
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
-    source: Source
+class SourceJob:
+    source: MixedSource
     job: Job
     run: Run
     inputs: Any
@@ -30,10 +30,10 @@ class Part:
     detect: Detect | None = None
 
 
-class Merger:
+class ColumnMerger:
     """Gives the examples of all parts the same columns: those that they all have, in a type that holds them all."""
 
-    def __init__(self, parts: Sequence[Part], empty: Sequence[Selection]) -> None:
+    def __init__(self, parts: Sequence[SourceJob], empty: Sequence[Selection]) -> None:
         """`empty` has a selection of each part's, from which no example is read."""
         first, jobs = parts[0], [part.job for part in parts]
         for part in parts:

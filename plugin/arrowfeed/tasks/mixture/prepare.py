@@ -15,13 +15,13 @@ from arrowfeed.engine.streams import in_stream
 from arrowfeed.io.compat import stream_of
 from arrowfeed.io.origins import locate_row
 from arrowfeed.tasks.mixture.choosing import Choice, choose
-from arrowfeed.tasks.mixture.parts import Part
-from arrowfeed.tasks.mixture.sources import Mixture, Source, check_stream_options, mix_options, seed_of
+from arrowfeed.tasks.mixture.parts import SourceJob
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, check_stream_options, mix_options, seed_of
 from arrowfeed.tasks.mixture.stored import StoredMixture
 from arrowfeed.tasks.mixture.streams import MixedStream
 from arrowfeed.tasks.options import run_for
 
-OpenPart = Callable[[Source, Any], Part]
+OpenPart = Callable[[MixedSource, Any], SourceJob]
 """Finds the job for a source, under a config that has the source's settings."""
 
 
@@ -35,7 +35,7 @@ class Mixing:
     def __post_init__(self) -> None:
         self._started, self._options = time.perf_counter(), mix_options(self.args, self.name)
         check_stream_options(self._options, is_streamed=self.mixture.is_streamed)
-        self.parts: list[Part] = []
+        self.parts: list[SourceJob] = []
         self._locates: list[Any] = []
         for source in self.mixture.sources:
             args, locate = self.mixture.args_of(source, self.args), in_stream
@@ -79,4 +79,5 @@ class Mixing:
         checks = {part.source.alias: part.check for part in self.parts if part.check}
         named = [f"{alias}: {check}" if self.parts[1:] else check for alias, check in checks.items()]
         report.check, report.seconds = "\n".join(named) or None, time.perf_counter() - self._started
+        report.mixing = self._options.asked()
         return report

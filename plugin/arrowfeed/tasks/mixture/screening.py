@@ -24,9 +24,10 @@ from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.io.origins import locate_row
 from arrowfeed.rows import duplicates
+from arrowfeed.rows.words import Folded
 from arrowfeed.schema.content import content_of
 from arrowfeed.tasks.mixture.benchmarks import Benchmarks
-from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.options import MixOptions
 
 _KIND = "screening"
@@ -53,17 +54,15 @@ class Screen:
         content, columns = content_of(job.examples(table, Notes())), {}
         if self.dedup == "exact":
             columns["identity"] = duplicates.exact_hashes(content)
-        if self.dedup == "near" or self.benchmarks:
-            folded = duplicates.folded(content)
         if self.dedup == "near":
-            signatures = duplicates.signatures_of(duplicates.shingles_of(words := folded.words()))
+            signatures = duplicates.signatures_of(duplicates.shingles_of(words := duplicates.words_of(content)))
             columns["identity"] = duplicates.row_hashes(words)
             columns["signature"] = pa.FixedSizeListArray.from_arrays(signatures.ravel(), duplicates.HASHES)
         if self.benchmarks:
-            columns["question"] = self.benchmarks.questions.found_in(folded.letters())
+            columns["question"] = self.benchmarks.questions.found_in(Folded(content).letters())
         return pa.table(columns)
 
-    def stored_marks(self, part: Part, tokens: StoredTokens) -> list[Entry]:
+    def stored_marks(self, part: SourceJob, tokens: StoredTokens) -> list[Entry]:
         def task_of(index: int) -> Task:
             def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
                 table = part.inputs.read(*tokens.bounds[index])
@@ -74,7 +73,8 @@ class Screen:
             return Task(lambda: tokens.entries[index].facts["input"], build)
 
         questions = self.benchmarks and self.benchmarks.key
-        stage = Stage(_KIND, {"shape": part.job.token_settings()["shape"], "dedup": self.dedup, "questions": questions})
+        shape = part.job.token_settings()["shape"]
+        stage = Stage(_KIND, {"shape": shape, "job": part.job.kind, "dedup": self.dedup, "questions": questions})
         return part.run.executor.run(stage, counts(tokens.bounds), task_of, part.run.label("Screening"))
 
 
@@ -82,7 +82,12 @@ class Removals:
     """Rows are numbered through all sources. Iterating says where each removed row is, and what it matched."""
 
     def __init__(
-        self, parts: Sequence[Part], tokens: Sequence[StoredTokens], usable: np.ndarray, options: MixOptions, run: Run
+        self,
+        parts: Sequence[SourceJob],
+        tokens: Sequence[StoredTokens],
+        usable: np.ndarray,
+        options: MixOptions,
+        run: Run,
     ) -> None:
         """Only the `usable` rows are looked at, so a row that is dropped anyway takes no other with it."""
         self._sources, screen = [part.source for part in parts], Screen.of(options)
@@ -130,7 +135,7 @@ class Removals:
 
 @dataclass(frozen=True)
 class _Duplicates:
-    parts: Sequence[Part]
+    parts: Sequence[SourceJob]
     firsts: np.ndarray
     threshold: float
 
@@ -168,4 +173,4 @@ class _Duplicates:
         for owner, at in groups_of(np.searchsorted(self.firsts, rows, side="right") - 1).items():
             part = self.parts[owner]
             texts.append(content_of(part.job.examples(part.inputs.take(rows[at] - self.firsts[owner]), Notes())))
-        return duplicates.shingles_of(duplicates.folded(pa.concat_arrays(texts)).words())
+        return duplicates.shingles_of(duplicates.words_of(pa.concat_arrays(texts)))

@@ -27,7 +27,7 @@ _FIRST_ROWS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class MixedSource:
     alias: str
     dataset: Any
     share: float | None = None
@@ -37,14 +37,14 @@ class Source:
 
 @dataclass
 class Mixture:
-    sources: list[Source]
+    sources: list[MixedSource]
     held_out: dict[str, Any] = field(default_factory=dict)
     """By alias. Its preparation fills this in."""
 
     @classmethod
     def of(cls, given: Any, kind: str, args: Any, *, streaming: bool = False, where: str = "the mixture") -> "Mixture":
         """Loads a list of entries."""
-        if not isinstance(given, list | tuple):
+        if not (isinstance(given, list | tuple) and given):
             raise ValueError(f"{where} must be a list, with a line such as `- path: data.jsonl` for each source.")
         known = (*entries.LOADING, *entries.MIXING, *entries.SETTINGS[kind])
         listed = [entries.checked(each, known, f"entry {number} of {where}") for number, each in enumerate(given, 1)]
@@ -61,9 +61,10 @@ class Mixture:
             )
         sources = []
         for number, (entry, alias) in enumerate(zip(listed, list(entries.aliases_of(listed)), strict=True)):
-            settings = {name: entry[name] for name in entries.SETTINGS[kind] if name in entry}
+            settings = {name: entry[name] for name in entries.SETTINGS[kind] if entry.get(name) is not None}
+            settings |= {"dataset_columns": entry["dataset_columns"]} if "dataset_columns" in entry else {}
             policy = settings.get("on_bad_row", read_setting(args, "on_bad_row", "error"))
-            source = Source(
+            source = MixedSource(
                 alias=alias,
                 dataset=entries.load_entry(entry, policy, streaming=streaming),
                 share=shares and shares[number],  # type: ignore[arg-type]
@@ -95,7 +96,7 @@ class Mixture:
             sources += own or [source]
         return Mixture(sources)
 
-    def args_of(self, source: Source, args: Any) -> Any:
+    def args_of(self, source: MixedSource, args: Any) -> Any:
         """The config with the source's settings. Its own `dataset_columns` is for the sources that have them."""
         settings = dict(source.settings)
         mapped = set((column_mapping(read_setting(args, "dataset_columns", None)) or {}).values())
@@ -109,15 +110,15 @@ class Mixture:
             own.dataset_kwargs = {name: value for name, value in args.dataset_kwargs.items() if name not in settings}
         return own
 
-    def alone(self, source: Source, args: Any, dataset: Any = None) -> "Mixture":
+    def alone(self, source: MixedSource, args: Any, dataset: Any = None) -> "Mixture":
         """One source, or some of its rows, to be read as it is here."""
         mapping = read_setting(self.args_of(source, args), "dataset_columns", None)
         settings = {**source.settings, "dataset_columns": mapping}
         own = source.dataset if dataset is None else dataset
-        return Mixture([Source(alias=source.alias, dataset=own, settings=settings)])
+        return Mixture([MixedSource(alias=source.alias, dataset=own, settings=settings)])
 
     @contextmanager
-    def naming(self, source: Source) -> Iterator[None]:
+    def naming(self, source: MixedSource) -> Iterator[None]:
         try:
             yield
         except DataError as error:
@@ -168,10 +169,18 @@ def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = Fa
             f"The train dataset is a {type(data).__name__}, from which no rows can be held out or removed. Give a "
             "Dataset or a path, or leave out test_split_size, total_tokens, dedup and decontaminate."
         )
-    if not isinstance(data, Dataset | IterableDataset) or record_of(data):
+    if record := record_of(data):
+        applied = record.get("mixing", {})
+        if ignored := [name for name, value in options.asked().items() if applied.get(name) != value]:
+            warnings.warn(
+                f"The train dataset is a prepared folder, whose rows were not chosen with this {', '.join(ignored)}, "
+                "and it is used as it is. Prepare the source data again.",
+                stacklevel=1,
+            )
+    if record or not isinstance(data, Dataset | IterableDataset):
         return data
     file = first_file(data) if isinstance(data, Dataset) else None
-    mixture = Mixture([Source(alias=entries.unused_alias(file or "", set()), dataset=data)])
+    mixture = Mixture([MixedSource(alias=entries.unused_alias(file or "", set()), dataset=data)])
     if kind != "mlm" and not formats and read_setting(args, "fast_prepare", True):
         mixture = mixture.by_shape(args)
     return mixture if mixture.sources[1:] or options.change_rows else data
@@ -225,7 +234,7 @@ def check_stream_options(options: MixOptions, *, is_streamed: bool) -> None:
         )
 
 
-def _in_fractions(sources: Sequence[Source], fractions: Sequence[float]) -> list[Source]:
+def _in_fractions(sources: Sequence[MixedSource], fractions: Sequence[float]) -> list[MixedSource]:
     """TRL's rule: the first rows of each, as many as keep the fractions."""
     if not all(isinstance(source.dataset, Dataset) for source in sources):
         raise ValueError("`fraction` counts rows, which a stream cannot. Use `share` instead.")
@@ -251,6 +260,15 @@ def _files_by_shape(dataset: Any, args: Any) -> dict[str, Dataset]:
         table = rows.read(own.start, own.stop)
         filled = [name for name in table.column_names if table[name].null_count < len(table)]
         groups.setdefault(_shape_of(table.select(filled)[:_FIRST_ROWS], settings), []).append((file, own, filled))
+    shapeless = [shape for shape in groups if isinstance(shape, frozenset)]
+    if read_setting(args, "on_bad_row", "error") == "skip" and len(shapeless) < len(groups):
+        for stray in (groups.pop(shape) for shape in shapeless):
+            warnings.warn(
+                f"No examples were found in {stray[0][0]}, so its rows are skipped. To train on them, make it a source "
+                "of a mixture, with its own dataset_columns.",
+                stacklevel=2,
+            )
+            next(iter(groups.values())).extend((file, own, []) for file, own, _ in stray)
     return {
         group[0][0]: dataset.select([row for _, own, _ in group for row in own], keep_in_memory=True).select_columns(
             list(dict.fromkeys(name for _, _, filled in group for name in filled))

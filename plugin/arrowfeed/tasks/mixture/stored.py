@@ -17,14 +17,14 @@ from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
 from arrowfeed.tasks.mixture.choosing import Choice
-from arrowfeed.tasks.mixture.parts import Merger, Part
+from arrowfeed.tasks.mixture.parts import ColumnMerger, SourceJob
 
 
 class StoredMixture:
-    def __init__(self, parts: Sequence[Part], choice: Choice) -> None:
+    def __init__(self, parts: Sequence[SourceJob], choice: Choice) -> None:
         self._parts, self._choice, self._job = parts, choice, parts[0].job
         self._rows = [DatasetRows(part.source.dataset) for part in parts]
-        self._merger = Merger(parts, [self._select(owner, choice.rows[:0]) for owner in range(len(parts))])
+        self._merger = ColumnMerger(parts, [self._select(owner, choice.rows[:0]) for owner in range(len(parts))])
         self.aliases = self._merger.aliases
 
     def shuffle(self, seed: int) -> None:

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from arrowfeed.engine.report import CONTAMINATED, Lineage, Removal, Report, Sour
 from arrowfeed.engine.streams import StreamStep, window_rows
 from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.mixing import places_of
-from arrowfeed.tasks.mixture.parts import Merger, Part
+from arrowfeed.tasks.mixture.parts import ColumnMerger, SourceJob
 from arrowfeed.tasks.mixture.screening import Screen
 from arrowfeed.tasks.options import MixOptions
 
@@ -43,7 +43,7 @@ class _Examples:
 class MixedStream:
     """Call it for the numbered rows. `report` counts those of the latest reading in this process."""
 
-    def __init__(self, parts: Sequence[Part], locates: Sequence[Locate], options: MixOptions, name: str) -> None:
+    def __init__(self, parts: Sequence[SourceJob], locates: Sequence[Locate], options: MixOptions, name: str) -> None:
         self._steps = [StreamStep.of(part.head, part.job, part.run, part.detect) for part in parts]
         # As their steps have it: a process group cannot be pickled for loader workers.
         self._parts = [replace(part, run=step.run) for part, step in zip(parts, self._steps, strict=True)]
@@ -52,6 +52,8 @@ class MixedStream:
             self._screen.check(part.job)
             if part.source.max_repeats % 1:
                 raise ValueError(f"A stream repeats only whole, so give {part.source.alias!r} a whole max_repeats.")
+        if options.total_tokens and parts[1:] and parts[0].source.share is None:
+            raise ValueError("With total_tokens, streams would be taken from the first alone. Give each a `share`.")
         job = parts[0].job
         self.report = Report(name=name, streamed=True, row_capacity=job.row_capacity, share_of=options.share_of)
         shares = {f"share_asked of {part.source.alias}": part.source.share for part in parts}
@@ -60,7 +62,7 @@ class MixedStream:
             [table_key(part.head) for part in parts], self._screen.benchmarks and self._screen.benchmarks.key
         )
         self.report.lineage = Lineage(inputs, job.token_settings() | job.row_settings() | mixing)
-        self._merger = Merger(
+        self._merger = ColumnMerger(
             parts,
             [step.select(part.head, 0, locate) for part, step, locate in zip(parts, self._steps, locates, strict=True)],
         )
@@ -120,7 +122,7 @@ class MixedStream:
         readers = {owner: self._read(owner, share) for owner, share in shares.items()}
         waiting = [next(reader) for reader in readers.values()]
         reached = {each.owner: each.places[-1] for each in waiting}
-        stretch, end = min(reached.values()), np.inf
+        stretch, end = max(reached[owner] * share for owner, share in shares.items()), np.inf
         for stop in (stretch * number for number in count(1)):
             for owner, reader in readers.items():
                 while reached[owner] < min(stop, end):
@@ -129,7 +131,8 @@ class MixedStream:
                     else:
                         reached[owner] = more.places[-1]
                         waiting.append(more)
-            yield [each.take(each.places <= min(stop, end)) for each in waiting]
+            if waiting:
+                yield [each.take(each.places <= min(stop, end)) for each in waiting]
             if end <= stop:
                 return
             waiting = [each.take(each.places > stop) for each in waiting if each.places[-1] > stop]
@@ -152,15 +155,10 @@ class MixedStream:
     def _windows(self, owner: int, *, is_first_pass: bool) -> Iterator[Selection]:
         part, step, locate = self._parts[owner], self._steps[owner], self._locates[owner]
         step = step if is_first_pass else replace(step, report=Report(name=step.report.name))
-        rows, size, source = (
-            iter(part.inputs.with_format(None)),
-            window_rows(part.head, part.job),
-            self.report.sources[part.source.alias],
-        )
-        for first in count(0, size):
-            if not (batch := list(islice(rows, size))):
-                return
-            table, _ = step.table_of({name: [row.get(name) for row in batch] for name in dict.fromkeys(chain(*batch))})
+        size, source = window_rows(part.head, part.job), self.report.sources[part.source.alias]
+        # Unlike plain iteration, `iter` does not split the source between loader workers. Only one reads the mixture.
+        for first, batch in zip(count(0, size), part.inputs.with_format(None).iter(size)):
+            table, _ = step.table_of(batch)
             selection = step.select(table, first, locate)
             if is_first_pass:
                 step.review(len(table))

@@ -19,13 +19,13 @@ from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.export import check_record, record_of
 from arrowfeed.engine.job import Job, Run
-from arrowfeed.engine.report import Report, warn_of_losses
+from arrowfeed.engine.report import Report, SourceReport, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.origins import skipped_lines
 from arrowfeed.schema.shapes import ShapeSettings
-from arrowfeed.tasks.mixture.parts import Part
-from arrowfeed.tasks.mixture.sources import Source
+from arrowfeed.tasks.mixture.parts import SourceJob
+from arrowfeed.tasks.mixture.sources import MixedSource
 from arrowfeed.tasks.options import NO_MIXING, TRLOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
 from arrowfeed.tasks.trl import compat
@@ -129,6 +129,9 @@ class Adapter(ABC):
                 report = Report(name=self.name, path="host", reason="the sample check found a difference")
                 clean = repaired_for_trl(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
                 prepared = self._on_trl(clean, report)
+        if self.name == "train" and (saved := record_of(self.dataset).get("reports", {}).get("train")):
+            report.sources = {alias: SourceReport(**source) for alias, source in saved.get("sources", {}).items()}
+            report.share_of = saved.get("share_of")
         report.seconds = time.perf_counter() - started
         return prepared, report
 
@@ -146,12 +149,12 @@ class Adapter(ABC):
             return "the tokenizer sanitizes control tokens"
         return None
 
-    def part(self, source: Source) -> Part:
+    def part(self, source: MixedSource) -> SourceJob:
         """For a mixture. Raises Mismatch."""
         head = head_of(self.dataset, self.name)
         return self._part(source, head, self.job_for(head))
 
-    def _part(self, source: Source, head: pa.Table, job: Job) -> Part:
+    def _part(self, source: MixedSource, head: pa.Table, job: Job) -> SourceJob:
         run = run_for(self.args, self.name)
         if isinstance(self.dataset, Dataset):
             sample = self.sample(inputs := self.inputs(job), job)
@@ -159,10 +162,12 @@ class Adapter(ABC):
             head = head if (inputs := self.stream(job)) is self.dataset else head_of(inputs, self.name)
             sample = head.take(sample_rows(row_sizes(head)))
         check = self._checked(sample, job, run) if self.checks else None
-        return Part(source=source, job=job, run=run, inputs=inputs, head=head, check=check, detect=self.detector(job))
+        return SourceJob(
+            source=source, job=job, run=run, inputs=inputs, head=head, check=check, detect=self.detector(job)
+        )
 
     def _on_the_chain(self, head: pa.Table, job: Job) -> tuple[AnyDataset, Report]:
-        part = self._part(Source(alias=self.name, dataset=self.dataset), head, job)
+        part = self._part(MixedSource(alias=self.name, dataset=self.dataset), head, job)
         if isinstance(self.dataset, Dataset):
             prepared, report = prepare(part.inputs, job, part.run, self.order(job))
             prepared = formatted_like(self.dataset, self.finish(prepared, job, part.run))

@@ -1,6 +1,7 @@
 """TRL's preparation without a trainer: what its constructors do to the tokenizer, and the calls that they then make."""
 
 import inspect
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,9 @@ from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import groups_of
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
-from arrowfeed.tasks.mixture.sources import Mixture, Source, mix_options, unwrapped
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, mix_options, unwrapped
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, publish, read_setting
 from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer, alone
 from arrowfeed.tasks.trl.preference import DPOAdapter, KTOAdapter, RewardAdapter
@@ -32,7 +33,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "KTOTrainer": KTOAdapter,
     "RewardTrainer": RewardAdapter,
 }
-_BESIDE_IDS = ("labels", "label", "seq_lengths", "margin")
+_TOKEN_COLUMN = re.compile(r".*_(ids|masks?)|labels?|seq_lengths|margin")
 
 
 def call_for(adapter: type[Adapter], dataset: Any, name: str, processing_class: Any, args: Any, **more: Any) -> dict:
@@ -99,7 +100,7 @@ class Standalone:
     def _mixed(self, mixture: Mixture, name: str) -> tuple[Any, Report]:
         adapters: list[Adapter] = []
 
-        def open_part(source: Source, args: Any, *, checks: bool = True) -> Part:
+        def open_part(source: MixedSource, args: Any, *, checks: bool = True) -> SourceJob:
             adapters.append(adapter := self._under(args)._adapter_for(source.dataset, name))
             if reason := adapter.obstacle():
                 raise _LeftToTRL(reason)
@@ -136,7 +137,7 @@ class Standalone:
                 self._under(mixture.args_of(source, self._args))._adapter_for(rows, mixing.name).prepare()[0]
             )
         shared = [name for name in prepared[0].column_names if all(name in own.column_names for own in prepared)]
-        tokens = [name for name in shared if name.endswith(("_ids", "_mask", "_masks")) or name in _BESIDE_IDS]
+        tokens = [name for name in shared if _TOKEN_COLUMN.fullmatch(name)]
         features = prepared[0].select_columns(tokens).features
         dataset = concatenate_datasets([own.select_columns(tokens).cast(features) for own in prepared])
         vars(choice.report).update(path="host", reason="the sample check found a difference", rows_out=len(dataset))

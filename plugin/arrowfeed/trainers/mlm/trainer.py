@@ -14,7 +14,7 @@ from arrowfeed.engine.report import Report
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import tell
 from arrowfeed.trainers.compat import has_whole_weights, is_sharded
-from arrowfeed.trainers.data_record import DataRecord, with_mixed_loss
+from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.training.mlm.config import MLMConfig, data_seed
@@ -117,7 +117,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         )
         if eval_dataset is not None and not is_own:
             eval_dataset = self._for_evaluation(eval_dataset)
-        return with_mixed_loss(self, super().evaluate(eval_dataset, *args, **kwargs))
+        return with_mixed_metrics(self, super().evaluate(eval_dataset, *args, **kwargs))
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(self._for_evaluation(test_dataset, "test"), *args, **kwargs)

@@ -24,7 +24,7 @@ from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
-from arrowfeed.trainers.data_record import DataRecord, with_mixed_loss
+from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.trl import steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
 from arrowfeed.trainers.trl.images import is_vision_data
@@ -158,7 +158,7 @@ def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict
         # Early releases do not prepare it themselves.
         if inspect.unwrap(trl_class(type(trainer)).evaluate) is Trainer.evaluate:  # type: ignore[attr-defined]
             data = _prepared_for_evaluation(trainer, data, "eval")
-    return with_mixed_loss(trainer, method(data, *args[1:], **kwargs))
+    return with_mixed_metrics(trainer, method(data, *args[1:], **kwargs))
 
 
 def predict(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

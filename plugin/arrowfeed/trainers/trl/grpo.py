@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import trl
 
-from arrowfeed.tasks.options import TRLOptions
+from arrowfeed.tasks.options import TRLOptions, without_split_flag
 from arrowfeed.trainers.trl.trainers import FastPrepareMixin
 
 
+@without_split_flag
 @dataclass
 class GRPOConfig(TRLOptions, trl.GRPOConfig):
     """`trl.GRPOConfig` with arrowfeed's settings."""

@@ -6,7 +6,7 @@ from typing import Any
 import trl
 
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.options import SFTOptions, TRLOptions
+from arrowfeed.tasks.options import SFTOptions, TRLOptions, without_split_flag
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.trainers.trl import construction
 from arrowfeed.trainers.trl.packed_stream import resumable_if_packed
@@ -45,6 +45,7 @@ for _name, _hook in construction.HOOKS.items():
     setattr(FastPrepareMixin, _name, _hooked(_name, _hook))
 
 
+@without_split_flag
 @dataclass
 class SFTConfig(SFTOptions, trl.SFTConfig):
     """`trl.SFTConfig` with the settings of docs/sft.md."""
@@ -54,6 +55,7 @@ class SFTTrainer(FastPrepareMixin, trl.SFTTrainer):
     """`trl.SFTTrainer` with the same arguments and the same data. `prepare_reports` says what was done to it."""
 
 
+@without_split_flag
 @dataclass
 class DPOConfig(TRLOptions, trl.DPOConfig):
     """`trl.DPOConfig` with arrowfeed's settings."""
@@ -63,6 +65,7 @@ class DPOTrainer(FastPrepareMixin, trl.DPOTrainer):
     """`trl.DPOTrainer` with the same arguments and the same data. `prepare_reports` says what was done to it."""
 
 
+@without_split_flag
 @dataclass
 class KTOConfig(TRLOptions, trl.KTOConfig):
     """`trl.KTOConfig` with arrowfeed's settings."""
@@ -72,6 +75,7 @@ class KTOTrainer(FastPrepareMixin, trl.KTOTrainer):
     """`trl.KTOTrainer` with the same arguments and the same data. `prepare_reports` says what was done to it."""
 
 
+@without_split_flag
 @dataclass
 class RewardConfig(TRLOptions, trl.RewardConfig):
     """`trl.RewardConfig` with arrowfeed's settings."""

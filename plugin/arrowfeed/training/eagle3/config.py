@@ -13,10 +13,18 @@ from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
-from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
-from arrowfeed.tasks.mixture.sources import Mixture, Source, unwrapped
-from arrowfeed.tasks.options import AS_CHAT, PrepareOptions, column_mapping, options_of, run_for, setting
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
+from arrowfeed.tasks.options import (
+    AS_CHAT,
+    PrepareOptions,
+    column_mapping,
+    options_of,
+    run_for,
+    setting,
+    without_split_flag,
+)
 from arrowfeed.tasks.trl.preparation import head_of
 
 
@@ -38,7 +46,7 @@ class DraftDataOptions(PrepareOptions):
         _check_at_least(self, max_length=2, draft_vocab_size=1)
         super().__post_init__()
 
-    def part(self, source: Source, tokenizer: Any, run: Run, *, packing: bool) -> Part:
+    def part(self, source: MixedSource, tokenizer: Any, run: Run, *, packing: bool) -> SourceJob:
         dataset = source.dataset
         if not isinstance(dataset, Dataset):
             raise DataError(
@@ -63,7 +71,7 @@ class DraftDataOptions(PrepareOptions):
         )
         head = unnested(head_of(dataset, run.name))
         job = _ReviewedJob(tokenizer, detect_shape(head, reading), settings)
-        return Part(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=head)
+        return SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=head)
 
 
 class _ReviewedJob(DraftJob):
@@ -73,6 +81,7 @@ class _ReviewedJob(DraftJob):
 
 
 @parsing_as_json("model_init_kwargs")
+@without_split_flag
 @dataclass
 class DraftConfig(DraftDataOptions, TrainingArguments):
     """`TrainingArguments` with SpecForge's defaults for EAGLE-3, and the settings of the draft and its data."""
@@ -115,12 +124,12 @@ def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Data
     data, args = unwrapped(data, args, name)
     packing = getattr(args, "packing", False) and name == "train"
 
-    def open_part(source: Source, args: Any) -> Part:
+    def open_part(source: MixedSource, args: Any) -> SourceJob:
         return options_of(args, DraftDataOptions).part(source, tokenizer, run_for(args, name), packing=packing)
 
     if isinstance(data, Mixture):
         return Mixing(data, open_part, args, name).prepare()
-    part = open_part(Source(alias=name, dataset=data), args)
+    part = open_part(MixedSource(alias=name, dataset=data), args)
     return prepare(part.inputs, part.job, part.run)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from arrowfeed.tasks.options import PrepareOptions, setting
+from arrowfeed.tasks.options import PrepareOptions, setting, without_split_flag
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset
 from arrowfeed.training.mlm.stream import IterableMLMDataset
 
 
+@without_split_flag
 @dataclass
 class MLMConfig(PrepareOptions, TrainingArguments):
     """`TrainingArguments`, and how texts become masked rows."""

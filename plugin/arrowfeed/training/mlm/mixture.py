@@ -15,9 +15,9 @@ from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.examples import Texts
 from arrowfeed.schema.values import Reading, read_texts
-from arrowfeed.tasks.mixture.parts import Part
+from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
-from arrowfeed.tasks.mixture.sources import Mixture, Source, unwrapped
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tasks.options import run_for
@@ -47,7 +47,7 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
     gives_rows = args.dataset_type == "streaming_mlm" and not data.is_streamed
     job = (_RowsJob if gives_rows else _TextsJob)(Encoder(opened), layout, _TEXTS_AT_ONCE)
 
-    def open_part(source: Source, args: Any) -> Part:
+    def open_part(source: MixedSource, args: Any) -> SourceJob:
         head, column, rows = head_of(source.dataset, name), args.dataset_text_field, source.dataset
         if column not in head.column_names:
             raise DataError(f"There is no column {column!r}, only {head.column_names}. Name one in dataset_text_field.")
@@ -58,7 +58,7 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
             output=settings["dataset_text_field"],
             threads=(run := run_for(args, name)).executor.threads,
         )
-        return Part(source=source, job=own, run=run, inputs=rows, head=head)
+        return SourceJob(source=source, job=own, run=run, inputs=rows, head=head)
 
     mixing = Mixing(data, open_part, args, name)
     if gives_rows:
