@@ -181,10 +181,8 @@ def main() -> None:
     if "quality" in args.names:
         print_table(["planted", "rows", "recall", "removed", "of those, wrongly"], cold(quality, args.questions))
     if "speed" in args.names:
-        (theirs, their_rows), (ours, our_rows) = (
-            cold(datasketch_seconds),
-            sorted(cold(dedup_seconds) for _ in range(3))[1],
-        )
+        runs = [[cold(function) for function in (datasketch_seconds, dedup_seconds)] for _ in range(3)]
+        (theirs, their_rows), (ours, our_rows) = map(statistics.median_low, zip(*runs, strict=True))
         print_table(
             ["datasketch", "removed", "arrowfeed", "removed", "speed-up"],
             [[theirs, their_rows, ours, our_rows, theirs / ours]],

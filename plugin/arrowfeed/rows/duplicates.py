@@ -47,7 +47,10 @@ def exact_hashes(content: pa.LargeStringArray) -> np.ndarray:
 
 
 def words_of(content: pa.LargeStringArray) -> Ragged:
-    """Signs count where they say much: in a part without a letter, such as "-1.5", and as operators in a short one."""
+    """Signs count where they say much: in a part without a letter, such as "-1.5", and as operators in a short one.
+
+    `content` is normalized.
+    """
     is_short = pc.less(pc.binary_length(content), _SHORT_BYTES)
     has_operator = pc.match_substring_regex(content.filter(is_short), "[-+*/^<>]")
     has_signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$")  # The class of all letters takes long to compile.

@@ -24,7 +24,7 @@ from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.io.origins import locate_row
 from arrowfeed.rows import duplicates
-from arrowfeed.rows.words import Folded
+from arrowfeed.rows.words import Folded, normalized
 from arrowfeed.schema.content import content_of
 from arrowfeed.tasks.mixture.benchmarks import Benchmarks
 from arrowfeed.tasks.mixture.parts import SourceJob
@@ -54,6 +54,8 @@ class Screen:
         content, columns = content_of(job.examples(table, Notes())), {}
         if self.dedup == "exact":
             columns["identity"] = duplicates.exact_hashes(content)
+        if self.dedup == "near" or self.benchmarks:
+            content = normalized(content)
         if self.dedup == "near":
             signatures = duplicates.signatures_of(duplicates.shingles_of(words := duplicates.words_of(content)))
             columns["identity"] = duplicates.row_hashes(words)
@@ -173,4 +175,4 @@ class _Duplicates:
         for owner, at in groups_of(np.searchsorted(self.firsts, rows, side="right") - 1).items():
             part = self.parts[owner]
             texts.append(content_of(part.job.examples(part.inputs.take(rows[at] - self.firsts[owner]), Notes())))
-        return duplicates.shingles_of(duplicates.words_of(pa.concat_arrays(texts)))
+        return duplicates.shingles_of(duplicates.words_of(normalized(pa.concat_arrays(texts))))
