@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -22,6 +23,12 @@ def pytest_collection_modifyitems(config, items):
         seen[test] += 1
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+def pytest_runtest_setup():
+    """Each `train()` collects garbage, which takes half a second if it has to look at all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

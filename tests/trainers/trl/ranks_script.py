@@ -29,6 +29,7 @@ if Version(transformers.__version__).release < (5, 27):
 
 folder, tokenizer, convert, assemble = Path(sys.argv[1]), small_tokenizer(), SFTJob.tokenize, SFTJob.select
 chain.SHARD_BYTES, chain.PACKED_ROWS = SHARD_BYTES, 1
+gc.freeze()  # Each `train()` collects garbage, and need not look at all that is imported.
 distributed.init_process_group("gloo")
 rank = distributed.get_rank()
 

@@ -24,6 +24,7 @@ from tests.training.mlm.tiny import SIZES, table, texts, wordpiece
 STEPS = {"packing": True, "max_length": 48, "max_steps": 2, "per_device_train_batch_size": 1}
 
 folder, tokenizer = Path(sys.argv[1]), small_tokenizer()
+gc.freeze()  # Each `train()` collects garbage, and need not look at all that is imported.
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 

@@ -26,6 +26,7 @@ if Version(transformers.__version__).release < (5, 27):
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Earlier releases can ask torch to load a checkpoint onto "cpu:0".
 
 folder, tokenizer = Path(sys.argv[1]), small_tokenizer()
+gc.freeze()  # Each `train()` collects garbage, and need not look at all that is imported.
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 test_same_training.rows_for = lambda kind: rows_for(kind, 21)  # The last step of an epoch is a short one.
