@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, groups_of, offsets_of, ranges
 from arrowfeed.core.tables import owners_of
-from arrowfeed.rows.words import ODD, Folded, eight_bytes, mixed, normalized
+from arrowfeed.rows.words import ODD, Folded, eight_bytes, mixed
 from arrowfeed.schema.content import PARTS, PROMPT
 
 RUN, STRIDE = 16, 4
@@ -83,7 +83,7 @@ class _Benchmark(NamedTuple):
 
 def _distinct(texts: pa.LargeStringArray) -> _Benchmark:
     """The questions that repeat no other, since a repeat is no boilerplate."""
-    letters = Folded(normalized(texts)).letters()
+    letters = Folded(texts).letters()
     kinds = letters.to_strings().dictionary_encode().indices.to_numpy()
     _, numbers, repeats = np.unique(kinds, return_index=True, return_counts=True)
     letters = letters.take(numbers)

@@ -46,19 +46,19 @@ def exact_hashes(content: pa.LargeStringArray) -> np.ndarray:
     return row_hashes(parts) + parts.lengths.astype(np.uint64).reshape(-1, PARTS) @ ODD[:PARTS]
 
 
-def words_of(content: pa.LargeStringArray) -> Ragged:
-    """Signs count where they say much: in a part without a letter, such as "-1.5", and as operators in a short one.
-
-    `content` is normalized.
-    """
+def words_of(folded: Folded) -> Ragged:
+    """Signs count where they say much: in a part without a letter, such as "-1.5", and as operators in a short one."""
+    content, words = folded.texts, folded.words()
     is_short = pc.less(pc.binary_length(content), _SHORT_BYTES)
     has_operator = pc.match_substring_regex(content.filter(is_short), "[-+*/^<>]")
     has_signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$")  # The class of all letters takes long to compile.
     has_signs = pc.or_(has_signs, pc.replace_with_mask(is_short, is_short, has_operator))
-    if has_signs.true_count:
-        spelled = pa.array(map(_spelled, content.filter(has_signs).to_pylist()), content.type)
-        content = pc.replace_with_mask(content, has_signs, spelled)
-    return Folded(content).words()
+    if not has_signs.true_count:
+        return words
+    spelled = Folded(pa.array(map(_spelled, content.filter(has_signs).to_pylist()), content.type)).words()
+    order = np.arange(len(words))
+    order[has_signs.to_numpy(zero_copy_only=False)] = len(words) + np.arange(len(spelled))
+    return Ragged.concatenate([words, spelled]).take(order)
 
 
 def _spelled(text: str) -> str:

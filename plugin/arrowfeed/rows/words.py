@@ -21,8 +21,8 @@ _FOLDED_BYTES = bytes(byte if byte > 127 else ord(chr(byte).lower()) * chr(byte)
 _WITHOUT_SPACES = ("THAI", "LAO", "KHMER", "MYANMAR")
 
 
-def normalized(texts: pa.LargeStringArray) -> pa.LargeStringArray:
-    """What `Folded` takes. It folds the case of ASCII itself."""
+def _normalized(texts: pa.LargeStringArray) -> pa.LargeStringArray:
+    """The case of ASCII is left to `Folded`, which is faster at it."""
     others = pc.invert(pc.string_is_ascii(texts))
     folded = [unicodedata.normalize("NFKC", text).casefold() for text in texts.filter(others).to_pylist()]
     return pc.replace_with_mask(texts, others, pa.array(folded, texts.type)) if folded else texts
@@ -32,7 +32,8 @@ class Folded:
     """UTF-8 in lower case, with zeros in the place of all that is no letter."""
 
     def __init__(self, texts: pa.LargeStringArray) -> None:
-        rows = Ragged.from_strings(texts)
+        self.texts = _normalized(texts)
+        rows = Ragged.from_strings(self.texts)
         self._bytes = rows.with_values(np.frombuffer(bytearray(rows.values).translate(_FOLDED_BYTES), np.uint8))
         values = self._bytes.values
         leads = np.flatnonzero(values >= 0xC0)

@@ -24,7 +24,7 @@ from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.io.origins import locate_row
 from arrowfeed.rows import duplicates
-from arrowfeed.rows.words import Folded, normalized
+from arrowfeed.rows.words import Folded
 from arrowfeed.schema.content import content_of
 from arrowfeed.tasks.mixture.benchmarks import Benchmarks
 from arrowfeed.tasks.mixture.parts import SourceJob
@@ -55,13 +55,13 @@ class Screen:
         if self.dedup == "exact":
             columns["identity"] = duplicates.exact_hashes(content)
         if self.dedup == "near" or self.benchmarks:
-            content = normalized(content)
+            folded = Folded(content)
         if self.dedup == "near":
-            signatures = duplicates.signatures_of(duplicates.shingles_of(words := duplicates.words_of(content)))
+            signatures = duplicates.signatures_of(duplicates.shingles_of(words := duplicates.words_of(folded)))
             columns["identity"] = duplicates.row_hashes(words)
             columns["signature"] = pa.FixedSizeListArray.from_arrays(signatures.ravel(), duplicates.HASHES)
         if self.benchmarks:
-            columns["question"] = self.benchmarks.questions.found_in(Folded(content).letters())
+            columns["question"] = self.benchmarks.questions.found_in(folded.letters())
         return pa.table(columns)
 
     def stored_marks(self, part: SourceJob, tokens: StoredTokens) -> list[Entry]:
@@ -175,4 +175,4 @@ class _Duplicates:
         for owner, at in groups_of(np.searchsorted(self.firsts, rows, side="right") - 1).items():
             part = self.parts[owner]
             texts.append(content_of(part.job.examples(part.inputs.take(rows[at] - self.firsts[owner]), Notes())))
-        return duplicates.shingles_of(duplicates.words_of(normalized(pa.concat_arrays(texts))))
+        return duplicates.shingles_of(duplicates.words_of(Folded(pa.concat_arrays(texts))))
