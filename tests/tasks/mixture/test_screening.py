@@ -192,3 +192,10 @@ def test_a_stream_is_decontaminated(small):
 def test_a_benchmark_without_questions_is_an_error(small, tmp_path):
     with pytest.raises(DataError, match=r"No test questions were found in .*odd.jsonl.*columns: \[COLUMN\]"):
         prepare([source("text")], small, decontaminate=written(tmp_path / "odd.jsonl", [{"a": "x", "b": "y"}]))
+
+
+@pytest.mark.parametrize("others", [{}, {"question": None}])
+def test_a_column_that_is_only_guessed_to_hold_the_questions_is_named(small, others):
+    benchmark = Dataset.from_list([{"answer": ANSWER, **others}])
+    with pytest.warns(UserWarning, match=r"its only text, 'answer', is taken .* `columns: \[answer\]`"):
+        assert removed([chat(QUESTION, "4"), chat(QUESTION, ANSWER)], small, decontaminate=[benchmark]) == {1: 0}

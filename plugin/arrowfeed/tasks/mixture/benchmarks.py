@@ -71,7 +71,13 @@ def _questions(table: pa.Table, name: str, *, is_chosen: bool) -> list[pa.LargeS
     else:
         strings = [field.name for field in table.schema if is_string(field.type)]
         found = _named(table, _QUESTIONS) or _by_shape(table) or _named(table, _PROMPTS)
-        found = found or [_texts_in(table, column) for column in strings if len(strings) == 1]
+        if not found and len(strings) == 1:
+            found = [_texts_in(table, strings[0])]
+            warnings.warn(
+                f"{name} has no filled column such as `question`, so its only text, {strings[0]!r}, is taken for the "
+                f"test questions. If that is right, say so with `columns: [{strings[0]}]` in its entry.",
+                stacklevel=2,
+            )
     if not (filled := np.count_nonzero(sum(pc.binary_length(texts).to_numpy() for texts in found))):
         raise DataError(
             f"No test questions were found in {name}, whose columns are {table.column_names}. Name the column that "
