@@ -32,23 +32,14 @@ WORDS = [
 ]
 
 
-@functools.cache
-def tokenizer_folder(name):
-    """The local folder of a Hub tokenizer, so that later loads need no request."""
-    from transformers import AutoTokenizer
-    from transformers.utils import cached_file
-
-    try:
-        return str(Path(cached_file(name, "tokenizer.json", local_files_only=True)).parent)
-    except OSError:
-        AutoTokenizer.from_pretrained(name)
-        return str(Path(cached_file(name, "tokenizer.json")).parent)
-
-
 def fresh_tokenizer(name=SMOLLM):
+    """From its downloaded folder, which needs no request, once that has both the tokenizer and its settings."""
+    from huggingface_hub import try_to_load_from_cache
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(tokenizer_folder(name))
+    files = [try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
+    is_whole = all(isinstance(file, str) for file in files)
+    return AutoTokenizer.from_pretrained(str(Path(files[0]).parent) if is_whole else name)
 
 
 def without_digit_split(tokenizer):
