@@ -1,11 +1,17 @@
 """A message in any dialect is read whole, or refused."""
 
 import json
+import random
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
+from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.schema import turns
+from arrowfeed.schema.messages import read_messages
+from arrowfeed.schema.values import Reading
 from tests.schema.forms import assistant, user
 from tests.schema.test_shapes import call, read
 
@@ -149,3 +155,44 @@ def test_an_untrained_text_before_a_trained_call_stays_a_turn_of_its_own_with_a_
     messages, notes = outcome(assistant("Wait.", loss=False), calling)
     assert messages == [assistant("Wait.", weight=0), call(ARGUMENTS)]
     assert notes.counts["noticed"] == {turns.TWO_TURNS: 1}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_short_cut_for_usual_calls_and_results_reads_as_the_long_way_does(monkeypatch, seed, padded):
+    rng = random.Random(seed)
+
+    def message():
+        arguments = rng.choice(['{"a": 1}', "[]", '"{}"', "", "{", *[{"a": None, "b": 2**70}, {}, None] * (not padded)])
+        call = rng.choice([{"id": "1"}, {}]) | {"function": {"name": "f", "arguments": arguments}}
+        choices = {
+            "role": ["assistant", "assistant", "tool", "user", "Tool", "function_call"],
+            "content": ["", "é", "x", None, *["\ud800", {"a": 1}] * (not padded)],
+            "reasoning_content": ["", "so", None],
+            "tool_calls": [[call], [call], [call, call], [], None],
+            "tool_call_id": ["1", None],
+            "name": ["f"],
+        }
+        return {
+            key: rng.choice(own)
+            for key, own in choices.items()
+            if rng.random() < (0.4, 0.97)[key in ("role", "content")]
+        }
+
+    def read():
+        conversations = read_messages(reading := Reading(table, notes := Notes()), "messages")
+        reading.count()
+        rows = [json.dumps(conversations.messages(row)) for row in np.flatnonzero(reading.usable)]
+        return rows, {section: counts for section, counts in notes.counts.items() if counts}, notes.faults
+
+    rows = [[message() for _ in range(rng.randint(1, 3))] for _ in range(600)]
+    rows = [row for row in rows if seed % 2 or "\\ud800" not in json.dumps(row)]
+    table = pa.table({"messages": rows}) if padded else table_from_rows([{"messages": row} for row in rows])
+    taken = []
+    monkeypatch.setattr(
+        "arrowfeed.schema.messages.take_usual", lambda each: taken.append(turns.take_usual(each)) or taken[-1]
+    )
+    quick = read()
+    monkeypatch.setattr("arrowfeed.schema.messages.take_usual", lambda each: None)
+    assert quick == read()
+    assert sum(map(bool, taken)) > 50

@@ -1,23 +1,30 @@
-"""One batch of conversations on its way to text: each row gets a plan, from the compiler or from Jinja."""
+"""One batch of conversations on its way to text: each row gets the plan of its shape, or one of its own."""
 
-from itertools import pairwise
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import pairwise, repeat
 
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.chat.bound import Goal
+from arrowfeed.chat.bound import BoundTemplate, Goal
+from arrowfeed.chat.compiler import planner
 from arrowfeed.chat.compiler.planner import Compiler, Group
 from arrowfeed.chat.compiler.plans import Plan, Written, write
-from arrowfeed.chat.compiler.shapes import ChatStructure, ChatStructures
+from arrowfeed.chat.compiler.shapes import ChatStructures, codes_of, has_rare_tool_use
 from arrowfeed.chat.derivation import NoSpans
 from arrowfeed.chat.kernels import Values
 from arrowfeed.chat.marks import UNKNOWN
 from arrowfeed.chat.selection import BadKwargs, Templates
+from arrowfeed.chat.template import Message, Tools
+from arrowfeed.core import exact_json
 from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
 from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.values import TEXT
 
+BY_TURN = "compiled turn by turn"
 DERIVED = "spans derived from the template"
 END_MARKER = "end marker added to the last answer"
 
@@ -28,8 +35,6 @@ _MARK_IT = "use a chat template that puts each answer between {% generation %} a
 class RenderBatch:
     def __init__(self, templates: Templates, compiler: Compiler, conversations: Conversations, notes: Notes) -> None:
         self._templates, self._compiler, self._conversations, self._notes = templates, compiler, conversations, notes
-        self._shapes = ChatStructures(conversations)
-        self._values = Values(self._shapes.source)
         self._first_messages = conversations.offsets[:-1]
         self._repaired: dict[str, list[np.ndarray]] = {}
         self._plans = [Plan([], [])]
@@ -46,60 +51,91 @@ class RenderBatch:
         return texts, Spans(spans.rows[kept], spans.starts[kept], spans.stops[kept])
 
     def _write(self, goal: Goal) -> Written:
-        self._compiler.earn(len(self._conversations.roles))
-        for shape, rows in self._shapes.groups():
-            try:
-                bound = self._templates.choose(shape.template_kwargs, shape.tools is not None)
-            except BadKwargs as error:
-                self._notes.reject(rows, column="chat_template_kwargs", cause=str(error), fix="remove it")
-                continue
-            group = Group(bound, self._conversations.tools_of(rows[0]), shape, goal, self._values, self._first_messages)
-            self._plan(group, rows)
+        conversations = self._conversations
+        self._compiler.earn(len(conversations.roles))
+        varied = has_rare_tool_use(conversations, planner.ENOUGH_ROWS)
+        shapes = ChatStructures(conversations, ~varied)
+        values, left = Values(shapes.source), {BY_TURN: [np.flatnonzero(varied)]}
+        for shape, rows in shapes.groups():
+            if bound := self._template_for(shape.template_kwargs, shape.tools, rows):
+                group = Group(bound, conversations.tools_of(rows[0]), shape, goal, values, self._first_messages)
+                for outcome, alike in self._compiler.plan(group, rows):
+                    if isinstance(outcome, Plan):
+                        self._follow([outcome], alike, bound, goal, "compiled")
+                    else:
+                        left.setdefault(f"Jinja: {outcome}", []).append(alike)
+        for path, groups in left.items():
+            self._run_each(np.concatenate(groups), goal, path)
         for label, groups in self._repaired.items():
             self._notes.mark("repaired", label, np.concatenate(groups))
-        return write(self._plans, self._chosen, self._first_messages, self._values)
+        return write(self._plans, self._chosen, self._first_messages, values)
 
-    def _plan(self, group: Group, rows: np.ndarray) -> None:
-        for outcome, alike in self._compiler.plan(group, rows):
-            if isinstance(outcome, Plan):
-                self._follow(outcome, alike, group, "compiled")
-                continue
-            for row in alike[:, None]:
-                if (plan := self._by_jinja(group, row)) is not None:
-                    self._follow(plan, row, group, f"Jinja: {outcome}")
-
-    def _by_jinja(self, group: Group, row: np.ndarray) -> Plan | None:
+    def _template_for(self, kwargs: str | None, tools: str | None, rows: Iterable[int]) -> BoundTemplate | None:
         try:
-            return Plan.of(group.bound.parts(group.tools, self._conversations.messages(row[0]), group.goal))
+            return self._templates.choose(kwargs, tools is not None)
+        except BadKwargs as error:
+            self._notes.reject(rows, column="chat_template_kwargs", cause=str(error), fix="remove it")
+            return None
+
+    def _run_each(self, rows: np.ndarray, goal: Goal, path: str) -> None:
+        """The template runs on each row. Their JSON is parsed in bulk, and each distinct list of tools once."""
+        if len(rows) == 0:
+            return
+        own = self._conversations.take(rows)
+        messages, (codes, texts) = own.flat_messages(), codes_of(own.tools, len(own))
+        tools = exact_json.loads_all(pa.array(texts, TEXT))
+        kwargs = repeat(None) if own.template_kwargs is None else own.template_kwargs.to_pylist()
+        planned: dict[BoundTemplate, dict[int, Plan]] = {}
+        for row, code, given, bounds in zip(
+            rows.tolist(), codes.tolist(), kwargs, pairwise(own.offsets.tolist()), strict=False
+        ):
+            bound = self._template_for(given, texts[code], [row])
+            if bound and (plan := self._plan_of(bound, tools[code], messages[slice(*bounds)], goal, row)):
+                planned.setdefault(bound, {})[row] = plan
+        for bound, plans in planned.items():
+            self._follow(list(plans.values()), np.array(list(plans)), bound, goal, path)
+
+    def _plan_of(
+        self, bound: BoundTemplate, tools: Tools, messages: list[Message], goal: Goal, row: int
+    ) -> Plan | None:
+        try:
+            return Plan.of_text(bound.parts(tools, messages, goal))
         except NoSpans as error:
             cause = f"the chat template does not show which text is the assistant's: {printable(str(error))}"
-            roles = [message["role"] for message in self._conversations.messages(row[0])]
-            in_a_row = ("assistant", "assistant") in pairwise(roles)
-            self._notes.reject(row, column=None, cause=cause, fix=_JOIN_THEM * in_a_row + _MARK_IT)
+            in_a_row = ("assistant", "assistant") in pairwise(message["role"] for message in messages)
+            self._notes.reject([row], column=None, cause=cause, fix=_JOIN_THEM * in_a_row + _MARK_IT)
         except Exception as error:
             cause = f"the chat template fails on it ({type(error).__name__}: {printable(str(error))})"
-            self._notes.reject(row, column=None, cause=cause, fix="correct the row, or use a template that accepts it")
+            self._notes.reject(
+                [row], column=None, cause=cause, fix="correct the row, or use a template that accepts it"
+            )
         return None
 
-    def _follow(self, plan: Plan, rows: np.ndarray, group: Group, path: str) -> None:
-        if self._conversations.trained is not None and any(answer == UNKNOWN for _, _, answer in plan.spans):
-            rows = self._without_untrained_answers(group.shape, rows)
-        self._chosen[rows] = len(self._plans)
-        self._plans.append(plan)
+    def _follow(self, plans: list[Plan], rows: np.ndarray, bound: BoundTemplate, goal: Goal, path: str) -> None:
+        """One plan for all the rows, or one for each."""
+        self._chosen[rows] = len(self._plans) + np.arange(len(plans))
+        self._plans += plans
+        if self._conversations.trained is not None:
+            unknown = np.array([any(answer == UNKNOWN for _, _, answer in plan.spans) for plan in plans])
+            rows = self._without(rows, unknown & self._has_untrained_answers[rows])
         self._notes.count("template", path, len(rows))
-        if group.goal.has_spans and not group.bound.template.has_marks:
+        if goal.has_spans and not bound.template.has_marks:
             self._repaired.setdefault(DERIVED, []).append(rows)
-        if group.goal is Goal.TURNS and group.bound.adds_end_marker:
+        if goal is Goal.TURNS and bound.adds_end_marker:
             self._repaired.setdefault(END_MARKER, []).append(rows)
 
-    def _without_untrained_answers(self, shape: ChatStructure, rows: np.ndarray) -> np.ndarray:
-        assert self._conversations.trained is not None
-        answers = np.flatnonzero([message.role == "assistant" for message in shape.messages])
-        trained = self._conversations.trained[self._first_messages[rows, None] + answers].all(axis=1)
+    @cached_property
+    def _has_untrained_answers(self) -> np.ndarray:
+        conversations = self._conversations
+        assert conversations.trained is not None
+        return conversations.count_per_row(conversations.has_role("assistant") & ~conversations.trained) > 0
+
+    def _without(self, rows: np.ndarray, unmarked: np.ndarray) -> np.ndarray:
+        self._chosen[rows[unmarked]] = 0
         self._notes.reject(
-            rows[~trained],
+            rows[unmarked],
             column=None,
             cause="some answers must stay out of the loss, but the chat template does not mark each answer separately",
             fix=_MARK_IT,
         )
-        return rows[trained]
+        return rows[~unmarked]

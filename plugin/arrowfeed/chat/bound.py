@@ -65,12 +65,6 @@ class BoundTemplate:
         """Of made-up messages, with made-up tools."""
         return self.parts(self._probe_tools, messages, Goal.PROMPT if prompt else Goal.TEXT)[0].text
 
-    def writes_as_last(self, answer: Message, label: str) -> bool:
-        try:
-            return label in self.probe_text([{"role": "user", "content": "x"}, answer])
-        except Exception:
-            return False
-
     def prompts(self, goal: Goal) -> bool:
         return goal is Goal.PROMPT or bool(self._variables.get("add_generation_prompt"))
 

@@ -1,6 +1,6 @@
 """What arrowfeed knows of the inside of transformers: its processors, and every use of a private name but Trainer's.
 
-Jinja's one private name is here too. tests/test_compat.py fails when one of them goes.
+Jinja's private names are here too. tests/test_compat.py fails when one of them goes.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from jinja2.compiler import CodeGenerator
 
 ENCODING_METHODS = ("__call__", "_encode_plus")
 """A tokenizer that overrides one of these encodes in a way of its own."""
+MACRO_BODY = "_func"
+"""The function of a Jinja macro, which takes one value for each parameter."""
 
 
 class OutputThroughEnvironment(CodeGenerator):

@@ -5,7 +5,7 @@ opening that the generation prompt supplies, which probes reveal. That takes one
 ever compared at the edge of a turn, so nothing in a message can pass for a header.
 
 A template that writes a tool's reply inside the answer's turn is run twice more, to see which blocks are the reply.
-One that does not write one turn per visit is run on each prefix of the conversation instead.
+One that does not write one turn per visit is run on prefixes of the conversation instead.
 """
 
 import re
@@ -29,6 +29,7 @@ _LEADS: dict[str | None, tuple[str, ...]] = {
     "assistant": ("user", "assistant"),
     "tool": ("user", CALL, "tool"),
 }
+_RECENT_ANSWERS = 2
 _NOT_LAST = ("assistant", "user", "assistant")
 # Templates open a turn differently when it is not the last, reasons or calls a tool.
 _ENDINGS = (("assistant",), _NOT_LAST, (REASONED,), (CALL,))
@@ -182,18 +183,40 @@ class Derivation:
 
 
 def parts_by_prefixes(run: Run, messages: list[Message], text: str) -> list[Part]:
-    """Each answer is what it adds to the prompt before it, provided that later messages change neither."""
+    """Each answer is what it adds to the prompt before it, provided that later messages change neither.
+
+    To keep this linear, the turns between the first answer and the last few are left out where the text allows it.
+    """
+    answers = [index for index, message in enumerate(messages) if is_answer(message)]
     parts, done = [], 0
-    for index in (index for index, message in enumerate(messages) if is_answer(message)):
-        try:
-            prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
-        except Exception as error:
-            raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
-        if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
-            raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
-        parts += [Part(text[done : len(prompt)]), Part(answered[len(prompt) :], index)]
-        done = len(answered)
+    for number, index in enumerate(answers):
+        added = None
+        if number > 2 * _RECENT_ANSWERS:
+            recent = messages[: answers[0]] + messages[answers[number - _RECENT_ANSWERS] : index + 1]
+            added = _added_by_last(run, recent, index - answers[number - 1])
+        if added is None or not text.startswith("".join(added), done):
+            try:
+                prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
+            except Exception as error:
+                raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
+            if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
+                raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
+            added = text[done : len(prompt)], answered[len(prompt) :]
+        parts += [Part(added[0]), Part(added[1], index)]
+        done += sum(map(len, added))
     return [*parts, Part(text[done:])]
+
+
+def _added_by_last(run: Run, messages: list[Message], count: int) -> tuple[str, str] | None:
+    """What the last `count` messages add to the text: up to the prompt for the final one, and from there on."""
+    try:
+        before, prompt, whole = (
+            run(*given).text for given in ((messages[:-count], False), (messages[:-1], True), (messages, False))
+        )
+    except Exception:
+        return None
+    is_continued = prompt.startswith(before) and whole.startswith(prompt) and whole != prompt
+    return (prompt[len(before) :], whole[len(prompt) :]) if is_continued else None
 
 
 def _is_reply(message: Message) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -90,15 +91,17 @@ class _ToolUse:
         self._contents: dict[int, str | None] = {}
         self._reasoning: dict[int, str] = {}
         self._changes: dict[str, list[int]] = {}
+        self._forms = cache(self._given_and_wanted)
 
     def fitted(self, chosen: np.ndarray, notes: Notes) -> Conversations:
         conversations, extras = self._conversations, self._conversations.extras
         assert extras is not None
         is_result = np.logical_or.reduce([conversations.has_role(role) for role in TOOL_ROLES])
-        places = np.flatnonzero(chosen & (is_valid(extras) | is_result))
+        links = is_result.any() and (self._habits.needs_ids or self._habits.needs_short_ids)
+        places = np.flatnonzero(chosen & (is_valid(extras) | (is_result & links)))
         sizes = pc.binary_length(conversations.contents).take(places).to_pylist()
-        for place, text, size in zip(places.tolist(), extras.take(places).to_pylist(), sizes, strict=True):
-            message = self._messages[place] = exact_json.loads(text) if text else {}
+        for place, given, size in zip(places.tolist(), exact_json.loads_all(extras.take(places)), sizes, strict=True):
+            message = self._messages[place] = given or {}
             if message.get("tool_calls"):
                 self._fit_calls(place, message["tool_calls"], None if size is None else "said" * bool(size))
                 if size and conversations.reasoning is not None and self._habits.reasons_or_speaks:
@@ -111,7 +114,7 @@ class _ToolUse:
                 self._contents[place] = json.dumps(message.pop("content"), ensure_ascii=False)
                 self._note(TEXT_RESULT, place)
         owners = conversations.owners
-        if is_result.any() and (self._habits.needs_ids or self._habits.needs_short_ids):
+        if links:
             for row in np.split(places, np.flatnonzero(np.diff(owners[places])) + 1):
                 self._link(row.tolist(), is_result)
         for label, changed in self._changes.items():
@@ -137,15 +140,16 @@ class _ToolUse:
     def _note(self, label: str, place: int) -> None:
         self._changes.setdefault(label, []).append(place)
 
+    def _given_and_wanted(self, content: str | None, is_text: bool, is_wrapped: bool) -> tuple[CallForm, CallForm]:
+        wanted = self._habits.call_form(CallForm(content, is_text and not self._decodes_arguments, is_wrapped))
+        return CallForm(content, is_text, is_wrapped), wanted
+
     def _fit_calls(self, place: int, calls: list[Message], content: str | None) -> None:
         for index, call in enumerate(calls):
             function = call.get("function", call)
             if not isinstance(function, dict) or "arguments" not in function:
                 continue
-            given = CallForm(content, isinstance(function["arguments"], str), function is not call)
-            form = self._habits.call_form(
-                given._replace(arguments_are_text=False) if self._decodes_arguments else given
-            )
+            given, form = self._forms(content, isinstance(function["arguments"], str), function is not call)
             if form.arguments_are_text != given.arguments_are_text:
                 arguments = function["arguments"]
                 is_text = form.arguments_are_text

@@ -6,6 +6,7 @@ a part that the model never sees. A message that vanishes whole makes a bad row,
 
 import json
 import re
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -46,13 +47,15 @@ def losses_of(outline: Outline, bound: BoundTemplate, *, trained_only: bool) -> 
         for role in (*unknown, *(role for role in bound.habits.refused_roles if role in roles)):
             return Losses(cause=f"the chat template does not know the role {_quoted(role)} ({printable(str(error))})")
         return Losses()  # The row's own run reports the failure.
-    holes = [hole for hole in outline.holes if outline.trained[hole.message] or not trained_only]
-    lost = [hole for hole in holes if hole.label not in text]
-    notices = [_name(hole, outline, bound, lost) for hole in lost]
-    for index in dict.fromkeys(hole.message for hole, name in zip(lost, notices, strict=True) if name == TEXT_LEFT_OUT):
-        if not any(hole.label in text for hole in holes if hole.message == index and hole.path[0] == "content"):
-            role = _quoted(outline.messages[index]["role"])
-            return Losses(cause=f"{_LEAVES_OUT} message {index + 1}, whose role is {role}")
+    written = probes.labels_in(text)
+    holes = [] if written.issuperset(outline.labels) else outline.holes
+    lost = [hole for hole in holes if hole.label not in written and (outline.trained[hole.message] or not trained_only)]
+    notices = _names(lost, outline, bound) if lost else []
+    with_text = {hole.message for hole in holes if hole.label in written and hole.path[0] == "content"}
+    for hole, name in zip(lost, notices, strict=True):
+        if name == TEXT_LEFT_OUT and hole.message not in with_text:
+            role = _quoted(outline.messages[hole.message]["role"])
+            return Losses(cause=f"{_LEAVES_OUT} message {hole.message + 1}, whose role is {role}")
     if bound.has_tools and probes.TOOL_LABEL not in text:
         notices.append(TOOLS_LEFT_OUT)
     if _is_out_of_order(outline) and not bound.habits.links_results:
@@ -73,18 +76,30 @@ def _is_out_of_order(outline: Outline) -> bool:
     return False
 
 
-def _name(hole: Hole, outline: Outline, bound: BoundTemplate, lost: list[Hole]) -> str:
-    message, key = outline.messages[hole.message], hole.path[0]
-    if key == "tool_calls":
-        call = (hole.message, hole.path[:2])
-        nameless = any((each.message, each.path[:2]) == call and "arguments" not in each.path for each in lost)
-        return CALLS_LEFT_OUT if nameless else ARGUMENTS_LEFT_OUT
-    if key == "reasoning_content" or (key == "content" and _ENDS_REASONING.match(hole.following)):
-        later = any(each["role"] == "assistant" for each in outline.messages[hole.message + 1 :])
-        return EARLIER_REASONING_LEFT_OUT if later and bound.writes_as_last(message, hole.label) else REASONING_LEFT_OUT
-    if key == "content":
-        return BESIDE_CALL_LEFT_OUT if message.get("tool_calls") else TEXT_LEFT_OUT
-    return f"{_LEAVES_OUT} what a message holds under the key {_quoted(key)}"
+def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str]:
+    nameless = {(hole.message, hole.path[:2]) for hole in lost if "arguments" not in hole.path}
+    last = max((at for at, message in enumerate(outline.messages) if message["role"] == "assistant"), default=0)
+
+    def name(hole: Hole) -> str:
+        message, key = outline.messages[hole.message], hole.path[0]
+        if key == "tool_calls":
+            return CALLS_LEFT_OUT if (hole.message, hole.path[:2]) in nameless else ARGUMENTS_LEFT_OUT
+        if key == "reasoning_content" or (key == "content" and _ENDS_REASONING.match(hole.following)):
+            is_earlier = hole.message < last and _writes_as_last(bound, *outline.alone(hole))
+            return EARLIER_REASONING_LEFT_OUT if is_earlier else REASONING_LEFT_OUT
+        if key == "content":
+            return BESIDE_CALL_LEFT_OUT if message.get("tool_calls") else TEXT_LEFT_OUT
+        return f"{_LEAVES_OUT} what a message holds under the key {_quoted(key)}"
+
+    return list(map(name, lost))
+
+
+@lru_cache(maxsize=4096)
+def _writes_as_last(bound: BoundTemplate, answer: str, label: str) -> bool:
+    try:
+        return label in bound.probe_text([{"role": "user", "content": "x"}, json.loads(answer)])
+    except Exception:
+        return False
 
 
 def _quoted(name: str) -> str:

@@ -9,6 +9,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,18 +28,26 @@ from arrowfeed.schema.values import TEXT
 
 _HOLE, _NUMBER = "\ue000", 73019
 _IDS = ("id", "tool_call_id")
-_OWN_KEYS = ("content", "tool_calls")
+_OWN_KEYS = ("content", "tool_calls", *_IDS)
+_CALL_KEYS = frozenset(("id", "type", "function"))
+_FUNCTIONS: dict[type, Any] = {
+    dict: {"name": _HOLE, "arguments": {"q": _HOLE}},
+    str: {"name": _HOLE, "arguments": f'{{"q": "{_HOLE}"}}'},
+}
 # Datasets keep much else beside a message, such as its language or its rating.
 _HOLDS_TEXT = re.compile(
     r"(?!.*(_ids?|_count|_tokens|_type|(finish|stop)_reason|signature)$)"
     r".*(think|thought|reason|analysis|call|function|tool|result|response|text|content|refusal|^parts$|^value$)",
     re.IGNORECASE,
 )
+_names_text = lru_cache(maxsize=1024)(_HOLDS_TEXT.match)
 
 
 class Hole(NamedTuple):
     label: str
     message: int
+    number: int
+    """Among the holes of its message."""
     path: tuple[Any, ...]
     """The keys and indices that lead to its value in the message."""
     following: str
@@ -46,28 +56,53 @@ class Hole(NamedTuple):
 
 class Outline:
     def __init__(self, outlines: Conversations, row: int) -> None:
-        self.holes: list[Hole] = []
-        self.messages = [self._filled(message, index, ()) for index, message in enumerate(outlines.messages(row))]
         own = slice(*outlines.offsets[row : row + 2])
+        columns = (outlines.roles, outlines.contents, outlines.reasoning, outlines.extras)
+        values = [repeat(None) if column is None else column[own].to_pylist() for column in columns]
+        self._forms = list(map(_form_of, *values))
+        self.labels = [label(number) for number in range(sum(len(form.holes) for form in self._forms))]
+        self.messages = exact_json.loads(f"[{','.join(form.text for form in self._forms)}]" % tuple(self.labels))
         self.trained = [True] * len(self.messages) if outlines.trained is None else outlines.trained[own].tolist()
 
-    def _filled(self, value: Any, message: int, path: tuple[Any, ...]) -> Any:
-        if isinstance(value, dict):
-            return {
-                self._filled(key, message, path): self._filled(item, message, (*path, key))
-                for key, item in value.items()
-            }
-        if isinstance(value, list):
-            return [self._filled(item, message, (*path, index)) for index, item in enumerate(value)]
-        if value == _NUMBER:
-            return int(self._label(message, path, ""))
-        if not isinstance(value, str) or path == ("role",):
-            return value
-        return re.sub(_HOLE, lambda hole: self._label(message, path, value[hole.end() :]), value)
+    @cached_property
+    def holes(self) -> list[Hole]:
+        places = ((at, number, *hole) for at, form in enumerate(self._forms) for number, hole in enumerate(form.holes))
+        return [Hole(own, *place) for own, place in zip(self.labels, places, strict=True)]
 
-    def _label(self, message: int, path: tuple[Any, ...], following: str) -> str:
-        self.holes.append(Hole(label(len(self.holes)), message, path, following))
-        return self.holes[-1].label
+    def alone(self, hole: Hole) -> tuple[str, str]:
+        """The hole's message as JSON and its label there, which are the same wherever in a row the message stands."""
+        form = self._forms[hole.message]
+        return form.text % tuple(map(label, range(len(form.holes)))), label(hole.number)
+
+
+class _Form(NamedTuple):
+    text: str
+    """A message's outline as JSON, with `%s` for each label."""
+    holes: list[tuple[tuple[Any, ...], str]]
+
+
+@lru_cache(maxsize=4096)
+def _form_of(role: str, content: str | None, reasoning: str | None, extras: str | None) -> _Form:
+    holes: list[tuple[tuple[Any, ...], str]] = []
+
+    def written(value: Any, path: tuple[Any, ...]) -> str:
+        if isinstance(value, dict):
+            return (
+                f"{{{','.join(f'{written(key, path)}:{written(item, (*path, key))}' for key, item in value.items())}}}"
+            )
+        if isinstance(value, list):
+            return f"[{','.join(written(item, (*path, index)) for index, item in enumerate(value))}]"
+        if value == _NUMBER:
+            holes.append((path, ""))
+            return "%s"
+        text = json.dumps(value, ensure_ascii=False).replace("%", "%%")
+        if not isinstance(value, str) or path == ("role",):
+            return text
+        holes.extend((path, value[hole.end() :]) for hole in re.finditer(_HOLE, value))
+        return text.replace(_HOLE, "%s")
+
+    message = {"role": role, "content": content} | ({} if reasoning is None else {"reasoning_content": reasoning})
+    return _Form(written(message | exact_json.loads(extras or "{}"), ()), holes)
 
 
 class Outlines:
@@ -164,23 +199,36 @@ def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeS
             return _HOLE if value.strip() else ""
         return _NUMBER if value and type(value) in (int, float) else value
 
-    places, written, row = np.flatnonzero(is_valid(extras)), [], -1
+    def of_call(call: Any) -> Any:
+        """A short cut for what `outline` gives for nearly every call."""
+        function = call.get("function") if type(call) is dict and call.keys() <= _CALL_KEYS else None
+        if keeps_arguments or type(function) is not dict or tuple(function) != ("name", "arguments"):
+            return outline(call, "tool_calls")
+        name, arguments = function.values()
+        if type(name) is not str or not name.strip() or not (type(arguments) is dict or str(arguments)[:1] == "{"):
+            return outline(call, "tool_calls")
+        own = call | {"function": _FUNCTIONS[type(arguments)]}
+        return own | {"id": outline(call["id"], "id")} if "id" in call else own
+
+    written, row = [], -1
     ids: dict[str, str] = {}
-    for owner, text in zip(conversations.owners[places].tolist(), extras.take(places).to_pylist(), strict=True):
+    owners = conversations.owners[is_valid(extras)].tolist()
+    for owner, message in zip(owners, exact_json.loads_all(extras.drop_null()), strict=True):
         if owner != row:
             row, ids = owner, {}
-        message = {
-            key: outline(value, key) if key in _OWN_KEYS or key in _IDS or _holds_text(key, value) else _sample(value)
-            for key, value in exact_json.loads(text).items()
-        }
-        written.append(exact_json.dumps(message))
-    return pc.replace_with_mask(extras, extras.is_valid(), pa.array(written, TEXT))
+        for key, value in message.items():
+            if key == "tool_calls" and type(value) is list:
+                message[key] = list(map(of_call, value))
+            else:
+                message[key] = outline(value, key) if key in _OWN_KEYS or _holds_text(key, value) else _sample(value)
+        written.append(message)
+    return pc.replace_with_mask(extras, extras.is_valid(), exact_json.dumps_all(written))
 
 
 def _holds_text(key: str, value: Any) -> bool:
     """Also an object with such a key inside, like LangChain's `additional_kwargs`."""
     inner = value.items() if isinstance(value, dict) else ()
-    return bool(_HOLDS_TEXT.match(key)) or any(item and _holds_text(name, item) for name, item in inner)
+    return bool(_names_text(key)) or any(item and _holds_text(name, item) for name, item in inner)
 
 
 def _sample(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Small made-up conversations that show how a template behaves. No user's text is ever part of one."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +16,16 @@ TOOL_LABEL = "5520917364"
 _FUNCTION = {"name": "find", "description": f"Finds {TOOL_LABEL}", "parameters": _PARAMETERS}
 TOOLS: list[dict[str, Any]] = [{"type": "function", "function": _FUNCTION}]
 _CALL_ID = "call00001"
+_LABEL = re.compile(r"73019\d+?84462")
 
 
 def label(index: int) -> str:
     """The text of a probe's message. Trimming, escaping and changes of case leave it as it is."""
     return f"73019{index}84462"
+
+
+def labels_in(text: str) -> set[str]:
+    return set(_LABEL.findall(text))
 
 
 def probe(run: Run, kinds: Sequence[str], *, prompt: bool = False) -> Transcript | None:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 from jinja2 import nodes
-from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context, str_join
 
-from arrowfeed.chat.compat import OutputThroughEnvironment, message_rewrites, template_environment
+from arrowfeed.chat.compat import message_rewrites, template_environment
+from arrowfeed.chat.inlining import inline
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -75,10 +75,10 @@ class Template:
         environment.intercepted_binops = frozenset("%")
         environment.filters = {**environment.filters, VISIT: _record_visit}
         environment.record_mark, environment.text_of, environment.text_of_all = _record_mark, str, str_join
-        add_shortcuts(environment)
         tree = environment.parse(source)
         self.escapes = tree.find(nodes.EvalContextModifier) is not None
-        environment.code_generator_class = CodeGenerator if self.escapes else _Generator
+        if not self.escapes:
+            inline(environment, tree)
         self.markers = _markers(tree, source)
         """What it may look for in a text, such as `</think>`."""
         marks = [
@@ -98,21 +98,21 @@ class Template:
         self, messages: list[Message], variables: dict[str, Any], bound: jinja2.Template | None = None
     ) -> Transcript:
         bound = bound or self._plain
-        if _DROPS_NONE:
-            messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
-        messages = _with_aliases(messages)
+        messages = [
+            each if len(each) == 2 and each.get("content") is not None else _rewritten(each) for each in messages
+        ]
         transcript = Transcript(messages, bound.environment.concat)
         context = bound.new_context({**bound.globals, **variables, "messages": messages, _TRANSCRIPT: transcript}, True)
-        for block in bound.root_render_func(context):
-            transcript.blocks.append(block)
+        transcript.blocks.extend(bound.root_render_func(context))  # One at a time, so visits can count them.
+        context.parent.clear()  # Macros form cycles with the context, which would keep the messages alive.
         return transcript
 
 
-class _Generator(OutputThroughEnvironment):
-    def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:
-        self.write("environment.text_of_all(")
-        self.visit(nodes.Tuple(node.nodes, "load"), frame)
-        self.write(")")
+def _rewritten(message: Message) -> Message:
+    """As `apply_chat_template` hands it to the template. A role and a text alone stay as they are."""
+    return _with_aliases(
+        [{key: item for key, item in message.items() if item is not None} if _DROPS_NONE else message]
+    )[0]
 
 
 def _markers(tree: nodes.Template, source: str) -> tuple[str, ...]:
@@ -167,24 +167,3 @@ def _record_mark(context: Context, caller: Callable[[], Any]) -> Any:
     text, transcript = caller(), context.parent[_TRANSCRIPT]
     transcript.marks.append(Mark(len(transcript.blocks), text, transcript.visits[-1]))
     return text
-
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
-def add_shortcuts(environment: Any) -> None:
-    look_up, is_safe = environment.getattr, environment.is_safe_attribute
-    verdicts: dict[tuple[type, str], bool] = {}
-
-    def attribute(value: Any, name: str) -> Any:
-        if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
-            return value[name]
-        return look_up(value, name)
-
-    def is_safe_attribute(value: Any, name: str, found: Any) -> bool:
-        # The sandbox's rules look only at the value's type and the attribute's name.
-        if (key := (type(value), name)) not in verdicts:
-            verdicts[key] = is_safe(value, name, found)
-        return verdicts[key]
-
-    environment.getattr, environment.is_safe_attribute = attribute, is_safe_attribute

@@ -5,17 +5,24 @@ as a string.
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.core.ragged import Ragged
 
 NESTING_LIMIT = 100
 TOO_DEEP = f"it is nested more than {NESTING_LIMIT} levels deep"
 
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_INTEGER = b"0" * 19
+_NO_DATES = orjson.OPT_PASSTHROUGH_DATETIME
 
 
 def loads(text: str | bytes) -> Any:
@@ -25,6 +32,30 @@ def loads(text: str | bytes) -> Any:
     if is_too_deep(value, data.count(b"[") + data.count(b"{")):
         raise ValueError(TOO_DEEP)
     return value
+
+
+def loads_all(texts: pa.Array) -> list[Any]:
+    """`loads` of each text. A null gives None."""
+    texts = texts.cast(pa.large_string())
+    given = texts.fill_null("null").view(pa.large_binary()).to_numpy(zero_copy_only=False)
+    with suppress(orjson.JSONDecodeError):
+        values = list(map(orjson.loads, given))
+        for row in np.flatnonzero(needs_care(Ragged.from_strings(texts))).tolist():
+            values[row] = loads(given[row])
+        return values
+    return list(map(loads, given))
+
+
+def needs_care(texts: Ragged) -> np.ndarray:
+    """Which texts may hold an integer beyond 64 bits, or be nested too deeply."""
+    data = texts.values
+    openings = np.flatnonzero(data | 0x20 == ord("{"))  # "[" differs from "{" in that one bit.
+    delicate = np.diff(np.searchsorted(openings, texts.offsets)) > NESTING_LIMIT
+    # Any 19 digits in a row cover an aligned word of 8 bytes.
+    is_digit = data[: len(data) // 8 * 8] - ord("0") < 10
+    digits = np.flatnonzero(is_digit.view(np.uint64) == np.uint64(0x0101010101010101))
+    delicate[np.searchsorted(texts.offsets, 8 * digits, side="right") - 1] = True
+    return delicate
 
 
 def _parse(text: str | bytes, data: bytes) -> Any:
@@ -60,12 +91,31 @@ def is_too_deep(value: Any, openings: int) -> bool:
 def dumps(value: Any) -> bytes:
     """UTF-8. Raises UnicodeEncodeError for a lone surrogate, and TypeError for what JSON cannot hold."""
     try:
-        data = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
+        data = orjson.dumps(value, option=_NO_DATES)
         if b"null" not in data:
             return data
     except orjson.JSONEncodeError:
         pass
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def dumps_all(values: list[Any], dump: Callable[[Any], bytes] = dumps) -> pa.LargeStringArray:
+    """`dump`, which is `dumps` or `dumps_escaped`, of each value. None gives a null."""
+    try:
+        texts = [None if value is None else orjson.dumps(value, option=_NO_DATES) for value in values]
+    except orjson.JSONEncodeError:
+        return _as_array([None if value is None else dump(value) for value in values])
+    with_nulls = pc.indices_nonzero(
+        pc.match_substring_regex(array := _as_array(texts), r"[\[:,]null|^null")
+    ).to_pylist()
+    changed = [row for row in with_nulls if orjson.loads(texts[row] or b"") != values[row]]
+    for row in changed:
+        texts[row] = dump(values[row])
+    return _as_array(texts) if changed else array
+
+
+def _as_array(texts: list[bytes | None]) -> pa.LargeStringArray:
+    return pa.array(texts, pa.large_binary()).view(pa.large_string())
 
 
 def dumps_escaped(value: Any) -> bytes:

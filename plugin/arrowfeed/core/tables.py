@@ -100,8 +100,8 @@ def array_from_values(values: list[Any], depth: int = 0) -> pa.Array:
 
 
 def json_array(values: list[Any]) -> pa.Array:
-    texts = [None if value is None else exact_json.dumps_escaped(value) for value in values]
-    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.binary()).view(pa.string()))
+    texts = exact_json.dumps_all(values, exact_json.dumps_escaped)
+    return pa.ExtensionArray.from_storage(JSON, texts.cast(pa.string()))
 
 
 def _from_lists(values: list[list[Any]], depth: int) -> pa.Array:
@@ -143,7 +143,7 @@ def values_of(array: pa.Array) -> list[Any]:
     """Like `to_pylist`, with JSON decoded and the null fields of structs left out."""
     array = plain(array)
     if is_json(array.type):
-        return [None if text is None else exact_json.loads(text) for text in array.storage.to_pylist()]
+        return exact_json.loads_all(array.storage)
     if pa.types.is_map(array.type):
         return array.to_pylist(maps_as_pydicts="lossy")
     if is_list(array.type):

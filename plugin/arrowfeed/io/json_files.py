@@ -18,7 +18,7 @@ import orjson
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import is_message
-from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.io import raw
 from arrowfeed.io.json_document import Document, key_of_rows, row_starts, row_starts_under
@@ -90,16 +90,8 @@ def _read_lines(path: Path, chunks: Iterable[bytes], bad: BadLines) -> Iterator[
 
 
 def _needs_care(lines: list[bytes]) -> list[bool]:
-    """Which lines may hold an integer beyond 64 bits, or be nested too deeply."""
-    data = np.frombuffer(b"".join(lines), np.uint8)
-    starts = offsets_of(np.fromiter(map(len, lines), np.int64, len(lines)))
-    openings = np.flatnonzero(data | 0x20 == ord("{"))  # "[" differs from "{" in that one bit.
-    delicate = np.diff(np.searchsorted(openings, starts)) > exact_json.NESTING_LIMIT
-    # Any 19 digits in a row cover an aligned word of 8 bytes.
-    is_digit = data[: len(data) // 8 * 8] - ord("0") < 10
-    digits = np.flatnonzero(is_digit.view(np.uint64) == np.uint64(0x0101010101010101))
-    delicate[np.searchsorted(starts, 8 * digits, side="right") - 1] = True
-    return delicate.tolist()
+    lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+    return exact_json.needs_care(Ragged.from_lengths(np.frombuffer(b"".join(lines), np.uint8), lengths)).tolist()
 
 
 def _read_line(path: Path, number: int, line: bytes, bad: BadLines) -> Row | None:

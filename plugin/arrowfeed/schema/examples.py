@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.tables import is_valid
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 STAND_INS = {"developer": "system", "observation": "tool", "ipython": "tool"}
@@ -76,16 +77,19 @@ class Conversations:
 
     def messages(self, row: int) -> list[dict[str, Any]]:
         """One row as `apply_chat_template` takes it."""
-        rows = slice(self.offsets[row], self.offsets[row + 1])
-        pairs = zip(self.roles[rows].to_pylist(), self.contents[rows].to_pylist(), strict=True)
+        return self.flat_messages(slice(self.offsets[row], self.offsets[row + 1]))
+
+    def flat_messages(self, places: slice = slice(None)) -> list[dict[str, Any]]:
+        pairs = zip(self.roles[places].to_pylist(), self.contents[places].to_pylist(), strict=True)
         messages = [{"role": role, "content": content} for role, content in pairs]
         if self.reasoning is not None:
-            for message, reasoning in zip(messages, self.reasoning[rows].to_pylist(), strict=True):
+            for message, reasoning in zip(messages, self.reasoning[places].to_pylist(), strict=True):
                 if reasoning is not None:
                     message["reasoning_content"] = reasoning
-        if self.extras is not None:
-            for message, extras in zip(messages, self.extras[rows].to_pylist(), strict=True):
-                message.update(exact_json.loads(extras) if extras else {})
+        if self.extras is not None and (extras := self.extras[places]).null_count < len(extras):
+            filled = np.flatnonzero(is_valid(extras)).tolist()
+            for place, others in zip(filled, exact_json.loads_all(extras.drop_null()), strict=True):
+                messages[place].update(others)
         return messages
 
     def tools_of(self, row: int) -> list[dict[str, Any]] | None:

@@ -1,13 +1,14 @@
 """Columns of messages to `Conversations`.
 
 A message that is only a role, a text and perhaps reasoning is read by Arrow kernels, whether it is stored as a
-struct or as JSON. From a struct its text is not even copied. Any other message goes through `turns.read_turns`.
+struct or as JSON. From a struct its text is not even copied. Calls and results that need no repair are taken apart in
+bulk, and any other message goes through `turns.read_turns`.
 """
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import (
     array_from_values,
@@ -33,7 +35,7 @@ from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, read_turns
+from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, read_turns, take_usual
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
@@ -115,7 +117,11 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversa
     )
     if simple.all():
         return conversations
-    return _with_turns(reading, name, conversations, messages, _with_answers_beside(~simple, roles, owners))
+    conversations = _with_usual(reading, conversations, messages, simple)
+    if simple.all():
+        return conversations
+    chosen = _with_answers_beside(~simple, conversations.roles, owners)
+    return _with_turns(reading, name, conversations, messages, chosen)
 
 
 def _text_fields(messages: pa.Array) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
@@ -162,6 +168,37 @@ def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[p
     return roles, _mask(pc.not_equal(roles, names)), _mask(pa.array(calls).take(distinct.indices))
 
 
+def _with_usual(reading: Reading, conversations: Conversations, messages: pa.Array, done: np.ndarray) -> Conversations:
+    """With the calls and results that need no repair. They are marked in `done`."""
+    places = np.flatnonzero(~done)
+    values, padded = _values_at(messages, places)
+    if pa.types.is_struct(messages.type):  # A null content is the one null that templates expect to see.
+        kept = [
+            {key: item for key, item in (each or {}).items() if item is not None or key == "content"} for each in values
+        ]
+        padded |= np.array([len(each) for each in kept]) < messages.type.num_fields
+        values = kept
+    taken = list(map(take_usual, values))
+    usual = np.array([each is not None for each in taken], bool)
+    if not usual.any():
+        return conversations
+    try:
+        extras = exact_json.dumps_all([each or None for each in compress(values, usual)])
+        columns = [*(pa.array(column, TEXT) for column in zip(*filter(None, taken), strict=True)), extras]
+    except (UnicodeEncodeError, TypeError):  # `read_turns` says which row holds what.
+        return conversations
+    reading.repair(repairs.NULL_PADDING, conversations.owners[places[usual & padded]])
+    done[places[usual]] = True
+    mask = np.zeros(len(done), bool)
+    mask[places[usual]] = True
+    filled: dict[str, Any] = {
+        name: pc.replace_with_mask(_column_or_nulls(conversations, name), mask, column)
+        for name, column in zip(_TEXT_COLUMNS, columns, strict=False)
+    }
+    filled |= {name: _unless_all_null(filled[name]) for name in ("reasoning", "extras")}
+    return replace(conversations, **filled)
+
+
 def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray) -> np.ndarray:
     """A call or reasoning that is a message of its own joins the answer beside it, so that must be read with it."""
     fragment = chosen & ~_mask(pc.is_in(roles, pa.array(USUAL_ROLES, TEXT)))
@@ -176,11 +213,8 @@ def _with_turns(
 ) -> Conversations:
     """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
     places, owners = np.flatnonzero(chosen), owners_of(conversations.lengths)
-    if pa.types.is_struct(messages.type):
-        values, padded = _struct_messages(messages, places)
-        reading.repair(repairs.NULL_PADDING, owners[places[padded]])
-    else:
-        values = values_of(messages.take(places))
+    values, padded = _values_at(messages, places)
+    reading.repair(repairs.NULL_PADDING, owners[places[padded]])
     starts = np.flatnonzero(np.diff(places + owners[places], prepend=-2) > 1)  # Also at the start of each row.
     read: list[tuple[Any, ...]] = []
     counts = (~chosen).astype(np.int64)
@@ -209,8 +243,10 @@ def _with_turns(
     return both.with_messages(ranges(firsts, counts), np.diff(offsets_of(counts)[conversations.offsets]))
 
 
-def _struct_messages(messages: pa.StructArray, chosen: np.ndarray) -> tuple[list[Any], np.ndarray]:
-    """The chosen messages and which were padded. A null content is the one null that templates expect to see."""
+def _values_at(messages: pa.Array, chosen: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The chosen messages, with the null fields of a struct, and which were padded further down."""
+    if not pa.types.is_struct(messages.type):
+        return values_of(messages.take(chosen)), np.zeros(len(chosen), bool)
     fields = {
         field.name: plain(column).take(chosen) for field, column in zip(messages.type, messages.flatten(), strict=True)
     }

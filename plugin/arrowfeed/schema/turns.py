@@ -23,11 +23,13 @@ from arrowfeed.schema.dialects.dialect import (
     text,
     without_nulls,
 )
-from arrowfeed.schema.examples import TOOL_ROLES, usual_role
+from arrowfeed.schema.examples import TOOL_ROLES, USUAL_ROLES, usual_role
 from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_json, checked_text, decoded, read_flag
 
 _CONTENT_KEYS = ("content", "value", "parts")
 _MAIN_KEYS = ("role", "from", *_CONTENT_KEYS)
+_USUAL_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
+_CALL_KEYS = frozenset(("name", "arguments"))
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_KEYS = frozenset(
     ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask", "train", "training", "trainable")
@@ -78,6 +80,32 @@ def read_turns(messages: list[Any], labels: set[str]) -> list[Turn]:
                 else:
                     turns.append(turn)
     return turns
+
+
+def take_usual(message: Any) -> tuple[str, str | None, str | None] | None:
+    """The role, content and reasoning of a message that is canonical as it is, which leaves its other keys in it.
+
+    Any other message stays whole, for `read_turns`. Agent data has so many of these that they skip its many steps.
+    """
+    if type(message) is not dict or not message.keys() <= _USUAL_KEYS or message.get("role") not in USUAL_ROLES:
+        return None
+    for key, value in message.items():
+        if key == "tool_calls":
+            is_usual = type(value) is list and bool(value) and all(map(_is_usual_call, value))
+        else:
+            is_usual = type(value) is str or (value is None and key == "content" and "tool_calls" in message)
+        if not is_usual:
+            return None
+    if "content" not in message:
+        return None
+    return message.pop("role"), message.pop("content"), message.pop("reasoning_content", None)
+
+
+def _is_usual_call(call: Any) -> bool:
+    if type(call) is not dict or type(function := call.get("function")) is not dict or function.keys() != _CALL_KEYS:
+        return False
+    arguments = function["arguments"]
+    return type(arguments) is dict or (type(arguments) is str and exact_json.is_container(arguments))
 
 
 def read_plain_text(content: Any) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,12 @@ class Plan(NamedTuple):
             if answer is not None:
                 plan.spans.append((first, len(plan.pieces), answer))
         return plan
+
+    @classmethod
+    def of_text(cls, parts: Sequence[Part]) -> Plan:
+        """For parts without symbols."""
+        spans = [(at, at + 1, answer) for at, (_, answer) in enumerate(parts) if answer is not None]
+        return cls([text.encode() for text, _ in parts], spans)
 
 
 class Written(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arrowfeed.chat.kernels import Column
 from arrowfeed.chat.template import Message
@@ -45,9 +46,15 @@ class ChatStructure(NamedTuple):
 
 
 class ChatStructures:
-    def __init__(self, conversations: Conversations) -> None:
-        self._conversations = conversations
-        self._extras, extras = codes_of(conversations.extras, len(conversations.roles))
+    def __init__(self, conversations: Conversations, chosen: np.ndarray) -> None:
+        """Only the rows in the mask are looked at."""
+        self._conversations, self._chosen = conversations, chosen & (conversations.lengths > 0)
+        own = (
+            None
+            if conversations.extras is None
+            else pc.if_else(chosen[conversations.owners], conversations.extras, None)
+        )
+        self._extras, extras = codes_of(own, len(conversations.roles))
         self._leaves: list[list[str]] = [[] for _ in extras]
         self._skeletons = [
             text and _skeleton(json.loads(text), found) for text, found in zip(extras, self._leaves, strict=True)
@@ -63,16 +70,17 @@ class ChatStructures:
     def groups(self) -> Iterator[tuple[ChatStructure, np.ndarray]]:
         """Each shape with its rows, the commonest first. Rows without messages are left out."""
         conversations, rows = self._conversations, len(self._conversations)
+        if not self._chosen.any():
+            return
         codes, kinds = self._message_shapes()
-        as_bytes = Ragged(codes.astype(np.int32).view(np.uint8), conversations.offsets * 4)
-        sequences, _ = codes_of(as_bytes.to_strings().view(pa.large_binary()), rows)
+        sequences = _sequences(codes, conversations)
         (tools, tools_texts), (kwargs, kwargs_texts) = (
             codes_of(column, rows) for column in (conversations.tools, conversations.template_kwargs)
         )
         keys = (sequences * len(tools_texts) + tools) * len(kwargs_texts) + kwargs
         order = np.argsort(keys, kind="stable")
-        order = order[conversations.lengths[order] > 0]
-        groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(order) else []
+        order = order[self._chosen[order]]
+        groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
         for group in sorted(groups, key=len, reverse=True):
             row = group[0]
             own = codes[conversations.offsets[row] : conversations.offsets[row + 1]].tolist()
@@ -93,6 +101,30 @@ class ChatStructures:
             MessageShape(names[roles[at]], bool(contents[at]), bool(reasoning[at]), self._skeletons[self._extras[at]])
             for at in examples
         ]
+
+
+def has_rare_tool_use(conversations: Conversations, enough: int) -> np.ndarray:
+    """The rows with tools or calls whose roles and tools few others have. Finding their shapes would be wasted."""
+    rows, count = len(conversations), len(conversations.roles)
+    uses_tools = _is_present(conversations.tools, rows) | (
+        conversations.count_per_row(_is_present(conversations.extras, count)) > 0
+    )
+    if not uses_tools.any():
+        return uses_tools
+    tools = np.zeros(rows, np.int64) if conversations.tools is None else _codes(conversations.tools)
+    keys = _sequences(_codes(conversations.roles), conversations) * rows + tools
+    _, kinds, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    return uses_tools & (sizes[kinds] < min(enough, rows / 2)) & (conversations.lengths > 0)
+
+
+def _sequences(codes: np.ndarray, conversations: Conversations) -> np.ndarray:
+    """A number for each row's sequence of its messages' codes."""
+    as_bytes = Ragged(codes.astype(np.int32).view(np.uint8), conversations.offsets * 4)
+    return _codes(as_bytes.to_strings().view(pa.large_binary()))
+
+
+def _codes(column: pa.Array) -> np.ndarray:
+    return column.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
 
 
 def codes_of(column: pa.Array | None, count: int) -> tuple[np.ndarray, list[Any]]:

@@ -1,0 +1,147 @@
+"""A template's inlined code gives what transformers' sandbox gives, errors included."""
+
+import random
+
+import pytest
+from transformers.utils import chat_template_utils
+
+from arrowfeed.chat.batch import BY_TURN
+from arrowfeed.chat.renderer import Renderer
+from arrowfeed.chat.template import Template
+from tests.chat import awkward
+from tests.chat.reference import SHIPPED, chat, expected_spans, expected_text, rendered, shipped
+
+VALUES = [
+    *("", " a B ", 0, 1.5, None, True, [], ["b", "A"], {}),
+    {"b": 1, "A": None, "items": 2, "key": {"key": " x"}, "get": 3, "a b": 4, "{0}": 5, "first": 6},
+]
+# `x` is each of the values, and also undefined.
+BODIES = [
+    "{{ x.key }}|{{ x['key'] }}|{{ x.absent is defined }}|{{ x['a b'] }}|{{ x['{0}'] }}|{{ x['get'] is number }}",
+    "{{ x.key.key }}",
+    "{{ x.absent.other }}",
+    "{{ x['absent'] + 1 }}",
+    "{{ x['items'] is number }}|{{ x.items is callable }}|{{ x['keys'] is callable }}",
+    "{{ x.get('b') }}{{ x.get('absent', 2) }}{{ x.items() | list }}{{ x.keys() | list }}{{ x.values() | list }}",
+    "{{ x.strip() }}{{ x.split(sep=' ', maxsplit=1) }}{{ x.startswith((' ', 'a')) }}{{ x.replace('a', 'b').lower() }}",
+    "{{ x.strip(1, 2) }}",
+    "{{ x.split(*[' ']) }}{{ x.split(**{'sep': 'a'}) }}",
+    "{{ x.pop('b') }}",
+    "{{ x.__class__ }}",
+    "{{ x | trim }}|{{ x | upper }}|{{ x | string }}|{{ x | safe | trim + '<' }}",
+    "{{ x | length }}",
+    "{{ x | dictsort }}{{ x | dictsort(true) }}",
+    "{{ x | items | list }}{% for k, v in x | items %}{{ loop.length }}{{ k }}{% endfor %}",
+    "{{ x | tojson }}{{ x | tojson(indent=1) }}{{ [x, 'é'] | tojson(true) }}{{ [x] | tojson(ensure_ascii=false) }}",
+    "{{ x is mapping }}{{ x is string }}{{ x is none }}{{ x is not defined }}{{ not x is none }}{{ 1 is none }}",
+    "{{ (x or 1) is none }}{{ (x if x) is defined }}{{ x | safe is string }}",
+    "{% for y in x %}{{ loop.index }}{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}{% endfor %}",
+    "{% for y in [1, 2] if x %}{{ loop.revindex }}{{ loop.cycle('a', 'b') }}{% else %}-{% endfor %}{{ loop }}",
+    "{% macro f(loop) %}{{ loop.first }}{% endmacro %}{{ f(x) }}",
+    "{% set ns = namespace(a=x, self=1) %}{% set ns.b = 2 %}{{ ns.a }}{{ ns['b'] }}{{ ns.c is defined }}{{ ns }}",
+    "{% set ns = namespace(items=x) %}{% set ns.get = 1 %}{{ ns.items }}{{ ns.get }}{{ ns.__dict__ }}",
+    "{% set ns = namespace(x) %}{% set ns.a = 1 %}{{ ns.b }}",
+    "{% set ns = namespace() %}{% set ns._a = x %}",
+    "{% set make = namespace %}{{ make({'a': x}).a }}",
+    "{% set x.a = 1 %}",
+    "{% macro f(a, b=a, c=3) %}{{ a }}{{ b }}{{ c }}{% endmacro %}{{ f(x) }}{{ f(1, c=x) }}{{ f(c=1, a=x) }}{{ f() }}",
+    "{% macro f(a) %}{% endmacro %}{{ f(1, 2) }}",
+    "{% macro f(a) %}{% endmacro %}{{ f(1, a=2) }}",
+    "{% macro f(a) %}{{ varargs }}{{ kwargs }}{% endmacro %}{{ f(1, x, class=2) }}",
+    "{% macro f() %}{{ caller(x) }}{% endmacro %}{% call(a) f() %}{{ a }}{% endcall %}",
+    "{% macro f(a) %}1{% endmacro %}{% macro g(a, b) %}2{% endmacro %}{% set f = g %}{{ f(1, 2) }}",
+    "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{{ f(2) }}",
+    "{% if x %}{% macro f() %}1{% endmacro %}{% endif %}{{ f() }}",
+    "{% set ns = namespace(n=0) %}{% macro up() %}{% set ns.n = ns.n + 1 %}{{ ns.n }}{% endmacro %}"
+    "{% macro f(a, b) %}{{ a }}{{ b }}{% endmacro %}{{ f(b=up(), a=up()) }}",
+    "{{ range(x) | list }}",
+    "{% set range = x %}{{ range(1) }}",
+    "{% generation %}{% set y = x %}{{ y }}{% endgeneration %}{{ y is defined }}",
+]
+
+
+def outcome(render, variables):
+    try:
+        return render(variables)
+    except Exception as error:
+        return type(error), str(error) if type(error).__name__ == "UndefinedError" else None
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_each_inlined_step_is_the_sandboxes_for_values_of_every_type(body):
+    ours, theirs = Template(body), chat_template_utils._compile_jinja_template(body)
+    for variables in [{}, *({"x": value} for value in VALUES)]:
+        assert outcome(lambda given: ours.run([], given).text, variables) == outcome(theirs.render, variables)
+
+
+def agent_rows(rng, count):
+    def tool():
+        properties = {f"p{rng.randrange(99)}": {"type": rng.choice(["string", "integer"])} for _ in range(3)}
+        parameters = {"type": "object", "properties": properties, "required": list(properties)[1:]}
+        return {"type": "function", "function": {"name": "f", "description": text(), "parameters": parameters}}
+
+    def text():
+        return rng.choice(["é ", "\n", '"', "x"]) + str(rng.random())
+
+    def step(number):
+        function = {"name": "f", "arguments": {f"p{rng.randrange(99)}": text(), "n": [rng.random(), None]}}
+        call = {"id": f"call{number:05}", "type": "function", "function": function}
+        answer = {"role": "assistant", "content": "", "reasoning_content": text(), "tool_calls": [call]}
+        return [answer, {"role": "tool", "content": text(), "tool_call_id": call["id"]}]
+
+    chats = [
+        chat("user: q", *(each for number in range(rng.randint(1, 9)) for each in step(number)), "assistant: a")
+        for _ in range(count)
+    ]
+    return chats, [[tool(), tool()] for _ in chats]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe"])
+def test_agent_rows_that_share_no_shape_get_the_text_and_spans_of_transformers(smollm, name):
+    template, (chats, tools) = shipped(f"{name}_training"), agent_rows(random.Random(name), 30)
+    texts, spans, notes = rendered(Renderer(smollm, template), chats, tools=tools)
+    assert notes.counts["template"] == {BY_TURN: 30}
+    for row, messages in enumerate(chats):
+        aliased = [
+            each | {"thinking": each["reasoning_content"]} if "tool_calls" in each else each for each in messages
+        ]
+        assert texts[row] == expected_text(smollm, template, aliased, tools=tools[row])
+        assert spans[row] == expected_spans(smollm, template, aliased, tools=tools[row])
+
+
+def test_one_batch_can_hold_rows_of_a_common_shape_and_rare_ones(smollm):
+    chats, tools = agent_rows(random.Random(0), 5)
+    chats, tools = (
+        [*[chats[0]] * 40, *chats[1:], chat("user: q", "assistant: a")],
+        [*[awkward.TOOLS] * 40, *tools[1:], None],
+    )
+    texts, _, notes = rendered(Renderer(smollm, SHIPPED["qwen3"]), chats, tools=tools)
+    assert texts == [
+        expected_text(smollm, SHIPPED["qwen3"], row, tools=own) for row, own in zip(chats, tools, strict=True)
+    ]
+    assert notes.counts["template"] == {"compiled": 41, BY_TURN: 4}
+
+
+BY_INDEX = (
+    "{% for i in range(messages | length) %}<{{ messages[i].role }}>NUMBER{{ messages[i].content }}"
+    "{{ messages[i].tool_calls | tojson if messages[i].tool_calls }}<end>{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_spans_by_prefixes_cost_no_more_for_each_turn_of_a_longer_row_unless_turns_are_numbered(
+    smollm, monkeypatch, numbered
+):
+    seen, run = [], Template.run
+    monkeypatch.setattr(Template, "run", lambda self, given, *rest: seen.append(len(given)) or run(self, given, *rest))
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    costs = []
+    for turns in (20, 80):
+        messages = chat("user: q", *[call, "tool: r"] * turns)
+        seen.clear()
+        (text,), (spans,), _ = rendered(Renderer(smollm, BY_INDEX.replace("NUMBER", "{{ i }}" * numbered)), [messages])
+        answer = '[{"function": {"name": "f", "arguments": {}}}]<end>'
+        assert [text[slice(*span)] for span in spans] == [str(2 * at + 1) * numbered + answer for at in range(turns)]
+        costs.append(sum(seen) / turns)
+    assert (costs[1] < 1.1 * costs[0]) != numbered
