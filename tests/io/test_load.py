@@ -14,7 +14,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Json, concatenate_dataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine import load
+from arrowfeed.engine import load, parsing
 from arrowfeed.engine.load import load_data
 from arrowfeed.io import json_files, origins, raw
 from arrowfeed.io.files import is_path, splits_of
@@ -187,9 +187,9 @@ def test_memory_does_not_grow_with_a_large_input(tmp_path, monkeypatch):
     monkeypatch.setattr(raw, "BLOCK_BYTES", 2**16)
     monkeypatch.setattr(load, "MEMORY_BYTES", 2**17)
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a" * 1000}] * 8000 + [{"text": "b", "late": 1}])
-    conform, sizes = load.conform, [pa.total_allocated_bytes()]
+    conform, sizes = parsing.conform, [pa.total_allocated_bytes()]
     monkeypatch.setattr(
-        "arrowfeed.engine.load.conform", lambda *args: sizes.append(pa.total_allocated_bytes()) or conform(*args)
+        "arrowfeed.engine.parsing.conform", lambda *args: sizes.append(pa.total_allocated_bytes()) or conform(*args)
     )
     dataset = load_data(path)
     assert len(dataset) == 8001

@@ -12,10 +12,11 @@ from typing import Any
 import trl
 
 from arrowfeed.engine.export import is_prepared_folder, record_of
-from arrowfeed.engine.load import load_data, stream_data
+from arrowfeed.engine.load import stream_data
 from arrowfeed.io.files import is_path
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.mixture.sources import Mixture
+from arrowfeed.tasks.options import loader_for
 
 
 @dataclass
@@ -66,10 +67,10 @@ class DataArguments(trl.ScriptArguments):
 
 
 def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
-    on_bad_row, splits = args.on_bad_row, {}
+    splits = {}
     if data.dataset_name is not None and (not data.datasets or is_prepared_folder(data.dataset_name)):
         streaming, wanted = data.dataset_streaming, (data.dataset_train_split, data.dataset_test_split)
-        read = partial(stream_data if streaming else load_data, on_bad_row=on_bad_row)
+        read = partial(stream_data, on_bad_row=args.on_bad_row) if streaming else loader_for(args)
         options = {"revision": data.dataset_revision, "streaming": streaming}
         splits = find_splits(data.dataset_name, data.dataset_config, wanted, read, **options)
         if own := _evaluation_sets(splits.get(data.dataset_train_split), data.dataset_test_split):
@@ -83,7 +84,7 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
     else:
         raise ValueError("Say what to train on with --dataset_name: a file, a glob, a folder or a dataset on the Hub.")
     if data.eval_dataset_name:
-        splits[data.dataset_test_split] = data.evaluation_data(partial(load_data, on_bad_row=on_bad_row))
+        splits[data.dataset_test_split] = data.evaluation_data(loader_for(args))
     return splits
 
 

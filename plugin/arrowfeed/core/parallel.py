@@ -4,6 +4,7 @@ arrowfeed itself never forks, because its kernels release the GIL. A forked chil
 parent's thread pools but none of their threads, so it waits for ever on its first parallel call.
 """
 
+import gc
 import os
 import sys
 from collections import deque
@@ -13,17 +14,29 @@ from contextlib import ExitStack, contextmanager
 from threading import Event
 from typing import TypeVar
 
+from arrowfeed.core.machine import core_count
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Beyond this the Python between the kernels is the limit, and each thread holds a chunk in memory.
 MOST_THREADS = 16
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def thread_count() -> int:
-    """This process's share of the cores it may use, given the other ranks on its node."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(MOST_THREADS, cores // max(1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))))
+    return min(MOST_THREADS, core_count())
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Parsed JSON is many objects without a cycle, and looking for cycles among them takes a fifth of the time."""
+    young, *older = gc.get_threshold()
+    with ExitStack() as restore:
+        if 0 < young < _OBJECTS_PER_COLLECTION:
+            restore.callback(gc.set_threshold, young, *older)
+            gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+        yield
 
 
 def map_in_threads(

@@ -6,9 +6,9 @@ tokens, and is keyed by their keys and by how they are cut and packed. So anothe
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,13 +18,16 @@ from datasets import Dataset
 
 from arrowfeed.core.notes import Fault, Notes
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.entry import TOKENS, Entry, Facts
-from arrowfeed.engine.executor import Advance, Stage, Task
-from arrowfeed.engine.job import Job, Run, Selection
-from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.entry import TOKENS, Entry
+from arrowfeed.engine.executor import Stage, Task
+from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Lineage, Report
-from arrowfeed.engine.window import Shard, StoredTokens, Tokens, Window, as_shard, narrowed
+from arrowfeed.engine.seen import RowKeys
+from arrowfeed.engine.steps import assemble, assembling, tokenizing, whole_window
+from arrowfeed.engine.window import StoredTokens
+from arrowfeed.engine.workers import WORKERS, Lazy
 from arrowfeed.io.dataset_rows import SLAB_ROWS, Bounds, DatasetRows
 from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.rows.best_fit import fill_of
@@ -37,11 +40,24 @@ PACKED_ROWS = 400
 
 _FULL_ENOUGH, _MOST_EXAMPLES = 0.997, 256_000
 _FEW_SHARDS, _MOST_SHARDS = 16, 16_384
+# A worker imports transformers, and loads the tokenizer and its engine.
+_START_SECONDS = 2.5
 
-Locate = Callable[[int], str]
-"""Says where a row of a shard or a window came from."""
+
+@dataclass(frozen=True)
+class _Places:
+    dataset: Dataset
+    rows: range | np.ndarray
+
+    def __call__(self, row: int) -> str:
+        return locate_row(self.dataset, self.rows[row])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker's error is never shown, because the parent builds that shard again."""
+        return partial, (str,)
 
 
+@WORKERS.kept()
 def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
     """The prepared rows, memory-mapped from the store, and the report. `inputs` has the columns that the job reads."""
     started, dataset = time.perf_counter(), inputs.dataset
@@ -49,6 +65,7 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
     tokens = tokenized(inputs, job, run, report, scattered=order is not None)
     others = DatasetRows(dataset, [name for name in dataset.column_names if name not in inputs.columns])
     source = DatasetRows(dataset) if job.keeps_columns and others.columns else inputs
+    other_keys = None if source is inputs else RowKeys(others, run.executor.store.seen)
 
     def rows_of(bounds: Bounds) -> np.ndarray:
         return np.arange(*bounds) if order is None else order[slice(*bounds)]
@@ -63,12 +80,13 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
         rows = rows_of(windows[index])
 
         def parents() -> Any:
-            return [tokens.key(rows), None if source is inputs else [source.columns, table_key(others.take(rows))]]
+            return [tokens.key(rows), other_keys and [source.columns, other_keys.of(rows, partial(others.take, rows))]]
 
-        window = partial(tokens.window, rows, partial(source.take, rows))
-        return assembling(job, window, parents, lambda row: locate_row(dataset, rows[row]))
+        own_columns = Lazy(partial(source.take, rows) if job.keeps_columns else partial(pa.table, {}))
+        return assembling(job, partial(tokens.window, rows, own_columns), parents, _Places(dataset, rows))
 
-    entries = run.executor.run(Stage(job.kind, job.row_settings()), counts(windows), task_of, run.label("Arranging"))
+    stage = Stage(job.kind, job.row_settings(), start_seconds=_START_SECONDS)
+    entries = run.executor.run(stage, counts(windows), task_of, run.label("Arranging"))
     prepared = open_dataset(entries, dataset.features, job.aliases)
     report.add_shards(entries, tokens.entries)
     # Release 0.1.0 packed each shard of the input alone.
@@ -82,12 +100,16 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
 def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scattered: bool) -> StoredTokens:
     """`scattered` says that the rows will be read in another order."""
     shards, locate = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS), partial(locate_row, inputs.dataset)
+    keys = RowKeys(inputs, run.executor.store.seen)
 
     def task_of(index: int) -> Task:
-        table, start = inputs.read(*shards[index]), shards[index][0]
-        return tokenizing(job, run, lambda: table, lambda row: locate(start + row))
+        read, rows = Lazy(partial(inputs.read, *shards[index])), range(*shards[index])
+        if not keys.are_remembered:
+            read()  # On this thread, because it may run a user's function.
+        return tokenizing(job, run, read, _Places(inputs.dataset, rows), partial(keys.of, rows, read))
 
-    entries = run.executor.run(token_stage(job, run), counts(shards), task_of, run.label("Tokenizing"))
+    stage = replace(token_stage(job, run), start_seconds=_START_SECONDS)
+    entries = run.executor.run(stage, counts(shards), task_of, run.label("Tokenizing"))
     report.list_unreadable(skipped_lines(inputs.dataset))
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
@@ -96,86 +118,14 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
 
 
 def token_stage(job: Job, run: Run, kind: str = TOKENS) -> Stage:
-    return Stage(kind, {"job": job.kind, "on_bad_row": run.on_bad_row, **job.token_settings()}, job.runs_own_code)
+    settings = {"job": job.kind, "on_bad_row": run.on_bad_row, **job.token_settings()}
+    return Stage(kind, settings, job.runs_own_code)
 
 
 def lineage_of(job: Job, tokens: Sequence[Entry], *, reordered: bool = False) -> Lineage:
     return Lineage(
         key_of([entry.facts["input"] for entry in tokens]), job.token_settings() | job.row_settings(), reordered
     )
-
-
-def tokenizing(job: Job, run: Run, read: Callable[[], pa.Table], locate: Locate | None) -> Task:
-    """Without `locate`, every bad row is skipped."""
-    content = cache(lambda: table_key(read()))
-
-    def build(facts: Facts, advance: Advance) -> list[pa.Table]:
-        tokens = tokenize(read(), job, run, notes := Notes(), locate, advance)
-        faults = [(row, asdict(fault)) for row, fault in notes.faults.items()]
-        facts.update(input=content(), counts=notes.counts, faults=faults)
-        return [tokens]
-
-    return Task(content, build)
-
-
-def assembling(job: Job, window: Callable[[], Window], parents: Callable[[], Any], locate: Locate | None) -> Task:
-    def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-        opened, notes = window(), Notes()
-        for table in assemble(opened, job, notes, locate):
-            advance(0)
-            yield table
-        advance(opened.input_rows)
-        facts.update(counts=notes.counts)
-
-    return Task(parents, build)
-
-
-def tokenize(
-    table: pa.Table, job: Job, run: Run, notes: Notes, locate: Locate | None, advance: Advance = lambda rows: None
-) -> pa.Table:
-    """A shard of tokens. Afterwards `notes` holds the counts, and the faults of the rows that were skipped."""
-
-    def convert(bounds: Bounds) -> tuple[Tokens, Notes]:
-        chunk = table.slice(bounds[0], bounds[1] - bounds[0])
-        rows, tokens = job.tokenize(chunk, own := Notes())
-        return narrowed(rows + bounds[0], tokens, own.usable(len(chunk))[rows]), own
-
-    chunks, converted = job.chunks(table), []
-    for (start, stop), (tokens, own) in zip(chunks, run.executor.map(convert, chunks), strict=True):
-        notes.add_counts(own.counts)
-        for row, fault in sorted(own.faults.items()):
-            if locate is not None and (run.on_bad_row == "error" or not fault.skippable):
-                raise fault.error(locate(start + row))
-            notes.faults[start + row] = fault
-        converted.append(tokens)
-        advance(stop - start)
-    notes.count("totals", "rows_in", len(table))
-    notes.dropped("bad row", len(notes.faults))
-    return as_shard(converted)
-
-
-def assemble(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Iterator[pa.Table]:
-    return arrange(select(window, job, notes, locate), job, notes)
-
-
-def select(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Selection:
-    selection = job.select(window, own := Notes())
-    if own.faults and locate is not None:
-        raise own.faults[min(own.faults)].error(locate(min(own.faults)))
-    notes.add_counts(own.counts)
-    selection.count(notes)
-    return selection
-
-
-def arrange(selection: Selection, job: Job, notes: Notes) -> Iterator[pa.Table]:
-    for table in job.arrange(selection, notes):
-        notes.count("totals", "rows_out", len(table))
-        yield table
-
-
-def whole_window(tokens: pa.Table, rows: int, source: pa.Table | None = None) -> Window:
-    """A window on all of one shard. `rows` is the number of input rows that the shard was made from."""
-    return Window([Shard(tokens)], np.zeros(rows, np.int64), np.arange(rows), lambda: source)
 
 
 def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, Any]], Report, np.ndarray]:

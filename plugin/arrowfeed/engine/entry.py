@@ -1,4 +1,4 @@
-"""One result of a stage on disk: a folder that appears by rename, and is checked each time it is opened.
+"""One result of a stage on disk: a folder that appears by rename, and is checked before it is used.
 
 CACHE/v1/KIND/KEY/rows.arrow    Arrow IPC, memory-mapped by readers. For the kind "tokens" it is tokens.arrows
 CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, and the builder's own facts
@@ -6,6 +6,7 @@ CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, an
 
 import json
 import os
+import socket
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,8 +15,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pyarrow as pa
 from xxhash import xxh3_128
+
+from arrowfeed.core.mapped import backdate, mapped, stamp_of
+from arrowfeed.engine import seen
 
 FORMAT = 1
 TOKENS = "tokens"
@@ -24,6 +29,8 @@ ENTRY_FILE = "entry.json"
 Facts = dict[str, Any]
 Build = Callable[[Facts], Iterable[pa.Table]]
 """Yields at least one table, and by its end has put what is worth keeping beside the rows into the dict."""
+Write = Callable[[Path, Build], Facts]
+"""`write_entry`, or a way to have it called elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +60,8 @@ def data_file(folder: Path) -> Path:
 
 def read_tables(path: Path) -> list[pa.Table]:
     """Memory-mapped. There is one, unless the builder's tables changed their schema."""
-    # Closing frees the descriptor, of which a process has few. The mapping lasts as long as its buffers.
-    with pa.memory_map(str(path)) as file:
-        return [pa.ipc.open_stream(file).read_all() for _ in iter(lambda: file.tell() < file.size(), False)]
+    file = pa.BufferReader(mapped(path))
+    return [pa.ipc.open_stream(file).read_all() for _ in iter(lambda: file.tell() < file.size(), False)]
 
 
 def open_entry(folder: Path) -> Entry | None:
@@ -73,6 +79,7 @@ def open_entry(folder: Path) -> Entry | None:
 def write_entry(scratch: Path, build: Build) -> Facts:
     facts: Facts = {}
     written = _write_rows(data_file(scratch), build(facts))
+    backdate(data_file(scratch))
     # The checksum is taken from the file, so it would vouch for a file that lost rows.
     if (stored := sum(map(len, read_tables(data_file(scratch))))) != written:
         raise OSError(
@@ -121,10 +128,19 @@ def removed_error(folder: Path) -> FileNotFoundError:
 
 
 def _checksum(folder: Path, facts: Facts) -> str:
-    """Also what catches a file that a power cut left incomplete, which is why commits need no fsync."""
-    checksum = xxh3_128(json.dumps([folder.name.partition(".")[0], facts], sort_keys=True).encode())
-    block = memoryview(bytearray(2**18))
-    with data_file(folder).open("rb", buffering=0) as file:
-        while size := file.readinto(block):
-            checksum.update(block[:size])
-    return checksum.hexdigest()
+    """Also what catches a file that a power cut left incomplete, which is why commits need no fsync.
+
+    Such a file may keep its stamp, so it is read once more after each boot.
+    """
+    opening, path = json.dumps([folder.name.partition(".")[0], facts], sort_keys=True), data_file(folder)
+
+    def read() -> str:
+        checksum, block = xxh3_128(opening.encode()), memoryview(bytearray(2**18))
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(block):
+                checksum.update(block[:size])
+        return checksum.hexdigest()
+
+    stamp = stamp_of(path)
+    identity = stamp and stamp.size >= seen.WORTH_BYTES and [opening, stamp, socket.gethostname(), psutil.boot_time()]
+    return seen.Seen(folder.parents[1] / seen.FOLDER).get(identity or None, read)

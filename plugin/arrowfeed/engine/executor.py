@@ -1,30 +1,38 @@
-"""Where work runs: on this process's threads, and on any other process that shares the store.
+"""Where work runs: on this process's threads, in its workers, and on any other process that shares the store.
 
 Each process first builds the shards that nobody else holds, then waits for the rest. So ranks and unrelated jobs share
-work without talking, memory is bounded by a few shards, and a killed run loses only the shards in flight.
+work without talking, memory is bounded by a few shards for each core, and a killed run loses only the shards in flight.
 """
 
+import math
+import os
 import threading
+import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from datasets.utils import are_progress_bars_disabled
-from tqdm.auto import tqdm
 
-from arrowfeed.core.parallel import map_in_threads, thread_count
-from arrowfeed.engine.entry import Build, Entry, Facts
+from arrowfeed.core.parallel import map_in_threads, rare_collections, thread_count
+from arrowfeed.engine.entry import Build, Entry, Facts, write_entry
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.store import Store, open_store
+from arrowfeed.engine.workers import WORKERS, CallFailed, WorkerError, worker_count
+
+EXECUTORS = ("auto", "threads", "processes")
 
 Advance = Callable[[int], None]
 """Says that so many more rows are done. It raises once the run has failed elsewhere."""
 
-# While one shard is written on one thread, the next keeps the other cores busy.
-_SHARDS_IN_FLIGHT = 2
+# How long the threads are watched before they are compared with processes, and by how much those must then win.
+_WATCHED_SECONDS, _MARGIN = 0.25, 0.85
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Stage:
     """All that changes the result, besides the parents and arrowfeed's own code. They are JSON values."""
     runs_own_code: bool = False
     """Whether it calls a user's function, which no setting describes. Then its result is part of its key."""
+    start_seconds: float | None = None
+    """If each task's `build` can be pickled, about how long a new worker needs before it can start on one."""
 
     def name_for(self, *parents: Any) -> str:
         return f"{self.kind}/{key_of(code_key(), self.kind, self.settings, parents)}"
@@ -54,36 +64,133 @@ class Executor:
     store: Store = field(default_factory=open_store)
     threads: int = field(default_factory=thread_count)
     peers: Peers = field(default_factory=Peers.current)
+    kind: str = "auto"
+    """One of `EXECUTORS`."""
+    # By process, because a forked child may inherit one that is held by threads that it does not have.
+    _cores: dict[int, threading.Semaphore] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.kind not in EXECUTORS:
+            raise ValueError(f"`executor` is {self.kind!r}, but must be one of {EXECUTORS}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In another process it works alone, with no more threads than that process may have."""
+        return _alone, (self.store, self.threads)
 
     def run(self, stage: Stage, rows: Sequence[int], task_of: Callable[[int], Task], label: str = "") -> list[Entry]:
         """An entry for each shard. `rows` and `label` are for the progress bar, and `task_of` runs on this thread."""
-        abandoned, lock = threading.Event(), threading.Lock()
+        from datasets.utils import are_progress_bars_disabled  # Workers never come here, and so need not import it.
+        from tqdm.auto import tqdm
+
         hidden = not label or are_progress_bars_disabled()
-
-        def advance(done: int = 0) -> None:
-            if abandoned.is_set():
-                raise CancelledError
-            self.peers.raise_if_one_failed()
-            with lock:
-                progress.update(done)
-
-        def get(item: tuple[int, Task], wait: bool = False) -> Entry | None:
-            advance()
-            name, build = _named(stage, item[1], advance)
-            entry = self.store.get(name, build, advance) if wait else self.store.try_get(name, build)
-            advance(rows[item[0]] if entry and not entry.built_here else 0)
-            return entry
-
-        order = self.peers.rotated(len(rows))
-        threads = min(_SHARDS_IN_FLIGHT, len(rows), self.threads)
-        with tqdm(total=sum(rows), desc=label, unit=" rows", delay=0.5, disable=hidden) as progress:
-            tasks = ((index, task_of(index)) for index in order)
-            entries = dict(zip(order, map_in_threads(get, tasks, threads, stop=abandoned), strict=True))
-            return [entries[index] or get((index, task_of(index)), wait=True) for index in range(len(rows))]  # type: ignore[misc]
+        progress = tqdm(total=sum(rows), desc=label, unit=" rows", delay=0.5, disable=hidden)
+        with progress, rare_collections(), WORKERS.kept():
+            return _Pass(self, stage, rows, task_of, progress.update).entries()
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-        """For the chunks of one shard."""
-        return map_in_threads(function, items, min(len(items), self.threads))
+        """For the chunks of one shard. The shards in flight share the threads."""
+
+        def on_a_core(item: Any) -> Any:
+            with self._cores.setdefault(os.getpid(), threading.Semaphore(self.threads)):
+                return function(item)
+
+        return map_in_threads(on_a_core, items, min(len(items), self.threads))
+
+
+def _alone(store: Store, threads: int) -> Executor:
+    return Executor(store, min(threads, thread_count()), Peers(), "threads")
+
+
+class _Pass:
+    """One stage over its shards. It starts on threads, and moves to workers as soon as they would finish sooner."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        stage: Stage,
+        rows: Sequence[int],
+        task_of: Callable[[int], Task],
+        on_progress: Callable[[int], Any],
+    ) -> None:
+        self._executor, self._stage, self._rows, self._task_of = executor, stage, rows, task_of
+        self._on_progress, self._abandoned, self._lock = on_progress, threading.Event(), threading.Lock()
+        # While one shard is written on one thread, the next keeps the other cores busy.
+        self._in_flight = min(executor.threads, max(2, executor.threads // 2))
+        self._can_move = stage.start_seconds is not None and not stage.runs_own_code and executor.kind != "threads"
+        self._in_workers = self._can_move and (executor.kind == "processes" or WORKERS.are_running)
+        self._waiting = dict.fromkeys(executor.peers.rotated(len(rows)))
+        self._lock_for_retries = threading.Lock()
+        self._clocks: list[tuple[float, float]] = []
+
+    def entries(self) -> list[Entry]:
+        found: dict[int, Entry | None] = {}
+        while self._waiting:
+            found |= self._until_moved(self._in_workers)
+        return [found[at] or self._get(at, self._task_of(at), wait=True) for at in range(len(self._rows))]  # type: ignore[misc]
+
+    def _until_moved(self, in_workers: bool) -> dict[int, Entry | None]:
+        def get(item: tuple[int, Task]) -> dict[int, Entry | None]:
+            if self._in_workers != in_workers:
+                return {}
+            del self._waiting[item[0]]
+            return {item[0]: self._get(*item, in_worker=in_workers)}
+
+        tasks = ((index, self._task_of(index)) for index in list(self._waiting) if self._in_workers == in_workers)
+        threads = min(worker_count() if in_workers else self._in_flight, len(self._waiting))
+        return {at: entry for own in map_in_threads(get, tasks, threads, self._abandoned) for at, entry in own.items()}
+
+    def _get(self, index: int, task: Task, *, wait: bool = False, in_worker: bool = False) -> Entry | None:
+        self._advance()
+        store, (name, build) = self._executor.store, _named(self._stage, task, self._advance)
+        write = partial(self._write_in_a_worker, task, self._rows[index]) if in_worker else self._write_here
+        entry = store.get(name, build, self._advance, write) if wait else store.try_get(name, build, write)
+        self._advance(self._rows[index] if entry and not entry.built_here else 0)
+        return entry
+
+    def _advance(self, done: int = 0) -> None:
+        if self._abandoned.is_set():
+            raise CancelledError
+        self._executor.peers.raise_if_one_failed()
+        with self._lock:
+            self._on_progress(done)
+
+    def _write_here(self, scratch: Path, build: Build) -> Facts:
+        facts = write_entry(scratch, build)
+        with self._lock:
+            self._clocks.append((time.perf_counter(), time.process_time()))
+            self._in_workers = self._can_move and (self._in_workers or self._workers_would_win())
+        return facts
+
+    def _workers_would_win(self) -> bool:
+        """By the time that the shards so far took, less the first, which also loaded the tokenizer."""
+        # Shards that run side by side also end together, so whole rounds are compared.
+        if (shards := (len(self._clocks) - 1) // self._in_flight * self._in_flight) == 0:
+            return False
+        wall, cpu = (last - first for first, last in zip(self._clocks[-1 - shards], self._clocks[-1], strict=True))
+        if wall < _WATCHED_SECONDS:
+            return False
+        left = len(self._waiting) / self._executor.peers.size
+        in_workers = (self._stage.start_seconds or 0) + math.ceil(left / worker_count()) * cpu / shards
+        return in_workers < _MARGIN * left * wall / shards
+
+    def _write_in_a_worker(self, task: Task, rows: int, scratch: Path, build: Build) -> Facts:
+        try:
+            with suppress(CallFailed):
+                facts = WORKERS.call(partial(write_entry, scratch, partial(_unwatched, task.build)), self._advance)
+                self._advance(rows)
+                return facts
+        except WorkerError as error:
+            with self._lock:
+                is_first, self._can_move, self._in_workers = self._can_move, False, False
+            if is_first:
+                warnings.warn(f"The preparation goes on in threads, without worker processes: {error}.", stacklevel=2)
+        with self._lock_for_retries:  # One at a time, since every worker may have failed at once.
+            self._advance()
+            return write_entry(scratch, build)
+
+
+def _unwatched(build: Callable[[Facts, Advance], Iterable[pa.Table]], facts: Facts) -> Iterable[pa.Table]:
+    return build(facts, lambda rows: None)
 
 
 def _named(stage: Stage, task: Task, advance: Advance) -> tuple[str, Build]:

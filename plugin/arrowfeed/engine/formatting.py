@@ -27,6 +27,9 @@ class FormattedRows(DatasetRows):
         super().__init__(dataset)
         self._function, self.columns = function, []
 
+    def stored(self) -> None:
+        return None
+
     def read(self, start: int, stop: int) -> pa.Table:
         return self.take(np.arange(start, min(stop, len(self))))
 

@@ -14,6 +14,7 @@ from arrowfeed.core.ragged import offsets_of
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.engine.workers import Shared
 from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import Pieces, pack
@@ -41,7 +42,7 @@ class Selection:
         notes.count("totals", "tokens_trained", self.trained.sum())
 
 
-class Job(ABC):
+class Job(Shared, ABC):
     """Turns input rows into tokens, and tokens into training rows. DataLoader workers pickle it to run it on streams.
 
     The chain counts rows, and the tokens that are selected. A job counts the rest of the report in its `notes`.
@@ -115,7 +116,7 @@ class Job(ABC):
     def chunks(self, shard: pa.Table) -> Sequence[Bounds]:
         return cut(row_sizes(shard), CHUNK_BYTES)
 
-    def review(self, report: Report) -> None:  # noqa: B027
+    def review(self, report: Report) -> None:
         """Warn or raise about the outcome as a whole."""
 
 

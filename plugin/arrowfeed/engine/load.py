@@ -1,32 +1,36 @@
 """Files, and entries of the store, as a `datasets.Dataset`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, IterableDataset
 from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.entry import Entry, Facts, read_tables
-from arrowfeed.engine.executor import Advance, Executor, Stage, Task
+from arrowfeed.engine.entry import Entry, read_tables
+from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.keys import code_key, key_of
+from arrowfeed.engine.parsing import FileShards, build_shard, parse, widen_shard
+from arrowfeed.io.features import exact_features, features_of
 from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, listed
 from arrowfeed.io.origins import PLACE, Contents, open_traced
 from arrowfeed.io.raw import BadLines
-from arrowfeed.io.reader import DataFile, iter_batches
-from arrowfeed.io.schemas import common_schema, conform, exact_features
+from arrowfeed.io.reader import iter_batches
+from arrowfeed.io.schemas import common_schema, conform
 
-MEMORY_BYTES = 128 * 2**20
-"""Rows that take more than this go to the store, and are memory-mapped from there."""
-FILE_BYTES_PER_SHARD = 64 * 2**20
+MEMORY_BYTES = 2**20
+"""Rows that take more than this go to the store and are mapped from there, so that no later run parses them again."""
+FILE_BYTES_PER_SHARD = 16 * 2**20
 
-Parts = Sequence[tuple[DataFile, range]]
+# On disk, each of many columns that are nearly all null takes room for every row.
+_SPARSE_FACTOR = 128
+_START_SECONDS = 0.4
 
 
 def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
@@ -35,13 +39,20 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
     A line that cannot be read raises `DataError`. With `on_bad_row="skip"` it is left out, with a warning, and the
     report of a preparation lists it.
     """
+    return load_with(Executor(), path_or_paths, on_bad_row=on_bad_row)
+
+
+def load_with(executor: Executor, given: Paths, *, on_bad_row: str) -> Dataset:
     BadLines(on_bad_row)
-    names = listed(path_or_paths)
+    names = listed(given)
     if len(names) == 1 and is_saved_dataset(names[0]):
         return _open_saved(names[0])
-    load = _Load(find_files(names), on_bad_row)
-    table, contents = load.in_memory() or load.through_the_store()
-    where = load.files[0].path if len(load.files) == 1 else f"{load.files[0].path} and the files after it"
+    executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
+    files = FileShards(paths := find_files(names), FILE_BYTES_PER_SHARD, executor.store.seen)
+    stage = Stage("loaded", {"on_bad_row": on_bad_row}, start_seconds=_START_SECONDS)
+    small = None if executor.store.find(stage.name_for(files.keys[0])) else _in_memory(files, on_bad_row)
+    table, contents = small or _through_the_store(files, stage, executor)
+    where = paths[0] if len(paths) == 1 else f"{paths[0]} and the files after it"
     if not table.num_columns:
         skipped = f" that can be read. The first skipped is {contents.skipped[0]}" if contents.skipped else ""
         raise DataError(f"There are no rows in {where}{skipped}. Check that it is the right file.")
@@ -50,7 +61,7 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
         features = exact_features(Features.from_arrow_schema(table.schema))
     except ValueError as error:
         raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
-    return Dataset(table, DatasetInfo(features=features), fingerprint=key_of(code_key(), on_bad_row, load.keys)[:16])
+    return Dataset(table, DatasetInfo(features=features), fingerprint=key_of(code_key(), on_bad_row, files.keys)[:16])
 
 
 def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
@@ -63,10 +74,10 @@ def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
         yield from rows_from_table(batch.table)
 
 
-def loaded_if_paths(data: Any, *, on_bad_row: str) -> Any:
+def loaded_if_paths(data: Any, load: Callable[[Paths], Dataset]) -> Any:
     """What a trainer was given for a dataset: loaded if it is a path or a list of them, and otherwise as it is."""
     paths = data if isinstance(data, list | tuple) and data else [data]
-    return load_data(paths, on_bad_row=on_bad_row) if are_paths(paths) else data
+    return load(paths) if are_paths(paths) else data
 
 
 def open_dataset(
@@ -81,111 +92,51 @@ def open_dataset(
     return Dataset(table, DatasetInfo(features=features_of(table.schema, source_features)), fingerprint=fingerprint)
 
 
-def features_of(schema: pa.Schema, source_features: Features | None) -> Features:
-    """Columns that kept their type keep what Arrow cannot say of them, such as class names."""
-    features = Features.from_arrow_schema(schema.remove_metadata())
-    if source_features is not None:
-        for field in source_features.type:
-            if field.name in features and field.type == schema.field(field.name).type:
-                features[field.name] = source_features[field.name]
-    return features
-
-
-class _Load:
-    def __init__(self, paths: list[Path], on_bad_row: str) -> None:
-        self.files, self._on_bad_row = list(map(DataFile, paths)), on_bad_row
-        self._stamps = {path: _stamp(path) for path in paths}
-        self._shards = list(_shards_of(self.files))
-        self.keys: list[str] = []
-        for parts in self._shards:
-            before = self.keys[-1] if parts[0][1].start else None  # Line numbers depend on all that comes before.
-            self.keys.append(
-                key_of(before, [(str(file.path), own.start, own.stop, file.digest(own)) for file, own in parts])
-            )
-        self._stage, self._executor = Stage("loaded", {"on_bad_row": on_bad_row}), Executor(threads=1)
-        self._executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
-
-    def in_memory(self) -> tuple[Table, Contents] | None:
-        """None if the rows are too large for that, which a compressed file shows only when it is read."""
-        size, first = sum(sum(file.part_sizes) for file in self.files), self._stage.name_for(self.keys[0])
-        if size > MEMORY_BYTES or self._executor.store.find(first):
+def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | None:
+    """None if the rows are too large for that, which a compressed file shows only when it is read."""
+    contents, tables, size, limit = Contents(), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
+    for table in parse(files.files, on_bad_row, contents) if files.size <= limit else ():
+        tables.append(table)
+        limit = limit if tables[1:] or _sparse_columns(table) else MEMORY_BYTES
+        if max(files.size, size := size + table.get_total_buffer_size()) > limit:
             return None
-        contents, tables, size = Contents(), [], 0
-        for table in self._read([(file, None) for file in self.files], contents):
-            tables.append(table)
-            if (size := size + table.get_total_buffer_size()) > MEMORY_BYTES:
-                return None
-        schema = reduce(common_schema, (table.schema for table in tables), None)
-        return InMemoryTable(_traced(pa.concat_tables(conform(table, schema) for table in tables), contents)), contents
-
-    def through_the_store(self) -> tuple[Table, Contents]:
-        """Each shard is read and stored alone. Those that lack a column of the others are then stored once more."""
-        unknown, run = [0] * len(self._shards), self._executor.run
-        read = run(self._stage, unknown, lambda at: Task(lambda: self.keys[at], partial(self._build, self._shards[at])))
-        schemas = [[table.schema for table in read_tables(entry.file)] for entry in read]
-        schema = reduce(common_schema, (own[-1] for own in schemas if own[-1].names != [PLACE]), None) or schemas[0][0]
-        odd = [at for at, own in enumerate(schemas) if not own[0].equals(schema, check_metadata=True) or own[1:]]
-
-        def widening(index: int) -> Task:
-            entry = read[odd[index]]
-            batches = (batch for table in read_tables(entry.file) for batch in table.to_batches() or [table])
-            return Task(lambda: entry.name, lambda *_: (conform(pa.table(batch), schema) for batch in batches))
-
-        stage = Stage("loaded", {"schema": schema.serialize().hex().decode()})
-        widened = dict(zip(odd, run(stage, [0] * len(odd), widening), strict=True))
-        files = [str(widened.get(at, entry).file) for at, entry in enumerate(read)]
-        contents = Contents(*([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped")))
-        tables = zip(open_traced(list(map(_mapped, files)), contents), files, strict=True)
-        blocks = [MemoryMappedTable(table, file, [("drop_columns", ([PLACE],), {})]) for table, file in tables]
-        return ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0], contents
-
-    def _build(self, parts: Parts, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-        contents, schema = Contents(), None
-        for table in self._read(parts, contents):
-            advance(0)
-            yield conform(table, schema := common_schema(schema, table.schema))
-        facts.update(asdict(contents))
-
-    def _read(self, parts: Iterable[tuple[DataFile, range | None]], contents: Contents) -> Iterator[pa.Table]:
-        """At least one table, with a `PLACE` column. Fills `contents` in as it goes."""
-        for file, own in parts:
-            rows, unit = 0, ""
-            for batch in file.read(BadLines(self._on_bad_row, contents.skipped), own):
-                if any("\0" in name for name in batch.table.column_names):
-                    raise DataError(f"{file.path} has a column whose name holds a NUL character. Rename the column.")
-                rows, unit = rows + len(batch.places), batch.unit
-                columns = dict(zip(batch.table.column_names, batch.table.columns, strict=True))
-                places = pa.array(np.add(batch.places, batch.lines_before(), dtype=np.int64))
-                yield pa.table(columns | {PLACE: places}, metadata=batch.table.schema.metadata)
-            contents.files.append((str(file.path), unit, rows))
-            if _stamp(file.path) != self._stamps[file.path]:
-                raise DataError(
-                    f"The data in {file.path} changed while it was being read. Load it once it is complete."
-                )
-        if not any(rows for _, _, rows in contents.files):
-            yield pa.table({PLACE: pa.array([], pa.int64())})
+    if not tables:
+        return None
+    schema = reduce(common_schema, (table.schema for table in tables), None)
+    return InMemoryTable(_traced(pa.concat_tables(conform(table, schema) for table in tables), contents)), contents
 
 
-def _shards_of(files: list[DataFile]) -> Iterator[Parts]:
-    """Runs of parts of about `FILE_BYTES_PER_SHARD`. Small files share a shard."""
-    parts: list[tuple[DataFile, range]] = []
-    size = 0
-    for file in files:
-        start = 0
-        for stop, part_size in enumerate(file.part_sizes, 1):
-            if (size := size + part_size) >= FILE_BYTES_PER_SHARD:
-                yield [*parts, (file, range(start, stop))]
-                parts, size, start = [], 0, stop
-        if start < len(file.part_sizes) or start == 0:
-            parts.append((file, range(start, len(file.part_sizes))))
-    if parts:
-        yield parts
+def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> tuple[Table, Contents]:
+    """Each shard is read and stored alone. Those that lack a column of the others are then stored once more."""
+
+    def reading(at: int) -> Task:
+        return Task(lambda: files.keys[at], partial(build_shard, files.shards[at], stage.settings["on_bad_row"]))
+
+    read = executor.run(stage, [0] * len(files.shards), reading)
+    schemas = [[table.schema for table in read_tables(entry.file)] for entry in read]
+    schema = reduce(common_schema, (own[-1] for own in schemas if own[-1].names != [PLACE]), None) or schemas[0][0]
+    odd = [at for at, own in enumerate(schemas) if not own[0].equals(schema, check_metadata=True) or own[1:]]
+
+    def widening(index: int) -> Task:
+        return Task(lambda: read[odd[index]].name, partial(widen_shard, read[odd[index]], schema))
+
+    stage = replace(stage, settings={"schema": schema.serialize().hex().decode()})
+    widened = dict(zip(odd, executor.run(stage, [0] * len(odd), widening), strict=True))
+    paths = [str(widened.get(at, entry).file) for at, entry in enumerate(read)]
+    contents = Contents(*([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped")))
+    tables = zip(open_traced(list(map(mapped, paths)), contents), paths, strict=True)
+    blocks = [MemoryMappedTable(table, path, [("drop_columns", ([PLACE],), {})]) for table, path in tables]
+    return ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0], contents
+
+
+def _sparse_columns(table: pa.Table) -> list[str]:
+    """Beyond the first few, those that are nearly all null. In memory they share their buffers."""
+    return [name for name in table.column_names if 16 * table[name].null_count > 15 * len(table)][16:]
 
 
 def _traced(table: pa.Table, contents: Contents) -> pa.Table:
-    """Tracing copies a column, so one that is nearly all null, and may share its buffers with others, goes without."""
-    sparse = [name for name in table.column_names if 16 * table[name].null_count > 15 * len(table)]
-    dense = table.drop_columns(sparse := sparse[16:])
+    """Tracing copies a column, so the sparse ones go without."""
+    dense = table.drop_columns(sparse := _sparse_columns(table))
 
     def write(sink: pa.NativeFile) -> int:
         with pa.ipc.new_stream(sink, dense.schema) as writer:
@@ -195,15 +146,6 @@ def _traced(table: pa.Table, contents: Contents) -> pa.Table:
     write(pa.FixedSizeBufferWriter(stream := pa.allocate_buffer(write(pa.MockOutputStream()))))
     [traced], schema = open_traced([stream], contents), table.drop_columns([PLACE]).schema
     return pa.table([(table if name in sparse else traced)[name] for name in schema.names], schema=schema)
-
-
-def _mapped(path: str) -> pa.Buffer:
-    with pa.memory_map(path) as file:
-        return file.read_buffer()
-
-
-def _stamp(path: Path) -> tuple[int, float]:
-    return (status := path.stat()).st_size, status.st_mtime
 
 
 def _open_saved(folder: Path) -> Dataset:

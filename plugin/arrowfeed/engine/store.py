@@ -21,12 +21,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from arrowfeed.engine import seen
 from arrowfeed.engine.disk import Lock, explaining_no_room, trying_lock
 from arrowfeed.engine.entry import (
     ENTRY_FILE,
     FORMAT,
     Build,
     Entry,
+    Write,
     data_file,
     open_entry,
     publish,
@@ -59,30 +61,35 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.location = self._root = root
+        self.seen = seen.Seen(self._folder(seen.FOLDER))
         self._scratch_folders: dict[Path, list[Path]] = {}
 
     def find(self, name: str) -> Entry | None:
         """The entry, unless it is missing or damaged."""
         return open_entry(self._folder(name))
 
-    def get(self, name: str, build: Build, on_wait: Callable[[], None] = lambda: None) -> Entry:
+    def get(
+        self, name: str, build: Build, on_wait: Callable[[], None] = lambda: None, write: Write = write_entry
+    ) -> Entry:
         """Find the entry, wait for whoever is building it, or build it."""
         deadline = time.monotonic() + self.patience_seconds
-        while (entry := self.try_get(name, build)) is None:
+        while (entry := self.try_get(name, build, write)) is None:
             if time.monotonic() > deadline:
-                return self._commit(name, build, locked=False)
+                return self._commit(name, build, write, locked=False)
             on_wait()
             time.sleep(_POLL_SECONDS)
         return entry
 
-    def try_get(self, name: str, build: Build) -> Entry | None:
+    def try_get(self, name: str, build: Build, write: Write = write_entry) -> Entry | None:
         """Like `get`, but None while another process is building the entry."""
         if entry := self.find(name):
             return entry
         if not self._is_writable(self._folder(name).parent):
-            return Store(_stand_in_for(self._root)).try_get(name, build)
+            return Store(_stand_in_for(self._root)).try_get(name, build, write)
         with self.lock(name) as lock:
-            return None if lock is Lock.BUSY else self.find(name) or self._commit(name, build, locked=lock is Lock.HELD)
+            if lock is Lock.BUSY:
+                return None
+            return self.find(name) or self._commit(name, build, write, locked=lock is Lock.HELD)
 
     def lock(self, name: str) -> AbstractContextManager[Lock]:
         return trying_lock(self._folder(f"{name}.lock"))
@@ -111,6 +118,7 @@ class Store:
                 with suppress(FileNotFoundError):  # Renamed first, so that no reader finds half an entry.
                     shutil.rmtree(item.folder.rename(self._folder(f"{item.name}.{uuid.uuid4().hex}.partial")))
                 self._folder(f"{item.name}.lock").unlink(missing_ok=True)
+                self.seen.clear()
         return lock is not Lock.BUSY
 
     def _folder(self, name: str) -> Path:
@@ -126,9 +134,9 @@ class Store:
             return False
         return os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
-    def _commit(self, name: str, build: Build, *, locked: bool) -> Entry:
+    def _commit(self, name: str, build: Build, write: Write, *, locked: bool) -> Entry:
         with self._scratch(name, locked=locked) as scratch:
-            facts = write_entry(scratch, build)
+            facts = write(scratch, build)
             return publish(scratch, self._folder(name)) or Entry(self._folder(name), facts, built_here=True)
 
     @contextmanager
@@ -183,8 +191,8 @@ class UrlStore(Store):
             item.folder.rmdir()  # A UPath removes what the folder holds as well.
         return True
 
-    def _commit(self, name: str, build: Build, *, locked: bool) -> Entry:
-        entry = super()._commit(name, build, locked=locked)
+    def _commit(self, name: str, build: Build, write: Write, *, locked: bool) -> Entry:
+        entry = super()._commit(name, build, write, locked=locked)
         (remote := self.location / f"v{FORMAT}" / name).mkdir(parents=True, exist_ok=True)
         _copy(entry.folder, remote)
         return Entry(entry.folder, entry.facts, built_here=True)

@@ -19,11 +19,11 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import PARTS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows, values_of
-from arrowfeed.engine.chain import Locate, arrange, select, tokenize, whole_window
 from arrowfeed.engine.job import CHUNK_BYTES, Job, Run, Selection
 from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Lineage, Report
+from arrowfeed.engine.steps import Locate, arrange, select, tokenize, whole_window
 from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 

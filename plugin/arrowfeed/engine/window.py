@@ -5,7 +5,8 @@ can be as large as packing needs.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from arrowfeed.core.ragged import Ragged, groups_of, ranges
 from arrowfeed.core.tables import joined
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.workers import Shared
 from arrowfeed.io.dataset_rows import Bounds
 from arrowfeed.rows.packing import Pieces
 
@@ -111,13 +113,17 @@ class Window:
         return counts
 
 
-class StoredTokens:
+class StoredTokens(Shared):
     """The shards of one dataset's tokens, and the input rows that each was made from."""
 
     def __init__(self, entries: Sequence[Entry], bounds: Sequence[Bounds], *, keeps_open: bool) -> None:
         """`keeps_open` is for windows that each draw on every shard."""
         self.entries, self.bounds, self._first_rows = entries, bounds, np.array([start for start, _ in bounds])
+        self._keeps_open = keeps_open
         self._open = lru_cache(None if keeps_open else 0)(lambda shard: Shard(entries[shard].read()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(StoredTokens, keeps_open=self._keeps_open), (self.entries, self.bounds)
 
     def key(self, rows: np.ndarray) -> str:
         shards, *places = self._find(rows)

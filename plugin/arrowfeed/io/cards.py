@@ -14,7 +14,7 @@ from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_pat
 from datasets.utils.metadata import MetadataConfigs
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.io.compat import DATA_EXTENSIONS
+from arrowfeed.io.compat import data_extensions
 from arrowfeed.io.files import as_path
 
 _FRONT_MATTER = re.compile(rb"\s*---[\r\n]+(.*?)[\r\n]---", re.DOTALL)
@@ -80,6 +80,6 @@ def _matches(pattern: str, base: str) -> list[Path]:
     if "://" in pattern:  # Not in the folder, and so not to be requested.
         return []
     try:
-        return list(map(as_path, resolve_pattern(pattern, base, DATA_EXTENSIONS)))
+        return list(map(as_path, resolve_pattern(pattern, base, data_extensions())))
     except FileNotFoundError:
         return []

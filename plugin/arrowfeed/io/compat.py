@@ -1,16 +1,15 @@
 """Every use of a private name of `datasets`. tests/test_compat.py fails when one of them goes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
-from datasets import Dataset, IterableDataset
-from datasets.iterable_dataset import ExamplesIterable
-from datasets.packaged_modules import _ALL_ALLOWED_EXTENSIONS
 
-DATA_EXTENSIONS = _ALL_ALLOWED_EXTENSIONS
+if TYPE_CHECKING:  # Importing it would double the time that a worker process needs to start.
+    from datasets import Dataset, IterableDataset
 
 # Steps of a stream that treat each row alone, so that the stream can be split and its `state_dict` is complete.
 _ROW_BY_ROW = {
@@ -23,6 +22,12 @@ _ROW_BY_ROW = {
     "FilteredExamplesIterable",
 }
 _SEEKABLE = {*_ROW_BY_ROW, "StepExamplesIterable", "VerticallyConcatenatedMultiSourcesExamplesIterable"}
+
+
+def data_extensions() -> list[str]:
+    from datasets.packaged_modules import _ALL_ALLOWED_EXTENSIONS
+
+    return _ALL_ALLOWED_EXTENSIONS
 
 
 def indices_of(dataset: Dataset) -> Any:
@@ -45,6 +50,8 @@ def set_fingerprint(dataset: Dataset, fingerprint: str) -> None:
 @contextmanager
 def without_dataset_caching() -> Iterator[None]:
     """`datasets` then writes what it derives to a temporary folder."""
+    import datasets
+
     enabled = datasets.is_caching_enabled()
     datasets.disable_caching()
     try:
@@ -56,6 +63,8 @@ def without_dataset_caching() -> Iterator[None]:
 
 def stream_of(rows: Callable[[], Iterator[tuple[int, dict[str, Any]]]]) -> IterableDataset:
     """Unlike `from_generator`, this neither hashes the function nor makes a folder."""
+    from datasets.iterable_dataset import ExamplesIterable, IterableDataset
+
     return IterableDataset(ExamplesIterable(rows, {}))
 
 

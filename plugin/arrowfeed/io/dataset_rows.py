@@ -3,18 +3,23 @@
 The cuts depend only on the rows' contents, not on how Arrow has chunked them, so every rank finds the same ones.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from functools import cached_property
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
 
 from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.core.tables import items_of
 from arrowfeed.io.compat import positions_of
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 Bounds = tuple[int, int]
 
@@ -38,6 +43,10 @@ class DatasetRows:
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def stored(self) -> tuple[pa.Table, np.ndarray | None] | None:
+        """The table and the positions in it that decide these rows, if nothing else does."""
+        return self._table, self._positions
 
     def read(self, start: int, stop: int) -> pa.Table:
         if self._positions is None:

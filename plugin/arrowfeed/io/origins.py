@@ -4,16 +4,21 @@ A Dataset has no place for this that outlives `select` or `shuffle`, but those s
 recognised by the address of its buffer, and the buffers keep their `_Origin` alive for just as long as they exist.
 """
 
+from __future__ import annotations
+
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import pyarrow as pa
-from datasets import Dataset
 
 from arrowfeed.io.compat import indices_of
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 PLACE = "__arrowfeed_place__"
 """The stored column of each row's line, which the Dataset does not show."""

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,10 @@ _PARQUET_BATCH_BYTES = 4 * 2**20
 
 
 class DataFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, lines_before: int | None = None) -> None:
+        """`lines_before` the parts that will be read spares counting them."""
+        self.path, self._known_lines = path, lines_before
+        self._hashing, self._digest = Lock(), ""
         self._lines_in_block: list[int] = []
 
     @cached_property
@@ -57,9 +60,13 @@ class DataFile:
         size = self.path.stat().st_size
         return np.diff([*range(0, size, PART_BYTES), size]).tolist() if self._layout == "lines" else [size]
 
-    def digest(self, parts: range) -> str:
-        """Changes whenever the rows of these parts do. Neither a size nor a date has to."""
-        return _digest(raw.read_range(self.path, *self._bounds(parts))) if self._layout == "lines" else self._digest
+    def scan(self, parts: range) -> tuple[str, int]:
+        """A digest that changes whenever the rows of these parts do, and their lines if the file is cut at lines."""
+        if self._layout == "lines":
+            return _scan(raw.read_range(self.path, *self._bounds(parts)))
+        with self._hashing:
+            self._digest = self._digest or _scan(raw.read_range(self.path))[0]
+        return self._digest, 0
 
     def read(self, bad: BadLines, parts: range | None = None, column: str | None = None) -> Iterator[Batch]:
         """The rows of some parts, or of all. With `column`, other columns may be left unread."""
@@ -105,10 +112,6 @@ class DataFile:
         with self._columnar("parquet") as file:
             return pq.read_metadata(file)
 
-    @cached_property
-    def _digest(self) -> str:
-        return _digest(raw.read_range(self.path))
-
     def _bounds(self, parts: range) -> tuple[int, int]:
         """A line belongs to the part in which it starts."""
         return self._line_start(parts.start * PART_BYTES), self._line_start(parts.stop * PART_BYTES)
@@ -126,6 +129,8 @@ class DataFile:
         def count(start: int, stop: int) -> int:
             return sum(chunk.count(b"\n") for chunk in raw.read_range(self.path, start, stop))
 
+        if self._known_lines is not None:
+            return self._known_lines
         size, counts = 16 * PART_BYTES, self._lines_in_block
         counts += [count(block * size, (block + 1) * size) for block in range(len(counts), offset // size)]
         return sum(counts[: offset // size]) + count(offset // size * size, offset)
@@ -180,11 +185,12 @@ def iter_batches(paths: Paths, on_bad_row: str = "error", column: str | None = N
             bad.warn()
 
 
-def _digest(chunks: Iterable[bytes]) -> str:
-    digest = xxh3_128()
+def _scan(chunks: Iterable[bytes]) -> tuple[str, int]:
+    digest, lines = xxh3_128(), 0
     for chunk in chunks:
         digest.update(chunk)
-    return digest.hexdigest()
+        lines += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # Unlike `count`, frees the GIL.
+    return digest.hexdigest(), lines
 
 
 def _find_format(path: Path, head: bytes) -> str:

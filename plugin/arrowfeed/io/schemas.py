@@ -1,13 +1,9 @@
-"""One schema for batches that were typed apart, and the `datasets` features that give their values back unchanged."""
+"""One schema for batches that were typed apart."""
 
-from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
 
 import pyarrow as pa
-from datasets import Features, Json, LargeList, List
 
-from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.core.tables import (
@@ -22,29 +18,6 @@ from arrowfeed.core.tables import (
     plain,
     values_of,
 )
-
-
-@dataclass(repr=False, eq=False)
-class ExactJson(Json):
-    """`Json`, whose own parser reads 0.7 as 0.7000000000000001. It is saved as, and equal to, a plain `Json`."""
-
-    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
-        return None if example_data is None else exact_json.loads(example_data)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Json) and other.decode == self.decode
-
-
-def exact_features(features: Features) -> Features:
-    return Features({name: _exact(feature) for name, feature in features.items()})
-
-
-def _exact(feature: Any) -> Any:
-    if isinstance(feature, dict):
-        return {name: _exact(field) for name, field in feature.items()}
-    if isinstance(feature, List | LargeList):
-        return replace(feature, feature=_exact(feature.feature))
-    return ExactJson() if isinstance(feature, Json) and feature.decode else feature
 
 
 def common_schema(schema: pa.Schema | None, other: pa.Schema) -> pa.Schema:

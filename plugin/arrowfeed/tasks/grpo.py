@@ -21,7 +21,7 @@ from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import prepare_stream
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.io.schemas import exact_features
+from arrowfeed.io.features import exact_features
 from arrowfeed.schema.columns.first_rows import first_roles, holds_messages, quotes_messages
 from arrowfeed.schema.columns.layouts import ColumnLayout, match_layout
 from arrowfeed.schema.examples import Chats, Texts

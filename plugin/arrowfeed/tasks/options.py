@@ -7,16 +7,20 @@ import copy
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from arrowfeed.engine.executor import Executor
+from datasets import Dataset
+
+from arrowfeed.engine.executor import EXECUTORS, Executor
 from arrowfeed.engine.job import BAD_ROW_POLICIES, Run
+from arrowfeed.engine.load import load_with
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.store import open_store
-from arrowfeed.io.files import local_path
+from arrowfeed.io.files import Paths, local_path
 from arrowfeed.tasks.sft import TOO_LONG_POLICIES
 
 Options = TypeVar("Options", bound="MixOptions")
@@ -82,10 +86,12 @@ class PrepareOptions(MixOptions):
     prepare_cache_dir: str | None = setting(
         None, "The folder or URL where prepared data is kept. Overrides ARROWFEED_CACHE."
     )
+    executor: str = setting("auto", "Prepare on threads, in worker processes, or in whichever is sooner.", EXECUTORS)
     print_report: bool = setting(True, "Print what the preparation did.")
 
     def __post_init__(self) -> None:
         check_choice("on_bad_row", self.on_bad_row, BAD_ROW_POLICIES)
+        check_choice("executor", self.executor, EXECUTORS)
         if "://" in str(folder := getattr(self, "output_dir", None)):
             vars(self)["output_dir"] = str(local_path(folder, "output_dir"))
         super().__post_init__()
@@ -154,10 +160,21 @@ def read_setting(args: Any, name: str, default: Any) -> Any:
 
 def run_for(args: Any, name: str) -> Run:
     options = options_of(args, PrepareOptions)
-    executor = Executor(open_store(options.prepare_cache_dir))
+    executor = _executor_for(args)
     return Run(
         name=name, on_bad_row=options.on_bad_row, progress=not getattr(args, "disable_tqdm", False), executor=executor
     )
+
+
+def loader_for(args: Any, on_bad_row: str | None = None) -> Callable[[Paths], Dataset]:
+    """`load_data`, with the config's cache, executor and policy for bad rows."""
+    policy = on_bad_row or read_setting(args, "on_bad_row", "error")
+    return lambda paths: load_with(_executor_for(args), paths, on_bad_row=policy)
+
+
+def _executor_for(args: Any) -> Executor:
+    store = open_store(read_setting(args, "prepare_cache_dir", None))
+    return Executor(store, kind=read_setting(args, "executor", "auto"))
 
 
 def tell(args: Any, message: Any) -> None:

@@ -12,9 +12,10 @@ from datasets.table import InMemoryTable
 from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.keys import table_key
-from arrowfeed.engine.load import features_of, open_dataset
+from arrowfeed.engine.load import open_dataset
 from arrowfeed.io.compat import fingerprint_of, format_type_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
+from arrowfeed.io.features import features_of
 from arrowfeed.rows.packing import TRL_BATCH_ROWS, check_packing, pack_table
 from arrowfeed.rows.truncation import check_truncation, truncate_table
 

@@ -7,21 +7,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-from datasets import IterableDataset
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.engine import chain
-from arrowfeed.engine.executor import Stage
-from arrowfeed.engine.job import Job, Run, Selection, carried, count_cuts
+from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import Tokens, Window
-from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.schema.examples import Tokenized
 from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
-from arrowfeed.tasks.packing import map_windows
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tokens.prefixes import common_lengths
 
@@ -202,24 +197,6 @@ class KTOJob(PreferenceJob):
             return pa.table(carried(window.source, rows[at], without=pair) | columns)
 
         return self._selection(rows, [ids], prompt_tokens, kept, table, notes)
-
-
-def with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
-    """Gives each KTO row the completion of the row before it in its batch, from which the KL term is estimated."""
-    if isinstance(dataset, IterableDataset):
-        return dataset.map(_rotated, batched=True, batch_size=batch_size, input_columns="completion_ids")
-
-    def mismatched(table: pa.Table) -> list[pa.Table]:
-        rows = np.arange(len(table))
-        before = np.where(rows % batch_size, rows, np.minimum(rows + batch_size, len(rows))) - 1
-        return [pa.table(carried(table, rows) | {"KL_completion_ids": table["completion_ids"].take(before)})]
-
-    source, stage = DatasetRows(dataset), Stage("kto", {"KL batch": batch_size})
-    return map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)
-
-
-def _rotated(completions: list[list[int]]) -> dict[str, list[list[int]]]:
-    return {"KL_completion_ids": completions[-1:] + completions[:-1]}
 
 
 def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence[Ragged], np.ndarray]:

@@ -15,7 +15,7 @@ from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.draft.dataset import masked_batches
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
-from arrowfeed.tasks.options import tell
+from arrowfeed.tasks.options import loader_for, tell
 from arrowfeed.trainers.compat import TrainerHooks, use_one_gpu
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
@@ -141,7 +141,7 @@ class DraftTrainer(TrainerHooks):
         return self._prepare_dataset(self._opened(data, name), self.processing_class, self.args, name)
 
     def _opened(self, data: Any, name: str) -> Any:
-        return as_mixture(loaded_if_paths(data, on_bad_row=self.args.on_bad_row), "draft", self.args, name)
+        return as_mixture(loaded_if_paths(data, loader_for(self.args)), "draft", self.args, name)
 
     def _new_draft(self, dataset: Dataset) -> Eagle3Draft:
         counts = TokenCounts.of(masked_batches(dataset), self.target.vocab_size)

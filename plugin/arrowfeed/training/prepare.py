@@ -21,7 +21,7 @@ from arrowfeed.io.files import as_path, is_url
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
-from arrowfeed.tasks.options import SFTOptions, TRLOptions, publish, read_setting
+from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
 from arrowfeed.tasks.trl.standalone import NAMES, Standalone, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.eagle3.batches import collate
@@ -88,9 +88,8 @@ def prepare_dataset(
         raise TypeError(
             f"`processing_class` is a {type(processing_class).__name__}, but must be a tokenizer or a processor."
         )
-    policy = read_setting(args, "on_bad_row", "error")
     # MLM reads files itself, and only as far as it needs them.
-    load: Any = (lambda data: data) if kind == "mlm" else partial(loaded_if_paths, on_bad_row=policy)
+    load: Any = (lambda data: data) if kind == "mlm" else partial(loaded_if_paths, load=loader_for(args))
     if isinstance(source, str | os.PathLike) or is_url(source):
         wanted = ("train", "test") if eval_dataset is None else ("train",)
         source = find_splits(str(source), None, wanted, load, streaming=kind == "mlm")

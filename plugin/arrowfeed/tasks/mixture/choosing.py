@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.engine import chain
+from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
@@ -119,7 +119,7 @@ def _draw(stocks: Sequence[_Stock], options: MixOptions) -> tuple[list[np.ndarra
 def _sizes(part: SourceJob, tokens: StoredTokens, report: Report) -> Sizes:
     def build(index: int, facts: Facts, advance: Advance) -> list[pa.Table]:
         rows, notes = np.arange(*tokens.bounds[index]), Notes()
-        kept = chain.select(
+        kept = steps.select(
             tokens.window(rows), part.job, notes, lambda row: locate_row(part.source.dataset, rows[row])
         )
         facts.update(counts=notes.counts)

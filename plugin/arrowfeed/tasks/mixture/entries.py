@@ -12,9 +12,10 @@ import datasets
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.load import load_data, stream_data
+from arrowfeed.engine.load import stream_data
 from arrowfeed.io.files import are_paths, as_path, is_read_here
 from arrowfeed.io.hub import explaining_a_refusal, find_splits
+from arrowfeed.tasks.options import loader_for
 
 LOADING = ("path", "name", "data_dir", "data_files", "split", "columns", "revision")
 MIXING = ("alias", "share", "max_repeats", "fraction")
@@ -113,10 +114,12 @@ def _stem_of(entry: Entry) -> str:
     return str(path[0] if isinstance(path, list | tuple) else path) if are_paths(path) else "data"
 
 
-def load_entry(entry: Entry, on_bad_row: str, *, streaming: bool = False, usual: Iterable[str] = ("train",)) -> Any:
+def load_entry(
+    entry: Entry, on_bad_row: str, args: Any = None, *, streaming: bool = False, usual: Iterable[str] = ("train",)
+) -> Any:
     """Without a `split`, it is the first of the `usual` ones that the dataset has."""
     path, wanted = entry["path"], entry.get("split")
-    read = partial(stream_data if streaming else load_data, on_bad_row=on_bad_row)
+    read = partial(stream_data, on_bad_row=on_bad_row) if streaming else loader_for(args, on_bad_row)
     names = [*usual] if wanted is None else [wanted.partition("[")[0]]
     if not isinstance(path, str | os.PathLike):
         splits = path if isinstance(path, Mapping) else {names[0]: read(path) if are_paths(path) else path}

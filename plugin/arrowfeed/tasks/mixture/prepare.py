@@ -12,6 +12,7 @@ from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import in_stream
+from arrowfeed.engine.workers import WORKERS
 from arrowfeed.io.compat import stream_of
 from arrowfeed.io.origins import locate_row
 from arrowfeed.tasks.mixture.choosing import Choice, choose
@@ -59,6 +60,7 @@ class Mixing:
         entries, aliases, report = self.stored()
         return open_dataset(entries, self.parts[0].source.dataset.features, aliases), report
 
+    @WORKERS.kept()
     def stored(self) -> tuple[list[Entry], Any, Report]:
         """The shards of rows, and their job's `aliases`."""
         stored = StoredMixture(self.parts, choice := self.choose())

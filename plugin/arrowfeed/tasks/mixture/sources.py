@@ -66,7 +66,7 @@ class Mixture:
             policy = settings.get("on_bad_row", read_setting(args, "on_bad_row", "error"))
             source = MixedSource(
                 alias=alias,
-                dataset=entries.load_entry(entry, policy, streaming=streaming),
+                dataset=entries.load_entry(entry, policy, args, streaming=streaming),
                 share=shares and shares[number],  # type: ignore[arg-type]
                 max_repeats=entry.get("max_repeats") or 1,
                 settings=settings,

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import groups_of
-from arrowfeed.engine import chain
+from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run, Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage
+from arrowfeed.engine.seen import RowKeys
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
 from arrowfeed.tasks.mixture.choosing import Choice
 from arrowfeed.tasks.mixture.parts import ColumnMerger, SourceJob
@@ -67,7 +68,7 @@ class StoredMixture:
         def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
             selection, notes = self._selection(bounds), Notes()
             selection.count(notes)
-            for table in chain.arrange(selection, self._job, notes):
+            for table in steps.arrange(selection, self._job, notes):
                 advance(0)
                 yield table
             advance(len(rows))
@@ -91,4 +92,5 @@ class StoredMixture:
         others = DatasetRows(dataset, [name for name in dataset.column_names if name not in read])
         if not (self._job.keeps_columns and others.columns):
             return None
-        return key_of([table_key(others.read(*bounds)) for bounds in self._choice.tokens[owner].bounds])
+        keys = RowKeys(others, self._parts[owner].run.executor.store.seen)
+        return key_of([keys.of(range(*own), partial(others.read, *own)) for own in self._choice.tokens[owner].bounds])

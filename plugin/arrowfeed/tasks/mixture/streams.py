@@ -16,10 +16,10 @@ import pyarrow as pa
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.chain import Locate, arrange
 from arrowfeed.engine.job import CHUNK_BYTES, Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import CONTAMINATED, Lineage, Removal, Report, SourceReport
+from arrowfeed.engine.steps import Locate, arrange
 from arrowfeed.engine.streams import StreamStep, window_rows
 from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.mixing import places_of

@@ -17,11 +17,12 @@ import pyarrow as pa
 from datasets.utils import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
-from arrowfeed.engine.chain import assembling, lineage_of, token_stage, tokenizing, whole_window
+from arrowfeed.engine.chain import lineage_of, token_stage
 from arrowfeed.engine.entry import Entry, Facts, read_tables
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report
+from arrowfeed.engine.steps import assembling, tokenizing, whole_window
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import Block, Place, Reader
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, UnmaskedRows

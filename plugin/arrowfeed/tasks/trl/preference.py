@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
-from arrowfeed.engine.job import Run
+from arrowfeed.engine import chain
+from arrowfeed.engine.executor import Stage
+from arrowfeed.engine.job import Run, carried
 from arrowfeed.engine.streams import Detect
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.clean_rows import clean_preferences
 from arrowfeed.schema.preference_shapes import detect_preferences
-from arrowfeed.tasks.preference import DPOJob, KTOJob, Limit, PreferenceJob, RewardJob, with_kl_completions
+from arrowfeed.tasks.packing import map_windows
+from arrowfeed.tasks.preference import DPOJob, KTOJob, Limit, PreferenceJob, RewardJob
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean
@@ -81,7 +86,7 @@ class KTOAdapter(_PreferenceAdapter):
             self._warn_if_unbalanced(prepared)
             prepared = shuffled(prepared, self.args.seed) if compat.SHUFFLES_KTO else prepared
         batch_size = self.args.per_device_train_batch_size
-        return with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
+        return _with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
 
     def _warn_if_unbalanced(self, dataset: Dataset) -> None:
         good = int(dataset.data["label"].to_numpy().sum())
@@ -94,3 +99,21 @@ class KTOAdapter(_PreferenceAdapter):
                 f"desirable_weight between {low:.2f} and {high:.2f}.",
                 stacklevel=2,
             )
+
+
+def _with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
+    """Gives each KTO row the completion of the row before it in its batch, from which the KL term is estimated."""
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(_rotated, batched=True, batch_size=batch_size, input_columns="completion_ids")
+
+    def mismatched(table: pa.Table) -> list[pa.Table]:
+        rows = np.arange(len(table))
+        before = np.where(rows % batch_size, rows, np.minimum(rows + batch_size, len(rows))) - 1
+        return [pa.table(carried(table, rows) | {"KL_completion_ids": table["completion_ids"].take(before)})]
+
+    source, stage = DatasetRows(dataset), Stage("kto", {"KL batch": batch_size})
+    return map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)
+
+
+def _rotated(completions: list[list[int]]) -> dict[str, list[list[int]]]:
+    return {"KL_completion_ids": completions[-1:] + completions[:-1]}

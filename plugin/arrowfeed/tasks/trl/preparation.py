@@ -38,6 +38,7 @@ HEAD_ROWS = 16
 _NOT_ABOUT_ROWS = (
     "fast_prepare",
     "prepare_cache_dir",
+    "executor",
     "print_report",
     "check_packing",
     "fold_batches",

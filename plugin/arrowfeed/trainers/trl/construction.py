@@ -19,7 +19,7 @@ from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
 from arrowfeed.tasks.mixture.sources import as_mixture
-from arrowfeed.tasks.options import options_of, publish, read_setting
+from arrowfeed.tasks.options import loader_for, options_of, publish, read_setting
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
@@ -110,7 +110,7 @@ def _loaded(data: Any, name: str, kind: str, config: Any, *, formats: bool) -> A
     """A path in place of a dataset is loaded, and so are the entries of a mixture."""
     if name != "train" and type(data) is dict:
         return {key: _loaded(part, name, kind, config, formats=formats) for key, part in data.items()}
-    data = loaded_if_paths(data, on_bad_row=read_setting(config, "on_bad_row", "error"))
+    data = loaded_if_paths(data, loader_for(config))
     if name == "train" and isinstance(data, Dataset):
         head_of(data, "train")  # TRL answers an empty dataset with StopIteration.
     return as_mixture(data, kind, config, name, formats=formats)

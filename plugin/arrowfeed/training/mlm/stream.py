@@ -17,10 +17,10 @@ import torch
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.engine.chain import assemble, tokenize, whole_window
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.report import Lineage, Report
+from arrowfeed.engine.steps import assemble, tokenize, whole_window
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import Place, Reader
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, RowFormat, UnmaskedRows

@@ -1,0 +1,107 @@
+"""What the chain does to one shard, here or in a worker: input rows to tokens, and a window on tokens to rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.notes import Notes
+from arrowfeed.engine.entry import Facts
+from arrowfeed.engine.executor import Advance, Task
+from arrowfeed.engine.job import Job, Run, Selection
+from arrowfeed.engine.keys import table_key
+from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
+from arrowfeed.engine.workers import Lazy
+from arrowfeed.io.dataset_rows import Bounds
+
+Locate = Callable[[int], str]
+"""Says where a row of a shard or a window came from."""
+
+
+def tokenizing(
+    job: Job, run: Run, read: Callable[[], pa.Table], locate: Locate | None, key: Callable[[], str] | None = None
+) -> Task:
+    """Without `locate`, every bad row is skipped. `key` is a quicker way to the `table_key` of what is read."""
+    content = Lazy(key or (lambda: table_key(read())))
+    return Task(content, partial(_build_tokens, job, run, read, content, locate))
+
+
+def _build_tokens(
+    job: Job,
+    run: Run,
+    read: Callable[[], pa.Table],
+    content: Lazy[str],
+    locate: Locate | None,
+    facts: Facts,
+    advance: Advance,
+) -> list[pa.Table]:
+    tokens = tokenize(read(), job, run, notes := Notes(), locate, advance)
+    faults = [(row, asdict(fault)) for row, fault in notes.faults.items()]
+    facts.update(input=content(), counts=notes.counts, faults=faults)
+    return [tokens]
+
+
+def assembling(job: Job, window: Callable[[], Window], parents: Callable[[], Any], locate: Locate | None) -> Task:
+    return Task(parents, partial(_build_rows, job, window, locate))
+
+
+def _build_rows(
+    job: Job, window: Callable[[], Window], locate: Locate | None, facts: Facts, advance: Advance
+) -> Iterator[pa.Table]:
+    opened, notes = window(), Notes()
+    for table in assemble(opened, job, notes, locate):
+        advance(0)
+        yield table
+    advance(opened.input_rows)
+    facts.update(counts=notes.counts)
+
+
+def tokenize(
+    table: pa.Table, job: Job, run: Run, notes: Notes, locate: Locate | None, advance: Advance = lambda rows: None
+) -> pa.Table:
+    """A shard of tokens. Afterwards `notes` holds the counts, and the faults of the rows that were skipped."""
+
+    def convert(bounds: Bounds) -> tuple[Tokens, Notes]:
+        chunk = table.slice(bounds[0], bounds[1] - bounds[0])
+        rows, tokens = job.tokenize(chunk, own := Notes())
+        return narrowed(rows + bounds[0], tokens, own.usable(len(chunk))[rows]), own
+
+    chunks, converted = job.chunks(table), []
+    for (start, stop), (tokens, own) in zip(chunks, run.executor.map(convert, chunks), strict=True):
+        notes.add_counts(own.counts)
+        for row, fault in sorted(own.faults.items()):
+            if locate is not None and (run.on_bad_row == "error" or not fault.skippable):
+                raise fault.error(locate(start + row))
+            notes.faults[start + row] = fault
+        converted.append(tokens)
+        advance(stop - start)
+    notes.count("totals", "rows_in", len(table))
+    notes.dropped("bad row", len(notes.faults))
+    return as_shard(converted)
+
+
+def assemble(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Iterator[pa.Table]:
+    return arrange(select(window, job, notes, locate), job, notes)
+
+
+def select(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Selection:
+    selection = job.select(window, own := Notes())
+    if own.faults and locate is not None:
+        raise own.faults[min(own.faults)].error(locate(min(own.faults)))
+    notes.add_counts(own.counts)
+    selection.count(notes)
+    return selection
+
+
+def arrange(selection: Selection, job: Job, notes: Notes) -> Iterator[pa.Table]:
+    for table in job.arrange(selection, notes):
+        notes.count("totals", "rows_out", len(table))
+        yield table
+
+
+def whole_window(tokens: pa.Table, rows: int, source: pa.Table | None = None) -> Window:
+    """A window on all of one shard. `rows` is the number of input rows that the shard was made from."""
+    return Window([Shard(tokens)], np.zeros(rows, np.int64), np.arange(rows), lambda: source)

@@ -1,0 +1,236 @@
+"""Worker processes, for work that one interpreter cannot spread over all the cores.
+
+Each is a new `python` that runs only this module: nothing is forked, and the user's script or notebook is never
+imported. A worker takes one call at a time through a pipe, and ends when that closes, so none is left behind.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Generic, TypeVar
+
+import pyarrow as pa
+
+from arrowfeed.core import parallel
+from arrowfeed.core.machine import core_count, free_memory
+from arrowfeed.core.mapped import reference_to
+
+Value = TypeVar("Value")
+
+WORKER_BYTES = 3 * 2**29
+"""The memory set aside for each. It covers the largest vocabularies, and text in which every word is new."""
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from arrowfeed.engine.workers import serve; serve(sys.argv[1])"
+_ENVIRONMENT = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1"),
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+# Libraries import these if they can, at a cost of seconds and hundreds of megabytes to each worker. Work that does need
+# one, as a processor may, gets workers that hide less.
+_HIDDEN = ("torch pandas", "torch", "")
+_MOST_SHARED = 2
+_POLL_SECONDS = 0.1
+
+
+def worker_count() -> int:
+    return max(1, min(core_count(), free_memory() // WORKER_BYTES))
+
+
+class Shared:
+    """Large, unchanging and used by many calls, so a worker is sent it once and keeps it."""
+
+
+class Lazy(Generic[Value]):
+    """A value that is computed once, and only if it is needed. A worker is sent the result."""
+
+    def __init__(self, compute: Callable[[], Value]) -> None:
+        self._compute = compute
+        self._computed: list[Value] = []
+
+    def __call__(self) -> Value:
+        self._computed = self._computed or [self._compute()]
+        return self._computed[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lazy, (None,), {"_computed": [self()]}
+
+
+class WorkerError(Exception):
+    """No worker can make this call. The message says why."""
+
+
+class CallFailed(Exception):
+    """The call raised. Making it again in the parent gives the error with all that only the parent knows."""
+
+
+class Workers:
+    """Workers start when they are needed, and last while some caller is inside `kept`."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._idle: list[_Worker] = []
+        self._pickles: dict[int, tuple[Shared, str, bytes]] = {}
+        self._level = 0
+
+    @property
+    def are_running(self) -> bool:
+        return bool(self._idle)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                while self._idle and not self._users:
+                    self._idle.pop().stop()
+                if not self._users:
+                    self._pickles, self._level = {}, 0
+
+    def call(self, function: Callable[[], Value], on_wait: Callable[[], None]) -> Value:
+        """From as many threads as there should be workers. If `on_wait` raises, the worker is stopped."""
+        try:
+            (pickler := _Pickler(file := io.BytesIO(), self._pickled)).dump(function)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise WorkerError(f"it cannot be pickled: {error}") from error
+        while True:
+            with self._lock:
+                worker = self._idle.pop() if self._idle else None
+            worker = worker or _Worker(self._level)
+            try:
+                outcome, value = worker.call(file.getvalue(), pickler.shared, on_wait)
+            except BaseException:
+                worker.stop()
+                raise
+            if outcome != "not loaded":
+                break
+            worker.stop()
+            if not _HIDDEN[worker.level]:
+                raise WorkerError(f"a new process cannot load it: {value}")
+            self._level = max(self._level, worker.level + 1)
+        with self._lock:
+            self._idle.append(worker)
+        if outcome == "failed":
+            raise CallFailed(value)
+        return value
+
+    def _pickled(self, shared: Shared) -> tuple[str, bytes]:
+        with self._lock:
+            if id(shared) not in self._pickles:
+                self._pickles[id(shared)] = shared, uuid.uuid4().hex, pickle.dumps(shared)
+            return self._pickles[id(shared)][1:]
+
+
+WORKERS = Workers()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, pickled: Callable[[Shared], tuple[str, bytes]]) -> None:
+        super().__init__(file)
+        self._pickled = pickled
+        self.shared: dict[str, bytes] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Shared):
+            name, self.shared[name] = self._pickled(value)
+            return _kept_object, (name,)
+        if not isinstance(value, pa.Table):
+            return NotImplemented
+        if (reference := reference_to(value)) is not None:
+            return pickle.loads, (reference,)
+        # Arrow's own pickle of a slice holds all that it was cut from.
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), value.schema) as writer:
+            writer.write_table(value)
+        return _table_from, (sink.getvalue(),)
+
+
+class _Worker:
+    def __init__(self, level: int) -> None:
+        self.level = level
+        self._known: list[str] = []
+        command = [sys.executable, "-c", _START, _HIDDEN[level], *map(str, sys.path)]
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | _ENVIRONMENT
+            )
+        except OSError as error:
+            raise WorkerError(f"no process can be started: {error}") from error
+        self._pipes = ThreadPoolExecutor(1, thread_name_prefix="arrowfeed-worker")
+
+    def call(self, function: bytes, shared: dict[str, bytes], on_wait: Callable[[], None]) -> tuple[str, Any]:
+        new = {name: data for name, data in shared.items() if name not in self._known}
+        self._known = [*[name for name in self._known if name not in shared][-_MOST_SHARED:], *shared]
+        reply = self._pipes.submit(self._exchange, (function, new, self._known))
+        while not wait([reply], _POLL_SECONDS).done:
+            on_wait()
+        return reply.result()
+
+    def _exchange(self, request: Any) -> tuple[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        try:
+            _send(request, self._process.stdin)
+            return pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise WorkerError(
+                f"a worker ended with status {self._process.wait()}, perhaps for lack of memory"
+            ) from None
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._pipes.shutdown()
+        with suppress(OSError), self._process:  # Closes the pipes, and waits.
+            pass
+
+
+_kept: dict[str, Any] = {}
+
+
+def _kept_object(name: str) -> Any:
+    return _kept[name]
+
+
+def _table_from(stream: pa.Buffer) -> pa.Table:
+    return pa.ipc.open_stream(stream).read_all()
+
+
+def _send(value: Any, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe)
+    pipe.flush()
+
+
+def serve(hidden: str) -> None:
+    """A worker's whole life."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    sys.modules.update(dict.fromkeys(hidden.split()))  # type: ignore[arg-type]
+    parallel.MOST_THREADS = 1
+    with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.rare_collections():
+        while True:
+            _send(_answer(*pickle.load(sys.stdin.buffer)), replies)
+
+
+def _answer(function: bytes, new: dict[str, bytes], known: list[str]) -> tuple[str, Any]:
+    for name in _kept.keys() - known:
+        del _kept[name]
+    outcome = "not loaded"
+    try:
+        _kept.update({name: pickle.loads(data) for name, data in new.items()})
+        call, outcome = pickle.loads(function), "failed"
+        return "done", call()
+    except Exception as error:
+        return "not loaded" if isinstance(error, ImportError) else outcome, f"{type(error).__name__}: {error}"

@@ -1,0 +1,193 @@
+"""Worker processes give the rows that threads give, and every way in which they can fail ends well."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pyarrow as pa
+import pytest
+
+from arrowfeed import DataError, prepare_dataset
+from arrowfeed.core import machine
+from arrowfeed.core.mapped import backdate, mapped
+from arrowfeed.engine import chain, executor, load, workers
+from arrowfeed.engine.executor import Stage
+from tests.engine.builds import builders, dies_in_a_worker, pid_table
+from tests.support import ROOT
+
+EXAMPLES = ROOT / "examples" / "data"
+
+
+@pytest.fixture
+def built_here(monkeypatch):
+    """Small shards, and the kinds of those that this process builds itself."""
+    for module, name, size in (
+        (chain, "SHARD_BYTES", 2**12),
+        (load, "FILE_BYTES_PER_SHARD", 2**12),
+        (load, "MEMORY_BYTES", 0),
+    ):
+        monkeypatch.setattr(module, name, size)
+    kinds, write = set(), executor._Pass._write_here
+    monkeypatch.setattr(executor._Pass, "_write_here", lambda *args: kinds.add(args[1].parent.name) or write(*args))
+    return kinds
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "settings"),
+    [
+        ("sft", "chat.jsonl", {"packing": True, "shuffle_dataset": True, "assistant_only_loss": True}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("sft", "chat.jsonl", {}),
+                ("dpo", "preferences.jsonl", {}),
+                ("kto", "kto.jsonl", {}),
+                ("reward", "preferences.jsonl", {}),
+                ("grpo", "chat.jsonl", {}),
+                ("draft", "chat.jsonl", {}),
+            ]
+        ),
+    ],
+)
+def test_workers_make_the_rows_and_the_report_of_threads(smollm, tmp_path, built_here, kind, file, settings):
+    def prepared(executor):
+        cache = str(tmp_path / executor)
+        result = prepare_dataset(
+            [EXAMPLES / file] * 3, smollm, kind, executor=executor, prepare_cache_dir=cache, **settings
+        )
+        return result.dataset.with_format(None).to_list(), result.report.to_dict() | {"seconds": 0}
+
+    in_workers = prepared("processes")
+    assert built_here.isdisjoint({"loaded", "tokens"})
+    assert psutil.Process().children() == []
+    assert in_workers == prepared("threads")
+    assert {"loaded", "tokens"} <= built_here
+
+
+@pytest.mark.parametrize("line", ["broken", pytest.param('{"text": null}', marks=pytest.mark.slow)])
+def test_a_bad_row_in_a_worker_is_named_by_file_and_line(small, tmp_path, built_here, line):
+    rows = [json.dumps({"text": f"row {number} " * 900}) for number in range(300)]
+    (file := tmp_path / "a.jsonl").write_text("\n".join([*rows[:250], line, *rows[250:]]))
+    with pytest.raises(DataError, match=f"{file} line 251"):
+        prepare_dataset(str(file), small, executor="processes")
+    assert psutil.Process().children() == []
+
+
+def test_workers_are_other_processes_and_no_more_than_the_cores():
+    pids = set(builders("processes", pid_table, count=6))
+    assert os.getpid() not in pids and len(pids) <= workers.worker_count()
+
+
+def test_the_work_of_a_killed_worker_goes_on_in_threads():
+    with pytest.warns(UserWarning, match="goes on in threads.*status -9"):
+        assert builders("processes", partial(dies_in_a_worker, os.getpid())) == [os.getpid()] * 4
+
+
+def test_work_that_cannot_be_pickled_goes_on_in_threads():
+    with pytest.warns(UserWarning, match="goes on in threads.*cannot be pickled"):
+        assert builders("processes", lambda *_: pid_table()) == [os.getpid()] * 4
+
+
+def test_a_mapped_table_reaches_a_worker_without_its_bytes(tmp_path):
+    table = pa.table({"text": [[{"a": "x" * 1000}]] * 1000})
+    with pa.ipc.new_stream(str(tmp_path / "rows"), table.schema) as writer:
+        writer.write_table(table)
+    backdate(tmp_path / "rows")
+    sizes = []
+    for part in (pa.ipc.open_stream(mapped(tmp_path / "rows")).read_all().slice(990), table.slice(990)):
+        workers._Pickler(file := workers.io.BytesIO(), None).dump(part)
+        assert workers.pickle.loads(file.getvalue()) == table.slice(990)
+        sizes.append(len(file.getvalue()))
+    assert sizes[0] < (2000 if sys.platform == "linux" else 20_000) and 10_000 < sizes[1] < 20_000
+
+
+@pytest.mark.parametrize(
+    ("cpu_per_second", "start_seconds", "shards", "moves"),
+    [(1, 2, 60, True), (7.5, 2, 60, False), (1, 2, 6, False), (1, 100, 60, False), (1, None, 60, False)],
+)
+def test_by_default_workers_take_over_only_where_they_would_finish_sooner(
+    monkeypatch, cpu_per_second, start_seconds, shards, moves
+):
+    """Each shard takes the threads half a second by this clock, and there are eight cores."""
+    built, sent = [], []
+    monkeypatch.setattr(executor, "worker_count", lambda: 8)
+    clock = {"perf_counter": lambda: len(built) / 2, "process_time": lambda: len(built) / 2 * cpu_per_second}
+    monkeypatch.setattr(executor, "time", type("Clock", (), clock))
+    monkeypatch.setattr(workers.WORKERS, "call", lambda call, on_wait: sent.append(call) or call())
+    stage = Stage("rows", {}, start_seconds=start_seconds)
+    assert (
+        len(builders("auto", lambda *_: built.append(1) or pid_table(), shards, stage, threads=1))
+        == len(built)
+        == shards
+    )
+    assert len(sent) == moves * (shards - 2)
+
+
+UNGUARDED = """
+from functools import partial
+from tests.engine.builds import builders, hangs
+print("once", flush=True)
+builders("processes", partial(hangs, {file!r}), count=1)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_runs_once_and_ctrl_c_leaves_no_worker(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED.format(file=str(pid := tmp_path / "pid")))
+    command, environment = [sys.executable, tmp_path / "script.py"], os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as script:
+        deadline = time.monotonic() + 60
+        while not (pid.exists() and pid.read_text()) and time.monotonic() < deadline and script.poll() is None:
+            time.sleep(0.05)
+        script.send_signal(signal.SIGINT)
+        output, errors = script.communicate(timeout=30)
+    assert (output, errors.count("KeyboardInterrupt")) == ("once\n", 1)
+    assert not psutil.pid_exists(int(pid.read_text()))
+
+
+def test_a_worker_ends_when_its_parent_is_gone():
+    worker = workers._Worker(0)
+    worker._process.stdin.close()
+    assert worker._process.wait(30) == 0
+    worker.stop()
+
+
+GIB = 2**30
+VERSION_2 = {"membership": "0::/pod/own", "pod/cpu.max": "250000 100000", "pod/own/cpu.max": "max 100000"}
+VERSION_1 = {
+    "membership": "3:cpu,cpuacct:/own\n2:memory:/own",
+    **{"cpu,cpuacct/cpu.cfs_quota_us": "1200000", "cpu,cpuacct/own/cpu.cfs_quota_us": "-1"},
+    **dict.fromkeys(("cpu,cpuacct/cpu.cfs_period_us", "cpu,cpuacct/own/cpu.cfs_period_us"), "100000"),
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "ranks", "expected"),
+    [
+        ({}, 1, 200),
+        ({"membership": "0::/", "cpu.max": "max 100000", "memory.max": "max", "memory.stat": "anon 1"}, 8, 25),
+        (VERSION_2, 1, 3),
+        ({"membership": "0::/", "memory.max": str(10 * GIB), "memory.stat": f"anon {GIB}\nfile {9 * GIB}"}, 2, 3),
+        ({"membership": "0::/", "memory.max": str(GIB), "memory.stat": f"anon {GIB}"}, 1, 1),
+        (VERSION_1, 1, 12),
+        (VERSION_1 | {"memory/memory.limit_in_bytes": str(8 * GIB), "memory/memory.stat": f"total_rss {GIB}"}, 1, 4),
+    ],
+)
+def test_the_number_of_workers_respects_the_limits_of_control_groups(tmp_path, monkeypatch, files, ranks, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(workers, "WORKER_BYTES", 3 * GIB // 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(200), raising=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**40}))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert workers.worker_count() == expected
