@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from arrowfeed.engine.entry import Build, Entry, Facts, write_entry
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.store import Store, open_store
-from arrowfeed.engine.workers import WORKERS, CallFailed, WorkerError, worker_count
+from arrowfeed.engine.workers import WORKERS, WorkerError, worker_count
 
 EXECUTORS = ("auto", "threads", "processes")
 
@@ -119,7 +118,7 @@ class _Pass:
         self._can_move = stage.start_seconds is not None and not stage.runs_own_code and executor.kind != "threads"
         self._in_workers = self._can_move and (executor.kind == "processes" or WORKERS.are_running)
         self._waiting = dict.fromkeys(executor.peers.rotated(len(rows)))
-        self._lock_for_retries = threading.Lock()
+        self._retrying = threading.Lock()
         self._clocks: list[tuple[float, float]] = []
 
     def entries(self) -> list[Entry]:
@@ -175,18 +174,20 @@ class _Pass:
 
     def _write_in_a_worker(self, task: Task, rows: int, scratch: Path, build: Build) -> Facts:
         try:
-            with suppress(CallFailed):
-                facts = WORKERS.call(partial(write_entry, scratch, partial(_unwatched, task.build)), self._advance)
-                self._advance(rows)
-                return facts
+            facts = WORKERS.call(partial(write_entry, scratch, partial(_unwatched, task.build)), self._advance)
+            self._advance(rows)
+            return facts
         except WorkerError as error:
-            with self._lock:
-                is_first, self._can_move, self._in_workers = self._can_move, False, False
-            if is_first:
-                warnings.warn(f"The preparation goes on in threads, without worker processes: {error}.", stacklevel=2)
-        with self._lock_for_retries:  # One at a time, since every worker may have failed at once.
+            reason = str(error)
+        # A bad row fails here too, with its file and line. One at a time, since every worker may have failed at once.
+        with self._retrying:
             self._advance()
-            return write_entry(scratch, build)
+            facts = write_entry(scratch, build)
+        with self._lock:
+            is_first, self._can_move, self._in_workers = self._can_move, False, False
+        if is_first:
+            warnings.warn(f"The preparation goes on in threads, without worker processes: {reason}.", stacklevel=2)
+        return facts
 
 
 def _unwatched(build: Callable[[Facts, Advance], Iterable[pa.Table]], facts: Facts) -> Iterable[pa.Table]:

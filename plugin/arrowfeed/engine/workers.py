@@ -17,6 +17,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
 from typing import IO, Any, Generic, TypeVar
 
 import pyarrow as pa
@@ -67,11 +68,7 @@ class Lazy(Generic[Value]):
 
 
 class WorkerError(Exception):
-    """No worker can make this call. The message says why."""
-
-
-class CallFailed(Exception):
-    """The call raised. Making it again in the parent gives the error with all that only the parent knows."""
+    """A call could not be made in a worker, or raised there. The message says which."""
 
 
 class Workers:
@@ -125,7 +122,7 @@ class Workers:
         with self._lock:
             self._idle.append(worker)
         if outcome == "failed":
-            raise CallFailed(value)
+            raise WorkerError(f"it fails only there, with {value}")
         return value
 
     def _pickled(self, shared: Shared) -> tuple[str, bytes]:
@@ -217,11 +214,20 @@ def serve(hidden: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    sys.modules.update(dict.fromkeys(hidden.split()))  # type: ignore[arg-type]
+    _hide(hidden.split())
     parallel.MOST_THREADS = 1
     with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.rare_collections():
         while True:
             _send(_answer(*pickle.load(sys.stdin.buffer)), replies)
+
+
+def _hide(packages: list[str]) -> None:
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+            return None if name in packages else super().find_spec(name, path, target)
+
+    sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
 
 
 def _answer(function: bytes, new: dict[str, bytes], known: list[str]) -> tuple[str, Any]:
