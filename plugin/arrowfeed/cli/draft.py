@@ -37,12 +37,14 @@ class _TargetArguments(ModelArguments):
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("draft", _ABOUT, _EXAMPLE))
     from arrowfeed.cli.splits import DataArguments
-    from arrowfeed.trainers.draft import DraftConfig, DraftTrainer
+    from arrowfeed.training.eagle3.config import DraftConfig
 
     data, args, target = parse(argv, "draft", DataArguments, DraftConfig, _TargetArguments)
     loading = target.loading | {"dtype": target.dtype, "attn_implementation": target.attn_implementation}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
     train, test = load_splits(data, "draft", args)
     check_evaluation(data, args, test)
+    from arrowfeed.trainers.draft import DraftTrainer  # Last, so that a mistake above is reported sooner.
+
     trainer = DraftTrainer(target.model_name_or_path, args, train, test)
     train_and_save(trainer, data.dataset_name, evaluate=test is not None)

@@ -4,10 +4,13 @@ import difflib
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 from arrowfeed import __version__
+from arrowfeed.cli import startup
+from arrowfeed.cli.training import check_early, take_flag
 from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import RankError, announcing_failure
 
@@ -26,6 +29,7 @@ COMMANDS = {
     "cache": ("cache:main", "list and prune the cache"),
     "env": ("env:main", "print versions and settings, for a bug report"),
 }
+_WITHOUT_RECIPE = ("train-tokenizer", "cache", "env")
 _USERS_ERRORS = (ValueError, OSError, ImportError, RankError)
 _INTERRUPTED = 130
 
@@ -38,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings(), announcing_failure():
             warnings.showwarning = _show_warning
-            _command(name)(arguments)
+            _run(name, arguments, is_program=argv is None and startup.is_the_program())
     except KeyboardInterrupt:
         print("\narrowfeed: interrupted. Finished shards and checkpoints are kept.", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None
@@ -49,6 +53,21 @@ def main(argv: list[str] | None = None) -> None:
         if os.environ.get("ARROWFEED_TRACEBACK") or not (in_template or isinstance(error, _USERS_ERRORS)):
             raise
         raise SystemExit(f"arrowfeed: error: {'The chat template fails: ' * in_template}{_safe(error)}") from None
+
+
+def _run(name: str, arguments: list[str], *, is_program: bool) -> None:
+    command = _command(name)
+    if {"--help", "-h"} & set(arguments) or not (arguments or name in ("cache", "env")):
+        return command(arguments)
+    if is_program:
+        startup.print_status(name)
+    if name in _WITHOUT_RECIPE or "--help-all" in arguments:  # Some of the defaults that it lists depend on torch.
+        return command(arguments)
+    config = check_early(name, arguments)
+    # A recipe's `env` could make the process one of several ranks.
+    only_prepares = name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] != "specforge"
+    with startup.few_imports() if is_program and only_prepares and "env" not in config else nullcontext():
+        command(arguments)
 
 
 def _command(name: str) -> Any:

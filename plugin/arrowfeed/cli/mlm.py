@@ -24,12 +24,14 @@ def main(argv: list[str]) -> None:
     from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.cli.training import parse, train_and_save
-    from arrowfeed.trainers.mlm.trainer import MLMConfig, MLMTrainer
+    from arrowfeed.training.mlm.config import MLMConfig
 
     data, args, encoder = parse(argv, "mlm", DataArguments, MLMConfig, EncoderArguments)
     if data.is_streamed and args.dataset_type == "streaming_mlm":
         args.dataset_type = "iterable_mlm"
     train, test = find_texts(data, args)
+    from arrowfeed.trainers.mlm.trainer import MLMTrainer  # Last, so that a mistake above is reported sooner.
+
     model, tokenizer = encoder.open(args.seed)
     trainer = MLMTrainer(model, args, train_dataset=train, eval_dataset=test, processing_class=tokenizer)
     train_and_save(trainer, data.dataset_name)

@@ -4,14 +4,11 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
-
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, load_splits
 from arrowfeed.io.files import as_path, is_read_here, splits_of
 from arrowfeed.tasks.options import setting
 from arrowfeed.training.mlm.config import MLMConfig, json_object
-from arrowfeed.training.mlm.model import open_encoder
 
 
 @dataclass
@@ -27,6 +24,10 @@ class EncoderArguments:
 
     def open(self, seed: int) -> tuple[Any, Any]:
         """The model and its tokenizer."""
+        from transformers import AutoConfig, AutoTokenizer
+
+        from arrowfeed.training.mlm.model import open_encoder
+
         if (self.model_name_or_path is None) == (self.model_config is None):
             raise ValueError(
                 "Give either --model_name_or_path, a checkpoint, or --model_config, to start from scratch."

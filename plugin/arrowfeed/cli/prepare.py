@@ -3,6 +3,7 @@
 import os
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
+from arrowfeed.tasks.trl import without_torch
 
 _ABOUT = """\
 Prepare the data of a training recipe ahead of time, with the tokenizer alone. Training with the same recipe and the
@@ -53,4 +54,5 @@ def main(argv: list[str]) -> None:
         if output is not None and peers.rank == 0:
             save(prepared, output, names)
             print(f"Wrote {output}")
-    recipe.args.distributed_state.destroy_process_group()
+    if not without_torch.is_active():
+        recipe.args.distributed_state.destroy_process_group()

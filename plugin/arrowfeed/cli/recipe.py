@@ -4,24 +4,26 @@ import copy
 import sys
 import warnings
 from dataclasses import dataclass, fields
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
+import transformers
 import trl
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 import arrowfeed
-from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, load_splits, parse, take_flag
 from arrowfeed.engine.peers import Peers
 from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import read_setting, setting
-from arrowfeed.tasks.trl import standalone
-from arrowfeed.training.collators import trl_collator
-from arrowfeed.training.folding.folding import predicted_share
-from arrowfeed.training.prepare import Prepared, prepare_dataset
+from arrowfeed.tasks.trl import standalone, without_torch
+from arrowfeed.training.folding.prediction import predicted_share
+
+if TYPE_CHECKING:
+    from arrowfeed.training.prepare import Prepared
 
 NAMES = standalone.NAMES | {"grpo": "GRPO"}
 # Settings that do not change the data, but need hardware or packages that a preparing machine may lack.
@@ -32,6 +34,10 @@ _WITHOUT_DEVICES = {
     "model_init_kwargs": None,
     "report_to": "none",
 }
+# What a config would ask torch and accelerate about the one process that runs without them.
+_ONE_CPU = {"device": SimpleNamespace(type="cpu"), "world_size": 1, "process_index": 0}
+# Remote code may do otherwise where torch looks absent, and transformers reads the other setting only with accelerate.
+_WITH_TORCH = ("trust_remote_code", "accelerator_config")
 
 
 @dataclass
@@ -75,8 +81,10 @@ class Recipe:
         is_held_out = self.args.test_split_size and not isinstance(train, Mixture)  # By `prepare`, into its folder.
         return train, None if self.args.eval_strategy == "no" and not is_held_out else test
 
-    def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
+    def prepare(self, train: Any, test: Any = None, **settings: Any) -> "Prepared":
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
+        from arrowfeed.training.prepare import prepare_dataset  # Not before the flags have been checked.
+
         own = {item.name: getattr(self.args, item.name) for item in fields(self.args)}
         if own.get("dataset_kwargs"):  # Its keys would override the settings.
             own["dataset_kwargs"] = {
@@ -84,9 +92,9 @@ class Recipe:
             }
         own |= {name: value for name, value in settings.items() if name in own}
         with Peers.of_process_group().together():
-            return prepare_dataset(train, self.processing_class(or_tokenizer=True), self.kind, eval_dataset=test, **own)
+            return prepare_dataset(train, self._for_preparing, self.kind, eval_dataset=test, **own)
 
-    def predict_folding(self, prepared: Prepared) -> dict[str, Any] | None:
+    def predict_folding(self, prepared: "Prepared") -> dict[str, Any] | None:
         """None where no batch is folded, or where that depends on completions."""
         args, size = copy.copy(self.args), self.args.per_device_train_batch_size
         is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
@@ -95,16 +103,17 @@ class Recipe:
             return None
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None
-        collator = trl_collator(self.kind, tokenizer_of(prepared.processing_class), args)
-        share = predicted_share(prepared.dataset, collator, size, shuffled=self.kind != "kto")
-        return {"batch_size": size, "computed_token_share": share}
+        return {"batch_size": size, "computed_token_share": predicted_share(prepared.dataset, self.kind, args)}
 
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""
-        if self.data.text_only or self.kind == "reward" or not self._takes_images():
-            return self._load(AutoTokenizer)
+        sides = dict.fromkeys(("padding_side", "truncation_side"), "left") if self.kind == "grpo" else {}
+        config = self._model_config()
+        if self.data.text_only or self.kind == "reward" or not hasattr(config, "vision_config"):
+            return self._load(transformers.AutoTokenizer, config=config, **sides)
+        without_torch.start_again("the model's processor")
         try:
-            return self._load(AutoProcessor)
+            return self._load(transformers.AutoProcessor, **sides)
         except (ImportError, OSError) as error:
             problem = (
                 f"The model takes images, but its processor cannot be loaded ({' '.join(str(error).split())}). "
@@ -113,23 +122,23 @@ class Recipe:
             if not or_tokenizer:
                 raise ValueError(problem) from error
         warnings.warn(problem, stacklevel=2)
-        return self._load(AutoTokenizer)
+        return self._load(transformers.AutoTokenizer, config=config, **sides)
 
-    def _takes_images(self) -> bool:
+    @cached_property
+    def _for_preparing(self) -> Any:
+        """Loaded once for all preparations, since each makes the same changes to it."""
+        return self.processing_class(or_tokenizer=True)
+
+    def _model_config(self) -> Any:
         try:
-            return hasattr(self._load(AutoConfig), "vision_config")
+            return self._load(transformers.AutoConfig)
         except (OSError, ValueError):  # A folder that holds only a tokenizer.
-            return False
+            return None
 
-    def _load(self, loader: Any) -> Any:
+    def _load(self, loader: Any, **options: Any) -> Any:
         model, trusted = self.model, getattr(self.args, "trust_remote_code", False)
-        sides = (
-            dict.fromkeys(("padding_side", "truncation_side"), "left")
-            if self.kind == "grpo" and loader is not AutoConfig
-            else {}
-        )
         return loader.from_pretrained(
-            model.model_name_or_path, revision=model.model_revision, trust_remote_code=trusted, **sides
+            model.model_name_or_path, revision=model.model_revision, trust_remote_code=trusted, **options
         )
 
 
@@ -158,6 +167,9 @@ def _without_devices(config_type: Any) -> Any:
 
     def __post_init__(self: Any) -> None:
         vars(self).update({name: value for name, value in _WITHOUT_DEVICES.items() if name in vars(self)})
+        if asked := [name for name in _WITH_TORCH if getattr(self, name, None)]:
+            without_torch.start_again(asked[0])
         config_type.__post_init__(self)
 
-    return dataclass(type(config_type.__name__, (config_type,), {"__post_init__": __post_init__}))
+    members = {"__post_init__": __post_init__} | (_ONE_CPU if without_torch.is_active() else {})
+    return dataclass(type(config_type.__name__, (config_type,), members))

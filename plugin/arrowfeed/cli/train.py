@@ -30,7 +30,6 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import train_and_save
     from arrowfeed.core.compat import hide_from_ddp
-    from arrowfeed.trainers.trl.images import keep_processor_files
 
     recipe = read_recipe(argv, command, kind=command)
     args, model = recipe.args, recipe.model
@@ -50,6 +49,8 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
         **rewards,
     )
     if not is_processor(built.processing_class) and hasattr(built.model.config, "vision_config"):
+        from arrowfeed.trainers.trl.images import keep_processor_files
+
         keep_processor_files(built, model.model_name_or_path, model.model_revision)
     if recipe.data.ignore_bias_buffers:
         flags = [name for name, buffer in built.model.named_buffers() if str(buffer.dtype) == "torch.bool"]

@@ -8,10 +8,13 @@ from dataclasses import field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from arrowfeed.cli.missing_files import SETTINGS, refuse_missing_files
 from arrowfeed.engine.peers import Peers, set_patience
+from arrowfeed.tasks.trl import without_torch
 
 _STREAM_ROWS = 10_000
 _SPLIT = "test_split_size"
+_WITHOUT_WEIGHTS = ("inspect", "prepare", "compare")
 _kept_until_exit: list[Any] = []
 _HELP = """\
 usage: arrowfeed {command} [--config FILE.yaml] [--FLAG VALUE ...]
@@ -34,6 +37,16 @@ def help_if_asked(argv: list[str], text: str) -> None:
 def usage(command: str, about: str, example: str) -> str:
     """The text for `help_if_asked`."""
     return _HELP.format(command=command, about=about.strip(), example=textwrap.indent(example.strip(), "  "))
+
+
+def check_early(command: str, argv: list[str]) -> dict[str, Any]:
+    """Finds the mistakes that need no slow import. Returns what the `--config` file holds."""
+    file = take_flag(argv, "--config")[0]
+    config = {} if file is None else _read_config(file)
+    if Peers().size == 1:  # A rank that left now would keep the others waiting, so `parse` checks for ranks.
+        flags = {name: value for name in SETTINGS if (value := take_flag(argv, f"--{name}")[0]) is not None}
+        refuse_missing_files(config | flags, trains=not command.startswith(_WITHOUT_WEIGHTS))
+    return config
 
 
 def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "", example: str = "") -> tuple[Any, ...]:
@@ -65,7 +78,7 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     parser.set_defaults_with_config(**_device_defaults())
     config = [] if config_file is None else ["--config", config_file]
     if config_file is not None:  # So that a required flag may come from the file.
-        parser.set_defaults_with_config(**_read_config(config_file))
+        parser.set_defaults_with_config(**settings)
     if unknown := parser.parse_known_args(flags)[1]:
         _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
     *parsed, split = parser.parse_args_and_config([*config, *flags])
@@ -74,6 +87,9 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
             args.test_split_size = MixOptions(**vars(split)).test_split_size
         if hasattr(args, "ddp_timeout"):
             set_patience(args.ddp_timeout)
+    with Peers.of_process_group().together():
+        given = {name: getattr(args, name) for args in parsed for name in SETTINGS if hasattr(args, name)}
+        refuse_missing_files(given, trains=not command.startswith(_WITHOUT_WEIGHTS))
     return tuple(parsed)
 
 
@@ -110,9 +126,12 @@ def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str) -> Non
 
 def _device_defaults() -> dict[str, bool]:
     """TRL's default, bf16 on an accelerator, is an error where there is none."""
-    import torch
+    if not without_torch.is_active():
+        import torch
 
-    return {} if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
+        if torch.accelerator.is_available():
+            return {}
+    return {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
 
 
 def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:

@@ -1,7 +1,8 @@
 """TRL's collators, made safe for a training loop that only calls `model(**batch)`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -15,8 +16,14 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class WithPositions:
-    collate: Callable[[list[Any]], dict[str, Any]]
-    collate_packed: Callable[[list[Any]], dict[str, Any]]
+    collate: Any
+
+    @cached_property  # Not sooner, because it makes tensors and preparing data needs no torch.
+    def collate_packed(self) -> Callable[[list[Any]], dict[str, Any]]:
+        """Earlier releases keep packed documents apart only in a flattened batch."""
+        is_sft = type(self.collate).__name__ == _NAMES["sft"]
+        flattens = is_sft and "position_ids" not in self.collate([{"input_ids": [0], "seq_lengths": [1]}])
+        return replace(self.collate, padding_free=True) if flattens else self.collate
 
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
         batch = (self.collate_packed if "seq_lengths" in rows[0] else self.collate)(rows)
@@ -34,7 +41,4 @@ def trl_collator(kind: str, tokenizer: Any, args: Any) -> WithPositions:
     options = {item.name: getattr(args, item.name) for item in fields(collator_type) if item.name in known}
     multiple = None if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
     options |= {"pad_token_id": tokenizer.pad_token_id, "pad_to_multiple_of": multiple}
-    collate = collator_type(**options)
-    # Earlier releases keep packed documents apart only in a flattened batch.
-    flattens = kind == "sft" and "position_ids" not in collate([{"input_ids": [0], "seq_lengths": [1]}])
-    return WithPositions(collate, collator_type(**options | {"padding_free": True}) if flattens else collate)
+    return WithPositions(collator_type(**options))

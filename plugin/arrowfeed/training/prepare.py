@@ -24,12 +24,6 @@ from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, publish, read_setting
 from arrowfeed.tasks.trl.standalone import NAMES, Standalone, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
-from arrowfeed.training.eagle3.batches import collate
-from arrowfeed.training.eagle3.config import DraftConfig, prepare_split
-from arrowfeed.training.mlm.config import MLMConfig, json_object
-from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
-from arrowfeed.training.mlm.items import collate_trimmed
-from arrowfeed.training.mlm.mixture import build_dataset
 
 KINDS = (*NAMES, "grpo", "mlm", "draft")
 
@@ -119,7 +113,7 @@ def prepare_dataset(
         prepare = Standalone(kind, processing_class, args, formatting_func)
         reports, collator = prepare.reports, trl_collator(kind, tokenizer_of(processing_class), args)
     else:
-        reports, (prepare_one, collator) = {}, _OTHER_KINDS[kind]
+        reports, (prepare_one, collator) = {}, _steps_of(kind)
 
         def prepare(data: Any, name: str) -> Any:
             dataset, report = prepare_one(data, processing_class, args, name)
@@ -143,7 +137,7 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
     splits: dict[str, Dataset] = {}
     reports = {}
     for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
-        data, split = unmasked(data) if isinstance(data, StreamingMLMDataset) else data, split_names.get(name, name)
+        data, split = _unmasked(data) if prepared.kind == "mlm" else data, split_names.get(name, name)
         if not isinstance(data, Dataset):
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
@@ -168,7 +162,16 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
     export(splits, as_path(destination), facts | {"reports": reports})
 
 
+def _unmasked(data: Any) -> Any:
+    from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
+
+    return unmasked(data) if isinstance(data, StreamingMLMDataset) else data
+
+
 def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:
+    from arrowfeed.training.mlm.dataset import StreamingMLMDataset
+    from arrowfeed.training.mlm.mixture import build_dataset
+
     if args.packing:
         warnings.warn(
             "An encoder ignores the `document_ids` of a packed batch. Make its attention mask and positions from "
@@ -183,17 +186,28 @@ def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Repo
     return dataset, report
 
 
-_OTHER_KINDS: dict[str, Any] = {
-    "grpo": (prepare_prompts, list),
-    "draft": (prepare_split, collate),
-    "mlm": (_masked, collate_trimmed),
-}
+def _steps_of(kind: str) -> tuple[Any, Any]:
+    """What prepares one dataset, and the collator. MLM and drafts import torch, which TRL's kinds can do without."""
+    if kind == "grpo":
+        return prepare_prompts, list
+    if kind == "draft":
+        from arrowfeed.training.eagle3.batches import collate
+        from arrowfeed.training.eagle3.config import prepare_split
+
+        return prepare_split, collate
+    from arrowfeed.training.mlm.items import collate_trimmed
+
+    return _masked, collate_trimmed
 
 
 def with_defaults(kind: str, settings: dict[str, Any]) -> Any:
     """A config itself is not made, because that would claim devices and start a process group."""
-    types: list[Any] = [MLMConfig if kind == "mlm" else DraftConfig]
-    if kind not in ("mlm", "draft"):
+    if kind in ("mlm", "draft"):
+        from arrowfeed.training.eagle3.config import DraftConfig
+        from arrowfeed.training.mlm.config import MLMConfig
+
+        types: list[Any] = [MLMConfig if kind == "mlm" else DraftConfig]
+    else:
         import trl
 
         types = [getattr(trl, f"{NAMES.get(kind, 'GRPO')}Config"), SFTOptions if kind == "sft" else TRLOptions]
@@ -209,6 +223,8 @@ def with_defaults(kind: str, settings: dict[str, Any]) -> Any:
     }
     args = SimpleNamespace(**defaults | settings)
     if isinstance(getattr(args, "dataset_kwargs", None), str):
+        from arrowfeed.training.mlm.config import json_object
+
         args.dataset_kwargs = json_object("dataset_kwargs", args.dataset_kwargs)
     if getattr(args, "packing_strategy", None) == "bfd-requeue":  # Its earlier name, which TRL still takes.
         args.packing_strategy = "bfd_split"

@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from arrowfeed.core.compat import replaced
 from arrowfeed.tasks.tokenizing import Rules
+from arrowfeed.tasks.trl import without_torch
 
 
 def _before(release: tuple[int, ...], package: str) -> bool:
@@ -59,16 +60,22 @@ BARRIERS = {
 @contextmanager
 def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
     """The trainer of this module then waits for no other rank, and starts no process group."""
-    from accelerate import PartialState
-
     with ExitStack() as changes:
         if quiet:
             changes.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.WARNING)
-        changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # For any other barrier.
+        if not without_torch.is_active():
+            from accelerate import PartialState
+
+            changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # Any other barrier.
         for name, value in {**BARRIERS, "logger": logging.getLogger(module.__name__)}.items():
             changes.enter_context(replaced(module, name, value))
-        yield
+        try:
+            yield
+        except Exception:
+            if quiet:  # The sample check would take it for a fault of TRL's, and go on without a comparison.
+                without_torch.start_again("TRL's preparation of a sample")
+            raise
 
 
 def has_images(trainer: Any) -> bool:

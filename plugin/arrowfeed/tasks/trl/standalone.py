@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
 from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, mix_options, unwrapped
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, publish, read_setting
+from arrowfeed.tasks.trl import without_torch
 from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer, alone
 from arrowfeed.tasks.trl.preference import DPOAdapter, KTOAdapter, RewardAdapter
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, shuffled
@@ -95,7 +96,7 @@ class Standalone:
         call = call_for(
             self._adapter, dataset, name, self._processing_class, args, formatting_func=self._formatting_func
         )
-        return self._adapter(self._state, getattr(self._state, PREPARE), call)
+        return self._adapter(self._state, _for_samples_only(getattr(self._state, PREPARE)), call)
 
     def _mixed(self, mixture: Mixture, name: str) -> tuple[Any, Report]:
         adapters: list[Adapter] = []
@@ -146,6 +147,18 @@ class Standalone:
 
 class _LeftToTRL(Exception):
     pass
+
+
+def _for_samples_only(stock: Any) -> Any:
+    """Without torch, TRL gets only the sample, which is a stream. A difference there must be found again with it."""
+
+    @wraps(stock)
+    def prepare(**call: Any) -> Any:
+        if not isinstance(call["dataset"], IterableDataset):
+            without_torch.start_again("TRL's own preparation")
+        return stock(**call)
+
+    return prepare if without_torch.is_active() else stock
 
 
 def _have_equal_columns(mixture: Mixture) -> bool:

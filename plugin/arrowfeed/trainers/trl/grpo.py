@@ -1,17 +1,10 @@
 """TRL's GRPO trainer, in a module of its own because importing that loads whatever vLLM is installed."""
 
-from dataclasses import dataclass
-
 import trl
 
-from arrowfeed.tasks.options import TRLOptions, without_split_flag
+# Earlier checkpoints name the config by this module.
+from arrowfeed.trainers.trl.configs import GRPOConfig as GRPOConfig
 from arrowfeed.trainers.trl.trainers import FastPrepareMixin
-
-
-@without_split_flag
-@dataclass
-class GRPOConfig(TRLOptions, trl.GRPOConfig):
-    """`trl.GRPOConfig` with arrowfeed's settings."""
 
 
 class GRPOTrainer(FastPrepareMixin, trl.GRPOTrainer):

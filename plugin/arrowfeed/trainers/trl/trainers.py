@@ -1,14 +1,18 @@
 """TRL's trainers and their configs, with arrowfeed's preparation and cheaper steps."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import trl
 
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.options import SFTOptions, TRLOptions, without_split_flag
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.trainers.trl import construction
+
+# Earlier checkpoints name the configs by this module.
+from arrowfeed.trainers.trl.configs import DPOConfig as DPOConfig
+from arrowfeed.trainers.trl.configs import KTOConfig as KTOConfig
+from arrowfeed.trainers.trl.configs import RewardConfig as RewardConfig
+from arrowfeed.trainers.trl.configs import SFTConfig as SFTConfig
 from arrowfeed.trainers.trl.packed_stream import resumable_if_packed
 
 
@@ -45,40 +49,16 @@ for _name, _hook in construction.HOOKS.items():
     setattr(FastPrepareMixin, _name, _hooked(_name, _hook))
 
 
-@without_split_flag
-@dataclass
-class SFTConfig(SFTOptions, trl.SFTConfig):
-    """`trl.SFTConfig` with the settings of docs/sft.md."""
-
-
 class SFTTrainer(FastPrepareMixin, trl.SFTTrainer):
     """`trl.SFTTrainer` with the same arguments and the same data. `prepare_reports` says what was done to it."""
-
-
-@without_split_flag
-@dataclass
-class DPOConfig(TRLOptions, trl.DPOConfig):
-    """`trl.DPOConfig` with arrowfeed's settings."""
 
 
 class DPOTrainer(FastPrepareMixin, trl.DPOTrainer):
     """`trl.DPOTrainer` with the same arguments and the same data. `prepare_reports` says what was done to it."""
 
 
-@without_split_flag
-@dataclass
-class KTOConfig(TRLOptions, trl.KTOConfig):
-    """`trl.KTOConfig` with arrowfeed's settings."""
-
-
 class KTOTrainer(FastPrepareMixin, trl.KTOTrainer):
     """`trl.KTOTrainer` with the same arguments and the same data. `prepare_reports` says what was done to it."""
-
-
-@without_split_flag
-@dataclass
-class RewardConfig(TRLOptions, trl.RewardConfig):
-    """`trl.RewardConfig` with arrowfeed's settings."""
 
 
 class RewardTrainer(FastPrepareMixin, trl.RewardTrainer):

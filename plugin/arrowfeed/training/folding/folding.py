@@ -18,12 +18,9 @@ from arrowfeed.core.names import IGNORED
 from arrowfeed.rows.folding import Fold, plan_fold
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.guard import problem_with
-
-MOST_SHARE = 0.9
-"""A batch that would keep more than this share of its tokens runs as it is."""
+from arrowfeed.training.folding.prediction import MOST_SHARE
 
 _CHECKED_STEPS = 2
-_PREDICTED_BATCHES = 100
 # A pass is folded only if it has no other argument that is set, such as images, positions or a cache.
 _UNDERSTOOD = {"input_ids", "attention_mask", "output_hidden_states", "output_router_logits", "return_dict"}
 _UNDERSTOOD |= {"num_items_in_batch"}
@@ -140,18 +137,3 @@ def on_the_cpu(tensor: Tensor) -> np.ndarray:
     """Reading from a device waits for all of its work, so the collator's tensor serves if nothing has changed since."""
     source, changes = vars(tensor).get("arrowfeed_source", (None, None))
     return (source if source is not None and changes == changes_to(tensor) else tensor.cpu()).numpy()
-
-
-def predicted_share(dataset: Any, collate: Callable[[list], Any], batch_size: int, *, shuffled: bool) -> float:
-    """Of the tokens of padded batches, those that would be computed."""
-    order = np.random.default_rng(0).permutation(len(dataset)) if shuffled else np.arange(len(dataset))
-    starts = np.random.default_rng(0).permutation(np.arange(0, len(dataset), batch_size))[:_PREDICTED_BATCHES]
-    computed = padded = 0
-    for start in starts:
-        batch = collate(dataset.select(order[start : start + batch_size], keep_in_memory=True).to_list())
-        for name in (name for name in batch if name.endswith("input_ids")):
-            ids, mask = batch[name].numpy(), batch.get(name.replace("input_ids", "attention_mask"))
-            fold = None if mask is None else plan_fold(ids, mask.numpy())
-            computed += len(fold.sources) if fold and fold.share <= MOST_SHARE else ids.size
-            padded += ids.size
-    return computed / padded

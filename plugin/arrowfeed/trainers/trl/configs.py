@@ -1,0 +1,37 @@
+"""TRL's configs with arrowfeed's settings. They are apart from the trainers, which take far longer to import."""
+
+from dataclasses import dataclass
+
+import trl
+
+from arrowfeed.tasks.options import SFTOptions, TRLOptions, without_split_flag
+
+
+@without_split_flag
+@dataclass
+class SFTConfig(SFTOptions, trl.SFTConfig):
+    """`trl.SFTConfig` with the settings of docs/sft.md."""
+
+
+@without_split_flag
+@dataclass
+class DPOConfig(TRLOptions, trl.DPOConfig):
+    """`trl.DPOConfig` with arrowfeed's settings."""
+
+
+@without_split_flag
+@dataclass
+class KTOConfig(TRLOptions, trl.KTOConfig):
+    """`trl.KTOConfig` with arrowfeed's settings."""
+
+
+@without_split_flag
+@dataclass
+class RewardConfig(TRLOptions, trl.RewardConfig):
+    """`trl.RewardConfig` with arrowfeed's settings."""
+
+
+@without_split_flag
+@dataclass
+class GRPOConfig(TRLOptions, trl.GRPOConfig):
+    """`trl.GRPOConfig` with arrowfeed's settings."""
