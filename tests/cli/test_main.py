@@ -61,7 +61,7 @@ MISTAKES = {
 def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message):
     skip_if_trl_cannot_parse(MISTAKES[message])
     (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
-    (tmp_path / "key.yaml").write_text("datasets:\n- path: a/b\n- {path: a/c, spilt: train}\n")
+    (tmp_path / "key.yaml").write_text(f"datasets:\n- path: {CHAT[1]}\n- {{path: {CHAT[1]}, spilt: train}}\n")
     (tmp_path / "bare.yaml").write_text("datasets: [{split: train}]\n")
     (tmp_path / "single.yaml").write_text("datasets: {path: a.jsonl}\n")
     (tmp_path / "broken.jinja").write_text("{% if %}")

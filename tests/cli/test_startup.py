@@ -10,6 +10,7 @@ import transformers
 
 from arrowfeed import prepare_dataset
 from arrowfeed.cli.main import COMMANDS, main
+from arrowfeed.cli.startup import from_the_exports_on
 from arrowfeed.training.folding.prediction import padded_passes
 from tests.support import ROOT, SMOLLM, run_python, skip_if_trl_cannot_parse
 
@@ -122,7 +123,7 @@ print(without_torch.is_active())
 
 
 @pytest.mark.parametrize(
-    "use", ["import torch", "import trl.trainer.utils as utils; utils.torch.zeros(1)", "from peft import LoraConfig"]
+    "use", ["import torch", "import peft", *slow("import trl.trainer.utils as utils; utils.torch.zeros(1)")]
 )
 def test_a_use_of_torch_starts_again_even_where_errors_are_caught(use):
     result = run_python("-c", USE.format(use))
@@ -133,6 +134,12 @@ def test_a_use_of_torch_starts_again_even_where_errors_are_caught(use):
 def test_a_launcher_or_the_switch_keeps_the_ordinary_imports(variable):
     result = run_python("-c", USE.format("pass"), env={variable: "1"})
     assert (result.stdout, result.stderr) == ("False\n", "")
+
+
+def test_the_quicker_scan_finds_the_same_names_in_transformers():
+    fetch = transformers.utils.import_utils.fetch__all__
+    sources = (file.read_text("utf-8") for file in Path(transformers.__file__).parent.glob("models/*/*.py"))
+    assert all(from_the_exports_on(fetch, source) == fetch(source) for source in sources)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def _data_names(settings: Mapping[str, Any]) -> Iterator[Any]:
         yield name
     # A prepared folder takes the place of the sources and benchmarks that it was made from.
     if not (isinstance(name, str) and ("://" in name or as_path(name).is_dir())):
-        yield from _names_in(sources)
+        yield from _names_in(sources if isinstance(sources, list) else None)
         yield from _names_in(settings.get("decontaminate"))
     if settings.get("eval_strategy") in ("steps", "epoch"):
         named = settings.get("eval_dataset_name")

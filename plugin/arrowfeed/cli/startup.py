@@ -3,9 +3,10 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ _STATUS = {
     "train-tokenizer": "loading libraries and reading the texts",
     **dict.fromkeys(("inspect", "prepare", "compare"), "loading libraries, the tokenizer and the data"),
 }
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def is_the_program() -> bool:
@@ -36,20 +36,34 @@ def print_status(command: str) -> None:
 @contextmanager
 def few_imports() -> Iterator[None]:
     """For a command that prepares data and then ends."""
-    # Imports make a million objects and little garbage. Collections would go through them many times, and at exit.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     without_torch.begin()
     try:
-        with once_imported("transformers.utils.import_utils", _one_scan_of_the_models):
+        # Imports make many objects and little garbage, so collections are kept away from them.
+        gc.disable()
+        with once_imported("transformers.utils.import_utils", _quicker_scan):
+            import_module("arrowfeed.cli.recipe")
+            gc.freeze()
+            gc.enable()
             yield
     except Exception as error:
         without_torch.start_again_unless_explained(error)
         raise
     finally:
-        gc.freeze()
+        gc.freeze()  # Spares the collection at exit.
 
 
-def _one_scan_of_the_models(module: Any) -> list[tuple[Any, str, Any]]:
-    """transformers would read the source of all its models twice, because its cache holds too few of their folders."""
-    name = "create_import_structure_from_path"
-    return [(module, name, cache(getattr(module, name)))] if hasattr(module, name) else []
+def _quicker_scan(module: Any) -> list[tuple[Any, str, Any]]:
+    """On import, transformers lists its models' names from their source, line by line.
+
+    It does so twice, because its cache holds too few folders.
+    """
+    wrappers: dict[str, Any] = {
+        "create_import_structure_from_path": cache,
+        "fetch__all__": lambda fetch: partial(from_the_exports_on, fetch),
+    }
+    return [(module, name, wrap(getattr(module, name))) for name, wrap in wrappers.items() if hasattr(module, name)]
+
+
+def from_the_exports_on(fetch: Callable[[str], list[str]], source: str) -> list[str]:
+    """`__all__` stands at the end of a model's file, so this leaves out nearly all lines."""
+    return fetch(source if source.startswith("__all__") else source[source.find("\n__all__") + 1 :])
