@@ -2,14 +2,18 @@
 
 import re
 import shutil
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import transformers
+import trl
 
-from arrowfeed import prepare_dataset
+import arrowfeed
 from arrowfeed.cli.main import COMMANDS, main
+from arrowfeed.cli.recipe import NAMES, RewardArguments
+from arrowfeed.cli.spelling import looks_mistyped
 from arrowfeed.cli.startup import from_the_exports_on
 from arrowfeed.training.folding.prediction import padded_passes
 from tests.support import ROOT, SMOLLM, run_python, skip_if_trl_cannot_parse
@@ -96,8 +100,6 @@ def test_what_needs_torch_starts_again_and_gives_the_same(flags, capsys):
     ["torch.zeros(1)", "PreTrainedModel.can_generate()", "import accelerate", "assert is_peft_available()"],
 )
 def test_a_release_of_trl_that_prepares_with_torch_is_still_compared(line, tmp_path):
-    import trl
-
     shutil.copytree(Path(trl.__file__).parent, tmp_path / "later" / "trl")
     with (tmp_path / "later/trl/trainer/sft_trainer.py").open("a") as source:
         source.write(
@@ -153,7 +155,7 @@ def test_the_quicker_scan_finds_the_same_names_in_transformers():
     ],
 )
 def test_folding_is_predicted_on_the_batches_of_trls_collator(kind, file, settings):
-    prepared = prepare_dataset(f"examples/data/{file}.jsonl", SMOLLM, kind, **settings)
+    prepared = arrowfeed.prepare_dataset(f"examples/data/{file}.jsonl", SMOLLM, kind, **settings)
     rows = prepared.dataset.to_list()[:5]
     batch = prepared.collator(rows)
     masks = {name: batch[name.replace("input_ids", "attention_mask")] for name in batch if name.endswith("input_ids")}
@@ -168,6 +170,19 @@ def test_the_status_and_a_missing_file_come_before_any_slow_import(command):
     status, error = result.stderr.splitlines()
     assert status.startswith(f"arrowfeed {command}: loading") and "missing.jsonl" in error
     assert not result.stdout and not {"numpy", "pyarrow", "transformers", "trl"} & result.modules
+
+
+@pytest.mark.parametrize("command", ["sft", *slow("dpo", "kto", "reward", "grpo", "compare")])
+def test_a_mistyped_flag_is_named_without_torch(command):
+    skip_if_trl_cannot_parse([command])
+    result = program(command, "--learnin_rate", "1", check=False)
+    assert "Did you mean --learning_rate?" in result.stderr and "torch._C" not in result.modules
+
+
+def test_no_real_setting_looks_mistyped():
+    types = [trl.ModelConfig, RewardArguments, *(getattr(arrowfeed, f"{name}Config") for name in NAMES.values())]
+    names = [item.name for each in types for item in fields(each)]
+    assert not looks_mistyped(names, ["--config=a.yaml", "--max-length", "-1", "--no_print_report"])
 
 
 def test_only_the_first_rank_prints_the_status():

@@ -4,12 +4,12 @@ import difflib
 import os
 import sys
 import warnings
-from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 from arrowfeed import __version__
 from arrowfeed.cli import startup
+from arrowfeed.cli.spelling import looks_mistyped
 from arrowfeed.cli.training import check_early, take_flag
 from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import RankError, announcing_failure
@@ -30,6 +30,7 @@ COMMANDS = {
     "env": ("env:main", "print versions and settings, for a bug report"),
 }
 _WITHOUT_RECIPE = ("train-tokenizer", "cache", "env")
+_OF_TRL = ("sft", "dpo", "kto", "reward", "grpo", "compare")
 _USERS_ERRORS = (ValueError, OSError, ImportError, RankError)
 _INTERRUPTED = 130
 
@@ -64,10 +65,14 @@ def _run(name: str, arguments: list[str], *, is_program: bool) -> None:
     if name in _WITHOUT_RECIPE or "--help-all" in arguments:  # Some of the defaults that it lists depend on torch.
         return command(arguments)
     config = check_early(name, arguments)
-    # A recipe's `env` could make the process one of several ranks.
-    only_prepares = name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] != "specforge"
-    with startup.few_imports() if is_program and only_prepares and "env" not in config else nullcontext():
-        command(arguments)
+    if not is_program or "env" in config:  # Its variables could make the process one of several ranks.
+        return command(arguments)
+    if name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] != "specforge":
+        with startup.few_imports():
+            return command(arguments)
+    if name in _OF_TRL and looks_mistyped(config, arguments):
+        startup.parse_first(name, arguments)
+    return command(arguments)
 
 
 def _command(name: str) -> Any:

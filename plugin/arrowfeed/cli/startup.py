@@ -52,6 +52,16 @@ def few_imports() -> Iterator[None]:
         gc.freeze()  # Spares the collection at exit.
 
 
+def parse_first(command: str, argv: list[str]) -> None:
+    """Raises for a wrong setting seconds sooner than the command would. If there is none, the process starts again."""
+    if without_torch.is_possible():
+        with few_imports():
+            from arrowfeed.cli.recipe import read_recipe
+
+            read_recipe(argv, command, kind=None if command == "compare" else command)
+        without_torch.start_again(f"`arrowfeed {command}`")
+
+
 def _quicker_scan(module: Any) -> list[tuple[Any, str, Any]]:
     """On import, transformers lists its models' names from their source, line by line.
 

@@ -33,11 +33,15 @@ _OF_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORL
 _state = SimpleNamespace(is_active=False, loading_trl=0, environment={}, folder="")
 
 
-def begin() -> None:
-    """Does nothing where the ordinary imports are needed, or have begun."""
+def is_possible() -> bool:
+    """Not where the ordinary imports are needed, or have begun."""
     is_launched = any(name.startswith(_OF_LAUNCHERS) for name in os.environ)
     is_late = any(name in sys.modules for name in (*_HEAVY, "transformers", "datasets", "trl"))
-    if os.environ.get(SWITCH) or is_launched or is_late or os.name != "posix":  # Elsewhere exec makes a new process.
+    return os.name == "posix" and not (os.environ.get(SWITCH) or is_launched or is_late)  # Windows has no true exec.
+
+
+def begin() -> None:
+    if not is_possible():
         return
     vars(_state).update(is_active=True, environment=dict(os.environ), folder=os.getcwd())  # noqa: PTH109
     find_spec = importlib.util.find_spec
@@ -60,12 +64,13 @@ def start_again(reason: str) -> None:
 
 
 def start_again_unless_explained(error: BaseException) -> None:
-    """An error stands if it is about a file or a server, or if it is arrowfeed's own word on the user's input."""
+    """An error stands if it is about a file, a server or a template, or is arrowfeed's word on the user's input."""
     cause: BaseException | None = error
     while cause is not None and _state.is_active:
         frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
         is_ours = bool(frames) and frames[-1].f_globals.get("__name__", "").startswith("arrowfeed.")
-        is_explained = isinstance(cause, OSError) or (is_ours and isinstance(cause, ValueError))
+        is_in_template = type(cause).__module__.startswith("jinja2")
+        is_explained = isinstance(cause, OSError) or is_in_template or (is_ours and isinstance(cause, ValueError))
         if isinstance(cause, ImportError | NameError | AttributeError) or (cause is error and not is_explained):
             start_again(f"an error that its absence may have caused ({type(cause).__name__})")
         cause = cause.__cause__ or cause.__context__
