@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerFast
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
 from arrowfeed.tokens.encoder import Encoder
-from arrowfeed.tokens.sweep import FAMILIES, pre_tokenizer
+from arrowfeed.tokens.sweep import FAMILIES
+from benchmarks import pipelines
 from tests.support import fresh_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -114,14 +115,9 @@ def _framing(tokenizer, template):
 
 
 def _byte_level(family, corpus):
-    tokenizer = Tokenizer(models.BPE(ignore_merges=family in ("llama3", "o200k")))
     # Merges learned across word boundaries make a boundary in the wrong place show in the ids.
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    options = {"special_tokens": SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=700, show_progress=False, **options))
-    tokenizer.pre_tokenizer = pre_tokenizer(FAMILIES[family])
-    if family.startswith("qwen"):
-        tokenizer.normalizer = normalizers.NFC()
+    unsplit = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = pipelines.byte_level(family, corpus, 700, SPECIAL, unsplit)
     if family == "llama3":
         untrimmed = processors.ByteLevel(trim_offsets=False)
         tokenizer.post_processor = processors.Sequence([untrimmed, _framing(tokenizer, "<s> $A")])
@@ -129,22 +125,10 @@ def _byte_level(family, corpus):
 
 
 def _sentencepiece(family, corpus):
-    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
-    replace = normalizers.Replace(" ", "▁")
-    if family == "llama2":
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), replace])
-    elif family == "gemma":
-        tokenizer.normalizer, tokenizer.pre_tokenizer = replace, pre_tokenizers.Split(" ", "merged_with_previous")
-    else:
-        scheme = family.removeprefix("metaspace-")
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=scheme == "always")
-    reserved = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=reserved, show_progress=False)
-    tokenizer.train_from_iterator([text.replace("🙂", "").replace("語", "") for text in corpus], trainer)
+    corpus = [text.replace("🙂", "").replace("語", "") for text in corpus]
+    tokenizer = pipelines.sentencepiece(family, corpus, 600, SPECIAL)
     tokenizer.post_processor = _framing(tokenizer, "<s> $A")
-    config = json.loads(tokenizer.to_str())
-    del config["added_tokens"][len(SPECIAL) :]
-    return Tokenizer.from_str(json.dumps(config))
+    return tokenizer
 
 
 def _by_words(family, corpus):
