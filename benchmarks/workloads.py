@@ -1,13 +1,6 @@
-"""The benchmark workloads, built from about 35 MB of real, non-repeating text.
-
-The text is every `*.rst.txt` in Debian's python3.11-doc and linux-doc-6.1 packages, in sorted path order, split into
-paragraphs. Off Debian 12, set ARROWFEED_BENCH_TEXT to a folder of `*.txt` files instead.
-"""
+"""The benchmark workloads, cut from 35 MB of text that does not repeat or, with `large`, from 350 MB."""
 
 import json
-import os
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,39 +8,19 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset, load_from_disk
 
+from benchmarks import corpus
+from benchmarks.corpus import FOLDER
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FOLDER = Path(os.environ.get("ARROWFEED_BENCH_DATA", Path.home() / ".cache" / "arrowfeed-benchmarks"))
-PACKAGES = ("python3.11-doc", "linux-doc-6.1")
 
 Message = dict[str, str]
-
-
-def paragraphs() -> list[str]:
-    if own := os.environ.get("ARROWFEED_BENCH_TEXT"):
-        files = sorted(Path(own).rglob("*.txt"))
-    else:
-        files = sorted(_unpacked_packages().rglob("*.rst.txt"))
-    texts = (file.read_text(encoding="utf-8", errors="replace") for file in files)
-    return [paragraph for text in texts for paragraph in text.split("\n\n") if paragraph.strip()]
-
-
-def _unpacked_packages() -> Path:
-    unpacked = FOLDER / "packages"
-    if not unpacked.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            subprocess.run(["apt-get", "download", *PACKAGES], cwd=scratch, check=True)
-            for package in Path(scratch).glob("*.deb"):
-                subprocess.run(["dpkg", "-x", package, "unpacked"], cwd=scratch, check=True)
-            Path(scratch, "unpacked").rename(unpacked)
-    return unpacked
 
 
 class Pieces:
     """Hands out consecutive paragraphs, in pieces of lognormal length."""
 
-    def __init__(self, seed: int = 0) -> None:
-        self.remaining = iter(paragraphs())
+    def __init__(self, seed: int = 0, large: bool = False) -> None:
+        self.remaining = corpus.large() if large else corpus.documentation()
         self.rng = np.random.default_rng(seed)
 
     def next(self, mean: float, sigma: float) -> str:
@@ -62,13 +35,13 @@ class Pieces:
         return "\n\n".join(taken)
 
 
-def documents(seed: int = 0) -> Iterator[str]:
-    pieces = Pieces(seed)
+def documents(large: bool = False) -> Iterator[str]:
+    pieces = Pieces(large=large)
     return iter(lambda: pieces.next(6.9, 0.9), "")
 
 
-def conversations() -> Iterator[list[Message]]:
-    pieces = Pieces()
+def conversations(large: bool = False) -> Iterator[list[Message]]:
+    pieces = Pieces(large=large)
     while True:
         messages = [{"role": "system", "content": "You are a careful assistant."}] if pieces.rng.random() < 0.3 else []
         for _ in range(pieces.rng.integers(1, 5)):
@@ -79,13 +52,12 @@ def conversations() -> Iterator[list[Message]]:
         yield messages
 
 
-def text(times: int = 1) -> Dataset:
-    """The documents. Each further time over, the same text is cut at other places."""
-    return _saved(f"text-{times}", lambda: {"text": [text for seed in range(times) for text in documents(seed)]})
+def text(large: bool = False) -> Dataset:
+    return _saved("text", lambda: {"text": list(documents(large))}, large)
 
 
-def chat() -> Dataset:
-    return _saved("chat", lambda: {"messages": list(conversations())})
+def chat(large: bool = False) -> Dataset:
+    return _saved("chat", lambda: {"messages": list(conversations(large))}, large)
 
 
 def chat_file() -> Path:
@@ -128,12 +100,12 @@ def _written(name: str, rows: Callable[[], Iterable[dict]]) -> Path:
     return file
 
 
-def prompt_completion() -> Dataset:
+def prompt_completion(large: bool = False) -> Dataset:
     def columns() -> dict[str, list]:
-        chats = list(conversations())
-        return {"prompt": [chat[:-1] for chat in chats], "completion": [chat[-1:] for chat in chats]}
+        chats = chat(large)[:]["messages"]
+        return {"prompt": [turns[:-1] for turns in chats], "completion": [turns[-1:] for turns in chats]}
 
-    return _saved("prompt-completion", columns)
+    return _saved("prompt-completion", columns, large)
 
 
 def preference(pairs: int = 10_000) -> Dataset:
@@ -151,9 +123,9 @@ def preference(pairs: int = 10_000) -> Dataset:
     return _saved(f"preference-{pairs}", columns)
 
 
-def _saved(name: str, columns: Callable[[], dict[str, list]]) -> Dataset:
+def _saved(name: str, columns: Callable[[], dict[str, list]], large: bool = False) -> Dataset:
     """Workloads are read from disk, as a user's data would be."""
-    folder = FOLDER / name
+    folder = FOLDER / (f"{name}-large" if large else name)
     if not (folder / "state.json").exists():
         Dataset.from_dict(columns()).save_to_disk(folder)
     return load_from_disk(folder)
