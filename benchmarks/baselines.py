@@ -1,71 +1,79 @@
-"""What a user could write instead of arrowfeed, and the least that any preparation must do."""
+"""Hands a workload to the peer and to the floor, which run in processes of their own."""
 
+import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import trl
+import trl.chat_template_utils
 from datasets import Dataset
 
-from arrowfeed.core.ragged import Ragged
 from arrowfeed.tokens.encoder import Encoder
-from arrowfeed.tokens.native import Native, as_awkward
-from benchmarks.harness import stopwatch
+from arrowfeed.tokens.native import Native
+from benchmarks.corpus import FOLDER
+from benchmarks.harness import cold_module
+
+PEER_VERSION = "1.0.1"
 
 
-def do_it_yourself(dataset: Dataset, tokenizer: Any, max_length: int, packing: bool = False, **_: Any) -> float:
-    """One batched `map` with the fast tokenizer on its own threads, then TRL's `pack_dataset`."""
-    marked = trl.chat_template_utils.get_training_chat_template(tokenizer) if "messages" in dataset.features else None
+def peer(
+    source: Dataset | Path, tokenizer: Any, runs: int, max_length: int, packing: bool = False, **_: Any
+) -> tuple[float, tuple[int, int]]:
+    """The median seconds with the faster number of processes, and the counts of tokens."""
+    files = [str(source)] if isinstance(source, Path) else [file["filename"] for file in source.cache_files]
+    job = {
+        "environment": str(_peer_environment()),
+        "template": trl.chat_template_utils.get_training_chat_template(tokenizer, require_prefix_preservation=False),
+        "special_tokens": tokenizer.special_tokens_map,
+        "files": files,
+        "max_length": max_length,
+        "packing": packing,
+    }
 
-    def tokenize(batch: dict[str, list]) -> dict[str, list]:
-        if "text" in batch:
-            ids = tokenizer([text + tokenizer.eos_token for text in batch["text"]])["input_ids"]
-            return {"input_ids": ids, "labels": ids}
-        if "messages" in batch:
-            chats = tokenizer.apply_chat_template(
-                batch["messages"], chat_template=marked, return_assistant_tokens_mask=True
-            )
-            ids, masks = chats["input_ids"], chats["assistant_masks"]
-            return {
-                "input_ids": ids,
-                "labels": [np.where(mask, row, -100) for row, mask in zip(ids, masks, strict=True)],
-            }
-        prompts = tokenizer.apply_chat_template(batch["prompt"], add_generation_prompt=True)["input_ids"]
-        ids = [row[:max_length] for row in tokenizer.apply_chat_template(_whole(batch))["input_ids"]]
-        labels = [
-            ([-100] * len(prompt) + row[len(prompt) :])[:max_length] for prompt, row in zip(prompts, ids, strict=True)
-        ]
-        return {"input_ids": ids, "labels": labels}
+    def once(processes: int) -> tuple[float, tuple[int, int]]:
+        with tempfile.TemporaryDirectory() as folder:
+            # Not the published file: transformers rebuilds the pipeline when it loads one.
+            file = f"{folder}/tokenizer.json"
+            tokenizer.backend_tokenizer.save(file, pretty=False)
+            return cold_module("benchmarks.peer", **job, tokenizer_file=file, processes=processes, output=folder)
 
-    with stopwatch() as watch:
-        tokens = dataset.map(tokenize, batched=True, remove_columns=dataset.column_names)
-        if packing:
-            trl.pack_dataset(tokens, max_length)
-    return watch.seconds
+    # One process encodes on threads. Two also share the rendering, which is most of the work wherever there is any.
+    choices = (1, 2) if isinstance(source, Dataset) and "text" in source.features else (2,)
+    (first, counts), processes = min((once(processes), processes) for processes in choices)
+    return statistics.median([first, *(once(processes)[0] for _ in range(runs - 1))]), counts
 
 
-def floor(dataset: Dataset, tokenizer: Any) -> float:
-    """Load gigatoken, encode text that is already rendered, and write the ids. No guard, label, packing or check."""
-    import gigatoken
+def _peer_environment() -> Path:
+    """Only tokenizers differs from the usual environment, so the folder holds nothing else."""
+    folder = FOLDER / f"tokenizers-{PEER_VERSION}"
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", f"{scratch}/packages"]
+            subprocess.run([*install, f"tokenizers=={PEER_VERSION}"], check=True)
+            Path(scratch, "packages").rename(folder)
+    return folder
 
-    columns = dataset.to_dict()
-    texts = columns.get("text") or tokenizer.apply_chat_template(
-        columns.get("messages") or _whole(columns), tokenize=False
-    )
-    strings = Ragged.from_strings(pa.array(texts, pa.large_string()))
-    batch, loadable = as_awkward(strings), _loadable_json(tokenizer)
-    with tempfile.TemporaryDirectory() as folder, stopwatch() as watch:
-        ids = gigatoken.Tokenizer.from_json(loadable).encode_batch(batch).layout
-        table = pa.table({"input_ids": pa.LargeListArray.from_arrays(ids.offsets.data, ids.content.data)})
-        with pa.ipc.new_stream(str(Path(folder, "rows.arrow")), table.schema) as writer:
+
+def floor(dataset: Dataset, tokenizer: Any, runs: int) -> float:
+    """The median seconds."""
+    texts = [text for batch in dataset.iter(1000) for text in _rendered(batch, tokenizer)]
+    table = pa.table({"text": pa.array(texts, pa.large_string())})
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"tokenizer_file": f"{folder}/tokenizer.json", "texts_file": f"{folder}/texts.arrow"}
+        Path(files["tokenizer_file"]).write_bytes(_loadable_json(tokenizer))
+        with pa.ipc.new_stream(files["texts_file"], table.schema) as writer:
             writer.write_table(table)
-    return watch.seconds
+        return statistics.median(cold_module("benchmarks.floor", **files) for _ in range(runs))
 
 
-def _whole(pairs: dict[str, list]) -> list:
-    return [prompt + completion for prompt, completion in zip(pairs["prompt"], pairs["completion"], strict=True)]
+def _rendered(batch: dict[str, list], tokenizer: Any) -> list[str]:
+    if "text" in batch:
+        return batch["text"]
+    chats = batch.get("messages") or [a + b for a, b in zip(batch["prompt"], batch["completion"], strict=True)]
+    return tokenizer.apply_chat_template(chats, tokenize=False)
 
 
 def _loadable_json(tokenizer: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""The chart of benchmarks/sft.py's results."""
+"""The chart of benchmarks/sft.py's main table."""
 
 from typing import Any
 
@@ -6,15 +6,14 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-_COLOURS = {"TRL, faster setting": "#9aa6b8", "batched map": "#4a7fd6", "arrowfeed": "#1f9d68", "floor": "#e08a2e"}
+_COLOURS = {"TRL, 2 processes": "#9aa6b8", "tokenizers 1.0": "#4a7fd6", "arrowfeed": "#1f9d68", "floor": "#e08a2e"}
 
 
 def draw(rows: dict[str, dict[str, Any]], file: str) -> None:
     figure = Figure(figsize=(8, 0.8 * len(rows) + 0.9), layout="constrained")
     axes = figure.subplots()
-    results = [row | {"TRL, faster setting": min(row["TRL"], row["TRL, 2 processes"])} for row in rows.values()]
     for position, (contestant, colour) in enumerate(_COLOURS.items()):
-        seconds = [result[contestant] or np.nan for result in results]
+        seconds = [row.get(contestant) or np.nan for row in rows.values()]
         bars = axes.barh(np.arange(len(rows)) + 0.21 * position, seconds, 0.19, color=colour, label=contestant)
         axes.bar_label(bars, fmt="%.3g s", padding=3, fontsize=8)
     axes.set_yticks(np.arange(len(rows)) + 0.3, list(rows))

@@ -1,6 +1,9 @@
 """Cold timings: each contestant runs in a new process with empty caches."""
 
+import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +21,14 @@ def cold(function: Callable[..., Any], *args: Any, again: bool = False) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         results = [_in_a_new_process(scratch, function, *args) for _ in range(1 + again)]
     return results if again else results[0]
+
+
+def cold_module(module: str, **job: Any) -> Any:
+    """Like `cold`, but the process imports nothing of its parent's. JSON goes in and comes out."""
+    command = [sys.executable, "-m", module]
+    return json.loads(
+        subprocess.run(command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
 
 
 def _in_a_new_process(scratch: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -45,6 +56,18 @@ def stopwatch() -> Iterator[Stopwatch]:
     start = time.perf_counter()
     yield watch
     watch.seconds = time.perf_counter() - start
+
+
+def counted(dataset: Any) -> tuple[int, int]:
+    """All tokens and the trained ones. Counted through the dataset's filters, which leave the stored table whole."""
+    import pyarrow.compute as pc
+
+    tokens = trained = 0
+    for batch in dataset.with_format("arrow").iter(1000):
+        labels = pc.list_flatten(batch["labels" if "labels" in batch.column_names else "input_ids"])
+        tokens += len(pc.list_flatten(batch["input_ids"]))
+        trained += pc.sum(pc.not_equal(labels, -100)).as_py()
+    return tokens, trained
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

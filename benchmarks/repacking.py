@@ -23,8 +23,8 @@ LENGTHS = (2048, 8192, 32_768, 131_072)
 
 
 def long_documents() -> datasets.Dataset:
-    """The text ten times over, in documents of 1 to 60 of its usual ones."""
-    texts, rng = workloads.text(10)["text"][:], np.random.default_rng(0)
+    """The large text, in documents of 1 to 60 of its usual ones."""
+    texts, rng = workloads.text(large=True)["text"][:], np.random.default_rng(0)
     ends = np.cumsum(rng.integers(1, 60, len(texts) // 31))
     return datasets.Dataset.from_dict({"text": ["\n\n".join(texts[a:b]) for a, b in pairwise(ends)]})
 
@@ -32,7 +32,7 @@ def long_documents() -> datasets.Dataset:
 def fills(long: bool) -> list[str]:
     """TRL packs the same tokens, in its batches of 1,000 examples."""
     warnings.simplefilter("ignore")
-    data, tokenizer, cells = long_documents() if long else workloads.text(10), tokenizer_with(), []
+    data, tokenizer, cells = long_documents() if long else workloads.text(large=True), tokenizer_with(), []
     whole = arrowfeed.prepare_dataset(data, tokenizer, max_length=None, print_report=False).dataset
     for length in LENGTHS:
         ours = arrowfeed.prepare_dataset(data, tokenizer, packing=True, max_length=length, print_report=False).report
@@ -69,11 +69,11 @@ def planning(examples: int, max_length: int) -> tuple[float, str, str]:
 
 
 def main() -> None:
-    workloads.text(10)
+    workloads.text(large=True)
     rows = [[name, *cold(fills, long)] for name, long in (("usual documents", False), ("long documents", True))]
     print_table(["fill, TRL / arrowfeed", *map(str, LENGTHS)], rows)
     rows = []
-    for name in ("text", "chat", "text-10x"):
+    for name in ("text", "chat", "text-350mb"):
         first, again = map(statistics.median, zip(*(cold_and_repacked(name) for _ in range(3)), strict=True))
         rows.append([name, first, again, f"{again / first:.0%}"])
     print_table(["workload", "cold", "new length", "share"], rows)

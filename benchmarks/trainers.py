@@ -7,13 +7,13 @@ import trl
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
 
 import arrowfeed
-from benchmarks import workloads
+from benchmarks import vocabularies, workloads
 from benchmarks.harness import stopwatch
 
 
-def tokenizer_with(template: str | None = None) -> Any:
-    """`template` names one of TRL's."""
-    tokenizer = AutoTokenizer.from_pretrained(workloads.TOKENIZER)
+def tokenizer_with(template: str | None = None, stand_in: str | None = None) -> Any:
+    """`template` names one of TRL's. Without a stand-in, the vocabulary is SmolLM2's."""
+    tokenizer = vocabularies.load(stand_in) if stand_in else AutoTokenizer.from_pretrained(workloads.TOKENIZER)
     if template is not None:
         tokenizer.chat_template = getattr(trl.chat_template_utils, f"{template}_chat_template")
     return tokenizer
