@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: demo test test-all lint test-oldest benchmark
+.PHONY: demo test test-all lint test-oldest test-vocabularies benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
@@ -21,6 +21,10 @@ lint: $(VENV)/installed-dev
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# Not in CI: the first run downloads text and trains three large tokenizers.
+test-vocabularies: $(VENV)/installed-dev
+	$(BIN)/pytest tests/tokens/large_vocabularies.py $(ARGS)
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'

@@ -2,6 +2,7 @@
 
 Every code point is placed beside letters, digits, spaces and marks, and encoded by both under each pre-tokenizer that
 gigatoken knows. The probe vocabulary merges every pair of bytes, so a word boundary in another place changes the ids.
+`make test-vocabularies` puts the same texts through the whole encoder, with vocabularies of real size.
 """
 
 import argparse
@@ -47,9 +48,9 @@ FAMILIES: dict[str, list[str]] = {
     ],
 }
 
-_BESIDE_EACH_CLASS = "a{0}a A{0}A1{0}1!{0}! {0} a'{0}a"
+BESIDE_EACH_CLASS = "a{0}a A{0}A1{0}1!{0}! {0} a'{0}a"
 # Between marks of the highest and the lowest combining class, a mark of any class is moved.
-_BESIDE_MARKS = "a{0} a\u0345{0} a{0}\u0334 {0}{0} "
+BESIDE_MARKS = "a{0} a\u0345{0} a{0}\u0334 {0}{0} "
 _COMMON_ACCENTS = range(0x300, 0x370)
 _BLOCK = 4096
 
@@ -60,8 +61,13 @@ def pre_tokenizer(regexes: Sequence[str]) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Sequence([*splits, byte_level]) if splits else byte_level
 
 
+def all_code_points() -> list[int]:
+    """Without the surrogates, which UTF-8 cannot hold."""
+    return [*range(0xD800), *range(0xE000, 0x110000)]
+
+
 def unsafe_in_regex(code_points: Sequence[int], families: Iterable[str] = FAMILIES) -> set[int]:
-    texts = [_BESIDE_EACH_CLASS.format(chr(point)) for point in code_points]
+    texts = [BESIDE_EACH_CLASS.format(chr(point)) for point in code_points]
     return {code_points[row] for family in families for row in _differing(_probe(FAMILIES[family]), texts)}
 
 
@@ -69,7 +75,7 @@ def unsafe_in_nfc(code_points: Sequence[int]) -> set[int]:
     probe = _probe([], merges=False)
     probe.normalizer = normalizers.NFC()
     characters = list(map(chr, code_points))
-    moved = _differing(probe, [_BESIDE_MARKS.format(character) for character in characters])
+    moved = _differing(probe, [BESIDE_MARKS.format(character) for character in characters])
     # Arrow knows newer decompositions than Python does.
     parts = pc.utf8_normalize(characters, "NFD").to_pylist()
     composed = "".join(characters[row] + parts[row] for row in _differing(probe, parts))
@@ -115,7 +121,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m arrowfeed.tokens.sweep", description=__doc__)
     parser.add_argument("--write", action="store_true", help=f"replace the packaged {UNSAFE_FILE.name}")
     write = parser.parse_args(argv).write
-    code_points = [*range(0xD800), *range(0xE000, 0x110000)]
+    code_points = all_code_points()
     found = {"regex": unsafe_in_regex(code_points), "nfc": unsafe_in_nfc(code_points)}
     if write:
         versions = {name: version(name) for name in ("gigatoken", "tokenizers")}
