@@ -13,6 +13,7 @@ from tests.tokens.families import AWKWARD, checked_ids, checked_masks, texts
 
 NEW = "reference: character new to Unicode"
 NOT_NFC = "reference: text is not NFC"
+IRREGULAR = "reference: token offsets are irregular"
 UNSAFE = {
     kind: {point for first, last in json.loads(UNSAFE_FILE.read_text())[kind] for point in range(first, last + 1)}
     for kind in ("regex", "nfc")
@@ -33,17 +34,22 @@ def unsafe_for(name):
     return {"qwen": UNSAFE["regex"] | UNSAFE["nfc"], "o200k": UNSAFE["regex"], "gemma": set()}[name]
 
 
+def path_for_masks(name, row):
+    """Both guards are for rows whose tokens' widths do not add up to their length."""
+    if name == "qwen" and not unicodedata.is_normalized("NFC", row):
+        return NOT_NFC
+    return IRREGULAR if name == "gemma" and "▁" in row else "gigatoken"
+
+
 def check(name, tokenizer, rows):
     """Ids and masks are the reference's, and gigatoken made them for every row that no known guard holds back."""
     unsafe = set(map(chr, unsafe_for(name)))
     for_ids = Counter("gigatoken" if unsafe.isdisjoint(row) else NEW for row in rows)
-    moved = sum(name == "qwen" and unsafe.isdisjoint(row) and not unicodedata.is_normalized("NFC", row) for row in rows)
-    for_masks = for_ids - Counter(gigatoken=moved) + Counter({NOT_NFC: moved})
+    for_masks = Counter(path_for_masks(name, row) if unsafe.isdisjoint(row) else NEW for row in rows)
     # In batches, since the reference makes several Python objects for each token.
     batches = [rows[start : start + 2000] for start in range(0, len(rows), 2000)]
     ids = sum((checked_ids(tokenizer, batch) for batch in batches), Counter())
     masks = sum((checked_masks(tokenizer, batch, seed) for seed, batch in enumerate(batches)), Counter())
-    print(name, ids, masks)
     assert (ids, masks) == (for_ids, for_masks)
     assert masks["gigatoken"]
 
@@ -66,7 +72,7 @@ def test_the_benchmark_chats(name, tokenizer):
 def test_every_code_point(name, tokenizer):
     # A row that a guard holds back would take its other code points along, so those that could be stand alone.
     unsafe = unsafe_for(name)
-    alone = {
+    alone = {ord("▁")} | {
         point
         for point in all_code_points()
         if point in unsafe or not unicodedata.is_normalized("NFC", BESIDE_EACH_CLASS.format(chr(point)))
