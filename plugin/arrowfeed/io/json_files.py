@@ -1,34 +1,37 @@
 """JSON Lines, JSON arrays and indented objects, a block at a time.
 
-Arrow's JSON reader is not used, because it turns strings into dates and 2 into 2.0. Lines go through orjson, but for
-the few that it could read inexactly.
+Lines of one layout go through Arrow. Others go through orjson, but for the few that it could read inexactly.
 """
 
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import is_message
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.core.tables import table_from_rows
+from arrowfeed.core.tables import WIDEST_TYPE, table_from_rows
 from arrowfeed.io import raw
 from arrowfeed.io.json_document import Document, key_of_rows, row_starts, row_starts_under
 from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
+from arrowfeed.io.uniform_json import is_uniform, read_uniform
 
 Row = dict[str, Any]
 Block = tuple[list[Row], list[int]]
 """Rows and their lines."""
 
 COLUMN_LIMIT = 1000
+_SAMPLE_LINES = 8
 
 # An object that goes on over indented lines. After a broken line of JSON Lines comes the next object instead.
 _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
@@ -39,34 +42,51 @@ _LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
 def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
     head = list(islice(chunks, 2))
-    start = b"".join(head).lstrip()
+    start, chunks = b"".join(head).lstrip(), chain(head, chunks)
     is_named_lines = bool(_LINES_SUFFIXES & {suffix.lower() for suffix in path.suffixes})
+    is_conversations = _LISTS_ON_LINES.match(start) or (is_named_lines and _ONE_CONVERSATION.match(start))
+    is_document = (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start)
     if not is_named_lines and start.startswith(b"{") and (key := key_of_rows(path)) is not None:
-        blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts_under(document, key))
-    elif _LISTS_ON_LINES.match(start) or (is_named_lines and _ONE_CONVERSATION.match(start)):
-        blocks = _read_lines(path, chain(head, chunks), bad)
-    elif (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start):
-        blocks = _read_document(document := Document(path, chain(head, chunks)), bad, row_starts(document))
+        blocks = _read_document(document := Document(path, chunks), bad, row_starts_under(document, key))
+    elif is_document and not is_conversations:
+        blocks = _read_document(document := Document(path, chunks), bad, row_starts(document))
     else:
-        blocks = _read_lines(path, chain(head, chunks), bad)
-    return _batches(path, blocks)
+        return read_json_lines(path, chunks, bad)
+    names: set[str] = set()
+    return (_batch(path, rows, places, names) for rows, places in blocks if rows)
 
 
 def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
-    return _batches(path, _read_lines(path, chunks, bad))
-
-
-def _batches(path: Path, blocks: Iterator[Block]) -> Iterator[Batch]:
     names: set[str] = set()
-    for rows, places in blocks:
-        names.update(chain.from_iterable(rows))
-        if len(names) > COLUMN_LIMIT:  # Every row has every column, so the cost would be the square of the size.
-            raise DataError(
-                f"{path} has more than {COLUMN_LIMIT} different keys in its rows, each of which would be a column. "
-                'Write each example as an object with the same few keys, such as {"id": ..., "text": ...}.'
-            )
+    schema = None
+    for first, lines in raw.line_blocks(path, chunks):
+        schema = _uniform_schema(lines[:_SAMPLE_LINES]) if first == 1 else schema
+        if schema is not None and (table := read_uniform(lines, schema)) is not None:
+            yield Batch(table, range(first, first + len(lines)))
+            continue
+        schema, (rows, places) = None, _read_lines(path, first, lines, bad)
         if rows:
-            yield Batch(table_from_rows(rows), places)
+            yield _batch(path, rows, places, names)
+
+
+def _uniform_schema(lines: list[bytes]) -> pa.Schema | None:
+    with suppress(orjson.JSONDecodeError, RecursionError):
+        rows = list(map(orjson.loads, lines))  # What it reads inexactly does not come out as a safe type.
+        is_narrow = all(type(row) is dict and len(row) <= WIDEST_TYPE for row in rows)
+        if is_narrow and is_uniform(table := table_from_rows(rows)):
+            return table.schema
+    return None
+
+
+def _batch(path: Path, rows: list[Row], places: list[int], names: set[str]) -> Batch:
+    """`names` collects the file's columns."""
+    names.update(chain.from_iterable(rows))
+    if len(names) > COLUMN_LIMIT:  # Every row has every column, so the cost would be the square of the size.
+        raise DataError(
+            f"{path} has more than {COLUMN_LIMIT} different keys in its rows, each of which would be a column. "
+            'Write each example as an object with the same few keys, such as {"id": ..., "text": ...}.'
+        )
+    return Batch(table_from_rows(rows), places)
 
 
 def _second_line_is_row(start: bytes) -> bool:
@@ -75,18 +95,17 @@ def _second_line_is_row(start: bytes) -> bool:
     return len(lines) == 2 and all(line.startswith(b"{") and line.endswith(b"}") for line in lines)
 
 
-def _read_lines(path: Path, chunks: Iterable[bytes], bad: BadLines) -> Iterator[Block]:
-    for first, lines in raw.line_blocks(path, chunks):
-        rows, places = [], []
-        for number, (line, delicate) in enumerate(zip(lines, _needs_care(lines), strict=True), first):
-            try:
-                row = None if delicate else orjson.loads(line)
-            except orjson.JSONDecodeError:
-                row = None
-            if type(row) is dict or (row := _read_line(path, number, line, bad)) is not None:
-                rows.append(row)
-                places.append(number)
-        yield rows, places
+def _read_lines(path: Path, first: int, lines: list[bytes], bad: BadLines) -> Block:
+    rows, places = [], []
+    for number, (line, delicate) in enumerate(zip(lines, _needs_care(lines), strict=True), first):
+        try:
+            row = None if delicate else orjson.loads(line)
+        except orjson.JSONDecodeError:
+            row = None
+        if type(row) is dict or (row := _read_line(path, number, line, bad)) is not None:
+            rows.append(row)
+            places.append(number)
+    return rows, places
 
 
 def _needs_care(lines: list[bytes]) -> list[bool]:

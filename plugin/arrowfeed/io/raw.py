@@ -90,7 +90,8 @@ def line_blocks(path: Path, chunks: Iterable[bytes]) -> Iterator[tuple[int, list
     for chunk in chunks:
         unfinished.append(chunk)
         if b"\n" in chunk or b"\r" in chunk:
-            lines = b"".join(unfinished).splitlines(keepends=True)
+            block = b"".join(unfinished)
+            lines = block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()  # Quicker.
             _check_size(path, number, len(lines[0]))
             # A last line that ends in CR may yet get its LF.
             unfinished = [] if lines[-1].endswith(b"\n") else [lines.pop()]

@@ -5,22 +5,13 @@ rows with documents of one length, and the number of Python steps follows the nu
 documents. Numpy then deals the documents out, in O(documents).
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
-
-
-class _Run(NamedTuple):
-    """Consecutive rows that hold the same lengths."""
-
-    first: int
-    rows: int
-    held: int
 
 
 @dataclass(frozen=True)
@@ -34,30 +25,6 @@ class _Layout:
     total_rows: int
 
 
-class _OpenRows:
-    """Runs of rows by their free space."""
-
-    def __init__(self) -> None:
-        self._spaces: list[int] = []
-        self._runs: dict[int, list[_Run]] = {}
-
-    def add(self, space: int, run: _Run) -> None:
-        if space and run.rows:
-            if space not in self._runs:
-                insort(self._spaces, space)
-            self._runs.setdefault(space, []).append(run)
-
-    def pop_tightest(self, length: int) -> tuple[int, _Run] | None:
-        position = bisect_left(self._spaces, length)
-        if position == len(self._spaces):
-            return None
-        space = self._spaces[position]
-        run = self._runs[space].pop()
-        if not self._runs[space]:
-            del self._runs[space], self._spaces[position]
-        return space, run
-
-
 def plan_best_fit(lengths: np.ndarray, capacity: int, seed: int, batches: np.ndarray | None = None) -> Ragged:
     """The documents of each packed row, with rows in a seeded random order. Lengths run from 1 to `capacity`.
 
@@ -69,11 +36,12 @@ def plan_best_fit(lengths: np.ndarray, capacity: int, seed: int, batches: np.nda
     if batches is None or len(lengths) == 0 or batches[0] == batches[-1]:
         return whole
     starts = np.flatnonzero(np.diff(batches, prepend=-1))
-    if len(whole) <= _fewest_rows(lengths, capacity, starts):
-        return whole
-    parts = np.split(lengths, starts[1:])
-    layouts = [_lay_out(part, capacity) for part in parts]
-    if len(whole) <= sum(layout.total_rows for layout in layouts):
+    parts, fewest, layouts = np.split(lengths, starts[1:]), _fewest_rows(lengths, capacity, starts), []
+    for at, part in enumerate(parts):
+        if len(whole) > fewest.sum():
+            layouts.append(_lay_out(part, capacity))
+            fewest[at] = layouts[-1].total_rows
+    if len(whole) <= fewest.sum():
         return whole
     plans = [_deal(part, layout, rng) for part, layout in zip(parts, layouts, strict=True)]
     joined = Ragged.concatenate([plan.with_values(plan.values + at) for plan, at in zip(plans, starts, strict=True)])
@@ -86,35 +54,45 @@ def fill_of(parts: Sequence[np.ndarray], capacity: int) -> float:
     return sum(int(lengths.sum()) for lengths in parts) / (capacity * rows) if rows else 1.0
 
 
-def _fewest_rows(lengths: np.ndarray, capacity: int, starts: np.ndarray) -> int:
-    """A lower bound on the rows that the parts need when each is packed alone."""
+def _fewest_rows(lengths: np.ndarray, capacity: int, starts: np.ndarray) -> np.ndarray:
+    """A lower bound on the rows that each part needs when it is packed alone."""
     by_tokens = -(-np.add.reduceat(lengths, starts) // capacity)
     by_long_documents = np.add.reduceat(2 * lengths > capacity, starts, dtype=np.int64)
-    return int(np.maximum(by_tokens, by_long_documents).sum())
+    return np.maximum(by_tokens, by_long_documents)
 
 
 def _lay_out(lengths: np.ndarray, capacity: int) -> _Layout:
+    """A run is consecutive rows that hold the same lengths: its first row, how many, and the documents in each.
+
+    This loop is most of the cost of packing, so it calls no function of its own.
+    """
     histogram = np.bincount(lengths)
     distinct = np.flatnonzero(histogram)[::-1]
-    open_rows = _OpenRows()
-    steps = []
+    # The open runs, by ascending free space. Of those with equal space, the newest comes first.
+    spaces: list[int] = []
+    runs: list[tuple[int, int, int]] = []
+    steps: list[int] = []
     total_rows = 0
     for length, waiting in zip(distinct.tolist(), histogram[distinct].tolist(), strict=True):
         while waiting:
-            if tightest := open_rows.pop_tightest(length):
-                space, run = tightest
+            if (tightest := bisect_left(spaces, length)) < len(spaces):
+                space, (first, rows, held) = spaces.pop(tightest), runs.pop(tightest)
             else:
-                space, run = capacity, _Run(total_rows, -(-waiting // (capacity // length)), 0)
-                total_rows += run.rows
+                space, first, rows, held = capacity, total_rows, -(-waiting // (capacity // length)), 0
+                total_rows += rows
             # The tightest row only gets tighter, so it takes all that fit before the next row takes any.
-            each = min(space // length, waiting)
-            rows = min(run.rows, waiting // each)
-            steps.append((run.first, rows, run.held, each))
-            open_rows.add(space, _Run(run.first + rows, run.rows - rows, run.held))
-            open_rows.add(space - each * length, _Run(run.first, rows, run.held + each))
-            waiting -= rows * each
-    first, rows_filled, held, documents_each = np.array(steps, np.int64).reshape(-1, 4).T
-    return _Layout(first, rows_filled, held, documents_each, total_rows)
+            each = space // length if space // length < waiting else waiting
+            filled = rows if rows * each <= waiting else waiting // each
+            steps += first, filled, held, each
+            if filled < rows:
+                spaces.insert(tightest, space)
+                runs.insert(tightest, (first + filled, rows - filled, held))
+            if space := space - each * length:
+                spaces.insert(place := bisect_left(spaces, space), space)
+                runs.insert(place, (first, filled, held + each))
+            waiting -= filled * each
+    firsts, rows_filled, documents_held, documents_each = np.array(steps, np.int64).reshape(-1, 4).T
+    return _Layout(firsts, rows_filled, documents_held, documents_each, total_rows)
 
 
 def _deal(lengths: np.ndarray, layout: _Layout, rng: np.random.Generator) -> Ragged:

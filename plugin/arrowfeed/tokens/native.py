@@ -19,7 +19,7 @@ from arrowfeed.tokens.snapshot import UnsupportedTokenizer
 # gigatoken remembers every word it sees, and only a new instance forgets. Prose adds little, and random text ten times
 # its own size, so the process's growth decides. The limit on text is for memory that was freed and is used again.
 GROWTH_PER_INSTANCE = 128 << 20
-BYTES_PER_INSTANCE = 256 << 20
+BYTES_PER_INSTANCE = 2 << 30
 # Each thread also takes buffers and a worker of its own, whatever the text.
 GROWTH_PER_THREAD = 64 << 20
 
