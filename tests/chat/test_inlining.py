@@ -1,5 +1,6 @@
 """A template's inlined code gives what transformers' sandbox gives, errors included."""
 
+import json
 import random
 
 import pytest
@@ -37,6 +38,11 @@ BODIES = [
     "{{ (x or 1) is none }}{{ (x if x) is defined }}{{ x | safe is string }}",
     "{% for y in x %}{{ loop.index }}{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}{% endfor %}",
     "{% for y in [1, 2] if x %}{{ loop.revindex }}{{ loop.cycle('a', 'b') }}{% else %}-{% endfor %}{{ loop }}",
+    "{% for k, v in x.items() %}{{ loop.index0 }}{{ loop.last }}{{ loop.length }}{{ loop.nextitem }}{% endfor %}",
+    "{% for y in range(2) %}{% for z in [1] %}{{ loop.last }}{% endfor %}{{ loop.previtem + 1 }}{% endfor %}",
+    "{% for y in [[[]], []] recursive %}{{ loop.index }}{{ loop(y) }}{% endfor %}",
+    "{% for i in [0, 1, 2, -1, -3, true, 'b', none] %}{{ x[i] }}|{% endfor %}{{ ['a'][x] }}",
+    "{% macro f(a, b=a is defined, c=c is defined) %}{{ b }}{{ c }}{% endmacro %}{{ f() }}{{ f(x) }}",
     "{% macro f(loop) %}{{ loop.first }}{% endmacro %}{{ f(x) }}",
     "{% set ns = namespace(a=x, self=1) %}{% set ns.b = 2 %}{{ ns.a }}{{ ns['b'] }}{{ ns.c is defined }}{{ ns }}",
     "{% set ns = namespace(items=x) %}{% set ns.get = 1 %}{{ ns.items }}{{ ns.get }}{{ ns.__dict__ }}",
@@ -120,6 +126,15 @@ def test_one_batch_can_hold_rows_of_a_common_shape_and_rare_ones(smollm):
         expected_text(smollm, SHIPPED["qwen3"], row, tools=own) for row, own in zip(chats, tools, strict=True)
     ]
     assert notes.counts["template"] == {"compiled": 41, BY_TURN: 4}
+
+
+def test_tools_that_rows_of_many_shapes_share_are_serialized_once(smollm, monkeypatch):
+    chats, tools = agent_rows(random.Random(0), 20)
+    written, encode = [], json.JSONEncoder.encode
+    monkeypatch.setattr(json.JSONEncoder, "encode", lambda self, value: written.append(value) or encode(self, value))
+    texts, _, _ = rendered(Renderer(smollm, SHIPPED["qwen3"]), chats, tools=[tools[0]] * 20)
+    assert written.count(tools[0][0]) == 1
+    assert texts == [expected_text(smollm, SHIPPED["qwen3"], messages, tools=tools[0]) for messages in chats]
 
 
 BY_INDEX = (

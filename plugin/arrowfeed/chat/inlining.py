@@ -16,21 +16,29 @@ from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import Frame
+from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
 from arrowfeed.chat.compat import MACRO_BODY, OutputThroughEnvironment
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset(("first", "index", "index0", "last", "length", "nextitem", "previtem"))
+_LOOP_ATTRIBUTES = {
+    **{name: f"{{0}}.{name}" for name in ("index0", "length", "nextitem", "previtem")},
+    "first": "{0}.index0 == 0",
+    "index": "{0}.index0 + 1",
+    "last": "{0}.index0 + 1 == len({0}.items)",
+}
 # The sandbox allows all of these. It wraps `format`, and refuses a dict's other methods, which change it.
 _OWNER_OF_METHOD = {
     **dict.fromkeys(("endswith", "lower", "lstrip", "replace", "rstrip", "split", "startswith", "strip"), "str"),
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
 }
+_LISTS = frozenset((list, range, type({}.items())))
+_SCHEMA_KEYS, _MOST_SCHEMAS = frozenset(("function", "parameters", "properties")), 512
 _PLAIN_FUNCTIONS = frozenset(("namespace", "range"))
 _HIDDEN_PARAMETERS = frozenset(("caller", "kwargs", "varargs"))
 
-# For a filter or a test without arguments: a type, and the result for a value `{0}` of that type.
+# For a filter without arguments: a type, and the result for a value `{0}` of that type.
 _FILTERS = {
     "dictsort": ("dict", "environment.sorted_items({0})"),
     "items": ("dict", "iter({0}.items())"),
@@ -39,7 +47,8 @@ _FILTERS = {
     "trim": ("str", "{0}.strip()"),
     "upper": ("str", "{0}.upper()"),
 }
-_TESTS = {"mapping": ("dict", "True"), "string": ("str", "True")}
+# For a test: the type that passes it, and common ones that do not.
+_TESTS = {"mapping": ("dict", "str, list"), "string": ("str", "Undefined, dict, list")}
 _WHOLE_TESTS = {"defined": ("not isinstance(", ", Undefined)"), "none": ("", " is None")}
 
 
@@ -55,10 +64,34 @@ class Fields(Namespace):
         return f"<Namespace {self.__dict__!r}>"
 
 
+class ListLoop(LoopContext):
+    """`loop` over a list, which needs no look ahead. Only a template that just reads its fields gets one."""
+
+    def __init__(self, items: list[Any], undefined: Any) -> None:
+        self.items, self._absent = items, undefined
+
+    def __iter__(self) -> Any:
+        for index, item in enumerate(self.items):
+            self.index0 = index
+            yield item, self
+
+    @property
+    def length(self) -> int:
+        return len(self.items)
+
+    @property
+    def previtem(self) -> Any:
+        return self.items[self.index0 - 1] if self.index0 else self._absent("there is no previous item")
+
+    @property
+    def nextitem(self) -> Any:
+        return self.items[self.index] if self.index < len(self.items) else self._absent("there is no next item")
+
+
 def inline(environment: Any, tree: nodes.Template) -> None:
     """Sets an overlay of transformers' environment up to compile this tree."""
     environment.code_generator_class, environment.fields, environment.sorted_items = _Generator, Fields, _sorted_items
-    environment.method = _method
+    environment.method, environment.list_loop, environment.loop_over = _method, ListLoop, _loop_over
     environment.filters["tojson"] = _with_one_encoder(environment.filters["tojson"])
     if _has_plain_namespaces(tree):
         environment.globals = {**environment.globals, "namespace": Fields}
@@ -74,6 +107,8 @@ class _Generator(OutputThroughEnvironment):
         self._namespaces = {field.name for field in node.find_all(nodes.NSRef)}
         self._absent: dict[str, str] = {}
         super().visit_Template(node, frame)
+        if _only_reads_loops(node):
+            self.writeline("LoopContext = environment.loop_over")
         for key, name in self._absent.items():
             self.writeline(f"{name} = environment.undefined(obj={{}}, name={key!r})")
 
@@ -81,7 +116,7 @@ class _Generator(OutputThroughEnvironment):
         name, owner = node.attr, getattr(node.node, "name", None)
         usual = f"environment.getattr({{0}}, {name!r})"
         if owner == "loop" and name in _LOOP_ATTRIBUTES:
-            self._by_type(node.node, frame, "LoopContext", f"{{0}}.{name}", usual)
+            self._by_type(node.node, frame, "environment.list_loop", _LOOP_ATTRIBUTES[name], usual)
         elif owner in self._namespaces and name.isidentifier():
             field = f"{{0}}.__dict__[{name!r}] if {name!r} in {{0}}.__dict__ else {usual}"
             self._by_type(node.node, frame, "environment.fields", field, usual)
@@ -93,6 +128,16 @@ class _Generator(OutputThroughEnvironment):
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
         if isinstance(node.arg, nodes.Const) and self._is_key(key := node.arg.value):
             self._by_type(node.node, frame, "dict", self._value_at(key), f"environment.getitem({{0}}, {key!r})")
+        elif isinstance(node.arg, nodes.Name):
+            name = frame.symbols.ref(node.arg.name)
+            usual = f"environment.getitem({{0}}, undefined(name={node.arg.name!r}) if {name} is missing else {name})"
+            self._by_type(
+                node.node,
+                frame,
+                "list",
+                f"{{0}}[{name}] if type({name}) is int and 0 <= {name} < len({{0}}) else {usual}",
+                usual,
+            )
         else:
             super().visit_Getitem(node, frame)
 
@@ -134,7 +179,13 @@ class _Generator(OutputThroughEnvironment):
 
     def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
         if node.name in _TESTS and not _has_arguments(node):
-            self._by_type(node.node, frame, *_TESTS[node.name], f"{self.tests[node.name]}({{0}})")
+            passes, fail = _TESTS[node.name]
+            self._by_type(
+                node.node, frame, passes, "True", f"type({{0}}) not in ({fail}) and {self.tests[node.name]}({{0}})"
+            )
+        elif node.name == "defined" and isinstance(node.node, nodes.Name):  # Spares making an `Undefined`.
+            name = frame.symbols.ref(node.node.name)
+            self.write(f"({name} is not missing and not isinstance({name}, Undefined))")
         elif node.name in _WHOLE_TESTS and not _has_arguments(node) and not isinstance(node.node, nodes.Literal):
             before, after = _WHOLE_TESTS[node.name]
             self.write(f"({before}")
@@ -196,6 +247,16 @@ def _has_plain_namespaces(tree: nodes.Template) -> bool:
     return uses == len(calls) and by_keywords and not any(field.startswith("_") for field in fields)
 
 
+def _only_reads_loops(tree: nodes.Template) -> bool:
+    reads = (each for each in tree.find_all(nodes.Getattr) if each.attr in _LOOP_ATTRIBUTES)
+    uses = sum(name.name == "loop" for name in tree.find_all(nodes.Name))
+    return uses == sum(getattr(each.node, "name", None) == "loop" for each in reads)
+
+
+def _loop_over(items: Any, undefined: Any, *recursion: Any) -> Any:
+    return ListLoop(list(items), undefined) if type(items) in _LISTS else LoopContext(items, undefined, *recursion)
+
+
 def _method(context: Any, value: Any, name: str) -> Callable[..., Any]:
     return partial(context.environment.call, context, context.environment.getattr(value, name))
 
@@ -205,14 +266,25 @@ def _sorted_items(value: dict[Any, Any]) -> list[tuple[Any, Any]]:
 
 
 def _with_one_encoder(tojson: Callable[..., str]) -> Callable[..., str]:
-    """Making an encoder for each value, as `json.dumps` does, costs more than encoding a tool call's arguments."""
-    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
-    if tojson(sample := {"b": ["é<'", 1.0], "a": None}) != encode(sample):
+    """Making an encoder for each value, as `json.dumps` does, costs more than encoding a tool call's arguments.
+
+    Rows that have the same tools are given the same objects, which no template can change, so those are written once.
+    """
+    encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False)
+    if tojson(sample := {"b": ["é<'", 1.0], "a": None}) != encoder.encode(sample):
         return tojson
+
+    schemas: dict[int, tuple[Any, str]] = {}
 
     def written(value: Any, ensure_ascii: Any = False, *arguments: Any, **keywords: Any) -> str:
         if ensure_ascii or arguments or keywords:
             return tojson(value, ensure_ascii, *arguments, **keywords)
-        return encode(value)
+        if type(value) is not dict or _SCHEMA_KEYS.isdisjoint(value):
+            return encoder.encode(value)
+        if (known := schemas.get(id(value))) is None:
+            if len(schemas) >= _MOST_SCHEMAS:
+                schemas.clear()
+            known = schemas[id(value)] = value, encoder.encode(value)  # Holding the value keeps its id from reuse.
+        return known[1]
 
     return written

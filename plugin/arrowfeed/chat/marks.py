@@ -1,5 +1,7 @@
 """The trained parts of a text, from the template's `{% generation %}` blocks."""
 
+from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 from arrowfeed.chat.template import Mark, Message, Transcript
@@ -15,17 +17,21 @@ class Part(NamedTuple):
     answer: int | None = None
 
 
+_part = partial(tuple.__new__, Part)  # Three times as quick as `Part(...)`.
+
+
 def marked_parts(transcript: Transcript) -> list[Part]:
     # Some templates pass through an empty block for every message.
-    marks = [mark for mark in transcript.marks if is_answer(mark.visit.item) or mark.text]
-    blocks, answers = transcript.blocks, _answers_of_marks(marks, transcript.messages)
-    parts, done = [], 0
+    marks = [mark for mark in transcript.marks if is_answer(mark[2][1]) or mark[1]]
+    blocks, join, answers = transcript.blocks, transcript.join, _answers_of_marks(marks, transcript.messages)
+    parts: list[Any] = []
+    done = 0
     for (start, text, _), answer in zip(marks, answers, strict=True):
         if not done <= start < len(blocks) or blocks[start] is not text:
             return _parts_by_position(transcript, marks, answers)
-        parts += [Part(transcript.join(blocks[done:start])), Part(text, answer)]
+        parts += _part((join(blocks[done:start]), None)), _part((text, answer))
         done = start + 1
-    return [*parts, Part(transcript.join(blocks[done:]))]
+    return [*parts, Part(join(blocks[done:]))]
 
 
 def _parts_by_position(transcript: Transcript, marks: list[Mark], answers: list[int]) -> list[Part]:
@@ -34,9 +40,9 @@ def _parts_by_position(transcript: Transcript, marks: list[Mark], answers: list[
     for block in transcript.blocks:
         positions.append(positions[-1] + len(block))
     parts, done = [], 0
-    for mark, answer in zip(marks, answers, strict=True):
-        start = max(done, positions[mark.start])
-        stop = max(start, positions[mark.start] + len(mark.text))
+    for (first, written, _), answer in zip(marks, answers, strict=True):
+        start = max(done, positions[first])
+        stop = max(start, positions[first] + len(written))
         parts += [Part(text[done:start]), Part(text[start:stop], answer)]
         done = stop
     return [*parts, Part(text[done:])]
@@ -46,15 +52,15 @@ def _answers_of_marks(marks: list[Mark], messages: list[Message]) -> list[int]:
     """Blocks of one visit belong to one answer, and a block after the loop, such as a final EOS, to the last."""
     items: list[Any] = []
     turns, latest = [], None
-    for mark in marks:
-        if mark.visit.item is not None and mark.visit is not latest:
-            items.append(mark.visit.item)
-            latest = mark.visit
+    for _, _, visit in marks:
+        if visit[1] is not None and visit is not latest:
+            items.append(visit[1])
+            latest = visit
         elif latest is None:
             items.append(None)
         turns.append(len(items) - 1)
     answers = answers_of(items, messages)
-    return [UNKNOWN if answers is None else answers[turn] for turn in turns]
+    return [UNKNOWN] * len(turns) if answers is None else list(map(answers.__getitem__, turns))
 
 
 def answers_of(items: list[Any], messages: list[Message]) -> list[int] | None:
@@ -62,9 +68,11 @@ def answers_of(items: list[Any], messages: list[Message]) -> list[int] | None:
 
     Items that are not the messages themselves, such as copies or indices, are taken to be in the messages' order.
     """
-    answers = [index for index, message in enumerate(messages) if is_answer(message)]
+    answers = [index for index, message in enumerate(messages) if message.get("role") == "assistant"]
     if len(items) != len(answers):
         return None
+    if all(map(is_, items, map(messages.__getitem__, answers))):
+        return answers
     indices = {id(messages[index]): index for index in answers}
     found = [indices[id(item)] for item in items if id(item) in indices]
     if len(found) < len(items):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 from jinja2 import nodes
@@ -30,19 +30,11 @@ _THINK = ("<think>", "</think>")
 _DROPS_NONE, _with_aliases = message_rewrites()
 
 
-class Visit(NamedTuple):
-    """From block `start` on, an outermost loop is at `item`. None stands for no loop."""
-
-    start: int
-    item: Any
-
-
-class Mark(NamedTuple):
-    """A `{% generation %}` block wrote `text`, when `start` blocks had been written."""
-
-    start: int
-    text: Any
-    visit: Visit
+# Plain tuples, because a run makes some for each turn.
+Visit = tuple[int, Any]
+"""From this block on, an outermost loop is at this item. None stands for no loop."""
+Mark = tuple[int, Any, Visit]
+"""When so many blocks had been written, a `{% generation %}` block wrote this text, during this visit."""
 
 
 @dataclass
@@ -52,7 +44,7 @@ class Transcript:
     messages: list[Message]
     join: Callable[[Iterable[Any]], Any]
     blocks: list[Any] = field(default_factory=list)
-    visits: list[Visit] = field(default_factory=lambda: [Visit(0, None)])
+    visits: list[Visit] = field(default_factory=lambda: [(0, None)])
     marks: list[Mark] = field(default_factory=list)
 
     @property
@@ -60,7 +52,7 @@ class Transcript:
         return self.join(self.blocks)
 
     def blocks_by_visit(self) -> list[tuple[list[Any], Any]]:
-        stops = [*(visit.start for visit in self.visits[1:]), len(self.blocks)]
+        stops = [*(start for start, _ in self.visits[1:]), len(self.blocks)]
         return [(self.blocks[start:stop], item) for (start, item), stop in zip(self.visits, stops, strict=True)]
 
     def stretches(self) -> list[tuple[Any, Any]]:
@@ -98,21 +90,22 @@ class Template:
         self, messages: list[Message], variables: dict[str, Any], bound: jinja2.Template | None = None
     ) -> Transcript:
         bound = bound or self._plain
-        messages = [
-            each if len(each) == 2 and each.get("content") is not None else _rewritten(each) for each in messages
-        ]
-        transcript = Transcript(messages, bound.environment.concat)
+        transcript = Transcript(messages := _rewritten(messages), bound.environment.concat)
         context = bound.new_context({**bound.globals, **variables, "messages": messages, _TRANSCRIPT: transcript}, True)
         transcript.blocks.extend(bound.root_render_func(context))  # One at a time, so visits can count them.
         context.parent.clear()  # Macros form cycles with the context, which would keep the messages alive.
         return transcript
 
 
-def _rewritten(message: Message) -> Message:
-    """As `apply_chat_template` hands it to the template. A role and a text alone stay as they are."""
-    return _with_aliases(
-        [{key: item for key, item in message.items() if item is not None} if _DROPS_NONE else message]
-    )[0]
+def _rewritten(messages: list[Message]) -> list[Message]:
+    """As `apply_chat_template` hands them to the template. A role and a text alone stay as they are."""
+    places = [at for at, each in enumerate(messages) if len(each) != 2 or each.get("content") is None]
+    messages, others = list(messages), [messages[at] for at in places]
+    if _DROPS_NONE:
+        others = [{key: item for key, item in each.items() if item is not None} for each in others]
+    for at, message in zip(places, _with_aliases(others), strict=True):
+        messages[at] = message
+    return messages
 
 
 def _markers(tree: nodes.Template, source: str) -> tuple[str, ...]:
@@ -159,11 +152,11 @@ def _visit(item: nodes.Expr, line: int) -> nodes.Node:
 @jinja2.pass_context
 def _record_visit(context: Context, item: Any) -> None:
     transcript = context.parent[_TRANSCRIPT]
-    transcript.visits.append(Visit(len(transcript.blocks), item))
+    transcript.visits.append((len(transcript.blocks), item))
 
 
 @jinja2.pass_context
 def _record_mark(context: Context, caller: Callable[[], Any]) -> Any:
     text, transcript = caller(), context.parent[_TRANSCRIPT]
-    transcript.marks.append(Mark(len(transcript.blocks), text, transcript.visits[-1]))
+    transcript.marks.append((len(transcript.blocks), text, transcript.visits[-1]))
     return text

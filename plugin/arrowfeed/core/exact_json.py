@@ -20,7 +20,7 @@ from arrowfeed.core.ragged import Ragged
 NESTING_LIMIT = 100
 TOO_DEEP = f"it is nested more than {NESTING_LIMIT} levels deep"
 
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DIGITS_AND_OPENINGS = bytes.maketrans(b"123456789[", b"000000000{")
 _LONG_INTEGER = b"0" * 19
 _NO_DATES = orjson.OPT_PASSTHROUGH_DATETIME
 
@@ -28,8 +28,9 @@ _NO_DATES = orjson.OPT_PASSTHROUGH_DATETIME
 def loads(text: str | bytes) -> Any:
     """Raises ValueError for text that is not JSON, or is nested beyond the limit."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    value = _parse(text, data)
-    if is_too_deep(value, data.count(b"[") + data.count(b"{")):
+    outline = data.translate(_DIGITS_AND_OPENINGS)
+    value = _parse(text, data, may_hold_long_integer=_LONG_INTEGER in outline)
+    if is_too_deep(value, outline.count(b"{")):
         raise ValueError(TOO_DEEP)
     return value
 
@@ -58,8 +59,8 @@ def needs_care(texts: Ragged) -> np.ndarray:
     return delicate
 
 
-def _parse(text: str | bytes, data: bytes) -> Any:
-    if _LONG_INTEGER not in data.translate(_DIGITS_AS_ZEROS):
+def _parse(text: str | bytes, data: bytes, *, may_hold_long_integer: bool) -> Any:
+    if not may_hold_long_integer:
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(data)
     try:

@@ -88,6 +88,8 @@ def _read_json(
 
 def _tools(value: Any, keep_empty: bool) -> tuple[bytes | None, bool]:
     given, is_literal = _unquoted(value)
+    if type(given) is list and given and all(type(tool) is dict and "function" in tool for tool in given):
+        return checked_json(given, "a tool"), is_literal
     if not given:
         return b"[]" if keep_empty and given == [] else None, is_literal
     entries = given.get("tools", [given]) if isinstance(given, dict) else given  # Bedrock's toolConfig holds the list.
