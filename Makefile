@@ -28,6 +28,7 @@ test-vocabularies: $(VENV)/installed-dev
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'
+	$(BIN)/python -m compileall -q plugin
 	$(BIN)/python -m benchmarks.$(or $(NAME),sft) $(ARGS)
 
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)

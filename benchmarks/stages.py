@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from arrowfeed.chat.renderer import Renderer
-from arrowfeed.engine import chain
+from arrowfeed.engine import seen
 from arrowfeed.engine.store import Store
 from arrowfeed.rows import packing
 from arrowfeed.rows.lists import Items
@@ -32,7 +32,7 @@ STAGES = {
         (packing.Pieces, "take"),
         (Items, "gather"),
     ],
-    "hash and write": [(Store, "_commit"), (chain, "table_key")],
+    "hash and write": [(Store, "_commit"), (seen, "table_key")],
     "TRL on the sample": [(SampleCheck, "through_trl")],
 }
 

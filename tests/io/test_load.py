@@ -184,7 +184,7 @@ def test_a_large_input_is_parsed_once_and_pickled_by_path(spilling, tmp_path, ca
 
 
 def test_memory_does_not_grow_with_a_large_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(raw, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(raw, "BLOCK_BYTES", 2**14)
     monkeypatch.setattr(load, "MEMORY_BYTES", 2**17)
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a" * 1000}] * 8000 + [{"text": "b", "late": 1}])
     conform, sizes = parsing.conform, [pa.total_allocated_bytes()]

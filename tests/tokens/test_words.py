@@ -106,3 +106,12 @@ def test_cutting_words_at_punctuation_spares_added_tokens(normalized):
     tokenizer.add_tokens([AddedToken("é.b", normalized=normalized), AddedToken("c++", normalized=normalized)])
     rows = texts(1, pieces=["é.b", "E.B", "c++", "C++", "the", " ", "\u0301", *string.punctuation], most=8)
     assert checked_ids(wrapped(tokenizer), rows) == {"word cache": 300}
+
+
+@pytest.mark.parametrize("parts_chinese", [True, False])
+def test_words_with_chinese_characters_get_the_references_ids(parts_chinese):
+    tokenizer = Tokenizer.from_str(real("google-bert/bert-base-uncased").backend_tokenizer.to_str())
+    tokenizer.normalizer = normalizers.BertNormalizer(handle_chinese_chars=parts_chinese)
+    tokenizer.add_tokens([AddedToken("中文", normalized=False)])
+    pieces = [*"\u4dff\u4e00\u4fff\u9fff\ua000中文日本のaÉ\u0301\u200b,。 ", "[MASK]"]
+    assert checked_ids(wrapped(tokenizer), texts(3, 300, pieces)) == {"word cache": 300}

@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager
 from threading import Event
 from typing import TypeVar
 
+import numpy as np
+
 from arrowfeed.core.machine import core_count
 
 Item = TypeVar("Item")
@@ -21,7 +23,7 @@ Result = TypeVar("Result")
 
 # Beyond this the Python between the kernels is the limit, and each thread holds a chunk in memory.
 MOST_THREADS = 16
-_OBJECTS_PER_COLLECTION = 200_000
+_OBJECTS_PER_COLLECTION, _LARGEST_KEPT_BLOCK = 200_000, 30 * 2**20
 
 
 def thread_count() -> int:
@@ -29,8 +31,11 @@ def thread_count() -> int:
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
-    """Parsed JSON is many objects without a cycle, and looking for cycles among them takes a fifth of the time."""
+def cheap_allocation() -> Iterator[None]:
+    """For work that makes and frees the same buffers and objects again and again."""
+    # glibc keeps freed memory up to twice the largest block that it has seen freed, and pages the rest in anew.
+    np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
+    # Parsed JSON is many objects without a cycle, and looking for cycles among them would take a fifth of the time.
     young, *older = gc.get_threshold()
     with ExitStack() as restore:
         if 0 < young < _OBJECTS_PER_COLLECTION:

@@ -140,6 +140,9 @@ class Ragged:
             return pa.LargeListArray.from_arrays(self.offsets, self.values)
         return pa.ListArray.from_arrays(self.offsets.astype(np.int32), self.values)
 
+    def to_bytes(self) -> list[bytes]:
+        return self.to_strings().view(pa.large_binary()).to_pylist()
+
     def to_strings(self) -> pa.LargeStringArray:
         """Rows of valid UTF-8 bytes as text, without a copy."""
         buffers = [None, pa.py_buffer(np.ascontiguousarray(self.offsets)), pa.py_buffer(self.values)]

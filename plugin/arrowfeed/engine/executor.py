@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from arrowfeed.core.parallel import map_in_threads, rare_collections, thread_count
+from arrowfeed.core.parallel import cheap_allocation, map_in_threads, thread_count
 from arrowfeed.engine.entry import Build, Entry, Facts, write_entry
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.peers import Peers
@@ -83,7 +83,7 @@ class Executor:
 
         hidden = not label or are_progress_bars_disabled()
         progress = tqdm(total=sum(rows), desc=label, unit=" rows", delay=0.5, disable=hidden)
-        with progress, rare_collections(), WORKERS.kept():
+        with progress, cheap_allocation(), WORKERS.kept():
             return _Pass(self, stage, rows, task_of, progress.update).entries()
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
@@ -116,7 +116,8 @@ class _Pass:
         # While one shard is written on one thread, the next keeps the other cores busy.
         self._in_flight = min(executor.threads, max(2, executor.threads // 2))
         self._can_move = stage.start_seconds is not None and not stage.runs_own_code and executor.kind != "threads"
-        self._in_workers = self._can_move and (executor.kind == "processes" or WORKERS.are_running)
+        is_large = len(rows) > 2 * self._in_flight
+        self._in_workers = self._can_move and (executor.kind == "processes" or (WORKERS.are_running and is_large))
         self._waiting = dict.fromkeys(executor.peers.rotated(len(rows)))
         self._retrying = threading.Lock()
         self._clocks: list[tuple[float, float]] = []

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.notes import Notes
+from arrowfeed.core.parallel import thread_count
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.report import Report
@@ -114,7 +115,9 @@ class Job(Shared, ABC):
         return self.shape.read(chunk, notes)
 
     def chunks(self, shard: pa.Table) -> Sequence[Bounds]:
-        return cut(row_sizes(shard), CHUNK_BYTES)
+        """Each costs some milliseconds of Python, so where few threads share a shard they are larger."""
+        sizes = row_sizes(shard)
+        return cut(sizes, int(np.clip(sizes.sum() // max(2, thread_count()), CHUNK_BYTES, 4 * CHUNK_BYTES)))
 
     def review(self, report: Report) -> None:
         """Warn or raise about the outcome as a whole."""

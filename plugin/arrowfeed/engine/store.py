@@ -91,6 +91,10 @@ class Store:
                 return None
             return self.find(name) or self._commit(name, build, write, locked=lock is Lock.HELD)
 
+    def has_any(self, kind: str) -> bool:
+        """On this machine."""
+        return any(self._folder(kind).glob(f"*/{ENTRY_FILE}"))
+
     def lock(self, name: str) -> AbstractContextManager[Lock]:
         return trying_lock(self._folder(f"{name}.lock"))
 

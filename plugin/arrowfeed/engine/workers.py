@@ -216,7 +216,7 @@ def serve(hidden: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     _hide(hidden.split())
     parallel.MOST_THREADS = 1
-    with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.rare_collections():
+    with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.cheap_allocation():
         while True:
             _send(_answer(*pickle.load(sys.stdin.buffer)), replies)
 

@@ -23,7 +23,10 @@ from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
 def read_csv(path: Path, chunks: Iterator[bytes], bad: BadLines, usual_delimiter: str) -> Iterator[Batch]:
     # The limit belongs to the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), raw.ROW_BYTES_LIMIT))
-    blocks = ([line.decode(errors="surrogateescape") for line in lines] for _, lines in raw.line_blocks(path, chunks))
+    blocks = (
+        [line.decode(errors="surrogateescape") for line in lines.to_bytes()]
+        for _, lines in raw.line_blocks(path, chunks)
+    )
     head = list(chain.from_iterable(islice(blocks, 2)))
     delimiters = usual_delimiter + DELIMITERS
     if head and (declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[0])):  # Excel's way of saying it.

@@ -12,7 +12,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import orjson
 import pyarrow as pa
 
@@ -60,7 +59,7 @@ def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Itera
     names: set[str] = set()
     schema = None
     for first, lines in raw.line_blocks(path, chunks):
-        schema = _uniform_schema(lines[:_SAMPLE_LINES]) if first == 1 else schema
+        schema = _uniform_schema(lines) if first == 1 else schema
         if schema is not None and (table := read_uniform(lines, schema)) is not None:
             yield Batch(table, range(first, first + len(lines)))
             continue
@@ -69,9 +68,10 @@ def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Itera
             yield _batch(path, rows, places, names)
 
 
-def _uniform_schema(lines: list[bytes]) -> pa.Schema | None:
+def _uniform_schema(lines: Ragged) -> pa.Schema | None:
     with suppress(orjson.JSONDecodeError, RecursionError):
-        rows = list(map(orjson.loads, lines))  # What it reads inexactly does not come out as a safe type.
+        # What orjson reads inexactly does not come out as a safe type.
+        rows = [orjson.loads(lines[at].tobytes()) for at in range(min(len(lines), _SAMPLE_LINES))]
         is_narrow = all(type(row) is dict and len(row) <= WIDEST_TYPE for row in rows)
         if is_narrow and is_uniform(table := table_from_rows(rows)):
             return table.schema
@@ -95,9 +95,9 @@ def _second_line_is_row(start: bytes) -> bool:
     return len(lines) == 2 and all(line.startswith(b"{") and line.endswith(b"}") for line in lines)
 
 
-def _read_lines(path: Path, first: int, lines: list[bytes], bad: BadLines) -> Block:
+def _read_lines(path: Path, first: int, lines: Ragged, bad: BadLines) -> Block:
     rows, places = [], []
-    for number, (line, delicate) in enumerate(zip(lines, _needs_care(lines), strict=True), first):
+    for number, (line, delicate) in enumerate(zip(lines.to_bytes(), exact_json.needs_care(lines), strict=True), first):
         try:
             row = None if delicate else orjson.loads(line)
         except orjson.JSONDecodeError:
@@ -106,11 +106,6 @@ def _read_lines(path: Path, first: int, lines: list[bytes], bad: BadLines) -> Bl
             rows.append(row)
             places.append(number)
     return rows, places
-
-
-def _needs_care(lines: list[bytes]) -> list[bool]:
-    lengths = np.fromiter(map(len, lines), np.int64, len(lines))
-    return exact_json.needs_care(Ragged.from_lengths(np.frombuffer(b"".join(lines), np.uint8), lengths)).tolist()
 
 
 def _read_line(path: Path, number: int, line: bytes, bad: BadLines) -> Row | None:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError, printable
+from arrowfeed.core.ragged import Ragged
 
 BLOCK_BYTES = 2**20
 ROW_BYTES_LIMIT = 64 * 2**20
@@ -35,11 +36,11 @@ def open_bytes(path: Path) -> BinaryIO:
     return io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
 
 
-def read_range(path: Path, start: int = 0, stop: int = sys.maxsize) -> Iterator[bytes]:
-    """The bytes as they are stored."""
+def read_range(path: Path, start: int = 0, stop: int = sys.maxsize, *, blocks: int = 1) -> Iterator[bytes]:
+    """The bytes as they are stored, so many `blocks` at a time."""
     with open_bytes(path) as file:
         file.seek(start)
-        while chunk := file.read(min(BLOCK_BYTES, stop - file.tell())):
+        while chunk := file.read(min(blocks * BLOCK_BYTES, stop - file.tell())):
             yield chunk
 
 
@@ -83,24 +84,33 @@ def has_stray_bytes(text: str) -> bool:
         return True
 
 
-def line_blocks(path: Path, chunks: Iterable[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+def line_blocks(path: Path, chunks: Iterable[bytes]) -> Iterator[tuple[int, Ragged]]:
     """Runs of whole lines with their endings (LF, CRLF or CR), each after the number of its first line."""
     number = 1
     unfinished: list[bytes] = []
     for chunk in chunks:
         unfinished.append(chunk)
         if b"\n" in chunk or b"\r" in chunk:
-            block = b"".join(unfinished)
-            lines = block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()  # Quicker.
-            _check_size(path, number, len(lines[0]))
+            lines = _lines_of(block := b"".join(unfinished))
+            _check_size(path, number, lines.offsets[1])
             # A last line that ends in CR may yet get its LF.
-            unfinished = [] if lines[-1].endswith(b"\n") else [lines.pop()]
-            if lines:
-                yield number, lines
-            number += len(lines)
+            ends = lines.offsets if block.endswith(b"\n") else lines.offsets[:-1]
+            unfinished = [block[ends[-1] :]]
+            if ends[-1]:
+                yield number, Ragged(lines.values[: ends[-1]], ends)
+            number += len(ends) - 1
         _check_size(path, number, sum(map(len, unfinished)))
-    if lines := b"".join(unfinished).splitlines(keepends=True):
-        yield number, lines
+    if any(unfinished):
+        yield number, _lines_of(b"".join(unfinished))
+
+
+def _lines_of(block: bytes) -> Ragged:
+    data = np.frombuffer(block, np.uint8)
+    is_end = data == ord("\n")
+    if b"\r" in block:
+        is_end[:-1] |= (data[:-1] == ord("\r")) & ~is_end[1:]
+    is_end[-1] = True
+    return Ragged(data, np.append(0, np.flatnonzero(is_end) + 1))
 
 
 def _check_size(path: Path, line: int, size: int) -> None:

@@ -80,7 +80,8 @@ class DataFile:
             start, stop = self._bounds(parts)
             read = _read_text if format_of(self.path) == "text" else read_json_lines
             bad = replace(bad, lines_before=cache(partial(self._lines_before, start)))
-            for batch in read(self.path, raw.read_range(self.path, start, stop), bad):
+            # Each stored batch costs every later start a little, so they are large.
+            for batch in read(self.path, raw.read_range(self.path, start, stop, blocks=4), bad):
                 yield replace(batch, lines_before=bad.lines_before)
 
     def read_at_once(self, bad: BadLines, column: str) -> Iterable[Batch]:
@@ -209,9 +210,9 @@ def _read_text(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[B
     """A row for each line that is not blank."""
     for first, lines in raw.line_blocks(path, chunks):
         try:
-            texts = pa.array(lines, pa.binary()).cast(pa.string())
+            texts = lines.to_strings().view(pa.large_binary()).cast(pa.binary()).cast(pa.string())
         except pa.ArrowInvalid:
-            texts = pa.array([_decoded(path, number, line, bad) for number, line in enumerate(lines, first)])
+            texts = pa.array([_decoded(path, number, line, bad) for number, line in enumerate(lines.to_bytes(), first)])
         texts = pc.ascii_rtrim(texts, "\r\n")
         filled = pc.and_not(pc.not_equal(texts, ""), pc.utf8_is_space(texts)).to_numpy(zero_copy_only=False)
         if filled.any():

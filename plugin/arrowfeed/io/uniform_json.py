@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.ragged import Ragged
 
 _SAFE_TYPES = (pa.string(), pa.int64(), pa.bool_())
 _PLAIN_KEY = re.compile(r"[\w -]+", re.ASCII)
@@ -29,20 +29,20 @@ def is_uniform(table: pa.Table) -> bool:
     )
 
 
-def read_uniform(lines: list[bytes], schema: pa.Schema) -> pa.Table | None:
+def read_uniform(lines: Ragged, schema: pa.Schema) -> pa.Table | None:
     """A row for each line, or None. `schema` is that of a table that `is_uniform`."""
-    block = b"".join(lines)
-    data, edges = np.frombuffer(block, np.uint8), offsets_of(np.fromiter(map(len, lines), np.int64, len(lines)))
+    data = lines.values
     # An object cannot go on over a line that starts and ends as one does, so each such line holds at least one row.
-    ends = edges[1:] - 1
+    # Arrow would stop reading at a NUL.
+    ends = lines.offsets[1:] - 1
     for ending in b"\n\r":
         ends = ends - (data[ends] == ending)
-    if b"\0" in block or (data[edges[:-1]] != ord("{")).any() or (data[ends] != ord("}")).any():
+    if not data.min() or (data[lines.offsets[:-1]] != ord("{")).any() or (data[ends] != ord("}")).any():
         return None
     try:
         table = pyarrow.json.read_json(
-            pa.BufferReader(block),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pa.BufferReader(pa.py_buffer(data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
         ).combine_chunks()
         table.validate(full=True)  # For text that is not UTF-8.

@@ -3,6 +3,8 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -134,6 +136,19 @@ class Encoder:
                 engine = _shared_engine(snapshot, process) if snapshot else Engine(Original(self._source), self._reason)
                 self._engines.setdefault(process, engine)
         return self._engines[process]
+
+
+@contextmanager
+def loading_meanwhile(tokenizer: Any) -> Iterator[None]:
+    """The tokenizer's engine loads on another thread, and any `Encoder` of an equal tokenizer then finds it."""
+
+    def load() -> None:
+        with suppress(Exception):  # The encoder that needs the engine will meet the same error, and raise it.
+            Encoder(tokenizer).load()
+
+    with ThreadPoolExecutor(1, thread_name_prefix="arrowfeed") as thread:
+        thread.submit(load)
+        yield
 
 
 def _process_lock() -> threading.Lock:

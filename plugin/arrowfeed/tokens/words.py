@@ -2,7 +2,7 @@
 
 Where whitespace is a hard boundary, a text's ids are its words' ids in order. Arrow splits the texts and finds the
 distinct words, the reference encodes those not seen before, and Arrow gathers the result. Python works per distinct
-word, never per occurrence. BERT's words are cut at punctuation too, which leaves far fewer to encode.
+word, never per occurrence. BERT's words are cut at punctuation and Chinese characters too, which leaves far fewer.
 """
 
 import string
@@ -60,6 +60,7 @@ class WordCache:
         if self._backend.model.id_to_token(self._separator) is not None:
             raise UnsupportedTokenizer("the vocabulary's ids have gaps")
         self._token_initials = _token_initials(snapshot)
+        self._parts_chinese = any(step.get("handle_chinese_chars") for step in snapshot.steps("normalizer"))
         self._known: dict[str, bytes] = {}
         self._known_bytes = 0
 
@@ -75,7 +76,7 @@ class WordCache:
     def _ids_of_words(self, words: pa.LargeStringArray) -> pa.LargeBinaryArray:
         if self._token_initials is None:
             return self._ids_of(words)
-        return as_binary(_gathered(*_cut_at_punctuation(words, self._token_initials), self._ids_of))
+        return as_binary(_gathered(*_cut(words, self._token_initials, self._parts_chinese), self._ids_of))
 
     def _ids_of(self, words: pa.LargeStringArray) -> pa.LargeBinaryArray:
         known = pa.array(list(map(self._known.get, words.to_pylist())), pa.large_binary())
@@ -123,15 +124,20 @@ def _token_initials(snapshot: Snapshot) -> np.ndarray | None:
     return np.isin(np.arange(256), [token["content"].encode()[0] for token in added])
 
 
-def _cut_at_punctuation(words: pa.LargeStringArray, token_initials: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+def _cut(words: pa.LargeStringArray, token_initials: np.ndarray, at_chinese: bool) -> tuple[pa.Array, np.ndarray]:
     """The pieces of the words, and where each word's pieces begin. A word that may hold an added token stays whole."""
     data = Ragged.from_strings(words)
     may_hold_token = row_maxima(data.with_values(token_initials[data.values]))
-    punctuation = _IS_PUNCTUATION[data.values] & np.repeat(~may_hold_token, data.lengths)
+    may_cut = np.repeat(~may_hold_token, data.lengths)
+    punctuation = _IS_PUNCTUATION[data.values] & may_cut
     is_cut = np.zeros(len(data.values) + 1, bool)
     is_cut[data.offsets] = True
     is_cut[:-1] |= punctuation
     is_cut[1:] |= punctuation
+    if at_chinese:  # U+4E00 to U+9FFF, in three bytes each.
+        starts = np.flatnonzero((data.values >= 0xE4) & (data.values <= 0xE9) & may_cut)
+        starts = starts[(data.values[starts] > 0xE4) | (data.values[starts + 1] >= 0xB8)]
+        is_cut[starts] = is_cut[starts + 3] = True
     cuts = np.flatnonzero(is_cut)
     return Ragged(data.values, cuts).to_strings(), np.searchsorted(cuts, data.offsets)
 

@@ -3,13 +3,16 @@
 import functools
 import json
 import re
+import threading
 from pathlib import Path
 
 import pytest
 import trl
 from datasets import Dataset
+from transformers import LlamaForCausalLM
 
 import arrowfeed
+from arrowfeed.tokens import encoder
 from tests.support import run_python
 from tests.trainers.trl.both import assistant, build, examples, ours, rows_of, stock, user
 
@@ -142,3 +145,24 @@ def test_falling_back_keeps_the_repair_of_the_shape(small, another_trl):
 def test_a_mistyped_setting_is_refused():
     with pytest.raises(ValueError, match="`on_too_long` is 'cut', but must be one of"):
         arrowfeed.SFTConfig(use_cpu=True, bf16=False, on_too_long="cut")
+
+
+def test_with_a_new_cache_the_engine_loads_once_and_before_the_weights_are_there(small, model_folder, monkeypatch):
+    loaded, load_engine, load_model = threading.Event(), encoder.engine_for, LlamaForCausalLM.from_pretrained
+    events = []
+
+    def engine_for(snapshot):
+        events.append("engine")
+        loaded.set()
+        return load_engine(snapshot)
+
+    def from_pretrained(*args, **kwargs):
+        events.append("weights" if loaded.wait(20) else "waited in vain")
+        return load_model(*args, **kwargs)
+
+    monkeypatch.setattr(encoder, "engine_for", engine_for)
+    monkeypatch.setattr(LlamaForCausalLM, "from_pretrained", from_pretrained)
+    for _ in ("cold", "warm"):
+        encoder._shared_engine.cache_clear()
+        ours([{"text": "Hello"}], small, model=model_folder)
+    assert events == ["engine", "weights", "weights"]

@@ -7,23 +7,28 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
 from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.parallel import fork_safe
+from arrowfeed.engine.entry import TOKENS
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
+from arrowfeed.engine.store import open_store
+from arrowfeed.io.files import are_paths
 from arrowfeed.tasks.mixture.sources import as_mixture
 from arrowfeed.tasks.options import loader_for, options_of, publish, read_setting
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
+from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.trl import steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
@@ -69,6 +74,22 @@ def _positional(function: Callable[..., Any], args: tuple) -> dict[str, Any]:
 
 def construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwargs: dict[str, Any]) -> None:
     """Run TRL's bound `__init__`."""
+    with _loading_the_engine(_positional(constructor, args) | kwargs):
+        _construct(trainer, constructor, args, kwargs)
+
+
+def _loading_the_engine(call: dict[str, Any]) -> AbstractContextManager[None]:
+    """While weights are downloaded or files are read, if the cache is new and so the engine is sure to be needed."""
+    config, tokenizer = call.get("args"), tokenizer_of(call.get("processing_class"))
+    has_other_work = isinstance(call.get("model"), str) or are_paths(call.get("train_dataset"))
+    is_prepared = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
+    if not (has_other_work and is_prepared and tokenizer is not None):
+        return nullcontext()
+    is_new = not open_store(read_setting(config, "prepare_cache_dir", None)).has_any(TOKENS)
+    return loading_meanwhile(tokenizer) if is_new else nullcontext()
+
+
+def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwargs: dict[str, Any]) -> None:
     trainer.prepare_reports, trainer._arrowfeed = {}, _State()
     stock, config = trl_class(type(trainer)), argument(constructor, "args", args, kwargs)
     positional = _positional(constructor, args)
