@@ -6,7 +6,6 @@ import platform
 from importlib import metadata
 
 from arrowfeed import __version__
-from arrowfeed.core.parallel import thread_count
 
 _PACKAGES = "trl transformers datasets accelerate torch tokenizers gigatoken pyarrow numpy peft numba specforge"
 _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -14,7 +13,9 @@ _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
 
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(prog="arrowfeed env", description="Print versions and settings.").parse_args(argv)
+    from arrowfeed.core.parallel import thread_count
     from arrowfeed.engine.store import open_store
+    from arrowfeed.engine.workers import worker_count
 
     lines = {
         "arrowfeed": __version__,
@@ -23,6 +24,7 @@ def main(argv: list[str]) -> None:
         **{name: _version(name) for name in _PACKAGES.split()},
         "devices": _devices(),
         "threads": thread_count(),
+        "worker processes": worker_count(),
         "cache": open_store().location,
         **{name: os.environ.get(name, "not set") for name in _VARIABLES},
     }

@@ -51,7 +51,12 @@ class FileShards:
 
 def _scanned(files: list[DataFile], shard_bytes: int) -> tuple[int, list[list[list]]]:
     """The size, and for each extent of each shard its file, first part, end, the lines before it and its digest."""
-    size = sum(map_in_threads(lambda file: sum(file.part_sizes), files))
+
+    def measured(file: DataFile) -> int:
+        file.scan(range(0))  # A file that has one digest for all its parts gets it now, and so only once.
+        return sum(file.part_sizes)
+
+    size = sum(map_in_threads(measured, files))
     extents = list(_extents(files, max(shard_bytes, size // _MOST_SHARDS)))
     scans = list(map_in_threads(lambda extent: files[extent[1]].scan(extent[2]), extents))
     shards: dict[int, list[list]] = {}

@@ -13,7 +13,6 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class DataFile:
     def __init__(self, path: Path, lines_before: int | None = None) -> None:
         """`lines_before` the parts that will be read spares counting them."""
         self.path, self._known_lines = path, lines_before
-        self._hashing, self._digest = Lock(), ""
+        self._digest = ""
         self._lines_in_block: list[int] = []
 
     @cached_property
@@ -64,8 +63,7 @@ class DataFile:
         """A digest that changes whenever the rows of these parts do, and their lines if the file is cut at lines."""
         if self._layout == "lines":
             return _scan(raw.read_range(self.path, *self._bounds(parts)))
-        with self._hashing:
-            self._digest = self._digest or _scan(raw.read_range(self.path))[0]
+        self._digest = self._digest or _scan(raw.read_range(self.path))[0]
         return self._digest, 0
 
     def read(self, bad: BadLines, parts: range | None = None, column: str | None = None) -> Iterator[Batch]:
