@@ -10,7 +10,7 @@ from arrowfeed.chat.batch import BY_TURN
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.template import Template
 from tests.chat import awkward
-from tests.chat.reference import SHIPPED, chat, expected_spans, expected_text, rendered, shipped
+from tests.chat.reference import SHIPPED, chat, expected_spans, expected_text, rendered, shipped, trained_texts
 
 VALUES = [
     *("", " a B ", 0, 1.5, None, True, [], ["b", "A"], {}),
@@ -61,6 +61,8 @@ BODIES = [
     "{% set ns = namespace(n=0) %}{% macro up() %}{% set ns.n = ns.n + 1 %}{{ ns.n }}{% endmacro %}"
     "{% macro f(a, b) %}{{ a }}{{ b }}{% endmacro %}{{ f(b=up(), a=up()) }}",
     "{{ range(x) | list }}",
+    "{% if x %}{% macro dict(a) %}own{% endmacro %}{% endif %}{{ dict(a=1) }}",
+    "{% set d = {'function': 1} %}{{ d | tojson }}{% set d.a %}b{% endset %}{{ d | tojson }}",
     "{% set range = x %}{{ range(1) }}",
     "{% generation %}{% set y = x %}{{ y }}{% endgeneration %}{{ y is defined }}",
 ]
@@ -160,3 +162,14 @@ def test_spans_by_prefixes_cost_no_more_for_each_turn_of_a_longer_row_unless_tur
         assert [text[slice(*span)] for span in spans] == [str(2 * at + 1) * numbered + answer for at in range(turns)]
         costs.append(sum(seen) / turns)
     assert (costs[1] < 1.1 * costs[0]) != numbered
+
+
+@pytest.mark.parametrize("turns", [5, 7])
+def test_an_end_marker_that_a_distant_message_turns_on_is_part_of_each_answer(smollm, turns):
+    template = (
+        "{% set ns = namespace(on=false) %}{% for i in range(messages | length) %}{% set m = messages[i] %}"
+        "{% set ns.on = ns.on or m.content == 'q1' %}<{{ m.role }}>{{ m.content }}"
+        "{{ '<eot>' if m.role == 'assistant' and ns.on }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    )
+    messages = chat(*(turn for at in range(turns) for turn in (f"user: q{at}", f"assistant: a{at}")))
+    assert trained_texts(Renderer(smollm, template), messages) == [f"a{at}" + "<eot>" * (at > 0) for at in range(turns)]

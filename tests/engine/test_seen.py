@@ -114,3 +114,11 @@ def test_damaged_records_cost_only_the_reading_and_pruning_removes_them(small, f
     assert rows_of(load_data(file), small) == cold
     main(["cache", "prune", "--all"])
     assert list(cache_dir.glob("v1/seen/*")) == []
+
+
+def test_another_name_for_a_file_may_have_another_format(tmp_path, monkeypatch, reads):
+    monkeypatch.setattr("arrowfeed.io.reader.PART_BYTES", 100)
+    (tmp_path / "a.csv").write_text("text\n" + "a line\n" * 200)
+    (tmp_path / "a.txt").symlink_to("a.csv")
+    mapped.backdate(tmp_path / "a.csv")
+    assert [len(load_data(tmp_path / name)) for name in ("a.csv", "a.txt")] == [200, 201]

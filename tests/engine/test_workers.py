@@ -11,6 +11,7 @@ from functools import partial
 import psutil
 import pyarrow as pa
 import pytest
+from datasets import Dataset
 
 from arrowfeed import DataError, prepare_dataset
 from arrowfeed.core import machine
@@ -89,8 +90,24 @@ def test_the_work_of_a_killed_worker_goes_on_in_threads():
 
 
 def test_work_that_cannot_be_pickled_goes_on_in_threads():
-    with pytest.warns(UserWarning, match="goes on in threads.*cannot be pickled"):
+    with pytest.warns(UserWarning, match="goes on in threads.*cannot be sent"):
         assert builders("processes", lambda *_: pid_table()) == [os.getpid()] * 4
+
+
+def test_a_tokenizer_whose_class_was_patched_here_is_kept_from_workers(small, monkeypatch):
+    encode = type(small)._encode_plus
+    monkeypatch.setattr(
+        type(small), "_encode_plus", lambda self, text, **options: encode(self, text.upper(), **options)
+    )
+    with pytest.warns(UserWarning, match="goes on in threads.*its own encoding code"):
+        prepared = prepare_dataset(Dataset.from_dict({"text": ["hello"]}), small, executor="processes")
+    assert small.decode(prepared.dataset[0]["input_ids"]).startswith("HELLO")
+
+
+def test_what_python_prints_as_it_starts_does_not_disturb_a_worker(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('customized', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert builders("processes", pid_table, count=1) != [os.getpid()]
 
 
 def test_a_mapped_table_reaches_a_worker_without_its_bytes(tmp_path):

@@ -183,28 +183,50 @@ class Derivation:
 
 
 def parts_by_prefixes(run: Run, messages: list[Message], text: str) -> list[Part]:
-    """Each answer is what it adds to the prompt before it, provided that later messages change neither.
-
-    To keep this linear, the turns between the first answer and the last few are left out where the text allows it.
-    """
+    """Each answer is what it adds to the prompt before it, provided that later messages change neither."""
     answers = [index for index, message in enumerate(messages) if is_answer(message)]
+    if len(answers) > 2 * _RECENT_ANSWERS and (parts := _parts_by_recent_turns(run, messages, answers, text)):
+        return parts
     parts, done = [], 0
-    for number, index in enumerate(answers):
-        added = None
-        if number > 2 * _RECENT_ANSWERS:
-            recent = messages[: answers[0]] + messages[answers[number - _RECENT_ANSWERS] : index + 1]
-            added = _added_by_last(run, recent, index - answers[number - 1])
-        if added is None or not text.startswith("".join(added), done):
-            try:
-                prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
-            except Exception as error:
-                raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
-            if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
-                raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
-            added = text[done : len(prompt)], answered[len(prompt) :]
-        parts += [Part(added[0]), Part(added[1], index)]
-        done += sum(map(len, added))
+    for index in answers:
+        start, stop = _bounds_of_answer(run, messages, index, text, done)
+        parts += [Part(text[done:start]), Part(text[start:stop], index)]
+        done = stop
     return [*parts, Part(text[done:])]
+
+
+def _bounds_of_answer(run: Run, messages: list[Message], index: int, text: str, done: int) -> tuple[int, int]:
+    try:
+        prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
+    except Exception as error:
+        raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
+    if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
+        raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
+    return len(prompt), len(answered)
+
+
+def _parts_by_recent_turns(run: Run, messages: list[Message], answers: list[int], text: str) -> list[Part] | None:
+    """In linear time: each answer follows only the opening and the latest turns.
+
+    None unless these pieces make up the text without a gap, and the last answer lies where its whole prefix puts it.
+    """
+    parts, start, done = [], 0, 0
+    try:
+        for number, index in enumerate(answers):
+            if number <= _RECENT_ANSWERS:
+                start, stop = _bounds_of_answer(run, messages, index, text, done)
+            else:
+                recent = messages[: answers[0]] + messages[answers[number - _RECENT_ANSWERS] : index + 1]
+                added = _added_by_last(run, recent, index - answers[number - 1])
+                if added is None or not text.startswith("".join(added), done):
+                    return None
+                start, stop = done + len(added[0]), done + sum(map(len, added))
+            parts += [Part(text[done:start]), Part(text[start:stop], index)]
+            done = stop
+        is_confirmed = _bounds_of_answer(run, messages, answers[-1], text, 0) == (start, done)
+    except NoSpans:
+        return None
+    return [*parts, Part(text[done:])] if is_confirmed else None
 
 
 def _added_by_last(run: Run, messages: list[Message], count: int) -> tuple[str, str] | None:

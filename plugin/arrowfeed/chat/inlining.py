@@ -92,7 +92,9 @@ def inline(environment: Any, tree: nodes.Template) -> None:
     """Sets an overlay of transformers' environment up to compile this tree."""
     environment.code_generator_class, environment.fields, environment.sorted_items = _Generator, Fields, _sorted_items
     environment.method, environment.list_loop, environment.loop_over = _method, ListLoop, _loop_over
-    environment.filters["tojson"] = _with_one_encoder(environment.filters["tojson"])
+    # Jinja lets `{% set x.key %}...{% endset %}` change a dict, whose JSON then cannot be kept.
+    if not any(isinstance(block.target, nodes.NSRef) for block in tree.find_all(nodes.AssignBlock)):
+        environment.filters["tojson"] = _with_one_encoder(environment.filters["tojson"])
     if _has_plain_namespaces(tree):
         environment.globals = {**environment.globals, "namespace": Fields}
 
@@ -102,8 +104,9 @@ class _Generator(OutputThroughEnvironment):
         macros = list(node.find_all(nodes.Macro))
         assigned = Counter(name.name for name in node.find_all(nodes.Name) if name.ctx != "load")
         assigned.update(macro.name for macro in macros)
-        self._macros = {macro.name: macro for macro in macros if assigned[macro.name] == 1 and _is_plain(macro)}
         self._functions = _PLAIN_FUNCTIONS - assigned.keys()
+        assigned.update(self.environment.globals.keys())  # A macro that is defined only sometimes may stand for one.
+        self._macros = {macro.name: macro for macro in macros if assigned[macro.name] == 1 and _is_plain(macro)}
         self._namespaces = {field.name for field in node.find_all(nodes.NSRef)}
         self._absent: dict[str, str] = {}
         super().visit_Template(node, frame)
@@ -268,7 +271,7 @@ def _sorted_items(value: dict[Any, Any]) -> list[tuple[Any, Any]]:
 def _with_one_encoder(tojson: Callable[..., str]) -> Callable[..., str]:
     """Making an encoder for each value, as `json.dumps` does, costs more than encoding a tool call's arguments.
 
-    Rows that have the same tools are given the same objects, which no template can change, so those are written once.
+    Rows that have the same tools are given the same objects, so those are written once.
     """
     encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False)
     if tojson(sample := {"b": ["é<'", 1.0], "a": None}) != encoder.encode(sample):

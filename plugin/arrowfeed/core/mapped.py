@@ -21,7 +21,7 @@ _TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * 10**9
 
 
 class Stamp(NamedTuple):
-    """Any write changes `changed`, which unlike `modified` no program can set back."""
+    """Writing sets `changed`, which unlike `modified` no program can set back. Writing through a memory map may not."""
 
     inode: int
     size: int

@@ -27,7 +27,7 @@ class FormattedRows(DatasetRows):
         super().__init__(dataset)
         self._function, self.columns = function, []
 
-    def stored(self) -> None:
+    def table_and_positions(self) -> None:
         return None
 
     def read(self, start: int, stop: int) -> pa.Table:

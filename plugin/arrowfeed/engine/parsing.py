@@ -39,8 +39,9 @@ class FileShards:
     def __init__(self, paths: list[Path], shard_bytes: int, seen: Seen) -> None:
         self.files = [Extent(path, _size_and_date(path)) for path in paths]
         stamps = [stamp_of(path) for path in paths]
+        # The names count too, because they decide the format, and so how a file is cut into parts.
         is_worth_it = all(stamps) and sum(file.size_and_date[0] for file in self.files) >= WORTH_BYTES
-        identity = [code_key(), shard_bytes, stamps] if is_worth_it else None
+        identity = [code_key(), shard_bytes, list(map(str, paths)), stamps] if is_worth_it else None
         self.size, shards = seen.get(identity, lambda: _scanned(list(map(DataFile, paths)), shard_bytes))
         self.keys = [key_of([(str(paths[at]), *rest) for at, *rest in shard]) for shard in shards]
         self.shards = [

@@ -59,7 +59,7 @@ class RowKeys:
     """The `table_key` of parts of a dataset. Of one that is mapped from files, each part is read only once ever."""
 
     def __init__(self, rows: DatasetRows, seen: Seen) -> None:
-        table, positions = rows.stored() or (None, None)
+        table, positions = rows.table_and_positions() or (None, None)
         is_worth_it = table is not None and table.get_total_buffer_size() >= WORTH_BYTES
         reference = reference_to(table) if is_worth_it else None
         self._seen, self.are_remembered = seen, reference is not None

@@ -40,6 +40,7 @@ _ENVIRONMENT = {
 # Libraries import these if they can, at a cost of seconds and hundreds of megabytes to each worker. Work that does need
 # one, as a processor may, gets workers that hide less.
 _HIDDEN = ("torch pandas", "torch", "")
+_READY = b"arrowfeed's worker is ready\n"
 _MOST_SHARED = 2
 _POLL_SECONDS = 0.1
 
@@ -102,8 +103,8 @@ class Workers:
         """From as many threads as there should be workers. If `on_wait` raises, the worker is stopped."""
         try:
             (pickler := _Pickler(file := io.BytesIO(), self._pickled)).dump(function)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise WorkerError(f"it cannot be pickled: {error}") from error
+        except Exception as error:  # Pickling can raise anything.
+            raise WorkerError(f"it cannot be sent to one ({error})") from error
         while True:
             with self._lock:
                 worker = self._idle.pop() if self._idle else None
@@ -128,11 +129,21 @@ class Workers:
     def _pickled(self, shared: Shared) -> tuple[str, bytes]:
         with self._lock:
             if id(shared) not in self._pickles:
-                self._pickles[id(shared)] = shared, uuid.uuid4().hex, pickle.dumps(shared)
+                _WithoutOwnCode(file := io.BytesIO()).dump(shared)
+                self._pickles[id(shared)] = shared, uuid.uuid4().hex, file.getvalue()
             return self._pickles[id(shared)][1:]
 
 
 WORKERS = Workers()
+
+
+class _WithoutOwnCode(pickle.Pickler):
+    """A pickle only names code. A worker would import it anew, without any change that this process has made to it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "own_code") and value.own_code:
+            raise pickle.PicklingError(value.own_code)
+        return NotImplemented
 
 
 class _Pickler(pickle.Pickler):
@@ -157,7 +168,7 @@ class _Pickler(pickle.Pickler):
 
 class _Worker:
     def __init__(self, level: int) -> None:
-        self.level = level
+        self.level, self._is_ready = level, False
         self._known: list[str] = []
         command = [sys.executable, "-c", _START, _HIDDEN[level], *map(str, sys.path)]
         try:
@@ -179,11 +190,15 @@ class _Worker:
     def _exchange(self, request: Any) -> tuple[str, Any]:
         assert self._process.stdin and self._process.stdout
         try:
+            while not self._is_ready:  # Python's start-up files and imports may have printed something first.
+                self._is_ready = next(self._process.stdout).endswith(_READY)
             _send(request, self._process.stdin)
             return pickle.load(self._process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except (OSError, EOFError, StopIteration, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_POLL_SECONDS)
             raise WorkerError(
-                f"a worker ended with status {self._process.wait()}, perhaps for lack of memory"
+                f"a worker ended with status {self._process.returncode}, perhaps for lack of memory"
             ) from None
 
     def stop(self) -> None:
@@ -217,6 +232,8 @@ def serve(hidden: str) -> None:
     _hide(hidden.split())
     parallel.MOST_THREADS = 1
     with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.cheap_allocation():
+        replies.write(_READY)
+        replies.flush()
         while True:
             _send(_answer(*pickle.load(sys.stdin.buffer)), replies)
 

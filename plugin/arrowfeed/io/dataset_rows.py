@@ -44,8 +44,8 @@ class DatasetRows:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def stored(self) -> tuple[pa.Table, np.ndarray | None] | None:
-        """The table and the positions in it that decide these rows, if nothing else does."""
+    def table_and_positions(self) -> tuple[pa.Table, np.ndarray | None] | None:
+        """All that decides these rows, unless they are computed."""
         return self._table, self._positions
 
     def read(self, start: int, stop: int) -> pa.Table:

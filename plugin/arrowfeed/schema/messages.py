@@ -117,10 +117,10 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversa
     )
     if simple.all():
         return conversations
-    conversations = _with_usual(reading, conversations, messages, simple)
-    if simple.all():
+    conversations, left = _with_usual(reading, conversations, messages, ~simple)
+    if not left.any():
         return conversations
-    chosen = _with_answers_beside(~simple, conversations.roles, owners)
+    chosen = _with_answers_beside(left, conversations.roles, owners)
     return _with_turns(reading, name, conversations, messages, chosen)
 
 
@@ -168,9 +168,11 @@ def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[p
     return roles, _mask(pc.not_equal(roles, names)), _mask(pa.array(calls).take(distinct.indices))
 
 
-def _with_usual(reading: Reading, conversations: Conversations, messages: pa.Array, done: np.ndarray) -> Conversations:
-    """With the calls and results that need no repair. They are marked in `done`."""
-    places = np.flatnonzero(~done)
+def _with_usual(
+    reading: Reading, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
+) -> tuple[Conversations, np.ndarray]:
+    """With those of the chosen messages that are calls and results in no need of repair. And which are left."""
+    places = np.flatnonzero(chosen)
     values, padded = _values_at(messages, places)
     if pa.types.is_struct(messages.type):  # A null content is the one null that templates expect to see.
         kept = [
@@ -181,22 +183,21 @@ def _with_usual(reading: Reading, conversations: Conversations, messages: pa.Arr
     taken = list(map(take_usual, values))
     usual = np.array([each is not None for each in taken], bool)
     if not usual.any():
-        return conversations
+        return conversations, chosen
     try:
         extras = exact_json.dumps_all([each or None for each in compress(values, usual)])
         columns = [*(pa.array(column, TEXT) for column in zip(*filter(None, taken), strict=True)), extras]
     except (UnicodeEncodeError, TypeError):  # `read_turns` says which row holds what.
-        return conversations
+        return conversations, chosen
     reading.repair(repairs.NULL_PADDING, conversations.owners[places[usual & padded]])
-    done[places[usual]] = True
-    mask = np.zeros(len(done), bool)
+    mask = np.zeros(len(chosen), bool)
     mask[places[usual]] = True
     filled: dict[str, Any] = {
         name: pc.replace_with_mask(_column_or_nulls(conversations, name), mask, column)
         for name, column in zip(_TEXT_COLUMNS, columns, strict=False)
     }
     filled |= {name: _unless_all_null(filled[name]) for name in ("reasoning", "extras")}
-    return replace(conversations, **filled)
+    return replace(conversations, **filled), chosen & ~mask
 
 
 def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_json, checked_
 _CONTENT_KEYS = ("content", "value", "parts")
 _MAIN_KEYS = ("role", "from", *_CONTENT_KEYS)
 _USUAL_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
-_CALL_KEYS = frozenset(("name", "arguments"))
+_FUNCTION_KEYS = frozenset(("name", "arguments"))
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_KEYS = frozenset(
     ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask", "train", "training", "trainable")
@@ -102,7 +102,11 @@ def take_usual(message: Any) -> tuple[str, str | None, str | None] | None:
 
 
 def _is_usual_call(call: Any) -> bool:
-    if type(call) is not dict or type(function := call.get("function")) is not dict or function.keys() != _CALL_KEYS:
+    if (
+        type(call) is not dict
+        or type(function := call.get("function")) is not dict
+        or function.keys() != _FUNCTION_KEYS
+    ):
         return False
     arguments = function["arguments"]
     return type(arguments) is dict or (type(arguments) is str and exact_json.is_container(arguments))

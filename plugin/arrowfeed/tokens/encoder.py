@@ -54,6 +54,11 @@ class Encoder:
         snapshot = self._snapshot()
         return snapshot.identity if snapshot else identity_of_original(self._source)
 
+    @property
+    def own_code(self) -> str:
+        """Why only the user's object can encode, if so. Then no worker process is trusted with it."""
+        return "" if self._snapshot() else self._reason
+
     def load(self) -> None:
         """Load the engine now rather than on the first call."""
         self._engine()

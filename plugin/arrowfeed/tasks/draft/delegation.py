@@ -18,6 +18,8 @@ _UNLIMITED = 2**31 - 1
 
 
 class SpecForgeParser:
+    own_code = "SpecForge's parser reads this template"
+
     def __init__(self, tokenizer: Any, template: NamedTemplate, last_turn_only: bool) -> None:
         self.identity = version("specforge")
         self._tokenizer = copy.deepcopy(tokenizer)  # They also set its padding token.

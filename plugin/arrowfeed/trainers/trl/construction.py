@@ -82,11 +82,14 @@ def _loading_the_engine(call: dict[str, Any]) -> AbstractContextManager[None]:
     """While weights are downloaded or files are read, if the cache is new and so the engine is sure to be needed."""
     config, tokenizer = call.get("args"), tokenizer_of(call.get("processing_class"))
     has_other_work = isinstance(call.get("model"), str) or are_paths(call.get("train_dataset"))
-    is_prepared = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
-    if not (has_other_work and is_prepared and tokenizer is not None):
+    if not (has_other_work and _is_fast(config) and tokenizer is not None):
         return nullcontext()
     is_new = not open_store(read_setting(config, "prepare_cache_dir", None)).has_any(TOKENS)
     return loading_meanwhile(tokenizer) if is_new else nullcontext()
+
+
+def _is_fast(config: Any) -> bool:
+    return read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
 
 
 def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwargs: dict[str, Any]) -> None:
@@ -100,7 +103,7 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
     if is_saved_adapter(call.get("model")) and kind != "reward":
         call = with_loaded_adapter(call)
     call = with_prepared_datasets(trainer, kind, call)
-    fast = read_setting(config, "fast_prepare", True) and not read_setting(config, "skip_prepare_dataset", False)
+    fast = _is_fast(config)
     has_images = fast and kind not in ("reward", "grpo")
     has_images = has_images and is_vision_data(call.get("train_dataset"), call.get("data_collator"))
     args, kwargs = (*(call.pop(name, None) for name in positional), *args[len(positional) :]), call
