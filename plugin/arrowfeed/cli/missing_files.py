@@ -9,7 +9,7 @@ from arrowfeed.io.files import as_path, find_files, is_path
 
 _OF_DATA = ("dataset_name", "datasets", "eval_dataset_name", "eval_strategy", "decontaminate")
 _OF_TRAINING = ("resume_from_checkpoint", "draft_path")
-SETTINGS = (*_OF_DATA, *_OF_TRAINING, "chat_template_path", "model_name_or_path")
+SETTINGS = (*_OF_DATA, *_OF_TRAINING, "output_dir", "chat_template_path", "model_name_or_path")
 """All that `refuse_missing_files` reads."""
 
 
@@ -22,6 +22,9 @@ def refuse_missing_files(settings: Mapping[str, Any], *, trains: bool) -> None:
         if isinstance(name, str) and _must_exist(setting, name, trains) and _is_missing(name):
             fix = f"Check the path, which starts from {Path.cwd()}."
             raise FileNotFoundError(f"{setting} is {name!r}, which does not exist. {fix}")
+    resumes, folder = str(settings.get("resume_from_checkpoint")).lower() == "true", settings.get("output_dir")
+    if trains and resumes and isinstance(folder, str) and not any(as_path(folder).glob("checkpoint-*")):
+        raise FileNotFoundError(f"{folder} holds no complete checkpoint to resume from.")
 
 
 def _is_missing(name: Any) -> bool:

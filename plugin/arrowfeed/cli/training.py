@@ -80,6 +80,8 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     if config_file is not None:  # So that a required flag may come from the file.
         parser.set_defaults_with_config(**settings)
     if unknown := parser.parse_known_args(flags)[1]:
+        if not unknown[0].startswith("-"):
+            raise ValueError(f"{unknown[0]!r} belongs to no flag. Put a pattern such as *.jsonl in quotes.")
         _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
     *parsed, split = parser.parse_args_and_config([*config, *flags])
     for args in parsed:
@@ -109,7 +111,12 @@ def _read_config(file: str) -> dict[str, Any]:
     import yaml
 
     try:
-        config = yaml.safe_load(Path(file).read_bytes())
+        with Path(file).open("rb") as opened:
+            config = yaml.safe_load(opened)
+    except FileNotFoundError:
+        raise ValueError(
+            f"--config is {file!r}, which does not exist. Check the path, which starts from {Path.cwd()}."
+        ) from None
     except yaml.YAMLError as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):

@@ -84,7 +84,7 @@ class Executor:
         hidden = not label or are_progress_bars_disabled()
         progress = tqdm(total=sum(rows), desc=label, unit=" rows", delay=0.5, disable=hidden)
         with progress, cheap_allocation(), WORKERS.kept():
-            return _Pass(self, stage, rows, task_of, progress.update).entries()
+            return _Pass(self, stage, rows, task_of, lambda done: done and progress.update(done)).entries()
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         """For the chunks of one shard. The shards in flight share the threads."""

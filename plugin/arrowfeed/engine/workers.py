@@ -118,7 +118,7 @@ class Workers:
                 break
             worker.stop()
             if not _HIDDEN[worker.level]:
-                raise WorkerError(f"a new process cannot load it: {value}")
+                raise WorkerError(f"a new process cannot load the tokenizer or the settings ({value})")
             self._level = max(self._level, worker.level + 1)
         with self._lock:
             self._idle.append(worker)

@@ -4,9 +4,11 @@ arrowfeed's own configs inherit them as fields. A stock config carries them in `
 """
 
 import copy
+import difflib
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -151,6 +153,12 @@ def without_split_flag(config: type[Options]) -> type[Options]:
 
 
 def options_of(args: Any, kind: type[Options]) -> Options:
+    known = [item.name for item in fields(SFTOptions)]
+    for name in (getattr(args, "dataset_kwargs", None) or {}).keys() - known:  # Other keys may be TRL's, or a user's.
+        for close in difflib.get_close_matches(str(name), known, n=1, cutoff=0.8):
+            warnings.warn(
+                f"`dataset_kwargs` has {name!r}, which is not a setting. Did you mean {close!r}?", stacklevel=1
+            )
     return kind(**{item.name: read_setting(args, item.name, item.default) for item in fields(kind)})
 
 

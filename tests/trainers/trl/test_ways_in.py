@@ -166,3 +166,9 @@ def test_with_a_new_cache_the_engine_loads_once_and_before_the_weights_are_there
         encoder._shared_engine.cache_clear()
         ours([{"text": "Hello"}], small, model=model_folder)
     assert events == ["engine", "weights", "weights"]
+
+
+def test_a_mistyped_key_of_dataset_kwargs_gets_a_warning(small, enabled):
+    with pytest.warns(UserWarning, match="'executer', which is not a setting. Did you mean 'executor'") as caught:
+        stock([{"text": "Hi"}], small, dataset_kwargs={"fast_prepare": True, "executer": "threads", "mine": 1})
+    assert not any("mine" in str(each.message) for each in caught)
