@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from itertools import count
 
 import psutil
 import pyarrow as pa
@@ -143,6 +144,16 @@ def test_by_default_workers_take_over_only_where_they_would_finish_sooner(
         == shards
     )
     assert len(sent) == moves * (shards - 2)
+
+
+def test_with_many_threads_the_choice_is_made_after_four_shards(monkeypatch):
+    built, sent = [], []
+    monkeypatch.setattr(executor, "worker_count", lambda: 64)
+    clocks = {"perf_counter": count().__next__, "process_time": count().__next__}
+    monkeypatch.setattr(executor, "time", type("Clock", (), clocks))
+    monkeypatch.setattr(workers.WORKERS, "call", lambda call, on_wait: sent.append(call) or call())
+    builders("auto", lambda *_: built.append(1) or pid_table(), 40, threads=16)
+    assert len(built) == 40 and len(sent) >= 36
 
 
 UNGUARDED = """

@@ -150,6 +150,8 @@ class _ToolUse:
             if not isinstance(function, dict) or "arguments" not in function:
                 continue
             given, form = self._forms(content, isinstance(function["arguments"], str), function is not call)
+            if form == given and "type" in call:
+                continue
             if form.arguments_are_text != given.arguments_are_text:
                 arguments = function["arguments"]
                 is_text = form.arguments_are_text

@@ -8,7 +8,7 @@ whatever the conversation around it. Any other value, a symbol included, takes t
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from keyword import iskeyword
@@ -20,6 +20,8 @@ from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
 from arrowfeed.chat.compat import MACRO_BODY, OutputThroughEnvironment
+
+NodesByType = defaultdict[type, list[Any]]
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = {
@@ -88,29 +90,39 @@ class ListLoop(LoopContext):
         return self.items[self.index] if self.index < len(self.items) else self._absent("there is no next item")
 
 
-def inline(environment: Any, tree: nodes.Template) -> None:
-    """Sets an overlay of transformers' environment up to compile this tree."""
+def nodes_by_type(tree: nodes.Template) -> NodesByType:
+    """In one walk, because a walk of a large template takes milliseconds."""
+    found: NodesByType = defaultdict(list)
+    for node in tree.find_all(nodes.Node):
+        found[type(node)].append(node)
+    return found
+
+
+def inline(environment: Any, found: NodesByType) -> None:
+    """Sets an overlay of transformers' environment up to compile the tree of these nodes."""
+    environment.nodes_by_type = found
     environment.code_generator_class, environment.fields, environment.sorted_items = _Generator, Fields, _sorted_items
     environment.method, environment.list_loop, environment.loop_over = _method, ListLoop, _loop_over
     # Jinja lets `{% set x.key %}...{% endset %}` change a dict, whose JSON then cannot be kept.
-    if not any(isinstance(block.target, nodes.NSRef) for block in tree.find_all(nodes.AssignBlock)):
+    if not any(isinstance(block.target, nodes.NSRef) for block in found[nodes.AssignBlock]):
         environment.filters["tojson"] = _with_one_encoder(environment.filters["tojson"])
-    if _has_plain_namespaces(tree):
+    if _has_plain_namespaces(found):
         environment.globals = {**environment.globals, "namespace": Fields}
 
 
 class _Generator(OutputThroughEnvironment):
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
-        macros = list(node.find_all(nodes.Macro))
-        assigned = Counter(name.name for name in node.find_all(nodes.Name) if name.ctx != "load")
+        found = self.environment.nodes_by_type  # type: ignore[attr-defined]
+        macros = found[nodes.Macro]
+        assigned = Counter(name.name for name in found[nodes.Name] if name.ctx != "load")
         assigned.update(macro.name for macro in macros)
         self._functions = _PLAIN_FUNCTIONS - assigned.keys()
         assigned.update(self.environment.globals.keys())  # A macro that is defined only sometimes may stand for one.
         self._macros = {macro.name: macro for macro in macros if assigned[macro.name] == 1 and _is_plain(macro)}
-        self._namespaces = {field.name for field in node.find_all(nodes.NSRef)}
+        self._namespaces = {field.name for field in found[nodes.NSRef]}
         self._absent: dict[str, str] = {}
         super().visit_Template(node, frame)
-        if _only_reads_loops(node):
+        if _only_reads_loops(found):
             self.writeline("LoopContext = environment.loop_over")
         for key, name in self._absent.items():
             self.writeline(f"{name} = environment.undefined(obj={{}}, name={key!r})")
@@ -241,18 +253,18 @@ def _in_order(call: nodes.Call, macro: nodes.Macro) -> list[nodes.Expr | None] |
     return [*call.args, *map(named.get, rest)] if fits else None
 
 
-def _has_plain_namespaces(tree: nodes.Template) -> bool:
+def _has_plain_namespaces(found: NodesByType) -> bool:
     """Whether all their fields are named in the template, and none is private, which transformers would refuse."""
-    calls = [call for call in tree.find_all(nodes.Call) if getattr(call.node, "name", None) == "namespace"]
-    uses = sum(name.name == "namespace" for name in tree.find_all(nodes.Name))
-    fields = [field.attr for field in tree.find_all(nodes.NSRef)] + [each.key for call in calls for each in call.kwargs]
+    calls = [call for call in found[nodes.Call] if getattr(call.node, "name", None) == "namespace"]
+    uses = sum(name.name == "namespace" for name in found[nodes.Name])
+    fields = [field.attr for field in found[nodes.NSRef]] + [each.key for call in calls for each in call.kwargs]
     by_keywords = not any(call.args or call.dyn_args or call.dyn_kwargs for call in calls)
     return uses == len(calls) and by_keywords and not any(field.startswith("_") for field in fields)
 
 
-def _only_reads_loops(tree: nodes.Template) -> bool:
-    reads = (each for each in tree.find_all(nodes.Getattr) if each.attr in _LOOP_ATTRIBUTES)
-    uses = sum(name.name == "loop" for name in tree.find_all(nodes.Name))
+def _only_reads_loops(found: NodesByType) -> bool:
+    reads = (each for each in found[nodes.Getattr] if each.attr in _LOOP_ATTRIBUTES)
+    uses = sum(name.name == "loop" for name in found[nodes.Name])
     return uses == sum(getattr(each.node, "name", None) == "loop" for each in reads)
 
 

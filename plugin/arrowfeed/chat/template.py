@@ -16,7 +16,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context, str_join
 
 from arrowfeed.chat.compat import message_rewrites, template_environment
-from arrowfeed.chat.inlining import inline
+from arrowfeed.chat.inlining import NodesByType, inline, nodes_by_type
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -68,14 +68,13 @@ class Template:
         environment.filters = {**environment.filters, VISIT: _record_visit}
         environment.record_mark, environment.text_of, environment.text_of_all = _record_mark, str, str_join
         tree = environment.parse(source)
-        self.escapes = tree.find(nodes.EvalContextModifier) is not None
+        found = nodes_by_type(tree)
+        self.escapes = bool(found[nodes.EvalContextModifier] or found[nodes.ScopedEvalContextModifier])
         if not self.escapes:
-            inline(environment, tree)
-        self.markers = _markers(tree, source)
+            inline(environment, found)
+        self.markers = _markers(found, source)
         """What it may look for in a text, such as `</think>`."""
-        marks = [
-            block for block in tree.find_all(nodes.CallBlock) if isinstance(block.call.node, nodes.ExtensionAttribute)
-        ]
+        marks = [block for block in found[nodes.CallBlock] if isinstance(block.call.node, nodes.ExtensionAttribute)]
         for block in marks:
             block.call.node = nodes.EnvironmentAttribute("record_mark")
         tree.body = _with_visits(tree.body)
@@ -108,20 +107,20 @@ def _rewritten(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _markers(tree: nodes.Template, source: str) -> tuple[str, ...]:
+def _markers(found: NodesByType, source: str) -> tuple[str, ...]:
     """The constants that it cuts a text at or searches one for, also by way of a variable."""
-    methods = [call for call in tree.find_all(nodes.Call) if getattr(call.node, "attr", None) in _CUTTING]
+    methods = [call for call in found[nodes.Call] if getattr(call.node, "attr", None) in _CUTTING]
     cutting = [argument for call in methods for argument in call.args[:1]]
-    searched = [test.expr for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")]
+    searched = [test.expr for test in found[nodes.Compare] if test.ops[0].op in ("in", "notin")]
     constants = {
         getattr(each.target, "name", None): each.node
-        for each in tree.find_all(nodes.Assign)
+        for each in found[nodes.Assign]
         if isinstance(each.node, nodes.Const)
     }
 
     def values(expressions: list[nodes.Expr]) -> list[str]:
-        found = (constants.get(each.name) if isinstance(each, nodes.Name) else each for each in expressions)
-        return [each.value.strip() for each in found if isinstance(each, nodes.Const) and isinstance(each.value, str)]
+        given = (constants.get(each.name) if isinstance(each, nodes.Name) else each for each in expressions)
+        return [each.value.strip() for each in given if isinstance(each, nodes.Const) and isinstance(each.value, str)]
 
     # A word before `in` is a key of a message.
     markers = values(cutting) + [value for value in values(searched) if not value.isidentifier()]

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged
 
@@ -106,13 +105,10 @@ def dumps_all(values: list[Any], dump: Callable[[Any], bytes] = dumps) -> pa.Lar
         texts = [None if value is None else orjson.dumps(value, option=_NO_DATES) for value in values]
     except orjson.JSONEncodeError:
         return _as_array([None if value is None else dump(value) for value in values])
-    with_nulls = pc.indices_nonzero(
-        pc.match_substring_regex(array := _as_array(texts), r"[\[:,]null|^null")
-    ).to_pylist()
-    changed = [row for row in with_nulls if orjson.loads(texts[row] or b"") != values[row]]
-    for row in changed:
-        texts[row] = dump(values[row])
-    return _as_array(texts) if changed else array
+    for row, text in enumerate(texts):
+        if text and b"null" in text and orjson.loads(text) != values[row]:  # The null may stand for NaN.
+            texts[row] = dump(values[row])
+    return _as_array(texts)
 
 
 def _as_array(texts: list[bytes | None]) -> pa.LargeStringArray:

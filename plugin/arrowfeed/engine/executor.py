@@ -120,24 +120,29 @@ class _Pass:
         self._in_workers = self._can_move and (executor.kind == "processes" or (WORKERS.are_running and is_large))
         self._waiting = dict.fromkeys(executor.peers.rotated(len(rows)))
         self._retrying = threading.Lock()
+        self._at_once = 1
         self._clocks: list[tuple[float, float]] = []
 
     def entries(self) -> list[Entry]:
         found: dict[int, Entry | None] = {}
+        if self._can_move and not self._in_workers and 2 < self._in_flight < len(self._waiting):
+            # Many shards that take turns with the GIL would all end late, and so would the watching.
+            found |= self._until_moved(list(self._waiting)[:4], 2)
         while self._waiting:
-            found |= self._until_moved(self._in_workers)
+            found |= self._until_moved(list(self._waiting), worker_count() if self._in_workers else self._in_flight)
         return [found[at] or self._get(at, self._task_of(at), wait=True) for at in range(len(self._rows))]  # type: ignore[misc]
 
-    def _until_moved(self, in_workers: bool) -> dict[int, Entry | None]:
+    def _until_moved(self, shards: list[int], at_once: int) -> dict[int, Entry | None]:
         def get(item: tuple[int, Task]) -> dict[int, Entry | None]:
             if self._in_workers != in_workers:
                 return {}
             del self._waiting[item[0]]
             return {item[0]: self._get(*item, in_worker=in_workers)}
 
-        tasks = ((index, self._task_of(index)) for index in list(self._waiting) if self._in_workers == in_workers)
-        threads = min(worker_count() if in_workers else self._in_flight, len(self._waiting))
-        return {at: entry for own in map_in_threads(get, tasks, threads, self._abandoned) for at, entry in own.items()}
+        in_workers, self._at_once, self._clocks = self._in_workers, min(at_once, len(shards)), []
+        tasks = ((index, self._task_of(index)) for index in shards if self._in_workers == in_workers)
+        found = map_in_threads(get, tasks, self._at_once, self._abandoned)
+        return {at: entry for own in found for at, entry in own.items()}
 
     def _get(self, index: int, task: Task, *, wait: bool = False, in_worker: bool = False) -> Entry | None:
         self._advance()
@@ -164,7 +169,7 @@ class _Pass:
     def _workers_would_win(self) -> bool:
         """By the time that the shards so far took, less the first, which also loaded the tokenizer."""
         # Shards that run side by side also end together, so whole rounds are compared.
-        if (shards := (len(self._clocks) - 1) // self._in_flight * self._in_flight) == 0:
+        if (shards := (len(self._clocks) - 1) // self._at_once * self._at_once) == 0:
             return False
         wall, cpu = (last - first for first, last in zip(self._clocks[-1 - shards], self._clocks[-1], strict=True))
         if wall < _WATCHED_SECONDS:

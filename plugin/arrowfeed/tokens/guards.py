@@ -5,8 +5,10 @@ need none, since tokenizers has already resolved them when a snapshot is taken.
 """
 
 import functools
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +94,8 @@ def _byte_level(snapshot: Snapshot, vocabulary: dict[str, int]) -> Iterator[str]
     if steps[-1].get("add_prefix_space") and any(content.startswith(" ") for content in _contents(added)):
         yield "a prefix space can complete an added token"
     # The reference can never reach such an entry. gigatoken reads it as plain text, and can.
-    reachable = vocabulary.keys() - _contents(snapshot.pipeline["added_tokens"])
-    if not BYTE_ALPHABET.issuperset("".join(reachable)):
+    reachable = filterfalse(set(_contents(snapshot.pipeline["added_tokens"])).__contains__, vocabulary)
+    if re.search(f"[^{re.escape(''.join(BYTE_ALPHABET))}]", "".join(reachable)):
         yield "a vocabulary entry is not byte-level"
 
 

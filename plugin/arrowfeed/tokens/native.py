@@ -22,6 +22,8 @@ GROWTH_PER_INSTANCE = 128 << 20
 BYTES_PER_INSTANCE = 2 << 30
 # Each thread also takes buffers and a worker of its own, whatever the text.
 GROWTH_PER_THREAD = 64 << 20
+# So do the reference and the tables of a large vocabulary, which is also the dearest to load again.
+GROWTH_PER_JSON_BYTE = 40
 
 # gigatoken's thread pool is certain to work only in the process that loaded the library.
 _FIRST_PROCESS = None if "gigatoken" in sys.modules else os.getpid()
@@ -76,6 +78,7 @@ class Native:
         self._instance, self._bytes_seen = _load(self._json), 0
         _return_freed_memory()
         self._memory_limit = _own_memory() + GROWTH_PER_INSTANCE + GROWTH_PER_THREAD * thread_count()
+        self._memory_limit += GROWTH_PER_JSON_BYTE * len(self._json)
 
 
 def _return_freed_memory() -> None:
