@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils import chat_template_utils
 
 from arrowfeed.chat.batch import BY_TURN
@@ -104,7 +105,29 @@ def agent_rows(rng, count):
     return chats, [[tool(), tool()] for _ in chats]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe"])
+AGENT_TEMPLATES = ["qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe"]
+
+
+@pytest.mark.parametrize("name", AGENT_TEMPLATES)
+def test_agent_rows_ask_the_sandbox_under_a_tenth_as_often_as_in_transformers(smollm, monkeypatch, name):
+    asked = []
+
+    def counted(method):
+        return lambda *args, **kwargs: asked.append(method) or method(*args, **kwargs)
+
+    for method in ("getattr", "getitem", "call"):
+        monkeypatch.setattr(SandboxedEnvironment, method, counted(getattr(SandboxedEnvironment, method)))
+    source, (chats, tools) = shipped(f"{name}_training"), agent_rows(random.Random(0), 10)
+    template = Template(source)
+    for messages, own in zip(chats, tools, strict=True):
+        template.run(messages, {"tools": own})
+    ours = len(asked)
+    for messages, own in zip(chats, tools, strict=True):
+        expected_text(smollm, source, messages, tools=own)
+    assert 10 * ours < len(asked) - ours
+
+
+@pytest.mark.parametrize("name", AGENT_TEMPLATES)
 def test_agent_rows_that_share_no_shape_get_the_text_and_spans_of_transformers(smollm, name):
     template, (chats, tools) = shipped(f"{name}_training"), agent_rows(random.Random(name), 30)
     texts, spans, notes = rendered(Renderer(smollm, template), chats, tools=tools)
