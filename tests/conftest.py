@@ -66,13 +66,24 @@ def model_folder(tmp_path_factory, small):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def image_model_folder(tmp_path_factory):
+    from tests.images import model_of, processor_of
+
+    folder, processor = tmp_path_factory.mktemp("image-model"), processor_of("smolvlm")
+    model_of("smolvlm", processor).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
-def in_a_checkout(tmp_path, monkeypatch, model_folder):
-    """A temporary folder with the examples and recipes, in which SmolLM2's name is a folder with the tiny model."""
-    from tests.support import ROOT, SMOLLM
+def in_a_checkout(tmp_path, monkeypatch, model_folder, image_model_folder):
+    """A temporary folder with the examples and recipes, in which the names of the real models lead to tiny ones."""
+    from tests.support import ROOT, SMOLLM, SMOLVLM
 
     (tmp_path / SMOLLM).parent.mkdir()
     (tmp_path / SMOLLM).symlink_to(model_folder)
+    (tmp_path / SMOLVLM).symlink_to(image_model_folder)
     for name in ("examples", "recipes"):
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)

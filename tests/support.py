@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORDS = [
     "the",
     "a",

@@ -33,7 +33,7 @@ HOMES = {
         f"transformers.{name}"
         for name in ("utils.chat_template_utils", "tokenization_utils_base", "modeling_utils", "training_args")
     ]
-    + ["jinja2.compiler", "jinja2.runtime"],
+    + ["transformers.models.llava.processing_llava", "jinja2.compiler", "jinja2.runtime"],
     "trainers/compat.py": ["transformers.trainer", "transformers.training_args"],
     "tasks/trl/compat.py": [*TRAINERS, "trl.trainer.grpo_trainer"],
 }

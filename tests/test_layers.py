@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "plugin" / "arrowfeed"
-WITHOUT_TORCH = ["core", "io", "schema", "chat", "tokens", "rows", "engine", "tasks", "vocab", "inspection"]
+WITHOUT_TORCH = ["core", "io", "schema", "chat", "tokens", "images", "rows", "engine", "tasks", "vocab", "inspection"]
 LAYERS = [*WITHOUT_TORCH, "training", "trainers", "cli"]
 
 

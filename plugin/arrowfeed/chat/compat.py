@@ -9,6 +9,8 @@ from typing import Any
 
 from jinja2.compiler import CodeGenerator
 
+from arrowfeed.core.compat import replaced
+
 ENCODING_METHODS = ("__call__", "_encode_plus")
 """A tokenizer that overrides one of these encodes in a way of its own."""
 MACRO_BODY = "_func"
@@ -58,6 +60,28 @@ def _given_or_own_masks(module: Any, mask: Any, **options: Any) -> Any:
     return type(module)._update_attention_mask(module, mask, **options)
 
 
+def mend_packed_image_masks(module: Any) -> None:
+    """For the module of a model that attends both ways within an image, such as Gemma 3. It lasts for the process.
+
+    In a packed row, transformers 5.27 looks up a sliding layer's images by a token's position in its document, and so
+    finds those of the row's first document. A sliding window needs no such positions, so there it gets the row's.
+    """
+    from transformers import masking_utils
+
+    create, remap = getattr(module, "create_causal_mask", None), "remap_positions_for_packed_sequence"
+    if not (create and hasattr(module, "blockwise_overlay") and hasattr(masking_utils, remap)):
+        return
+
+    def mended(*args: Any, **options: Any) -> Any:
+        if options.get("or_mask_function") is None:
+            return create(*args, **options)
+        with replaced(masking_utils, remap, lambda mask_function, position_ids: mask_function):
+            return create(*args, **options)
+
+    if create.__module__ != __name__:
+        module.create_causal_mask = mended
+
+
 def parsing_as_json(field: str) -> Callable[[Any], Any]:
     """For a subclass of TrainingArguments with a further field that holds a dict, which a flag gives as text."""
 
@@ -75,6 +99,21 @@ def is_processor(processing_class: Any) -> bool:
 
 def tokenizer_of(processing_class: Any) -> Any:
     return processing_class.tokenizer if is_processor(processing_class) else processing_class
+
+
+def takes_images(processing_class: Any) -> bool:
+    return is_processor(processing_class) and hasattr(processing_class, "image_processor")
+
+
+def image_token_of(processor: Any) -> int | None:
+    """The id that an image's features take the place of. Some processors give the same name to their mark."""
+    token = getattr(processor.tokenizer, "image_token", None) or getattr(processor, "image_token", None)
+    return None if token is None else processor.tokenizer.convert_tokens_to_ids(str(token))
+
+
+def count_image_tokens(processor: Any, width: int, height: int) -> int:
+    """As the processor counts them without pixels. Not every one can, and not every count is right."""
+    return int(processor._get_num_multimodal_tokens(image_sizes=[[height, width]])["num_image_tokens"][0])
 
 
 def has_own_method(processing_class: Any) -> bool:

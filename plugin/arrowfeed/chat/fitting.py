@@ -45,19 +45,26 @@ def fitted(
 
 
 def _with_parts_apart(conversations: Conversations, chosen: np.ndarray, habits: Habits) -> Conversations:
-    """A template that has its own way to join text parts gets them as they were given."""
+    """Images need parts. A template that has its own way to join text parts also gets them as they were given."""
     if (parts := conversations.parts) is None:
         return conversations
     extras = pa.nulls(len(parts), TEXT) if conversations.extras is None else conversations.extras
     places = np.flatnonzero(chosen & is_valid(parts))
-    columns = (column.take(places).to_pylist() for column in (conversations.roles, parts, extras))
+    roles, columns = (
+        conversations.roles.take(places),
+        (exact_json.loads_all(each.take(places)) for each in (parts, extras)),
+    )
     written = {
-        place: exact_json.dumps(exact_json.loads(others or "{}") | {"content": text_parts(*exact_json.loads(texts))})
-        for place, role, texts, others in zip(places.tolist(), *columns, strict=True)
-        if habits.separates_parts(role if role in USUAL_ROLES else "user")
+        place: exact_json.dumps((others or {}) | {"content": list(map(_as_part, own))})
+        for place, role, own, others in zip(places.tolist(), roles.to_pylist(), *columns, strict=True)
+        if dict in map(type, own) or habits.separates_parts(role if role in USUAL_ROLES else "user")
     }
     contents = _with(conversations.contents, dict.fromkeys(written))
     return replace(conversations, contents=contents, extras=_with(extras, written)) if written else conversations
+
+
+def _as_part(given: Any) -> Message:
+    return text_parts(given)[0] if isinstance(given, str) else {"type": "image"}
 
 
 def _with_known_roles(conversations: Conversations, chosen: np.ndarray, habits: Habits, notes: Notes) -> Conversations:

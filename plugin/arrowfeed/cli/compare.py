@@ -16,6 +16,7 @@ Exits with 1 if there is a difference. Each source of a mixture is compared whol
 _EXAMPLE = """\
 arrowfeed compare --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
   --dataset_name examples/data/chat.jsonl --assistant_only_loss"""
+_IMAGE_ROWS = 100
 
 
 def main(argv: list[str]) -> None:
@@ -43,6 +44,7 @@ def main(argv: list[str]) -> None:
 
 
 def _differs(recipe: Any, train: Any) -> bool:
+    from arrowfeed.core.names import IMAGE_REFS
     from arrowfeed.io.compat import without_dataset_caching
     from arrowfeed.tasks.options import NO_MIXING
 
@@ -52,12 +54,24 @@ def _differs(recipe: Any, train: Any) -> bool:
     with tempfile.TemporaryDirectory() as cache, without_dataset_caching():
         ours = recipe.prepare(train, fast_prepare=True, prepare_cache_dir=cache, **settings)
         print(ours.report, end="\n\n")
+        if IMAGE_REFS in ours.dataset.column_names:
+            return _differs_from_the_collator(recipe, train, ours.processing_class)
         try:
             stock = recipe.prepare(train, fast_prepare=False, **settings)
         except Exception as error:
             print(printable(f"Stock TRL cannot prepare this data: {type(error).__name__}: {error}"))
             return True
         return _print_outcome(stock, ours, packing) > 0
+
+
+def _differs_from_the_collator(recipe: Any, train: Any, processor: Any) -> bool:
+    """TRL prepares images only while it trains, so there is no time to compare."""
+    from arrowfeed.tasks.trl.standalone import Standalone
+
+    compared, lines = Standalone(recipe.kind, processor, recipe.args).image_differences(train, _IMAGE_ROWS)
+    print(*map(printable, lines), sep="\n", end="\n" * bool(lines))
+    print(f"Differences from TRL's collator: {len(lines):,} in {compared:,} whole examples.")
+    return bool(lines)
 
 
 def _print_outcome(stock: Any, ours: Any, packing: str | None) -> int:

@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     samples, argv = take_flag(argv, "--samples")
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
-    from arrowfeed.chat.compat import tokenizer_of
+    from arrowfeed.chat.compat import image_token_of, tokenizer_of
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
     prepared, unpacked = recipe.prepare(train, **quiet), quiet | {"packing": False, "shuffle_dataset": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The first preparation gave them.
-        whole = recipe.prepare(train, max_length=None, **unpacked)
+        whole = recipe.prepare(train, max_length=None, max_images=None, **unpacked)
         alone = {
             source.alias: recipe.prepare(train.alone(source, recipe.args), **unpacked | NO_MIXING).dataset
             for source in (train.sources if isinstance(train, Mixture) and train.sources[1:] else ())
@@ -58,6 +58,7 @@ def main(argv: list[str]) -> None:
         max_length=getattr(recipe.args, "max_length", None),
         samples=int(samples or (1 if alone else 3)),
         sources=alone,
+        image_token=image_token_of(prepared.processing_class) if report.images else None,
     )
     summary["folding"] = recipe.predict_folding(prepared)
     summary["limits"] *= recipe.kind != "grpo"  # It has no max_length.

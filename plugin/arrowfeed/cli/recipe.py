@@ -101,6 +101,8 @@ class Recipe:
         has_dropout = self.kind == "sft" and self.model.use_peft and self.model.lora_dropout > 0
         if self.kind == "grpo" or is_packed or has_dropout or read_setting(args, "fold_batches", "auto") is False:
             return None
+        if prepared.report.images:
+            return None
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None
         return {"batch_size": size, "computed_token_share": predicted_share(prepared.dataset, self.kind, args)}
@@ -113,7 +115,7 @@ class Recipe:
             return self._load(transformers.AutoTokenizer, config=config, **sides)
         without_torch.start_again("the model's processor")
         try:
-            return self._load(transformers.AutoProcessor, **sides)
+            return self._load(transformers.AutoProcessor, **sides | self.data.processor_options())
         except (ImportError, OSError) as error:
             problem = (
                 f"The model takes images, but its processor cannot be loaded ({' '.join(str(error).split())}). "

@@ -34,6 +34,9 @@ class DataArguments(trl.ScriptArguments):
     text_only: bool = field(
         default=False, metadata={"help": "For a model that also takes images: use its tokenizer, not its processor."}
     )
+    processor_kwargs: str | None = field(
+        default=None, metadata={"help": 'Settings for loading the processor, as in {"max_pixels": 200704}.'}
+    )
     datasets: str | None = field(
         default=None, metadata={"help": "The sources of a mixture, in place of dataset_name. As a flag, their JSON."}
     )
@@ -49,6 +52,14 @@ class DataArguments(trl.ScriptArguments):
                 self.datasets = json.loads(self.datasets)
         if self.dataset_revision is not None and (self.dataset_name is None or is_path(self.dataset_name)):
             raise ValueError("dataset_revision is for a dataset on the Hub, named by dataset_name. Leave it out.")
+
+    def processor_options(self) -> dict[str, Any]:
+        given: Any = self.processor_kwargs or {}
+        with suppress(TypeError, ValueError):
+            given = json.loads(given)
+        if not isinstance(given, dict):
+            raise ValueError(f'processor_kwargs is {given!r}, but must be an object, as in {{"max_pixels": 200704}}.')
+        return given
 
     def evaluation_data(self, read: Callable[[list[str]], Any]) -> Any:
         """What `read` makes of the paths in `eval_dataset_name`, or a dict of that if they have names."""

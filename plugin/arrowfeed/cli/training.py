@@ -192,7 +192,7 @@ def _keep_process_group() -> None:
 
 def at_most(dataset: Any) -> Any:
     """A Dataset whole, and of a stream only its first rows."""
-    from datasets import Dataset
+    from datasets import Dataset, DatasetInfo
 
     from arrowfeed.core.tables import table_from_rows
     from arrowfeed.tasks.mixture.sources import Mixture
@@ -202,4 +202,5 @@ def at_most(dataset: Any) -> Any:
     if isinstance(dataset, Mixture):
         return Mixture([replace(source, dataset=at_most(source.dataset)) for source in dataset.sources])
     print(f"The data is a stream, so only its first {_STREAM_ROWS:,} rows are read.", file=sys.stderr)
-    return Dataset(table_from_rows(list(dataset.take(_STREAM_ROWS))))
+    rows = list((dataset.decode(False) if dataset.features else dataset).take(_STREAM_ROWS))
+    return Dataset(table_from_rows(rows), DatasetInfo(download_checksums=dataset.info.download_checksums))

@@ -9,6 +9,7 @@ import os
 import pickle
 import time
 from bisect import bisect_right
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -51,6 +52,14 @@ def reference_to(table: pa.Table) -> bytes | None:
     return None
 
 
+def places_of(buffers: Sequence[pa.Buffer]) -> list[tuple[str, int]] | None:
+    """The file that each is mapped from, and where in that it starts. None unless all are, and have bytes."""
+    with suppress(_NotMapped, OSError):
+        references = _References(io.BytesIO())
+        return [(path, start) for path, _, start in map(references.place_of, buffers)]
+    return None
+
+
 class _NotMapped(Exception):
     pass
 
@@ -68,12 +77,15 @@ class _References(pickle.Pickler):
             return NotImplemented
         if value.size == 0:
             return pa.py_buffer, (b"",)
+        return _part_of_file, (*self.place_of(value), value.size)
+
+    def place_of(self, value: pa.Buffer) -> tuple[str, Stamp, int]:
         if (index := bisect_right(self._starts, value.address) - 1) not in self._opened:
             self._opened[index] = self._file_at(index)
         origin, stop, path, stamp = self._opened[index]
         if value.address + value.size > stop:
             raise _NotMapped
-        return _part_of_file, (path, stamp, value.address - origin, value.size)
+        return path, stamp, value.address - origin
 
     def _file_at(self, index: int) -> tuple[int, int, str, Stamp]:
         """The address that the file's first byte would have, the end of the map, and the file."""

@@ -17,6 +17,7 @@ from arrowfeed.engine.report import Report
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.engine.workers import Shared
 from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
+from arrowfeed.rows.images import pack_with_images
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import Pieces, pack
 
@@ -34,13 +35,19 @@ class Selection:
     trained: np.ndarray
     gather: Callable[[np.ndarray], pa.Table]
     """Gives some of the examples, one to a row. Until it is called, their tokens stay in the store."""
+    images: np.ndarray | None = None
+    """If the rows have columns of images: for each example how many it has, and how many tokens those fill."""
 
     def take(self, at: np.ndarray) -> "Selection":
-        return Selection(self.rows[at], self.tokens[at], self.trained[at], lambda own: self.gather(at[own]))
+        images = None if self.images is None else self.images[at]
+        return Selection(self.rows[at], self.tokens[at], self.trained[at], lambda own: self.gather(at[own]), images)
 
     def count(self, notes: Notes) -> None:
         notes.count("totals", "tokens_out", self.tokens.sum())
         notes.count("totals", "tokens_trained", self.trained.sum())
+        if self.images is not None:
+            notes.count("totals", "images", self.images[:, 0].sum())
+            notes.count("totals", "image_tokens", self.images[:, 1].sum())
 
 
 class Job(Shared, ABC):
@@ -57,6 +64,8 @@ class Job(Shared, ABC):
     """Output columns that equal a stored column, and so are not stored."""
     row_capacity: int | None = None
     """The length of a full row, if the job packs."""
+    max_images: int | None = None
+    """How many a row may hold."""
     packing: str | None = None
     """The strategy."""
     seed = 0
@@ -97,6 +106,9 @@ class Job(Shared, ABC):
         """The training rows, as one table or more. The selection may be of several sources."""
         if self.row_capacity is None or self.packing is None:
             return [selection.gather(np.arange(len(selection.rows)))]
+        if selection.images is not None:
+            budgets = self.row_capacity, self.max_images
+            return pack_with_images(selection.tokens, selection.images[:, 0], selection.gather, *budgets, self.seed)
 
         def gather(pieces: Pieces) -> dict[str, Items]:
             table, starts = selection.gather(pieces.rows), offsets_of(selection.tokens[pieces.rows])[:-1]
@@ -113,6 +125,10 @@ class Job(Shared, ABC):
     def examples(self, chunk: pa.Table, notes: Notes) -> Any:
         """What the rows say, before any template."""
         return self.shape.read(chunk, notes)
+
+    def image_keys(self, chunk: pa.Table) -> np.ndarray | None:
+        """A hash of each row's images, or 0 for a row without any."""
+        return None
 
     def chunks(self, shard: pa.Table) -> Sequence[Bounds]:
         """Each costs some milliseconds of Python, so where few threads share a shard they are larger."""

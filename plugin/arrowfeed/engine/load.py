@@ -61,12 +61,22 @@ def load_with(executor: Executor, given: Paths, *, on_bad_row: str) -> Dataset:
         features = exact_features(Features.from_arrow_schema(table.schema))
     except ValueError as error:
         raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
-    return Dataset(table, DatasetInfo(features=features), fingerprint=key_of(code_key(), on_bad_row, files.keys)[:16])
+    info = DatasetInfo(features=features, download_checksums=_listing(paths))
+    return Dataset(table, info, fingerprint=key_of(code_key(), on_bad_row, files.keys)[:16])
 
 
 def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
-    shards = {"files": [str(file) for file in find_files(paths)], "on_bad_row": on_bad_row}
-    return IterableDataset.from_generator(_rows, gen_kwargs=shards)
+    files = find_files(paths)
+    stream = IterableDataset.from_generator(
+        _rows, gen_kwargs={"files": list(map(str, files)), "on_bad_row": on_bad_row}
+    )
+    stream.info.download_checksums = _listing(files)
+    return stream
+
+
+def _listing(files: Sequence[Path]) -> dict[str, Any]:
+    """As `load_dataset` records its files. It outlives a `map`, and the paths of images start beside them."""
+    return {str(file.absolute()): {"num_bytes": None, "checksum": None} for file in files}
 
 
 def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:

@@ -15,8 +15,8 @@ UNREADABLE = "unreadable line"
 DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
-_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_cut", "rows_cut")
-_TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained")
+_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_cut", "rows_cut", "images_cut")
+_TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained", "images", "image_tokens")
 _SECTIONS = ("tokenizer", "template", "dropped", "repaired", "noticed")
 
 
@@ -83,6 +83,10 @@ class Report:
     tokens_trained: int = 0
     tokens_cut: int = 0
     rows_cut: int = 0
+    images: int = 0
+    image_tokens: int = 0
+    """Those of `tokens_out` that the images' features fill."""
+    images_cut: int = 0
     row_capacity: int | None = None
     """The length of a full row, when packing."""
     tokenizer: dict[str, int] = field(default_factory=dict)
@@ -184,6 +188,7 @@ class Report:
         path = f"{self.path} ({self.reason})" if self.reason else self.path
         so_far = " so far" if self.streamed else ""
         cut = f"{self.tokens_cut:,} tokens ({self.tokens_cut / max(self.tokens_in, 1):.1%}) from {self.rows_cut:,} rows"
+        images = f"{self.images:,}, in {self.image_tokens:,} tokens ({self.image_tokens / max(self.tokens_out, 1):.1%})"
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
         return {
@@ -194,7 +199,8 @@ class Report:
             "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
             "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
             "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
-            "cut": [cut if self.tokens_cut else None],
+            "images": [images if self.images else None],
+            "cut": [cut if self.tokens_cut else None, f"{self.images_cut:,} images" if self.images_cut else None],
             "fill": [f"{self.fill:.2%}" if self.fill else None],
             "dropped": [*_amounts(self.dropped)],
             "repaired": [*_amounts(self.repaired)],

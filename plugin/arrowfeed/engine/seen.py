@@ -63,11 +63,11 @@ class RowKeys:
         is_worth_it = table is not None and table.get_total_buffer_size() >= WORTH_BYTES
         reference = reference_to(table) if is_worth_it else None
         self._seen, self.are_remembered = seen, reference is not None
-        self._whole = reference and [code_key(), xxh3_128_hexdigest(reference), _digest(positions)]
+        self.whole = reference and [code_key(), xxh3_128_hexdigest(reference), _digest(positions)]
 
     def of(self, rows: range | np.ndarray, read: Callable[[], pa.Table]) -> str:
         part = repr(rows) if isinstance(rows, range) else _digest(rows)
-        return self._seen.get(self._whole and [self._whole, part], lambda: table_key(read()))
+        return self._seen.get(self.whole and [self.whole, part], lambda: table_key(read()))
 
 
 def _digest(numbers: np.ndarray | None) -> str | None:

@@ -1,16 +1,19 @@
 """What a model will learn from a prepared dataset, as JSON values."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, groupby, islice, pairwise
+from itertools import accumulate, cycle, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.core.names import IGNORED
+from arrowfeed.core.names import IGNORED, IMAGE_REFS, IMAGE_TOKENS
 from arrowfeed.engine.report import Report
+from arrowfeed.images.files import name_of, thumbnail
 from arrowfeed.rows.lists import list_lengths
+from arrowfeed.schema.values import BadValue
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
 _COLUMNS = ("input_ids", "labels", "seq_lengths", "prompt_ids", *_ANSWERS, "label")
@@ -67,6 +70,7 @@ def summarize(
     max_length: int | None,
     samples: int,
     sources: Mapping[str, Dataset] | None = None,
+    image_token: int | None = None,
 ) -> Summary:
     """`whole` holds the same examples, neither cut nor packed. Samples are of each of the `sources`, if any."""
     lengths = _example_lengths(whole)
@@ -87,7 +91,7 @@ def summarize(
         "samples": [
             sample | ({"source": alias} if alias else {})
             for alias, dataset in (sources or {"": prepared}).items()
-            for sample in _samples(dataset, samples, tokenizer)
+            for sample in _samples(dataset, samples, tokenizer, image_token)
         ],
         "packed_rows": [
             [_runs(item) for item in items] for _, items in groupby(sequences_of(packed), lambda item: item.row)
@@ -95,10 +99,27 @@ def summarize(
     }
 
 
-def _samples(dataset: Dataset, count: int, tokenizer: Any) -> Iterator[dict[str, Any]]:
+def _samples(dataset: Dataset, count: int, tokenizer: Any, image_token: int | None) -> Iterator[dict[str, Any]]:
     shown = _spread(len(dataset), count)
-    for item in sequences_of(dataset.select(shown)):
-        yield {"row": shown[item.row], "title": item.title, "tokens": len(item.ids), "pieces": _pieces(item, tokenizer)}
+    for row, items in groupby(sequences_of(dataset.select(shown)), lambda item: item.row):
+        own = dataset[shown[row]] if image_token is not None and IMAGE_REFS in dataset.column_names else {}
+        # A row's documents have its images one after another, and both sides of a pair have them all.
+        images = cycle(zip(own.get(IMAGE_REFS, ()), own.get(IMAGE_TOKENS, ()), strict=True))
+        for item in items:
+            pieces = _pieces(item, tokenizer, _images_in(item.ids, image_token, images) if own else {})
+            yield {"row": shown[row], "title": item.title, "tokens": len(item.ids), "pieces": pieces}
+
+
+def _images_in(ids: np.ndarray, token: int | None, images: Iterator[tuple[str, int]]) -> dict[int, tuple[int, Any]]:
+    """For the place of each image's first token, the place after its last, and what to show."""
+    places, found = np.flatnonzero(ids == token), {}
+    while len(places):
+        reference, tokens = next(images)
+        shown = {"name": name_of(reference).removeprefix("the image "), "tokens": tokens, "thumbnail": None}
+        with suppress(BadValue):
+            shown["thumbnail"] = thumbnail(reference)
+        found[int(places[0])], places = (int(places[tokens - 1]) + 1, shown), places[tokens:]
+    return found
 
 
 def _example_lengths(dataset: Dataset) -> np.ndarray:
@@ -146,21 +167,24 @@ def _lost_at(lengths: np.ndarray, limit: int) -> dict[str, Any]:
     }
 
 
-def _pieces(item: TokenSequence, tokenizer: Any) -> list[dict[str, Any]]:
-    """Runs of tokens that are alike, with each special token alone."""
+def _pieces(item: TokenSequence, tokenizer: Any, images: Mapping[int, tuple[int, Any]]) -> list[dict[str, Any]]:
+    """Runs of tokens that are alike, with each special token alone, and each image as one piece."""
     special_ids = [
         *tokenizer.all_special_ids,
         *(id for id, token in tokenizer.added_tokens_decoder.items() if token.special),
     ]
     trained, special = item.labels != IGNORED, np.isin(item.ids, special_ids)
-    starts = np.flatnonzero(np.append(True, (trained[1:] != trained[:-1]) | special[1:] | special[:-1]))
+    begins = np.concatenate([[True], (trained[1:] != trained[:-1]) | special[1:] | special[:-1], [False]])
+    for first, (end, _) in images.items():
+        begins[first:end], begins[[first, end]] = False, True
     return [
         {
-            "text": _text(item.ids, start, stop, tokenizer),
+            "text": _text(item.ids, start, start + 1 if start in images else stop, tokenizer),
             "trained": bool(trained[start]),
             "special": bool(special[start]),
         }
-        for start, stop in pairwise([*starts, len(item.ids)])
+        | ({"image": images[start][1]} if start in images else {})
+        for start, stop in pairwise([*np.flatnonzero(begins).tolist(), len(item.ids)])
         if stop > start
     ]
 

@@ -31,9 +31,10 @@ SLAB_ROWS = 2_000_000
 class DatasetRows:
     """A Dataset's rows as Arrow tables, through its shuffles and filters."""
 
-    def __init__(self, dataset: Dataset, columns: Collection[str] | None = None) -> None:
+    def __init__(self, dataset: Dataset, columns: Collection[str] | None = None, table: pa.Table | None = None) -> None:
+        """`table` is read in the place of the one that the dataset has stored."""
         self.dataset = dataset
-        self._table = dataset.data.table.select(
+        self._table = (dataset.data.table if table is None else table).select(
             list(dict.fromkeys(dataset.column_names if columns is None else columns))
         )
         self._batches = [batch for batch in self._table.to_batches() if len(batch)]

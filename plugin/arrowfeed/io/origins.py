@@ -13,9 +13,10 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+import numpy as np
 import pyarrow as pa
 
-from arrowfeed.io.compat import indices_of
+from arrowfeed.io.compat import indices_of, positions_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -81,6 +82,21 @@ def first_file(dataset: Dataset) -> str | None:
     origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
     loaded = (origin.contents.files[0][0] for origin in origins if origin)
     return next(loaded, None) or next((file["filename"] for file in dataset.cache_files), None)
+
+
+def files_of_rows(dataset: Dataset) -> tuple[list[str], np.ndarray]:
+    """The files that `load_data` read, and for each row the number of its own, or -1 once that is not known."""
+    files: list[str] = []
+    numbers, firsts = np.full(len(dataset.data), -1, np.int32), {}
+    for column in dataset.data.columns:
+        for chunk, start in zip(column.chunks, accumulate(map(len, column.chunks), initial=0), strict=False):
+            if len(chunk) and numbers[start] < 0 and (origin := _origin_of(chunk)):
+                if origin not in firsts:
+                    firsts[origin] = len(files)
+                    files += [name for name, _, _ in origin.contents.files]
+                rows = origin.first_row_at[_address(chunk)] + chunk.offset + np.arange(len(chunk))
+                numbers[start : start + len(chunk)] = firsts[origin] + np.searchsorted(origin.file_ends, rows, "right")
+    return files, numbers if (positions := positions_of(dataset)) is None else numbers[positions]
 
 
 def rows_by_file(dataset: Dataset) -> list[tuple[str, range]]:

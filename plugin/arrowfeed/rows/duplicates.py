@@ -95,6 +95,11 @@ def signatures_of(shingles: Ragged) -> np.ndarray:
     return signatures
 
 
+def salted(signatures: np.ndarray, salts: np.ndarray) -> np.ndarray:
+    """Those with different salts then agree only by chance. A salt of 0 changes nothing."""
+    return signatures ^ (salts[:, None] * _MULTIPLIERS.astype(np.uint64) >> 56).astype(np.uint8)
+
+
 def first_equal(hashes: np.ndarray) -> np.ndarray:
     """For each hash, the place of the first that equals it."""
     _, firsts, which = np.unique(hashes, return_index=True, return_inverse=True)

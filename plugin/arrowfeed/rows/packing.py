@@ -75,7 +75,7 @@ def pack(
     pieces = pieces.take(pieces.lengths > 0)
     if strategy == "wrapped":
         ends = offsets_of(pieces.lengths)
-        for first, last in _row_blocks(-(-int(ends[-1]) // seq_length), seq_length):
+        for first, last in row_blocks(-(-int(ends[-1]) // seq_length), seq_length):
             bounds = np.minimum(np.arange(first, last + 1) * seq_length, ends[-1])
             at = np.arange(np.searchsorted(ends[1:], bounds[0], side="right"), np.searchsorted(ends, bounds[-1]))
             before, beyond = np.maximum(bounds[0] - ends[at], 0), np.maximum(ends[at + 1] - bounds[-1], 0)
@@ -84,7 +84,7 @@ def pack(
         return
     batches = (pieces.rows if source_rows is None else source_rows[pieces.rows]) // TRL_BATCH_ROWS
     plan = plan_best_fit(pieces.lengths, seq_length, seed, batches)
-    for first, last in _row_blocks(len(plan), seq_length):
+    for first, last in row_blocks(len(plan), seq_length):
         block = plan.take(np.arange(first, last))
         documents = pieces.take(block.values)
         row_lengths = np.diff(offsets_of(documents.lengths)[block.offsets])
@@ -105,7 +105,7 @@ def pack_table(table: pa.Table, seq_length: int, strategy: str) -> Iterator[pa.T
     return pack(Pieces.limited(lengths, seq_length, strategy), gather, seq_length, strategy)
 
 
-def _row_blocks(rows: int, seq_length: int) -> Iterator[tuple[int, int]]:
+def row_blocks(rows: int, seq_length: int) -> Iterator[tuple[int, int]]:
     """At least one block, so that an empty result still has its columns."""
     step = max(1, _TOKENS_PER_TABLE // seq_length)
     return ((first, min(first + step, rows)) for first in range(0, max(rows, 1), step))

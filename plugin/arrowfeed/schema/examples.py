@@ -48,7 +48,7 @@ class Conversations:
     extras: pa.LargeStringArray | None = None
     """A JSON object of the message's other keys, such as `tool_calls`; null where it has none."""
     parts: pa.LargeStringArray | None = None
-    """A JSON list of the texts that the content was joined from; null unless it was several text parts."""
+    """A JSON list of the content's texts, with an object for each image; null unless it has several or an image."""
     trained: np.ndarray | None = None
     """False for an assistant message that must stay out of the loss."""
     tools: pa.LargeStringArray | None = None

@@ -224,7 +224,7 @@ def _with_turns(
         try:
             turns = [
                 (turn.role, turn.content, turn.reasoning, turn.extras, turn.parts, turn.trained)
-                for turn in read_turns(values[start:stop], labels)
+                for turn in read_turns(values[start:stop], labels, takes_images=reading.takes_images)
             ]
         except BadValue as bad:
             reading.reject(owners[[place]], name, bad.cause, bad.fix)

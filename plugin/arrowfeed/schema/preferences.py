@@ -71,9 +71,9 @@ class PreferenceShape:
     def could_be_chat(self) -> bool:
         return self.sides[0].could_be_chat
 
-    def read(self, table: pa.Table, notes: Notes) -> Preferred | Labelled:
+    def read(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> Preferred | Labelled:
         """One entry per input row, empty where it was rejected."""
-        reading = start_reading(self, table, notes)
+        reading = start_reading(self, table, notes, takes_images)
         answers = self._with_prompts(reading, [side.read_into(reading) for side in self.sides])
         answers = [self._unweighted(reading, each) if isinstance(each, Chats) else each for each in answers]
         labels = None if self.is_paired else _read_labels(reading, self.names["label"])

@@ -34,6 +34,7 @@ TOOL_SCHEMAS = "tool schemas reshaped"
 WRAPPER = "messages inside an object"
 HISTORY_COLUMN = "history column"
 REJECTED_ANSWER = "rejected answer after the shared prompt"
+IMAGE_MARKS = "image marks read as images"
 
 FOREIGN = (SHAREGPT, CONVERSATIONS, LEGACY_CALL, RESPONSES, ANTHROPIC, BEDROCK, GEMINI, SWIFT, CALL_IN_CONTENT)
 """Of the rows that are in another dialect than TRL's."""

@@ -107,8 +107,8 @@ class ExampleShape:
     def could_be_chat(self) -> bool:
         return GLUED in self.notices
 
-    def read(self, table: pa.Table, notes: Notes) -> Examples:
-        reading = start_reading(self, table, notes)
+    def read(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> Examples:
+        reading = start_reading(self, table, notes, takes_images)
         examples = self.read_into(reading)
         reading.count()
         return examples
@@ -155,9 +155,9 @@ class ExampleShape:
         return read_messages(reading, self.names[key])
 
 
-def start_reading(shape: Any, table: pa.Table, notes: Notes) -> Reading:
+def start_reading(shape: Any, table: pa.Table, notes: Notes, takes_images: bool = False) -> Reading:
     """With what the shape of a whole example has to say about every row."""
-    reading = Reading(table, notes)
+    reading = Reading(table, notes, takes_images=takes_images)
     for label in shape.repairs:
         reading.repair(label)
     for label in shape.notices:

@@ -24,6 +24,7 @@ from arrowfeed.schema.dialects.dialect import (
     without_nulls,
 )
 from arrowfeed.schema.examples import TOOL_ROLES, USUAL_ROLES, usual_role
+from arrowfeed.schema.media import NEEDS_PROCESSOR, ONLY_TEXT_AND_IMAGES, media_piece, name_of_part, without_its_data
 from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_json, checked_text, decoded, read_flag
 
 _CONTENT_KEYS = ("content", "value", "parts")
@@ -63,18 +64,22 @@ class Turn:
     parts: bytes | None = None
     trained: bool = True
     is_fragment: bool = False
+    image_part: str | None = None
+    """The name of its first, if it has any."""
 
     @property
     def extras(self) -> bytes | None:
         return checked_json(self.others, "a message") if self.others else None
 
 
-def read_turns(messages: list[Any], labels: set[str]) -> list[Turn]:
+def read_turns(messages: list[Any], labels: set[str], *, takes_images: bool = False) -> list[Turn]:
     """Consecutive messages of one conversation. Adds what was repaired to `labels`, and raises BadValue."""
     turns: list[Turn] = []
     for message in messages:
         for plain in _in_chat_layout(_with_plain_keys(message, labels), labels):
             for turn in _read_message(plain, labels):
+                if turn.image_part and not takes_images:
+                    raise without_its_data(turn.image_part, NEEDS_PROCESSOR)
                 if turns and _are_one_turn(turns[-1], turn, labels):
                     turns[-1] = _joined(turns[-1], turn)
                 else:
@@ -247,10 +252,6 @@ def _reader_of(part: Any) -> tuple[str, ReadPart] | None:
     return next((reader for key, reader in _KEYED.items() if part.get(key) is not None), None)
 
 
-def _name_of(part: Object) -> str:
-    return str(part.get("type") or ", ".join(without_nulls(part)))
-
-
 def _is_text(part: Any) -> bool:
     """Whether it is a text part and nothing more."""
     if not isinstance(part, dict) or part.get("type") not in (None, "text", "input_text", "output_text"):
@@ -295,8 +296,8 @@ def _apart(part: Any) -> list[Any]:
     """A part without a type can hold a call or an image beside its text. Each payload becomes a part of its own."""
     if not isinstance(part, dict) or part.get("type") is not None:
         return [part]
-    objects = [{key: item} for key, item in part.items() if item and isinstance(item, dict) and key not in _REMARKS]
-    rest = {key: item for key, item in part.items() if not isinstance(item, dict)}
+    rest = {key: item for key, item in part.items() if not (isinstance(item, dict) or _MEDIA.fullmatch(key))}
+    objects = [{key: item} for key, item in part.items() if item and key not in (*rest, *_REMARKS)]
     return [rest] * bool(_reader_of(rest)) + objects if objects else [part]
 
 
@@ -304,14 +305,17 @@ def _read_part(part: Any, labels: set[str]) -> Piece:
     if not isinstance(part, dict):
         labels.add(repairs.TEXT_PARTS)
         return text(part)
+    if media := media_piece(part):
+        return media
     if reader := _reader_of(part):
         labels.add(reader[0])
         return reader[1](without_nulls(part))
-    what = f"a content part of type {_name_of(part)!r:.40}"
-    if _MEDIA.match(_name_of(part)):
-        fix = "keep only text parts, or give images in TRL's layout, in an `images` column"
-        raise BadValue(f"a message has {what}, which would be trained without its data", fix)
-    raise BadValue(f"a message has {what}, which is not known", "write it as a text part, or remove it")
+    if _MEDIA.match(name := name_of_part(part)):
+        raise without_its_data(name, f"remove it, {ONLY_TEXT_AND_IMAGES}")
+    raise BadValue(
+        f"a message has a content part of type {name!r:.40}, which is not known",
+        "write it as a text part, or remove it",
+    )
 
 
 def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
@@ -323,7 +327,12 @@ def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
     )
     labels.update([ENCRYPTED] * bool(encrypted), [repairs.TEXT_PARTS] * (not parts))
     turn.content = "".join(texts)
-    if len(texts) == len(pieces) > 1 and "tool_calls" not in turn.others:
+    if images := [piece.value for piece in pieces if piece.kind == "image"]:
+        shown = [
+            {"image": value[1]} if kind == "image" else value for kind, value in pieces if kind in ("text", "image")
+        ]
+        turn.parts, turn.image_part = exact_json.dumps(shown), images[0][0]
+    elif len(texts) == len(pieces) > 1 and "tool_calls" not in turn.others:
         turn.parts = exact_json.dumps(texts)
     if thoughts and turn.reasoning != "".join(thoughts):
         turn.reasoning = "".join([turn.reasoning or "", *thoughts])
@@ -332,14 +341,14 @@ def _with_parts(turn: Turn, parts: list[Any], labels: set[str]) -> list[Turn]:
         known = {call["id"] for call in given if isinstance(call.get("id"), str)}  # LangChain writes each call twice.
         turn.others["tool_calls"] = given + [call for call in calls if str(call.get("id")) not in known]
     answers = [each for result in results for each in _read_message(result, labels)]
-    if results and not (turn.content or turn.reasoning or turn.others.get("tool_calls")):
+    if results and not (turn.content or turn.image_part or turn.reasoning or turn.others.get("tool_calls")):
         return answers
     return [turn, *answers] if turn.role == "assistant" else [*answers, turn]
 
 
 def _are_one_turn(first: Turn, second: Turn, labels: set[str]) -> bool:
     """Calls belong to the answer before them, and reasoning to the answer after it."""
-    if not (first.role == second.role == "assistant"):
+    if not (first.role == second.role == "assistant") or first.image_part or second.image_part:
         return False
     if first.is_fragment and not first.content and "tool_calls" not in first.others:
         return True

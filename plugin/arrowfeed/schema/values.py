@@ -29,8 +29,8 @@ class BadValue(Exception):
 class Reading:
     """A batch being read. It keeps its counts as sets of rows, so a row counts once and a rejected one not at all."""
 
-    def __init__(self, table: pa.Table, notes: Notes) -> None:
-        self.table, self.notes, self.rows = table, notes, len(table)
+    def __init__(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> None:
+        self.table, self.notes, self.rows, self.takes_images = table, notes, len(table), takes_images
         self._marked: dict[tuple[str, str], np.ndarray] = {}
         self.unwrapped: dict[str, pa.Array] = {}
         """Columns that were taken out of the objects in another, and stand in for the table's."""

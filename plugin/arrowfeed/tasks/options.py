@@ -110,13 +110,15 @@ class TRLOptions(PrepareOptions):
     as_chat: bool = setting(False, AS_CHAT)
     fold_batches: str = setting("auto", "Compute each distinct prefix token of a batch once: auto, true or false.")
     balance_ranks: bool = setting(False, "Deal each step's examples so that all ranks have about the same work.")
+    image_dir: str | None = setting(None, "The folder or URL at which images' paths start. By default the data file's.")
+    fetch_images: bool = setting(False, "Read the images that the data names by a web address.")
 
     def __post_init__(self) -> None:
         self.fold_batches = check_fold_batches(self.fold_batches)
-        for name in ("fast_prepare", "as_chat", "split_turns", "balance_ranks"):
+        for name in ("fast_prepare", "as_chat", "split_turns", "balance_ranks", "fetch_images"):
             if not isinstance(value := getattr(self, name, False), bool):
                 raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
-        self.dataset_columns = self.columns
+        self.dataset_columns, self.image_dir = self.columns, self.image_dir and str(self.image_dir)
         super().__post_init__()
 
     @property
@@ -132,9 +134,12 @@ class SFTOptions(TRLOptions):
     split_turns: bool = setting(
         False, "Train each assistant turn in the context that it has at inference. Implies assistant_only_loss."
     )
+    max_images: int | None = setting(None, "The most images in a row, packed or not.")
 
     def __post_init__(self) -> None:
         check_choice("on_too_long", self.on_too_long, TOO_LONG_POLICIES)
+        if self.max_images is not None:
+            self.max_images = int(_within("max_images", self.max_images, 1, 2**31, "a number of at least 1"))
         super().__post_init__()
 
 

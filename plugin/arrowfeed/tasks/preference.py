@@ -114,11 +114,16 @@ class DPOJob(PreferenceJob):
 
     def _tokens(self, examples: Preferred, notes: Notes) -> Tokens:
         (chosen, rejected), shared = _encoded(examples, self.tokenizing, notes)
+        for ids in (chosen, rejected):
+            self.tokenizing.reject_image_tokens(ids, notes)
         return {"chosen": chosen, "rejected": rejected, "prompt": shared}
+
+    def _fitting(self, window: Window, notes: Notes) -> np.ndarray:
+        return self._without_long_prompts(window.numbers("prompt"), notes)
 
     def select(self, window: Window, notes: Notes) -> Selection:
         chosen, rejected, shared = window.lists("chosen"), window.lists("rejected"), window.numbers("prompt")
-        kept = _dropping(self._without_long_prompts(shared, notes), _same(chosen, rejected), WRITTEN_ALIKE, notes)
+        kept = _dropping(self._fitting(window, notes), _same(chosen, rejected), WRITTEN_ALIKE, notes)
         kept = _dropping(kept, _same(self.limit.seen(chosen), self.limit.seen(rejected)), IDENTICAL, notes)
 
         def table(at: np.ndarray) -> pa.Table:

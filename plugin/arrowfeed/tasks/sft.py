@@ -1,5 +1,6 @@
 """The supervised fine-tuning job: label, limit the length, drop what has no target, pack."""
 
+import copy
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class Lengths:
     packing: str | None = None
     """The strategy."""
     seed: int = 0
+    max_images: int | None = None
 
     def __post_init__(self) -> None:
         if self.on_too_long not in TOO_LONG_POLICIES:
@@ -59,16 +61,21 @@ class SFTJob(Job):
         formatted: bool = False,
     ) -> None:
         """`formatted` says that the column `text` comes from a `formatting_func`, and is not in the input."""
-        self.shape, self.labeller, self.lengths = shape, labeller, lengths
+        self.shape, self.labeller, self.runs_own_code = shape, labeller, labeller.tokenizing.runs_own_code
         self.already_packed, self.formatted = already_packed, formatted
-        self.packing, self.row_capacity = lengths.packing, lengths.max_length if lengths.packing else None
-        self.seed, self.row_form = lengths.seed, "rows that are already packed" if already_packed else Job.row_form
-        self.keeps_columns, self.runs_own_code = not lengths.packing, labeller.tokenizing.runs_own_code
+        self.row_form = "rows that are already packed" if already_packed else Job.row_form
+        self._set_lengths(lengths)
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
             self.aliases = {"labels": "input_ids"}
 
     def with_lengths(self, lengths: Lengths) -> "SFTJob":
-        return SFTJob(self.shape, self.labeller, lengths, already_packed=self.already_packed, formatted=self.formatted)
+        (job := copy.copy(self))._set_lengths(lengths)
+        return job
+
+    def _set_lengths(self, lengths: Lengths) -> None:
+        self.lengths, self.seed, self.max_images = lengths, lengths.seed, lengths.max_images
+        self.packing, self.row_capacity = lengths.packing, lengths.max_length if lengths.packing else None
+        self.keeps_columns = not lengths.packing
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -83,27 +90,33 @@ class SFTJob(Job):
         return reading | self.labeller.settings()
 
     def row_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self.lengths).items() if name != "seed" or self.packing}
+        is_unused = {"seed": not self.packing, "max_images": self.max_images is None}
+        return {name: value for name, value in asdict(self.lengths).items() if not is_unused.get(name)}
 
     def read(self, chunk: pa.Table, notes: Notes) -> Examples:
         return self.labeller.tokenizing.fit(self.examples(chunk, notes), notes)
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         examples, owners = self.labeller.split(self.read(chunk, notes), notes)
-        with nullcontext(notes) if owners is None else notes.of_pieces(owners) as piece_notes:
-            ids, trained = self.labeller.label(examples, piece_notes)
-        owners = np.arange(len(chunk)) if owners is None else owners
+        tokens: Any = self._tokens(chunk, examples, owners, notes)
+        ids, owners = tokens["input_ids"], np.arange(len(chunk)) if owners is None else owners
         if self.already_packed:
             _check_packed(chunk, ids, notes)
         usable = notes.usable(len(chunk))
         notes.count("totals", "rows_added", usable[owners].sum() - usable.sum())
         notes.count("totals", "tokens_in", ids.lengths[usable[owners]].sum())
-        tokens: Tokens = {"input_ids": ids} if self.aliases else with_mask(ids, trained)
         if isinstance(examples, Tokenized) and examples.labels is not None:
             tokens["labels"] = ids.with_values(examples.labels)
         if self.formatted:
             tokens["text"] = Ragged.from_strings(plain(chunk["text"].cast(pa.large_string())))
         return owners, tokens
+
+    def _tokens(self, chunk: pa.Table, examples: Examples, owners: np.ndarray | None, notes: Notes) -> Tokens:
+        """`owners` has the row of each example, if rows were split."""
+        with nullcontext(notes) if owners is None else notes.of_pieces(owners) as piece_notes:
+            ids, trained = self.labeller.label(examples, piece_notes)
+            self.labeller.tokenizing.reject_image_tokens(ids, piece_notes)
+        return {"input_ids": ids} if self.aliases else with_mask(ids, trained)
 
     def select(self, window: Window, notes: Notes) -> Selection:
         pieces, trained = self._pieces(window, notes)
@@ -138,8 +151,7 @@ class SFTJob(Job):
     def _pieces(self, window: Window, notes: Notes) -> tuple[Pieces, np.ndarray]:
         """The pieces of the examples that fit and have a token to train on, and how many such tokens each has."""
         lengths, limit = window.numbers("input_ids"), self.lengths.max_length
-        pieces = Pieces.limited(lengths, limit, self.lengths.packing, self.lengths.truncation_mode)
-        pieces = pieces.take(self._within_policy(lengths, window.rows, notes)[pieces.rows])
+        pieces = self._limited(window, notes)
         targets, in_example = pieces.lengths, lengths
         if "trained" in window:
             targets = window.count_set("trained", pieces, in_example := window.numbers("targets"))
@@ -152,23 +164,28 @@ class SFTJob(Job):
         count_cuts(notes, (lengths[pieces.rows] - pieces.lengths) * (not split))
         return pieces, targets[kept]
 
-    def _within_policy(self, lengths: np.ndarray, rows: np.ndarray, notes: Notes) -> np.ndarray:
-        limit, policy = self.lengths.max_length, self.lengths.on_too_long
-        too_long = lengths > (limit or lengths)
+    def _limited(self, window: Window, notes: Notes) -> Pieces:
+        lengths, limit = window.numbers("input_ids"), self.lengths.max_length
+        pieces, too_long = (
+            Pieces.limited(lengths, limit, self.packing, self.lengths.truncation_mode),
+            lengths > (limit or lengths),
+        )
+        cause = f"it has {lengths[too_long][:1].sum():,} tokens, and max_length is {limit or 0:,}"
+        return pieces.take(self._within_policy(too_long, "max_length", cause, window, notes)[pieces.rows])
+
+    def _within_policy(self, over: np.ndarray, setting: str, cause: str, window: Window, notes: Notes) -> np.ndarray:
+        """The examples that stay, given those that are `over` this setting."""
+        policy, column = self.lengths.on_too_long, self.shape.columns[0]
         if self.already_packed:
-            column, cause = "input_ids", f"the row is already packed, and is longer than max_length={limit}"
-            fix = "set `max_length` to the length it was packed for"
-        elif policy == "error" and too_long.any():
-            column, cause = (
-                self.shape.columns[0],
-                f"it has {lengths[too_long][0]:,} tokens, and max_length is {limit:,}",
-            )
-            fix = 'raise `max_length`, or set on_too_long to "truncate" or "drop"'
+            cause = f"the row is already packed, and is longer than {setting}={getattr(self.lengths, setting)}"
+            column, fix = "input_ids", f"set `{setting}` to the length it was packed for"
+        elif policy == "error":
+            fix = f'raise `{setting}`, or set on_too_long to "truncate" or "drop"'
         else:
-            notes.dropped(TOO_LONG, too_long.sum() * (policy == "drop"))
-            return ~too_long | (policy == "truncate")
-        notes.reject(rows[too_long], column=column, cause=cause, fix=fix, skippable=False)
-        return ~too_long
+            notes.dropped(TOO_LONG.replace("max_length", setting), over.sum() * (policy == "drop"))
+            return ~over | (policy == "truncate")
+        notes.reject(window.rows[over], column=column, cause=cause, fix=fix, skippable=False)
+        return ~over
 
 
 def with_mask(ids: Ragged, trained: np.ndarray | None) -> Tokens:

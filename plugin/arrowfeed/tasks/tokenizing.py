@@ -47,6 +47,7 @@ class Tokenizing:
         self.settings: dict[str, Any] = {}
         self._plain = shape.kind in ("text", "text_pairs")
         self.runs_own_code = False
+        self._image_token: int | None = None
         if self._plain:
             self._adds_specials = adds_special_tokens(processing_class)
             self._ends = TextEnds.of(tokenizer, self._adds_specials)
@@ -65,6 +66,16 @@ class Tokenizing:
             self.settings = {"chat template": self.renderer.identity, "special tokens": self._frame}
         if self.settings:
             self.settings |= {"tokenizer": self.encoder.identity, "release of TRL": asdict(rules)}
+
+    def refuse_token(self, image_token: int | None) -> None:
+        self._image_token = image_token
+        self.settings |= {} if image_token is None else {"image token": image_token}
+
+    def reject_image_tokens(self, ids: Ragged, notes: Notes) -> None:
+        """In a batch with images, the model would put a part of another row's image there."""
+        if self._image_token is not None:
+            rows = np.flatnonzero(ids.with_values(ids.values == self._image_token).count_nonzero())
+            notes.reject(rows, column=None, cause="the text holds the image token, but no image", fix="remove it")
 
     def fit(self, examples: Any, notes: Notes) -> Any:
         """Chats in the form that the template reads, and other examples as they are."""

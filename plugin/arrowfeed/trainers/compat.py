@@ -5,6 +5,7 @@ tests/test_compat.py fails when one of the names goes.
 
 from typing import Any
 
+from accelerate.utils import parse_flag_from_env
 from transformers import Trainer
 from transformers.integrations import is_fsdp_enabled
 
@@ -65,6 +66,14 @@ def has_whole_weights(model: Any) -> bool:
         weight.is_meta or hasattr(weight, "ds_tensor") or hasattr(weight, "device_mesh")
         for weight in model.parameters()
     )
+
+
+def will_be_sharded(args: Any) -> bool:
+    """By the config and the launcher, before there is a trainer."""
+    launched = any(
+        parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED", "PARALLELISM_CONFIG")
+    )
+    return bool(launched or args.fsdp or args.deepspeed or getattr(args, "parallelism_config", None))
 
 
 def is_sharded(trainer: Any) -> bool:

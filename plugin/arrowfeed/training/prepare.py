@@ -4,25 +4,31 @@ import difflib
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import pyarrow.compute as pc
+import transformers
 from datasets import Dataset, IterableDataset, concatenate_datasets
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.export import check_split_names, export, some_tokens
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
+from arrowfeed.images.files import portable
+from arrowfeed.io.compat import without_dataset_caching
 from arrowfeed.io.files import as_path, is_url
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
-from arrowfeed.tasks.trl.standalone import NAMES, Standalone, set_tokens_and_template
+from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
 
 KINDS = (*NAMES, "grpo", "mlm", "draft")
@@ -62,8 +68,9 @@ def prepare_dataset(
     Args:
         source: A dataset, a path, a URL, a list of paths, a name on the Hub, or the entries of a mixture. Of
             several splits, "train" is the training set and "test" the evaluation set.
-        processing_class: A tokenizer, a processor, or a tokenizer's name. As in TRL, it is changed in place by
-            `eos_token`, `pad_token` and `chat_template_path`, and given a padding token if it has none.
+        processing_class: A tokenizer, a processor, or a model's name. A name gives the processor only if the data
+            has images. As in TRL, it is changed in place by `eos_token`, `pad_token` and `chat_template_path`, and
+            given a padding token if it has none.
         kind: "sft", "dpo", "kto", "reward", "grpo", "mlm" or "draft".
         eval_dataset: A dataset or a path, or a dict of them, in place of the split "test".
         formatting_func: As for `SFTTrainer`.
@@ -76,8 +83,9 @@ def prepare_dataset(
     args = with_defaults(kind, settings)
     if isinstance(source, PreTrainedTokenizerBase | ProcessorMixin):
         raise TypeError("The first argument is the data, and the second the tokenizer. Swap them.")
+    model = None
     if isinstance(processing_class, str | os.PathLike) and not str(processing_class).endswith(".model"):
-        processing_class = AutoTokenizer.from_pretrained(processing_class)
+        model, processing_class = processing_class, AutoTokenizer.from_pretrained(processing_class)
     if kind != "mlm" and not isinstance(processing_class, PreTrainedTokenizerBase | ProcessorMixin):
         raise TypeError(
             f"`processing_class` is a {type(processing_class).__name__}, but must be a tokenizer or a processor."
@@ -107,6 +115,8 @@ def prepare_dataset(
 
     prepare: Any
     collator: Any
+    if model and kind in WITH_IMAGES and hasattr(_config_of(model), "vision_config") and data_has_images(train, args):
+        processing_class = transformers.AutoProcessor.from_pretrained(model)
     if kind in NAMES:
         set_tokens_and_template(processing_class, args)
         prepare = Standalone(kind, processing_class, args, formatting_func)
@@ -122,6 +132,12 @@ def prepare_dataset(
     dataset, others = prepare(train, "train"), with_held_out(train, eval_dataset)
     others = others if isinstance(others, Mapping) else {} if others is None else {"eval": others}
     prepared = {name: prepare(data, name) for name, data in others.items()}
+    if kind in NAMES and prepare.has_images:
+        from arrowfeed.images.expansion import Expander
+        from arrowfeed.training.images import ImageCollator
+
+        config = _config_of(processing_class.tokenizer.name_or_path)
+        collator = ImageCollator(collator, Expander(processing_class), config)
     return Prepared(
         kind=kind,
         dataset=dataset,
@@ -132,6 +148,25 @@ def prepare_dataset(
     )
 
 
+def _config_of(name: Any) -> Any:
+    with suppress(OSError, ValueError):  # A folder that holds only a tokenizer.
+        return AutoConfig.from_pretrained(name, trust_remote_code=False) if name else None
+    return None
+
+
+def _with_portable_images(dataset: Dataset) -> Dataset:
+    """An image that is embedded in the source's files is copied, since those are not saved."""
+    if IMAGE_REFS not in dataset.column_names:
+        return dataset
+    if not any(
+        pc.any(pc.match_substring(chunk.flatten(), "#bytes=")).as_py() for chunk in dataset.data[IMAGE_REFS].chunks
+    ):
+        return dataset
+    with without_dataset_caching():
+        options = {"input_columns": IMAGE_REFS, "writer_batch_size": 64, "features": dataset.features}
+        return dataset.map(lambda references: {IMAGE_REFS: list(map(portable, references))}, **options)
+
+
 def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
     splits: dict[str, Dataset] = {}
     reports = {}
@@ -140,7 +175,7 @@ def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -
         if not isinstance(data, Dataset):
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
-        splits[split], reports[split] = data, prepared.reports[name].to_dict()
+        splits[split], reports[split] = _with_portable_images(data), prepared.reports[name].to_dict()
     held_out = [
         splits[alias] for alias, source in prepared.report.sources.items() if source.held_out and alias in splits
     ]

@@ -11,6 +11,7 @@ import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.chat import batch, fitting, history
 from arrowfeed.schema import repairs
+from arrowfeed.tasks.images import encoding
 from tests.support import ROOT, fresh_tokenizer
 from tests.trainers.trl.both import (
     assistant,
@@ -254,5 +255,5 @@ def test_wrapped_packing_is_warned_of_with_the_setting_to_change(small):
 def test_every_repair_is_in_the_table_of_differences():
     table = (ROOT / "docs" / "differences.md").read_text()
     labels = [label for module in (repairs, fitting) for name, label in vars(module).items() if name.isupper()]
-    labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT, history.PROMPT_KEPT]
+    labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT, history.PROMPT_KEPT, encoding.TOOLS_WRITTEN]
     assert [label for label in labels if isinstance(label, str) and f"`{label}`" not in table] == []

@@ -89,10 +89,10 @@ def test_what_trl_miswrites_or_refuses_for_a_processor_is_a_listed_difference(te
     assert not [each for each in recwarn if "TRL" in str(each.message)]
 
 
-def test_images_in_trls_layout_still_train():
+def test_without_the_fast_path_trls_collator_trains_images():
     data = Dataset.from_list([{"messages": CHAT, "images": [Image.new("RGB", (16, 16))]}] * 2)
     processor = gemma3_processor()
-    trainer = build(arrowfeed, data, processor, model=tiny_gemma3(processor), max_steps=1)
+    trainer = build(arrowfeed, data, processor, model=tiny_gemma3(processor), max_steps=1, fast_prepare=False)
     assert "vision data" in trainer.prepare_reports["train"].reason
     assert "pixel_values" in next(iter(trainer.get_train_dataloader()))
     assert trainer.train().training_loss > 0
@@ -112,9 +112,9 @@ def test_images_in_trls_layout_still_train():
         ({"messages": [{"role": "human", "content": "Hi"}], "images": ["a.png"]}, "'images'.*not in TRL's layout"),
     ],
 )
-def test_other_rows_with_images_are_refused_before_training(row, said):
+def test_kto_refuses_images_that_trls_collator_cannot_read(row, said):
     with pytest.raises(DataError, match=said):
-        built(both.ours, [row], gemma3_processor())
+        built(both.ours, [row | {"label": True}], gemma3_processor(), "KTO")
 
 
 def test_images_in_any_layout_go_to_the_users_own_collator():

@@ -22,7 +22,7 @@ class Parts(list[Any]):
 class Piece(NamedTuple):
     """What one content part holds. The value of a call is its canonical form, and that of a result a tool message."""
 
-    kind: Literal["text", "reasoning", "call", "result", "encrypted", "nothing"]
+    kind: Literal["text", "reasoning", "call", "result", "image", "encrypted", "nothing"]
     value: Any = None
 
 

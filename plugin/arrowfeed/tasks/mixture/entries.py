@@ -23,17 +23,18 @@ _ANY_SHAPE = ("dataset_columns", "as_chat", "on_bad_row")
 SETTINGS = {
     "sft": (
         *_ANY_SHAPE,
-        *("dataset_text_field", "formatting_func", "on_too_long"),
+        *("dataset_text_field", "formatting_func", "on_too_long", "image_dir", "fetch_images"),
         *("assistant_only_loss", "completion_only_loss", "last_turn_only", "split_turns"),
     ),
-    **dict.fromkeys(("dpo", "kto", "reward", "grpo"), _ANY_SHAPE),
+    "dpo": (*_ANY_SHAPE, "image_dir", "fetch_images"),
+    **dict.fromkeys(("kto", "reward", "grpo"), _ANY_SHAPE),
     "draft": (*_ANY_SHAPE, "is_preformatted", "train_only_last_turn"),
     "mlm": ("dataset_text_field", "on_bad_row"),
 }
 """Those of each kind's config that a source can have for itself."""
 
 _TAKEN = ("train", "test", "eval", "all")
-_SWITCH = re.compile(r"as_chat|is_preformatted|.*_(loss|only|turns?)")
+_SWITCH = re.compile(r"as_chat|fetch_images|is_preformatted|.*_(loss|only|turns?)")
 
 Entry = dict[str, Any]
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.core.tables import is_json
 from arrowfeed.engine.job import Job, Run, Selection
@@ -45,7 +46,7 @@ class ColumnMerger:
         self.aliases = first.job.aliases if all(job.aliases == first.job.aliases for job in jobs) else {}
         self._copies = [{} if self.aliases else job.aliases for job in jobs]
         schemas = [self._gather(part, own, own.rows[:0]).schema.remove_metadata() for part, own in enumerate(empty)]
-        self._defaults = first.job.defaults
+        self._defaults = {name: value for job in jobs for name, value in job.defaults.items()}
 
         def is_kept(field: pa.Field) -> bool:
             types = [schema.field(field.name).type for schema in schemas if field.name in schema.names]
@@ -73,7 +74,10 @@ class ColumnMerger:
         tokens, trained = (
             np.concatenate([getattr(own, name) for _, own in selections]) for name in ("tokens", "trained")
         )
-        return Selection(rows[order], tokens[order], trained[order], gather)
+        if IMAGE_REFS not in self.schema.names:
+            return Selection(rows[order], tokens[order], trained[order], gather)
+        images = [np.zeros((len(own.rows), 2), int) if own.images is None else own.images for _, own in selections]
+        return Selection(rows[order], tokens[order], trained[order], gather, np.concatenate(images)[order])
 
     def _gather(self, part: int, selection: Selection, at: np.ndarray) -> pa.Table:
         table = selection.gather(at)

@@ -52,13 +52,16 @@ class Screen:
     def marks(self, table: pa.Table, job: Job) -> pa.Table:
         """For each row, those of its `identity`, its `signature` and its `question` that the settings need."""
         content, columns = content_of(job.examples(table, Notes())), {}
+        # Rows with other images are no duplicates, however alike their words.
+        salts = np.zeros(len(table), np.uint64) if (keys := job.image_keys(table)) is None else keys
         if self.dedup == "exact":
-            columns["identity"] = duplicates.exact_hashes(content)
+            columns["identity"] = duplicates.exact_hashes(content) + salts
         if self.dedup == "near" or self.benchmarks:
             folded = Folded(content)
         if self.dedup == "near":
             signatures = duplicates.signatures_of(duplicates.shingles_of(words := duplicates.words_of(folded)))
-            columns["identity"] = duplicates.row_hashes(words)
+            columns["identity"] = duplicates.row_hashes(words) + salts
+            signatures = signatures if keys is None else duplicates.salted(signatures, keys)
             columns["signature"] = pa.FixedSizeListArray.from_arrays(signatures.ravel(), duplicates.HASHES)
         if self.benchmarks:
             columns["question"] = self.benchmarks.questions.found_in(folded.letters())

@@ -5,7 +5,7 @@ tests/test_compat.py fails when one of the names goes.
 
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
@@ -29,6 +29,8 @@ RULES = Rules(
 )
 ENDS_ANY_TEXT_FIELD = not _before((1, 15), "trl")
 """Earlier releases add the EOS to a column named "text", whatever `dataset_text_field` says."""
+MASKS_BESIDE_IMAGES = not (_before((1, 20), "trl") or _before((5, 18), "transformers"))
+"""Whether the vision collator is known to take `assistant_only_loss`."""
 
 # TRL 1.17 and 1.20 differ in these two. The releases between them have not been examined.
 KEEPS_EMPTY_TOOLS = _before((1, 18), "trl")
@@ -81,6 +83,22 @@ def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
 def has_images(trainer: Any) -> bool:
     """Then its collator prepares the data."""
     return getattr(trainer, "_is_vision_dataset", False)
+
+
+def keep_columns(trainer: Any, names: Sequence[str]) -> None:
+    """For its collator, from which the trainer hides the columns that it does not know."""
+    trainer._set_signature_columns_if_needed()
+    trainer._signature_columns += [name for name in names if name not in trainer._signature_columns]
+
+
+@contextmanager
+def counting_tokens_once(trainer: Any, positions: Any) -> Iterator[None]:
+    """TRL counts the positions of a packed batch as its tokens, also where each token has several."""
+    before = getattr(trainer, "_total_train_tokens", None)
+    yield
+    if before is not None and getattr(positions, "ndim", 0) == 3 and trainer.model.training:
+        trainer._total_train_tokens = before + (trainer._total_train_tokens - before) // len(positions)
+        trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
 
 
 def generates(trainer: Any) -> bool:

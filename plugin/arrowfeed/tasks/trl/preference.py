@@ -39,7 +39,9 @@ class _PreferenceAdapter(Adapter):
     def job_for(self, head: pa.Table) -> PreferenceJob:
         shape = self.detector()(head)
         limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
-        return self.job_type(shape, Tokenizing(self.tokenizer, shape.sides[0], rules=compat.RULES), limit)
+        tokenizing = Tokenizing(self.tokenizer, shape.sides[0], rules=compat.RULES)
+        tokenizing.refuse_token(self.image_token)
+        return self.job_type(shape, tokenizing, limit)
 
     def clean(self, job: PreferenceJob) -> Clean:
         return partial(clean_preferences, spell=job.tokenizing.spell)

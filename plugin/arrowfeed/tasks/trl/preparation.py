@@ -47,6 +47,10 @@ _NOT_ABOUT_ROWS = (
 )
 
 
+class LeftToTRL(Exception):
+    """Says why arrowfeed does not prepare the data."""
+
+
 class Adapter(ABC):
     """`call` holds the arguments of `_prepare_dataset` by name, and `stock` is TRL's own method."""
 
@@ -55,6 +59,8 @@ class Adapter(ABC):
     options_type: ClassVar[type[TRLOptions]] = TRLOptions
     checks = True
     """Whether a sample is compared with TRL's result."""
+    image_token: int | None = None
+    """For text that shares its batches with images, and so must not hold their token."""
 
     def __init__(self, trainer: Any, stock: Callable[..., Any], call: dict[str, Any]) -> None:
         self.trainer, self.stock, self.call = trainer, stock, call

@@ -19,14 +19,15 @@ from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, SFTOptions, options_of
 
 
 @contextmanager
-def relaxed_checks(module: ModuleType, args: Any) -> Iterator[None]:
+def relaxed_checks(module: ModuleType, args: Any, *, has_chats: bool = False) -> Iterator[None]:
+    """`has_chats` is for rows that are prepared already. TRL teaches a model where to stop only if it sees a chat."""
     options = options_of(args, SFTOptions)
     if any(getattr(options, name) for name in IMPLY_ASSISTANT_ONLY):
         args.assistant_only_loss = True
     settings = ShapeSettings(
         text_field=getattr(args, "dataset_text_field", "text"), columns=options.columns, as_chat=options.as_chat
     )
-    assistant_only = getattr(args, "assistant_only_loss", False)
+    assistant_only = getattr(args, "assistant_only_loss", False) or has_chats
     replacements: dict[str, Callable[..., Any]] = {
         "is_conversational": partial(_is_conversational, settings=settings, assistant_only=assistant_only),
         "is_conversational_from_value": _false_for_a_bad_row,

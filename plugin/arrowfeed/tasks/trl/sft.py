@@ -71,8 +71,10 @@ class SFTAdapter(Adapter):
             on_too_long=self.options.on_too_long,
             packing=args.packing_strategy if self.call["packing"] and not already_packed else None,
             seed=args.seed,
+            max_images=self.options.max_images,
         )
         labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, compat.RULES)
+        labeller.tokenizing.refuse_token(self.image_token)
         return SFTJob(shape, labeller, lengths, already_packed=already_packed, formatted=shape is _FORMATTED)
 
     def _detect(self) -> Detect:

@@ -8,12 +8,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from datasets import IterableDataset, concatenate_datasets
+from datasets import Dataset, IterableDataset, concatenate_datasets
 
-from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.chat.compat import image_token_of, takes_images, tokenizer_of
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.core.ragged import groups_of
 from arrowfeed.engine.report import Report
+from arrowfeed.tasks.images.detection import has_images
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
 from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, mix_options, unwrapped
@@ -21,7 +23,7 @@ from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, publish, read_setting
 from arrowfeed.tasks.trl import without_torch
 from arrowfeed.tasks.trl.compat import PREPARE, WithoutTrainer, alone
 from arrowfeed.tasks.trl.preference import DPOAdapter, KTOAdapter, RewardAdapter
-from arrowfeed.tasks.trl.preparation import Adapter, head_of, shuffled
+from arrowfeed.tasks.trl.preparation import Adapter, LeftToTRL, head_of, shuffled
 from arrowfeed.tasks.trl.relaxed_checks import training_template
 from arrowfeed.tasks.trl.sample_check import Mismatch
 from arrowfeed.tasks.trl.sft import SFTAdapter
@@ -34,6 +36,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "KTOTrainer": KTOAdapter,
     "RewardTrainer": RewardAdapter,
 }
+WITH_IMAGES = ("sft", "dpo")
 _TOKEN_COLUMN = re.compile(r".*_(ids|masks?)|labels?|seq_lengths|margin")
 
 
@@ -43,6 +46,14 @@ def call_for(adapter: type[Adapter], dataset: Any, name: str, processing_class: 
     call = {"dataset": dataset, "processing_class": processing_class, "args": args, "dataset_name": name, **more}
     call["packing"] = getattr(args, "packing", False) if packing is None else packing
     return {parameter: call[parameter] for parameter in adapter.parameters}
+
+
+def data_has_images(data: Any, args: Any) -> bool:
+    """That arrowfeed can prepare. What a transform makes of a row is not known ahead."""
+    if isinstance(data, Mixture):
+        return any(data_has_images(source.dataset, data.args_of(source, args)) for source in data.sources)
+    is_plain = isinstance(data, IterableDataset) or (isinstance(data, Dataset) and data.format["type"] != "custom")
+    return is_plain and has_images(data, args)
 
 
 class Standalone:
@@ -57,7 +68,7 @@ class Standalone:
         self._formatting_func = getattr(args, "formatting_func", formatting_func)
         self._adapter = ADAPTERS[name := f"{NAMES[kind]}Trainer"]
         self._state = WithoutTrainer(getattr(trl, name), tokenizer_of(processing_class), chat_template=None)
-        self.reports = self._state.prepare_reports
+        self.reports, self.has_images = self._state.prepare_reports, False
         if kind == "kto":
             weights = {name: getattr(args, name) for name in ("desirable_weight", "undesirable_weight")}
             vars(self._state).update(weights, calculate_KL=args.loss_type != "apo_zero_unpaired")
@@ -67,7 +78,10 @@ class Standalone:
             self._state.completion_only_loss = bool(args.completion_only_loss)
 
     def __call__(self, data: Any, name: str) -> Any:
-        prepared, report = self.prepare(data, name)
+        try:
+            prepared, report = self.prepare(data, name)
+        except LeftToTRL as reason:
+            raise DataError(f"The {name} dataset has images that only TRL's collator can prepare ({reason}).") from None
         publish(self.reports, report, self._args)
         return prepared
 
@@ -77,7 +91,19 @@ class Standalone:
         with alone(sys.modules[getattr(self._state, PREPARE).__module__]):
             if isinstance(data, Mixture):
                 return self._mixed(data, name)
-            return self._under(args)._adapter_for(data, name).prepare()
+            adapter = (own := self._under(args))._adapter_for(data, name)
+            self.has_images |= own.has_images
+            return adapter.prepare()
+
+    def image_differences(self, data: Any, most_rows: int) -> tuple[int, list[str]]:
+        """Of one source with images."""
+        data, args = (
+            (data.sources[0].dataset, data.args_of(data.sources[0], self._args))
+            if isinstance(data, Mixture)
+            else (data, self._args)
+        )
+        adapter: Any = self._under(args)._adapter_for(data, "train")
+        return adapter.differences(most_rows)
 
     def _under(self, args: Any) -> "Standalone":
         return (
@@ -86,9 +112,15 @@ class Standalone:
 
     def _adapter_for(self, dataset: Any, name: str) -> Adapter:
         columns, args = head_of(dataset, name).column_names, self._args
-        if images := {"image", "images"}.intersection(columns) if self._adapter is not RewardAdapter else None:
+        adapter = self._adapter
+        if self._has_images(dataset, args):
+            from arrowfeed.tasks.trl.images import IMAGE_ADAPTERS
+
+            adapter = IMAGE_ADAPTERS[self._kind]
+        elif images := {"image", "images", IMAGE_REFS}.intersection(columns) if adapter is not RewardAdapter else None:
+            why = "need the model's processor" if self._kind in WITH_IMAGES else "are prepared only for SFT and DPO"
             raise DataError(
-                f"The {name} dataset has the column {min(images)!r}, and TRL prepares images only while it trains. "
+                f"The {name} dataset has the column {min(images)!r}, but images {why}. "
                 "To prepare the text alone, remove that column."
             )
         if name == "train" and self._adapter is SFTAdapter and args.completion_only_loss is None:
@@ -96,27 +128,37 @@ class Standalone:
         call = call_for(
             self._adapter, dataset, name, self._processing_class, args, formatting_func=self._formatting_func
         )
-        return self._adapter(self._state, _for_samples_only(getattr(self._state, PREPARE)), call)
+        return adapter(self._state, _for_samples_only(getattr(self._state, PREPARE)), call)
+
+    def _has_images(self, data: Any, args: Any) -> bool:
+        found = self._kind in WITH_IMAGES and takes_images(self._processing_class) and data_has_images(data, args)
+        self.has_images |= found
+        return found
 
     def _mixed(self, mixture: Mixture, name: str) -> tuple[Any, Report]:
         adapters: list[Adapter] = []
+        images = self._has_images(mixture, self._args)
 
         def open_part(source: MixedSource, args: Any, *, checks: bool = True) -> SourceJob:
             adapters.append(adapter := self._under(args)._adapter_for(source.dataset, name))
             if reason := adapter.obstacle():
-                raise _LeftToTRL(reason)
-            adapter.checks = checks
+                raise LeftToTRL(reason)
+            adapter.checks, adapter.image_token = checks, image_token_of(self._processing_class) if images else None
             return adapter.part(source)
 
         options = mix_options(self._args, name)
-        if mixture.is_streamed and not mixture.needs(options) and _have_equal_columns(mixture):
+        if mixture.is_streamed and not (mixture.needs(options) or images) and _have_equal_columns(mixture):
             # One stream keeps its shards for ranks and loader workers.
             return self.prepare(mixture.joined(self._args, name, ""), name)
         try:
             mixing = Mixing(mixture, open_part, self._args, name)
-        except _LeftToTRL as reason:
+        except LeftToTRL as reason:
+            if images:
+                raise
             return self.prepare(mixture.joined(self._args, name, str(reason)), name)
         except Mismatch as mismatch:
+            if images:
+                raise LeftToTRL(f"TRL prepares a sample differently: {mismatch}") from None
             if mixture.is_streamed:
                 return self.prepare(
                     mixture.joined(self._args, name, f"TRL prepares a sample differently: {mismatch}"), name
@@ -143,10 +185,6 @@ class Standalone:
         dataset = concatenate_datasets([own.select_columns(tokens).cast(features) for own in prepared])
         vars(choice.report).update(path="host", reason="the sample check found a difference", rows_out=len(dataset))
         return shuffled(dataset, self._args.seed), choice.report
-
-
-class _LeftToTRL(Exception):
-    pass
 
 
 def _for_samples_only(stock: Any) -> Any:

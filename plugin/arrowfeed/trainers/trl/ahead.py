@@ -1,9 +1,10 @@
-"""The datasets that are prepared before TRL's constructor runs: mixtures, and the prompts of GRPO.
+"""The datasets that are prepared before TRL's constructor runs: mixtures, images, and the prompts of GRPO.
 
-TRL decides how to read a dataset by its first row, and GRPO has no `_prepare_dataset` at all.
+TRL decides how to read a dataset by its first row. It calls no `_prepare_dataset` for images, and GRPO has none at all.
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -12,13 +13,16 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from transformers import AutoProcessor, AutoTokenizer
 
+from arrowfeed.core.errors import DataError
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST
 from arrowfeed.tasks.grpo import check_reward_arguments, prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, with_held_out
 from arrowfeed.tasks.options import publish, read_setting
-from arrowfeed.tasks.trl.preparation import head_of
-from arrowfeed.tasks.trl.standalone import Standalone, set_tokens_and_template
+from arrowfeed.tasks.trl.preparation import LeftToTRL, head_of
+from arrowfeed.tasks.trl.standalone import Standalone, data_has_images, set_tokens_and_template
+from arrowfeed.trainers.trl.image_probe import stop_packing, with_probed_packing
+from arrowfeed.trainers.trl.leak_probe import checks_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
 from arrowfeed.training.prepare import with_defaults
 
@@ -32,10 +36,15 @@ def with_prepared_datasets(trainer: Any, kind: str, call: dict[str, Any]) -> dic
     ahead = Ahead(
         trainer, kind, args, cache(lambda: _processing_class(kind, call, args)), call.get("formatting_func"), reason
     )
-    train = ahead.prepared(given := call.get("train_dataset"), "train")
+    given, evaluated = call.get("train_dataset"), call.get("eval_dataset")
+    if kind == "sft" and checks_packing(args) and ahead.has_images({"train": given, "eval": evaluated}):
+        if call.get("processing_class") is None:  # Under the revision that the model is about to be loaded with.
+            call["processing_class"] = _loaded_processing_class(kind, call, args)
+        call = with_probed_packing(call, args, ahead.processing_class())
+    train = ahead.prepared(given, "train")
     if kind == "grpo" and isinstance(given, Mixture) and isinstance(train, Dataset):
         ahead = replace(ahead, columns=train.column_names)
-    others = ahead.prepared(with_held_out(given, call.get("eval_dataset")), "eval")
+    others = ahead.prepared(with_held_out(given, evaluated), "eval")
     if kind == "grpo" and "train" in trainer.prepare_reports and isinstance(train, Dataset):
         check_reward_arguments(call.get("reward_funcs"), train.column_names)
     return call | {key: data for key, data in (("train_dataset", train), ("eval_dataset", others)) if data is not None}
@@ -60,8 +69,10 @@ class Ahead:
                 key: self.prepared(part, "eval_train" if key == "train" and self.kind != "grpo" else key)
                 for key, part in data.items()
             }
-        is_raw = isinstance(data, Dataset | IterableDataset) and id(data) not in self.trainer._arrowfeed.prepared
-        if not (isinstance(data, Mixture) or (is_raw and self.kind == "grpo")):
+        state, has_images = self.trainer._arrowfeed, self.has_images(data)
+        is_raw = isinstance(data, Dataset | IterableDataset) and id(data) not in state.prepared
+        # Once TRL has seen prepared rows, it no longer knows how to read the other datasets.
+        if not (isinstance(data, Mixture) or (is_raw and (self.kind == "grpo" or has_images or state.has_images))):
             return data
         datasets = [source.dataset for source in data.sources] if isinstance(data, Mixture) else [data]
         if reason := self._obstacle(datasets, name):
@@ -71,7 +82,11 @@ class Ahead:
                 prepared, report = prepare_prompts(data, self.processing_class(), self.args, name)
             else:
                 standalone = Standalone(self.kind, self.processing_class(), self.args, self.formatting_func)
-                prepared, report = standalone.prepare(data, name)
+                try:
+                    prepared, report = standalone.prepare(data, name)
+                except LeftToTRL as error:
+                    return self._left_to_trl(data, name, str(error))
+        state.has_images |= has_images
         publish(self.trainer.prepare_reports, report, self.args)
         if self.kind == "grpo" and not any("prompt_ids" in head_of(own, name).column_names for own in datasets):
             prepared = prepared.remove_columns("prompt_ids")
@@ -86,6 +101,25 @@ class Ahead:
         self.trainer._arrowfeed.prepared[id(prepared)] = prepared
         return prepared
 
+    def has_images(self, data: Any) -> bool:
+        """That arrowfeed is to prepare."""
+        if not self.trainer._arrowfeed.may_prepare_images or id(data) in self.trainer._arrowfeed.prepared:
+            return False
+        return any(map(self.has_images, data.values())) if isinstance(data, dict) else data_has_images(data, self.args)
+
+    def _left_to_trl(self, data: Any, name: str, reason: str) -> Any:
+        datasets = [source.dataset for source in data.sources] if isinstance(data, Mixture) else [data]
+        if name != "train" or not all({"image", "images"} & set(head_of(own, name).column_names) for own in datasets):
+            raise DataError(
+                f"The {name} dataset has images that only TRL's collator can prepare ({reason}). "
+                "Give all the data in TRL's layout, with an `images` column, and set fast_prepare=False."
+            )
+        warnings.warn(f"TRL's own collator prepares the images, and nothing is packed ({reason}).", stacklevel=2)
+        self.trainer._arrowfeed.may_prepare_images = False
+        if self.kind == "sft":
+            stop_packing(self.args)
+        return data.joined(self.args, name, reason) if isinstance(data, Mixture) else data
+
     def _obstacle(self, datasets: list[Any], name: str) -> str | None:
         if not read_setting(self.args, "fast_prepare", True):
             return "fast_prepare=False"
@@ -95,17 +129,23 @@ class Ahead:
             return self.reason
         if any(isinstance(own, Dataset) and own.format["type"] == "custom" for own in datasets):
             return "a dataset has a transform"
-        has_images = any({"image", "images"} & set(head_of(own, name).column_names) for own in datasets)
-        return "the data has images" if has_images and self.kind != "reward" else None
+        if self.kind == "reward" or self.trainer._arrowfeed.may_prepare_images:
+            return None
+        has_column = any({"image", "images"} & set(head_of(own, name).column_names) for own in datasets)
+        return "the data has images" if has_column else None
+
+
+def _loaded_processing_class(kind: str, call: dict[str, Any], args: Any) -> Any:
+    loader: Any = AutoTokenizer if kind in ("grpo", "reward") else AutoProcessor
+    loading = {key: value for key, value in (args.model_init_kwargs or {}).items() if key == "revision"}
+    name, trusted = getattr(call["model"], "name_or_path", call["model"]), getattr(args, "trust_remote_code", False)
+    return loader.from_pretrained(name, trust_remote_code=trusted, **loading)
 
 
 def _processing_class(kind: str, call: dict[str, Any], args: Any) -> Any:
     """As the constructor will have it."""
     if (processing_class := call.get("processing_class")) is None:
-        loader: Any = AutoTokenizer if kind in ("grpo", "reward") else AutoProcessor
-        loading = {key: value for key, value in (args.model_init_kwargs or {}).items() if key == "revision"}
-        name, trusted = getattr(call["model"], "name_or_path", call["model"]), getattr(args, "trust_remote_code", False)
-        processing_class = loader.from_pretrained(name, trust_remote_code=trusted, **loading)
+        processing_class = _loaded_processing_class(kind, call, args)
     if kind == "grpo":
         return processing_class
     if getattr(args, "chat_template_path", None):  # The constructor resizes the model for the tokens that it adds.

@@ -3,6 +3,7 @@
 The mixin and `enable()` both come here, so the three ways in behave alike.
 """
 
+import copy
 import inspect
 import sys
 import warnings
@@ -32,7 +33,7 @@ from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.trl import steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
-from arrowfeed.trainers.trl.images import is_vision_data
+from arrowfeed.trainers.trl.images import collate_images, is_vision_data, may_prepare_images
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
@@ -50,6 +51,7 @@ class _State:
         self.prepared: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.relaxed = ExitStack()
         self.steps: steps.Steps | None = None
+        self.may_prepare_images = self.has_images = False
 
 
 def trl_class(trainer_type: type) -> type:
@@ -102,8 +104,9 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
         call |= {key: _loaded(call[key], name, kind, config, formats=formats)} if key in call else {}
     if is_saved_adapter(call.get("model")) and kind != "reward":
         call = with_loaded_adapter(call)
-    call = with_prepared_datasets(trainer, kind, call)
     fast = _is_fast(config)
+    trainer._arrowfeed.may_prepare_images = fast and may_prepare_images(trainer, kind, call)
+    call = with_prepared_datasets(trainer, kind, call)
     has_images = fast and kind not in ("reward", "grpo")
     has_images = has_images and is_vision_data(call.get("train_dataset"), call.get("data_collator"))
     args, kwargs = (*(call.pop(name, None) for name in positional), *args[len(positional) :]), call
@@ -111,8 +114,12 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
         if has_images:
             warn_of_ignored(options_of(config, ADAPTERS[stock.__name__].options_type), _VISION)
         elif fast and kind == "sft":
-            relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config))
+            has_chats = trainer._arrowfeed.has_images or bool(
+                getattr(trainer.prepare_reports.get("train"), "template", ())
+            )
+            relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config, has_chats=has_chats))
         constructor(*args, **kwargs)
+    collate_images(trainer)
     if "train" not in trainer.prepare_reports and compat.has_images(trainer):
         publish(trainer.prepare_reports, Report(name="train", path="host", reason=_VISION), config)
     elif "train" not in trainer.prepare_reports:
@@ -145,7 +152,12 @@ def _loaded_to_evaluate(trainer: Any, data: Any, name: str) -> Any:
     data = _loaded(data, name, kind, trainer.args, formats=function is not None)
     is_left = kind == "grpo" and trainer.prepare_reports["train"].path != FAST
     reason = trainer.prepare_reports["train"].reason if is_left else None
-    return Ahead(trainer, kind, trainer.args, lambda: trainer.processing_class, function, reason).prepared(data, name)
+    args = trainer.args
+    if name == "test":  # A prediction belongs to one example.
+        (args := copy.copy(args)).eval_packing = False
+    data = Ahead(trainer, kind, args, lambda: trainer.processing_class, function, reason).prepared(data, name)
+    collate_images(trainer)
+    return data
 
 
 def prepare_for_trainer(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -233,7 +245,8 @@ HOOKS: dict[str, Callable[..., Any]] = {
     compat.PREPARE: prepare_for_trainer,
     "evaluate": evaluate,
     "predict": predict,
-    **dict.fromkeys(("training_step", "prediction_step", "compute_loss"), steps.with_folding),
+    **dict.fromkeys(("training_step", "prediction_step"), steps.with_folding),
+    "compute_loss": steps.compute_loss,
     compat.LOG_PROBABILITIES: steps.log_probabilities,
     compat.PREPARE_INPUTS: steps.prepare_inputs,
     "get_batch_samples": steps.get_batch_samples,

@@ -1,4 +1,4 @@
-"""Models that take images: which data TRL hands to its collator, and the files of a processor that is not loaded."""
+"""Models that take images: who prepares the data, the collator, and the files of a processor that is not loaded."""
 
 import shutil
 from contextlib import suppress
@@ -6,15 +6,59 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, IterableDataset
-from transformers import TrainerCallback
+from transformers import PretrainedConfig, TrainerCallback
 from transformers.utils import cached_file
 
+from arrowfeed.chat.compat import attention_of, takes_images
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.images.expansion import Expander
 from arrowfeed.schema.examples import USUAL_ROLES
+from arrowfeed.tasks.trl import compat
+from arrowfeed.tasks.trl.standalone import WITH_IMAGES
+from arrowfeed.trainers.compat import is_sharded
+from arrowfeed.trainers.trl.steps import HAS_IMAGES
+from arrowfeed.training.images import ImageCollator
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("chosen", "rejected"), ("text",))
 _EXAMPLE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def may_prepare_images(trainer: Any, kind: str, call: dict[str, Any]) -> bool:
+    """A user's own collator or preparation expects the rows as they were given."""
+    preparer = getattr(type(trainer), compat.PREPARE, None)
+    if kind not in WITH_IMAGES or call.get("data_collator") is not None:
+        return False
+    if not getattr(preparer, "__module__", "").startswith(("arrowfeed.", "trl.")):
+        return False
+    if call.get("processing_class") is not None:
+        return takes_images(call["processing_class"])
+    if not isinstance(model := call.get("model"), str):
+        return hasattr(getattr(model, "config", None), "vision_config")
+    with suppress(OSError):  # The constructor says what is wrong with the name.
+        revision = (getattr(call.get("args"), "model_init_kwargs", None) or {}).get("revision")
+        return "vision_config" in PretrainedConfig.get_config_dict(model, revision=revision)[0]
+    return False
+
+
+def collate_images(trainer: Any) -> None:
+    """Gives the trainer the collator for prepared rows with images, once it has any."""
+    if not trainer._arrowfeed.has_images or isinstance(trainer.data_collator, ImageCollator):
+        return
+    args, config, expander = trainer.args, trainer.model.config, Expander(trainer.processing_class)
+    text = config.get_text_config()
+    looks_both_ways = "token_type_ids" in expander.layout.type_keys
+    if "flash" in str(attention_of(text)) and (looks_both_ways or getattr(text, "use_bidirectional_attention", None)):
+        raise ValueError(
+            f"{config.model_type} models attend both ways within an image, which FlashAttention cannot do. "
+            'Set attn_implementation="sdpa".'
+        )
+    needs_tower = args.world_size > 1 and (is_sharded(trainer) or not args.ddp_find_unused_parameters)
+    trainer.data_collator = ImageCollator(trainer.data_collator, expander, config, always_has_image=needs_tower)
+    compat.keep_columns(trainer, [IMAGE_REFS])
+    if steps := trainer._arrowfeed.steps:
+        steps.stop_folding(HAS_IMAGES)
 
 
 def is_vision_data(dataset: Any, collator: Any) -> bool:
@@ -33,7 +77,7 @@ def is_vision_data(dataset: Any, collator: Any) -> bool:
     if not (has_layout and all(_is_readable(row[name]) for name in _EXAMPLE_COLUMNS if name in row)):
         raise DataError(
             f"The train dataset has the column {column!r}, but its examples in {list(row)} are not in TRL's layout, "
-            "the only one in which images can be trained. Write them as `messages`, or as `prompt` with `completion` "
+            "which its collator needs. Write them as `messages`, or as `prompt` with `completion` "
             "or with `chosen` and `rejected`, each message with a `role` and a `content`. "
             f"For another layout, pass your own `data_collator`. To train on the text alone, remove {column!r}."
         )

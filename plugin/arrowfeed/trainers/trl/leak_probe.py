@@ -6,8 +6,6 @@ outlier columns of LLM.int8, are the same too. Four short forward passes, with e
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -15,7 +13,9 @@ import torch
 from transformers import TrainerCallback
 
 from arrowfeed.tasks.options import read_setting
-from arrowfeed.trainers.compat import is_sharded
+from arrowfeed.trainers.compat import is_sharded, will_be_sharded
+from arrowfeed.trainers.trl.image_probe import evaluating, packing_problem
+from arrowfeed.training.images import ImageCollator
 
 # The swap then moves a document by 32 places. Kernels sum in tiles, and round alike only at like places in a tile.
 _DOCUMENT_TOKENS = 16
@@ -25,12 +25,17 @@ _LEAK_SHARE = 0.05
 
 def refuse_leaky_packing(trainer: Any) -> None:
     """At once if the model is whole and on its device, and otherwise as soon as the trainer has put it there."""
-    if _setting_that_packs(trainer.args) is None or not read_setting(trainer.args, "check_packing", True):
+    was_probed = isinstance(trainer.data_collator, ImageCollator) and not will_be_sharded(trainer.args)
+    if was_probed or not checks_packing(trainer.args):
         return
     if trainer.place_model_on_device and not is_sharded(trainer):
         _probe(trainer)
     else:
         trainer.add_callback(_ProbeOncePlaced(trainer))
+
+
+def checks_packing(args: Any) -> bool:
+    return _setting_that_packs(args) is not None and read_setting(args, "check_packing", True)
 
 
 class _ProbeOncePlaced(TrainerCallback):
@@ -71,6 +76,9 @@ def _problem(trainer: Any) -> str | None:
     if getattr(parallelism, "cp_enabled", False) or getattr(parallelism, "sp_enabled", False):
         _warn_unchecked("each row is split over several ranks")
         return None
+    if isinstance(trainer.data_collator, ImageCollator):
+        with evaluating(trainer.model_wrapped, trainer.args), trainer.accelerator.autocast():
+            return packing_problem(trainer.model_wrapped, trainer.data_collator, trainer.args)
     try:
         unpacked = _change(trainer, packed=False)
     except Exception as error:  # Packing is not the cause, and real rows may run.
@@ -101,28 +109,9 @@ def _change(trainer: Any, *, packed: bool) -> float:
     vocabulary = trainer.model.config.get_text_config().vocab_size  # Sharded embeddings do not have their shape.
     shape = (3, _DOCUMENT_TOKENS)
     documents = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)).tolist()
-    with _evaluating(trainer):
+    with evaluating(trainer.model_wrapped, trainer.args), trainer.accelerator.autocast():
         first, second = (_middle_logits(trainer, row, packed) for row in (documents, documents[::-1]))
     return float((first - second).abs().max())
-
-
-@contextmanager
-def _evaluating(trainer: Any) -> Iterator[None]:
-    model, device = trainer.model_wrapped, trainer.args.device
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with (
-            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-            torch.no_grad(),
-            trainer.accelerator.autocast(),
-            torch.compiler.set_stance("force_eager") if trainer.args.torch_compile else nullcontext(),
-        ):
-            yield
-    finally:
-        model.train(modes[model])  # transformers also chooses its kernels in this call.
-        for module, training in modes.items():
-            module.training = training
 
 
 def _middle_logits(trainer: Any, documents: list[list[int]], packed: bool) -> torch.Tensor:

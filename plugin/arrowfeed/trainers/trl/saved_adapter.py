@@ -1,4 +1,4 @@
-"""A saved LoRA adapter as the model of the next stage of training."""
+"""Models that are loaded before TRL's constructor runs, such as a saved LoRA adapter that is trained further."""
 
 import warnings
 from pathlib import Path
@@ -18,15 +18,11 @@ def is_saved_adapter(model: Any) -> bool:
     )
 
 
-def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments, with the adapter on its base model and ready to be trained further.
-
-    Merging it and adding a new one would save an adapter that no model on disk fits.
-    """
-    from peft import PeftConfig, PeftModel, load_peft_weights
+def loaded_model(name: str, call: dict[str, Any]) -> Any:
+    """As the constructor would load it. The settings for that are taken out of its arguments."""
     from trl.trainer.utils import create_model_from_path
 
-    folder, args = str(call["model"]), call.get("args")
+    args = call.get("args")
     loading = dict(getattr(args, "model_init_kwargs", None) or {})
     if (quantization := call.pop("quantization_config", None)) is not None:
         loading["quantization_config"] = quantization
@@ -34,7 +30,18 @@ def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
         loading.setdefault("trust_remote_code", args.trust_remote_code)
         loading |= {"device_map": None} if args.world_size > 1 or args.use_cpu else {}
         args.model_init_kwargs = None
-    base = create_model_from_path(PeftConfig.from_pretrained(folder).base_model_name_or_path, **loading)
+    return create_model_from_path(name, **loading)
+
+
+def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, with the adapter on its base model and ready to be trained further.
+
+    Merging it and adding a new one would save an adapter that no model on disk fits.
+    """
+    from peft import PeftConfig, PeftModel, load_peft_weights
+
+    folder = str(call["model"])
+    base = loaded_model(PeftConfig.from_pretrained(folder).base_model_name_or_path, call)
     if Path(folder, "tokenizer_config.json").is_file() and not hasattr(base.config, "vision_config"):
         call["processing_class"] = call.get("processing_class") or AutoTokenizer.from_pretrained(folder)
     # An adapter holds the embeddings if its training added tokens.

@@ -21,6 +21,7 @@ from arrowfeed.training.folding.decoder import LIBRARIES
 from arrowfeed.training.folding.folding import Folding, remember_source
 
 SHARE_METRIC = "computed_token_share"
+HAS_IMAGES = "the data has images"
 # The losses that are a sum over an optimizer step's examples, however these fall into micro-batches.
 _GRPO_SUMS = ("grpo", "sapo", "dr_grpo", "dapo", "cispo", "vespo", "luspo")
 
@@ -52,6 +53,10 @@ class Steps:
         self._reports["train"].folding = self._outcome
         tell(args, f"  {'folding':<10} {self._outcome}")
 
+    def stop_folding(self, reason: str) -> None:
+        self.folding = None
+        self._not_folded(reason)
+
     def _not_folded(self, reason: str) -> None:
         self.folds_training, self._outcome = False, f"off, because {reason}"
         if "train" in self._reports:
@@ -81,7 +86,7 @@ def _obstacle(trainer: Any, folding: Folding, setting: Any) -> str | None:
         "fast_prepare=False": setting == "auto" and not read_setting(args, "fast_prepare", True),
         "packed rows have no padding to spare": getattr(args, "packing", False)
         or getattr(trainer, "padding_free", False),
-        "the data has images": compat.has_images(trainer),
+        HAS_IMAGES: compat.has_images(trainer) or trainer._arrowfeed.has_images,
         "the adapter adds virtual tokens": any(
             config.is_prompt_learning for config in getattr(trainer.model, "peft_config", {}).values()
         ),
@@ -121,6 +126,12 @@ def with_folding(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: 
         return method(*args, **kwargs)
     with folding_batches(trainer, args[1] if len(args) > 1 else kwargs.get("inputs")):
         return method(*args, **kwargs)
+
+
+def compute_loss(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    inputs: Any = args[1] if len(args) > 1 else kwargs.get("inputs")
+    with compat.counting_tokens_once(trainer, inputs.get("position_ids") if trainer._arrowfeed.has_images else None):
+        return with_folding(trainer, method, args, kwargs)
 
 
 def log_probabilities(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -197,7 +208,7 @@ def check_balancing(trainer: Any) -> None:
     by_batch = {"aot", "aot_unpaired", "sft"}.intersection(losses) if isinstance(losses, list) else ()
     is_prepared = isinstance(dataset, Dataset) and set(TOKEN_COLUMNS) & set(dataset.column_names)
     reasons = {
-        "the lengths of a stream, of images or of completions yet to be generated are not known ahead": not is_prepared,
+        "the lengths of a stream, or of rows that TRL makes while it trains, are not known ahead": not is_prepared,
         'the KL term depends on who shares a batch. loss_type="apo_zero_unpaired" has none': getattr(
             trainer, "calculate_KL", False
         ),

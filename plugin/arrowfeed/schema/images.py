@@ -1,0 +1,139 @@
+"""Which images an example has, and where in its messages they stand.
+
+An image is named in a part of a message, or in a column beside the messages. Those of a column take the places of the
+parts that name none, or else of the `<image>` marks, or else they open the user's first message, as in TRL.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core import exact_json
+from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.core.notes import Notes
+from arrowfeed.schema import repairs
+from arrowfeed.schema.columns.first_rows import folded, unquoted
+from arrowfeed.schema.examples import Chats, Conversations
+from arrowfeed.schema.media import reference_in
+from arrowfeed.schema.preferences import Preferred
+from arrowfeed.schema.values import TEXT, BadValue
+
+MARK = "<image>"
+PARTS = ("images", "image")
+"""The keys of `dataset_columns` that name a column of images."""
+_OTHER_MEDIA = ("audio", "audios", "video", "videos")
+
+Source = str | int
+"""The reference that a part gives, or a place among the images of the row's columns."""
+
+
+def image_columns(names: Sequence[str], mapping: Mapping[str, str] | None) -> list[str]:
+    mapping = mapping or {}
+    if mapped := [mapping[part] for part in PARTS if part in mapping]:
+        return [name for name in names if name in mapped or name == IMAGE_REFS]
+    return [name for name in names if (folded(name) in PARTS or name == IMAGE_REFS) and name not in mapping.values()]
+
+
+def other_media_columns(names: Sequence[str]) -> dict[str, str]:
+    """For each, "audio" or "video"."""
+    return {name: folded(name).removesuffix("s") for name in names if folded(name) in _OTHER_MEDIA}
+
+
+def images_in_cell(value: Any) -> list[tuple[str, bool]]:
+    """The reference of each image, and whether it is an object of `datasets`."""
+    value = unquoted(value)
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    found = [(reference_in(item), isinstance(item, dict)) for item in items]
+    if isinstance(value, list) and not all(reference for reference, _ in found):
+        raise BadValue("the list of images has an empty entry", "fill it in or remove it")
+    return [(reference, is_object) for reference, is_object in found if reference]
+
+
+def read_with_images(shape: Any, table: pa.Table, given: Sequence[int], notes: Notes) -> tuple[Any, list[list[Source]]]:
+    """The examples, and each row's images in order. `given` counts those in its columns, or is -1 if it has none."""
+    examples = shape.read(table, notes, takes_images=True)
+    if not isinstance(examples, Preferred):
+        return _placed(examples, given, shape.columns[0], notes)
+    chosen, sources = _placed(examples.chosen, given, shape.columns[0], notes)
+    rejected, others = _placed(examples.rejected, given, shape.columns[0], notes)
+    if isinstance(chosen, Chats) and chosen.prompt_lengths is not None:
+        in_prompt = count_images(chosen.conversations.first(chosen.prompt_lengths))
+        notes.reject(
+            [row for row, own in enumerate(sources) if own != others[row] or len(own) != in_prompt[row]],
+            column=None,
+            cause="an image is not in the prompt that both answers share",
+            fix="move it there",
+        )
+    return Preferred(chosen, rejected), sources
+
+
+def count_images(conversations: Conversations) -> np.ndarray:
+    counts = [sum(isinstance(part, dict) for part in parts or ()) for parts in _parts_of(conversations)]
+    return conversations.count_per_row(np.array(counts, np.int64))
+
+
+def _parts_of(conversations: Conversations) -> list[Any]:
+    parts = conversations.parts
+    return [None] * len(conversations.roles) if parts is None else exact_json.loads_all(parts)
+
+
+def _placed(examples: Any, given: Sequence[int], column: str, notes: Notes) -> tuple[Any, list[list[Source]]]:
+    if not isinstance(examples, Chats):
+        return examples, [list(range(count)) for count in given]
+    conversations, sources, marked = examples.conversations, [], []
+    roles, contents, parts = (
+        conversations.roles.to_pylist(),
+        conversations.contents.to_pylist(),
+        _parts_of(conversations),
+    )
+    for row, (start, stop) in enumerate(pairwise(conversations.offsets.tolist())):
+        own = [parts[at] or [contents[at] or ""] for at in range(start, stop)]
+        try:
+            by_marks = given[row] >= 0 and bool(own) and _give_places(own, roles[start:stop], given[row])
+        except BadValue as bad:
+            notes.reject([row], column=column, cause=bad.cause, fix=bad.fix)
+            own, by_marks = [], False
+        marked += [row] * by_marks
+        places, images = iter(range(given[row])), [part["image"] for each in own for part in each if type(part) is dict]
+        sources.append([next(places, -1) if image is None else image for image in images])
+        if -1 in sources[-1]:
+            cause = "a message has an image part without a path or URL, and there is no column of images"
+            notes.reject(
+                [row], column=column, cause=cause, fix='add the column "images", or name it in dataset_columns'
+            )
+            sources[-1] = []
+        for at, each in enumerate(own, start):
+            if any(type(part) is dict for part in each):  # A data URL goes no further.
+                parts[at] = [{"image": None} if type(part) is dict else part for part in each]
+    notes.mark("repaired", repairs.IMAGE_MARKS, np.array(marked, np.int64))
+    written = exact_json.dumps_all(parts).cast(TEXT)
+    return replace(examples, conversations=replace(conversations, parts=written)), sources
+
+
+def _give_places(messages: list[list[Any]], roles: list[str], images: int) -> bool:
+    """Gives the parts of these messages a place for each of so many images. Says whether marks were the places."""
+    named = [part["image"] for parts in messages for part in parts if type(part) is dict]
+    marks = sum(part.count(MARK) for parts in messages for part in parts if type(part) is str)
+    if named:
+        _check_count(named.count(None), "image parts without a path", images)
+        return False
+    if marks:
+        _check_count(marks, f"{MARK} marks", images)
+        for parts in messages:
+            pieces = [piece for text in parts for piece in re.split(f"({MARK})", text) if piece]
+            parts[:] = [{"image": None} if piece == MARK else piece for piece in pieces]
+    elif images:
+        if "user" not in roles:
+            raise BadValue("the row has images, but no user's message", f"add one, or mark each image with {MARK}")
+        messages[roles.index("user")][:0] = [{"image": None}] * images
+    return bool(marks)
+
+
+def _check_count(places: int, what: str, images: int) -> None:
+    if places != images:
+        raise BadValue(f"the messages have {places} {what}, but the row has {images} images", "give one for each image")

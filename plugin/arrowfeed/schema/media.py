@@ -1,0 +1,68 @@
+"""Content parts that are not text. An image, however a format writes it, becomes one reference: a path or a URL."""
+
+import base64
+import re
+from typing import Any
+
+from arrowfeed.core.exact_json import kind_of
+from arrowfeed.schema.dialects.dialect import Object, Piece, without_nulls
+from arrowfeed.schema.values import BadValue, checked_text
+
+NEEDS_PROCESSOR = (
+    "keep only the text, or use SFT or DPO with the processor of a model that takes images. "
+    "For a stream that starts with text alone, also set image_dir"
+)
+ONLY_TEXT_AND_IMAGES = "since only text and images can be trained"
+
+_KINDS = re.compile(r"(?:input_)?(image|audio|video)(?:_url)?")
+_MIME_KEYS = ("mimeType", "mime_type", "media_type")
+_HOLDERS = ("inlineData", "inline_data", "fileData", "file_data")
+_BYTES_KEYS = ("bytes", "data", "base64")
+_POINTER_KEYS = (
+    *("image", "image_url", "url", "path", "value", "source"),
+    *("s3Location", "uri", "fileUri", "file_uri"),
+    *_HOLDERS,
+)
+# JPEG, PNG, GIF and WebP.
+_BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")
+
+
+def name_of_part(part: Object) -> str:
+    return str(part.get("type") or ", ".join(without_nulls(part)))
+
+
+def without_its_data(name: str, fix: str) -> BadValue:
+    return BadValue(f"a message has a content part of type {name!r:.40}, which would be trained without its data", fix)
+
+
+def media_piece(part: Object) -> Piece | None:
+    """None for a part of another kind. An image's value is the part's name, and any reference that it has."""
+    part = without_nulls(part)
+    holder: Object = next((part[key] for key in _HOLDERS if isinstance(part.get(key), dict)), {})
+    mimes = [str(holder[key]).partition("/")[0] for key in _MIME_KEYS if key in holder]
+    names = [str(part["type"])] if "type" in part else mimes or [key for key in part if "text" not in part]
+    if not (kind := next(filter(None, map(_KINDS.fullmatch, names)), None)):
+        return None
+    if kind[1] != "image":
+        raise without_its_data(name_of_part(part), f"remove the {kind[1]}, {ONLY_TEXT_AND_IMAGES}")
+    if (reference := reference_in(part)) is None and part.keys() & {"file_id", *_POINTER_KEYS}:
+        raise without_its_data(name_of_part(part), "give the image's path, URL or bytes")
+    return Piece("image", (name_of_part(part), reference))
+
+
+def reference_in(value: Any) -> str | None:
+    if isinstance(value, bytes):
+        return data_url(value)
+    if isinstance(value, str):
+        text = checked_text(value, "an image").strip()
+        return data_url(text) if text.startswith(_BASE64_STARTS) and "." not in text else text or None
+    if not isinstance(value, dict):
+        raise BadValue(f"an image is {kind_of(value)}", "give its path or URL")
+    for data in filter(None, map(value.get, _BYTES_KEYS)):
+        return data_url(data) if isinstance(data, str) and not data.startswith("data:") else reference_in(data)
+    return next(filter(None, map(reference_in, filter(None, map(value.get, _POINTER_KEYS)))), None)
+
+
+def data_url(data: bytes | str) -> str:
+    """Of bytes, or of their base64."""
+    return "data:;base64," + (data if isinstance(data, str) else base64.b64encode(data).decode())

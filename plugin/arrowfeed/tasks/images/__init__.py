@@ -1,0 +1,1 @@
+"""The jobs of SFT and DPO for data with images."""
