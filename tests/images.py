@@ -73,6 +73,9 @@ class _WithoutVideo:
     def get_attributes(cls):
         return ["image_processor", "tokenizer", "video_processor"]
 
+    def save_pretrained(self, folder, **options):
+        return self.image_processor.save_pretrained(folder)
+
 
 class Qwen2_5Processor(_WithoutVideo, transformers.Qwen2_5_VLProcessor):
     pass

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 from arrowfeed.cli.main import main
@@ -63,6 +63,7 @@ def test_a_name_with_markup_stays_text(capsys):
 def test_a_prepared_folder_trains_as_its_source_does_and_the_result_answers(packing):
     main(["prepare", *RECIPE, "--packing", packing, "--output_dir", "ready"])
     for name, data in (("source", []), ("folder", ["--dataset_name", "ready"])):
+        set_seed(0)
         main(["sft", *RECIPE, "--packing", packing, "--max_steps", "2", "--output_dir", name, *data])
     weights = [load_file(f"{name}/adapter_model.safetensors") for name in ("source", "folder")]
     assert all(value.equal(weights[1][name]) for name, value in weights[0].items())
@@ -75,7 +76,8 @@ def test_a_prepared_folder_trains_as_its_source_does_and_the_result_answers(pack
 
 
 def test_compare_finds_a_row_that_the_sample_misses(capsys, monkeypatch):
-    main(["compare", *RECIPE])
+    flags = ["compare", *RECIPE, "--assistant_only_loss", "false"]
+    main(flags)
     assert "0 in 36 whole examples" in capsys.readouterr().out
     real = DataCollatorForVisionLanguageModeling.torch_call
 
@@ -85,5 +87,10 @@ def test_compare_finds_a_row_that_the_sample_misses(capsys, monkeypatch):
 
     monkeypatch.setattr(DataCollatorForVisionLanguageModeling, "torch_call", other_on_one_row)
     with pytest.raises(SystemExit):
-        main(["compare", *RECIPE])
+        main(flags)
     assert "shapes.jsonl line 17: the labels differ" in capsys.readouterr().out
+
+
+def test_a_misspelt_setting_of_the_processor_is_refused():
+    with pytest.raises(SystemExit, match="Did you mean do_image_splitting"):
+        main(["inspect", *RECIPE, "--processor_kwargs", '{"do_image_spliting": false}'])

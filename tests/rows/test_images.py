@@ -55,3 +55,10 @@ def test_text_fills_the_room_that_the_budget_of_images_leaves(most):
     lengths = np.where(images, rng.integers(70, 120, 3000), rng.integers(20, 900, 3000))
     fewest = max(lengths.sum() / 2048, images.sum() / most)
     assert len(plan_with_images(lengths, images, 2048, most, 0)) < 1.03 * fewest
+
+
+@pytest.mark.parametrize("most", [None, 64, 600])
+def test_long_rows_of_short_examples_reach_one_of_the_budgets(most):
+    lengths = np.random.default_rng(0).integers(100, 300, 20_000)
+    fewest = max(lengths.sum() / 32_768, len(lengths) / (most or np.inf))
+    assert len(plan_with_images(lengths, np.ones_like(lengths), 32_768, most, 0)) < 1.02 * fewest + 1

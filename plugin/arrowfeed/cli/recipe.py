@@ -1,6 +1,8 @@
 """A training command's flags and YAML, for the commands that train with them and those that only prepare."""
 
 import copy
+import difflib
+import inspect
 import sys
 import warnings
 from dataclasses import dataclass, fields
@@ -115,7 +117,9 @@ class Recipe:
             return self._load(transformers.AutoTokenizer, config=config, **sides)
         without_torch.start_again("the model's processor")
         try:
-            return self._load(transformers.AutoProcessor, **sides | self.data.processor_options())
+            processor = self._load(transformers.AutoProcessor, **sides | self.data.processor_options())
+            _check_spelling(self.data.processor_options(), processor)
+            return processor
         except (ImportError, OSError) as error:
             problem = (
                 f"The model takes images, but its processor cannot be loaded ({' '.join(str(error).split())}). "
@@ -142,6 +146,15 @@ class Recipe:
         return loader.from_pretrained(
             model.model_name_or_path, revision=model.model_revision, trust_remote_code=trusted, **options
         )
+
+
+def _check_spelling(options: dict[str, Any], processor: Any) -> None:
+    """A processor takes any argument, and ignores those that it does not know."""
+    images = getattr(processor, "image_processor", None)
+    known = [*dir(type(images)), *getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())]
+    for name in options.keys() - {*known, *inspect.signature(type(processor).__init__).parameters}:
+        for close in difflib.get_close_matches(name, known, n=1, cutoff=0.85):
+            raise ValueError(f"processor_kwargs has {name!r}, which the processor does not know. Did you mean {close}?")
 
 
 def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recipe:

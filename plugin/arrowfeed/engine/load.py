@@ -75,7 +75,7 @@ def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
 
 
 def _listing(files: Sequence[Path]) -> dict[str, Any]:
-    """As `load_dataset` records its files. It outlives a `map`, and the paths of images start beside them."""
+    """For the field in which a Dataset names its files. It outlives a `map`, and images' paths start beside them."""
     return {str(file.absolute()): {"num_bytes": None, "checksum": None} for file in files}
 
 

@@ -264,7 +264,7 @@ def warn_of_losses(report: Report) -> None:
         )
 
 
-def review_outcome(report: Report, max_length: int | None, against_cutting: str) -> None:
+def review_outcome(report: Report, max_length: int | str | None, against_cutting: str) -> None:
     """Refuse a dataset with nothing to train on, and warn of what was noticed, dropped or cut, with that advice."""
     warn_of_losses(report)  # First, since what was noticed can be why nothing is left.
     if report.tokens_trained == 0:
@@ -278,7 +278,7 @@ def review_outcome(report: Report, max_length: int | None, against_cutting: str)
         )
 
 
-def _why_empty(report: Report, max_length: int | None) -> str:
+def _why_empty(report: Report, max_length: int | str | None) -> str:
     reasons = "; ".join(f"{rows:,} dropped: {reason}" for reason, rows in report.dropped.items())
     account = f"Of its {report.rows_in:,} rows, {reasons or 'none has a token to train on'}."
     if max_length is not None and "max_length" in reasons:

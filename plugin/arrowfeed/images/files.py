@@ -118,7 +118,9 @@ def _opened(reference: str) -> Iterator[tuple[Any, IO[bytes]]]:
                 raise images.UnidentifiedImageError
             yield picture, file
     except FileNotFoundError:
-        raise BadValue(f"{name} does not exist", "correct its path, or set image_dir to where paths start") from None
+        raise BadValue(
+            f"{name} does not exist", "restore it, or correct its path. Relative ones start at image_dir"
+        ) from None
     except (images.DecompressionBombError, images.DecompressionBombWarning):
         cause = f"{name} has more than {images.MAX_IMAGE_PIXELS:,} pixels"
         raise BadValue(cause, "shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS") from None

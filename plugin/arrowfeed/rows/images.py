@@ -2,7 +2,7 @@
 
 An image is about as long as any other and fills much of a row, so best fit leaves gaps that nothing fills. Where
 it does, or breaks the budget of images, each row is instead a subset sum over a pool of examples, solved on bits.
-That costs about (examples in the pool) x (images in a row) shifts for each row.
+That costs some hundreds of shifts for each row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from arrowfeed.rows.lists import Items, list_lengths
 from arrowfeed.rows.packing import row_blocks
 
 _FULL_ENOUGH = 0.995
-_POOL_EXAMPLES, _POOL_ROWS = 64, 3
+_POOL, _CHOSEN = 96, 6
 
 Span = tuple[int, int]
 
@@ -87,20 +87,26 @@ def _subset_rows(
     lengths: list[int], images: list[int], waiting: list[int], capacity: int, most: int
 ) -> Iterator[list[int]]:
     pool: list[int] = []
-    pooled, tokens_left, images_left = 0, sum(lengths), sum(images)
+    tokens_left, images_left = sum(lengths), sum(images)
     while pool or waiting:
-        while waiting and (len(pool) < _POOL_EXAMPLES or pooled < _POOL_ROWS * capacity):
+        while waiting and len(pool) < _POOL:
             pool.append(waiting.pop())
-            pooled += lengths[pool[-1]]
         # The longest always goes, so that the last rows are left the examples that fit together most easily.
-        first, *others = sorted(pool, key=lambda example: -lengths[example])
-        worth = capacity // most if most and images_left * capacity > tokens_left * most else 0
-        sizes = [(lengths[example], images[example]) for example in others]
-        row = [first, *(others[at] for at in _fullest(sizes, capacity - lengths[first], most - images[first], worth))]
+        first, *pool = sorted(pool, key=lambda example: -lengths[example])
+        row, tokens, places = [first], capacity - lengths[first], most - images[first]
+        is_bound_by_images = bool(most) and images_left * capacity > tokens_left * most
+        # Only the last few examples of a long row have to be chosen.
+        while waiting and tokens > _CHOSEN * lengths[first] and (not most or places > _CHOSEN):
+            if lengths[waiting[-1]] > tokens or images[waiting[-1]] > places:
+                break
+            row.append(waiting.pop())
+            tokens, places = tokens - lengths[row[-1]], places - images[row[-1]]
+        sizes = [(lengths[example], images[example]) for example in pool]
+        chosen = set(_fullest(sizes, tokens, places, capacity // most if is_bound_by_images else 0))
+        row += [pool[at] for at in chosen]
         yield row
-        taken, tokens = set(row), sum(lengths[example] for example in row)
-        pool = [example for example in pool if example not in taken]
-        pooled, tokens_left = pooled - tokens, tokens_left - tokens
+        pool = [example for at, example in enumerate(pool) if at not in chosen]
+        tokens_left -= sum(lengths[example] for example in row)
         images_left -= sum(images[example] for example in row)
 
 

@@ -26,7 +26,10 @@ from arrowfeed.schema.values import TEXT, BadValue
 MARK = "<image>"
 PARTS = ("images", "image")
 """The keys of `dataset_columns` that name a column of images."""
-_OTHER_MEDIA = ("audio", "audios", "video", "videos")
+_OTHER_MEDIA = {
+    **{f"{kind}{plural}": kind for kind in ("audio", "video") for plural in ("", "s")},
+    "rejectedimages": "other images for its rejected answer",
+}
 
 Source = str | int
 """The reference that a part gives, or a place among the images of the row's columns."""
@@ -40,8 +43,8 @@ def image_columns(names: Sequence[str], mapping: Mapping[str, str] | None) -> li
 
 
 def other_media_columns(names: Sequence[str]) -> dict[str, str]:
-    """For each, "audio" or "video"."""
-    return {name: folded(name).removesuffix("s") for name in names if folded(name) in _OTHER_MEDIA}
+    """Those that cannot be trained, with what each holds."""
+    return {name: _OTHER_MEDIA[folded(name)] for name in names if folded(name) in _OTHER_MEDIA}
 
 
 def images_in_cell(value: Any) -> list[tuple[str, bool]]:
@@ -120,6 +123,8 @@ def _give_places(messages: list[list[Any]], roles: list[str], images: int) -> bo
     named = [part["image"] for parts in messages for part in parts if type(part) is dict]
     marks = sum(part.count(MARK) for parts in messages for part in parts if type(part) is str)
     if named:
+        if images and None not in named:
+            raise BadValue("the row names images both in its messages and in a column", "keep one of the two")
         _check_count(named.count(None), "image parts without a path", images)
         return False
     if marks:

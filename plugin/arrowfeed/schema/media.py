@@ -1,6 +1,7 @@
 """Content parts that are not text. An image, however a format writes it, becomes one reference: a path or a URL."""
 
 import base64
+import mimetypes
 import re
 from typing import Any
 
@@ -61,6 +62,21 @@ def reference_in(value: Any) -> str | None:
     for data in filter(None, map(value.get, _BYTES_KEYS)):
         return data_url(data) if isinstance(data, str) and not data.startswith("data:") else reference_in(data)
     return next(filter(None, map(reference_in, filter(None, map(value.get, _POINTER_KEYS)))), None)
+
+
+def kind_of_media(value: Any) -> str | None:
+    """What a cell seems to hold: "image", "audio", "video", or "media" if it does not say which."""
+    if isinstance(value, list):
+        return next(filter(None, map(kind_of_media, value)), None)
+    if isinstance(value, dict) and value.keys() & {"bytes", "path"}:
+        data = value.get("bytes")
+        is_image = isinstance(data, bytes) and base64.b64encode(data[:9]).decode().startswith(_BASE64_STARTS)
+        return "image" if is_image else kind_of_media(value.get("path")) or "media"
+    if not isinstance(value, str):
+        return "image" if hasattr(value, "getbands") else None if isinstance(value, int | float | None) else "media"
+    name = value[:2048].strip()
+    kind = "image" if name.lower().endswith(".webp") else str(mimetypes.guess_type(name)[0]).partition("/")[0]
+    return kind if kind in ("image", "audio", "video") else "media" if re.match(r"\w+://\S+$", name) else None
 
 
 def data_url(data: bytes | str) -> str:

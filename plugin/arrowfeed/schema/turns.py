@@ -176,6 +176,8 @@ def _read_message(rest: Object, labels: set[str]) -> list[Turn]:
         _check_calls(rest, labels)
     has_content = "content" in rest
     content = rest.pop("content") if has_content else rest.pop("value", None)
+    if isinstance(content, str) and isinstance(rest.get("images"), list):  # As Ollama writes them.
+        content = [*({"type": "image", "image": each} for each in rest.pop("images")), content]
     if content is None:
         if not (rest.get("tool_calls") or turn.reasoning):
             raise BadValue(f"a message of role {turn.role!r:.40} has null content and no tool call", FILL_IT_IN)

@@ -72,10 +72,11 @@ class Tokenizing:
         self.settings |= {} if image_token is None else {"image token": image_token}
 
     def reject_image_tokens(self, ids: Ragged, notes: Notes) -> None:
-        """In a batch with images, the model would put a part of another row's image there."""
+        """It would be trained without pixels, or take a part of another row's image."""
         if self._image_token is not None:
             rows = np.flatnonzero(ids.with_values(ids.values == self._image_token).count_nonzero())
-            notes.reject(rows, column=None, cause="the text holds the image token, but no image", fix="remove it")
+            fix = 'remove it, or name the column of images with dataset_columns={"images": ...}'
+            notes.reject(rows, column=None, cause="the text holds the image token, but no image", fix=fix)
 
     def fit(self, examples: Any, notes: Notes) -> Any:
         """Chats in the form that the template reads, and other examples as they are."""

@@ -11,6 +11,8 @@ from transformers.integrations import is_fsdp_enabled
 
 from arrowfeed.core.compat import replaced
 
+LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
+
 
 class TrainerHooks(Trainer):
     """Calls methods of our own from those of Trainer that have no public counterpart."""

@@ -39,6 +39,8 @@ class ImageCollator:
 
     def __call__(self, rows: list[Any]) -> Batch:
         references = [list(row.get(IMAGE_REFS) or ()) for row in rows]
+        if IMAGE_REFS not in rows[0] and any(self.expander.token in row.get("input_ids", ()) for row in rows):
+            raise ValueError(f"The rows have image tokens, but no {IMAGE_REFS!r}. Set remove_unused_columns=False.")
         is_pair = "chosen_ids" in rows[0]
         if self.always_has_image and not any(references):
             references[0], ids = [BLANK], self.expander.blank_ids

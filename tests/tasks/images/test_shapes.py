@@ -71,6 +71,8 @@ def spellings(path, data):
         "ShareGPT": {"conversations": speakers, "image": path},
         "LLaMA-Factory": {"messages": [user("<image>What is it?"), ANSWER], "images": [path], "videos": []},
         "transformers": in_parts({"type": "image", "image": path}),
+        "Ollama": {"messages": [ASKED[0] | {"images": [path]}, ANSWER]},
+        "beside metadata": {"messages": ASKED, "image": path, "video": "lecture 3"},
         "OpenAI": in_parts({"type": "image_url", "image_url": {"url": path, "detail": "high"}}),
         "OpenAI with data": in_parts({"type": "image_url", "image_url": {"url": url}}),
         "Responses": in_parts({"type": "input_image", "image_url": url}),
@@ -164,9 +166,9 @@ def test_a_web_address_is_fetched_only_if_asked_for(folder, processor, expected)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/pictures/a%20%C3%A9.png?size=large"
-        for refused in (url, f"simplecache::{url}", url.upper()):
+        for refused in (url, f"simplecache::{url}", f"alpha:{url}", url.upper(), "a.png"):
             with pytest.raises(DataError, match=r"is on the web.*fetch_images=True"):
-                prepared(Dataset.from_list([{"messages": ASKED, "image": refused}]), processor)
+                prepared(Dataset.from_list([{"messages": ASKED, "image": refused}]), processor, image_dir=url)
         assert not requests
         assert_same(
             prepared(Dataset.from_list([{"messages": ASKED, "image": url}]), processor, fetch_images=True), expected
@@ -184,6 +186,26 @@ def test_a_tools_records_about_images_are_text(folder, processor):
     call = {"type": "function", "function": {"name": "draw", "arguments": {"image": {"type": "image"}}}}
     rows = [{"messages": [user('"image"'), assistant("", tool_calls=[call])]}, TEXT_ONLY]
     assert "image_refs" not in prepared(write_jsonl(folder / "rows.jsonl", rows), processor_of("qwen3_vl")).dataset[0]
+
+
+@pytest.mark.parametrize("metadata", [{"video": "lecture 3"}, {"Image": "ubuntu:22.04"}, {"audio": None}])
+def test_metadata_with_the_name_of_a_medium_is_not_taken_for_one(processor, metadata):
+    assert "image_refs" not in prepared(Dataset.from_list([TEXT_ONLY | metadata]), processor).dataset[0]
+
+
+def test_a_video_far_into_a_file_of_text_is_refused(folder, processor):
+    with pytest.raises(DataError, match=r"line 41, column 'video': the row has video"):
+        prepared(write_jsonl(folder / "rows.jsonl", [TEXT_ONLY] * 40 + [TEXT_ONLY | {"video": "a.mp4"}]), processor)
+
+
+@pytest.mark.parametrize("cell", ["pictures/a é.png", ["a.JPG"], picture(0)], ids=["path", "list", "object"])
+def test_images_under_another_name_are_not_left_out_in_silence(folder, processor, cell):
+    data = Dataset.from_list([{"messages": ASKED, "file_name": cell}])
+    for given in (data, data.to_iterable_dataset()):
+        with pytest.warns(UserWarning, match='holds images.*add "images": "file_name" to dataset_columns'):
+            prepared(given, processor)
+    with pytest.raises(DataError, match="takes the images from 'filename', but the columns are"):
+        prepared(data, processor, dataset_columns={"images": "filename"})
 
 
 def _cut_short(path, kind):
@@ -206,6 +228,8 @@ BAD = {
     "more parts": (in_parts({"type": "image"}) | {"image": None}, "1 image parts without a path, but the row has 0"),
     "the model's token": ({"messages": [user("<|image_pad|>"), ANSWER]}, r"has the mark <\|image_pad\|> 2 times"),
     "a video column": ({"videos": ["a.mp4"]}, "'videos': the row has video"),
+    "twice": (in_parts({"type": "image", "url": "pictures/a é.png"}), "both in its messages and in a column"),
+    "for one answer": ({"rejected_images": ["a.png"]}, "other images for its rejected answer"),
     "a video part": (in_parts({"type": "video_url", "video_url": {"url": "a.mp4"}}), "Remove the video"),
     "an audio part": (in_parts({"type": "input_audio", "input_audio": {"data": "AA=="}}), "Remove the audio"),
 }

@@ -9,6 +9,7 @@ from transformers.image_utils import load_image
 from arrowfeed.images.expansion import Expander, UnknownProcessor
 from arrowfeed.images.files import header_of, load
 from tests.images import FAMILIES, picture, processor_of
+from tests.test_compat import RELEASE
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "tiff"])
@@ -43,7 +44,10 @@ def test_each_size_expands_as_it_does_in_the_processor(family, monkeypatch):
     for size in map(tuple, sizes):
         text, real = expander.of(size).text, processor(text=[expander.layout.mark], images=[[picture(0, size)]])
         assert processor.tokenizer(text).input_ids == real["input_ids"][0], size
-    assert len(asked) < 40 if family in FAMILIES else len(asked) > 140
+    if family not in FAMILIES:
+        assert len(asked) > 140
+    elif family != "smolvlm" or RELEASE >= (5, 27):  # Its earlier counts are wrong.
+        assert len(asked) < 40
 
 
 def test_a_processor_that_does_more_than_replace_marks_is_not_guessed_at():

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tests.images import image_chats, model_of, processor_of
 from tests.trainers.trl import both
 
-SETTINGS = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.01, "assistant_only_loss": True}
+SETTINGS = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.01}
 WAYS = {
     "as it comes": {},
     "every weight needed": {"ddp_find_unused_parameters": False},
@@ -20,7 +20,10 @@ WAYS = {
 
 def rows_in(folder):
     rows = image_chats(folder, 3)[1:]
-    return [row | {"messages": [row["messages"][0], both.assistant("word " * 30)]} for row in rows]
+    return [
+        {"prompt": row["messages"][:1], "completion": [both.assistant("word " * 30)], "images": row["images"]}
+        for row in rows
+    ]
 
 
 if __name__ == "__main__":

@@ -212,3 +212,8 @@ def test_rows_inside_one_object_are_unwrapped_with_their_lines(small, indent, tm
 )
 def test_an_object_that_may_be_a_row_stays_one(rows, tmp_path):
     assert arrowfeed.load_data(write_jsonl(tmp_path / "rows.json", rows)).to_list() == rows
+
+
+def test_sharegpt_with_the_usual_roles_stays_on_the_fast_path(small):
+    rows = [{"conversations": [{"from": "user", "value": "Hi"}, {"from": "assistant", "value": "Hello"}]}]
+    assert examples(ours(rows, small).train_dataset) == examples(stock(rows, small).train_dataset)

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
+from peft import PromptTuningConfig
 from safetensors.torch import load_file
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 import arrowfeed
+from arrowfeed.tasks.trl.compat import MASKS_BESIDE_IMAGES
 from arrowfeed.training.images import ImageCollator
 from tests.images import FAMILIES, image_chats, model_of, picture, processor_of, qwen_processor
 from tests.schema.forms import write_jsonl
@@ -65,6 +67,8 @@ def loss_and_gradients(trainer):
 @families
 @pytest.mark.parametrize("form", ["chat", "answers only", "pairs", "preferences"])
 def test_a_batch_is_that_of_trls_collator(tmp_path, family, form):
+    if form == "answers only" and not MASKS_BESIDE_IMAGES:
+        pytest.skip("this release of TRL has no assistant_only_loss for images")
     rows = {"pairs": as_pairs, "preferences": as_preferences}.get(form, list)(image_chats(tmp_path))
     settings = {"answers only": {"assistant_only_loss": True}, "preferences": {"kind": "DPO"}}.get(form, {})
     mine, theirs = (built(side, family, rows, **settings) for side in (both.ours, both.stock))
@@ -80,13 +84,11 @@ def test_a_batch_is_that_of_trls_collator(tmp_path, family, form):
     ids=["tokens", "images", "padding-free"],
 )
 def test_packed_loss_and_gradients_are_those_of_stock_trl(tmp_path, family, packing):
-    rows, limit = image_chats(tmp_path), 400 if "packing" in packing else None
-    packed = built(both.ours, family, rows, assistant_only_loss=True, max_length=limit, **packing)
+    rows, limit = as_pairs(image_chats(tmp_path)), 400 if "packing" in packing else None
+    packed = built(both.ours, family, rows, max_length=limit, **packing)
     assert "attention_mask" not in batch_of(packed)
     assert "padding_free" in packing or 1 < len(packed.train_dataset) < len(rows)
-    (loss, gradients), (expected, theirs) = map(
-        loss_and_gradients, [packed, built(both.stock, family, rows, assistant_only_loss=True)]
-    )
+    (loss, gradients), (expected, theirs) = map(loss_and_gradients, [packed, built(both.stock, family, rows)])
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
     assert any("vis" in name and gradient.abs().max() > 1e-4 for name, gradient in gradients.items())
     torch.testing.assert_close(gradients, theirs, rtol=1e-3, atol=2e-5)
@@ -95,6 +97,8 @@ def test_packed_loss_and_gradients_are_those_of_stock_trl(tmp_path, family, pack
 @pytest.mark.parametrize("given_as", ["object", "path"])
 @pytest.mark.parametrize("mode", ["RGBA", "L", "P"])
 def test_pixels_are_trls_in_any_colour_mode(tmp_path, mode, given_as):
+    if given_as == "object" and mode != "RGBA" and not MASKS_BESIDE_IMAGES:
+        pytest.skip("the processor of this release fails on such an object")
     (image := picture(0, mode=mode)).save(path := str(tmp_path / "a.png"))
     rows = [{"messages": [user("What?"), assistant("Noise.")], "images": [path if given_as == "path" else image]}]
     assert_same_batch(*(batch_of(built(side, "smolvlm", rows)) for side in (both.ours, both.stock)))
@@ -121,7 +125,7 @@ def test_no_length_cuts_inside_an_image(tmp_path, family, settings):
     for limit in range(17, 130, 14):
         result = arrowfeed.prepare_dataset(rows, processor, max_length=limit, print_report=False, **settings)
         batch, report = replace(result.collator, config=model.config)(list(result.dataset)), result.report
-        assert batch["input_ids"].shape[1] <= limit
+        assert max(map(len, result.dataset["input_ids"])) <= limit
         assert model(**batch).loss.isfinite()  # It compares the tokens with the images' features.
         assert report.image_tokens == (batch["input_ids"] == processor.image_token_id).sum()
         if not report.dropped:
@@ -287,3 +291,53 @@ def test_a_rank_without_an_image_hangs_no_other(tmp_path):
         torch.testing.assert_close(
             load_file(tmp_path / f"{name}.safetensors"), alone.model.state_dict(), rtol=1e-4, atol=1e-5
         )
+
+
+def test_marks_whose_images_are_not_found_are_refused_by_a_trainer_too():
+    with pytest.raises(arrowfeed.DataError, match=r"row 0.*holds the image token"), pytest.warns(match="holds images"):
+        built(both.ours, "llava", [{"messages": [user("<image>What?"), assistant("A pier.")], "img": "a.png"}])
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_rows_that_were_prepared_elsewhere_train_with_their_pixels_or_not_at_all(tmp_path, kind):
+    rows, processor = (as_pairs if kind == "SFT" else as_preferences)(image_chats(tmp_path, 4)), processor_of("llava")
+    result = arrowfeed.prepare_dataset(Dataset.from_list(rows), processor, kind.lower())
+    again = partial(built, partial(build, arrowfeed), "llava", result.dataset, kind, per_device_train_batch_size=4)
+    skipping = {"dataset_kwargs": {"skip_prepare_dataset": True}, "given": {"data_collator": result.collator}}
+    for settings in [{}, *({name: value} for name, value in skipping.items() if kind == "SFT")]:
+        batch = next(iter(again(**settings).get_train_dataloader()))
+        assert len(batch["pixel_values"]) == (4 if kind == "SFT" else 8)
+    with pytest.raises(arrowfeed.DataError, match="would be trained without their pixels"):
+        again(fast_prepare=False)
+    with pytest.raises(arrowfeed.DataError, match="would be trained without their pixels"):
+        build(arrowfeed, result.dataset, processor.tokenizer, model=model_of("llava", processor), kind=kind)
+
+
+def test_virtual_tokens_are_not_packed_and_packed_rows_are_refused_for_them(tmp_path):
+    rows, prompt = (
+        image_chats(tmp_path),
+        {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)},
+    )
+    with pytest.warns(UserWarning, match="virtual tokens.*trains unpacked"):
+        assert len(built(both.ours, "llava", rows, given=prompt, packing=True).train_dataset) == len(rows)
+    packed = arrowfeed.prepare_dataset(Dataset.from_list(rows), processor_of("llava"), packing=True).dataset
+    with pytest.raises(ValueError, match="packed already"):
+        built(both.ours, "llava", packed, given=prompt, packing=True)
+
+
+def test_a_stream_of_images_evaluates_beside_a_dataset(tmp_path):
+    data = Dataset.from_list(image_chats(tmp_path, 4))
+    trainer = built(both.ours, "qwen2_5_vl", data)
+    assert trainer.evaluate(data.to_iterable_dataset())["eval_loss"] == pytest.approx(
+        trainer.evaluate(data)["eval_loss"]
+    )
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "gemma3", "llava"])
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, family):
+    settings = {"packing": True, "max_length": 300, "max_steps": 3, "per_device_train_batch_size": 1}
+    settings |= {"save_strategy": "steps", "save_steps": 2, "output_dir": tmp_path / "run", "learning_rate": 0.01}
+    unbroken, resumed = (built(both.ours, family, image_chats(tmp_path), **settings) for _ in range(2))
+    unbroken.train()
+    resumed.train(str(tmp_path / "run" / "checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)

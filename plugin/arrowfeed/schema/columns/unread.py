@@ -23,6 +23,7 @@ _CONTEXT = frozenset(
 _ANSWERS = frozenset({"completion", "output", "response", "answer"})
 _SIDES = frozenset({"chosen", "rejected", "rejectedresponse", "rejectedmessages"})
 _LABELS = ("label", "ktotag")
+_FOR_IMAGES = "To train on images, give a processor, and name their column under `images` in `dataset_columns`"
 _NOT_TEXT = ("role", "from", "type")
 
 
@@ -57,6 +58,7 @@ def notice_unread(reading: Reading, unread: Sequence[str], read: Sequence[str]) 
         if 2 * repeated <= len(rows) and not is_setting:
             advice = "If it belongs to the example, use `dataset_columns` or `as_chat`, or join it to the text"
             advice = "To learn from both answers, use DPO or KTO" if folded(name) in _SIDES else advice
+            advice = _FOR_IMAGES if folded(name).startswith("image") else advice
             reading.notice(f"the column {name!r} is filled but not read. {advice}", filled)
 
 

@@ -1,6 +1,9 @@
 """Whether data has images. A column shows it at once, and a part of a message only if all rows are searched."""
 
+import json
 import re
+import warnings
+from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -9,47 +12,91 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import is_json, is_list, is_string, is_valid, items_of, lengths_of, owners_of, plain
+from arrowfeed.core.tables import (
+    is_json,
+    is_list,
+    is_string,
+    is_valid,
+    items_of,
+    lengths_of,
+    owners_of,
+    plain,
+    values_of,
+)
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.engine.seen import RowKeys
 from arrowfeed.engine.streams import table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.schema.columns.first_rows import holds_messages, quotes_messages, wraps_messages
-from arrowfeed.schema.images import count_images, image_columns, other_media_columns
+from arrowfeed.schema.columns.first_rows import holds_messages, quotes_messages, unquoted, wraps_messages
+from arrowfeed.schema.images import PARTS, count_images, image_columns, other_media_columns
+from arrowfeed.schema.media import kind_of_media
 from arrowfeed.schema.messages import read_messages, unwrap
 from arrowfeed.schema.values import Reading
 from arrowfeed.tasks.options import column_mapping, read_setting, run_for
 
 _STREAM_ROWS, _FIRST_ROWS = 256, 16
-_WORDS = "(input_)?image(_url)?|(inline|file)(Data|_data)"
+_WORDS = "(input_)?image(_url|s)?|(inline|file)(Data|_data)"
 
 
 def has_images(dataset: Any, args: Any) -> bool:
     """Also if chats have audio or video beside them, which is then refused. Of a stream, the first rows are read."""
-    mapping, rows = column_mapping(read_setting(args, "dataset_columns", None)), []
-    if image_columns(dataset.column_names or (), mapping):
+    mapping = column_mapping(read_setting(args, "dataset_columns", None)) or {}
+    if {*PARTS, IMAGE_REFS} & {*mapping, *(set(dataset.column_names or ()) - set(mapping.values()))}:
         return True
     if isinstance(dataset, Dataset):
         table = DatasetRows(dataset).read(0, min(len(dataset), _FIRST_ROWS))
     else:
+        rows = []
         for row in islice(dataset.with_format(None), _STREAM_ROWS):
-            if image_columns(list(row), mapping):
+            if {*PARTS, IMAGE_REFS} & row.keys():
                 return True
             rows.append(row)
         table, _ = table_of_batch({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))})
-    if (chats := _chat_columns(table)) and other_media_columns(table.column_names):
+    chats = _chat_columns(table)
+    # Such names are also those of metadata, so their values decide.
+    named = [*image_columns(table.column_names, mapping), *(other_media_columns(table.column_names) if chats else ())]
+    if named and any(_media_by_column(dataset, named).values()):
         return True
     if isinstance(dataset, Dataset):
         return _first_with_a_part(dataset, chats, args) is not None
     return bool(read_setting(args, "image_dir", None) or _with_parts(table.select(chats)).any())
 
 
+def warn_of_unread_images(dataset: Any, mapping: dict[str, str] | None, name: str) -> None:
+    for column, kind in _media_by_column(dataset).items():
+        is_known = column in (*image_columns([column], mapping), *other_media_columns([column]))
+        if kind == "image" and not is_known and column not in (mapping or {}).values():
+            warnings.warn(
+                f"The column {column!r} of the {name} dataset holds images, which are not trained. To train on them, "
+                f'add "images": {json.dumps(column)} to dataset_columns.',
+                stacklevel=2,
+            )
+
+
+def _media_by_column(dataset: Any, names: Sequence[str] | None = None) -> dict[str, str | None]:
+    """What the first filled cells of these columns seem to hold. Without names, the first rows of all columns."""
+    if not isinstance(dataset, Dataset):
+        rows = list(islice(dataset.with_format(None), _STREAM_ROWS if names else _FIRST_ROWS))
+        cells = {name: [row.get(name) for row in rows] for name in names or dict.fromkeys(chain(*rows))}
+    else:
+        cells = {}
+        for name in names or dataset.column_names:
+            column = DatasetRows(dataset, [name])
+            filled = _filled(column) if names else np.arange(min(len(dataset), _FIRST_ROWS))
+            cells[name] = values_of(plain(column.take(filled[:_FIRST_ROWS])[name]))
+    return {name: kind_of_media(list(map(unquoted, values))) for name, values in cells.items()}
+
+
+def _filled(rows: DatasetRows) -> np.ndarray:
+    return np.flatnonzero(rows.sizes() > 1 + len("[]"))
+
+
 def first_image_row(dataset: Dataset, args: Any) -> int:
     """Or 0."""
     columns = image_columns(dataset.column_names, column_mapping(read_setting(args, "dataset_columns", None)))
-    rows = DatasetRows(dataset, columns)
-    filled = np.flatnonzero(rows.sizes() > 1 + len("[]")) if columns else np.empty(0)
+    filled = _filled(DatasetRows(dataset, columns)) if columns else np.empty(0)
     chats = _chat_columns(DatasetRows(dataset).read(0, min(len(dataset), _FIRST_ROWS)))
     return int(filled[0]) if len(filled) else _first_with_a_part(dataset, chats, args) or 0
 
@@ -75,13 +122,18 @@ def _with_parts(table: pa.Table) -> np.ndarray:
     """Only the rows that mention an image are read, and those may turn out to hold a tool's records instead."""
     found = np.zeros(len(table), bool)
     for name in table.column_names:
-        rows = np.flatnonzero(_mentions(plain(table[name]), is_cell=True))
+        rows = np.flatnonzero(mentions_images(table[name]))
         reading = Reading(table.select([name]).take(rows), Notes(), takes_images=True)
         if len(rows):
             if wraps_messages(reading.table, name):
                 unwrap(reading, name)
             found[rows] |= count_images(read_messages(reading, name)) > 0
     return found
+
+
+def mentions_images(column: pa.ChunkedArray) -> np.ndarray:
+    """Which cells may have an image part. It reads no message."""
+    return np.concatenate([np.empty(0, bool), *(_mentions(chunk, is_cell=True) for chunk in column.chunks)])
 
 
 def _mentions(array: pa.Array, *, is_cell: bool = False, is_type: bool = False) -> np.ndarray:

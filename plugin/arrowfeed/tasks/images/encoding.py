@@ -36,6 +36,7 @@ STARTS, STOPS = "image_starts", "image_stops"
 NO_IMAGES = {IMAGE_REFS: pa.scalar([], pa.list_(pa.string())), IMAGE_TOKENS: pa.scalar([], pa.list_(pa.int32()))}
 TOOLS_WRITTEN = "tools and template variables written beside images"
 WITHOUT_EOS = "plain text beside images gets no EOS, as in TRL. To learn where to stop, add it, or set as_chat=True"
+_OTHER_PROCESSOR = "use the processor and the images that it was prepared with, or prepare the source data again"
 
 
 @dataclass(frozen=True)
@@ -133,21 +134,22 @@ class ImageTokenizing(Tokenizing):
                     column=None,
                     cause=f"the row has {len(pictures)} images, but its text has the mark {mark} {len(rest)} times",
                     fix="remove marks that stand for no image, and put images in messages for which the chat template "
-                    "writes them. Plain text needs that mark for each image, or as_chat=True",
+                    "writes them. Plain text needs that mark for each image. For a prompt and its answer, as_chat=True "
+                    "adds it",
                 )
             shown = [each.expansion.text for each in pictures[: len(rest)]] + [mark] * (len(rest) - len(pictures))
             expanded.append("".join([first, *chain.from_iterable(zip(shown, rest, strict=True))]))
         return pa.array(expanded, TEXT)
 
-    def image_columns(self, ids: Ragged, notes: Notes) -> Tokens:
+    def image_columns(self, ids: Ragged, notes: Notes, *, were_given: bool = False) -> Tokens:
         """What is stored about the images of examples with these ids. Rejects those that have other image tokens."""
         places = np.flatnonzero(ids.values == self.expander.token)
         firsts = np.searchsorted(places, ids.offsets)
         needed = np.array([sum(each.expansion.tokens for each in own) for own in self._pictures], np.int64)
         for row in np.flatnonzero(needed != (held := np.diff(firsts))).tolist():
             cause = f"the example has {held[row]:,} image tokens, but its images fill {needed[row]:,}"
-            fix = "remove the image token from its text. If it was prepared for another processor, prepare it again"
-            notes.reject([row], column=None, cause=cause, fix=fix)
+            fix = _OTHER_PROCESSOR if were_given else "remove the image token from its text"
+            notes.reject([row], column=None, cause=cause, fix=fix, skippable=not were_given)
         pictures = [own if is_right else [] for own, is_right in zip(self._pictures, needed == held, strict=True)]
         counts = np.array(list(map(len, pictures)), np.int64)
         sizes = [(each.expansion.tokens, each.expansion.before, each.expansion.after) for each in chain(*pictures)]

@@ -28,9 +28,10 @@ from arrowfeed.io.dataset_rows import SLAB_ROWS, DatasetRows
 from arrowfeed.io.files import as_path
 from arrowfeed.io.origins import files_of_rows
 from arrowfeed.schema.columns.first_rows import unquoted
-from arrowfeed.schema.images import image_columns, images_in_cell, other_media_columns, read_with_images
-from arrowfeed.schema.media import ONLY_TEXT_AND_IMAGES
+from arrowfeed.schema.images import Source, image_columns, images_in_cell, other_media_columns, read_with_images
+from arrowfeed.schema.media import kind_of_media
 from arrowfeed.schema.values import BadValue
+from arrowfeed.tasks.images.detection import mentions_images
 
 FOUND = "__arrowfeed_images__"
 """For each row, as JSON: how many images its columns have, each image's reference and size, and any fault."""
@@ -68,7 +69,9 @@ class Finder:
         notes = Notes()
         given, counts = self._in_columns(cells, len(table), notes)
         column = next(iter(cells), self.shape.columns[0])
-        _, sources = read_with_images(self.shape, table, counts, reading := Notes())
+        reading, sources = Notes(), [list[Source](range(len(own))) for own in given]
+        if any(mentions_images(table[name]).any() for name in self.shape.columns if name in table.column_names):
+            _, sources = read_with_images(self.shape, table, counts, reading)
         images: list[list[tuple[str, bool]]] = [[] for _ in sources]
         for row in np.flatnonzero(notes.usable(len(table)) & reading.usable(len(table))).tolist():
             named = [given[row][each] if isinstance(each, int) else (each, False) for each in sources[row]]
@@ -99,8 +102,8 @@ class Finder:
                 try:
                     if name not in others:
                         given[row] += images_in_cell(value)
-                    elif unquoted(value):
-                        raise BadValue(f"the row has {others[name]}", f"remove that column, {ONLY_TEXT_AND_IMAGES}")
+                    elif kind_of_media(unquoted(value)):
+                        raise BadValue(f"the row has {others[name]}", "remove that column, which cannot be trained")
                 except BadValue as bad:
                     notes.reject([row], column=name, cause=bad.cause, fix=bad.fix)
         return given, [len(own) if cells.keys() - others.keys() else -1 for own in given]
@@ -108,12 +111,12 @@ class Finder:
     def _resolved(self, reference: str, folders: Sequence[str]) -> str:
         if reference.startswith("data:"):
             return reference
-        if _WEB.search(reference) and not self.fetches:
+        if len(folders) == 1 and "://" in folders[0] and "://" not in reference and reference[0] not in "/~":
+            reference = f"{folders[0]}/{reference.removeprefix('./')}"
+        if _WEB.search(reference.removeprefix(ALPHA)) and not self.fetches:
             raise BadValue(f"{name_of(reference)} is on the web", "download it, or set fetch_images=True")
         if "://" in reference or reference.startswith(("/", "~", ALPHA)):
             return reference
-        if len(folders) == 1 and "://" in folders[0]:
-            return f"{folders[0]}/{reference.removeprefix('./')}"
         # Windows writes backslashes. TRL starts at the current folder, so that is tried last.
         spellings = dict.fromkeys([reference, reference.replace("\\", "/")])
         for places in (folders, [Path.cwd()]):

@@ -11,6 +11,7 @@ import pyarrow as pa
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.job import Selection
+from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.images.expansion import Expander
 from arrowfeed.io.dataset_rows import Bounds
@@ -27,7 +28,7 @@ from arrowfeed.tasks.sft import Lengths, SFTJob, with_mask
 from arrowfeed.tokens.buffers import joined
 
 IMAGE_TOO_LONG = "an image does not fit max_length"
-IMAGES_TRAINED = "the images' own tokens are trained, as in TRL. assistant_only_loss=True leaves them out"
+IMAGES_TRAINED = "the images' own tokens are trained, as in TRL. assistant_only_loss=True trains only the answers"
 
 _CHUNK_ROWS = 1000
 
@@ -86,7 +87,7 @@ class ImageSFTJob(_WithImages, SFTJob):
                 trained = after_prefix(ids, prompts.lengths) if labeller.loss.completion_only else None
             else:
                 ids, trained = labeller.label(examples, own)
-            columns = tokenizing.image_columns(ids, own)
+            columns = tokenizing.image_columns(ids, own, were_given=self.shape.kind == "tokenized")
             is_image = ids.values == tokenizing.expander.token
             learned = ids.with_values(is_image if trained is None else is_image & trained).count_nonzero()
             own.mark("noticed", IMAGES_TRAINED, np.flatnonzero(learned))
@@ -112,6 +113,12 @@ class ImageSFTJob(_WithImages, SFTJob):
             return table
 
         return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, kept.amounts())
+
+    def review(self, report: Report) -> None:
+        if self.max_images is None or not report.images_cut:
+            return super().review(report)
+        limits = f"{self.lengths.max_length} with max_images={self.max_images}"
+        review_outcome(report, limits, 'Raise them, or set on_too_long to "drop" or "error"')
 
     def _limited(self, window: Window, notes: Notes) -> Pieces:
         pieces, lengths, limits = super()._limited(window, notes), window.numbers("input_ids"), self.lengths

@@ -93,11 +93,12 @@ def keep_columns(trainer: Any, names: Sequence[str]) -> None:
 
 @contextmanager
 def counting_tokens_once(trainer: Any, positions: Any) -> Iterator[None]:
-    """TRL counts the positions of a packed batch as its tokens, also where each token has several."""
+    """TRL counts the tokens of a packed batch by its positions, of which M-RoPE has four for each."""
     before = getattr(trainer, "_total_train_tokens", None)
     yield
     if before is not None and getattr(positions, "ndim", 0) == 3 and trainer.model.training:
-        trainer._total_train_tokens = before + (trainer._total_train_tokens - before) // len(positions)
+        tokens = trainer.accelerator.gather_for_metrics(positions.new_tensor(positions[0].numel())).sum().item()
+        trainer._total_train_tokens = before + tokens // getattr(trainer, "_tp_size", 1)
         trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
 
 

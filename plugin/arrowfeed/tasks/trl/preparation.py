@@ -24,6 +24,7 @@ from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.origins import skipped_lines
 from arrowfeed.schema.shapes import ShapeSettings
+from arrowfeed.tasks.images.detection import warn_of_unread_images
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.sources import MixedSource
 from arrowfeed.tasks.options import NO_MIXING, TRLOptions, options_of, run_for
@@ -60,7 +61,7 @@ class Adapter(ABC):
     checks = True
     """Whether a sample is compared with TRL's result."""
     image_token: int | None = None
-    """For text that shares its batches with images, and so must not hold their token."""
+    """The model's, if text must not hold it."""
 
     def __init__(self, trainer: Any, stock: Callable[..., Any], call: dict[str, Any]) -> None:
         self.trainer, self.stock, self.call = trainer, stock, call
@@ -123,7 +124,7 @@ class Adapter(ABC):
             report = Report(name=self.name, path="host", reason=reason)
             prepared = self._on_trl(self.dataset, report)
         else:
-            head = head_of(self.dataset, self.name)
+            head = self._head()
             job = self.job_for(head)
             try:
                 prepared, report = self._on_the_chain(head, job)
@@ -158,8 +159,13 @@ class Adapter(ABC):
 
     def part(self, source: MixedSource) -> SourceJob:
         """For a mixture. Raises Mismatch."""
-        head = head_of(self.dataset, self.name)
+        head = self._head()
         return self._part(source, head, self.job_for(head))
+
+    def _head(self) -> pa.Table:
+        if self.image_token is not None:
+            warn_of_unread_images(self.dataset, self.options.columns, self.name)
+        return head_of(self.dataset, self.name)
 
     def _part(self, source: MixedSource, head: pa.Table, job: Job) -> SourceJob:
         run = run_for(self.args, self.name)

@@ -74,7 +74,7 @@ class SFTAdapter(Adapter):
             max_images=self.options.max_images,
         )
         labeller = Labeller(self.tokenizer, shape, loss, self.trainer.chat_template, compat.RULES)
-        labeller.tokenizing.refuse_token(self.image_token)
+        labeller.tokenizing.refuse_token(None if shape.kind == "tokenized" else self.image_token)
         return SFTJob(shape, labeller, lengths, already_packed=already_packed, formatted=shape is _FORMATTED)
 
     def _detect(self) -> Detect:

@@ -18,7 +18,7 @@ from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.trl.sample_check import Row, SampleCheck, require_equal, with_single_ends
 
 _COLUMNS = ("input_ids", "labels")
-_TRL_COLUMNS = (*_COLUMNS, "seq_lengths", "completion_mask", "assistant_masks")
+_TRL_COLUMNS = (*_COLUMNS, "seq_lengths", "completion_mask", "assistant_masks", "messages")
 
 
 def check_sft(sample: pa.Table, job: SFTJob, run: Run, stock: Callable[..., Any], call: dict[str, Any]) -> str:

@@ -128,7 +128,10 @@ class Standalone:
         call = call_for(
             self._adapter, dataset, name, self._processing_class, args, formatting_func=self._formatting_func
         )
-        return adapter(self._state, _for_samples_only(getattr(self._state, PREPARE)), call)
+        built = adapter(self._state, _for_samples_only(getattr(self._state, PREPARE)), call)
+        if self._kind in WITH_IMAGES and takes_images(self._processing_class):
+            built.image_token = image_token_of(self._processing_class)
+        return built
 
     def _has_images(self, data: Any, args: Any) -> bool:
         found = self._kind in WITH_IMAGES and takes_images(self._processing_class) and data_has_images(data, args)
@@ -143,7 +146,7 @@ class Standalone:
             adapters.append(adapter := self._under(args)._adapter_for(source.dataset, name))
             if reason := adapter.obstacle():
                 raise LeftToTRL(reason)
-            adapter.checks, adapter.image_token = checks, image_token_of(self._processing_class) if images else None
+            adapter.checks = checks
             return adapter.part(source)
 
         options = mix_options(self._args, name)

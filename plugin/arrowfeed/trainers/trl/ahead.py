@@ -10,10 +10,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any
 
+from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from transformers import AutoProcessor, AutoTokenizer
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST
 from arrowfeed.tasks.grpo import check_reward_arguments, prepare_prompts
@@ -37,6 +39,8 @@ def with_prepared_datasets(trainer: Any, kind: str, call: dict[str, Any]) -> dic
         trainer, kind, args, cache(lambda: _processing_class(kind, call, args)), call.get("formatting_func"), reason
     )
     given, evaluated = call.get("train_dataset"), call.get("eval_dataset")
+    if trainer._arrowfeed.may_prepare_images and isinstance(given, IterableDataset):
+        _check_that_ranks_agree(ahead.has_images(given))
     if kind == "sft" and checks_packing(args) and ahead.has_images({"train": given, "eval": evaluated}):
         if call.get("processing_class") is None:  # Under the revision that the model is about to be loaded with.
             call["processing_class"] = _loaded_processing_class(kind, call, args)
@@ -48,6 +52,13 @@ def with_prepared_datasets(trainer: Any, kind: str, call: dict[str, Any]) -> dic
     if kind == "grpo" and "train" in trainer.prepare_reports and isinstance(train, Dataset):
         check_reward_arguments(call.get("reward_funcs"), train.column_names)
     return call | {key: data for key, data in (("train_dataset", train), ("eval_dataset", others)) if data is not None}
+
+
+def _check_that_ranks_agree(has_images: bool) -> None:
+    if len(set(gather_object([has_images]))) > 1:
+        raise DataError(
+            "The first rows of the stream have images on some ranks only. Set image_dir to say that all may."
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,9 @@ class Ahead:
             }
         state, has_images = self.trainer._arrowfeed, self.has_images(data)
         is_raw = isinstance(data, Dataset | IterableDataset) and id(data) not in state.prepared
+        if is_raw and has_images and {"chosen_ids", IMAGE_REFS} <= set(data.column_names or ()):
+            state.has_images, state.prepared[id(data)] = True, data
+            return data
         # Once TRL has seen prepared rows, it no longer knows how to read the other datasets.
         if not (isinstance(data, Mixture) or (is_raw and (self.kind == "grpo" or has_images or state.has_images))):
             return data

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
-from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.chat.compat import image_token_of, takes_images, tokenizer_of
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.entry import TOKENS
 from arrowfeed.engine.load import loaded_if_paths
@@ -30,10 +30,11 @@ from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
 from arrowfeed.tokens.encoder import loading_meanwhile
+from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
-from arrowfeed.trainers.trl import steps
+from arrowfeed.trainers.trl import renamed_weights, steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
-from arrowfeed.trainers.trl.images import collate_images, is_vision_data, may_prepare_images
+from arrowfeed.trainers.trl.images import collate_images, expect_prepared_images, is_vision_data, may_prepare_images
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
@@ -107,6 +108,7 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
     fast = _is_fast(config)
     trainer._arrowfeed.may_prepare_images = fast and may_prepare_images(trainer, kind, call)
     call = with_prepared_datasets(trainer, kind, call)
+    expect_prepared_images(trainer, call, fast=fast)
     has_images = fast and kind not in ("reward", "grpo")
     has_images = has_images and is_vision_data(call.get("train_dataset"), call.get("data_collator"))
     args, kwargs = (*(call.pop(name, None) for name in positional), *args[len(positional) :]), call
@@ -178,7 +180,10 @@ def prepare_for_trainer(trainer: Any, method: Callable[..., Any], args: tuple, k
         report = Report(name=str(call.get("dataset_name", "train")), path="host", reason=reason)
     else:
         with Peers.of_process_group().together():
-            prepared, report = adapter_type(trainer, method, call).prepare()
+            adapter = adapter_type(trainer, method, call)
+            if state.may_prepare_images and takes_images(adapter.tokenizer):
+                adapter.image_token = image_token_of(adapter.tokenizer)
+            prepared, report = adapter.prepare()
         state.prepared[id(prepared)] = prepared
         precomputes = getattr(call["args"], "precompute_ref_log_probs", False)
         if precomputes and report.path == FAST and isinstance(prepared, Dataset):
@@ -249,6 +254,8 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "compute_loss": steps.compute_loss,
     compat.LOG_PROBABILITIES: steps.log_probabilities,
     compat.PREPARE_INPUTS: steps.prepare_inputs,
+    LOAD_CHECKPOINT: renamed_weights.load_checkpoint,
+    LOAD_BEST_MODEL: renamed_weights.load_best_model,
     "get_batch_samples": steps.get_batch_samples,
     "get_train_dataloader": steps.get_train_dataloader,
 }

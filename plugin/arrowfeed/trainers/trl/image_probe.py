@@ -33,6 +33,8 @@ def with_probed_packing(call: dict[str, Any], args: Any, processor: Any) -> dict
     """The constructor's arguments, with the model loaded. Turns packing off in the config if the model cannot."""
     if will_be_sharded(args):  # It cannot run yet. `refuse_leaky_packing` waits until it can.
         return call
+    if getattr(call.get("peft_config"), "is_prompt_learning", False):
+        return _unpacked(call, args, "Adapters with virtual tokens let packed documents see each other")
     if isinstance(call["model"], str):
         call = dict(call)
         call["model"] = loaded_model(call["model"], call)
@@ -48,9 +50,15 @@ def with_probed_packing(call: dict[str, Any], args: Any, processor: Any) -> dict
         return call
     with evaluating(model, args), torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16):
         problems = gather_object([packing_problem(model, collator, args)])
-    if problem := next(filter(None, problems), None):
-        warnings.warn(f"{model.config.model_type} models {problem}, so this run trains unpacked.", stacklevel=2)
-        stop_packing(args)
+    problem = next(filter(None, problems), None)
+    return _unpacked(call, args, f"{model.config.model_type} models {problem}") if problem else call
+
+
+def _unpacked(call: dict[str, Any], args: Any, problem: str) -> dict[str, Any]:
+    if "seq_lengths" in (getattr(call.get("train_dataset"), "column_names", None) or ()):
+        raise ValueError(f"{problem}, and the data is packed already. Prepare it again with packing=False.")
+    warnings.warn(f"{problem}, so this run trains unpacked.", stacklevel=2)
+    stop_packing(args)
     return call
 
 

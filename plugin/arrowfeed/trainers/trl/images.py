@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, IterableDataset
-from transformers import PretrainedConfig, TrainerCallback
+from transformers import PretrainedConfig, PreTrainedTokenizerBase, TrainerCallback
 from transformers.utils import cached_file
 
 from arrowfeed.chat.compat import attention_of, takes_images
@@ -14,6 +14,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.images.expansion import Expander
 from arrowfeed.schema.examples import USUAL_ROLES
+from arrowfeed.tasks.options import read_setting
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.standalone import WITH_IMAGES
 from arrowfeed.trainers.compat import is_sharded
@@ -42,9 +43,34 @@ def may_prepare_images(trainer: Any, kind: str, call: dict[str, Any]) -> bool:
     return False
 
 
+def expect_prepared_images(trainer: Any, call: dict[str, Any], *, fast: bool) -> None:
+    """Rows that were prepared elsewhere must not reach a collator for text, which would train them without pixels."""
+    state, given = trainer._arrowfeed, call.get("eval_dataset")
+    datasets = [call.get("train_dataset"), *(given.values() if isinstance(given, dict) else [given])]
+    if state.has_images or not any(IMAGE_REFS in (getattr(each, "column_names", None) or ()) for each in datasets):
+        return
+    if (collator := call.get("data_collator")) is not None:
+        state.has_images = isinstance(collator, ImageCollator)
+    elif read_setting(call.get("args"), "skip_prepare_dataset", False) and not isinstance(
+        call.get("processing_class"), PreTrainedTokenizerBase
+    ):
+        state.has_images = True
+    else:
+        fix = (
+            "Give the trainer the model's processor"
+            if fast
+            else "Leave fast_prepare on, and give the model's processor"
+        )
+        raise DataError(f"The data was prepared with images, which would be trained without their pixels. {fix}.")
+
+
 def collate_images(trainer: Any) -> None:
     """Gives the trainer the collator for prepared rows with images, once it has any."""
-    if not trainer._arrowfeed.has_images or isinstance(trainer.data_collator, ImageCollator):
+    if not trainer._arrowfeed.has_images:
+        return
+    compat.keep_columns(trainer, [IMAGE_REFS])
+    trainer.accelerator.dataloader_config.dispatch_batches = False  # It would slice the pixels as if they were rows.
+    if isinstance(trainer.data_collator, ImageCollator):
         return
     args, config, expander = trainer.args, trainer.model.config, Expander(trainer.processing_class)
     text = config.get_text_config()
@@ -56,7 +82,6 @@ def collate_images(trainer: Any) -> None:
         )
     needs_tower = args.world_size > 1 and (is_sharded(trainer) or not args.ddp_find_unused_parameters)
     trainer.data_collator = ImageCollator(trainer.data_collator, expander, config, always_has_image=needs_tower)
-    compat.keep_columns(trainer, [IMAGE_REFS])
     if steps := trainer._arrowfeed.steps:
         steps.stop_folding(HAS_IMAGES)
 
