@@ -69,7 +69,9 @@ def test_a_prepared_folder_trains_as_its_source_does_and_the_result_answers(pack
     assert all(value.equal(weights[1][name]) for name, value in weights[0].items())
     processor, model = AutoProcessor.from_pretrained("folder"), AutoModelForImageTextToText.from_pretrained("folder")
     inputs = processor(
-        text="<image>What is this?", images=Image.open("examples/data/shapes/00.png"), return_tensors="pt"
+        text="<image>What is this?",
+        images=Image.open("examples/data/shapes/00.png").convert("RGB"),
+        return_tensors="pt",
     )
     assert inputs["pixel_values"].shape[1] == 1
     assert model.generate(**inputs, min_new_tokens=2, max_new_tokens=2).shape[1] == inputs["input_ids"].shape[1] + 2

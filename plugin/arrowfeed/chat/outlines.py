@@ -29,6 +29,7 @@ from arrowfeed.schema.values import TEXT
 _HOLE, _NUMBER = "\ue000", 73019
 _IDS = ("id", "tool_call_id")
 _OWN_KEYS = ("content", "tool_calls", *_IDS)
+_EMPTY_PART = {"type": "text", "text": ""}
 _CALL_KEYS = frozenset(("id", "type", "function"))
 _FUNCTIONS: dict[type, Any] = {
     dict: {"name": _HOLE, "arguments": {"q": _HOLE}},
@@ -187,6 +188,8 @@ def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeS
         return [outline(item, key) for item in value] if key == "tool_calls" else data(value)
 
     def data(value: Any) -> Any:
+        if value == _EMPTY_PART:
+            return value
         if isinstance(value, dict):
             # Where the value cannot carry a label, its key does.
             return {

@@ -341,3 +341,11 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, family
     unbroken.train()
     resumed.train(str(tmp_path / "run" / "checkpoint-2"))
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+
+
+@families
+@pytest.mark.parametrize("question", ["", " ", [{"type": "image"}]], ids=["empty", "a space", "no text part"])
+def test_an_image_needs_no_question(tmp_path, family, question):
+    answer = "Noise." if isinstance(question, str) else [{"type": "text", "text": "Noise."}]
+    rows = [image_chats(tmp_path, 1)[0] | {"messages": [user(question), assistant(answer)]}]
+    assert_same_batch(*(batch_of(built(side, family, rows)) for side in (both.ours, both.stock)))
