@@ -16,6 +16,7 @@ import torch
 import transformers
 import trl
 from PIL import Image
+from trl.data_utils import prepare_multimodal_messages
 
 import arrowfeed
 from benchmarks import workloads
@@ -69,7 +70,7 @@ def by_map(name: str) -> tuple[float, list[int]]:
     processor = processor_of(name)
 
     def encode(row: dict[str, Any]) -> dict[str, Any]:
-        messages = trl.data_utils.prepare_multimodal_messages(row["messages"], images=row["images"])
+        messages = prepare_multimodal_messages(row["messages"], images=row["images"])
         options = {"tokenize": True, "return_dict": True, "add_special_tokens": False}
         return {"input_ids": processor.apply_chat_template(messages, **options)["input_ids"][0]}
 
