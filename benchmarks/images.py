@@ -65,18 +65,20 @@ def processor_of(name: str) -> Any:
     return type(own)(type(own.image_processor)(), tokenizer, None, chat_template=own.chat_template)
 
 
+def encoded(row: dict[str, Any], processor: Any) -> dict[str, Any]:
+    messages = prepare_multimodal_messages(row["messages"], images=row["images"])
+    options = {"tokenize": True, "return_dict": True, "processor_kwargs": {"add_special_tokens": False}}
+    return {"input_ids": processor.apply_chat_template(messages, **options)["input_ids"][0]}
+
+
 def by_map(name: str) -> tuple[float, list[int]]:
     """On both cores. It keeps only the ids, since storing the pixels would take hundreds of gigabytes."""
+    from benchmarks.images import encoded  # Under this name, `map` can send it to its processes.
+
     processor = processor_of(name)
-
-    def encode(row: dict[str, Any]) -> dict[str, Any]:
-        messages = prepare_multimodal_messages(row["messages"], images=row["images"])
-        options = {"tokenize": True, "return_dict": True, "add_special_tokens": False}
-        return {"input_ids": processor.apply_chat_template(messages, **options)["input_ids"][0]}
-
     rows = arrowfeed.load_data(photos()).select(range(MAPPED_ROWS[name]))
     with stopwatch() as watch, arrowfeed.fork_safe(2):
-        mapped = rows.map(encode, num_proc=2, new_fingerprint="encoded")
+        mapped = rows.map(encoded, fn_kwargs={"processor": processor}, num_proc=2, new_fingerprint="encoded")
     return watch.seconds * IMAGES / len(rows), [hash(tuple(ids)) for ids in mapped["input_ids"]]
 
 
