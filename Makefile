@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: demo test test-all lint test-oldest test-vocabularies benchmark
+.PHONY: demo test test-all test-cluster lint test-oldest test-vocabularies benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
@@ -13,6 +13,9 @@ test: $(VENV)/installed-dev
 
 test-all:
 	$(MAKE) test ARGS="--slow $(ARGS)"
+
+test-cluster: $(VENV)/installed-dev
+	$(BIN)/pytest --cluster tests/cluster $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

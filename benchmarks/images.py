@@ -28,7 +28,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGES, MAX_LENGTH = 10_000, 8192
 # SmolVLM's processor makes up to 17 tiles of each image, so the `map` would take an hour.
 MAPPED_ROWS = {"SmolVLM": 1000, "Qwen2.5-VL": IMAGES, "LLaVA": IMAGES}
-STEP_EXAMPLES, STEP_BATCH, STEP_LENGTH = 32, 4, 1024
+STEP_EXAMPLES, STEP_BATCH, STEP_LENGTH = 16, 4, 1024
 
 
 def photos() -> Path:
@@ -112,6 +112,7 @@ def epoch(is_ours: bool) -> tuple[float, int, int, int]:
             assistant_only_loss=True,
             per_device_train_batch_size=1 if is_ours else STEP_BATCH,
             pad_to_multiple_of=None,
+            gradient_checkpointing=False,  # With it, the backward pass also runs through the frozen tower.
             num_train_epochs=1,
             **{"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"},
             **settings,

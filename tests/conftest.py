@@ -12,11 +12,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the cases that are marked as slow")
+    parser.addoption("--cluster", action="store_true", help="also run the faults and every kind of data on Ray and S3")
 
 
 def pytest_collection_modifyitems(config, items):
     seen, kept, left_out = Counter(), [], []
     for item in items:
+        if item.get_closest_marker("cluster") and not config.getoption("--cluster"):
+            left_out.append(item)
+            continue
         mark, test = item.get_closest_marker("slow"), item.nodeid.partition("[")[0]
         is_sampled = mark and "every" in mark.kwargs and seen[test] % mark.kwargs["every"] == 0
         (kept if config.getoption("--slow") or not mark or is_sampled else left_out).append(item)

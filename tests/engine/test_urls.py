@@ -88,7 +88,7 @@ def test_a_cache_at_a_url_serves_another_machine_and_mends_itself(bucket, small,
 
     rows, built = prepare()
     assert (built, prepare()) == (1, (rows, 0))
-    [file] = MEMORY.glob(f"{bucket}/cache/v1/sft/*/rows.arrow")
+    [file] = MEMORY.glob(f"{bucket}/cache/v1/sft/*/*.arrow")
     MEMORY.pipe(file, MEMORY.cat(file)[:-100])
     assert (prepare(), prepare()) == ((rows, 1), (rows, 0))
 

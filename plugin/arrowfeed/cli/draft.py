@@ -29,7 +29,7 @@ class ModelArguments:
 
 
 @dataclass
-class _TargetArguments(ModelArguments):
+class TargetArguments(ModelArguments):
     dtype: str = field(default="auto", metadata={"help": "The target's precision, and that of the saved draft."})
     attn_implementation: str | None = field(default=None, metadata={"help": "The target's attention kernel."})
 
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.training.eagle3.config import DraftConfig
 
-    data, args, target = parse(argv, "draft", DataArguments, DraftConfig, _TargetArguments)
+    data, args, target = parse(argv, "draft", DataArguments, DraftConfig, TargetArguments)
     loading = target.loading | {"dtype": target.dtype, "attn_implementation": target.attn_implementation}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
     train, test = load_splits(data, "draft", args)

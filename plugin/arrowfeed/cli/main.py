@@ -67,7 +67,7 @@ def _run(name: str, arguments: list[str], *, is_program: bool) -> None:
     config = check_early(name, arguments)
     if not is_program or "env" in config:  # Its variables could make the process one of several ranks.
         return command(arguments)
-    if name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] != "specforge":
+    if name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] not in ("specforge", "mlm", "draft"):
         with startup.few_imports():
             return command(arguments)
     if name in _OF_TRL and looks_mistyped(config, arguments):

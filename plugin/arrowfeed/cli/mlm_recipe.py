@@ -6,6 +6,7 @@ from typing import Any
 
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, load_splits
+from arrowfeed.engine.export import is_prepared_folder
 from arrowfeed.io.files import as_path, is_read_here, splits_of
 from arrowfeed.tasks.options import setting
 from arrowfeed.training.mlm.config import MLMConfig, json_object
@@ -22,9 +23,17 @@ class EncoderArguments:
     dtype: str = setting("float32", "Of the weights. For mixed precision, keep it and set bf16.")
     trust_remote_code: bool = setting(False, "Run the code that comes with a model on the Hub.")
 
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        name = self.tokenizer_name_or_path or self.model_name_or_path or self.model_config
+        if not isinstance(name, str) or name.lstrip().startswith("{"):
+            raise ValueError("A model from scratch needs a tokenizer. Name one with --tokenizer_name_or_path.")
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=self.trust_remote_code)
+
     def open(self, seed: int) -> tuple[Any, Any]:
         """The model and its tokenizer."""
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoConfig
 
         from arrowfeed.training.mlm.model import open_encoder
 
@@ -35,10 +44,7 @@ class EncoderArguments:
         model = self.model_name_or_path or self.model_config
         if isinstance(model, str) and model.lstrip().startswith("{"):
             model = json_object("model_config", model)
-        if self.tokenizer_name_or_path is None and isinstance(model, dict):
-            raise ValueError("A model from scratch needs a tokenizer. Name one with --tokenizer_name_or_path.")
-        trust = {"trust_remote_code": self.trust_remote_code}
-        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_name_or_path or model, **trust)
+        tokenizer, trust = self.tokenizer(), {"trust_remote_code": self.trust_remote_code}
         if isinstance(model, str) and self.model_config is not None:
             model = AutoConfig.from_pretrained(model, **trust)
         loading = {"attn_implementation": self.attn_implementation, "dtype": self.dtype, **trust}
@@ -48,7 +54,9 @@ class EncoderArguments:
 def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
     """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is streamed."""
     name = data.dataset_name
-    if data.datasets or name is None or not is_read_here(name, data.dataset_config):
+    if name is not None and is_prepared_folder(name):
+        train, test = load_splits(data, "mlm", args)
+    elif data.datasets or name is None or not is_read_here(name, data.dataset_config):
         own, is_lazy = copy.copy(data), not data.datasets or args.dataset_type == "iterable_mlm"
         own.dataset_streaming, own.eval_dataset_name = data.is_streamed or (is_lazy and not args.need_all_rows), None
         train, test = load_splits(own, "mlm", args)

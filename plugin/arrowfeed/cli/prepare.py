@@ -1,6 +1,7 @@
 """`arrowfeed prepare`."""
 
 import os
+from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
 from arrowfeed.tasks.trl import without_torch
@@ -9,9 +10,10 @@ _ABOUT = """\
 Prepare the data of a training recipe ahead of time, with the tokenizer alone. Training with the same recipe and the
 same cache folder then starts at once. Processes that share the cache folder share the work.
 
-  --format KIND        sft (the default), dpo, kto, reward, grpo or specforge
-  --output_dir FOLDER  also write the rows there, for `datasets` and stock TRL. A YAML file's output_dir is the
+  --format KIND        sft (the default), dpo, kto, reward, grpo, mlm, draft or specforge
+  --output_dir FOLDER  also write the rows to this folder or URL, to train on. A YAML file's output_dir is the
                        model's, and is not used
+  --executor ray       prepare on the Ray cluster at RAY_ADDRESS, or on a new local one
 
 `arrowfeed prepare --format specforge --help` has the flags for SpecForge."""
 _EXAMPLE = "arrowfeed prepare --config recipes/sft/lora.yaml --output_dir outputs/prepared"
@@ -26,33 +28,38 @@ def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("prepare", _ABOUT, _EXAMPLE))
     # Read when torch is imported. It would put a C++ stack before the line that says that a rank was lost.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from arrowfeed.cli.recipe import read_recipe
-    from arrowfeed.engine.export import check_destination, check_split_names
+    from arrowfeed.engine.export import check_destination
     from arrowfeed.engine.peers import Peers
     from arrowfeed.io.files import as_path
-    from arrowfeed.training.prepare import save
 
     output, argv = take_flag(argv, "--output_dir")
-    recipe = read_recipe(argv, "prepare")
-    if recipe.data.is_streamed:
-        raise ValueError("A stream is prepared while it is trained on. Turn streaming off to prepare it ahead of time.")
-    if output is not None and recipe.kind in ("dpo", "kto"):
-        raise ValueError(
-            f"TRL's {recipe.kind} trainer takes no token ids. Leave out --output_dir, and share the cache."
-        )
     if output is not None:
         check_destination(as_path(output))
-    train, test = recipe.datasets()
-    names = {"train": recipe.data.dataset_train_split} | (
-        {} if isinstance(test, dict) else {"eval": recipe.data.dataset_test_split}
-    )
-    if output is not None and isinstance(test, dict):
-        check_split_names([names["train"], *test])
-    prepared = recipe.prepare(train, test)
+    if kind in ("mlm", "draft"):
+        from arrowfeed.cli.prepare_others import prepared_for
+
+        prepared, data, args = prepared_for(kind, take_flag(argv, "--format")[1])
+    else:
+        prepared, data, args = _prepared_for_trl(argv, saves=output is not None)
+    from arrowfeed.training.prepare import save
+
     peers = Peers.of_process_group()
     with peers.together():
         if output is not None and peers.rank == 0:
-            save(prepared, output, names)
+            save(prepared, output, {"train": data.dataset_train_split, "eval": data.dataset_test_split})
             print(f"Wrote {output}")
     if not without_torch.is_active():
-        recipe.args.distributed_state.destroy_process_group()
+        args.distributed_state.destroy_process_group()
+
+
+def _prepared_for_trl(argv: list[str], *, saves: bool) -> tuple[Any, Any, Any]:
+    from arrowfeed.cli.recipe import read_recipe
+    from arrowfeed.engine.export import check_split_names
+
+    recipe = read_recipe(argv, "prepare")
+    if recipe.data.is_streamed:
+        raise ValueError("A stream is prepared while it is trained on. Turn streaming off to prepare it ahead of time.")
+    train, test = recipe.datasets()
+    if saves and isinstance(test, dict):
+        check_split_names([recipe.data.dataset_train_split, *test])
+    return recipe.prepare(train, test), recipe.data, recipe.args

@@ -168,7 +168,7 @@ def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recip
     config_type = getattr(arrowfeed, f"{NAMES[kind]}Config")
     types = (
         RewardArguments if kind == "grpo" else DataArguments,
-        config_type if trains else _without_devices(config_type),
+        config_type if trains else without_devices(config_type),
         trl.ModelConfig,
     )
     recipe = Recipe(kind, *parse(argv, command, *types))
@@ -177,7 +177,7 @@ def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recip
     return recipe
 
 
-def _without_devices(config_type: Any) -> Any:
+def without_devices(config_type: Any) -> Any:
     """A subclass of the config that takes the settings of a GPU job on a machine without one."""
 
     def __post_init__(self: Any) -> None:

@@ -53,7 +53,7 @@ class _Places:
         return locate_row(self.dataset, self.rows[row])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker's error is never shown, because the parent builds that shard again."""
+        """A local worker's error is never shown, because the parent builds that shard again."""
         return partial, (str,)
 
 
@@ -63,6 +63,8 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
     started, dataset = time.perf_counter(), inputs.dataset
     report = Report(name=run.name, row_capacity=job.row_capacity)
     tokens = tokenized(inputs, job, run, report, scattered=order is not None)
+    if order is not None and job.row_capacity:
+        order = order[np.argsort(tokens.blocks_of(order, job.seed), kind="stable")]
     others = DatasetRows(dataset, [name for name in dataset.column_names if name not in inputs.columns])
     source = DatasetRows(dataset) if job.keeps_columns and others.columns else inputs
     other_keys = None if source is inputs else RowKeys(others, run.executor.store.seen)
@@ -71,7 +73,7 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
         return np.arange(*bounds) if order is None else order[slice(*bounds)]
 
     def lengths(bounds: Bounds) -> np.ndarray:
-        whole = tokens.window(rows_of(bounds)).numbers("input_ids")
+        whole = run.executor.call(lambda: tokens.window(rows_of(bounds)).numbers("input_ids"))
         return Pieces.limited(whole[whole > 0], job.row_capacity, job.packing).lengths
 
     windows = plan_windows(job, partial(source.cut, order=order), source.size, report.tokens_in, lengths)
@@ -87,7 +89,7 @@ def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = 
 
     stage = Stage(job.kind, job.row_settings(), start_seconds=_START_SECONDS)
     entries = run.executor.run(stage, counts(windows), task_of, run.label("Arranging"))
-    prepared = open_dataset(entries, dataset.features, job.aliases)
+    prepared = open_dataset(entries, dataset.features, job.aliases, run.executor)
     report.add_shards(entries, tokens.entries)
     # Release 0.1.0 packed each shard of the input alone.
     same = len(source) <= SLAB_ROWS and windows == source.cut(_shard_bytes(source.size), TRL_BATCH_ROWS, order)
@@ -132,7 +134,8 @@ def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, 
     """A few rows as Python values, their report, and which were usable. Cached, so a warm start loads no engine."""
     # A row that stops the run is left for the run itself, which can say where it came from.
     task = tokenizing(job, run, lambda: table.select(list(dict.fromkeys(job.inputs))), locate=None)
-    [entry] = run.executor.run(token_stage(job, run, "sample"), [len(table)], lambda index: task)
+    here = replace(run.executor, kind="threads") if run.executor.is_remote else run.executor
+    [entry] = here.run(token_stage(job, run, "sample"), [len(table)], lambda index: task)
     tables = list(assemble(whole_window(entry.read(), len(table), table), job, notes := Notes(), locate=None))
     report = Report(name="sample")
     report.add(entry.facts["counts"])

@@ -1,6 +1,7 @@
 """What the cache and an export both need of a file system: locks where it has them, and words for a failed write."""
 
 import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -8,8 +9,18 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from arrowfeed.io.files import as_path, is_url
+
 ABANDONED_AFTER_SECONDS = 3600
 """Where no lock can show that a scratch folder's writer is dead, this age does."""
+
+
+def local_cache() -> Path:
+    """This machine's: at ARROWFEED_CACHE unless that is a URL, and else in the Hugging Face home."""
+    from huggingface_hub.constants import HF_HOME
+
+    places = (as_path(place) for place in (os.environ.get("ARROWFEED_CACHE"), f"{HF_HOME}/arrowfeed") if place)
+    return next(place for place in places if not is_url(place)).absolute()
 
 
 class Lock(Enum):

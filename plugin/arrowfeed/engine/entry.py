@@ -50,8 +50,19 @@ class Entry:
             raise removed_error(self.folder)
         return file
 
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.tables()))
+
+    @property
+    def schemas(self) -> list[pa.Schema]:
+        return [table.schema for table in self.tables()]
+
+    def tables(self) -> list[pa.Table]:
+        return read_tables(self.file)
+
     def read(self) -> pa.Table:
-        return pa.concat_tables(read_tables(self.file))
+        return pa.concat_tables(self.tables())
 
 
 def data_file(folder: Path) -> Path:
@@ -86,7 +97,10 @@ def write_entry(scratch: Path, build: Build) -> Facts:
             f"{data_file(scratch)} holds {stored:,} rows, but {written:,} were written, so it is not used. "
             "Run again, and if this recurs set ARROWFEED_CACHE to a folder on another file system."
         )
-    facts = json.loads(json.dumps(facts))  # As every later reader will see them.
+    return seal(scratch, json.loads(json.dumps(facts)))  # As every later reader will see them.
+
+
+def seal(scratch: Path, facts: Facts) -> Facts:
     record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
     (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
     return facts

@@ -1,4 +1,4 @@
-"""Where work runs: on this process's threads, in its workers, and on any other process that shares the store.
+"""Where work runs: on this process's threads, in its workers or on Ray, and in any process that shares the store.
 
 Each process first builds the shards that nobody else holds, then waits for the rest. So ranks and unrelated jobs share
 work without talking, memory is bounded by a few shards for each core, and a killed run loses only the shards in flight.
@@ -24,8 +24,9 @@ from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.store import Store, open_store
 from arrowfeed.engine.workers import WORKERS, WorkerError, worker_count
+from arrowfeed.io.files import is_url
 
-EXECUTORS = ("auto", "threads", "processes")
+EXECUTORS = ("auto", "threads", "processes", "ray")
 
 Advance = Callable[[int], None]
 """Says that so many more rows are done. It raises once the run has failed elsewhere."""
@@ -74,16 +75,41 @@ class Executor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In another process it works alone, with no more threads than that process may have."""
-        return _alone, (self.store, self.threads)
+        return _alone, (self.store.for_a_cluster() if self.is_remote else self.store, self.threads)
+
+    @property
+    def is_remote(self) -> bool:
+        """Then functions are pickled with all that they hold, and this process is to read no more than it must."""
+        return self.kind == "ray"
+
+    def gather(self, function: Callable[[Any], Any], items: Sequence[Any], label: str = "") -> list[Any]:
+        """For small results that are not stored."""
+        if not self.is_remote:
+            return list(map_in_threads(function, items, min(len(items), self.threads)))
+        with _progress(len(items), label, " parts") as progress:
+            return self._on_ray(function, items, lambda at: progress.update(1))
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Where the shards are."""
+        return self.gather(lambda _: _compact(function()), [None])[0] if self.is_remote else function()
+
+    def _on_ray(self, function: Callable[[Any], Any], items: Sequence[Any], on_done: Callable[[int], Any]) -> list[Any]:
+        from arrowfeed.engine.cluster import map_on_ray
+
+        results, shared = [None] * len(items), None if is_url(self.store.location) else self.store.seen.folder
+        for at, results[at] in map_on_ray(function, items, self.peers.raise_if_one_failed, shared):
+            on_done(at)
+        return results
 
     def run(self, stage: Stage, rows: Sequence[int], task_of: Callable[[int], Task], label: str = "") -> list[Entry]:
-        """An entry for each shard. `rows` and `label` are for the progress bar, and `task_of` runs on this thread."""
-        from datasets.utils import are_progress_bars_disabled  # Workers never come here, and so need not import it.
-        from tqdm.auto import tqdm
+        """An entry for each shard. `rows` and `label` are for the progress bar, and `task_of` runs on this thread.
 
-        hidden = not label or are_progress_bars_disabled()
-        progress = tqdm(total=sum(rows), desc=label, unit=" rows", delay=0.5, disable=hidden)
-        with progress, cheap_allocation(), WORKERS.kept():
+        On Ray it runs in the workers instead.
+        """
+        with _progress(sum(rows), label, " rows") as progress, cheap_allocation(), WORKERS.kept():
+            if self.is_remote:
+                build = partial(_stored_by_a_worker, self.store.for_a_cluster(), stage, task_of)
+                return self._on_ray(build, range(len(rows)), lambda at: progress.update(rows[at]))
             return _Pass(self, stage, rows, task_of, lambda done: done and progress.update(done)).entries()
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
@@ -94,6 +120,26 @@ class Executor:
                 return function(item)
 
         return map_in_threads(on_a_core, items, min(len(items), self.threads))
+
+
+def _progress(total: int, label: str, unit: str) -> Any:
+    from datasets.utils import are_progress_bars_disabled  # Workers seldom come here, and so need not import it.
+    from tqdm.auto import tqdm
+
+    return tqdm(total=total, desc=label, unit=unit, delay=0.5, disable=not label or are_progress_bars_disabled())
+
+
+def _stored_by_a_worker(store: Store, stage: Stage, task_of: Callable[[int], Task], index: int) -> Entry:
+    return store.get(*_named(stage, task_of(index), lambda rows: None))
+
+
+def _compact(result: Any) -> Any:
+    """The pickle of a slice holds all that it was cut from."""
+    if not isinstance(result, pa.Table) or not result.num_columns:
+        return result
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), result.schema) as writer:
+        writer.write_table(result)
+    return pa.ipc.open_stream(sink.getvalue()).read_all()
 
 
 def _alone(store: Store, threads: int) -> Executor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, IterableDataset
@@ -13,13 +13,16 @@ from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable,
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.entry import Entry, read_tables
+from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Executor, Stage, Task
-from arrowfeed.engine.keys import code_key, key_of
+from arrowfeed.engine.export import open_prepared
+from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse, widen_shard
+from arrowfeed.engine.stored import ShardList, StoredDataset
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
-from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, listed
-from arrowfeed.io.origins import PLACE, Contents, open_traced
+from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, is_url, listed
+from arrowfeed.io.origins import PLACE, Contents, open_traced, skipped_lines
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import iter_batches
 from arrowfeed.io.schemas import common_schema, conform
@@ -45,24 +48,53 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
 def load_with(executor: Executor, given: Paths, *, on_bad_row: str) -> Dataset:
     BadLines(on_bad_row)
     names = listed(given)
+    if len(names) == 1 and (prepared := open_prepared(names[0], executor)) is not None:
+        return prepared
     if len(names) == 1 and is_saved_dataset(names[0]):
         return _open_saved(names[0])
     executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
-    files = FileShards(paths := find_files(names), FILE_BYTES_PER_SHARD, executor.store.seen)
+    files = FileShards(paths := find_files(names), FILE_BYTES_PER_SHARD, executor)
     stage = Stage("loaded", {"on_bad_row": on_bad_row}, start_seconds=_START_SECONDS)
-    small = None if executor.store.find(stage.name_for(files.keys[0])) else _in_memory(files, on_bad_row)
+    is_stored = executor.is_remote or executor.store.find(stage.name_for(files.keys[0]))
+    small = None if is_stored else _in_memory(files, on_bad_row)
     table, contents = small or _through_the_store(files, stage, executor)
     where = paths[0] if len(paths) == 1 else f"{paths[0]} and the files after it"
-    if not table.num_columns:
+    if not (schema := table.schema):
         skipped = f" that can be read. The first skipped is {contents.skipped[0]}" if contents.skipped else ""
         raise DataError(f"There are no rows in {where}{skipped}. Check that it is the right file.")
     BadLines(on_bad_row, contents.skipped).warn()
     try:
-        features = exact_features(Features.from_arrow_schema(table.schema))
+        features = exact_features(Features.from_arrow_schema(schema))
     except ValueError as error:
         raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
     info = DatasetInfo(features=features, download_checksums=_listing(paths))
-    return Dataset(table, info, fingerprint=key_of(code_key(), on_bad_row, files.keys)[:16])
+    fingerprint = key_of(code_key(), on_bad_row, files.keys)[:16]
+    if isinstance(table, _OnTheCluster):
+        return StoredDataset(table.shards, info, fingerprint)
+    return Dataset(table, info, fingerprint=fingerprint)
+
+
+class _OnTheCluster(NamedTuple):
+    shards: ShardList
+    schema: pa.Schema
+
+
+def sent_to_the_cluster(data: Any, executor: Executor) -> Any:
+    """A Dataset of this machine's goes to the store, where Ray's workers can read it. Anything else stays."""
+    is_local = isinstance(data, Dataset) and not isinstance(data, StoredDataset) and data.format["type"] != "custom"
+    if not (executor.is_remote and is_local and len(data)):
+        return data
+    rows, here = DatasetRows(data), replace(executor, kind="threads")
+    bounds = rows.cut(FILE_BYTES_PER_SHARD, 1)
+
+    def task_of(at: int) -> Task:
+        return Task(lambda: table_key(rows.read(*bounds[at])), lambda *_: [rows.read(*bounds[at])])
+
+    entries = replace(here, store=executor.store.for_a_cluster()).run(Stage("loaded", {}), [0] * len(bounds), task_of)
+    shards = ShardList(
+        entries, [stop - start for start, stop in bounds], executor, contents=Contents([], skipped_lines(data))
+    )
+    return StoredDataset(shards, data.info.copy(), key_of([entry.name for entry in entries])[:16])
 
 
 def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
@@ -91,14 +123,22 @@ def loaded_if_paths(data: Any, load: Callable[[Paths], Dataset]) -> Any:
 
 
 def open_dataset(
-    entries: Sequence[Entry], source_features: Features | None = None, aliases: Mapping[str, str] | None = None
+    entries: Sequence[Entry],
+    source_features: Features | None = None,
+    aliases: Mapping[str, str] | None = None,
+    executor: Executor | None = None,
 ) -> Dataset:
     """Loader workers reopen it by path. Each of `aliases` is a further column that shares a stored one's bytes."""
+    fingerprint = key_of([entry.name for entry in entries], aliases)[:16]
+    if executor is not None and is_url(entries[0].folder):
+        schema = entries[0].schemas[0]
+        schema = pa.schema([*schema, *(schema.field(old).with_name(new) for new, old in (aliases or {}).items())])
+        shards = ShardList(entries, [entry.rows for entry in entries], executor, aliases=aliases)
+        return StoredDataset(shards, DatasetInfo(features=features_of(schema, source_features)), fingerprint)
     tables = [MemoryMappedTable(entry.read(), str(entry.file)) for entry in entries]
     pairs = (aliases or {}).items()
     blocks = [[table, *(table.select([old]).rename_columns([new]) for new, old in pairs)] for table in tables]
     table = ConcatenationTable.from_blocks(blocks) if len(blocks) > 1 or aliases else tables[0]
-    fingerprint = key_of([entry.name for entry in entries], aliases)[:16]
     return Dataset(table, DatasetInfo(features=features_of(table.schema, source_features)), fingerprint=fingerprint)
 
 
@@ -116,14 +156,14 @@ def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | N
     return InMemoryTable(_traced(pa.concat_tables(conform(table, schema) for table in tables), contents)), contents
 
 
-def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> tuple[Table, Contents]:
+def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> tuple[Any, Contents]:
     """Each shard is read and stored alone. Those that lack a column of the others are then stored once more."""
 
     def reading(at: int) -> Task:
         return Task(lambda: files.keys[at], partial(build_shard, files.shards[at], stage.settings["on_bad_row"]))
 
-    read = executor.run(stage, [0] * len(files.shards), reading)
-    schemas = [[table.schema for table in read_tables(entry.file)] for entry in read]
+    read = executor.run(stage, [1] * len(files.shards), reading, "Reading" * executor.is_remote)
+    schemas = [entry.schemas for entry in read]
     schema = reduce(common_schema, (own[-1] for own in schemas if own[-1].names != [PLACE]), None) or schemas[0][0]
     odd = [at for at, own in enumerate(schemas) if not own[0].equals(schema, check_metadata=True) or own[1:]]
 
@@ -132,8 +172,13 @@ def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> t
 
     stage = replace(stage, settings={"schema": schema.serialize().hex().decode()})
     widened = dict(zip(odd, executor.run(stage, [0] * len(odd), widening), strict=True))
-    paths = [str(widened.get(at, entry).file) for at, entry in enumerate(read)]
+    entries = [widened.get(at, entry) for at, entry in enumerate(read)]
     contents = Contents(*([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped")))
+    if executor.is_remote:
+        rows = [sum(count for _, _, count in entry.facts["files"]) for entry in read]
+        shards = ShardList(entries, rows, executor, contents=contents)
+        return _OnTheCluster(shards, schema.remove(schema.get_field_index(PLACE))), contents
+    paths = [str(entry.file) for entry in entries]
     tables = zip(open_traced(list(map(mapped, paths)), contents), paths, strict=True)
     blocks = [MemoryMappedTable(table, path, [("drop_columns", ([PLACE],), {})]) for table, path in tables]
     return ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0], contents

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import stamp_of
-from arrowfeed.core.parallel import map_in_threads
-from arrowfeed.engine.entry import Entry, Facts, read_tables
-from arrowfeed.engine.executor import Advance
+from arrowfeed.engine.entry import Entry, Facts
+from arrowfeed.engine.executor import Advance, Executor
 from arrowfeed.engine.keys import code_key, key_of
-from arrowfeed.engine.seen import WORTH_BYTES, Seen
+from arrowfeed.engine.seen import WORTH_BYTES
+from arrowfeed.io.files import is_url
+from arrowfeed.io.objects import request
 from arrowfeed.io.origins import PLACE, Contents
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import DataFile
@@ -36,13 +37,13 @@ class Extent(NamedTuple):
 class FileShards:
     """Files are keyed by their bytes, which are read for that only if their stamps have not been seen before."""
 
-    def __init__(self, paths: list[Path], shard_bytes: int, seen: Seen) -> None:
-        self.files = [Extent(path, _size_and_date(path)) for path in paths]
-        stamps = [stamp_of(path) for path in paths]
+    def __init__(self, paths: list[Path], shard_bytes: int, executor: Executor) -> None:
+        looked_at = executor.gather(_look_at, paths) if executor.is_remote else list(map(_look_at, paths))
+        self.files, stamps = map(list, zip(*looked_at, strict=True))
         # The names count too, because they decide the format, and so how a file is cut into parts.
         is_worth_it = all(stamps) and sum(file.size_and_date[0] for file in self.files) >= WORTH_BYTES
         identity = [code_key(), shard_bytes, list(map(str, paths)), stamps] if is_worth_it else None
-        self.size, shards = seen.get(identity, lambda: _scanned(list(map(DataFile, paths)), shard_bytes))
+        self.size, shards = executor.store.seen.get(identity, lambda: _scanned(paths, shard_bytes, executor))
         self.keys = [key_of([(str(paths[at]), *rest) for at, *rest in shard]) for shard in shards]
         self.shards = [
             [self.files[at]._replace(parts=range(start, stop), lines_before=lines) for at, start, stop, lines, _ in own]
@@ -50,16 +51,27 @@ class FileShards:
         ]
 
 
-def _scanned(files: list[DataFile], shard_bytes: int) -> tuple[int, list[list[list]]]:
+def _look_at(path: Path) -> tuple[Extent, Any]:
+    """With its stamp. That of an object in a bucket is its version."""
+    if not is_url(path):
+        return Extent(path, _size_and_date(path)), stamp_of(path)
+    info = request(path, lambda files, name: files.info(name))
+    version = next(filter(None, map(info.get, ("ETag", "etag", "generation"))), None)
+    return Extent(path, _size_and_date(path)), version and [str(version), info["size"]]
+
+
+def _scanned(paths: list[Path], shard_bytes: int, executor: Executor) -> tuple[int, list[list[list]]]:
     """The size, and for each extent of each shard its file, first part, end, the lines before it and its digest."""
 
-    def measured(file: DataFile) -> int:
+    def measured(file: DataFile) -> DataFile:
         file.scan(range(0))  # A file that has one digest for all its parts gets it now, and so only once.
-        return sum(file.part_sizes)
+        file.part_sizes  # noqa: B018
+        return file
 
-    size = sum(map_in_threads(measured, files))
+    files = executor.gather(measured, list(map(DataFile, paths)), "Measuring files")
+    size = sum(sum(file.part_sizes) for file in files)
     extents = list(_extents(files, max(shard_bytes, size // _MOST_SHARDS)))
-    scans = list(map_in_threads(lambda extent: files[extent[1]].scan(extent[2]), extents))
+    scans = executor.gather(lambda extent: files[extent[1]].scan(extent[2]), extents, "Scanning")
     shards: dict[int, list[list]] = {}
     for at, group in groupby(zip(extents, scans, strict=True), lambda pair: pair[0][1]):
         own = list(group)
@@ -91,7 +103,7 @@ def build_shard(extents: Sequence[Extent], on_bad_row: str, facts: Facts, advanc
 
 
 def widen_shard(entry: Entry, schema: pa.Schema, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-    batches = (batch for table in read_tables(entry.file) for batch in table.to_batches() or [table])
+    batches = (batch for table in entry.tables() for batch in table.to_batches() or [table])
     return (conform(pa.table(batch), schema) for batch in batches)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from arrowfeed.core.errors import DataError, printable
@@ -117,6 +117,21 @@ class Report:
         self.mixing: dict[str, Any] = {}
         """The settings that chose the rows."""
         self._tokens_were_stored = False
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], name: str) -> Report:
+        """Of rows that an earlier run prepared."""
+        known = {item.name: saved[item.name] for item in fields(cls) if item.name in saved}
+        sources = {alias: SourceReport(**source) for alias, source in saved.get("sources", {}).items()}
+        own: dict[str, Any] = {
+            "name": name,
+            "sources": sources,
+            "reason": "prepared earlier",
+            "shards": 0,
+            "shards_built": 0,
+            "seconds": 0.0,
+        }
+        return cls(**known | own)
 
     def add_source(self, source: Report) -> None:
         """All but what comes out, of which a mixture takes more or less."""

@@ -1,4 +1,4 @@
-"""Where the stages' results live: in a local folder, or at a URL.
+"""Where the stages' results live, in a local folder. `url_store` has the same for a URL.
 
 Locks only save work. Whoever builds a key builds the same rows, in a scratch folder of its own, and the first rename
 wins.
@@ -22,21 +22,19 @@ from pathlib import Path
 from typing import Any
 
 from arrowfeed.engine import seen
-from arrowfeed.engine.disk import Lock, explaining_no_room, trying_lock
+from arrowfeed.engine.disk import Lock, explaining_no_room, local_cache, trying_lock
 from arrowfeed.engine.entry import (
     ENTRY_FILE,
     FORMAT,
     Build,
     Entry,
     Write,
-    data_file,
     open_entry,
     publish,
     removed_error,
     write_entry,
 )
 from arrowfeed.io.files import as_path, is_url
-from arrowfeed.io.raw import open_bytes
 
 _OWN_NAME = re.compile(r"(?P<key>[0-9a-f]{32})(?P<partial>\..+\.partial)?")
 _POLL_SECONDS = 0.02
@@ -63,6 +61,9 @@ class Store:
         self.location = self._root = root
         self.seen = seen.Seen(self._folder(seen.FOLDER))
         self._scratch_folders: dict[Path, list[Path]] = {}
+
+    def for_a_cluster(self) -> "Store":
+        return self
 
     def find(self, name: str) -> Entry | None:
         """The entry, unless it is missing or damaged."""
@@ -167,56 +168,14 @@ class Store:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-class UrlStore(Store):
-    """A folder at a URL. Entries are built in a local folder and mapped from there.
-
-    Such places have neither locks nor renames. An entry counts once its record is there, which is written last.
-    """
-
-    def __init__(self, url: Path, local: Path) -> None:
-        super().__init__(local)
-        self.location = url
-
-    def find(self, name: str) -> Entry | None:
-        remote = self.location / f"v{FORMAT}" / name
-        if not (remote / ENTRY_FILE).exists():
-            return None
-        if entry := super().find(name):
-            return entry
-        with self._scratch(name, locked=False) as scratch, suppress(FileNotFoundError):
-            _copy(remote, scratch)
-            if open_entry(scratch):
-                publish(scratch, self._folder(name))
-        return super().find(name)
-
-    def remove(self, item: Stored) -> bool:
-        (item.folder / ENTRY_FILE).unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
-            item.folder.rmdir()  # A UPath removes what the folder holds as well.
-        return True
-
-    def _commit(self, name: str, build: Build, write: Write, *, locked: bool) -> Entry:
-        entry = super()._commit(name, build, write, locked=locked)
-        (remote := self.location / f"v{FORMAT}" / name).mkdir(parents=True, exist_ok=True)
-        _copy(entry.folder, remote)
-        return Entry(entry.folder, entry.facts, built_here=True)
-
-
 def open_store(location: Any = None) -> Store:
     """At `location`, else at ARROWFEED_CACHE, else in the Hugging Face home."""
-    from huggingface_hub.constants import HF_HOME
+    place = as_path(location or os.environ.get("ARROWFEED_CACHE") or local_cache())
+    if not is_url(place):
+        return Store(place.absolute())
+    from arrowfeed.engine.url_store import UrlStore
 
-    places = [
-        as_path(place) for place in (location, os.environ.get("ARROWFEED_CACHE"), f"{HF_HOME}/arrowfeed") if place
-    ]
-    local = next(place for place in places if not is_url(place)).absolute()
-    return UrlStore(places[0], local) if is_url(places[0]) else Store(local)
-
-
-def _copy(source: Path, target: Path) -> None:
-    for name in (data_file(source).name, ENTRY_FILE):
-        with open_bytes(source / name) as reading, (target / name).open("wb") as writing:
-            shutil.copyfileobj(reading, writing, 2**22)
+    return UrlStore(place)
 
 
 @cache

@@ -24,6 +24,7 @@ Tokens = dict[str, Ragged | np.ndarray]
 
 _SOURCE_ROW = "source_row"
 _TOKENS_AT_ONCE = 2**22
+_FEW_SHARDS, _SHARDS_IN_A_BLOCK = 64, 4
 
 
 def narrowed(rows: np.ndarray, tokens: Tokens, kept: np.ndarray) -> Tokens:
@@ -120,10 +121,21 @@ class StoredTokens(Shared):
         """`keeps_open` is for windows that each draw on every shard."""
         self.entries, self.bounds, self._first_rows = entries, bounds, np.array([start for start, _ in bounds])
         self._keeps_open = keeps_open
-        self._open = lru_cache(None if keeps_open else 0)(lambda shard: Shard(entries[shard].read()))
+        self._open = lru_cache(_FEW_SHARDS if keeps_open else 0)(lambda shard: Shard(entries[shard].read()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(StoredTokens, keeps_open=self._keeps_open), (self.entries, self.bounds)
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.entries) > _FEW_SHARDS
+
+    def blocks_of(self, rows: np.ndarray, seed: int) -> np.ndarray:
+        """Sorted by this, shuffled rows come from a few shards at a time, and no window has to fetch them all."""
+        if not self.is_large:
+            return np.zeros(len(rows), np.int8)
+        blocks = np.random.default_rng(seed).permutation(len(self.entries)).astype(np.int32) // _SHARDS_IN_A_BLOCK
+        return blocks[np.searchsorted(self._first_rows, rows, side="right") - 1]
 
     def key(self, rows: np.ndarray) -> str:
         shards, *places = self._find(rows)

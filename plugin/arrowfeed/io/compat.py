@@ -24,6 +24,10 @@ _ROW_BY_ROW = {
 _SEEKABLE = {*_ROW_BY_ROW, "StepExamplesIterable", "VerticallyConcatenatedMultiSourcesExamplesIterable"}
 
 
+FORMAT_TYPE = "_format_type"
+"""The attribute of a Dataset that `set_format` sets."""
+
+
 def data_extensions() -> list[str]:
     from datasets.packaged_modules import _ALL_ALLOWED_EXTENSIONS
 
@@ -35,12 +39,26 @@ def indices_of(dataset: Dataset) -> Any:
     return None if dataset._indices is None else dataset._indices.column(0)
 
 
+def saved_state(files: list[str], fingerprint: str) -> dict[str, Any]:
+    """The state.json from which `load_from_disk` opens these Arrow files."""
+    unset = dict.fromkeys(("_format_columns", FORMAT_TYPE, "_split"))
+    listed = {"_data_files": [{"filename": file} for file in files], "_fingerprint": fingerprint}
+    return listed | unset | {"_format_kwargs": {}, "_output_all_columns": False}
+
+
+def shards_of(dataset: Any) -> Any:
+    """Those of a `StoredDataset`, which downloads them all at any use of a private name. Otherwise None."""
+    return getattr(dataset, "stored_shards", None)
+
+
 def positions_of(dataset: Dataset) -> np.ndarray | None:
+    if shards_of(dataset) is not None:
+        return dataset.positions
     return None if (indices := indices_of(dataset)) is None else indices.to_numpy().astype(np.int64)
 
 
 def fingerprint_of(dataset: Dataset) -> str:
-    return dataset._fingerprint
+    return dataset._fingerprint if shards_of(dataset) is None else dataset.identity
 
 
 def set_fingerprint(dataset: Dataset, fingerprint: str) -> None:

@@ -5,10 +5,10 @@ The cuts depend only on the rows' contents, not on how Arrow has chunked them, s
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.core.tables import items_of
-from arrowfeed.io.compat import positions_of
+from arrowfeed.io.compat import positions_of, shards_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -28,39 +28,78 @@ SLAB_ROWS = 2_000_000
 """Rows are measured this many at a time, so that memory does not grow with their number."""
 
 
+class TableRows:
+    """The rows of a table that is in memory or mapped."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table, self.columns = table, table.column_names
+        self._batches = [batch for batch in table.to_batches() if len(batch)]
+        self._batch_starts = offsets_of(np.array([len(batch) for batch in self._batches], np.int64))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def slice(self, start: int, stop: int) -> pa.Table:
+        return self.table.slice(start, stop - start)
+
+    def sizes(self, start: int, stop: int) -> np.ndarray:
+        return row_sizes(self.slice(start, stop))
+
+    def gather(self, positions: np.ndarray) -> pa.Table:
+        """`Table.take` would first join all chunks: a copy of the whole dataset, which overflows at 2 GiB."""
+        if (np.diff(positions) == 1).all():
+            return self.table.slice(positions[0] if len(positions) else 0, len(positions))
+        owners = np.searchsorted(self._batch_starts, positions, side="right") - 1
+        groups = groups_of(owners)
+        taken = [self._batches[owner].take(positions[at] - self._batch_starts[owner]) for owner, at in groups.items()]
+        table = pa.Table.from_batches(taken)
+        return table if (np.diff(owners) >= 0).all() else table.take(np.argsort(np.concatenate([*groups.values()])))
+
+
 class DatasetRows:
     """A Dataset's rows as Arrow tables, through its shuffles and filters."""
 
-    def __init__(self, dataset: Dataset, columns: Collection[str] | None = None, table: pa.Table | None = None) -> None:
-        """`table` is read in the place of the one that the dataset has stored."""
-        self.dataset = dataset
-        self._table = (dataset.data.table if table is None else table).select(
-            list(dict.fromkeys(dataset.column_names if columns is None else columns))
-        )
-        self._batches = [batch for batch in self._table.to_batches() if len(batch)]
-        self._batch_starts = offsets_of(np.array([len(batch) for batch in self._batches], np.int64))
-        self._positions = positions_of(dataset)
-        self.columns: list[str] = self._table.column_names
+    def __init__(self, dataset: Dataset, columns: Collection[str] | None = None) -> None:
+        self.dataset, self._positions = dataset, positions_of(dataset)
+        self.columns = self._stored_columns = list(dict.fromkeys(dataset.column_names if columns is None else columns))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Dataset that is mapped from files is pickled as their paths, but its table would be copied."""
+        return {name: value for name, value in vars(self).items() if name not in ("_rows", "_all_sizes")}
 
     def __len__(self) -> int:
         return len(self.dataset)
 
+    @cached_property
+    def _rows(self) -> Any:
+        if shards_of(self.dataset) is not None:
+            return self.dataset.rows(self._stored_columns)
+        return TableRows(self._as_read(self.dataset.data.table.select(self._stored_columns)))
+
+    def _as_read(self, table: pa.Table) -> pa.Table:
+        return table
+
     def table_and_positions(self) -> tuple[pa.Table, np.ndarray | None] | None:
-        """All that decides these rows, unless they are computed."""
-        return self._table, self._positions
+        """All that decides these rows, unless they are computed or lie elsewhere."""
+        return (self._rows.table, self._positions) if isinstance(self._rows, TableRows) else None
 
     def read(self, start: int, stop: int) -> pa.Table:
         if self._positions is None:
-            return self._table.slice(start, stop - start)
-        return self._gather(self._positions[start:stop])
+            return self._rows.slice(start, stop)
+        return self._rows.gather(self._positions[start:stop])
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        return self._gather(rows if self._positions is None else self._positions[rows])
+        return self._rows.gather(rows if self._positions is None else self._positions[rows])
+
+    def each(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
+        """`map`, where the rows are. For a function that reads many of them, and gives little."""
+        shards = shards_of(self.dataset)
+        return map(function, items) if shards is None else shards.executor.gather(function, items)
 
     def sizes(self, start: int = 0, stop: int = SLAB_ROWS, order: np.ndarray | None = None) -> np.ndarray:
         """About how many bytes each of these rows holds, counting in `order` if there is one."""
         if order is None and self._positions is None and len(self) > SLAB_ROWS:
-            return row_sizes(self.read(start, stop))
+            return self._rows.sizes(start, stop)
         return self._all_sizes[slice(start, stop) if order is None else order[start:stop]]
 
     @cached_property
@@ -78,22 +117,13 @@ class DatasetRows:
 
     @cached_property
     def _all_sizes(self) -> np.ndarray:
+        rows = self._rows
         if self._positions is None:
-            return row_sizes(self._table)
+            return rows.sizes(0, len(rows))
         # Measuring reads only offsets, but of every stored row: too many when few were selected.
-        if 100 * len(self) < len(self._table) and len(self) <= 10_000:
-            return row_sizes(self._gather(self._positions))
-        return row_sizes(self._table)[self._positions]
-
-    def _gather(self, positions: np.ndarray) -> pa.Table:
-        """`Table.take` would first join all chunks: a copy of the whole dataset, which overflows at 2 GiB."""
-        if (np.diff(positions) == 1).all():
-            return self._table.slice(positions[0] if len(positions) else 0, len(positions))
-        owners = np.searchsorted(self._batch_starts, positions, side="right") - 1
-        groups = groups_of(owners)
-        taken = [self._batches[owner].take(positions[at] - self._batch_starts[owner]) for owner, at in groups.items()]
-        table = pa.Table.from_batches(taken)
-        return table if (np.diff(owners) >= 0).all() else table.take(np.argsort(np.concatenate([*groups.values()])))
+        if 100 * len(self) < len(rows) and len(self) <= 10_000 and isinstance(rows, TableRows):
+            return row_sizes(rows.gather(self._positions))
+        return rows.sizes(0, len(rows))[self._positions]
 
 
 def cut(sizes: np.ndarray, target: int, multiple: int = 1, *, strict: bool = False) -> list[Bounds]:

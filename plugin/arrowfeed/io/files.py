@@ -13,6 +13,9 @@ from arrowfeed.core.errors import DataError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+RECORD_FILE, UNFINISHED = "arrowfeed.json", "arrowfeed.unfinished"
+"""The manifest of a prepared folder, and what stands in a folder that has none yet."""
+
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
@@ -38,6 +41,10 @@ def as_path(name: Any) -> Path:
         return Path(name).expanduser()
     from upath import UPath
 
+    if re.search(r"://[^/]*:[^/]*@|[?&](X-Amz-|X-Goog-|Signature=|sig=)", str(name)):  # It would reach keys and logs.
+        raise ValueError(
+            "A URL holds a password or a signature. Give those as its scheme's package takes them instead."
+        )
     path = UPath(name)
     return Path(path.path) if path.protocol in ("file", "local") else path
 
@@ -53,6 +60,14 @@ def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 
 
+def refused(url: Path, error: Exception, verb: str = "Reading") -> PermissionError:
+    """Only the kind of error is given, since a server may answer with the key that it was sent."""
+    return PermissionError(
+        f"{verb} {url} was refused ({type(error).__name__}). Check that this machine has credentials for it, and "
+        "that those may list, read and write there."
+    )
+
+
 def is_path(name: str | os.PathLike[str]) -> bool:
     """Whether the name is meant as a path or a URL, even a mistyped one, and not as a dataset of the Hub."""
     text = str(name)
@@ -65,7 +80,7 @@ def is_read_here(name: str, config: str | None) -> bool:
     if not is_path(name):
         return False
     folder = as_path(name)
-    was_saved = is_saved_dataset(folder) or (folder / "dataset_dict.json").is_file()
+    was_saved = (folder / RECORD_FILE).is_file() or is_saved_dataset(folder) or (folder / "dataset_dict.json").is_file()
     splits = None if was_saved else _splits_on_card(folder, config)
     return config is None if splits is None else all(map(format_of, chain(*splits.values())))
 
@@ -101,6 +116,10 @@ def is_saved_dataset(path: Path) -> bool:
 
 def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
     """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
+    if (folder / RECORD_FILE).is_file():
+        return {split: [folder / split] for split in _listed_in(folder / RECORD_FILE, "splits")}
+    if (folder / UNFINISHED).is_file():
+        raise DataError(f"{folder} is the output of a preparation that has not finished. Wait for it, or run it again.")
     if is_saved_dataset(folder):
         return {"train": [folder]}
     if (folder / "dataset_dict.json").is_file():
@@ -138,10 +157,22 @@ def _files_named(path: Path) -> list[Path]:
     # `**` finds a folder's files by itself, and a wildcard also finds what lies beside the data.
     matches = [match for match in matches if not (match.is_dir() and "**" in str(path))]
     matches = [match for match in matches if not _NOT_DATA.fullmatch(match.name)] or matches
+    if not matches and is_url(path):
+        _check_access(path)
     if not matches:
         fix = "URL" if is_url(path) else f"path, which starts from {Path.cwd()}"
         raise DataError(f"No file or folder matches {path}. Check the {fix}.")
     return find_files(matches)
+
+
+def _check_access(url: Any) -> None:
+    """A file system says that nothing is there where it may not look."""
+    try:
+        url.fs.ls(url.path.partition("*")[0].rpartition("/")[0])
+    except PermissionError as error:
+        raise refused(url, error) from None
+    except OSError:
+        return
 
 
 def _matching(pattern: Any) -> Iterable[Path]:

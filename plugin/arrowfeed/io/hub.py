@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import datasets
 import tenacity
 
 from arrowfeed.io.files import Paths, as_path, is_read_here, splits_of
@@ -26,6 +25,8 @@ def find_splits(
 ) -> dict[str, Any]:
     """What `read` makes of each wanted split of files, or what `datasets` makes of any other name."""
     if not is_read_here(name, config):
+        import datasets  # Workers come here only for `retrying`.
+
         with explaining_a_refusal(name):
             return dict(datasets.load_dataset(name, config, **hub_options))
     paths = splits_of(folder, config) if (folder := as_path(name)).is_dir() else {"train": [folder]}
@@ -33,11 +34,13 @@ def find_splits(
     return {split: read(own) if split in wanted else None for split, own in paths.items()}
 
 
-def retrying(name: str) -> tenacity.Retrying:
+def retrying(
+    name: str, verb: str = "Reading", may_pass: Callable[[BaseException], bool] | None = None
+) -> tenacity.Retrying:
     """Calls a function again, after a wait, for as long as its failure may pass."""
 
     def problem(state: Any) -> str:
-        return f"Reading {name} failed ({type(state.outcome.exception()).__name__}: {state.outcome.exception()})"
+        return f"{verb} {name} failed ({type(state.outcome.exception()).__name__}: {state.outcome.exception()})"
 
     def give_up(state: Any) -> None:
         raise ConnectionError(
@@ -49,7 +52,10 @@ def retrying(name: str) -> tenacity.Retrying:
         warnings.warn(f"{problem(state)}. Trying again in {state.next_action.sleep:g} s.", stacklevel=2)
 
     waits, attempts = tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)), len(RETRY_SECONDS) + 1
-    when = {"stop": tenacity.stop_after_attempt(attempts), "retry": tenacity.retry_if_exception(_is_transient)}
+    when = {
+        "stop": tenacity.stop_after_attempt(attempts),
+        "retry": tenacity.retry_if_exception(may_pass or _is_transient),
+    }
     return tenacity.Retrying(wait=waits, before_sleep=warn, retry_error_callback=give_up, **when)  # type: ignore[arg-type]
 
 

@@ -16,7 +16,7 @@ from weakref import WeakSet
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.io.compat import indices_of, positions_of
+from arrowfeed.io.compat import indices_of, positions_of, shards_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -33,12 +33,20 @@ class Contents:
     """The name of each file, whether it has a "line" or a "row" for a place, and how many rows it gave."""
     skipped: list[str] = field(default_factory=list)
 
+    @property
+    def file_ends(self) -> list[int]:
+        return list(accumulate(rows for _, _, rows in self.files))
+
+    def describe(self, row: int, place: int, file_ends: list[int] | None = None) -> str:
+        name, unit, _ = self.files[bisect_right(file_ends or self.file_ends, row)]
+        return f"{name} {unit} {place}"
+
 
 class _Origin:
     def __init__(self, streams: Sequence[pa.Buffer], contents: Contents) -> None:
         table = pa.concat_tables(pa.ipc.open_stream(stream).read_all() for stream in streams)
         self.streams, self.contents, self.places = streams, contents, table[PLACE]
-        self.file_ends = list(accumulate(rows for _, _, rows in contents.files))
+        self.file_ends = contents.file_ends
         self.first_row_at = {
             _address(chunk): row
             for column in table.columns
@@ -47,8 +55,7 @@ class _Origin:
         self.first_row_at.pop(None, None)
 
     def place_of(self, row: int) -> str:
-        name, unit, _ = self.contents.files[bisect_right(self.file_ends, row)]
-        return f"{name} {unit} {self.places[row]}"
+        return self.contents.describe(row, self.places[row].as_py(), self.file_ends)
 
 
 _origins: WeakSet[_Origin] = WeakSet()
@@ -64,6 +71,8 @@ def open_traced(streams: Sequence[pa.Buffer], contents: Contents) -> list[pa.Tab
 
 def locate_row(dataset: Dataset, row: int) -> str:
     """Gives "FILE line N" for a row that `load_data` read and nothing has copied since, and otherwise "row N"."""
+    if (shards := shards_of(dataset)) is not None:
+        return shards.place_of(int(dataset.positions_at([row])[0])) or f"row {row}"
     position = int(row) if (indices := indices_of(dataset)) is None else indices[int(row)].as_py()
     for chunk in (column.chunk(0) for column in dataset.data.fast_slice(position, 1).columns):
         if origin := _origin_of(chunk):
@@ -73,12 +82,16 @@ def locate_row(dataset: Dataset, row: int) -> str:
 
 def skipped_lines(dataset: Dataset) -> list[str]:
     """The place and fault of each line that `load_data` skipped in the files that these rows are from."""
+    if (shards := shards_of(dataset)) is not None:
+        return shards.contents.skipped
     origins = dict.fromkeys(_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks)
     return [line for origin in origins if origin for line in origin.contents.skipped]
 
 
 def first_file(dataset: Dataset) -> str | None:
     """The first of the files that `load_data` read these rows from, or else that they are mapped from."""
+    if (shards := shards_of(dataset)) is not None:
+        return next((name for name, _, _ in shards.contents.files), None)
     origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
     loaded = (origin.contents.files[0][0] for origin in origins if origin)
     return next(loaded, None) or next((file["filename"] for file in dataset.cache_files), None)
@@ -87,8 +100,12 @@ def first_file(dataset: Dataset) -> str | None:
 def files_of_rows(dataset: Dataset) -> tuple[list[str], np.ndarray]:
     """The files that `load_data` read, and for each row the number of its own, or -1 once that is not known."""
     files: list[str] = []
-    numbers, firsts = np.full(len(dataset.data), -1, np.int32), {}
-    for column in dataset.data.columns:
+    shards, firsts = shards_of(dataset), {}
+    numbers = np.full(len(dataset.data if shards is None else shards), -1, np.int32)
+    if shards is not None and shards.contents.files:
+        files, _, counts = map(list, zip(*shards.contents.files, strict=True))
+        numbers = np.repeat(np.arange(len(files), dtype=np.int32), counts)
+    for column in dataset.data.columns if shards is None else ():
         for chunk, start in zip(column.chunks, accumulate(map(len, column.chunks), initial=0), strict=False):
             if len(chunk) and numbers[start] < 0 and (origin := _origin_of(chunk)):
                 if origin not in firsts:
@@ -101,11 +118,12 @@ def files_of_rows(dataset: Dataset) -> tuple[list[str], np.ndarray]:
 
 def rows_by_file(dataset: Dataset) -> list[tuple[str, range]]:
     """The rows that each file gave, if the dataset is still as `load_data` made it."""
-    origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
-    origin = next(filter(None, origins), None)
-    if origin is None or indices_of(dataset) is not None or len(dataset) != origin.file_ends[-1]:
+    if (origin := shards_of(dataset)) is None:
+        origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
+        origin = next(filter(None, origins), None)
+    if origin is None or positions_of(dataset) is not None or [len(dataset)] != origin.contents.file_ends[-1:]:
         return []
-    files = zip(origin.contents.files, origin.file_ends, strict=True)
+    files = zip(origin.contents.files, origin.contents.file_ends, strict=True)
     found: dict[str, range] = {}
     for (name, _, rows), end in files:  # A large file is listed once for each of its shards.
         is_continued = name in found and found[name].stop == end - rows

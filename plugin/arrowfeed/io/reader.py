@@ -51,6 +51,9 @@ class DataFile:
         self._digest = ""
         self._lines_in_block: list[int] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_footer"}  # It can take megabytes.
+
     @cached_property
     def part_sizes(self) -> list[int]:
         """About how many bytes each part has."""

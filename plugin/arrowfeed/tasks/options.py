@@ -88,7 +88,9 @@ class PrepareOptions(MixOptions):
     prepare_cache_dir: str | None = setting(
         None, "The folder or URL where prepared data is kept. Overrides ARROWFEED_CACHE."
     )
-    executor: str = setting("auto", "Prepare on threads, in worker processes, or in whichever is sooner.", EXECUTORS)
+    executor: str = setting(
+        "auto", "Prepare on threads, in worker processes, in whichever is sooner, or on Ray.", EXECUTORS
+    )
     print_report: bool = setting(True, "Print what the preparation did.")
 
     def __post_init__(self) -> None:
@@ -173,7 +175,7 @@ def read_setting(args: Any, name: str, default: Any) -> Any:
 
 def run_for(args: Any, name: str) -> Run:
     options = options_of(args, PrepareOptions)
-    executor = _executor_for(args)
+    executor = executor_for(args)
     return Run(
         name=name, on_bad_row=options.on_bad_row, progress=not getattr(args, "disable_tqdm", False), executor=executor
     )
@@ -182,10 +184,10 @@ def run_for(args: Any, name: str) -> Run:
 def loader_for(args: Any, on_bad_row: str | None = None) -> Callable[[Paths], Dataset]:
     """`load_data`, with the config's cache, executor and policy for bad rows."""
     policy = on_bad_row or read_setting(args, "on_bad_row", "error")
-    return lambda paths: load_with(_executor_for(args), paths, on_bad_row=policy)
+    return lambda paths: load_with(executor_for(args), paths, on_bad_row=policy)
 
 
-def _executor_for(args: Any) -> Executor:
+def executor_for(args: Any) -> Executor:
     store = open_store(read_setting(args, "prepare_cache_dir", None))
     return Executor(store, kind=read_setting(args, "executor", "auto"))
 

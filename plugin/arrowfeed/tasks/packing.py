@@ -100,7 +100,7 @@ def map_windows(rows: DatasetRows, windows: list[Bounds], operation: Operation, 
         read = cache(partial(rows.read, *windows[index]))
         return Task(lambda: table_key(read()), lambda *_: operation(read()))
 
-    return open_dataset(on.run(stage, [0] * len(windows), task_of), rows.dataset.features)
+    return open_dataset(on.run(stage, [0] * len(windows), task_of), rows.dataset.features, executor=on)
 
 
 def _is_large(dataset: Dataset) -> bool:

@@ -10,8 +10,10 @@ from transformers import Trainer
 from transformers.integrations import is_fsdp_enabled
 
 from arrowfeed.core.compat import replaced
+from arrowfeed.training.shard_order import order_for
 
 LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
+TRAIN_SAMPLER = "_get_train_sampler"
 
 
 class TrainerHooks(Trainer):
@@ -50,7 +52,8 @@ class TrainerHooks(Trainer):
             super()._save(output_dir, *args, **kwargs)
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        sampler = self._sampler_for(self.train_dataset if train_dataset is None else train_dataset)
+        dataset = self.train_dataset if train_dataset is None else train_dataset
+        sampler = order_for(self, dataset) or self._sampler_for(dataset)
         return super()._get_train_sampler(train_dataset) if sampler is None else sampler
 
     def _set_signature_columns_if_needed(self) -> None:

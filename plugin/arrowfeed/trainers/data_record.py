@@ -18,7 +18,9 @@ from transformers import TrainerCallback
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage
+from arrowfeed.io.compat import fingerprint_of, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.training.shard_order import global_batch
 
 VERSION = 1
 _NAME = "arrowfeed"
@@ -69,6 +71,10 @@ class DataRecord(TrainerCallback):
             problem = "This checkpoint has no record of its data, and arrowfeed 0.1.0 packed it in another order"
         elif saved is not None and saved["version"] == VERSION and saved["key"] != now["key"]:
             problem = f"This checkpoint was trained on other data: {'; '.join(_changes(saved, now))}"
+        elif saved is not None and saved.get("batch", now["batch"]) != now["batch"]:
+            problem = (
+                f"Each step of this checkpoint had {saved['batch']:,} rows on all ranks, and now has {now['batch']:,}"
+            )
         else:
             return
         warnings.warn(f"{problem}. {_CONSEQUENCE}.", stacklevel=2)
@@ -81,11 +87,16 @@ def _record_of(dataset: Any, lineage: Lineage, args: Any) -> dict[str, Any]:
         settings = settings | {"shuffle_dataset": True, "seed": args.seed}
     content = _content_of(dataset, lineage) if isinstance(dataset, Dataset) else [lineage.input, settings]
     record = {"version": VERSION, "key": key_of(rows, content), "input": lineage.input, "rows": rows}
-    return record | {"settings": json.loads(json.dumps({"shuffle_dataset": False} | settings))}
+    return record | {
+        "batch": global_batch(args),
+        "settings": json.loads(json.dumps({"shuffle_dataset": False} | settings)),
+    }
 
 
 def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
     """Of a large dataset only a sample is read, and the key of its input stands for the rest."""
+    if shards_of(dataset) is not None:
+        return [fingerprint_of(dataset)]
     rows = DatasetRows(dataset, [name for name in _TOKEN_COLUMNS if name in dataset.column_names] or None)
     step = -(-max(1, rows.size) // _MOST_BYTES)
     table = rows.take(np.arange(0, len(rows), step))

@@ -10,9 +10,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, set_seed
 
 from arrowfeed.core.names import IGNORED
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
+from arrowfeed.io.compat import shards_of
 from arrowfeed.tasks.draft.dataset import masked_batches
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import loader_for, tell
@@ -24,7 +26,7 @@ from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
 from arrowfeed.training.eagle3.export import load_draft, save_draft
 from arrowfeed.training.eagle3.model import Eagle3Draft
 from arrowfeed.training.eagle3.target import Target
-from arrowfeed.training.eagle3.vocabulary import TokenCounts
+from arrowfeed.training.eagle3.vocabulary import TokenCounts, check_highest_id, counts_in
 
 _LOADING = ("revision", "trust_remote_code", "cache_dir", "token")
 
@@ -144,7 +146,11 @@ class DraftTrainer(TrainerHooks):
         return as_mixture(loaded_if_paths(data, loader_for(self.args)), "draft", self.args, name)
 
     def _new_draft(self, dataset: Dataset) -> Eagle3Draft:
-        counts = TokenCounts.of(masked_batches(dataset), self.target.vocab_size)
+        saved, size = record_of(dataset).get("token_counts"), self.target.vocab_size
+        if saved is None and shards_of(dataset) is not None:
+            saved = counts_in(dataset, size, shards_of(dataset).executor)
+        check_highest_id(max(token for token, _ in saved or [(0, 0)]), size)
+        counts = TokenCounts.from_counter(dict(saved), size) if saved else TokenCounts.of(masked_batches(dataset), size)
         tokens = counts.most_frequent(min(self.args.draft_vocab_size, self.target.vocab_size))
         tell(
             self.args,

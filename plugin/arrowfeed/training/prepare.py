@@ -5,14 +5,14 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import pyarrow.compute as pc
+import pyarrow as pa
 import transformers
-from datasets import Dataset, IterableDataset, concatenate_datasets
+from datasets import Dataset, IterableDataset
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from arrowfeed.chat.compat import tokenizer_of
@@ -22,12 +22,12 @@ from arrowfeed.engine.export import check_split_names, export, some_tokens
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
 from arrowfeed.images.files import portable
-from arrowfeed.io.compat import without_dataset_caching
 from arrowfeed.io.files import as_path, is_url
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
-from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
+from arrowfeed.tasks.options import SFTOptions, TRLOptions, executor_for, loader_for, publish
+from arrowfeed.tasks.prepared import ROW_SETTINGS
 from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
 
@@ -44,13 +44,15 @@ class Prepared:
     """Under "train", and the name of each evaluation set."""
     collator: Callable[[list[Any]], dict[str, Any]]
     processing_class: Any
+    args: Any = field(default=None, repr=False)
+    """The settings, with their defaults."""
 
     @property
     def report(self) -> Report:
         return self.reports["train"]
 
     def save(self, path_or_url: Any) -> None:
-        """Write a folder for `datasets`, and for the SFT and reward trainers. The set "eval" is its split "test"."""
+        """Write a folder for arrowfeed's trainers, and for `datasets`. The set "eval" is its split "test"."""
         save(self, path_or_url, {"eval": "test"})
 
 
@@ -145,6 +147,7 @@ def prepare_dataset(
         reports=reports,
         collator=collator,
         processing_class=processing_class,
+        args=args,
     )
 
 
@@ -154,46 +157,46 @@ def _config_of(name: Any) -> Any:
     return None
 
 
-def _with_portable_images(dataset: Dataset) -> Dataset:
+def _with_portable_images(table: pa.Table) -> pa.Table:
     """An image that is embedded in the source's files is copied, since those are not saved."""
-    if IMAGE_REFS not in dataset.column_names:
-        return dataset
-    if not any(
-        pc.any(pc.match_substring(chunk.flatten(), "#bytes=")).as_py() for chunk in dataset.data[IMAGE_REFS].chunks
-    ):
-        return dataset
-    with without_dataset_caching():
-        options = {"input_columns": IMAGE_REFS, "writer_batch_size": 64, "features": dataset.features}
-        return dataset.map(lambda references: {IMAGE_REFS: list(map(portable, references))}, **options)
+    if IMAGE_REFS not in table.column_names:
+        return table
+    references = pa.array([list(map(portable, own)) for own in table[IMAGE_REFS].to_pylist()], table[IMAGE_REFS].type)
+    return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
 
 
 def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
-    splits: dict[str, Dataset] = {}
+    splits: dict[str, list[Dataset]] = {}
     reports = {}
     for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
         data, split = _unmasked(data) if prepared.kind == "mlm" else data, split_names.get(name, name)
         if not isinstance(data, Dataset):
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
-        splits[split], reports[split] = _with_portable_images(data), prepared.reports[name].to_dict()
-    held_out = [
-        splits[alias] for alias, source in prepared.report.sources.items() if source.held_out and alias in splits
-    ]
+        splits[split], reports[split] = [data], prepared.reports[name].to_dict()
+    sources = prepared.report.sources
+    held_out = [splits[alias][0] for alias, source in sources.items() if source.held_out and alias in splits]
     if held_out and "test" not in splits:
         shared = [
             name
             for name in held_out[0].column_names
             if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
         ]
-        splits["test"] = concatenate_datasets([own.select_columns(shared) for own in held_out])
-    tokenizer = tokenizer_of(prepared.processing_class)
+        splits["test"] = [own.select_columns(shared) for own in held_out]
+    tokenizer, executor = tokenizer_of(prepared.processing_class), executor_for(prepared.args)
     facts = {
         "kind": prepared.kind,
         "tokenizer": getattr(tokenizer, "name_or_path", None),
         "tokens": some_tokens(tokenizer),
         "mixing": prepared.report.mixing,
+        "settings": {name: getattr(prepared.args, name) for name in ROW_SETTINGS if hasattr(prepared.args, name)},
+        "reports": reports,
     }
-    export(splits, as_path(destination), facts | {"reports": reports})
+    if prepared.kind == "draft":  # So that its trainer need not read all rows before the first step.
+        from arrowfeed.training.eagle3.vocabulary import counts_in
+
+        facts["token_counts"] = counts_in(prepared.dataset, len(tokenizer), executor)
+    export(splits, as_path(destination), facts, executor, _with_portable_images)
 
 
 def _unmasked(data: Any) -> Any:

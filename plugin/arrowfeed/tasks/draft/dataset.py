@@ -75,7 +75,7 @@ def masked_batches(dataset: Dataset) -> Iterator[tuple[Ragged, np.ndarray]]:
     """The ids of prepared rows, in either shape, with the loss mask of their values."""
     rows = DatasetRows(dataset, ["input_ids", "loss_mask"])
     for start in range(0, len(rows), _ROWS_PER_BATCH):
-        ids, mask = map(Ragged.from_arrow, unnested(rows.read(start, start + _ROWS_PER_BATCH)).columns)
+        ids, mask = map(Ragged.from_arrow, unnested(rows.read(start, min(start + _ROWS_PER_BATCH, len(rows)))).columns)
         yield ids, mask.values == 1
 
 

@@ -25,6 +25,7 @@ from arrowfeed.core.tables import (
     plain,
     values_of,
 )
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.engine.seen import RowKeys
 from arrowfeed.engine.streams import table_of_batch
@@ -45,6 +46,8 @@ def has_images(dataset: Any, args: Any) -> bool:
     mapping = column_mapping(read_setting(args, "dataset_columns", None)) or {}
     if {*PARTS, IMAGE_REFS} & {*mapping, *(set(dataset.column_names or ()) - set(mapping.values()))}:
         return True
+    if record_of(dataset):
+        return False
     if isinstance(dataset, Dataset):
         table = DatasetRows(dataset).read(0, min(len(dataset), _FIRST_ROWS))
     else:
@@ -109,10 +112,9 @@ def _first_with_a_part(dataset: Dataset, chats: list[str], args: Any) -> int | N
     rows, seen = DatasetRows(dataset, chats), run_for(args, "").executor.store.seen
 
     def search() -> int | None:
-        for start, stop in rows.cut(8 * CHUNK_BYTES, 1) if chats else ():
-            if (found := _with_parts(rows.read(start, stop))).any():
-                return start + int(found.argmax())
-        return None
+        bounds = rows.cut(8 * CHUNK_BYTES, 1) if chats else []
+        firsts = rows.each(lambda own: own[0] + np.flatnonzero(_with_parts(rows.read(*own)))[:1], bounds)
+        return next((int(first[0]) for first in firsts if len(first)), None)
 
     whole = RowKeys(rows, seen).whole
     return seen.get(whole and ["first image", whole], search)

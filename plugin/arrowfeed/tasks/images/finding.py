@@ -191,15 +191,18 @@ class ImageRows(DatasetRows):
     """The columns of text that a job reads, and `FOUND` in the place of the columns of images."""
 
     def __init__(self, dataset: Dataset, columns: Sequence[str], finder: Finder, *, starts_at_files: bool) -> None:
-        self._finder, self._media, table = finder, finder.media_columns(dataset.column_names), dataset.data.table
-        for name in self._media:
-            table = table.set_column(table.column_names.index(name), name, with_slices(table[name]))
-        super().__init__(dataset, [name for name in dataset.column_names if name in (*columns, *self._media)], table)
+        self._finder, self._media = finder, finder.media_columns(dataset.column_names)
+        super().__init__(dataset, [name for name in dataset.column_names if name in (*columns, *self._media)])
         files, self._files = files_of_rows(dataset)
         self._folders = [
             *((_folder_of(file),) if starts_at_files else finder.folders for file in files),
             finder.folders,
         ]
+
+    def _as_read(self, table: pa.Table) -> pa.Table:
+        for name in self._media:
+            table = table.set_column(table.column_names.index(name), name, with_slices(table[name]))
+        return table
 
     def table_and_positions(self) -> None:
         return None

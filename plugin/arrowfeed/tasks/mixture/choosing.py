@@ -57,7 +57,7 @@ def choose(mixture: Mixture, parts: Sequence[SourceJob], options: MixOptions, se
     stocks = [_Stock(part.source, sizes[at], *removals.of_source(at), seed) for at, part in enumerate(parts)]
     for stock, count in zip(stocks, _test_sizes(stocks, options.test_split_size), strict=True):
         stock.hold_out(count)
-    drawn, order = _draw(stocks, options)
+    drawn, order = _draw(stocks, tokens, options, seed)
     for stock, rows in zip(stocks, drawn, strict=True):
         report.add_drawn(stock.source.alias, stock.report_on(rows))
     _review(report)
@@ -104,7 +104,9 @@ class _Stock:
         )
 
 
-def _draw(stocks: Sequence[_Stock], options: MixOptions) -> tuple[list[np.ndarray], Any]:
+def _draw(
+    stocks: Sequence[_Stock], tokens: Sequence[StoredTokens], options: MixOptions, seed: int
+) -> tuple[list[np.ndarray], Any]:
     """The rows of each source, and the order in which they all follow one another."""
     if not options.total_tokens and all(each.source.share is None and each.source.max_repeats == 1 for each in stocks):
         # The rows that will be dropped stay in, so that the batches which are packed are TRL's.
@@ -112,6 +114,9 @@ def _draw(stocks: Sequence[_Stock], options: MixOptions) -> tuple[list[np.ndarra
     pools = _pools(stocks, options.share_of)
     scale = _scale(pools, stocks, options)
     drawn = [stock.usable[pool.draw(scale, stock.rng)] for stock, pool in zip(stocks, pools, strict=True)]
+    for at, (stock, rows) in enumerate(zip(stocks, drawn, strict=True)):
+        passes = np.arange(len(rows)) // max(1, len(stock.usable))
+        drawn[at] = rows[np.lexsort((tokens[at].blocks_of(rows, seed), passes))] if tokens[at].is_large else rows
     amounts = [stock.sizes[options.share_of][rows] for stock, rows in zip(stocks, drawn, strict=True)]
     return drawn, np.argsort(np.concatenate([places_of(own, max(1, own.sum())) for own in amounts]), kind="stable")
 
@@ -134,7 +139,7 @@ def _sizes(part: SourceJob, tokens: StoredTokens, report: Report) -> Sizes:
     entries = part.run.executor.run(Stage("sizes", part.job.row_settings()), chain.counts(tokens.bounds), task_of)
     for entry in entries:
         report.add(entry.facts["counts"])
-    table = pa.concat_tables(entry.read() for entry in entries)
+    table = pa.concat_tables(part.run.executor.map(lambda entry: entry.read(), entries))
     return {name: table[name].to_numpy() for name in table.column_names}
 
 

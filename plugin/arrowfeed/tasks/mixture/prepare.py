@@ -58,7 +58,7 @@ class Mixing:
             stream = MixedStream(self.parts, self._locates, self._options, self.name)
             return stream_of(stream), self._completed(stream.report)
         entries, aliases, report = self.stored()
-        return open_dataset(entries, self.parts[0].source.dataset.features, aliases), report
+        return open_dataset(entries, self.parts[0].source.dataset.features, aliases, self.parts[0].run.executor), report
 
     @WORKERS.kept()
     def stored(self) -> tuple[list[Entry], Any, Report]:

@@ -103,15 +103,19 @@ class Removals:
         for part in parts:
             screen.check(part.job)
         entries = [entry for part, own in zip(parts, tokens, strict=True) for entry in screen.stored_marks(part, own)]
-        marks = pa.concat_tables(entry.read() for entry in entries)
         if screen.benchmarks:
-            questions = marks["question"].to_numpy()
+            questions = np.concatenate(run.executor.gather(lambda entry: entry.read()["question"].to_numpy(), entries))
             self._contaminated = np.flatnonzero(usable & (questions >= 0))
             self._questions, usable = questions[self._contaminated], usable & (questions < 0)
         if options.dedup != "off":
             parents = [[entry.name for entry in entries], table_key(pa.table([usable], ["usable"]))]
             found = _Duplicates(parts, self._firsts, options.dedup_threshold)
-            task = Task(lambda: parents, lambda _, advance: [found.among(marks, np.flatnonzero(usable), advance)])
+
+            def build(facts: Facts, advance: Advance) -> list[pa.Table]:
+                marks = pa.concat_tables(entry.read() for entry in entries)
+                return [found.among(marks, np.flatnonzero(usable), advance)]
+
+            task = Task(lambda: parents, build)
             [entry] = run.executor.run(Stage(_KIND, {"threshold": options.dedup_threshold}), [0], lambda _: task)
             self._duplicates, self._originals, self._alike = (column.to_numpy() for column in entry.read().columns)
 

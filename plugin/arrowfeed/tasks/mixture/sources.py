@@ -8,20 +8,29 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import PARTS
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.export import open_prepared, record_of
+from arrowfeed.engine.load import sent_to_the_cluster
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.io.files import are_paths
+from arrowfeed.io.files import are_paths, listed
 from arrowfeed.io.origins import first_file, rows_by_file
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.mixture import entries
-from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, MixOptions, column_mapping, options_of, read_setting
+from arrowfeed.tasks.options import (
+    IMPLY_ASSISTANT_ONLY,
+    MixOptions,
+    column_mapping,
+    executor_for,
+    options_of,
+    read_setting,
+)
 
 _FIRST_ROWS = 16
 
@@ -47,26 +56,28 @@ class Mixture:
         if not (isinstance(given, list | tuple) and given):
             raise ValueError(f"{where} must be a list, with a line such as `- path: data.jsonl` for each source.")
         known = (*entries.LOADING, *entries.MIXING, *entries.SETTINGS[kind])
-        listed = [entries.checked(each, known, f"entry {number} of {where}") for number, each in enumerate(given, 1)]
-        shares, fractions = (entries.weights_of(listed, key) for key in ("share", "fraction"))
+        named = [entries.checked(each, known, f"entry {number} of {where}") for number, each in enumerate(given, 1)]
+        shares, fractions = (entries.weights_of(named, key) for key in ("share", "fraction"))
         if shares and fractions:
             raise ValueError("A mixture takes either `share` or TRL's `fraction`, which counts rows. Keep one of them.")
         if (
             shares
-            and abs(sum(each["share"] for each in listed) - 1) > 0.011
-            and max(each["share"] for each in listed) < 1
+            and abs(sum(each["share"] for each in named) - 1) > 0.011
+            and max(each["share"] for each in named) < 1
         ):
             warnings.warn(
                 f"The shares do not add up to 1, so they count as {[round(x, 3) for x in shares]}.", stacklevel=2
             )
         sources = []
-        for number, (entry, alias) in enumerate(zip(listed, list(entries.aliases_of(listed)), strict=True)):
+        for number, (entry, alias) in enumerate(zip(named, list(entries.aliases_of(named)), strict=True)):
             settings = {name: entry[name] for name in entries.SETTINGS[kind] if entry.get(name) is not None}
             settings |= {"dataset_columns": entry["dataset_columns"]} if "dataset_columns" in entry else {}
             policy = settings.get("on_bad_row", read_setting(args, "on_bad_row", "error"))
             source = MixedSource(
                 alias=alias,
-                dataset=entries.load_entry(entry, policy, args, streaming=streaming),
+                dataset=sent_to_the_cluster(
+                    entries.load_entry(entry, policy, args, streaming=streaming), executor_for(args)
+                ),
                 share=shares and shares[number],  # type: ignore[arg-type]
                 max_repeats=entry.get("max_repeats") or 1,
                 settings=settings,
@@ -162,6 +173,8 @@ def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = Fa
         return data
     options = mix_options(args, name)
     streams = getattr(args, "dataset_type", None) == "iterable_mlm" and name == "train" and not options.need_all_rows
+    if kind == "mlm" and are_paths(data) and len(paths := listed(data)) == 1:  # Other kinds have loaded theirs.
+        data = data if (prepared := open_prepared(paths[0], executor_for(args))) is None else prepared
     if (is_listed := is_entry_list(data, args)) or (options.change_rows and are_paths(data)):
         return Mixture.of(data if is_listed else [data], kind, args, streaming=streams)
     if options.change_rows and not isinstance(data, Dataset | IterableDataset):
@@ -180,6 +193,8 @@ def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = Fa
     if record or not isinstance(data, Dataset | IterableDataset):
         return data
     file = first_file(data) if isinstance(data, Dataset) else None
+    if read_setting(args, "executor", None) == "ray" and read_setting(args, "fast_prepare", True):
+        data = sent_to_the_cluster(data, executor_for(args))
     mixture = Mixture([MixedSource(alias=entries.unused_alias(file or "", set()), dataset=data)])
     if kind != "mlm" and not formats and read_setting(args, "fast_prepare", True):
         mixture = mixture.by_shape(args)
@@ -255,11 +270,15 @@ def _files_by_shape(dataset: Any, args: Any) -> dict[str, Dataset]:
         is_evaluation=True,
     )
     rows = DatasetRows(dataset)
-    groups: dict[Any, list[tuple[str, range, list[str]]]] = {}
-    for file, own in files:
+
+    def look_at(own: range) -> tuple[Any, list[str]]:
         table = rows.read(own.start, own.stop)
         filled = [name for name in table.column_names if table[name].null_count < len(table)]
-        groups.setdefault(_shape_of(table.select(filled)[:_FIRST_ROWS], settings), []).append((file, own, filled))
+        return _shape_of(table.select(filled)[:_FIRST_ROWS], settings), filled
+
+    groups: dict[Any, list[tuple[str, range, list[str]]]] = {}
+    for (file, own), (shape, filled) in zip(files, rows.each(look_at, [own for _, own in files]), strict=True):
+        groups.setdefault(shape, []).append((file, own, filled))
     shapeless = [shape for shape in groups if isinstance(shape, frozenset)]
     if read_setting(args, "on_bad_row", "error") == "skip" and len(shapeless) < len(groups):
         for stray in (groups.pop(shape) for shape in shapeless):
@@ -270,9 +289,9 @@ def _files_by_shape(dataset: Any, args: Any) -> dict[str, Dataset]:
             )
             next(iter(groups.values())).extend((file, own, []) for file, own, _ in stray)
     return {
-        group[0][0]: dataset.select([row for _, own, _ in group for row in own], keep_in_memory=True).select_columns(
-            list(dict.fromkeys(name for _, _, filled in group for name in filled))
-        )
+        group[0][0]: dataset.select(
+            np.concatenate([np.arange(own.start, own.stop) for _, own, _ in group]), keep_in_memory=True
+        ).select_columns(list(dict.fromkeys(name for _, _, filled in group for name in filled)))
         for group in groups.values()
         if len(groups) > 1
     }

@@ -25,12 +25,25 @@ class StoredMixture:
     def __init__(self, parts: Sequence[SourceJob], choice: Choice) -> None:
         self._parts, self._choice, self._job = parts, choice, parts[0].job
         self._rows = [DatasetRows(part.source.dataset) for part in parts]
-        self._merger = ColumnMerger(parts, [self._select(owner, choice.rows[:0]) for owner in range(len(parts))])
+        self._executor, none = parts[0].run.executor, choice.rows[:0].copy()
+        self._merger = self._executor.call(
+            lambda: ColumnMerger(parts, [self._select(at, none) for at in range(len(parts))])
+        )
         self.aliases = self._merger.aliases
 
     def shuffle(self, seed: int) -> None:
         order = np.random.default_rng(seed).permutation(len(self._choice.rows))
+        if any(own.is_large for own in self._choice.tokens):
+            order = order[np.argsort(self._spread_in_blocks(order, seed), kind="stable")]
         self._choice = replace(self._choice, owners=self._choice.owners[order], rows=self._choice.rows[order])
+
+    def _spread_in_blocks(self, order: np.ndarray, seed: int) -> np.ndarray:
+        """Each source's rows go a block of shards at a time, and are spread evenly among those of the others."""
+        places = np.empty(len(order))
+        for owner, at in groups_of(self._choice.owners[order]).items():
+            blocks = self._choice.tokens[owner].blocks_of(self._choice.rows[order[at]], seed)
+            places[at[np.argsort(blocks, kind="stable")]] = np.linspace(0, 1, len(at))
+        return places
 
     def entries(self, run: Run) -> list[Entry]:
         """Counts what they hold in the choice's report."""
@@ -40,7 +53,11 @@ class StoredMixture:
             sizes[at] = rows.sizes(0, len(rows))[choice.rows[at]]
         tokens = sum(source.tokens for source in report.sources.values())
         windows = chain.plan_windows(
-            self._job, partial(cut, sizes), int(sizes.sum()), tokens, lambda bounds: self._selection(bounds).tokens
+            self._job,
+            partial(cut, sizes),
+            int(sizes.sum()),
+            tokens,
+            lambda bounds: self._executor.call(lambda: self._selection(bounds).tokens),
         )
         settings = [[part.job.row_settings(), self._key_of_other_columns(at)] for at, part in enumerate(self._parts)]
         stage = Stage(self._job.kind, {"sources": settings, "columns": str(self._merger.schema)})
@@ -93,4 +110,5 @@ class StoredMixture:
         if not (self._job.keeps_columns and others.columns):
             return None
         keys = RowKeys(others, self._parts[owner].run.executor.store.seen)
-        return key_of([keys.of(range(*own), partial(others.read, *own)) for own in self._choice.tokens[owner].bounds])
+        bounds = self._choice.tokens[owner].bounds
+        return key_of(list(others.each(lambda own: keys.of(range(*own), partial(others.read, *own)), bounds)))

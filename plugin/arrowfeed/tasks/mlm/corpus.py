@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
@@ -14,7 +15,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid
 from arrowfeed.engine.keys import table_key
-from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import DataFile
@@ -117,7 +118,15 @@ class TableCorpus(Corpus):
         return -(-len(self._dataset) // PART_ROWS)
 
     def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
+        yield self.texts(part * PART_ROWS, (part + 1) * PART_ROWS)
+
+    def texts(self, start: int, stop: int) -> pa.LargeStringArray:
         self._rows = self._rows or DatasetRows(self._dataset, [self.column])
-        start = part * PART_ROWS
-        table = self._rows.read(start, start + PART_ROWS)
-        yield self._texts(table, lambda row: locate_row(self._dataset, start + row))
+        return self._texts(self._rows.read(start, stop), lambda row: locate_row(self._dataset, start + row))
+
+    def blocks(self, most_rows: int, most_bytes: int) -> Iterator[Bounds]:
+        """Those that a `Reader` would make, found without reading a text."""
+        rows, start = DatasetRows(self._dataset, [self.column]), 0
+        while start < len(rows):
+            ends = np.cumsum(rows.sizes(start, start + most_rows) - 1)
+            yield start, (start := start + min(len(ends), int(np.searchsorted(ends, most_bytes)) + 1))

@@ -23,8 +23,11 @@ from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.steps import assembling, tokenizing, whole_window
+from arrowfeed.engine.stored import StoredDataset
+from arrowfeed.io.dataset_rows import Bounds, DatasetRows
+from arrowfeed.rows.lists import list_lengths
 from arrowfeed.tasks.mlm.corpus import Corpus
-from arrowfeed.tasks.mlm.reading import Block, Place, Reader
+from arrowfeed.tasks.mlm.reading import BLOCK_BYTES, Block, Place, Reader
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, UnmaskedRows
 
 # Ranks divide this many shards between them at most, since each holds the texts of all.
@@ -62,7 +65,8 @@ class Builder:
 
     def _assembled(self) -> Iterator[tuple[Entry, Entry]]:
         stage, leftover = Stage(self._job.kind, self._job.row_settings()), None
-        for wave in self._at_a_version() if self._corpus.version else self._by_content():
+        waves = self._at_a_version if self._corpus.version else self._by_content
+        for wave in self._on_the_cluster() if self._run.executor.is_remote else waves():
             for shards in [[shard] for shard in wave] if self._job.layout.joining else [wave]:
                 tasks = [self._rows_task(*shard, leftover) for shard in shards]
                 entries = self._run.executor.run(stage, [0] * len(tasks), tasks.__getitem__)
@@ -75,6 +79,32 @@ class Builder:
             tasks = [tokenizing(self._job, self._run, partial(pa.table, {"text": texts}), None) for texts, _ in wave]
             entries = self._run.executor.run(token_stage(self._job, self._run), [0] * len(tasks), tasks.__getitem__)
             yield [(entry, block.after is None) for entry, block in zip(entries, wave, strict=True)]
+
+    def _on_the_cluster(self) -> Iterator[list[Tokenized]]:
+        """The blocks of `_by_content`, each read by a worker. Waves grow, so that few are made beyond `most_rows`."""
+        corpus: Any = self._corpus
+        job, run, bounds, size = (
+            self._job,
+            self._run,
+            list(corpus.blocks(self._shard_texts, BLOCK_BYTES)),
+            _MOST_AT_ONCE,
+        )
+
+        def task_of(wave: list[Bounds], at: int) -> Task:
+            known = len(corpus.bad.skipped)
+            task = tokenizing(job, run, partial(pa.table, {"text": corpus.texts(*wave[at])}), None)
+            skipped = corpus.bad.skipped[known:]
+
+            def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+                yield from task.build(facts, advance)
+                facts.update({"skipped": skipped} if skipped else {})
+
+            return Task((lambda: [task.parents(), skipped]) if skipped else task.parents, build)
+
+        while wave := bounds[:size]:
+            entries = run.executor.run(token_stage(job, run), [0] * len(wave), partial(task_of, wave))
+            bounds, size = bounds[size:], 4 * size
+            yield [(entry, not bounds and entry is entries[-1]) for entry in entries]
 
     def _at_a_version(self) -> Iterator[list[Tokenized]]:
         """Only a shard tells where the next begins. One process downloads it, and the others wait."""
@@ -129,3 +159,24 @@ class StoredRows:
     def tokens_from(self, row: int) -> int:
         pairs = zip(self._parts, self._starts, strict=False)
         return sum(int(part.ids.lengths[max(0, row - start) :].sum()) for part, start in pairs)
+
+
+class FetchedRows:
+    """As `StoredRows`, for shards that are downloaded when a row of theirs is read."""
+
+    def __init__(self, dataset: StoredDataset) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def find(self, row: int) -> tuple[UnmaskedRows, int]:
+        dataset = self._dataset
+        return UnmaskedRows.from_arrow(
+            dataset.stored_shards.gather(dataset.positions_at([row]), dataset.column_names)
+        ), 0
+
+    def tokens_from(self, row: int) -> int:
+        rest = DatasetRows(self._dataset, ["input_ids"])
+        [tokens] = rest.each(lambda start: int(list_lengths(rest.read(start, len(rest))["input_ids"]).sum()), [row])
+        return tokens

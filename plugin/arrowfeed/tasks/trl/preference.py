@@ -3,16 +3,21 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
+from arrowfeed.core.errors import DataError
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.job import Run, carried
+from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import Detect
+from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.clean_rows import clean_preferences
 from arrowfeed.schema.preference_shapes import detect_preferences
@@ -83,6 +88,11 @@ class KTOAdapter(_PreferenceAdapter):
     kind, job_type = "kto", KTOJob
     columns = ("prompt_ids", "completion_ids", "label")
 
+    def prepare(self) -> tuple[AnyDataset, Report]:
+        if record_of(self.dataset) and self.trainer.calculate_KL and "KL_completion_ids" not in self.dataset.features:
+            raise DataError("This loss_type has a KL term, which the folder was prepared without. Prepare it again.")
+        return super().prepare()
+
     def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
         if self.name == "train" and isinstance(prepared, Dataset):
             self._warn_if_unbalanced(prepared)
@@ -91,7 +101,9 @@ class KTOAdapter(_PreferenceAdapter):
         return _with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
 
     def _warn_if_unbalanced(self, dataset: Dataset) -> None:
-        good = int(dataset.data["label"].to_numpy().sum())
+        shards, labels = shards_of(dataset), DatasetRows(dataset, ["label"])
+        bounds = list(pairwise(shards.starts.tolist())) if shards else [(0, len(dataset))]
+        good = sum(labels.each(lambda own: int(labels.read(*own)["label"].to_numpy().sum()), bounds))
         bad = len(dataset) - good
         ratio = max(good, 1) * self.args.desirable_weight / (max(bad, 1) * self.args.undesirable_weight)
         if good != bad and not _BALANCED[0] <= round(ratio, 2) <= _BALANCED[1]:

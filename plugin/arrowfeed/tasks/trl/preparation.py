@@ -21,6 +21,7 @@ from arrowfeed.engine.export import check_record, record_of
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report, SourceReport, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
+from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.origins import skipped_lines
 from arrowfeed.schema.shapes import ShapeSettings
@@ -29,6 +30,7 @@ from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.sources import MixedSource
 from arrowfeed.tasks.options import NO_MIXING, TRLOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
+from arrowfeed.tasks.prepared import taken_as_prepared
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean, repaired_for_trl
 from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFails, sample_rows
@@ -120,6 +122,9 @@ class Adapter(ABC):
 
     def prepare(self) -> tuple[AnyDataset, Report]:
         started = time.perf_counter()
+        # The rows of a local folder for SFT or a reward model can still be cut and packed.
+        if record_of(self.dataset) and (shards_of(self.dataset) is not None or self.kind in ("dpo", "kto")):
+            return taken_as_prepared(self.dataset, self.args, self.name)
         if reason := self.obstacle():
             report = Report(name=self.name, path="host", reason=reason)
             prepared = self._on_trl(self.dataset, report)

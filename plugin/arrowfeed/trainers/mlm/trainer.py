@@ -18,12 +18,13 @@ from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.training.mlm.config import MLMConfig, data_seed
-from arrowfeed.training.mlm.dataset import EpochSampler, StreamingMLMDataset
+from arrowfeed.training.mlm.dataset import EpochSampler, StreamingMLMDataset, in_a_bucket
 from arrowfeed.training.mlm.isolation import Isolation
 from arrowfeed.training.mlm.items import collate_trimmed
 from arrowfeed.training.mlm.mixture import build_dataset
 from arrowfeed.training.mlm.model import check_fit, open_encoder
 from arrowfeed.training.mlm.stream import IterableMLMDataset
+from arrowfeed.training.shard_order import order_for
 
 _OUR_DATASETS = StreamingMLMDataset | IterableMLMDataset
 
@@ -141,9 +142,10 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
 
     def _sampler_for(self, dataset: Any) -> Any:
         is_random = getattr(self.args, "train_sampling_strategy", "random") == "random"
-        if isinstance(dataset, StreamingMLMDataset) and is_random and not getattr(self.args, "group_by_length", False):
-            return EpochSampler(dataset, data_seed(self.args))
-        return None
+        if not isinstance(dataset, StreamingMLMDataset) or getattr(self.args, "group_by_length", False):
+            return None
+        order = order_for(self, in_a_bucket(dataset))
+        return EpochSampler(dataset, data_seed(self.args), order) if is_random or order else None
 
     def _isolate(self, wrapped: Any, length: int) -> Isolation:
         if self._isolation is None:

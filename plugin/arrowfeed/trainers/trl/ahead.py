@@ -16,6 +16,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST
 from arrowfeed.tasks.grpo import check_reward_arguments, prepare_prompts
@@ -82,7 +83,7 @@ class Ahead:
             }
         state, has_images = self.trainer._arrowfeed, self.has_images(data)
         is_raw = isinstance(data, Dataset | IterableDataset) and id(data) not in state.prepared
-        if is_raw and has_images and {"chosen_ids", IMAGE_REFS} <= set(data.column_names or ()):
+        if is_raw and has_images and {"chosen_ids", IMAGE_REFS} <= set(data.column_names or ()) and not record_of(data):
             state.has_images, state.prepared[id(data)] = True, data
             return data
         # Once TRL has seen prepared rows, it no longer knows how to read the other datasets.

@@ -30,7 +30,7 @@ from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
 from arrowfeed.tokens.encoder import loading_meanwhile
-from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT
+from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.trl import renamed_weights, steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
@@ -38,6 +38,7 @@ from arrowfeed.trainers.trl.images import collate_images, expect_prepared_images
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
+from arrowfeed.training.shard_order import order_for
 
 TRAINERS = (*ADAPTERS, "GRPOTrainer")
 
@@ -236,6 +237,12 @@ def _prepared_for_evaluation(trainer: Any, data: Any, name: str) -> Any:
     return data
 
 
+def train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """GRPO repeats each prompt, in an order of its own."""
+    order = None if compat.generates(trainer) else order_for(trainer, trainer.train_dataset)
+    return order or method(*args, **kwargs)
+
+
 def _unknown_preparation(
     method: Callable[..., Any], stock: type, call: Mapping[str, Any], adapter: type[Adapter]
 ) -> str | None:
@@ -256,6 +263,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     compat.PREPARE_INPUTS: steps.prepare_inputs,
     LOAD_CHECKPOINT: renamed_weights.load_checkpoint,
     LOAD_BEST_MODEL: renamed_weights.load_best_model,
+    TRAIN_SAMPLER: train_sampler,
     "get_batch_samples": steps.get_batch_samples,
     "get_train_dataloader": steps.get_train_dataloader,
 }

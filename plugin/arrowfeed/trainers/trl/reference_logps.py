@@ -48,6 +48,7 @@ def _with_reference_logps(trainer: Any, dataset: Any, *args: Any, **kwargs: Any)
 
     if not isinstance(dataset, Dataset):
         return stock(dataset, *args, **kwargs)
+    dataset = getattr(dataset, "downloaded", dataset)  # The reference reads every row.
     key, is_main = _key(trainer, dataset), trainer.accelerator.is_main_process
     if indices_of(dataset) is not None:  # Adding columns would do this, here and once more in TRL.
         dataset = dataset.flatten_indices()

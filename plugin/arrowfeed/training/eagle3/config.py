@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 from arrowfeed.chat.compat import parsing_as_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.chain import prepare
+from arrowfeed.engine.export import check_record, record_of
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
@@ -25,6 +26,7 @@ from arrowfeed.tasks.options import (
     setting,
     without_split_flag,
 )
+from arrowfeed.tasks.prepared import taken_as_prepared
 from arrowfeed.tasks.trl.preparation import head_of
 
 
@@ -123,6 +125,9 @@ def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Data
     """Rows of `input_ids` and `loss_mask`, from data of any supervised shape. Only training rows are packed."""
     data, args = unwrapped(data, args, name)
     packing = getattr(args, "packing", False) and name == "train"
+    if (record := record_of(data)).get("kind") == "draft":
+        check_record(record, "draft", tokenizer, name)
+        return taken_as_prepared(data, args, name)
 
     def open_part(source: MixedSource, args: Any) -> SourceJob:
         return options_of(args, DraftDataOptions).part(source, tokenizer, run_for(args, name), packing=packing)

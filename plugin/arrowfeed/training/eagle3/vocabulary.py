@@ -7,11 +7,15 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
+from datasets import Dataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
+from arrowfeed.engine.executor import Executor
+from arrowfeed.tasks.draft.dataset import masked_batches
 
 _NEVER = np.iinfo(np.int64).max
+_ROWS_AT_ONCE = 50_000
 
 
 class TokenCounts:
@@ -59,6 +63,22 @@ class TokenCounts:
     def coverage(self, tokens: np.ndarray) -> float:
         """The share of trained positions that hold one of these tokens."""
         return float(self.counts[tokens].sum() / max(1, self.counts.sum()))
+
+
+def counts_in(dataset: Dataset, vocab_size: int, executor: Executor) -> list[tuple[int, int]]:
+    """Each trained token and its count, in the order in which they are met."""
+
+    def counted(start: int) -> np.ndarray:
+        rows = dataset.select(range(start, min(start + _ROWS_AT_ONCE, len(dataset))))
+        own = TokenCounts.of(masked_batches(rows), vocab_size)
+        met = np.argsort(own.first_rows, kind="stable")[: np.count_nonzero(own.counts)]
+        return np.column_stack([met, own.counts[met]])
+
+    counts, met = np.zeros(vocab_size, np.int64), []
+    for part in executor.gather(counted, range(0, len(dataset), _ROWS_AT_ONCE)):
+        met += part[counts[part[:, 0]] == 0, 0].tolist()
+        counts[part[:, 0]] += part[:, 1]
+    return list(zip(met, counts[met].tolist(), strict=True))
 
 
 def check_highest_id(highest: int, vocab_size: int) -> None:

@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,9 @@ from arrowfeed.engine.job import Run
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.store import open_store
+from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
-from arrowfeed.tasks.mlm.shards import Builder, StoredRows
+from arrowfeed.tasks.mlm.shards import Builder, FetchedRows, StoredRows
 from arrowfeed.tasks.mlm.source import Source
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tokens.encoder import Encoder
@@ -34,10 +36,12 @@ class EpochIndex(NamedTuple):
 
 
 class BuiltRows(NamedTuple):
-    """In the place of texts, for rows that a mixture has made."""
+    """In the place of texts, for rows that a mixture or Ray has made, or that a prepared folder holds."""
 
-    entries: list[Entry]
+    dataset: Any
     report: Report
+    name: str
+    entries: Sequence[Entry] = ()
 
 
 class StreamingMLMDataset(torch.utils.data.Dataset):
@@ -122,14 +126,21 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
     def _build(self, source: Source, encoder: Encoder) -> None:
         self._tokens: list[Entry] = []
         if isinstance(source.dataset, BuiltRows):
-            (self._entries, report), name = source.dataset, "a mixture"
+            self._unmasked, report, name, self._entries = source.dataset
         else:
             job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
             executor, corpus = Executor(open_store(self.cache_dir), self.num_workers), source.open()
             run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
             builder, name = Builder(corpus, job, run, shard_texts=self.batch_size), corpus.name
             self._tokens, self._entries, report = builder.build(self.max_samples)
-        self._rows = StoredRows([entry.file for entry in self._entries])
+            self._unmasked = None
+        self._rows: Any
+        if isinstance(self._unmasked, StoredDataset):
+            self._rows = FetchedRows(self._unmasked)
+        elif self._unmasked is None:
+            self._rows = StoredRows([entry.file for entry in self._entries])
+        else:
+            self._rows = StoredRows([Path(file["filename"]) for file in self._unmasked.cache_files])
         self.report, self.data_source = report, name
         self.total_examples = min(len(self._rows), self.max_samples or len(self._rows))
         if beyond := len(self._rows) - self.total_examples:
@@ -199,7 +210,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
     def cleanup_cache(self) -> None:
         """Remove this dataset's shards from the cache, and nothing else."""
-        own, store = {entry.name for entry in self._tokens + self._entries}, open_store(self.cache_dir)
+        own, store = {entry.name for entry in (*self._tokens, *self._entries)}, open_store(self.cache_dir)
         for stored in store.stored():
             if stored.name in own:
                 store.remove(stored)
@@ -207,20 +218,27 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
 def unmasked(dataset: StreamingMLMDataset) -> Any:
     """Its rows as a `datasets.Dataset`."""
-    return open_dataset(dataset._entries).select(range(len(dataset)))
+    rows = open_dataset(dataset._entries) if dataset._unmasked is None else dataset._unmasked
+    return rows if len(rows) == len(dataset) else rows.select(range(len(dataset)))
+
+
+def in_a_bucket(dataset: StreamingMLMDataset) -> Any:
+    """Its rows, if that is where they lie."""
+    return unmasked(dataset) if isinstance(dataset._unmasked, StoredDataset) else None
 
 
 class EpochSampler(torch.utils.data.Sampler):
     """A new order of the dataset for each of its epochs, whatever the batch size and the number of ranks."""
 
-    def __init__(self, dataset: StreamingMLMDataset, seed: int) -> None:
-        self._dataset, self._seed = dataset, seed
+    def __init__(self, dataset: StreamingMLMDataset, seed: int, order: Any = None) -> None:
+        """`order` is a sampler that gives the rows instead."""
+        self._dataset, self._seed, self._order = dataset, seed, order
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self._order or self._dataset)
 
     def __iter__(self) -> Iterator[EpochIndex]:
-        order = np.random.default_rng([self._seed, self._dataset.epoch]).permutation(len(self))
+        order = self._order or np.random.default_rng([self._seed, self._dataset.epoch]).permutation(len(self))
         return map(EpochIndex, map(int, order), range(len(order)))
 
 

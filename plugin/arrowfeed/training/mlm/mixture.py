@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,30 @@ from datasets import Dataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
+from arrowfeed.engine.entry import Entry
+from arrowfeed.engine.export import check_record, record_of
 from arrowfeed.engine.job import Selection
+from arrowfeed.engine.load import open_dataset
+from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.files import are_paths, is_path, is_url, listed
+from arrowfeed.io.origins import first_file
 from arrowfeed.schema.examples import Texts
 from arrowfeed.schema.values import Reading, read_texts
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
 from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
+from arrowfeed.tasks.mlm.corpus import TableCorpus
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
+from arrowfeed.tasks.mlm.shards import Builder
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
-from arrowfeed.tasks.options import run_for
+from arrowfeed.tasks.options import executor_for, loader_for, run_for
+from arrowfeed.tasks.prepared import taken_as_prepared
 from arrowfeed.tasks.trl.preparation import head_of
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.training.mlm.config import builder_of, dataset_settings
-from arrowfeed.training.mlm.dataset import BuiltRows
+from arrowfeed.training.mlm.dataset import BuiltRows, StreamingMLMDataset
 
 _TEXTS_AT_ONCE = 2000
 
@@ -32,7 +42,12 @@ _TEXTS_AT_ONCE = 2000
 def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
     data, args = unwrapped(data, args, name)
     build, training = builder_of(args.dataset_type), name == "train"
-    if not isinstance(data, Mixture):
+    if (prepared := _prepared_rows(data, tokenizer, args, name)) is not None:
+        return builder_of("streaming_mlm")(prepared, tokenizer, args, training)
+    is_remote = args.dataset_type == "streaming_mlm" and run_for(args, name).executor.is_remote
+    if is_remote and are_paths(data) and all(is_path(path) for path in listed(data)):
+        data = loader_for(args)(data)
+    if not (isinstance(data, Mixture) or (is_remote and isinstance(data, StoredDataset))):
         return build(data, tokenizer, args, training)
     settings, opened = dataset_settings(args, training), open_tokenizer(tokenizer)
     layout = RowFormat.choose(
@@ -43,6 +58,8 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
         packing=settings["packing"],
         split_long_texts=settings["split_long_texts"],
     )
+    if not isinstance(data, Mixture):
+        return build(_built_on_ray(data, Encoder(opened), layout, args, name), tokenizer, args, training)
     # Any other dataset takes texts, and tokenizes them itself.
     gives_rows = args.dataset_type == "streaming_mlm" and not data.is_streamed
     job = (_RowsJob if gives_rows else _TextsJob)(Encoder(opened), layout, _TEXTS_AT_ONCE)
@@ -64,12 +81,39 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
     if gives_rows:
         entries, _, report = mixing.stored()
         report.row_capacity = layout.capacity
-        return build(BuiltRows(entries, report), tokenizer, args, training)
+        return build(BuiltRows(_opened(entries, args), report, "a mixture", entries), tokenizer, args, training)
     texts, report = mixing.prepare()
     dataset = build(texts, tokenizer, args, training)
     if own_report := getattr(dataset, "report", None):
         vars(own_report).update(sources=report.sources, share_of=report.share_of, removed=report.removed)
     return dataset
+
+
+def _prepared_rows(data: Any, tokenizer: Any, args: Any, name: str) -> BuiltRows | None:
+    if not (record := record_of(data)) or (record.get("kind") != "mlm" and args.dataset_text_field in data.features):
+        return None
+    check_record(record, "mlm", open_tokenizer(tokenizer), name)
+    for setting in ("max_length", "join_temp_data_context_window"):  # Rows are padded to the config's.
+        if (saved := record.get("settings", {}).get(setting, getattr(args, setting))) != getattr(args, setting):
+            raise ValueError(f"The {name} dataset was prepared with {setting}={saved}. Set that, or prepare it again.")
+    rows, report = taken_as_prepared(data, args, "train")
+    return BuiltRows(rows, report, "a prepared folder")
+
+
+def _built_on_ray(texts: StoredDataset, encoder: Encoder, layout: RowFormat, args: Any, name: str) -> BuiltRows:
+    """With the blocks of `StreamingMLMDataset`, so that the rows are the same."""
+    settings, defaults = dataset_settings(args, name == "train"), signature(StreamingMLMDataset).parameters
+    block = settings.get("batch_size", defaults["batch_size"].default)
+    job = MLMJob(encoder, layout, settings.get("max_batch_in_memory") or min(block, _TEXTS_AT_ONCE))
+    corpus = TableCorpus(texts, settings["dataset_text_field"], settings["on_bad_row"])
+    most = settings.get("max_samples", args.max_samples) if name == "train" else None
+    _, entries, report = Builder(corpus, job, run_for(args, name), shard_texts=block).build(most)
+    return BuiltRows(_opened(entries, args), report, first_file(texts) or "Dataset", entries)
+
+
+def _opened(entries: list[Entry], args: Any) -> Dataset | None:
+    """None for shards that are on this machine."""
+    return open_dataset(entries, executor=executor_for(args)) if is_url(entries[0].folder) else None
 
 
 @dataclass
