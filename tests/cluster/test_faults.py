@@ -188,7 +188,7 @@ def test_a_prepared_shard_that_is_cut_short_stops_training_by_name(prepare, s3, 
         build(arrowfeed, f"{bucket}/ready", small, per_device_train_batch_size=4, max_steps=2000).train()
 
 
-@pytest.mark.parametrize(("method", "under"), [("", "data"), ("GET", "/data/"), ("PUT", "/cache/"), ("PUT", "/ready/")])
+@pytest.mark.parametrize(("method", "under"), [("", "data"), ("GET", "/data"), ("PUT", "/cache/"), ("PUT", "/ready/")])
 def test_missing_permission(prepare, is_right, proxy, method, under):
     proxy.fault = lambda own, path: 403 if own.startswith(method) and under in path else None
     with pytest.raises(PermissionError, match=f"s3://.*{under}.* was refused.*credentials") as raised:
@@ -228,3 +228,14 @@ def test_the_cache_is_listed_and_pruned(prepare, s3, bucket, capsys):
     assert "Removed 0 bytes in 0 entries" in capsys.readouterr().out
     main(["cache", "prune", "--all", "--cache_dir", f"{bucket}/cache"])
     assert sorted(name.rpartition("/")[2] for name in s3.find(f"{bucket}/cache")) == [f"{'b' * 32}.arrow", "notes.txt"]
+
+
+def test_a_wrong_bucket_is_named_before_any_work(source, bucket, model_folder, proxy, tmp_path):
+    (config := tmp_path / "mix.yaml").write_text(
+        json.dumps({"model_name_or_path": model_folder, "datasets": [{"path": source}]})
+    )
+    with pytest.raises(SystemExit, match=r"Writing s3://missing/ready.*Check the name of the bucket"):
+        main(["prepare", "--config", str(config), "--output_dir", "s3://missing/ready"])
+    with pytest.raises(SystemExit, match=f"No file or folder matches {bucket}/redy"):
+        main(["inspect", "--config", str(config), "--dataset_name", f"{bucket}/redy"])
+    assert not [path for method, path in proxy.requests if path.endswith(".jsonl")]

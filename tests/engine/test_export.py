@@ -5,21 +5,25 @@ import resource
 import signal
 
 import pytest
-from datasets import Dataset, DatasetDict, load_from_disk
+from datasets import Dataset, load_from_disk
 
-from arrowfeed.engine.export import export
+from arrowfeed.engine import export as exporting
+from arrowfeed.engine.executor import Executor
 from tests.support import run_python
 
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from datasets import Dataset, DatasetDict
-from arrowfeed.engine.export import export
+from tests.engine.test_export import export, exporting, splits
 
-save = DatasetDict.save_to_disk
-DatasetDict.save_to_disk = lambda *args: (save(*args), os.kill(os.getpid(), signal.SIGKILL))
-export({"train": Dataset.from_dict({"row": [0]})}, Path(sys.argv[1]), {})
+write = exporting._write_splits
+exporting._write_splits = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
+export(splits(1), Path(sys.argv[1]), {})
 """
+
+
+def export(splits, folder, facts):
+    exporting.export({name: [rows] for name, rows in splits.items()}, folder, facts, Executor(), lambda table: table)
 
 
 def splits(rows=3):
@@ -41,12 +45,13 @@ def test_the_next_export_clears_what_a_killed_one_left_and_nothing_else(tmp_path
 
 def test_an_export_in_progress_is_spared(tmp_path, monkeypatch):
     def overtaken(*args):
-        save(*args)
-        monkeypatch.setattr(DatasetDict, "save_to_disk", save)
+        record = save(*args)
+        monkeypatch.setattr(exporting, "_write_splits", save)
         export(splits(5), tmp_path / "out", {})
+        return record
 
-    save = DatasetDict.save_to_disk
-    monkeypatch.setattr(DatasetDict, "save_to_disk", overtaken)
+    save = exporting._write_splits
+    monkeypatch.setattr(exporting, "_write_splits", overtaken)
     export(splits(3), tmp_path / "out", {})
     assert (len(load_from_disk(tmp_path / "out")["train"]), names_in(tmp_path)) == (3, ["out"])
 

@@ -18,9 +18,10 @@ from arrowfeed import DataError
 from arrowfeed.cli.main import main
 from arrowfeed.engine import blobs
 from arrowfeed.engine.stored import StoredDataset
+from arrowfeed.tasks.trl import preparation
 from arrowfeed.training.shard_order import ShardOrder
 from tests.schema.forms import write_jsonl
-from tests.support import tiny_llama
+from tests.support import fresh_tokenizer, tiny_llama
 from tests.trainers.trl.both import assistant, build, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=", "ignore:The data has")
@@ -204,8 +205,53 @@ def test_only_the_manifest_is_trusted(ready, bucket, tmp_path):
         arrowfeed.load_data(folder)
 
 
-@pytest.mark.parametrize("url", ["s3://key:hunter2@bucket/a", "https://host/a.jsonl?X-Amz-Signature=hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "memory://key:hunter2@bucket/a",
+        "memory://key:a/hunter2@bucket/a",
+        "memory://a?X-Amz-Signature=hunter2",
+        "memory://a?token=hunter2",
+        "https://hunter2@127.0.0.1:1/a",
+    ],
+)
 def test_a_url_with_a_secret_is_refused_without_repeating_it(url):
     with pytest.raises(ValueError, match="holds a password or a signature") as raised:
         arrowfeed.load_data(url)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_split_opens_only_if_the_manifest_lists_it(bucket, small):
+    rows = Dataset.from_list([{"input_ids": [3 + number] * 3} for number in range(9)])
+    arrowfeed.prepare_dataset(rows, small, eval_dataset=rows).save(f"{bucket}/ready")
+    arrowfeed.prepare_dataset(rows.select([0, 1]), small).save(f"{bucket}/ready")
+    assert len(arrowfeed.load_data([f"{bucket}/ready/train", f"{bucket}/ready"])) == 4
+    with pytest.raises(DataError, match="has no split 'test'"):
+        arrowfeed.load_data(f"{bucket}/ready/test")
+    MEMORY.mv(f"{bucket}/ready/arrowfeed.json", f"{bucket}/ready/arrowfeed.unfinished")
+    with pytest.raises(DataError, match="has not finished"):
+        arrowfeed.load_data(f"{bucket}/ready/train")
+
+
+def test_an_altered_download_is_fetched_again(ready, bucket, cache_dir):
+    rows = list(ready)
+    for copy in cache_dir.glob("v1/downloads/*/rows.arrow"):
+        copy.write_bytes(bytes(copy.stat().st_size))
+    assert list(arrowfeed.load_data(f"{bucket}/ready")) == rows
+
+
+def test_large_data_is_shuffled_in_blocks_wherever_it_lies(ready, monkeypatch):
+    monkeypatch.setattr(preparation, "_RUN_BYTES", 150)
+    monkeypatch.setattr(preparation, "_FEW_RUNS", 8)
+    there, here = (preparation.shuffled(rows, 1) for rows in (ready, ready.downloaded))
+    assert list(there) == here.to_list()
+    assert sorted(there.positions) == list(range(203)) != list(there.positions)
+    assert len(set(ready.stored_shards.owners(there.positions[:60]))) < 36
+
+
+def test_mlm_takes_a_selection_of_prepared_rows(tmp_path):
+    tokenizer = fresh_tokenizer("google-bert/bert-base-uncased")
+    arrowfeed.prepare_dataset(Dataset.from_list(rows_of("text", 50)), tokenizer, "mlm").save(tmp_path / "ready")
+    some = arrowfeed.load_data(tmp_path / "ready").select([9, 3, 20])
+    masked = arrowfeed.prepare_dataset(some, tokenizer, "mlm").dataset
+    assert [int(sum(masked[at]["attention_mask"])) for at in range(len(masked))] == list(map(len, some["input_ids"]))

@@ -28,38 +28,38 @@ def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("prepare", _ABOUT, _EXAMPLE))
     # Read when torch is imported. It would put a C++ stack before the line that says that a rank was lost.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from arrowfeed.engine.export import check_destination
     from arrowfeed.engine.peers import Peers
-    from arrowfeed.io.files import as_path
 
     output, argv = take_flag(argv, "--output_dir")
-    if output is not None:
-        check_destination(as_path(output))
     if kind in ("mlm", "draft"):
         from arrowfeed.cli.prepare_others import prepared_for
 
-        prepared, data, args = prepared_for(kind, take_flag(argv, "--format")[1])
+        prepared, names, args = prepared_for(kind, take_flag(argv, "--format")[1], output)
     else:
-        prepared, data, args = _prepared_for_trl(argv, saves=output is not None)
+        prepared, names, args = _prepared_for_trl(argv, output)
     from arrowfeed.training.prepare import save
 
     peers = Peers.of_process_group()
     with peers.together():
         if output is not None and peers.rank == 0:
-            save(prepared, output, {"train": data.dataset_train_split, "eval": data.dataset_test_split})
+            save(prepared, output, names)
             print(f"Wrote {output}")
     if not without_torch.is_active():
         args.distributed_state.destroy_process_group()
 
 
-def _prepared_for_trl(argv: list[str], *, saves: bool) -> tuple[Any, Any, Any]:
+def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, dict[str, str], Any]:
     from arrowfeed.cli.recipe import read_recipe
-    from arrowfeed.engine.export import check_split_names
+    from arrowfeed.engine.export import check_destination, check_split_names
+    from arrowfeed.io.files import as_path
 
     recipe = read_recipe(argv, "prepare")
     if recipe.data.is_streamed:
         raise ValueError("A stream is prepared while it is trained on. Turn streaming off to prepare it ahead of time.")
+    if output is not None:
+        check_destination(as_path(output))
     train, test = recipe.datasets()
-    if saves and isinstance(test, dict):
-        check_split_names([recipe.data.dataset_train_split, *test])
-    return recipe.prepare(train, test), recipe.data, recipe.args
+    names = recipe.data.split_names(test)
+    if output is not None and isinstance(test, dict):
+        check_split_names([names["train"], *test])
+    return recipe.prepare(train, test), names, recipe.args

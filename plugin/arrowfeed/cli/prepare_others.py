@@ -8,14 +8,18 @@ from transformers import AutoTokenizer
 from arrowfeed.cli.recipe import without_devices
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits, parse
+from arrowfeed.engine.export import check_destination
+from arrowfeed.io.files import as_path
 from arrowfeed.training.prepare import Prepared, prepare_dataset
 
 
-def prepared_for(kind: str, argv: list[str]) -> tuple[Prepared, Any, Any]:
-    """With the recipe's data arguments and its config."""
+def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepared, dict[str, str], Any]:
+    """With the names of its splits, and the recipe's config."""
     data, args, tokenizer, (train, test) = (_mlm if kind == "mlm" else _draft)(argv)
+    if output is not None:
+        check_destination(as_path(output))
     settings = {item.name: getattr(args, item.name) for item in fields(args)}
-    return prepare_dataset(train, tokenizer, kind, eval_dataset=test, **settings), data, args
+    return prepare_dataset(train, tokenizer, kind, eval_dataset=test, **settings), data.split_names(test), args
 
 
 def _mlm(argv: list[str]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ import trl
 
 from arrowfeed.engine.export import is_prepared_folder, record_of
 from arrowfeed.engine.load import stream_data
-from arrowfeed.io.files import is_path
+from arrowfeed.io.files import as_path, find_files, is_path, reaching
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import loader_for
@@ -61,6 +61,12 @@ class DataArguments(trl.ScriptArguments):
             raise ValueError(f'processor_kwargs is {given!r}, but must be an object, as in {{"max_pixels": 200704}}.')
         return given
 
+    def split_names(self, test: Any) -> dict[str, str]:
+        """For a prepared folder. Named evaluation sets keep their own."""
+        return {"train": self.dataset_train_split} | (
+            {} if isinstance(test, dict) else {"eval": self.dataset_test_split}
+        )
+
     def evaluation_data(self, read: Callable[[list[str]], Any]) -> Any:
         """What `read` makes of the paths in `eval_dataset_name`, or a dict of that if they have names."""
         given: Any = self.eval_dataset_name
@@ -88,6 +94,9 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
             found = find_splits(data.dataset_name, None, own, read)
             splits[data.dataset_test_split] = {name: found[name] for name in own}
     elif data.datasets:
+        if data.dataset_name is not None and is_path(data.dataset_name):
+            with reaching([path := as_path(data.dataset_name)]):
+                find_files(path)  # A mistyped prepared folder must not start a preparation of all the sources.
         if data.dataset_name is not None:
             warnings.warn("The recipe has `datasets`, so dataset_name is not used.", stacklevel=2)
         mixture = Mixture.of(data.datasets, kind, args, streaming=data.is_streamed, where="`datasets`")

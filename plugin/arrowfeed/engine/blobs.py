@@ -82,7 +82,7 @@ class Blob:
     def _is_at(self, file: Path) -> bool:
         with suppress(FileNotFoundError):
             os.utime(file)
-            return file.stat().st_size == self.size
+            return file.stat().st_size == self.size and xxh3_128_hexdigest(memoryview(mapped(file))) == self.digest
         return False
 
     def _download(self) -> bytes:

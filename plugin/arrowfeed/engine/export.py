@@ -32,7 +32,7 @@ from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.io.compat import saved_state, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.features import exact_features
-from arrowfeed.io.files import RECORD_FILE, UNFINISHED, as_path, is_url
+from arrowfeed.io.files import RECORD_FILE, UNFINISHED, as_path, is_url, refuse_unfinished
 from arrowfeed.io.objects import objects_under, read_object, remove_object, write_object
 from arrowfeed.io.origins import first_file
 
@@ -42,6 +42,7 @@ SHARD_BYTES = 32 * 2**20
 
 _SMALLEST_SHARD, _FEW_SHARDS, _MEASURED_ROWS = 2**15, 64, 16
 _OWN_FILES = {RECORD_FILE, UNFINISHED, "README.md", "dataset_dict.json"}
+_PROBE = "arrowfeed.probe"
 _OF_A_SPLIT = re.compile(r"\w+/([0-9a-f]{32}\.arrow|data-\d+-of-\d+\.arrow|state\.json|dataset_info\.json)")
 
 _CARD = """\
@@ -64,10 +65,12 @@ Change = Callable[[pa.Table], pa.Table]
 
 def check_destination(folder: Path) -> None:
     if is_url(folder):
-        names = objects_under(folder).keys()
+        write_object(folder / _PROBE, b"")  # So that a wrong bucket or permission is found before the work.
+        remove_object(folder / _PROBE)
+        names = objects_under(folder).keys() - {_PROBE}
         is_own, others = {RECORD_FILE, UNFINISHED} & names, {name for name in names if not _OF_A_SPLIT.fullmatch(name)}
     else:
-        names = {folder.name} if folder.is_file() else {path.name for path in folder.glob("*")}  # type: ignore[assignment]
+        names = {folder.name} if folder.is_file() else {path.name for path in folder.glob("*")}
         is_own, others = {RECORD_FILE} & names, set(names) - set(read_record(folder).get("splits", ()))
     if names and not is_own:
         raise ValueError(
@@ -226,6 +229,9 @@ def open_prepared(path: Path, executor: Executor) -> Dataset | None:
             names = record["splits"] if folder is path else [path.name]
             if len(names) == 1 and names[0] in record["splits"]:
                 return _open_split(folder, names[0], record, executor)
+            if folder is not path:
+                raise DataError(f"{folder} has no split {path.name!r}, only {record['splits']}. Name one of those.")
+        refuse_unfinished(folder)
     return None
 
 
@@ -254,7 +260,8 @@ def check_record(record: dict[str, Any], kind: str, tokenizer: Any, name: str) -
     """Folders of release 0.1.0 name neither their kind nor their tokens."""
     if record.get("kind", kind) != kind:
         raise DataError(
-            f"The {name} dataset was prepared for {record['kind']}, not {kind}. Give the source data instead."
+            f"The {name} dataset was prepared for {record['kind']}, not {kind}. Give the source data instead. "
+            f"To inspect it, add --format {record['kind']}."
         )
     if any(
         tokenizer.convert_ids_to_tokens(int(id)) != token

@@ -1,13 +1,15 @@
 """Files, and entries of the store, as a `datasets.Dataset`."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from datasets import Dataset, DatasetInfo, Features, IterableDataset
+from datasets import Dataset, DatasetInfo, Features, IterableDataset, concatenate_datasets
 from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table
 
 from arrowfeed.core.errors import DataError
@@ -21,7 +23,7 @@ from arrowfeed.engine.parsing import FileShards, build_shard, parse, widen_shard
 from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
-from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, is_url, listed
+from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, is_url, listed, reaching
 from arrowfeed.io.origins import PLACE, Contents, open_traced, skipped_lines
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import iter_batches
@@ -47,13 +49,19 @@ def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
 
 def load_with(executor: Executor, given: Paths, *, on_bad_row: str) -> Dataset:
     BadLines(on_bad_row)
-    names = listed(given)
-    if len(names) == 1 and (prepared := open_prepared(names[0], executor)) is not None:
-        return prepared
+    with reaching(names := listed(given)):
+        return _load(executor, names, on_bad_row)
+
+
+def _load(executor: Executor, names: list[Path], on_bad_row: str) -> Dataset:
+    prepared: list[Any] = list(takewhile(lambda own: own is not None, (open_prepared(own, executor) for own in names)))
+    if prepared and len(prepared) == len(names) and all(own.features == prepared[0].features for own in prepared):
+        return concatenate_datasets([getattr(own, "downloaded", own) for own in prepared]) if names[1:] else prepared[0]
     if len(names) == 1 and is_saved_dataset(names[0]):
         return _open_saved(names[0])
     executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
-    files = FileShards(paths := find_files(names), FILE_BYTES_PER_SHARD, executor)
+    paths = [path.absolute() if executor.is_remote else path for path in find_files(names)]  # Workers start elsewhere.
+    files = FileShards(paths, FILE_BYTES_PER_SHARD, executor)
     stage = Stage("loaded", {"on_bad_row": on_bad_row}, start_seconds=_START_SECONDS)
     is_stored = executor.is_remote or executor.store.find(stage.name_for(files.keys[0]))
     small = None if is_stored else _in_memory(files, on_bad_row)
@@ -81,6 +89,9 @@ class _OnTheCluster(NamedTuple):
 
 def sent_to_the_cluster(data: Any, executor: Executor) -> Any:
     """A Dataset of this machine's goes to the store, where Ray's workers can read it. Anything else stays."""
+    if executor.is_remote and isinstance(data, StoredDataset) and not data.stored_shards.executor.is_remote:
+        (shards := copy.copy(data.stored_shards)).executor = executor
+        return StoredDataset(shards, data.info, data.identity, data.positions)
     is_local = isinstance(data, Dataset) and not isinstance(data, StoredDataset) and data.format["type"] != "custom"
     if not (executor.is_remote and is_local and len(data)):
         return data

@@ -4,7 +4,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,11 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 RECORD_FILE, UNFINISHED = "arrowfeed.json", "arrowfeed.unfinished"
 """The manifest of a prepared folder, and what stands in a folder that has none yet."""
+
+_SECRET_IN_URL = re.compile(
+    r"://[^/:@]+:(?!\d+/)[^@]*@|^https?://[^/]*@|[?&](x-amz-|x-goog-|[\w-]*(signature|sig|token|key|secret|password)=)",
+    re.IGNORECASE,
+)
 
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -41,7 +47,7 @@ def as_path(name: Any) -> Path:
         return Path(name).expanduser()
     from upath import UPath
 
-    if re.search(r"://[^/]*:[^/]*@|[?&](X-Amz-|X-Goog-|Signature=|sig=)", str(name)):  # It would reach keys and logs.
+    if _SECRET_IN_URL.search(str(name)):  # It would reach keys and logs.
         raise ValueError(
             "A URL holds a password or a signature. Give those as its scheme's package takes them instead."
         )
@@ -60,12 +66,27 @@ def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 
 
-def refused(url: Path, error: Exception, verb: str = "Reading") -> PermissionError:
+def refused(url: Path | str, error: Exception, verb: str = "Reading") -> PermissionError:
     """Only the kind of error is given, since a server may answer with the key that it was sent."""
     return PermissionError(
         f"{verb} {url} was refused ({type(error).__name__}). Check that this machine has credentials for it, and "
         "that those may list, read and write there."
     )
+
+
+@contextmanager
+def reaching(paths: Sequence[Any]) -> Iterator[None]:
+    """Inside, buckets are listed afresh, and an error for missing permission says where."""
+    urls = list(filter(is_url, paths))
+    for file_system in {url.fs for url in urls}:
+        file_system.invalidate_cache()
+    try:
+        yield
+    except Exception as error:
+        is_bare = isinstance(error, PermissionError) and error.errno is None and "://" not in str(error)
+        if urls and (is_bare or "Credentials" in type(error).__name__):
+            raise refused(urls[0] if len(urls) == 1 else f"one of {urls[0]} and the files after it", error) from None
+        raise
 
 
 def is_path(name: str | os.PathLike[str]) -> bool:
@@ -80,7 +101,10 @@ def is_read_here(name: str, config: str | None) -> bool:
     if not is_path(name):
         return False
     folder = as_path(name)
-    was_saved = (folder / RECORD_FILE).is_file() or is_saved_dataset(folder) or (folder / "dataset_dict.json").is_file()
+    with reaching([folder]):
+        was_saved = is_saved_dataset(folder) or any(
+            (folder / own).is_file() for own in (RECORD_FILE, "dataset_dict.json")
+        )
     splits = None if was_saved else _splits_on_card(folder, config)
     return config is None if splits is None else all(map(format_of, chain(*splits.values())))
 
@@ -114,12 +138,16 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
+def refuse_unfinished(folder: Path) -> None:
+    if (folder / UNFINISHED).is_file() and not (folder / RECORD_FILE).is_file():
+        raise DataError(f"{folder} is the output of a preparation that has not finished. Wait for it, or run it again.")
+
+
 def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
     """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
     if (folder / RECORD_FILE).is_file():
         return {split: [folder / split] for split in _listed_in(folder / RECORD_FILE, "splits")}
-    if (folder / UNFINISHED).is_file():
-        raise DataError(f"{folder} is the output of a preparation that has not finished. Wait for it, or run it again.")
+    refuse_unfinished(folder)
     if is_saved_dataset(folder):
         return {"train": [folder]}
     if (folder / "dataset_dict.json").is_file():

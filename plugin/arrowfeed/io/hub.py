@@ -7,7 +7,7 @@ from typing import Any
 
 import tenacity
 
-from arrowfeed.io.files import Paths, as_path, is_read_here, splits_of
+from arrowfeed.io.files import Paths, as_path, is_read_here, reaching, splits_of
 
 RETRY_SECONDS = (1.0, 4.0, 16.0, 60.0)
 """The wait before each new attempt."""
@@ -29,7 +29,8 @@ def find_splits(
 
         with explaining_a_refusal(name):
             return dict(datasets.load_dataset(name, config, **hub_options))
-    paths = splits_of(folder, config) if (folder := as_path(name)).is_dir() else {"train": [folder]}
+    with reaching([folder := as_path(name)]):
+        paths = splits_of(folder, config) if folder.is_dir() else {"train": [folder]}
     # The others stay unread, but are listed in the error for a split that does not exist.
     return {split: read(own) if split in wanted else None for split, own in paths.items()}
 

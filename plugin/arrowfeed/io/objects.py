@@ -60,7 +60,10 @@ def write_object(path: Path, data: bytes | memoryview, *, mode: str = "overwrite
         files.pipe_file(name, bytes(data), **{"mode": mode} if mode != "overwrite" else {})
 
     if is_url(path):
-        return request(path, write, "Writing")
+        try:
+            return request(path, write, "Writing")
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"Writing {path} failed ({error}). Check the name of the bucket.") from None
     path.parent.mkdir(parents=True, exist_ok=True)
     (unfinished := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(data)
     unfinished.replace(path)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import TrainingArguments
 
 from arrowfeed import DataError, DraftConfig, DraftTrainer, build_eagle3_dataset
-from arrowfeed.cli.draft import _TargetArguments
+from arrowfeed.cli.draft import TargetArguments
 from arrowfeed.cli.main import main
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import parse
@@ -177,7 +177,7 @@ def test_another_kind_of_config_is_refused(target_folder, tmp_path):
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes/draft").glob("*.yaml")), ids=lambda path: path.name)
 def test_recipes_hold_only_known_settings(recipe):
-    _, args, _ = parse(["--config", str(recipe), "--use_cpu"], "draft", DataArguments, DraftConfig, _TargetArguments)
+    _, args, _ = parse(["--config", str(recipe), "--use_cpu"], "draft", DataArguments, DraftConfig, TargetArguments)
     assert args.output_dir.startswith("outputs/draft")
 
 

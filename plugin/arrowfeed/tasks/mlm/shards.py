@@ -162,19 +162,20 @@ class StoredRows:
 
 
 class FetchedRows:
-    """As `StoredRows`, for shards that are downloaded when a row of theirs is read."""
+    """As `StoredRows`, for a Dataset of such rows. Its shards may lie in a bucket."""
 
-    def __init__(self, dataset: StoredDataset) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._rows = dataset, DatasetRows(dataset)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def find(self, row: int) -> tuple[UnmaskedRows, int]:
-        dataset = self._dataset
-        return UnmaskedRows.from_arrow(
-            dataset.stored_shards.gather(dataset.positions_at([row]), dataset.column_names)
-        ), 0
+        if isinstance(dataset := self._dataset, StoredDataset):  # Read here, even if Ray has made them.
+            table = dataset.stored_shards.gather(dataset.positions_at([row]), dataset.column_names)
+        else:
+            table = self._rows.read(row, row + 1)
+        return UnmaskedRows.from_arrow(table), 0
 
     def tokens_from(self, row: int) -> int:
         rest = DatasetRows(self._dataset, ["input_ids"])

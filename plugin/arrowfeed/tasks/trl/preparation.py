@@ -37,6 +37,7 @@ from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFail
 
 AnyDataset: TypeAlias = Dataset | IterableDataset
 
+_RUN_BYTES, _FEW_RUNS, _RUNS_TOGETHER = 32 * 2**20, 256, 8
 HEAD_ROWS = 16
 _NOT_ABOUT_ROWS = (
     "fast_prepare",
@@ -241,5 +242,13 @@ def head_of(dataset: AnyDataset, name: str) -> pa.Table:
 
 
 def shuffled(dataset: AnyDataset, seed: int) -> AnyDataset:
+    """As TRL does it, up to a size. Beyond it, whoever reads some neighbouring rows need not fetch every shard."""
+    if not isinstance(dataset, Dataset):
+        return dataset.shuffle(seed)
     # In memory, so that the cache holds nothing but its own entries.
-    return dataset.shuffle(seed, keep_in_memory=True) if isinstance(dataset, Dataset) else dataset.shuffle(seed)
+    if len(runs := DatasetRows(dataset).cut(_RUN_BYTES, 1)) <= _FEW_RUNS:
+        return dataset.shuffle(seed, keep_in_memory=True)
+    rng = np.random.default_rng(seed)
+    blocks = np.array_split(rng.permutation(runs), -(-len(runs) // _RUNS_TOGETHER))
+    order = [rng.permutation(np.concatenate([np.arange(*run) for run in block])) for block in blocks]
+    return dataset.select(np.concatenate(order), keep_in_memory=True)

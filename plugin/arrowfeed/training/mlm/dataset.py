@@ -5,7 +5,6 @@ import operator
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,13 +133,11 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
             builder, name = Builder(corpus, job, run, shard_texts=self.batch_size), corpus.name
             self._tokens, self._entries, report = builder.build(self.max_samples)
             self._unmasked = None
-        self._rows: Any
-        if isinstance(self._unmasked, StoredDataset):
-            self._rows = FetchedRows(self._unmasked)
-        elif self._unmasked is None:
-            self._rows = StoredRows([entry.file for entry in self._entries])
-        else:
-            self._rows = StoredRows([Path(file["filename"]) for file in self._unmasked.cache_files])
+        self._rows: StoredRows | FetchedRows = (
+            StoredRows([entry.file for entry in self._entries])
+            if self._unmasked is None
+            else FetchedRows(self._unmasked)
+        )
         self.report, self.data_source = report, name
         self.total_examples = min(len(self._rows), self.max_samples or len(self._rows))
         if beyond := len(self._rows) - self.total_examples:
