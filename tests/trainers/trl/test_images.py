@@ -66,6 +66,7 @@ def loss_and_gradients(trainer):
 
 @families
 @pytest.mark.parametrize("form", ["chat", "answers only", "pairs", "preferences"])
+@pytest.mark.slow(every=3)
 def test_a_batch_is_that_of_trls_collator(tmp_path, family, form):
     if form == "answers only" and not MASKS_BESIDE_IMAGES:
         pytest.skip("this release of TRL has no assistant_only_loss for images")
@@ -266,6 +267,7 @@ def test_flash_attention_is_refused_where_images_are_attended_both_ways(tmp_path
 
 @families
 @pytest.mark.parametrize("form", ["padded", "packed", "preferences"])
+@pytest.mark.slow(every=2)
 def test_the_blank_image_reaches_the_tower_and_changes_no_gradient(tmp_path, family, form):
     rows = image_chats(tmp_path)
     rows, settings = (
@@ -334,6 +336,7 @@ def test_a_stream_of_images_evaluates_beside_a_dataset(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "gemma3", "llava"])
+@pytest.mark.slow(every=2)
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, family):
     settings = {"packing": True, "max_length": 300, "max_steps": 3, "per_device_train_batch_size": 1}
     settings |= {"save_strategy": "steps", "save_steps": 2, "output_dir": tmp_path / "run", "learning_rate": 0.01}
