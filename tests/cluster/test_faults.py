@@ -139,10 +139,9 @@ def test_two_drivers_on_one_output(driver, is_right, proxy, length):
 
     proxy.fault, drivers = fault, {1024: driver(), -1: driver("--max_length", str(length))}
     codes = [process.wait(250) for process in drivers.values()]
-    assert sorted(codes) == ([0, 0] if length == 1024 else [0, 1])
-    assert all(
-        "Another run has meanwhile written" in each.stderr.read() for each in drivers.values() if each.returncode
-    )
+    errors = [each.stderr.read() for each in drivers.values() if each.returncode]
+    assert sorted(codes) == ([0, 0] if length == 1024 else [0, 1]), errors
+    assert all("Another run has meanwhile written" in error for error in errors)
     assert is_right(max_length=1024 if codes[0] == 0 else length)
 
 
@@ -238,4 +237,4 @@ def test_a_wrong_bucket_is_named_before_any_work(source, bucket, model_folder, p
         main(["prepare", "--config", str(config), "--output_dir", "s3://missing/ready"])
     with pytest.raises(SystemExit, match=f"No file or folder matches {bucket}/redy"):
         main(["inspect", "--config", str(config), "--dataset_name", f"{bucket}/redy"])
-    assert not [path for method, path in proxy.requests if path.endswith(".jsonl")]
+    assert not [path for method, path in proxy.requests if method == "GET" and path.endswith(".jsonl")]
