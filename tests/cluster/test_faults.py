@@ -12,6 +12,8 @@ import pytest
 import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.cli.main import main
+from arrowfeed.engine.export import check_destination
+from arrowfeed.io.files import as_path
 from tests.cluster.servers import SECRET, end
 from tests.cluster.test_end_to_end import lines
 from tests.trainers.trl.both import build, rows_of
@@ -238,3 +240,8 @@ def test_a_wrong_bucket_is_named_before_any_work(source, bucket, model_folder, p
     with pytest.raises(SystemExit, match=f"No file or folder matches {bucket}/redy"):
         main(["inspect", "--config", str(config), "--dataset_name", f"{bucket}/redy"])
     assert not [path for method, path in proxy.requests if method == "GET" and path.endswith(".jsonl")]
+
+
+def test_drivers_that_look_at_an_empty_output_together_all_accept_it(bucket):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(check_destination, [as_path(f"{bucket}/ready")] * 100)) == [None] * 100

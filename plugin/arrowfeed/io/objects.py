@@ -90,7 +90,9 @@ def objects_under(url: Path) -> dict[str, dict[str, Any]]:
 
     def find(files: Any, name: str) -> dict[str, Any]:
         files.invalidate_cache()
-        return {path.removeprefix(name.rstrip("/") + "/"): info for path, info in files.find(name, detail=True).items()}
+        found = files.find(name, detail=True).items()
+        # s3fs lists the folder itself if another writer's first object appears while it looks.
+        return {path.removeprefix(name.rstrip("/") + "/"): info for path, info in found if info["type"] == "file"}
 
     try:
         return request(url, find)
