@@ -17,6 +17,7 @@ from arrowfeed.tasks.trl import without_torch
 _STATUS = {
     "cache": "reading the cache",
     "env": "reading versions and devices",
+    "regenerate": "loading libraries and the data",
     "train-tokenizer": "loading libraries and reading the texts",
     **dict.fromkeys(("inspect", "prepare", "compare"), "loading libraries, the tokenizer and the data"),
 }

@@ -76,7 +76,7 @@ def _part(processing_class: Any, name: str, source: MixedSource, args: Any) -> S
         as_chat=options.as_chat,
         has_chat_template=bool(processing_class.chat_template),
     )
-    shape = detected(head, settings, _detect, [("prompt",), ("messages",)])
+    shape = detected(head, settings, detect_prompts, [("prompt",), ("messages",)])
     has_answers = any(
         first_roles(head, shape.names[part])[-1:] == ["assistant"] for part in _CHATS if part in shape.names
     )
@@ -106,7 +106,7 @@ def check_reward_arguments(rewards: Any, columns: list[str]) -> None:
                 )
 
 
-def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
+def detect_prompts(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
     names = match_layout(
         table, _LAYOUTS, settings.columns or {}, "prompt; messages; conversations; instruction; or text"
     )

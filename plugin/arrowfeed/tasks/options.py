@@ -220,6 +220,12 @@ def _within(name: str, value: Any, low: float, high: float, expected: str) -> fl
     raise ValueError(f"`{name}` is {value!r}, but must be {expected}.")
 
 
+def check_at_least(options: Any, **least: float) -> None:
+    for name, bound in least.items():
+        if (value := getattr(options, name)) is None or value < bound:
+            raise ValueError(f"`{name}` is {value}, but must be at least {bound}.")
+
+
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` is {value!r}, but must be one of {choices}.")

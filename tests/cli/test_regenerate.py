@@ -1,0 +1,287 @@
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+
+from arrowfeed import prepare_dataset
+from arrowfeed.cli.main import main
+from tests.support import free_port
+from tests.training.eagle3.chats import tokenizer_with, turns
+from tests.training.eagle3.tiny import tiny_model
+
+TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+
+
+def call(city, **others):
+    return {**others, "type": "function", "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+
+
+def echo(request):
+    return {"content": "re " + "|".join(message["content"] or "" for message in request["messages"])}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        reply = self.server.reply(request)
+        status, body = (reply, {"error": {"message": "no\x1b[2J"}}) if isinstance(reply, int) else (200, None)
+        if body is None:
+            ending = reply.pop("finish_reason", "stop")
+            body = {"choices": [{"index": 0, "finish_reason": ending, "message": {"role": "assistant", **reply}}]}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("retry-after-ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    """For the replies that a real server cannot be made to give. `reply` returns a message, or a status."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.requests, server.reply, server.handle_error = [], echo, lambda *_: None
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def flags(port, file, *others):
+    address = f"--base_url=http://127.0.0.1:{port}/v1"
+    return ["regenerate", address, f"--dataset_name={file}", "--output_file=out.jsonl", *map(str, others)]
+
+
+def written():
+    return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def regenerate(server, run, jsonl):
+    def regenerate(rows, *others):
+        regenerate.printed = run(*flags(server.server_port, jsonl(rows), *others))
+        return written()
+
+    return regenerate
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_answer_follows_the_new_ones_before_it(regenerate, streaming):
+    rows = [{"id": 7, "messages": turns("A", "old", "B", "older")}, {"id": 8, "messages": turns("C")}]
+    assert regenerate(rows, "--dataset_streaming", streaming) == [
+        {"id": 7, "messages": turns("A", "re A", "B", "re A|re A|B")},
+        {"id": 8, "messages": turns("C", "re C")},
+    ]
+    assert not Path("out.jsonl.problems").exists()
+
+
+@pytest.mark.parametrize(
+    ("row", "others"),
+    [
+        ({"conversations": [{"from": "human", "value": "A"}, {"from": "gpt", "value": "old"}]}, []),
+        ({"instruction": "A", "output": "old"}, []),
+        ({"prompt": "A", "completion": "old"}, []),
+        ({"q": "A", "a": "old"}, ["--dataset_columns", "prompt=q,completion=a"]),
+        ({"prompt": "A"}, []),
+        ({"prompt": turns("A")}, []),
+        ({"q": "A"}, ["--dataset_columns", "prompt=q"]),
+        ({"instruction": "A"}, []),
+    ],
+)
+def test_every_conversational_shape_and_prompts_alone_become_messages(regenerate, row, others):
+    assert regenerate([row], *others) == [{"messages": turns("A", "re A")}]
+
+
+def test_answers_that_are_not_trained_stay_as_context(regenerate, server):
+    context = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "kept", "weight": 0}]
+    expected = [{"messages": context + turns("B", "re A|kept|B")}]
+    assert regenerate([{"messages": context + turns("B", "old")}]) == expected
+    assert regenerate([{"prompt": turns("A", "kept", "B"), "completion": turns("", "old")[1:]}]) == expected
+    assert [request["messages"] for request in server.requests] == [turns("A", "kept", "B")]
+
+
+@pytest.mark.parametrize("city", ["Oslo", "Rome"])
+def test_results_follow_only_the_calls_that_they_answer(regenerate, server, city):
+    first = {"content": None, "reasoning": "hm", "tool_calls": [call(city, id="new")]}
+    server.reply = lambda request: dict(first) if len(request["messages"]) == 1 else {"content": "Cold."}
+    old_call = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+    said = {"human": "A", "function_call": old_call, "observation": "-3", "gpt": "old"}
+    row = {"conversations": [{"from": who, "value": text} for who, text in said.items()], "tools": json.dumps([TOOL])}
+    rows = regenerate([row])
+
+    question, answer = turns("A", "Cold.")
+    result = {"role": "tool", "content": "-3", "tool_call_id": "c00010000"}
+    new = {"role": "assistant", "content": "", "reasoning_content": "hm"}
+    if city == "Oslo":
+        expected = [[question, new | {"tool_calls": [call(city, id="c00010000")]}, result, answer]]
+        assert server.requests[1]["messages"][1]["reasoning"] == "hm"
+    else:
+        old = {"role": "assistant", "content": "", "tool_calls": [call("Oslo", id="c00010000")], "weight": 0}
+        expected = [[question, new | {"tool_calls": [call(city, id="new")]}], [question, old, result, answer]]
+        assert "1 chats became several rows" in regenerate.printed
+    tools = [{"type": "function", "function": TOOL}]
+    assert rows == [{"messages": messages, "tools": tools} for messages in expected]
+    assert [request["tools"] for request in server.requests] == [tools] * 2
+
+
+def test_failed_and_cut_rows_are_listed_and_a_second_run_asks_only_for_the_failed(regenerate, server):
+    replies = {
+        "refused": 400,
+        "down": 503,
+        "empty": {"content": ""},
+        "long": {"content": "x", "finish_reason": "length"},
+    }
+    server.reply = lambda request: replies.get(request["messages"][-1]["content"]) or echo(request)
+    chats = [turns("A", "a", "refused", "b"), turns("down", "a"), turns("empty", "a"), turns("long", "a", "B", "b"), 5]
+    rows, others = [{"messages": chat} for chat in chats], ["--max_retries", 2, "--on_bad_row", "skip"]
+    assert [[message["content"] for message in row["messages"]] for row in regenerate(rows, *others)] == [
+        ["A", "re A"],
+        ["long", "x"],
+        ["long", "a", "B", "re long|a|B"],
+    ]
+    listed = Path("out.jsonl.problems").read_text().splitlines()
+    kinds = ["failed", "failed", "failed", "hit the length limit", "skipped"]
+    for number, (line, kind) in enumerate(zip(listed, kinds, strict=True), start=1):
+        assert line.startswith(f"{kind}: ") and f"data.jsonl line {number}," in line
+    assert "3 failed, 1 hit the length limit, 1 skipped" in regenerate.printed and "\x1b" not in regenerate.printed
+    assert sum(request["messages"][0]["content"] == "down" for request in server.requests) == 3
+
+    server.reply, server.requests = echo, []
+    assert len(regenerate(rows, *others)) == 5
+    assert sorted(request["messages"][-1]["content"] for request in server.requests) == ["down", "empty", "refused"]
+
+
+def test_requests_overlap_up_to_the_limit_and_rows_keep_their_order(regenerate, server):
+    together, open_now, most = threading.Barrier(4, timeout=30), [], []
+
+    def reply(request):
+        open_now.append(request)
+        together.wait()
+        most.append(len(open_now))
+        together.wait()
+        open_now.remove(request)
+        return echo(request)
+
+    server.reply = reply
+    rows = regenerate([{"prompt": str(number)} for number in range(12)], "--concurrency", 4)
+    assert [row["messages"][1]["content"] for row in rows] == [f"re {number}" for number in range(12)]
+    assert max(most) == 4
+
+
+def test_stored_answers_follow_their_rows_and_settings(regenerate, server):
+    server.reply = lambda _: {"content": str(len(server.requests))}
+    rows, one_by_one = (
+        [{"prompt": "A", "chat_template_kwargs": {"a": 1}, "completion": "old"}] * 2,
+        ["--concurrency", 1],
+    )
+
+    def answers(rows, *others):
+        return [row["messages"][1]["content"] for row in regenerate(rows, *one_by_one, *others)]
+
+    assert answers(rows) == ["1", "2"]
+    assert answers([rows[0] | {"prompt": "B"}, *rows]) == ["3", "1", "2"]
+    extra = '{"top_k": 2, "chat_template_kwargs": {"a": 0, "b": 2}}'
+    assert answers(rows, "--temperature", 0, "--extra_body", extra, "--max_rows", 1) == ["4"]
+    sent = {"temperature": 0, "top_k": 2, "chat_template_kwargs": {"a": 1, "b": 2}}
+    assert sent.items() <= server.requests[-1].items()
+
+
+@pytest.mark.slow
+def test_a_killed_run_goes_on_and_keeps_a_second_one_out(regenerate, server, jsonl, model_folder):
+    reached, released = threading.Event(), threading.Event()
+
+    def reply(request):
+        if len(server.requests) == 4:
+            reached.set()
+            released.wait(60)
+        return echo(request)
+
+    server.reply, rows = reply, [{"messages": turns(name, "a", "B", "b")} for name in "XYZ"]
+    command = flags(server.server_port, jsonl(rows), "--concurrency=1", f"--model_name_or_path={model_folder}")
+    with subprocess.Popen([sys.executable, "-m", "arrowfeed", *command]) as process:
+        try:
+            assert reached.wait(120)
+            with pytest.raises(SystemExit, match="another run"):
+                regenerate(rows)
+        finally:
+            process.kill()
+            released.set()
+    assert not Path("out.jsonl").exists()
+    expected = [{"messages": turns(name, f"re {name}", "B", f"re {name}|re {name}|B")} for name in "XYZ"]
+    assert regenerate(rows) == expected
+    assert len(server.requests) == 7 and "3 answers are new, and 3 are from an earlier run" in regenerate.printed
+
+
+@pytest.mark.parametrize(
+    ("reply", "row", "others", "message"),
+    [
+        (401, {"prompt": "A"}, [], "OPENAI_API_KEY"),
+        (404, {"prompt": "A"}, [], "usually ends in /v1"),
+        (400, {"prompt": "A"}, [], "None of the 1 rows got an answer"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, {"prompt": "A"}, [], "None of the 1 rows"),
+        (None, {"text": "A"}, [], "holds no conversations"),
+        (None, {"messages": turns("A", None)}, [], "data.jsonl line 1.*on_bad_row"),
+        (None, {"prompt": "A"}, ["--base_url", "localhost:8000"], "must be an address"),
+        (None, {"prompt": "A"}, ["--extra_body", "[1]"], "must be JSON"),
+        (None, {"prompt": "A"}, ["--output_file", "data.jsonl"], "Choose another name"),
+    ],
+)
+def test_what_stops_a_run_is_explained(regenerate, server, reply, row, others, message):
+    server.reply = lambda _: reply
+    with pytest.raises(SystemExit, match=message):
+        regenerate([row], *others)
+    assert not Path("out.jsonl").exists()
+
+
+def test_a_server_that_is_gone_stops_the_run(run, jsonl):
+    with pytest.raises(SystemExit, match=r"does not answer.*goes on from them"):
+        run(*flags(free_port(), jsonl([{"prompt": "A"}]), "--max_retries", 0))
+
+
+def test_transformers_serve_gives_reasoning_and_calls_that_are_then_trained_as_it_wrote_them(jsonl, tmp_path):
+    tokenizer = tokenizer_with("qwen3", "<think>", "</think>", "<tool_call>", "</tool_call>")
+    text = '<think>\nhm\n</think>\n\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    tools = [{"type": "function", "function": TOOL}]
+    prompt = tokenizer.apply_chat_template(turns("A"), tools=tools, add_generation_prompt=True).input_ids
+    answer = tokenizer(text + tokenizer.eos_token).input_ids
+    model = tiny_model("qwen3", vocab_size=len(tokenizer), num_hidden_layers=1, eos_token_id=tokenizer.eos_token_id)
+    ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(50):  # It learns that one answer by heart.
+        optimizer.zero_grad()
+        model(ids, labels=labels).loss.backward()
+        optimizer.step()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder := str(tmp_path / "target"))
+
+    port, file = free_port(), jsonl([{"messages": turns("A", "old"), "tools": tools}])
+    command = [*flags(port, file), f"--model_name_or_path={folder}", "--temperature=0"]
+    serve = ["-m", "transformers.cli.transformers", "serve", folder, "--host=127.0.0.1", f"--port={port}"]
+    with subprocess.Popen([sys.executable, *serve, "--device=cpu"]) as process:
+        try:
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+            for _ in range(600):
+                assert process.poll() is None
+                with contextlib.suppress(openai.APIConnectionError):
+                    client.models.list()
+                    break
+                time.sleep(0.2)
+            main([*command, "--max_tokens=3"])
+            assert Path("out.jsonl.problems").read_text().startswith("hit the length limit")
+            main(command)
+        finally:
+            process.kill()
+    [row] = prepare_dataset("out.jsonl", tokenizer, "draft").dataset
+    assert row["input_ids"][: len(prompt + answer)] == prompt + answer
+    assert row["loss_mask"][: len(prompt + answer)] == [0] * len(prompt) + [1] * len(answer)
+    assert written()[0]["messages"][1].keys() == {"role", "content", "reasoning_content", "tool_calls"}
