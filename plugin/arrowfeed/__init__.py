@@ -6,7 +6,7 @@ Names load on first use, so `import arrowfeed` costs nothing and never imports t
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOME_OF = {
     "DataError": "core.errors",
@@ -39,6 +39,7 @@ _HOME_OF = {
     "register_mlm_dataset": "training.mlm.config",
     "DraftConfig": "training.eagle3.config",
     "DraftTrainer": "trainers.draft",
+    "try_draft": "training.eagle3.trial",
 }
 __all__ = list(_HOME_OF)
 

@@ -22,6 +22,7 @@ from arrowfeed.trainers.trl.trainers import KTOTrainer as KTOTrainer
 from arrowfeed.trainers.trl.trainers import RewardTrainer as RewardTrainer
 from arrowfeed.trainers.trl.trainers import SFTTrainer as SFTTrainer
 from arrowfeed.training.eagle3.config import DraftConfig as DraftConfig
+from arrowfeed.training.eagle3.trial import try_draft as try_draft
 from arrowfeed.training.mlm.config import MLMConfig as MLMConfig
 from arrowfeed.training.mlm.config import register_mlm_dataset as register_mlm_dataset
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset as StreamingMLMDataset

@@ -1,6 +1,7 @@
 """`arrowfeed draft`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from arrowfeed.cli.training import check_evaluation, help_if_asked, load_splits, parse, train_and_save, usage
 
@@ -13,6 +14,7 @@ For several devices: accelerate launch --config_file ACCELERATE.yaml -m arrowfee
   --eval_dataset_name DATA    held-out data, on which accepted length is measured at the end
   --draft_vocab_size N        how many of the target's tokens the draft can propose (32000)
   --ttt_length N              how many tokens ahead the draft is trained (7)
+  --shard_target              spread the target over the processes; or --load_in_4bit to quantize it
   --output_dir FOLDER         where the draft goes"""
 _EXAMPLE = "arrowfeed draft --config recipes/draft/smollm2_cpu.yaml"
 
@@ -32,6 +34,22 @@ class ModelArguments:
 class TargetArguments(ModelArguments):
     dtype: str = field(default="auto", metadata={"help": "The target's precision, and that of the saved draft."})
     attn_implementation: str | None = field(default=None, metadata={"help": "The target's attention kernel."})
+    load_in_4bit: bool = field(default=False, metadata={"help": "Quantize the target to NF4, with bitsandbytes."})
+    load_in_8bit: bool = field(default=False, metadata={"help": "Quantize the target to 8 bits, with bitsandbytes."})
+
+    def options(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        options: dict[str, Any] = self.loading | {"dtype": self.dtype, "attn_implementation": self.attn_implementation}
+        if self.load_in_4bit or self.load_in_8bit:
+            from transformers import BitsAndBytesConfig
+
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=self.load_in_4bit,
+                load_in_8bit=self.load_in_8bit,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype="bfloat16" if self.dtype == "auto" else self.dtype,
+            )
+        return options
 
 
 def main(argv: list[str]) -> None:
@@ -40,8 +58,7 @@ def main(argv: list[str]) -> None:
     from arrowfeed.training.eagle3.config import DraftConfig
 
     data, args, target = parse(argv, "draft", DataArguments, DraftConfig, TargetArguments)
-    loading = target.loading | {"dtype": target.dtype, "attn_implementation": target.attn_implementation}
-    args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    args.model_init_kwargs = target.options() | (args.model_init_kwargs or {})
     train, test = load_splits(data, "draft", args)
     check_evaluation(data, args, test)
     from arrowfeed.trainers.draft import DraftTrainer  # Last, so that a mistake above is reported sooner.

@@ -22,6 +22,8 @@ COMMANDS = {
     "grpo": ("train:grpo", "train by reinforcement, with reward functions or a reward model"),
     "mlm": ("mlm:main", "pre-train or adapt an encoder"),
     "draft": ("draft:main", "train an EAGLE-3 draft model"),
+    "try-draft": ("try_draft:main", "generate with a target and its draft, and print the accepted length"),
+    "regenerate": ("regenerate:main", "write a dataset's answers again with a draft's target"),
     "train-tokenizer": ("train_tokenizer:main", "train a tokenizer"),
     "inspect": ("inspect:main", "show what the model will learn, without loading it"),
     "prepare": ("prepare:main", "prepare data ahead of training, without model weights"),
@@ -31,6 +33,7 @@ COMMANDS = {
 }
 _WITHOUT_RECIPE = ("train-tokenizer", "cache", "env")
 _OF_TRL = ("sft", "dpo", "kto", "reward", "grpo", "compare")
+_WITH_TORCH = ("mlm", "draft", "specforge", "speculators")
 _USERS_ERRORS = (ValueError, OSError, ImportError, RankError)
 _INTERRUPTED = 130
 
@@ -67,7 +70,7 @@ def _run(name: str, arguments: list[str], *, is_program: bool) -> None:
     config = check_early(name, arguments)
     if not is_program or "env" in config:  # Its variables could make the process one of several ranks.
         return command(arguments)
-    if name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] not in ("specforge", "mlm", "draft"):
+    if name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] not in _WITH_TORCH:
         with startup.few_imports():
             return command(arguments)
     if name in _OF_TRL and looks_mistyped(config, arguments):

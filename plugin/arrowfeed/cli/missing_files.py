@@ -8,7 +8,7 @@ from typing import Any
 from arrowfeed.io.files import as_path, find_files, is_path
 
 _OF_DATA = ("dataset_name", "datasets", "eval_dataset_name", "eval_strategy", "decontaminate")
-_OF_TRAINING = ("resume_from_checkpoint", "draft_path")
+_OF_TRAINING = ("resume_from_checkpoint", "draft_path", "vocab_mapping_path")
 SETTINGS = (*_OF_DATA, *_OF_TRAINING, "output_dir", "chat_template_path", "model_name_or_path")
 """All that `refuse_missing_files` reads."""
 

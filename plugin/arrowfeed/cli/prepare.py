@@ -10,21 +10,21 @@ _ABOUT = """\
 Prepare the data of a training recipe ahead of time, with the tokenizer alone. Training with the same recipe and the
 same cache folder then starts at once. Processes that share the cache folder share the work.
 
-  --format KIND        sft (the default), dpo, kto, reward, grpo, mlm, draft or specforge
+  --format KIND        sft (the default), dpo, kto, reward, grpo, mlm, draft, specforge or speculators
   --output_dir FOLDER  also write the rows to this folder or URL, to train on. A YAML file's output_dir is the
                        model's, and is not used
   --executor ray       prepare on the Ray cluster at RAY_ADDRESS, or on a new local one
 
-`arrowfeed prepare --format specforge --help` has the flags for SpecForge."""
+`arrowfeed prepare --format specforge --help` and `--format speculators --help` have the flags for those trainers."""
 _EXAMPLE = "arrowfeed prepare --config recipes/sft/lora.yaml --output_dir outputs/prepared"
 
 
 def main(argv: list[str]) -> None:
     kind, others = take_flag(argv, "--format")
-    if kind == "specforge":
-        from arrowfeed.cli import specforge
+    if kind in ("specforge", "speculators"):
+        from arrowfeed.cli import draft_files
 
-        return specforge.main(others)
+        return draft_files.main(kind, others)
     help_if_asked(argv, usage("prepare", _ABOUT, _EXAMPLE))
     # Read when torch is imported. It would put a C++ stack before the line that says that a rank was lost.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

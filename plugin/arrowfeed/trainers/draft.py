@@ -1,37 +1,37 @@
 """EAGLE-3 training on transformers' Trainer. The trainer's `model` is the draft; its frozen `target` stays outside."""
 
+import copy
 import os
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, set_seed
+from transformers import PreTrainedModel, set_seed
 
+from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IGNORED
-from arrowfeed.engine.export import record_of
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.io.compat import shards_of
-from arrowfeed.tasks.draft.dataset import masked_batches
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import loader_for, tell
-from arrowfeed.trainers.compat import TrainerHooks, use_one_gpu
+from arrowfeed.trainers.compat import use_one_gpu
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
+from arrowfeed.trainers.packed_stream import ResumableStream, own_rows
+from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
 from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig, prepare_split
 from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
-from arrowfeed.training.eagle3.export import load_draft, save_draft
+from arrowfeed.training.eagle3.export import load_draft, save_draft, warn_of_misread_layers
+from arrowfeed.training.eagle3.loading import TargetSource
 from arrowfeed.training.eagle3.model import Eagle3Draft
-from arrowfeed.training.eagle3.target import Target
-from arrowfeed.training.eagle3.vocabulary import TokenCounts, check_highest_id, counts_in
-
-_LOADING = ("revision", "trust_remote_code", "cache_dir", "token")
+from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS, count_tokens, read_vocabulary
 
 
-class DraftTrainer(TrainerHooks):
+class DraftTrainer(StreamResumeMixin):
     """Trains an EAGLE-3 draft for the target `model`, a name or a loaded causal language model.
 
     Datasets may also be paths, which `load_data` reads. Other arguments, such as `callbacks`, are Trainer's.
@@ -53,12 +53,24 @@ class DraftTrainer(TrainerHooks):
         args = args or DraftConfig("draft")
         _check(args, train_dataset)
         self.args, self.prepare_reports = args, {}
-        self.processing_class = processing_class or _tokenizer_of(model, args)
-        # Data first, so that a fault in it shows before the target has taken minutes to load.
+        # The target's config first and its weights last, so that no fault waits for minutes of loading to show.
+        draft = None if args.draft_path is None else load_draft(args.draft_path)
+        source = TargetSource(model, args.model_init_kwargs, args.target_layers, draft)
+        warn_of_misread_layers(source.text_config, source.layers)
+        if args.shard_target:
+            source.check_sharding()
+        self.processing_class = processing_class or source.tokenizer()
         train_dataset = self._prepared(given := self._opened(train_dataset, "train"), "train")
+        if isinstance(train_dataset, IterableDataset) and args.max_steps <= 0:
+            raise ValueError("A stream has no length, so say how long to train with `max_steps`.")
         eval_dataset = self._prepared(with_held_out(given, eval_dataset), "eval")
-        self.target = Target(_on_device(model, args), args.target_layers)
-        draft = self._new_draft(train_dataset) if args.draft_path is None else self._saved_draft(args.draft_path)
+        tokens = self._vocabulary(train_dataset, source.text_config.vocab_size) if draft is None else np.empty(0)
+        self.target = (
+            source.load_sharded(args) if args.shard_target and args.world_size > 1 else source.load(args.device)
+        )
+        if draft is None:
+            set_seed(args.seed)
+            draft = Eagle3Draft.for_target(self.target, tokens)
         super().__init__(draft, args, collate, train_dataset, eval_dataset, self.processing_class, **options)
         self.label_names, self.model_accepts_loss_kwargs, self._kept_columns = ["labels"], True, COLUMNS
         self._train_tally = self._eval_tally = torch.zeros(3, args.ttt_length, device=args.device)
@@ -67,6 +79,8 @@ class DraftTrainer(TrainerHooks):
     def _prepare_dataset(
         self, dataset: Dataset, processing_class: Any, args: DraftConfig, dataset_name: str
     ) -> Dataset:
+        if dataset_name != "train" and (isinstance(dataset, IterableDataset) or getattr(dataset, "is_streamed", False)):
+            raise DataError(f"The {dataset_name} dataset is a stream, but a draft is evaluated on a Dataset or a file.")
         with Peers.of_process_group().together():
             prepared, self.prepare_reports[dataset_name] = prepare_split(dataset, processing_class, args, dataset_name)
         tell(args, self.prepare_reports[dataset_name])
@@ -119,13 +133,12 @@ class DraftTrainer(TrainerHooks):
 
     def _accepted_length(self, dataset: Dataset) -> dict[str, float]:
         """Tokens per forward pass of the target, in greedy speculative decoding. The ranks share the prompts."""
-        args = self.args
-        ends = getattr(getattr(self.target.model, "generation_config", None), "eos_token_id", None)
-        stop = {self.processing_class.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        args, stop = self.args, self.target.stop_tokens(self.processing_class)
         limits = {"steps": args.speculative_steps, "max_new_tokens": args.eval_new_tokens, "stop": stop}
         lengths: list[int] = []
-        for row in range(args.process_index, min(args.eval_prompts, len(dataset)), args.world_size):
-            lengths += speculative_decode(self.target, self.model, prompt_of(dataset[row]), **limits).round_lengths
+        with self.target.together():
+            for row in range(args.process_index, min(args.eval_prompts, len(dataset)), args.world_size):
+                lengths += speculative_decode(self.target, self.model, prompt_of(dataset[row]), **limits).round_lengths
         totals = torch.tensor([sum(lengths), len(lengths)], device=args.device)
         tokens, rounds = self.accelerator.reduce(totals, "sum").tolist()
         return {"accepted_length": tokens / rounds} if rounds else {}
@@ -145,30 +158,24 @@ class DraftTrainer(TrainerHooks):
     def _opened(self, data: Any, name: str) -> Any:
         return as_mixture(loaded_if_paths(data, loader_for(self.args)), "draft", self.args, name)
 
-    def _new_draft(self, dataset: Dataset) -> Eagle3Draft:
-        saved, size = record_of(dataset).get("token_counts"), self.target.vocab_size
-        if saved is None and shards_of(dataset) is not None:
-            saved = counts_in(dataset, size, shards_of(dataset).executor)
-        check_highest_id(max(token for token, _ in saved or [(0, 0)]), size)
-        counts = TokenCounts.from_counter(dict(saved), size) if saved else TokenCounts.of(masked_batches(dataset), size)
-        tokens = counts.most_frequent(min(self.args.draft_vocab_size, self.target.vocab_size))
-        tell(
-            self.args,
-            f"  {'vocabulary':<10} {len(tokens):,} tokens cover {counts.coverage(tokens):.1%} of those trained",
-        )
-        set_seed(self.args.seed)
-        return Eagle3Draft.for_target(self.target, tokens)
+    def _train_stream(self) -> Any:
+        is_stream = isinstance(self.train_dataset, IterableDataset)
+        return ResumableStream(own_rows(self.train_dataset, self.args)) if is_stream else None
 
-    def _saved_draft(self, folder: str) -> Eagle3Draft:
-        draft = load_draft(folder)
-        saved = (draft.config.hidden_size, draft.config.vocab_size, draft.config.eagle_aux_hidden_state_layer_ids)
-        needed = (self.target.config.hidden_size, self.target.vocab_size, list(self.target.layers))
-        if saved != needed:
-            raise ValueError(
-                f"The draft in {folder} is for a target whose width, vocabulary and target_layers are {saved}, "
-                f"but these are {needed}. Give the target and the target_layers that it was trained with."
-            )
-        return draft
+    def _vocabulary(self, dataset: Any, vocab_size: int) -> np.ndarray:
+        args, size = self.args, min(self.args.draft_vocab_size, vocab_size)
+        if args.vocab_mapping_path is not None:
+            tokens = read_vocabulary(args.vocab_mapping_path, size, vocab_size)
+            tell(args, f"  {'vocabulary':<10} {len(tokens):,} tokens from {args.vocab_mapping_path}")
+            return tokens
+        rows = args.draft_vocab_rows
+        if isinstance(dataset, IterableDataset):  # A copy has a report of its own, so no row is counted twice.
+            dataset, rows = copy.deepcopy(dataset), rows or STREAM_ROWS
+        counts = count_tokens(dataset, vocab_size, rows)
+        tokens, where = counts.most_frequent(size), f" in the first {rows:,} rows" if rows else ""
+        covered = f"cover {counts.coverage(tokens):.1%} of those trained{where}"
+        tell(args, f"  {'vocabulary':<10} {len(tokens):,} tokens {covered}")
+        return tokens
 
 
 def _check(args: Any, train_dataset: Any) -> None:
@@ -176,23 +183,10 @@ def _check(args: Any, train_dataset: Any) -> None:
         raise TypeError(f"`args` is a {type(args).__name__}, but must be an arrowfeed.DraftConfig.")
     if train_dataset is None and args.draft_path is None:
         raise ValueError("A new draft needs a train_dataset. To evaluate a saved one, set `draft_path`.")
+    if args.draft_path is not None and args.vocab_mapping_path is not None:
+        raise ValueError("The draft in draft_path keeps its vocabulary. Leave out vocab_mapping_path.")
     if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
         raise ValueError(UNSHARDED)
     if args.n_gpu > 1:  # DataParallel would split a batch along an axis that it does not have.
         warnings.warn(f"One of the {args.n_gpu} GPUs is used. Start with `accelerate launch` to use all.", stacklevel=3)
         use_one_gpu(args)
-
-
-def _tokenizer_of(model: str | PreTrainedModel, args: Any) -> Any:
-    if not (name := model if isinstance(model, str | os.PathLike) else model.name_or_path):
-        raise ValueError("The target was not loaded by name, so give its tokenizer as `processing_class`.")
-    loading = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in _LOADING}
-    return AutoTokenizer.from_pretrained(name, **loading)
-
-
-def _on_device(model: Any, args: Any) -> PreTrainedModel:
-    if isinstance(model, str | os.PathLike):
-        model = AutoModelForCausalLM.from_pretrained(model, **(args.model_init_kwargs or {}))
-    elif args.model_init_kwargs:
-        warnings.warn("The target is already loaded, so `model_init_kwargs` is ignored.", stacklevel=3)
-    return model if getattr(model, "hf_device_map", None) else model.to(args.device)

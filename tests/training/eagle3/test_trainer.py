@@ -1,18 +1,21 @@
 import json
 import shutil
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from safetensors.torch import load_file
 from transformers import TrainingArguments
 
-from arrowfeed import DataError, DraftConfig, DraftTrainer, build_eagle3_dataset
+from arrowfeed import DataError, DraftConfig, DraftTrainer, build_eagle3_dataset, try_draft
 from arrowfeed.cli.draft import TargetArguments
 from arrowfeed.cli.main import main
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import parse
 from arrowfeed.training.eagle3 import target as target_module
+from arrowfeed.training.eagle3.vocabulary import vocabulary_map
 from tests.support import ROOT, free_port, run_python
 from tests.training.eagle3.chats import dataset_of, random_chats, turns
 from tests.training.eagle3.test_model import specforge_draft
@@ -148,7 +151,9 @@ def test_the_report_is_printed_unless_turned_off(build, capsys):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"train": CHATS.to_iterable_dataset()}, DataError, "streaming off"),
+        ({"train": CHATS.to_iterable_dataset()}, ValueError, "how long to train"),
+        ({"held_out": CHATS.to_iterable_dataset()}, DataError, "eval dataset is a stream"),
+        ({"draft_vocab_rows": 0}, ValueError, "at least 1"),
         ({"train": Dataset.from_list([{"input_ids": [5, 6], "seq_lengths": [1, 1]}])}, DataError, "already packed"),
         ({"train": None}, ValueError, "needs a train_dataset"),
         ({"train": dataset_of([turns("A", None)])}, DataError, "on_bad_row"),
@@ -206,3 +211,70 @@ def test_two_processes_under_accelerate_give_the_weights_and_metrics_of_one(targ
         return load_file(tmp_path / name / "model.safetensors"), scores, steps
 
     torch.testing.assert_close(outcome("two"), outcome("one"), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_stream_has_the_examples_of_its_dataset_and_resumes_exactly(build, tmp_path, packing, mixed):
+    def given(as_source):
+        halves = [{"path": as_source(CHATS.select(rows))} for rows in (range(6), range(6, 12))]
+        return halves if mixed else as_source(CHATS)
+
+    settings = {"packing": packing, "max_steps": 4, "save_steps": 2, "draft_vocab_size": 40, "max_length": 200}
+    whole, streamed = build(given(lambda rows: rows), **settings), build(given(Dataset.to_iterable_dataset), **settings)
+    assert streamed.prepare_reports["train"].rows_in == 0
+    assert list(streamed.train_dataset) == list(whole.train_dataset)
+    assert streamed.prepare_reports["train"].rows_in == 12
+    assert torch.equal(streamed.model.t2d, whole.model.t2d)
+
+    weights, again = trained(streamed), build(given(Dataset.to_iterable_dataset), **settings)
+    resumed = trained(again, resume_from_checkpoint=str(tmp_path / "out/checkpoint-2"))
+    torch.testing.assert_close(resumed, weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("as_source", [Dataset.flatten, Dataset.to_iterable_dataset])
+def test_the_vocabulary_is_counted_on_the_stated_first_rows(build, capsys, as_source):
+    data = Dataset.from_dict({"input_ids": [[50, 51], [60, 61, 60, 61]]})
+    settings = {"draft_vocab_size": 2, "max_steps": 1, "packing": False, "print_report": True}
+    assert build(as_source(data), **settings).model.target_tokens.tolist() == [60, 61]
+    assert build(as_source(data), draft_vocab_rows=1, **settings).model.target_tokens.tolist() == [50, 51]
+    assert "2 tokens cover 100.0% of those trained in the first 1 rows" in capsys.readouterr().err
+
+
+def test_the_vocabulary_is_taken_from_a_file_of_specforge_or_of_speculators(build, tmp_path):
+    file = tmp_path / "vocabulary.pt"
+    for saved, expected in [
+        (vocabulary_map(np.array([4, 9, 700]), 2048), [4, 9, 700]),
+        ({700: 5, 9: 1, 4: 1}, [4, 700]),
+        (vocabulary_map(np.array([4]), 99), "for a target with 99 tokens"),
+        ({5000: 1}, "token id 5000"),
+        ({"weight": torch.ones(1)}, "holds no vocabulary"),
+        (tmp_path, "holds no vocabulary"),
+    ]:
+        torch.save(saved, file)
+        with pytest.raises(DataError, match=expected) if isinstance(expected, str) else nullcontext():
+            assert build(vocab_mapping_path=str(file), draft_vocab_size=2).model.target_tokens.tolist() == expected
+
+
+def test_trying_a_draft_gives_the_accepted_length_of_its_evaluation(build, target_folder, tmp_path, capsys):
+    prompts, target = ["One", "Two"], build().target.model
+    untrained = build(target_layers=[1, 3, 6])
+    untrained.save_model(folder := tmp_path / "draft")
+    answers = try_draft(target, folder, prompts, max_new_tokens=8).texts
+    chats = dataset_of([turns(*pair) for pair in zip(prompts, answers, strict=True)])
+    trainer = build(chats, chats, max_steps=15, learning_rate=0.02, draft_path=str(folder), save_strategy="no")
+    trainer.train()
+    trainer.save_model(folder)
+    expected = trainer.evaluate()["eval_accepted_length"]
+    assert expected > 1
+
+    trial = try_draft(target_folder, folder, [turns("One"), {"messages": turns("Two")}], max_new_tokens=8)
+    assert (trial.texts, trial.accepted_length) == (answers, pytest.approx(expected))
+    chats.to_json(tmp_path / "chats.jsonl")
+    command = ["try-draft", f"--model_name_or_path={target_folder}", f"--draft_path={folder}", "--max_new_tokens=8"]
+    for source in (["--prompt", *prompts], ["--dataset_name", str(tmp_path / "chats.jsonl")]):
+        capsys.readouterr()
+        main(command + source)
+        assert f"Accepted length {expected:.2f}, of at most 4" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="no prompt"):
+        try_draft(target, folder, [])

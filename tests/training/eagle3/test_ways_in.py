@@ -2,10 +2,12 @@
 
 import json
 import sys
+from collections import Counter
 from importlib import import_module
 
 import pytest
 import torch
+from datasets import load_from_disk
 
 import arrowfeed
 from arrowfeed.cli.main import main
@@ -96,3 +98,19 @@ def test_prepare_cannot_be_asked_to_pack(model_folder, chats_file, tmp_path):
     flags = [f"--model_name_or_path={model_folder}", f"--dataset_name={chats_file}", f"--output_dir={tmp_path}"]
     with pytest.raises(SystemExit, match="Unknown setting --packing"):
         main(["prepare", "--format", "specforge", *flags, "--packing", "true"])
+
+
+def test_prepare_writes_a_folder_for_speculators(small, model_folder, chats_file, tmp_path):
+    """`make test-servers` gives such a folder to speculators' own loader."""
+    flags = {"model_name_or_path": model_folder, "dataset_name": chats_file, "output_dir": tmp_path / "out"}
+    command = ["prepare", "--format=speculators", *(f"--{name}={value}" for name, value in flags.items())]
+    main(command)
+
+    built, counts = arrowfeed.build_eagle3_dataset(dataset_of(random_chats(30)), small), Counter()
+    for row, expected in zip(load_from_disk(str(tmp_path / "out")), built, strict=True):
+        ids, mask = expected["input_ids"][0], expected["loss_mask"][0]
+        torch.testing.assert_close(row, {"input_ids": ids, "loss_mask": mask, "seq_len": torch.tensor(len(ids))})
+        counts.update(ids[mask.bool()].tolist())
+    assert torch.load(tmp_path / "out/token_freq.pt", weights_only=True) == dict(counts)
+    with pytest.raises(SystemExit, match="is not empty"):
+        main(command)

@@ -13,24 +13,24 @@ from arrowfeed.training.eagle3.target import Target
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
 VOCAB_SIZE = 200
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
 
 
 def tiny_model(family="llama", **overrides):
     torch.manual_seed(0)
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 8,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "initializer_range": 0.2,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "pad_token_id": 0,
-    }
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**settings, **overrides}))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**SIZES, **overrides}))
 
 
 def tiny_pair(model=None, draft_vocab_size=120):

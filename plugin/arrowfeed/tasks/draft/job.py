@@ -66,11 +66,14 @@ class DraftJob(Job):
         self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
         self.packing, self.row_capacity = ("bfd", settings.max_length) if settings.packing else (None, None)
 
-    def rows_of(self, dataset: Dataset) -> DatasetRows:
+    def take_variables(self, columns: Sequence[str]) -> None:
         """As in SpecForge, a further column sets the template variable of its name."""
         variables = template_variables(self._tokenizer) if self.shape.is_conversational else set()
-        self._variables = [name for name in dataset.column_names if name in variables - set(self.shape.columns)]
+        self._variables = [name for name in columns if name in variables - set(self.shape.columns)]
         self.shape = replace(self.shape, unread=tuple(name for name in self.shape.unread if name not in variables))
+
+    def rows_of(self, dataset: Dataset) -> DatasetRows:
+        self.take_variables(dataset.column_names)
         return DatasetRows(dataset, [name for name in dataset.column_names if name in (*self.inputs, *self._variables)])
 
     def review(self, report: Report) -> None:

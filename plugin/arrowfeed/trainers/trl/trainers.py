@@ -5,6 +5,7 @@ from typing import Any
 import trl
 
 from arrowfeed.engine.report import Report
+from arrowfeed.trainers.packed_stream import resumable_if_packed
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.trainers.trl import construction
 
@@ -13,7 +14,6 @@ from arrowfeed.trainers.trl.configs import DPOConfig as DPOConfig
 from arrowfeed.trainers.trl.configs import KTOConfig as KTOConfig
 from arrowfeed.trainers.trl.configs import RewardConfig as RewardConfig
 from arrowfeed.trainers.trl.configs import SFTConfig as SFTConfig
-from arrowfeed.trainers.trl.packed_stream import resumable_if_packed
 
 
 class FastPrepareMixin(StreamResumeMixin):

@@ -1,9 +1,11 @@
 """The settings of draft training, and of the data that it shares with `arrowfeed prepare --format specforge`."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from datasets import Dataset
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
 from transformers import TrainingArguments
 
 from arrowfeed.chat.compat import parsing_as_json
@@ -12,7 +14,8 @@ from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.export import check_record, record_of
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
-from arrowfeed.schema.shapes import ShapeSettings, detect_shape
+from arrowfeed.engine.streams import prepare_stream
+from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.prepare import Mixing
@@ -20,6 +23,7 @@ from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
 from arrowfeed.tasks.options import (
     AS_CHAT,
     PrepareOptions,
+    check_at_least,
     column_mapping,
     options_of,
     run_for,
@@ -28,6 +32,7 @@ from arrowfeed.tasks.options import (
 )
 from arrowfeed.tasks.prepared import taken_as_prepared
 from arrowfeed.tasks.trl.preparation import head_of
+from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS
 
 
 @dataclass
@@ -45,17 +50,18 @@ class DraftDataOptions(PrepareOptions):
 
     def __post_init__(self) -> None:
         self.dataset_columns = column_mapping(self.dataset_columns)
-        _check_at_least(self, max_length=2, draft_vocab_size=1)
+        check_at_least(self, max_length=2, draft_vocab_size=1)
         super().__post_init__()
 
     def part(self, source: MixedSource, tokenizer: Any, run: Run, *, packing: bool) -> SourceJob:
         dataset = source.dataset
-        if not isinstance(dataset, Dataset):
+        if not isinstance(dataset, Dataset | IterableDataset):
             raise DataError(
-                f"The {run.name} dataset is a {type(dataset).__name__}, but a draft needs a datasets.Dataset, "
-                "because its vocabulary is counted over all rows. Give one split, with streaming off."
+                f"The {run.name} dataset is a {type(dataset).__name__}, but must be a Dataset or an IterableDataset. "
+                "Give one split."
             )
-        if "seq_lengths" in dataset.column_names:
+        head = head_of(dataset, run.name)
+        if "seq_lengths" in head.column_names:
             raise DataError(f"The {run.name} dataset is already packed. Give its examples one to a row.")
         reading = ShapeSettings(
             columns=column_mapping(self.dataset_columns),
@@ -71,9 +77,16 @@ class DraftDataOptions(PrepareOptions):
             minimum_valid_tokens=1,
             packing=packing,
         )
-        head = unnested(head_of(dataset, run.name))
-        job = _ReviewedJob(tokenizer, detect_shape(head, reading), settings)
-        return SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=head)
+        detect = partial(_shape_of, reading)
+        job = _ReviewedJob(tokenizer, detect(head), settings)
+        if isinstance(dataset, Dataset):
+            return SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=unnested(head))
+        job.take_variables(head.column_names)
+        return SourceJob(source=source, job=job, run=run, inputs=dataset, head=head, detect=detect)
+
+
+def _shape_of(reading: ShapeSettings, head: pa.Table) -> ExampleShape:
+    return detect_shape(unnested(head), reading)
 
 
 class _ReviewedJob(DraftJob):
@@ -100,6 +113,11 @@ class DraftConfig(DraftDataOptions, TrainingArguments):
     model_init_kwargs: dict[str, Any] | str | None = setting(None, "For `from_pretrained`, if the target is a name.")
     draft_path: str | None = setting(None, "The folder of a saved draft, to go on training or to evaluate.")
     target_layers: list[int] | None = setting(None, "The three layers whose inputs the draft reads.")
+    shard_target: bool = setting(False, "Spread the target's layers over the processes, with FSDP2.")
+    vocab_mapping_path: str | None = setting(None, "A file that gives the draft's vocabulary, in place of counting.")
+    draft_vocab_rows: int | None = setting(
+        None, f"Count the vocabulary on this many first rows. By default on all, and on {STREAM_ROWS:,} of a stream."
+    )
     packing: bool = setting(True, "Pack whole training examples into rows of max_length, by best fit.")
     ttt_length: int = setting(7, "Steps of the training-time test: how many tokens ahead the draft is trained.")
     ttt_decay: float = setting(0.8, "Each step's loss weighs this much of the one before.")
@@ -108,7 +126,9 @@ class DraftConfig(DraftDataOptions, TrainingArguments):
     speculative_steps: int = setting(3, "Tokens the draft proposes in each round of that decoding.")
 
     def __post_init__(self) -> None:
-        _check_at_least(self, ttt_length=1, ttt_decay=0, eval_prompts=0, eval_new_tokens=2, speculative_steps=1)
+        check_at_least(self, ttt_length=1, ttt_decay=0, eval_prompts=0, eval_new_tokens=2, speculative_steps=1)
+        if self.draft_vocab_rows is not None:
+            check_at_least(self, draft_vocab_rows=1)
         if self.fsdp or self.deepspeed:
             raise ValueError(UNSHARDED)
         super().__post_init__()
@@ -121,7 +141,7 @@ class DraftConfig(DraftDataOptions, TrainingArguments):
         return [self.ttt_decay**step for step in range(self.ttt_length)]
 
 
-def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Dataset, Report]:
+def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:
     """Rows of `input_ids` and `loss_mask`, from data of any supervised shape. Only training rows are packed."""
     data, args = unwrapped(data, args, name)
     packing = getattr(args, "packing", False) and name == "train"
@@ -135,13 +155,12 @@ def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Data
     if isinstance(data, Mixture):
         return Mixing(data, open_part, args, name).prepare()
     part = open_part(MixedSource(alias=name, dataset=data), args)
+    if isinstance(data, IterableDataset):
+        return prepare_stream(data, part.head, part.job, part.run, part.detect)
     return prepare(part.inputs, part.job, part.run)
 
 
-UNSHARDED = "A draft is small, and is not sharded. Leave out FSDP and DeepSpeed, and launch it as plain multi-GPU."
-
-
-def _check_at_least(options: Any, **least: int) -> None:
-    for name, bound in least.items():
-        if (value := getattr(options, name)) is None or value < bound:
-            raise ValueError(f"`{name}` is {value}, but must be at least {bound}.")
+UNSHARDED = (
+    "A draft is small, and is not sharded. Leave out FSDP and DeepSpeed, and launch it as plain multi-GPU. "
+    "To shard its target, set shard_target."
+)

@@ -1,11 +1,13 @@
 """A draft as a folder with `config.json` and `model.safetensors`, laid out for SGLang, vLLM and SpecForge."""
 
 import json
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig
+from transformers import LlamaConfig, PretrainedConfig
 
 from arrowfeed.training.eagle3.model import Eagle3Draft
 from arrowfeed.training.eagle3.target import Target
@@ -53,7 +55,7 @@ def save_draft(draft: Eagle3Draft, target: Target, folder: str | Path, *, to_res
 
 def load_draft(folder: str | Path) -> Eagle3Draft:
     """Read what `save_draft` wrote, in float32."""
-    settings = json.loads(Path(folder, "config.json").read_text())
+    settings = json.loads(file.read_text()) if (file := Path(folder, "config.json")).exists() else {}
     if settings.get("architectures") != [ARCHITECTURE] or not settings.keys() >= set(_SETTINGS):
         raise ValueError(f"{folder} does not hold a draft that arrowfeed saved. Give the output_dir of a draft run.")
     draft = Eagle3Draft(LlamaConfig(**{name: settings[name] for name in _SETTINGS}))
@@ -61,6 +63,16 @@ def load_draft(folder: str | Path) -> Eagle3Draft:
     tensors.pop(_EMBEDDING, None)
     draft.load_state_dict(tensors)
     return draft
+
+
+def warn_of_misread_layers(target: PretrainedConfig, layers: Sequence[int]) -> None:
+    """For the families with DeepSeek's latent attention, SGLang guesses from the first id how layers are counted."""
+    if layers[0] != 2 and getattr(target, "kv_lora_rank", None):
+        warnings.warn(
+            f"target_layers starts at {layers[0]}. For a {target.model_type} target, SGLang then feeds the draft other "
+            "layers than it is trained on, and few tokens are accepted. To serve with SGLang, start at 2.",
+            stacklevel=3,
+        )
 
 
 def _serving_config(config: LlamaConfig, target: Target) -> dict[str, Any]:

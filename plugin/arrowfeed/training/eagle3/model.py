@@ -7,19 +7,21 @@ vLLM and SpecForge load. The embedding is the target's and is not part of this m
 Inputs have no batch axis: the documents of a batch are laid end to end.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig
+from transformers import LlamaConfig, PretrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
 from arrowfeed.training.eagle3.attention import UnrolledAttention, document_lengths
 from arrowfeed.training.eagle3.loss import Scores, TargetOutputs, distillation_loss
 from arrowfeed.training.eagle3.target import Target
 from arrowfeed.training.eagle3.vocabulary import vocabulary_map
+from arrowfeed.training.kernels import kernels_for_any_shape
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Rotation = tuple[Tensor, Tensor]
@@ -35,12 +37,14 @@ class Eagle3Draft(nn.Module):
         self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
         self.rotary = LlamaRotaryEmbedding(config)
         for name, table in vocabulary_map(np.arange(config.draft_vocab_size), config.vocab_size).items():
-            self.register_buffer(name, table)
+            # vLLM refuses a map for a draft that has all of the target's tokens.
+            self.register_buffer(name, table, persistent=config.draft_vocab_size < config.vocab_size)
+        self.register_load_state_dict_pre_hook(_drop_needless_map)
 
     @classmethod
     def for_target(cls, target: Target, tokens: np.ndarray) -> "Eagle3Draft":
         """An untrained draft over these target tokens. Its head starts as the target's, so it need not relearn it."""
-        draft = cls(_config_for(target, len(tokens)))
+        draft = cls(draft_config(target.config, target.layers, len(tokens)))
         start = vocabulary_map(tokens, target.vocab_size)
         head = target.model.get_output_embeddings().weight
         if head.shape == (target.vocab_size, draft.config.hidden_size):  # A quantized head has another shape.
@@ -54,9 +58,9 @@ class Eagle3Draft(nn.Module):
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
     def step(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.midlayer(
-            embeddings.to(self.norm.weight.dtype), states, self.rotary(states, positions[None]), attend
-        )
+        rotation = self.rotary(states, positions[None])
+        with kernels_for_any_shape():
+            return self.midlayer(embeddings.to(self.norm.weight.dtype), states, rotation, attend)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.lm_head(self.norm(states))
@@ -77,7 +81,7 @@ class Eagle3Draft(nn.Module):
         return states[1:]
 
     def forward(self, targets: TargetOutputs, step_weights: Sequence[float]) -> tuple[Tensor, Scores]:
-        """The loss summed over the targets's trained positions."""
+        """The loss summed over the target's trained positions."""
         states = self.unroll(targets.features, targets.embeddings, targets.positions, len(step_weights))
         # Step k reaches position t from slot t - k - 1. Where that is outside the document, the loss drops it.
         slots = [(targets.trained - step - 1).clamp(min=0) for step in range(len(states))]
@@ -121,28 +125,45 @@ class _Attention(nn.Module):
         return heads if len(heads) == self.heads else heads.repeat_interleave(self.heads // len(heads), dim=0)
 
 
-def _config_for(target: Target, draft_vocab_size: int) -> LlamaConfig:
+def _drop_needless_map(draft: Eagle3Draft, tensors: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """arrowfeed 0.1.0 saved one whatever the size of the vocabulary."""
+    if draft.config.draft_vocab_size == draft.config.vocab_size:
+        for name in ("d2t", "t2d"):
+            tensors.pop(prefix + name, None)
+
+
+def draft_config(target: PretrainedConfig, layers: Sequence[int], draft_vocab_size: int) -> LlamaConfig:
+    """The sizes of the target's first layer, as far as a Llama layer can have them."""
+    first_layer = target.per_layer_config[0] if getattr(target, "is_heterogeneous", False) else target
+
     def setting(name: str, default: Any = None) -> Any:
-        value = getattr(target.config, name, None)
+        value = getattr(first_layer, name, None)
         return default if value is None else value
 
-    width, heads = target.config.hidden_size, target.config.num_attention_heads
+    def size(name: str, default: int) -> int:
+        return value[0] if isinstance(value := setting(name, default), list | tuple) else value
+
+    width = target.hidden_size
+    heads = size("num_attention_heads", max(1, width // 64))
+    head_size, key_heads = size("head_dim", width // heads), size("num_key_value_heads", heads)
+    if width % heads:  # The servers refuse that in a Llama config. A power of two also suits tensor parallelism.
+        heads = math.gcd(width, 2 ** int(math.log2(heads)))
     rope = setting("rope_parameters", {})
     theta = rope.get("full_attention", rope).get("rope_theta", 10_000.0)
     return LlamaConfig(
         num_hidden_layers=1,
         hidden_size=width,
-        intermediate_size=setting("intermediate_size", 4 * width),
+        intermediate_size=size("intermediate_size", 4 * width),
         num_attention_heads=heads,
-        num_key_value_heads=setting("num_key_value_heads", heads),
-        head_dim=setting("head_dim", width // heads),
+        num_key_value_heads=math.gcd(heads, key_heads),
+        head_dim=head_size,
         rms_norm_eps=setting("rms_norm_eps", 1e-6),
         # The draft learns its own use of positions, so it takes plain rotary, which all three loaders compute alike.
         rope_parameters={"rope_type": "default", "rope_theta": float(theta)},
         max_position_embeddings=setting("max_position_embeddings", 2048),
         vocab_size=target.vocab_size,
         draft_vocab_size=draft_vocab_size,
-        eagle_aux_hidden_state_layer_ids=list(target.layers),
+        eagle_aux_hidden_state_layer_ids=list(layers),
         tie_word_embeddings=False,
         **{name: setting(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")},
     )

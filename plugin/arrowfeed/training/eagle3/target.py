@@ -7,16 +7,20 @@ last hidden state, and only where they are needed.
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from torch import Tensor, nn
+from transformers import DynamicCache, PretrainedConfig, PreTrainedModel
 
 from arrowfeed.chat.compat import is_recurrent
 from arrowfeed.training.eagle3.attention import document_lengths
 from arrowfeed.training.eagle3.loss import TargetOutputs
+from arrowfeed.training.eagle3.sharding import ShardedLayers
 from arrowfeed.training.eagle3.vocabulary import check_highest_id
+from arrowfeed.training.kernels import kernels_for_any_shape
 
 PASS_TOKENS = 4096
 """Documents share a forward pass up to this length. Most attention kernels isolate them by a mask of its square."""
@@ -25,10 +29,13 @@ PASS_TOKENS = 4096
 class Target:
     """`layers` are the three layers whose inputs the draft reads; layer 0's input is the embedding."""
 
-    def __init__(self, model: PreTrainedModel, layers: Sequence[int] | None = None) -> None:
-        self.model = model.eval().requires_grad_(False)
+    def __init__(
+        self, model: PreTrainedModel, layers: Sequence[int] | None = None, shards: ShardedLayers | None = None
+    ) -> None:
+        self.model, self._shards = model.eval().requires_grad_(False), shards
+        self.decoder = decoder_of(model)
         self.config = model.config.get_text_config()
-        self.layers = _checked_layers(layers, self.config.num_hidden_layers)
+        self.layers = checked_layers(layers, self.config.num_hidden_layers)
         self.embedding = model.get_input_embeddings().weight
         self.vocab_size = self.config.vocab_size
         self._check_logits()
@@ -41,7 +48,8 @@ class Target:
         check_highest_id(int(ids.max()), self.vocab_size)
         sizes = _pass_sizes(document_lengths(positions), PASS_TOKENS if self.isolates_documents else 0)
         passes = zip(ids[None].split(sizes, dim=1), positions[None].split(sizes, dim=1), strict=True)
-        runs = [self.states(tokens, position_ids=places, use_cache=False) for tokens, places in passes]
+        with self.together():
+            runs = [self.states(tokens, position_ids=places, use_cache=False) for tokens, places in passes]
         features, last = (torch.cat(parts) for parts in zip(*runs, strict=True))
         return TargetOutputs(
             features=features,
@@ -51,12 +59,23 @@ class Target:
             target_logits=lambda indices: self.logits(last[indices]),
         )
 
+    def together(self) -> AbstractContextManager[None]:
+        """Every rank of a sharded target enters this, and may then make as many passes as it needs."""
+        if self._shards is None:
+            return nullcontext()
+        return self._shards.together(partial(self.decoder, input_ids=self._probe([5]), use_cache=False))
+
     def states(self, input_ids: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
         """The draft's features and the last hidden state of every token, without the batch axis."""
         # Given a list, recent releases of transformers keep only those layers' states; earlier ones keep them all.
-        outputs = self.model.base_model(input_ids=input_ids, output_hidden_states=list(self.layers), **inputs)
-        features = [outputs.hidden_states[layer].to(input_ids.device) for layer in self.layers]
-        return torch.cat(features, dim=-1).flatten(0, 1), outputs.last_hidden_state.to(input_ids.device).flatten(0, 1)
+        outputs = self._run(self.decoder, input_ids=input_ids, output_hidden_states=list(self.layers), **inputs)
+        states = [*(outputs.hidden_states[layer] for layer in self.layers), outputs.last_hidden_state]
+        *features, last = (one_state_each(own, self.config, input_ids.numel()).to(input_ids.device) for own in states)
+        return torch.cat(features, dim=-1), last
+
+    def stop_tokens(self, tokenizer: Any) -> set[int]:
+        ends = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        return {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
     def embed(self, ids: Tensor) -> Tensor:
         """Rows of the table as the servers read it, without the factor that some families apply."""
@@ -72,6 +91,10 @@ class Target:
             logits = (logits / cap).tanh() * cap
         return logits
 
+    def _run(self, module: nn.Module, **inputs: Any) -> Any:
+        with kernels_for_any_shape():
+            return module(**inputs) if self._shards is None else self._shards.run(partial(module, **inputs))
+
     def _isolates_documents(self) -> bool:
         """Whether a packed document's states stay the same when the document before it changes."""
         positions = self._probe([0, 1, 2, 0, 1, 2])
@@ -83,7 +106,7 @@ class Target:
 
     def _check_logits(self) -> None:
         ids = self._probe([5, 6, 7])
-        expected = self.model(input_ids=ids, use_cache=False).logits[0].float()
+        expected = self._run(self.model, input_ids=ids, use_cache=False).logits[0].float()
         found = self.logits(self.states(ids, use_cache=False)[1]).float()
         if found.shape != expected.shape or (found - expected).norm() > 0.02 * expected.norm():
             raise ValueError(
@@ -104,7 +127,7 @@ class TargetSequence:
         # A recurrent state cannot be wound back, so such a model reads the whole sequence each time.
         # Made without a config, the cache also keeps what has left a sliding window.
         self.cache = DynamicCache() if _has_only_attention(target) else None
-        renamed = "cache" in inspect.signature(target.model.base_model.forward).parameters
+        renamed = "cache" in inspect.signature(target.decoder.forward).parameters
         self.inputs = {"cache" if renamed else "past_key_values": self.cache, "use_cache": self.cache is not None}
 
     def extend(self, ids: list[int]) -> tuple[Tensor, Tensor]:
@@ -119,6 +142,30 @@ class TargetSequence:
             del self.ids[-count:]
             if self.cache is not None:
                 self.cache.crop(-count)
+
+
+def decoder_of(model: PreTrainedModel) -> nn.Module:
+    """The text layers, without the head and any tower for images."""
+    decoder = model.get_decoder()
+    return decoder.model if decoder is model and hasattr(model, "model") else decoder
+
+
+def layers_of(decoder: nn.Module) -> nn.ModuleList:
+    lists = (module for module in decoder.modules() if isinstance(module, nn.ModuleList))
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+
+def one_state_each(states: Tensor, config: PretrainedConfig, tokens: int) -> Tensor:
+    """[tokens, width]. Gemma 3n stacks several streams, of which its layers compute one."""
+    if states.ndim == 4 and hasattr(config, "altup_active_idx"):
+        states = states[config.altup_active_idx]
+    if states.shape != (1, tokens, config.hidden_size):
+        raise ValueError(
+            f"A {config.model_type} model passes {states.numel() // tokens:,} numbers for each token between its "
+            f"layers, where an EAGLE-3 draft reads one state of its width, {config.hidden_size:,}. "
+            "arrowfeed cannot train a draft for it."
+        )
+    return states[0]
 
 
 def is_trained(position_ids: Tensor, loss_mask: Tensor) -> Tensor:
@@ -142,7 +189,7 @@ def _has_only_attention(target: Target) -> bool:
     return not is_recurrent(target.model) and kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def _checked_layers(layers: Sequence[int] | None, depth: int) -> tuple[int, ...]:
+def checked_layers(layers: Sequence[int] | None, depth: int) -> tuple[int, ...]:
     if depth < 4:
         raise ValueError(f"The target has {depth} layers, and a draft needs 4 or more: it reads three after the first.")
     chosen = (2, depth // 2, depth - 3) if layers is None else tuple(layers)

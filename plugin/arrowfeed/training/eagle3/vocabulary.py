@@ -3,16 +3,25 @@
 One pass of `bincount` and one sort of the vocabulary. The choice, ties included, is SpecForge's.
 """
 
-from collections.abc import Iterable, Mapping
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.executor import Executor
+from arrowfeed.engine.export import record_of
+from arrowfeed.io.compat import shards_of
+from arrowfeed.io.files import as_path
 from arrowfeed.tasks.draft.dataset import masked_batches
+
+STREAM_ROWS = 10_000
 
 _NEVER = np.iinfo(np.int64).max
 _ROWS_AT_ONCE = 50_000
@@ -63,6 +72,51 @@ class TokenCounts:
     def coverage(self, tokens: np.ndarray) -> float:
         """The share of trained positions that hold one of these tokens."""
         return float(self.counts[tokens].sum() / max(1, self.counts.sum()))
+
+
+def count_tokens(dataset: Any, vocab_size: int, rows: int | None) -> TokenCounts:
+    """In this many first rows of prepared data. A stream needs the number."""
+    if isinstance(dataset, IterableDataset):
+        return TokenCounts.of(_streamed_batches(dataset, rows), vocab_size)
+    if rows is not None and rows < len(dataset):
+        return TokenCounts.of(masked_batches(dataset.select(range(rows))), vocab_size)
+    saved = record_of(dataset).get("token_counts")
+    if saved is None and (shards := shards_of(dataset)) is not None:
+        saved = counts_in(dataset, vocab_size, shards.executor)
+    if not saved:
+        return TokenCounts.of(masked_batches(dataset), vocab_size)
+    check_highest_id(max(token for token, _ in saved), vocab_size)
+    return TokenCounts.from_counter(dict(saved), vocab_size)
+
+
+def _streamed_batches(stream: IterableDataset, rows: int | None) -> Iterator[tuple[Ragged, np.ndarray]]:
+    wanted = islice(stream, rows)
+    while batch := list(islice(wanted, 100)):
+        ids, mask = (Ragged.from_arrow(pa.array([row[name] for row in batch])) for name in ("input_ids", "loss_mask"))
+        yield ids, mask.values == 1
+
+
+def read_vocabulary(path: str, draft_vocab_size: int, vocab_size: int) -> np.ndarray:
+    """The tokens of SpecForge's map, whatever their number, or the most frequent in speculators' counts."""
+    try:
+        with as_path(path).open("rb") as file:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        saved = None
+    if isinstance(saved, dict) and saved.keys() >= {"d2t", "t2d"}:
+        if len(saved["t2d"]) != vocab_size:
+            raise DataError(
+                f"{path} is for a target with {len(saved['t2d']):,} tokens, but this one has {vocab_size:,}. "
+                "Give a map that was made for this target."
+            )
+        return saved["d2t"].numpy() + np.arange(len(saved["d2t"]))
+    if not (isinstance(saved, dict) and saved and all(isinstance(token, int) for token in saved)):
+        raise DataError(
+            f"{path} holds no vocabulary. Set vocab_mapping_path to SpecForge's vocab_mapping.pt or to speculators' "
+            "token_freq.pt. `arrowfeed prepare` writes either."
+        )
+    check_highest_id(max(saved), vocab_size)
+    return TokenCounts.from_counter(dict(sorted(saved.items())), vocab_size).most_frequent(draft_vocab_size)
 
 
 def counts_in(dataset: Dataset, vocab_size: int, executor: Executor) -> list[tuple[int, int]]:

@@ -12,17 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from arrowfeed.rows.folding import Fold
+from arrowfeed.training.kernels import kernels_for_any_shape
 
 Attend = Callable[..., tuple[Tensor, Any]]
 
 # On an accelerator, shorter segments would take longer to launch than to compute.
 _LONG_SEGMENT = 512
-# cuDNN's kernel is built anew for each shape.
-_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def is_worth_segments(fold: Fold, device: torch.device) -> bool:
@@ -61,7 +59,7 @@ class FoldedMask:
         plan.calls += 1
         options.pop("position_ids", None)  # FlashAttention would take them for those of packed documents.
         if plan.by_segment:
-            with sdpa_kernel(_ANY_SHAPE):
+            with kernels_for_any_shape():
                 return self._by_segment(attend, module, query, key, value, options)
         padded = (plan.spread(states[0].transpose(0, 1)).transpose(1, 2) for states in (query, key, value))
         mask = self._padded if self._padded is None else self._padded.to(query.device)

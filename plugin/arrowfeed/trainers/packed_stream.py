@@ -1,4 +1,4 @@
-"""A packed `datasets` stream as one rank's own rows, with a position from which it resumes exactly."""
+"""A prepared `datasets` stream as one rank's own rows, with a position from which it resumes exactly."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -19,9 +19,11 @@ def resumable_if_packed(trainer: Any) -> "ResumableStream | None":
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
         return None  # Several ranks must get the same rows, which accelerate's loader sees to.
-    if trainer.args.world_size > 1:
-        stream = split_dataset_by_node(stream, trainer.args.process_index, trainer.args.world_size)
-    return ResumableStream(stream)
+    return ResumableStream(own_rows(stream, trainer.args))
+
+
+def own_rows(stream: datasets.IterableDataset, args: Any) -> datasets.IterableDataset:
+    return split_dataset_by_node(stream, args.process_index, args.world_size) if args.world_size > 1 else stream
 
 
 class ResumableStream(IterableDataset):
