@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 
-.PHONY: demo test test-all test-cluster lint test-oldest test-vocabularies benchmark
+.PHONY: demo test test-all test-cluster lint test-oldest test-vocabularies test-servers benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
@@ -29,6 +29,10 @@ test-oldest:
 test-vocabularies: $(VENV)/installed-dev
 	$(BIN)/pytest tests/tokens/large_vocabularies.py $(ARGS)
 
+# Not in CI: the first run builds three more environments.
+test-servers: $(VENV)/installed-dev .venv-vllm/server .venv-sglang/server .venv-speculators/server
+	$(BIN)/pytest tests/servers/exports.py $(ARGS)
+
 benchmark: $(VENV)/installed-dev
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'
 	$(BIN)/python -m compileall -q plugin
@@ -43,4 +47,11 @@ $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[dev]'
 	$(BIN)/pip install -q --no-deps specforge==0.2.0
+	touch $@
+
+# A server's own requirements are gigabytes of GPU libraries, so it is installed without them.
+.venv-%/server: tests/servers/requirements/%.txt tests/servers/requirements/releases.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q --no-compile -r $<
+	$(@D)/bin/pip install -q --no-compile --no-deps -c tests/servers/requirements/releases.txt $*
 	touch $@
