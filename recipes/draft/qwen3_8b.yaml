@@ -1,7 +1,7 @@
-# SpecForge's EAGLE-3 defaults, for GPUs that each hold the target. This recipe has not been run.
+# SpecForge's EAGLE-3 defaults, for GPUs. Add --shard_target if one does not hold the target. This recipe has not been run.
 # accelerate launch --config_file recipes/accelerate/multi_gpu.yaml -m arrowfeed draft \
 #   --config recipes/draft/qwen3_8b.yaml --dataset_name YOUR_DATA
-# Answers that the target wrote itself make the best data.
+# Answers that the target wrote itself make the best data: see `arrowfeed regenerate`.
 model_name_or_path: Qwen/Qwen3-8B
 dtype: bfloat16
 output_dir: outputs/draft-qwen3-8b

@@ -105,3 +105,13 @@ def test_compare_prints_each_difference_and_exits_with_one(run, jsonl, capsys, l
     with pytest.raises(SystemExit, match=r"^1$"):
         run("compare", "--dataset_name", jsonl(rows), *flags)
     assert line in capsys.readouterr().out
+
+
+def test_a_draft_recipe_shows_its_answers_as_trained_and_what_max_length_cuts(run, jsonl):
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So " * 100}]
+    flags = ["--config", "recipes/draft/smollm2_cpu.yaml", "--dataset_name", jsonl([{"messages": chat}])]
+    summary = json.loads(run("inspect", "--format", "draft", *flags, "--max_length", 100, "--json"))
+    [sample] = summary["samples"]
+    trained = "".join(piece["text"] for piece in sample["pieces"] if piece["trained"])
+    assert trained and chat[1]["content"].startswith(trained)
+    assert sample["tokens"] == 100 < summary["lengths"]["longest"]

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from typing import Any
 
 from arrowfeed.cli.training import at_most, help_if_asked, take_flag, usage
 
@@ -11,7 +12,7 @@ _ABOUT = """\
 Show what a training recipe will learn: the report, the lengths, and sample rows with the trained tokens marked.
 It takes the recipe's own flags and YAML, and loads the tokenizer alone.
 
-  --format KIND  sft (the default), dpo, kto, reward or grpo
+  --format KIND  sft (the default), dpo, kto, reward, grpo or draft
   --samples N    how many rows to show (default 3), or of each source of a mixture (default 1)
   --full         show long passages whole
   --json         print JSON instead, for scripts
@@ -29,7 +30,6 @@ def main(argv: list[str]) -> None:
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
     from arrowfeed.chat.compat import image_token_of, tokenizer_of
-    from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
     from arrowfeed.io.files import local_path
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
 
     page = None if page_file is None else local_path(page_file, "--html")
     removed = None if removed_file is None else local_path(removed_file, "--removed")
-    recipe = read_recipe([flag for flag in argv if flag not in ("--json", "--full")], "inspect")
+    recipe = _recipe([flag for flag in argv if flag not in ("--json", "--full")])
     train = at_most(recipe.datasets()[0])
     quiet = {"print_report": False} | ({"total_tokens": None} if recipe.data.is_streamed else {})
     prepared, unpacked = recipe.prepare(train, **quiet), quiet | {"packing": False, "shuffle_dataset": False}
@@ -78,3 +78,14 @@ def main(argv: list[str]) -> None:
         with removed.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row._asdict()) + "\n" for row in report.removed)
         print(f"Wrote {removed_file}", file=sys.stderr)
+
+
+def _recipe(argv: list[str]) -> Any:
+    kind, others = take_flag(argv, "--format")
+    if kind == "draft":
+        from arrowfeed.cli.prepare_others import DraftRecipe
+
+        return DraftRecipe.read(others, "inspect")
+    from arrowfeed.cli.recipe import read_recipe
+
+    return read_recipe(argv, "inspect")

@@ -17,6 +17,7 @@ same cache folder then starts at once. Processes that share the cache folder sha
 
 `arrowfeed prepare --format specforge --help` and `--format speculators --help` have the flags for those trainers."""
 _EXAMPLE = "arrowfeed prepare --config recipes/sft/lora.yaml --output_dir outputs/prepared"
+NO_STREAM = "A stream is prepared while it is trained on. Turn streaming off to prepare it ahead of time."
 
 
 def main(argv: list[str]) -> None:
@@ -55,7 +56,7 @@ def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, dict[st
 
     recipe = read_recipe(argv, "prepare")
     if recipe.data.is_streamed:
-        raise ValueError("A stream is prepared while it is trained on. Turn streaming off to prepare it ahead of time.")
+        raise ValueError(NO_STREAM)
     if output is not None:
         check_destination(as_path(output))
     train, test = recipe.datasets()

@@ -16,7 +16,7 @@ from arrowfeed.rows.lists import list_lengths
 from arrowfeed.schema.values import BadValue
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
-_COLUMNS = ("input_ids", "labels", "seq_lengths", "prompt_ids", *_ANSWERS, "label")
+_COLUMNS = ("input_ids", "labels", "loss_mask", "seq_lengths", "prompt_ids", *_ANSWERS, "label")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def sequences_of(dataset: Dataset) -> Iterator[TokenSequence]:
 
 def _documents(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
     ids, labels = row["input_ids"], row.get("labels", row["input_ids"])
+    labels = np.where(row["loss_mask"], ids, IGNORED) if "loss_mask" in row and "labels" not in row else labels
     lengths = row.get("seq_lengths", [len(ids)])
     for position, (start, stop) in enumerate(pairwise(accumulate(lengths, initial=0)), start=1):
         title = f"document {position} of {len(lengths)}" if "seq_lengths" in row else ""

@@ -66,6 +66,11 @@ def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 
 
+def lacks_credentials(error: BaseException) -> bool:
+    """Each scheme's library has an error of its own for that."""
+    return "Credentials" in type(error).__name__
+
+
 def refused(url: Path | str, error: Exception, verb: str = "Reading") -> PermissionError:
     """Only the kind of error is given, since a server may answer with the key that it was sent."""
     return PermissionError(
@@ -84,7 +89,7 @@ def reaching(paths: Sequence[Any]) -> Iterator[None]:
         yield
     except Exception as error:
         is_bare = isinstance(error, PermissionError) and error.errno is None and "://" not in str(error)
-        if urls and (is_bare or "Credentials" in type(error).__name__):
+        if urls and (is_bare or lacks_credentials(error)):
             raise refused(urls[0] if len(urls) == 1 else f"one of {urls[0]} and the files after it", error) from None
         raise
 

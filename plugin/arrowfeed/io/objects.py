@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from arrowfeed.io.files import is_url, refused
+from arrowfeed.io.files import is_url, lacks_credentials, refused
 from arrowfeed.io.hub import retrying
 
 Value = TypeVar("Value")
@@ -28,10 +28,8 @@ def request(url: Any, action: Callable[[Any, str], Value], verb: str = "Reading"
 
     try:
         return retrying(str(url), verb, _may_pass)(attempt)
-    except PermissionError as error:
-        raise refused(url, error, verb) from None
     except Exception as error:
-        if "Credentials" in type(error).__name__:
+        if isinstance(error, PermissionError) or lacks_credentials(error):
             raise refused(url, error, verb) from None
         raise
 
@@ -40,7 +38,7 @@ def _may_pass(error: BaseException) -> bool:
     """Each scheme's library has errors of its own for a busy server and a broken connection."""
     is_final = isinstance(error, FileNotFoundError | FileExistsError | PermissionError | ImportError | TypeError)
     is_local = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return isinstance(error, Exception) and not (is_final or is_local or "Credentials" in type(error).__name__)
+    return isinstance(error, Exception) and not (is_final or is_local or lacks_credentials(error))
 
 
 def read_object(path: Path) -> bytes | None:
