@@ -35,6 +35,7 @@ GEMMA = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_atten
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128, "mscale": 1, "mscale_all_dim": 1}
 DEEPSEEK = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 32)
 DEEPSEEK |= {"num_key_value_heads": 4, "max_position_embeddings": 256, "rope_parameters": YARN, **DENSE}
+DEEPSEEK["rms_norm_eps"] = 1e-6  # The norms inside its attention have this one in transformers, whatever the config.
 # The target's family, its settings and those of the draft.
 CASES = {
     "reduced-vocabulary": ("llama", ROTARY, {}),
