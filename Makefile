@@ -31,7 +31,7 @@ test-vocabularies: $(VENV)/installed-dev
 
 # Not in CI: the first run builds three more environments.
 test-servers: $(VENV)/installed-dev .venv-vllm/server .venv-sglang/server .venv-speculators/server
-	$(BIN)/pytest tests/servers/exports.py $(ARGS)
+	$(BIN)/pytest tests/servers/exports.py tests/servers/prepared.py $(ARGS)
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'

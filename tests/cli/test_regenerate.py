@@ -107,7 +107,43 @@ def test_answers_that_are_not_trained_stay_as_context(regenerate, server):
     expected = [{"messages": context + turns("B", "re A|kept|B")}]
     assert regenerate([{"messages": context + turns("B", "old")}]) == expected
     assert regenerate([{"prompt": turns("A", "kept", "B"), "completion": turns("", "old")[1:]}]) == expected
-    assert [request["messages"] for request in server.requests] == [turns("A", "kept", "B")]
+    assert regenerate([{"prompt": turns("A", "kept", "B")}]) == expected
+    assert all(request["messages"] == turns("A", "kept", "B") for request in server.requests)
+
+
+@pytest.mark.parametrize("example", [{"prompt": "A"}, {"prompt": turns("A")}, {"messages": turns("A", "old")}])
+def test_the_target_gets_the_inputs_that_training_will_give_its_template(regenerate, server, example):
+    given = {"tools": [TOOL], "chat_template_kwargs": {"a": 1}, "enable_thinking": False, "image": None}
+    inputs = {
+        "tools": [{"type": "function", "function": TOOL}],
+        "chat_template_kwargs": {"enable_thinking": False, "a": 1},
+    }
+    assert regenerate([example | given]) == [{"messages": turns("A", "re A")} | inputs]
+    assert inputs.items() <= server.requests[0].items()
+
+
+def test_verdicts_on_the_old_answer_go_and_a_column_that_is_not_sent_is_named(capsys, server, jsonl):
+    row = {"prompt": "A", "completion": "old", "label": False, "context": "far"}
+    main([*flags(server.server_port, jsonl([row])), "--model_name_or_path=target"])
+    assert written() == [{"context": "far", "messages": turns("A", "re A")}]
+    assert "'context' is filled but not read" in capsys.readouterr().err
+
+
+def test_a_result_does_not_follow_a_new_answer_if_the_old_call_was_only_text(regenerate):
+    rest = [{"role": "tool", "content": "-3"}, {"role": "assistant", "content": "Cold."}]
+    rows = regenerate([{"messages": turns("A", "call()") + rest}])
+    contents = [[message["content"] for message in row["messages"]] for row in rows]
+    assert contents == [["A", "re A"], ["A", "call()", "-3", "re A|call()|-3"]]
+
+
+def test_a_server_that_fails_every_request_stops_the_run_and_the_last_output_stays(regenerate, server, monkeypatch):
+    monkeypatch.setattr("arrowfeed.tasks.regenerate.server.MOST_OUTAGES", 3)
+    rows = [{"prompt": name} for name in "ABCDE"]
+    before = regenerate(rows)
+    server.reply = lambda request: echo(request) if request["messages"] == turns("A") else 503
+    with pytest.raises(SystemExit, match="keeps saying"):
+        regenerate(rows, "--temperature", 1, "--max_retries", 0, "--concurrency", 1)
+    assert written() == before
 
 
 @pytest.mark.parametrize("city", ["Oslo", "Rome"])
@@ -229,6 +265,8 @@ def test_a_killed_run_goes_on_and_keeps_a_second_one_out(regenerate, server, jso
         (404, {"prompt": "A"}, [], "usually ends in /v1"),
         (400, {"prompt": "A"}, [], "None of the 1 rows got an answer"),
         ({"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, {"prompt": "A"}, [], "None of the 1 rows"),
+        ({"content": "half", "finish_reason": "abort"}, {"prompt": "A"}, [], "None of the 1 rows"),
+        (None, {"prompt": "A", "images": ["a.png"]}, [], "column 'images': only text"),
         (None, {"text": "A"}, [], "holds no conversations"),
         (None, {"messages": turns("A", None)}, [], "data.jsonl line 1.*on_bad_row"),
         (None, {"prompt": "A"}, ["--base_url", "localhost:8000"], "must be an address"),

@@ -5,17 +5,19 @@ import os
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 from datasets import Dataset
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from arrowfeed import DataError, DraftConfig, DraftTrainer, try_draft
 from arrowfeed.cli.main import main
 from arrowfeed.training.eagle3 import loss
 from arrowfeed.training.eagle3.export import load_draft, save_draft
+from arrowfeed.training.eagle3.loading import TargetSource
 from tests.support import run_ranks
 from tests.training.eagle3.families import TEXT, WITH_IMAGES, config_of
 from tests.training.eagle3.test_trainer import CHATS, PLAIN_SGD, QUIET, SMALL
@@ -62,7 +64,7 @@ def test_a_common_family_trains_exports_and_decodes_as_its_target(family, small,
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("deepseek_v4", "16,384 numbers for each token between its layers"),
+        ("deepseek_v4", "16,384 numbers for each token"),
         ("t5", "needs a causal language model"),
         ("modernbert", "needs a causal language model"),
     ],
@@ -70,6 +72,19 @@ def test_a_common_family_trains_exports_and_decodes_as_its_target(family, small,
 def test_other_targets_are_refused_from_their_config_alone(family, message, small, tmp_path):
     with pytest.raises(ValueError, match=message):
         trainer_for(saved(family, tmp_path, small, weights=False), "no/such/data.jsonl")
+
+
+def test_the_early_checks_see_an_adapters_base_and_what_the_loading_options_change(small, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(saved("llama", tmp_path / "base", small))
+    for part in (peft.get_peft_model(base, peft.LoraConfig()), small):
+        part.save_pretrained(tmp_path / "adapter")
+    assert trainer_for(tmp_path / "adapter").target.layers == (2, 4, 5)
+    assert trainer_for(tmp_path / "base", model_init_kwargs={"num_hidden_layers": 7}).target.layers == (2, 3, 4)
+
+    AutoConfig.for_model("gpt_oss", quantization_config={"quant_method": "mxfp4"}).save_pretrained(tmp_path / "mxfp4")
+    with pytest.raises(ValueError, match="dequantize=True"):
+        TargetSource(tmp_path / "mxfp4", {}, None).check_sharding()
+    TargetSource(tmp_path / "mxfp4", {"quantization_config": Mxfp4Config(dequantize=True)}, None).check_sharding()
 
 
 def test_layers_that_sglang_would_misread_are_warned_of_before_any_data_is_read(small, tmp_path):

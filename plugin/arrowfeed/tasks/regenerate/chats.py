@@ -1,8 +1,10 @@
 """Rows of any conversational shape, as the messages and tools that a chat completion request takes."""
 
+import copy
 import json
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, takewhile
 from typing import Any
@@ -13,13 +15,15 @@ from datasets import Dataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import rows_from_table
+from arrowfeed.core.tables import rows_from_table, values_of
 from arrowfeed.engine.streams import in_stream, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
 from arrowfeed.schema.columns.layouts import ColumnError
-from arrowfeed.schema.dialects.dialect import arguments_key
+from arrowfeed.schema.columns.unread import columns_that_matter, preference_columns
+from arrowfeed.schema.dialects.dialect import arguments_key, decoded_arguments
 from arrowfeed.schema.examples import TOOL_ROLES, Chats
+from arrowfeed.schema.images import image_columns, other_media_columns
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.schema.template_inputs import reshaped_tools
 from arrowfeed.tasks.grpo import detect_prompts
@@ -27,6 +31,8 @@ from arrowfeed.tasks.grpo import detect_prompts
 Message = dict[str, Any]
 
 _ROWS_AT_ONCE = 1000
+# Draft training passes a column to a template that reads its name, so the answers must be written with it too.
+_VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +47,11 @@ class Chat:
     """The columns that are no part of the example."""
 
     def first_prompt(self) -> dict[str, Any]:
-        """A row of the messages before the first answer that is trained."""
-        return {"messages": list(takewhile(lambda message: not is_answer(message), self.messages))} | self.inputs
+        """A row of the messages before the first answer that is trained, as a chat template takes them."""
+        messages = copy.deepcopy(list(takewhile(lambda message: not is_answer(message), self.messages)))
+        for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+            function["arguments"] = decoded_arguments(function["arguments"])
+        return {"messages": messages} | self.inputs
 
 
 def is_answer(message: Message) -> bool:
@@ -57,22 +66,23 @@ def read_chats(dataset: Any, columns: dict[str, str] | None, on_bad_row: str) ->
     for first, table in zip(count(0, _ROWS_AT_ONCE), _tables(dataset)):
         if (names := frozenset(table.column_names)) not in shapes:  # A stream's later rows may have further columns.
             shapes[names] = _shape_of(table, columns)
-        chats = shapes[names].read(table, notes := Notes())
-        assert isinstance(chats, Chats)
+        shape, notes = shapes[names], Notes()
+        chats, others = _read(table, shape, notes)
         if notes.faults and on_bad_row == "error":
             raise notes.faults[min(notes.faults)].error(locate(first + min(notes.faults)))
-        tools, spare = chats.conversations.tools, table.drop_columns(list(shapes[names].columns))
-        tools = None if tools is None else reshaped_tools(tools, np.ones(len(table), bool), wrapped=True)[0]
-        for row, others in enumerate(rows_from_table(spare) if spare.num_columns else [{}] * len(table)):
+        for notice in notes.counts["noticed"]:
+            warnings.warn(f"In the data, {notice}.", stacklevel=1)
+        for row, own in enumerate(others):
             if row in notes.faults:
                 yield notes.faults[row].describe(locate(first + row))
                 continue
+            variables = {name: value for name in _VARIABLES if (value := own.pop(name, None)) is not None}
             inputs = {
-                "tools": tools is not None and json.loads(tools[row].as_py() or "[]"),
-                "chat_template_kwargs": chats.conversations.template_kwargs_of(row),
+                "tools": chats.conversations.tools_of(row),
+                "chat_template_kwargs": variables | chats.conversations.template_kwargs_of(row),
             }
             inputs = {name: value for name, value in inputs.items() if value}
-            yield Chat(place=locate(first + row), messages=_messages(chats, row), inputs=inputs, others=others)
+            yield Chat(place=locate(first + row), messages=_messages(chats, row), inputs=inputs, others=own)
 
 
 def _tables(dataset: Any) -> Iterator[pa.Table]:
@@ -89,17 +99,47 @@ def _shape_of(table: pa.Table, columns: dict[str, str] | None) -> ExampleShape:
         shape = detect_shape(table, settings)
     except DataError as error:
         try:
-            return detect_prompts(table, settings)
+            return _shape_of_prompts(table, settings)
         except ColumnError:
             raise error from None
     if shape.is_conversational:
         return shape
-    if "prompt" in table.column_names or "prompt" in (columns or {}):
-        return detect_prompts(table, settings)
+    if "prompt" in (*table.column_names, *(columns or ())):
+        return _shape_of_prompts(table, settings)
     raise DataError(
-        f"The column {shape.columns[0]!r} holds no conversations, so there are no answers to write again. "
+        f"The column {shape.columns[0]!r} holds no conversations. "
         "If it holds prompts, say so with --dataset_columns prompt=COLUMN."
     )
+
+
+def _shape_of_prompts(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
+    """As GRPO reads them, but with each row's own inputs for the template."""
+    mapping = dict(settings.columns or {})
+    inputs = {name: mapping.pop(name, name) for name in ("tools", "chat_template_kwargs")}
+    shape = detect_prompts(table, replace(settings, columns=mapping))
+    names = shape.names | {name: column for name, column in inputs.items() if column in table.column_names}
+    return replace(
+        shape, names=names, unread=columns_that_matter(table.column_names, [*names.values()], has_answer=True)
+    )
+
+
+def _read(table: pa.Table, shape: ExampleShape, notes: Notes) -> tuple[Chats, list[dict[str, Any]]]:
+    """The chats, and each row's other columns without those that judge the old answer."""
+    media = [*image_columns(table.column_names, None), *other_media_columns(table.column_names)]
+    for name in media:
+        filled = np.flatnonzero([bool(value) for value in values_of(table[name])])
+        notes.reject(filled, column=name, cause="only text is sent to the target", fix="remove the column or the row")
+    left_out = [*media, *preference_columns(table, shape.columns, has_answer=True)]
+    unread = tuple(name for name in shape.unread if name not in (*left_out, *_VARIABLES))
+    chats = replace(shape, unread=unread).read(table, notes)
+    assert isinstance(chats, Chats)
+    conversations = chats.conversations
+    if conversations.tools is not None:
+        tools, _ = reshaped_tools(conversations.tools, np.ones(len(table), bool), wrapped=True)
+        conversations = replace(conversations, tools=tools)
+    prompt_lengths = conversations.lengths if shape.kind == "chat" and "prompt" in shape.names else chats.prompt_lengths
+    others = table.drop_columns([*shape.columns, *left_out])
+    return Chats(conversations, prompt_lengths), rows_from_table(others) if others.num_columns else [{}] * len(table)
 
 
 def _messages(chats: Chats, row: int) -> list[Message]:

@@ -10,6 +10,7 @@ import json
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from arrowfeed.engine.keys import key_of
@@ -60,11 +61,12 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
     result, history = Rewritten(), []
     is_open = bool(chat.messages) and chat.messages[-1]["role"] in ("user", "tool")
 
-    def end_row(messages: list[Message]) -> None:
-        if ends := [at + 1 for at, message in enumerate(messages) if is_answer(message)]:
-            result.rows.append(chat.others | {"messages": messages[: ends[-1]]} | chat.inputs)
+    def end_row(row: list[Message]) -> None:
+        if ends := [at + 1 for at, message in enumerate(row) if is_answer(message)]:
+            result.rows.append(chat.others | {"messages": row[: ends[-1]]} | chat.inputs)
 
-    for old in [*chat.messages, *[{"role": "assistant"}] * is_open]:
+    messages = [*chat.messages, *[{"role": "assistant"}] * is_open]
+    for old, following in zip_longest(messages, messages[1:], fillvalue={}):
         if not is_answer(old):
             history.append(old)
             continue
@@ -76,7 +78,8 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
             break
         if is_cut:
             result.problems.setdefault(CUT, where)
-        if is_cut or _calls_of(new) != _calls_of(old):
+        is_called_in_text = following.get("role") == "tool" and "tool_calls" not in old
+        if is_cut or is_called_in_text or _calls_of(new) != _calls_of(old):
             end_row([*history, new])
             history = [each | {"weight": 0} if is_answer(each) else each for each in [*history, old]]
         else:

@@ -19,6 +19,8 @@ except ImportError as error:
     raise ImportError("Regenerating answers needs the openai client: pip install 'arrowfeed[regenerate]'") from error
 
 FORMAT = 1
+MOST_OUTAGES = 100
+"""Requests in a row that fail by the server's own fault, at which a run stops."""
 _GO_ON = "The answers so far are kept, and the same command goes on from them."
 
 
@@ -56,7 +58,7 @@ class ServerOptions:
 class Server:
     def __init__(self, options: ServerOptions, client: openai.AsyncOpenAI, answers: sqlite3.Connection) -> None:
         self._options, self._client, self._answers = options, client, answers
-        self.asked = self.reused = 0
+        self.asked = self.reused = self._outages = 0
 
     async def answer(self, messages: list[Message], inputs: dict[str, Any], sample: str) -> tuple[Message, bool]:
         """The next message, and whether the length limit cut it. Each `sample` of one request has its own."""
@@ -66,11 +68,11 @@ class Server:
         request = {"model": self._options.model_name_or_path, "messages": list(map(_as_sent, messages))}
         key = key_of(request, body, sample)
         if stored := self._answers.execute("SELECT message, is_cut FROM answers WHERE key = ?", [key]).fetchone():
-            self.reused += 1
+            self.reused, self._outages = self.reused + 1, 0
             return json.loads(stored[0]), bool(stored[1])
         message, is_cut = await self._ask(request, body)
         self._answers.execute("INSERT INTO answers VALUES (?, ?, ?)", [key, json.dumps(message), is_cut])
-        self.asked += 1
+        self.asked, self._outages = self.asked + 1, 0
         return message, is_cut
 
     async def _ask(self, request: dict[str, Any], body: dict[str, Any]) -> tuple[Message, bool]:
@@ -87,11 +89,16 @@ class Server:
             fix = "Check --model_name_or_path, and --base_url, which usually ends in /v1."
             raise ValueError(f"The server says {error.message:.300}. {fix}") from None
         except openai.APIStatusError as error:
+            self._outages += isinstance(error, openai.InternalServerError | openai.RateLimitError)
+            if self._outages >= MOST_OUTAGES:  # As from a proxy whose server is gone.
+                raise ConnectionError(f"The server keeps saying {error.message:.300}. {_GO_ON}") from None
             raise NoAnswer(f"the server says {error.message:.300}") from None
         if not getattr(reply, "choices", None):
             raise NoAnswer(f"the reply is no chat completion: {str(reply)[:100]!r}")
         choice = reply.choices[0]
-        return _as_stored(choice.message.to_dict(warnings=False)), choice.finish_reason == "length"
+        if choice.finish_reason in ("abort", "error", "content_filter"):
+            raise NoAnswer(f"the server broke off the answer ({choice.finish_reason})")
+        return _as_stored(choice.message.to_dict(warnings=False)), choice.finish_reason in ("length", "repetition")
 
 
 @asynccontextmanager

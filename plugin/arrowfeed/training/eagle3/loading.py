@@ -1,9 +1,12 @@
 """A target from its name: checked before any weight is read, then put on one device, or sharded over all."""
 
+import copy
+import json
 import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,12 +20,14 @@ from transformers import (
     PretrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import find_adapter_config_file
 
 from arrowfeed.training.eagle3.model import Eagle3Draft, draft_config
 from arrowfeed.training.eagle3.sharding import ShardedLayers
 from arrowfeed.training.eagle3.target import Target, checked_layers, decoder_of, layers_of, one_state_each
 
 _FINDING = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
+_NOT_FOR_CONFIG = ("config", "dtype", "torch_dtype", "quantization_config")
 
 
 class TargetSource:
@@ -36,7 +41,7 @@ class TargetSource:
         self._finding = {name: value for name, value in self._options.items() if name in _FINDING}
         if options and not self._is_name:
             warnings.warn("The target is already loaded, so `model_init_kwargs` is ignored.", stacklevel=3)
-        self.config = AutoConfig.from_pretrained(model, **self._finding) if self._is_name else model.config
+        self.config = self._read_config() if self._is_name else model.config
         self.text_config = self.config.get_text_config()
         self._maker: Any = _maker_of(self.config) if self._is_name else None
         if draft is not None:
@@ -45,9 +50,22 @@ class TargetSource:
         draft_config(self.text_config, self.layers, 1)
         if self._is_name:
             self._check_states()
-        self._is_quantized = bool(
-            self._options.get("quantization_config") or getattr(self.config, "quantization_config", None)
-        )
+        asked = self._options.get("quantization_config")
+        is_undone = asked.get("dequantize") if isinstance(asked, dict) else getattr(asked, "dequantize", False)
+        self._is_quantized = bool(asked or getattr(self.config, "quantization_config", None)) and not is_undone
+
+    def _read_config(self) -> PretrainedConfig:
+        """The one that `from_pretrained` will use."""
+        if isinstance(given := self._options.get("config"), PretrainedConfig):
+            return given
+        options = {name: value for name, value in self._options.items() if name not in _NOT_FOR_CONFIG}
+        place = {name: value for name, value in self._finding.items() if name != "trust_remote_code"}
+        try:
+            return AutoConfig.from_pretrained(given or self._model, **options)
+        except (OSError, ValueError):
+            if (adapter := find_adapter_config_file(str(self._model), **place)) is None:
+                raise
+        return AutoConfig.from_pretrained(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"], **options)
 
     def tokenizer(self) -> Any:
         if not (name := self._model if self._is_name else self._model.name_or_path):
@@ -61,9 +79,10 @@ class TargetSource:
         return Target(model if is_placed else model.to(device), self.layers)
 
     def check_sharding(self) -> None:
-        if self._is_quantized or self._options.get("device_map"):
+        if self._is_quantized or self._options.get("device_map") or getattr(self._model, "hf_device_map", None):
             raise ValueError(
-                "shard_target takes a target that is not quantized and has no device_map. Leave out one or the other."
+                "shard_target takes a target that is not quantized and has no device_map. For one that is saved "
+                "quantized, give model_init_kwargs a quantization_config with dequantize=True."
             )
 
     def load_sharded(self, args: Any) -> Target:
@@ -93,7 +112,7 @@ class TargetSource:
 
         with suppress(Exception), torch.device("meta"):
             trust = self._finding.get("trust_remote_code", False)
-            decoder = decoder_of(self._maker.from_config(self.config, trust_remote_code=trust))
+            decoder = decoder_of(self._maker.from_config(copy.deepcopy(self.config), trust_remote_code=trust))
             layers_of(decoder)[0].register_forward_pre_hook(stop, with_kwargs=True)
             decoder(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
         for states in seen:

@@ -147,6 +147,7 @@ class TargetSequence:
 def decoder_of(model: PreTrainedModel) -> nn.Module:
     """The text layers, without the head and any tower for images."""
     decoder = model.get_decoder()
+    decoder = model.base_model if isinstance(decoder, nn.Linear) else decoder  # Some call their head the decoder.
     return decoder.model if decoder is model and hasattr(model, "model") else decoder
 
 
@@ -161,8 +162,8 @@ def one_state_each(states: Tensor, config: PretrainedConfig, tokens: int) -> Ten
         states = states[config.altup_active_idx]
     if states.shape != (1, tokens, config.hidden_size):
         raise ValueError(
-            f"A {config.model_type} model passes {states.numel() // tokens:,} numbers for each token between its "
-            f"layers, where an EAGLE-3 draft reads one state of its width, {config.hidden_size:,}. "
+            f"A {config.model_type} model has states of {states.numel() // tokens:,} numbers for each token, "
+            f"where an EAGLE-3 draft needs them all to have its width, {config.hidden_size:,}. "
             "arrowfeed cannot train a draft for it."
         )
     return states[0]
