@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         reply = self.server.reply(request)
-        status, body = (reply, {"error": {"message": "no\x1b[2J"}}) if isinstance(reply, int) else (200, None)
+        status, body = (reply, {"detail": "the reason\u202e"}) if isinstance(reply, int) else (200, None)
         if body is None:
             ending = reply.pop("finish_reason", "stop")
             body = {"choices": [{"index": 0, "finish_reason": ending, "message": {"role": "assistant", **reply}}]}
@@ -41,7 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.send_header("retry-after-ms", "1")
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        self.wfile.write(json.dumps(body, ensure_ascii=False).encode())
 
     def log_message(self, *_):
         pass
@@ -189,7 +189,8 @@ def test_failed_and_cut_rows_are_listed_and_a_second_run_asks_only_for_the_faile
     kinds = ["failed", "failed", "failed", "hit the length limit", "skipped"]
     for number, (line, kind) in enumerate(zip(listed, kinds, strict=True), start=1):
         assert line.startswith(f"{kind}: ") and f"data.jsonl line {number}," in line
-    assert "3 failed, 1 hit the length limit, 1 skipped" in regenerate.printed and "\x1b" not in regenerate.printed
+    assert '400, {"detail": "the reason' in listed[0]
+    assert "3 failed, 1 hit the length limit, 1 skipped" in regenerate.printed and "\u202e" not in regenerate.printed
     assert sum(request["messages"][0]["content"] == "down" for request in server.requests) == 3
 
     server.reply, server.requests = echo, []

@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
             warnings.showwarning = _show_warning
             _run(name, arguments, is_program=argv is None and startup.is_the_program())
     except KeyboardInterrupt:
-        print("\narrowfeed: interrupted. Finished shards and checkpoints are kept.", file=sys.stderr)
+        print("\narrowfeed: interrupted. Finished shards, checkpoints and answers are kept.", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -14,6 +14,7 @@ FAST = "fast"
 UNREADABLE = "unreadable line"
 DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
+_NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
 _TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_cut", "rows_cut", "images_cut")
 _TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained", "images", "image_tokens")
@@ -229,7 +230,7 @@ class Report:
     def _source_lines(self) -> list[str]:
         """A table, without the columns that are empty."""
         rows = [{"": alias} | source.cells() for alias, source in self.sources.items()]
-        names = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", "0") for row in rows)]
+        names = [name for name in (rows[0] if rows else ()) if any(row[name] not in _NOTHING for row in rows)]
         table = [{name: name for name in names}, *rows]
         widths = {name: max(len(row[name]) for row in table) for name in names}
         return [

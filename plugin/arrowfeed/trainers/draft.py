@@ -30,6 +30,11 @@ from arrowfeed.training.eagle3.loading import TargetSource
 from arrowfeed.training.eagle3.model import Eagle3Draft
 from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS, count_tokens, read_vocabulary
 
+_NOTHING_LEARNED = (
+    "The loss is 0, because the draft's vocabulary lacks every token that the target chose. "
+    "Raise draft_vocab_size, or train on the target's own answers."
+)
+
 
 class DraftTrainer(StreamResumeMixin):
     """Trains an EAGLE-3 draft for the target `model`, a name or a loaded causal language model.
@@ -106,6 +111,8 @@ class DraftTrainer(StreamResumeMixin):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
+            if logs["loss"] == 0:
+                warnings.warn(_NOTHING_LEARNED, stacklevel=1)
             logs.update(accuracies(self.accelerator.reduce(self._train_tally, "sum")))
             self._train_tally = torch.zeros_like(self._train_tally)
         super().log(logs, *args, **kwargs)
@@ -172,7 +179,7 @@ class DraftTrainer(StreamResumeMixin):
         if isinstance(dataset, IterableDataset):  # A copy has a report of its own, so no row is counted twice.
             dataset, rows = copy.deepcopy(dataset), rows or STREAM_ROWS
         counts = count_tokens(dataset, vocab_size, rows)
-        tokens, where = counts.most_frequent(size), f" in the first {rows:,} rows" if rows else ""
+        tokens, where = counts.most_frequent(size), f" in up to {rows:,} first rows" if rows else ""
         covered = f"cover {counts.coverage(tokens):.1%} of those trained{where}"
         tell(args, f"  {'vocabulary':<10} {len(tokens):,} tokens {covered}")
         return tokens

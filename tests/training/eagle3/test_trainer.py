@@ -223,6 +223,7 @@ def test_a_stream_has_the_examples_of_its_dataset_and_resumes_exactly(build, tmp
     settings = {"packing": packing, "max_steps": 4, "save_steps": 2, "draft_vocab_size": 40, "max_length": 200}
     whole, streamed = build(given(lambda rows: rows), **settings), build(given(Dataset.to_iterable_dataset), **settings)
     assert streamed.prepare_reports["train"].rows_in == 0
+    assert "0.0%" not in str(streamed.prepare_reports["train"])
     assert list(streamed.train_dataset) == list(whole.train_dataset)
     assert streamed.prepare_reports["train"].rows_in == 12
     assert torch.equal(streamed.model.t2d, whole.model.t2d)
@@ -238,7 +239,13 @@ def test_the_vocabulary_is_counted_on_the_stated_first_rows(build, capsys, as_so
     settings = {"draft_vocab_size": 2, "max_steps": 1, "packing": False, "print_report": True}
     assert build(as_source(data), **settings).model.target_tokens.tolist() == [60, 61]
     assert build(as_source(data), draft_vocab_rows=1, **settings).model.target_tokens.tolist() == [50, 51]
-    assert "2 tokens cover 100.0% of those trained in the first 1 rows" in capsys.readouterr().err
+    assert "2 tokens cover 100.0% of those trained in up to 1 first rows" in capsys.readouterr().err
+
+
+def test_a_vocabulary_without_the_targets_choices_is_warned_of(build):
+    trainer = build(Dataset.from_dict({"input_ids": [[50, 51, 50]]}), draft_vocab_size=2, max_steps=1, logging_steps=1)
+    with pytest.warns(UserWarning, match="lacks every token"):
+        trainer.train()
 
 
 def test_the_vocabulary_is_taken_from_a_file_of_specforge_or_of_speculators(build, tmp_path):

@@ -10,7 +10,7 @@ import json
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise
 from typing import Any
 
 from arrowfeed.engine.keys import key_of
@@ -65,8 +65,8 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
         if ends := [at + 1 for at, message in enumerate(row) if is_answer(message)]:
             result.rows.append(chat.others | {"messages": row[: ends[-1]]} | chat.inputs)
 
-    messages = [*chat.messages, *[{"role": "assistant"}] * is_open]
-    for old, following in zip_longest(messages, messages[1:], fillvalue={}):
+    messages: list[Message] = [*chat.messages, *[{"role": "assistant"}] * is_open]
+    for old, following in pairwise([*messages, {}]):
         if not is_answer(old):
             history.append(old)
             continue

@@ -84,15 +84,15 @@ class Server:
             cause = str(error.__cause__ or error).rstrip(".")
             raise ConnectionError(f"{self._options.base_url} does not answer: {cause}. {_GO_ON}") from None
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise PermissionError(f"The server says {error.message:.300}. Put its key in OPENAI_API_KEY.") from None
+            raise PermissionError(f"The server says {_said(error)}. Put its key in OPENAI_API_KEY.") from None
         except openai.NotFoundError as error:
             fix = "Check --model_name_or_path, and --base_url, which usually ends in /v1."
-            raise ValueError(f"The server says {error.message:.300}. {fix}") from None
+            raise ValueError(f"The server says {_said(error)}. {fix}") from None
         except openai.APIStatusError as error:
             self._outages += isinstance(error, openai.InternalServerError | openai.RateLimitError)
             if self._outages >= MOST_OUTAGES:  # As from a proxy whose server is gone.
-                raise ConnectionError(f"The server keeps saying {error.message:.300}. {_GO_ON}") from None
-            raise NoAnswer(f"the server says {error.message:.300}") from None
+                raise ConnectionError(f"The server keeps saying {_said(error)}. {_GO_ON}") from None
+            raise NoAnswer(f"the server says {_said(error)}") from None
         if not getattr(reply, "choices", None):
             raise NoAnswer(f"the reply is no chat completion: {str(reply)[:100]!r}")
         choice = reply.choices[0]
@@ -117,6 +117,10 @@ async def connected(options: ServerOptions, file: Path) -> AsyncIterator[Server]
         limits: dict[str, Any] = {"max_retries": options.max_retries, "timeout": options.timeout}
         async with openai.AsyncOpenAI(base_url=options.base_url, api_key=key, **limits) as client:
             yield Server(options, client, answers)
+
+
+def _said(error: openai.APIStatusError) -> str:
+    return f"{error.status_code}, {' '.join(error.response.text.split()):.300}"
 
 
 def _as_sent(message: Message) -> Message:

@@ -101,7 +101,7 @@ def read_vocabulary(path: str, draft_vocab_size: int, vocab_size: int) -> np.nda
     try:
         with as_path(path).open("rb") as file:
             saved = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
+    except (pickle.UnpicklingError, RuntimeError, EOFError, IsADirectoryError):
         saved = None
     if isinstance(saved, dict) and saved.keys() >= {"d2t", "t2d"}:
         if len(saved["t2d"]) != vocab_size:
