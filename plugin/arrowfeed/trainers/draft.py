@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 from transformers import PreTrainedModel, set_seed
@@ -182,7 +183,7 @@ class DraftTrainer(StreamResumeMixin):
         tokens, where = counts.most_frequent(size), f" in up to {rows:,} first rows" if rows else ""
         covered = f"cover {counts.coverage(tokens):.1%} of those trained{where}"
         tell(args, f"  {'vocabulary':<10} {len(tokens):,} tokens {covered}")
-        return tokens
+        return broadcast_object_list([tokens])[0]  # A stream may give each rank other first rows.
 
 
 def _check(args: Any, train_dataset: Any) -> None:

@@ -65,6 +65,7 @@ def test_a_common_family_trains_exports_and_decodes_as_its_target(family, small,
     ("family", "message"),
     [
         ("deepseek_v4", "16,384 numbers for each token"),
+        ("qwen4_text", "numbers for each token"),
         ("t5", "needs a causal language model"),
         ("modernbert", "needs a causal language model"),
     ],
@@ -167,6 +168,8 @@ if __name__ == "__main__":
     trainer, scores = outcome(Path(sys.argv[1]), 1, shard_target=True, ddp_backend="gloo")
     weights = list(trainer.target.decoder.layers.parameters())
     assert sum(weight.to_local().numel() for weight in weights) < 0.55 * sum(weight.numel() for weight in weights)
+    own = Dataset.from_dict({"input_ids": [[50 + int(os.environ["RANK"])] * 3]}).to_iterable_dataset()
+    assert trainer_for(Path(sys.argv[1]), own, draft_vocab_size=1).model.target_tokens.tolist() == [50]
     if os.environ["RANK"] == "0":
         Path(sys.argv[1], "scores.json").write_text(json.dumps(scores))
     os._exit(0)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from arrowfeed.cli.main import main
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import parse
 from arrowfeed.training.eagle3 import target as target_module
-from arrowfeed.training.eagle3.vocabulary import vocabulary_map
+from arrowfeed.training.eagle3.vocabulary import count_tokens, vocabulary_map
 from tests.support import ROOT, free_port, run_python
 from tests.training.eagle3.chats import dataset_of, random_chats, turns
 from tests.training.eagle3.test_model import specforge_draft
@@ -220,13 +221,22 @@ def test_a_stream_has_the_examples_of_its_dataset_and_resumes_exactly(build, tmp
         halves = [{"path": as_source(CHATS.select(rows))} for rows in (range(6), range(6, 12))]
         return halves if mixed else as_source(CHATS)
 
+    def examples(trainer):
+        """A streamed mixture packs each window of its own."""
+        found = []
+        for row in trainer.train_dataset:
+            tokens = zip(row["input_ids"], row["loss_mask"], strict=True)
+            found += [list(islice(tokens, length)) for length in row.get("seq_lengths", [None])]
+        return sorted(found) if packing else found
+
     settings = {"packing": packing, "max_steps": 4, "save_steps": 2, "draft_vocab_size": 40, "max_length": 200}
     whole, streamed = build(given(lambda rows: rows), **settings), build(given(Dataset.to_iterable_dataset), **settings)
     assert streamed.prepare_reports["train"].rows_in == 0
     assert "0.0%" not in str(streamed.prepare_reports["train"])
-    assert list(streamed.train_dataset) == list(whole.train_dataset)
+    assert examples(streamed) == examples(whole)
     assert streamed.prepare_reports["train"].rows_in == 12
-    assert torch.equal(streamed.model.t2d, whole.model.t2d)
+    counts = (count_tokens(trainer.train_dataset, 2048, 99).counts.tolist() for trainer in (streamed, whole))
+    assert next(counts) == next(counts)
 
     weights, again = trained(streamed), build(given(Dataset.to_iterable_dataset), **settings)
     resumed = trained(again, resume_from_checkpoint=str(tmp_path / "out/checkpoint-2"))

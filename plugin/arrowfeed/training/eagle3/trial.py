@@ -53,7 +53,7 @@ def try_draft(
     """Greedy speculative decoding. The result has `texts` and `accepted_length`, and prints as the latter.
 
     Args:
-        model: The target: a loaded model, or a name, which is loaded onto the accelerator if there is one.
+        model: The target: a loaded model, which is frozen, or a name, which is loaded onto any accelerator.
         draft_path: The folder of a saved draft.
         prompts: Each is a user's message, a list of messages, or a row with `messages` and perhaps `tools` and
             `chat_template_kwargs`. Without a chat template, a text is continued as it is.
