@@ -129,6 +129,15 @@ def test_verdicts_on_the_old_answer_go_and_a_column_that_is_not_sent_is_named(ca
     assert "'context' is filled but not read" in capsys.readouterr().err
 
 
+def test_a_speaker_of_an_unknown_role_is_named_and_answered_but_a_greeting_stays(capsys, server, jsonl):
+    greeting, question = {"role": "assistant", "content": "Hi"}, {"role": "customer", "content": "A"}
+    file = jsonl([{"messages": [greeting, question, {"role": "assistant", "content": "old"}]}])
+    main(flags(server.server_port, file, "--model_name_or_path=m"))
+    answer = {"role": "assistant", "content": "re Hi|A"}
+    assert written() == [{"messages": [greeting | {"weight": 0}, question, answer]}]
+    assert "The role 'customer' is sent as it is" in capsys.readouterr().err
+
+
 def test_a_result_does_not_follow_a_new_answer_if_the_old_call_was_only_text(regenerate):
     rest = [{"role": "tool", "content": "-3"}, {"role": "assistant", "content": "Cold."}]
     rows = regenerate([{"messages": turns("A", "call()") + rest}])

@@ -22,7 +22,7 @@ from arrowfeed.io.origins import locate_row
 from arrowfeed.schema.columns.layouts import ColumnError
 from arrowfeed.schema.columns.unread import columns_that_matter, preference_columns
 from arrowfeed.schema.dialects.dialect import arguments_key, decoded_arguments
-from arrowfeed.schema.examples import TOOL_ROLES, Chats
+from arrowfeed.schema.examples import STAND_INS, TOOL_ROLES, USUAL_ROLES, Chats
 from arrowfeed.schema.images import image_columns, other_media_columns
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.schema.template_inputs import reshaped_tools
@@ -33,6 +33,7 @@ Message = dict[str, Any]
 _ROWS_AT_ONCE = 1000
 # Draft training passes a column to a template that reads its name, so the answers must be written with it too.
 _VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
+_NOT_ASKING = ("system", "developer", "assistant")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,8 +146,8 @@ def _read(table: pa.Table, shape: ExampleShape, notes: Notes) -> tuple[Chats, li
 def _messages(chats: Chats, row: int) -> list[Message]:
     conversations = chats.conversations
     messages, start = conversations.messages(row), conversations.offsets[row]
-    first_question = next((at for at, message in enumerate(messages) if message["role"] == "user"), len(messages))
-    given = max(first_question, 0 if chats.prompt_lengths is None else chats.prompt_lengths[row])
+    greeting = len(list(takewhile(lambda message: message["role"] in _NOT_ASKING, messages)))
+    given = max(greeting, 0 if chats.prompt_lengths is None else chats.prompt_lengths[row])
     unanswered: list[str] = []
     for at, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -160,6 +161,10 @@ def _messages(chats: Chats, row: int) -> list[Message]:
             if unanswered:  # Servers refuse a result that names no call.
                 named = message.get("tool_call_id")
                 message["tool_call_id"] = unanswered.pop(unanswered.index(named) if named in unanswered else 0)
+        elif (role := message["role"]) not in (*USUAL_ROLES, *STAND_INS):
+            warnings.warn(
+                f"The role {role!r} is sent as it is. Rename it if the target does not know it.", stacklevel=1
+            )
     return messages
 
 
