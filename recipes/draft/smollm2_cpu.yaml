@@ -3,6 +3,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: examples/data/chat.jsonl
 output_dir: outputs/draft-smollm2
 
+dtype: float32  # Many CPUs are several times slower in bfloat16.
 draft_vocab_size: 4096
 ttt_length: 3
 max_length: 512
