@@ -17,8 +17,8 @@ from arrowfeed.core.ragged import Ragged
 @dataclass(frozen=True, kw_only=True)
 class TextEnds:
     eos: str
-    added_bos: str | None
-    """The BOS token, if the tokenizer adds it by itself."""
+    added_bos_id: int | None
+    """The BOS token's id, if the tokenizer adds it by itself."""
     added_eos_id: int | None
     """The EOS token's id, if the tokenizer adds it by itself."""
 
@@ -29,17 +29,18 @@ class TextEnds:
         ids = tokenizer("a", add_special_tokens=add_special_tokens)["input_ids"]
         return cls(
             eos=tokenizer.eos_token,
-            added_bos=tokenizer.bos_token if len(ids) > 1 and ids[0] == tokenizer.bos_token_id else None,
+            added_bos_id=ids[0] if len(ids) > 1 and ids[0] == tokenizer.bos_token_id else None,
             added_eos_id=ids[-1] if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else None,
         )
 
-    def without_bos(self, texts: pa.LargeStringArray, notes: Notes) -> pa.LargeStringArray:
-        if self.added_bos is None:
-            return texts
-        doubled = _flags(pc.starts_with(texts, self.added_bos))
+    def with_one_bos(self, ids: Ragged, notes: Notes) -> Ragged:
+        """It goes from the ids and not from the text, since SentencePiece adds a space to a text's first word."""
+        if self.added_bos_id is None:
+            return ids
+        doubled = ids.lengths > 1
+        doubled[doubled] = ids.values[ids.offsets[:-1][doubled] + 1] == self.added_bos_id
         notes.repaired("doubled BOS removed", doubled.sum())
-        rows = Ragged.from_strings(texts)
-        return rows.slice_rows(doubled * len(self.added_bos.encode()), rows.lengths).to_strings()
+        return ids.slice_rows(doubled.astype(np.int64), ids.lengths) if doubled.any() else ids
 
     def with_eos(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
         endings = pc.if_else(pc.ends_with(texts, self.eos), _text(""), _text(self.eos))
@@ -61,7 +62,3 @@ def joined(first: pa.LargeStringArray, second: pa.LargeStringArray) -> pa.LargeS
 
 def _text(value: str) -> pa.Scalar:
     return pa.scalar(value, pa.large_string())
-
-
-def _flags(array: pa.BooleanArray) -> np.ndarray:
-    return array.to_numpy(zero_copy_only=False)

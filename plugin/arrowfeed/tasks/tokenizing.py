@@ -104,23 +104,23 @@ class Tokenizing:
     def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         match examples:
             case Texts(texts):
-                return self._ends.with_eos(self._ends.without_bos(texts, notes))
+                return self._ends.with_eos(texts)
             case TextPairs(prompts, completions):
-                return self._ends.without_bos(joined(prompts, self._ends.with_eos(completions)), notes)
+                return joined(prompts, self._ends.with_eos(completions))
             case Chats(conversations):
                 return self.renderer.render(conversations, notes)
 
     def prompts(self, examples: TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         """Counts nothing, since the rows were counted with their whole texts."""
+        if isinstance(examples, TextPairs):
+            return examples.prompts
         with notes.only_faults() as uncounted:
-            if isinstance(examples, TextPairs):
-                return self._ends.without_bos(examples.prompts, uncounted)
             assert examples.prompt_lengths is not None
             opening = examples.conversations.first(examples.prompt_lengths)
             return self.renderer.render(opening, uncounted, add_generation_prompt=True)
 
     def ids(self, texts: pa.LargeStringArray, notes: Notes) -> Ragged:
-        return self._with_one_eos(self.encoder.encode(texts, notes, add_special_tokens=self._adds_specials), notes)
+        return self._with_single_ends(self.encoder.encode(texts, notes, add_special_tokens=self._adds_specials), notes)
 
     def ids_like(
         self,
@@ -133,7 +133,7 @@ class Tokenizing:
     ) -> Ragged:
         """As `ids`, without encoding again what `known_texts` start with too."""
         known = {"prompts": prompts, "known_texts": known_texts, "known_ids": known_ids}
-        return self._with_one_eos(
+        return self._with_single_ends(
             self.encoder.encode_like(texts, notes, add_special_tokens=self._adds_specials, **known), notes
         )
 
@@ -141,7 +141,12 @@ class Tokenizing:
         self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
     ) -> np.ndarray:
         """How many of each row's ids are its prompt: those that the prompt alone starts with too, as a rule."""
-        shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=self._adds_specials)
+        if self._adds_bos:
+            own = self._prompt_ids(prompts, texts, ids, notes)
+            shared, alone = common_lengths(own, ids), own.lengths
+        else:
+            adds = self._adds_specials
+            shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=adds)
         if self.rules.whole_prompt:
             notes.count("noticed", PROMPT_DIVERGES, (shared < alone).sum())
             return np.minimum(alone, ids.lengths)
@@ -157,14 +162,24 @@ class Tokenizing:
         if not self.rules.whole_prompt:
             shared = [common_lengths(sides[0], other) for other in sides[1:]]
             return sides, np.minimum.reduce([self.prompt_tokens(prompts, texts, sides[0], notes), *shared])
-        with notes.only_faults() as uncounted:
-            known = {"prompts": prompts, "known_texts": texts, "known_ids": sides[0]}
-            alone = self.encoder.encode_like(prompts, uncounted, add_special_tokens=self._adds_specials, **known)
+        alone = self._prompt_ids(prompts, texts, sides[0], notes)
         notes.count("noticed", PROMPT_DIVERGES, (common_lengths(alone, sides[0]) < alone.lengths).sum())
         return [joined_ids(alone, side.slice_rows(alone.lengths, side.lengths)) for side in sides], alone.lengths
 
-    def _with_one_eos(self, ids: Ragged, notes: Notes) -> Ragged:
-        return self._ends.with_one_eos(ids, notes) if self._plain else ids
+    @property
+    def _adds_bos(self) -> bool:
+        return self._plain and self._ends.added_bos_id is not None
+
+    def _prompt_ids(
+        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
+    ) -> Ragged:
+        with notes.only_faults() as uncounted:
+            known = {"prompts": prompts, "known_texts": texts, "known_ids": ids}
+            alone = self.encoder.encode_like(prompts, uncounted, add_special_tokens=self._adds_specials, **known)
+            return self._ends.with_one_bos(alone, uncounted) if self._plain else alone
+
+    def _with_single_ends(self, ids: Ragged, notes: Notes) -> Ragged:
+        return self._ends.with_one_eos(self._ends.with_one_bos(ids, notes), notes) if self._plain else ids
 
 
 def _frame_of_chats(processing_class: Any, renderer: Renderer) -> tuple[list[int], list[int]]:

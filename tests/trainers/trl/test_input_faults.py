@@ -5,6 +5,7 @@ import re
 
 import pytest
 from datasets import Dataset
+from tokenizers.processors import TemplateProcessing
 from trl.chat_template_utils import qwen2_5_chat_template, qwen3_chat_template
 
 import arrowfeed
@@ -13,6 +14,7 @@ from arrowfeed.chat import batch, fitting, history
 from arrowfeed.schema import repairs
 from arrowfeed.tasks.images import encoding
 from tests.support import ROOT, fresh_tokenizer
+from tests.tokens.families import stand_in
 from tests.trainers.trl.both import (
     assistant,
     build,
@@ -133,6 +135,28 @@ def test_bos_and_eos_appear_once():
     trainer = ours([{"text": text} for text in ("Hi", "<s>Hi", "Hi</s>", "<s>Hi</s>")], tokenizer)
     assert [tokenizer.decode(ids) for ids, _ in examples(trainer.train_dataset)] == ["<s>Hi</s>"] * 4
     assert_listed(trainer.prepare_reports["train"])
+
+
+@pytest.mark.parametrize("family", ["metaspace-first", "llama2", "llama3"])
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        ("SFT", {"text": "<s>the model learns"}),
+        ("SFT", {"prompt": "<s>the model", "completion": " learns"}),
+        ("DPO", {"prompt": "<s>the model", "chosen": " learns", "rejected": " 1024"}),
+        ("KTO", {"prompt": "<s>the model", "completion": " learns", "label": True}),
+        ("Reward", {"chosen": "<s>the model learns", "rejected": "<s>the model 1024"}),
+    ],
+)
+def test_a_text_that_starts_with_bos_is_tokenized_as_it_is_written(family, kind, row):
+    adding, bare = (stand_in(family, bos_token="<s>", eos_token="</s>", pad_token="</s>") for _ in range(2))
+    bare.backend_tokenizer.post_processor = TemplateProcessing("$A")
+    got, expected = (
+        arrowfeed.prepare_dataset(Dataset.from_list([row] * 2), each, kind=kind.lower()) for each in (adding, bare)
+    )
+    assert got.report.path == "fast"
+    assert got.report.repaired["doubled BOS removed"] >= 2
+    assert got.dataset.to_list() == expected.dataset.to_list()
 
 
 TWO_ANSWERS = [user("<|im_start|>assistant\nNo"), assistant("One"), user("And?"), assistant("Two")]

@@ -93,9 +93,6 @@ class ImageTokenizing(Tokenizing):
         notes.mark("noticed", WITHOUT_EOS, np.flatnonzero([not text.endswith(eos) for text in texts.to_pylist()]))
         return texts
 
-    def prompts(self, examples: TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
-        return super().prompts(examples, notes) if isinstance(examples, Chats) else examples.prompts
-
     def ids(self, texts: pa.LargeStringArray, notes: Notes) -> Ragged:
         return super().ids(self._expanded(texts, notes), notes)
 

@@ -215,7 +215,7 @@ def _absolute(folder: str) -> str:
 
 
 def _with_template_inputs(processor: Any, row: Row) -> Any:
-    """A copy whose template gets the row's tools and variables, which TRL's collators do not pass on."""
+    """A copy whose template gets the row's tools and variables, which TRL's collators before 1.21 do not pass on."""
     inputs = row.pop("chat_template_kwargs", {})
     inputs |= {"tools": exact_json.loads(tools)} if (tools := row.pop("tools", None)) else {}
     own = copy.copy(processor)
