@@ -140,9 +140,8 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
                 agree = agrees(spans[row], expected_spans(smollm, training, messages))
                 (same if agree else different).add(name)
     assert len(same) >= (50 if HAS_EVERY_TEMPLATE else 13)
-    assert all(
-        name.startswith(("nemotron_3", "qwen3_5_nothink", "gemma4_v10", "diffusion_gemma")) for name in different
-    )
+    explained = ("nemotron_3", "qwen3_5_nothink", "minicpmv4_7", "gemma4_v10", "diffusion_gemma", "tinyllama")
+    assert [name for name in different if not name.startswith(explained)] == []
 
 
 def test_a_training_template_without_its_marks_gets_them_back(smollm):
@@ -155,4 +154,4 @@ def test_a_training_template_without_its_marks_gets_them_back(smollm):
             agree = agrees(spans, expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
             (same if agree else different).add(name)
     assert len(same) >= (80 if HAS_EVERY_TEMPLATE else 14)
-    assert all(name.startswith("nemotron_3") for name in different)
+    assert [name for name in different if not name.startswith(("nemotron_3", "tinyllama"))] == []

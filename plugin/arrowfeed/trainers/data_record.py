@@ -26,6 +26,7 @@ VERSION = 1
 _NAME = "arrowfeed"
 _MOST_BYTES = 2**27
 _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
+_TIMINGS = ("_runtime", "_time", "_per_second")
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
 
 
@@ -39,8 +40,12 @@ def with_mixed_metrics(trainer: Any, metrics: dict[str, float]) -> dict[str, flo
     by_name: dict[str, dict[str, float]] = {}
     for prefix in shares:
         logged: Any = next((entry for entry in trainer.state.log_history[::-1] if f"{prefix}loss" in entry), {})
-        # TRL logs its own metrics, such as `eval_reward`, under one name for all sets.
-        own = {name[5:]: value for name, value in logged.items() if name[:5] == "eval_" and not name.startswith(prefix)}
+        # TRL before 1.21 logs its own metrics, such as `eval_reward`, under one name for all sets.
+        own = {
+            name.removeprefix(prefix if name.startswith(prefix) else "eval_"): value
+            for name, value in logged.items()
+            if name.startswith("eval_") and not name.endswith(_TIMINGS)
+        }
         for name, value in (own | {"loss": metrics[f"{prefix}loss"]}).items():
             added[prefix + name] = by_name.setdefault(name, {})[prefix] = value
     for name, values in by_name.items():

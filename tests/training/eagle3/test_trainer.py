@@ -95,7 +95,8 @@ def test_a_resumed_run_ends_with_the_same_weights_even_beside_a_bfloat16_target(
 
 def test_the_saved_folder_is_the_export_and_can_be_evaluated_again(build, tmp_path):
     choosing = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
-    trainer = build(held_out=CHATS.select([0]), max_steps=2, metric_for_best_model="accepted_length", **choosing)
+    choosing |= {"metric_for_best_model": "accepted_length"}
+    trainer = build(held_out=CHATS.select([0]), max_steps=2, draft_vocab_size=1024, **choosing)
     trainer.train()
     trainer.save_model(tmp_path / "draft")
     assert sorted(path.name for path in (tmp_path / "draft").iterdir()) == ["config.json", "model.safetensors"]
