@@ -61,6 +61,12 @@ class TrainerHooks(Trainer):
         self._signature_columns.extend(name for name in self._kept_columns if name not in self._signature_columns)
 
 
+def restore_batch_size(trainer: Any) -> None:
+    """Early releases put a checkpoint's batch size in place of the config's, and so resume at the wrong row."""
+    if not trainer.args.auto_find_batch_size:
+        trainer._train_batch_size = trainer.args.train_batch_size
+
+
 def use_one_gpu(args: Any) -> None:
     args._n_gpu = 1
 

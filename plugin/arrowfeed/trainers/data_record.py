@@ -26,7 +26,7 @@ VERSION = 1
 _NAME = "arrowfeed"
 _MOST_BYTES = 2**27
 _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
-_TIMINGS = ("_runtime", "_time", "_per_second")
+_TIMINGS = ("runtime", "preparation_time", "compilation_time", "per_second")
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
 
 

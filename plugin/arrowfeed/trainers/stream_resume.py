@@ -25,7 +25,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import DataError
-from arrowfeed.trainers.compat import TrainerHooks
+from arrowfeed.trainers.compat import TrainerHooks, restore_batch_size
 
 STATE_VERSION = 1
 _START_OVER = "or pass ignore_data_skip=True to start the stream from its beginning"
@@ -136,6 +136,8 @@ class StreamResumeMixin(TrainerHooks):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
+        if self._resumed_checkpoint is not None:
+            restore_batch_size(self)
         if (stream := self._train_stream()) is None:
             return self._replaying_if_resumed(super().get_train_dataloader())
         args = self.args
@@ -201,7 +203,13 @@ def _seeking_instead_of_skipping() -> AbstractContextManager[Any]:
         return nullcontext()
 
     def skip(loader: Any, batches: int) -> Any:
-        return loader if isinstance(loader, StreamLoader | ReplayedLoader) else skip_first_batches(loader, batches)
+        if isinstance(loader, StreamLoader | ReplayedLoader):
+            return loader
+        rest = skip_first_batches(loader, batches)
+        if hasattr(loader, "set_epoch"):  # That of `rest` does not reach the sampler, which would repeat epoch 0.
+            setters = (loader.set_epoch, rest.set_epoch)
+            rest.set_epoch = lambda epoch: [setter(epoch) for setter in setters]
+        return rest
 
     return replaced(transformers.trainer, "skip_first_batches", skip)
 
