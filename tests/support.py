@@ -9,7 +9,10 @@ import socket
 import subprocess
 import sys
 import typing
+from importlib.metadata import version
 from pathlib import Path
+
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -113,6 +116,18 @@ def run_ranks(ranks, *args, **options):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     env = {"GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
     return run_python(*launcher, *address, *args, env=env, **options)
+
+
+def is_at_least(package, *release):
+    return Version(version(package)).release >= release
+
+
+def skip_before(package, *release, because):
+    """`release` is one that is known to work, and need not be the first."""
+    import pytest
+
+    if not is_at_least(package, *release):
+        pytest.skip(f"in {package} {version(package)}, {because}")
 
 
 def skip_if_trl_cannot_parse(flags):

@@ -14,7 +14,7 @@ from packaging.version import Version
 from arrowfeed.chat import compat as transformers_compat
 from arrowfeed.io import compat as datasets_compat
 from arrowfeed.tasks.trl.compat import BARRIERS
-from tests.support import ROOT
+from tests.support import ROOT, is_at_least
 
 PACKAGE = ROOT / "plugin" / "arrowfeed"
 TREES = {file.relative_to(PACKAGE).as_posix(): ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py")}
@@ -42,6 +42,7 @@ RELEASE = Version(transformers.__version__).release
 EXPECTED = {
     "_update_attention_mask": False,
     "_is_stateful": RELEASE < (5, 1),
+    "_tp_size": is_at_least("trl", 1, 20),
     "_normalize_chat_messages": RELEASE >= (5, 27),
     "_alias_reasoning_fields": RELEASE >= (5, 27),
 }

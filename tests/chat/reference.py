@@ -1,14 +1,12 @@
 """Conversations as the Renderer takes them, and what transformers makes of them."""
 
 import json
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from packaging.version import Version
 from transformers.utils import chat_template_utils
 
 from arrowfeed.core.notes import Notes
@@ -16,12 +14,13 @@ from arrowfeed.core.ragged import offsets_of
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
+from tests.support import is_at_least
 
 SHIPPED = {
     path.stem: path.read_text(encoding="utf-8")
     for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
 }
-HAS_EVERY_TEMPLATE = Version(version("trl")).release >= (1, 20)
+HAS_EVERY_TEMPLATE = is_at_least("trl", 1, 20)
 
 
 def shipped(name):
@@ -101,9 +100,19 @@ def in_parts(messages):
     ]
 
 
+def with_reasoning_aliases(messages):
+    """Early releases of transformers do not give a template the reasoning under the name that it reads."""
+    if is_at_least("transformers", 5, 27):
+        return messages
+    return [
+        {"thinking": each["reasoning_content"]} | each if each.get("reasoning_content") is not None else each
+        for each in messages
+    ]
+
+
 def expected_text(tokenizer, template, messages, **options):
     """None where the template fails."""
-    messages = in_parts(messages) if template in _NEED_PARTS else messages
+    messages = with_reasoning_aliases(in_parts(messages) if template in _NEED_PARTS else messages)
     try:
         return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     except Exception:
@@ -115,7 +124,7 @@ def expected_spans(tokenizer, template, messages, **options):
     probe = [{"role": "user", "content": None}]
     if expected_text(tokenizer, "{{ messages[0].content is defined }}", probe) == "False":
         messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
-    messages = in_parts(messages) if template in _NEED_PARTS else messages
+    messages = with_reasoning_aliases(in_parts(messages) if template in _NEED_PARTS else messages)
     variables = {**tokenizer.special_tokens_map, **options}
     _, (spans,) = chat_template_utils.render_jinja_template(
         [messages], chat_template=template, return_assistant_tokens_mask=True, **variables

@@ -10,6 +10,7 @@ from arrowfeed.chat.renderer import Renderer
 from arrowfeed.schema import repairs
 from tests.chat.reference import chat, expected_text, fitted_text, in_parts, shipped
 from tests.schema.dialects import schema
+from tests.support import skip_before
 
 ASK, END = chat("user: Tide?", "assistant: Low.")
 TIGHT = '{"place":"café"}'
@@ -63,6 +64,7 @@ def test_content_beside_a_call_is_null_or_empty_as_the_template_needs(smollm):
     assert_fitted(
         smollm, only_null, [ASK, calling(call({}))], [ASK, calling(call({}), content=None)], [repairs.CALL_FORM]
     )
+    skip_before("transformers", 5, 27, because="a null content reaches the template")
     given, wanted = ([ASK, calling(call(TIGHT), content=content)] for content in (None, ""))
     assert_fitted(smollm, shipped("deepseekv3"), given, wanted, [repairs.CALL_FORM])
 
@@ -173,6 +175,7 @@ def test_several_text_parts_are_joined_as_the_template_joins_them(smollm, name):
 
 
 def test_a_text_joins_the_reasoning_where_a_call_may_have_only_one_of_them(smollm):
+    skip_before("transformers", 5, 27, because="the reasoning's key has to be renamed as well")
     given = [ASK, calling(call({}), content="Wait.") | {"reasoning_content": "Hm."}]
     wanted = [ASK, calling(call({})) | {"thinking": "Hm.\n\nWait."}]
     assert_fitted(smollm, shipped("gptoss"), given, wanted, [fitting.TEXT_AS_REASONING])

@@ -34,6 +34,8 @@ ORDINARY = [
     ),
     chat("user: One?", {"role": "assistant", "content": "1", "reasoning_content": "Hm."}),
 ]
+# An earlier release marks the space after LLaVA-NeXT's end of turn.
+EARLY_EXCEPTIONS = () if HAS_EVERY_TEMPLATE else ("llava_next",)
 TOOL_USE = [awkward.message(random.Random(3), kind, lambda _: "x") for kind in ("user", "caller", "tool", "assistant")]
 
 
@@ -141,7 +143,7 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
                 (same if agree else different).add(name)
     assert len(same) >= (50 if HAS_EVERY_TEMPLATE else 13)
     explained = ("nemotron_3", "qwen3_5_nothink", "minicpmv4_7", "gemma4_v10", "diffusion_gemma", "tinyllama")
-    assert [name for name in different if not name.startswith(explained)] == []
+    assert [name for name in different if not name.startswith(explained + EARLY_EXCEPTIONS)] == []
 
 
 def test_a_training_template_without_its_marks_gets_them_back(smollm):
@@ -154,4 +156,4 @@ def test_a_training_template_without_its_marks_gets_them_back(smollm):
             agree = agrees(spans, expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
             (same if agree else different).add(name)
     assert len(same) >= (80 if HAS_EVERY_TEMPLATE else 14)
-    assert [name for name in different if not name.startswith(("nemotron_3", "tinyllama"))] == []
+    assert [name for name in different if not name.startswith(("nemotron_3", "tinyllama", *EARLY_EXCEPTIONS))] == []

@@ -13,7 +13,7 @@ import torch
 
 from arrowfeed import prepare_dataset
 from arrowfeed.cli.main import main
-from tests.support import free_port
+from tests.support import free_port, skip_before
 from tests.training.eagle3.chats import tokenizer_with, turns
 from tests.training.eagle3.tiny import tiny_model
 
@@ -297,6 +297,7 @@ def test_a_server_that_is_gone_stops_the_run(run, jsonl):
 
 
 def test_transformers_serve_gives_reasoning_and_calls_that_are_then_trained_as_it_wrote_them(jsonl, tmp_path):
+    skip_before("transformers", 5, 27, because="`serve` takes no model")
     tokenizer = tokenizer_with("qwen3", "<think>", "</think>", "<tool_call>", "</tool_call>")
     text = '<think>\nhm\n</think>\n\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     tools = [{"type": "function", "function": TOOL}]

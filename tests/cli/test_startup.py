@@ -16,7 +16,7 @@ from arrowfeed.cli.recipe import NAMES, RewardArguments
 from arrowfeed.cli.spelling import looks_mistyped
 from arrowfeed.cli.startup import from_the_exports_on
 from arrowfeed.training.folding.prediction import padded_passes
-from tests.support import ROOT, SMOLLM, run_python, skip_if_trl_cannot_parse
+from tests.support import ROOT, SMOLLM, run_python, skip_before, skip_if_trl_cannot_parse
 
 RECIPES = {
     "sft": ["--config", "recipes/sft/full.yaml", "--packing", "false"],
@@ -59,6 +59,8 @@ def slow(*names):
 def test_inspect_prints_and_stores_the_same_without_torch(recipe, capsys, cache_dir):
     argv = ["inspect", *RECIPES[recipe], "--json"]
     skip_if_trl_cannot_parse(argv)
+    if recipe in ("dpo", "kto"):
+        skip_before("trl", 1, 20, because="this trainer cannot be imported without torch")
     quick = program(*argv, ARROWFEED_CACHE="quick")
     assert not {"torch._C", "accelerate.state", "peft.config", "transformers.modeling_utils"} & quick.modules
     assert "datasets" in quick.modules and "PyTorch" not in quick.stderr

@@ -57,7 +57,7 @@ def test_such_a_model_trains_unpacked_or_when_told_to(small, settings):
 def test_a_model_that_the_trainer_places_late_is_probed_then(small, run):
     model, calls, rows = tiny("rwkv", small), [], rows_of("text", 4)
     model.register_forward_pre_hook(lambda *_: calls.append(1))
-    trainer = ours(rows, small, model=model, packing=True, bf16_full_eval=True)
+    trainer = ours(rows, small, model=model, packing=True, bf16_full_eval=True, loss_type="nll")
     trainer.eval_dataset = trainer.train_dataset
     assert calls == []
     with pytest.raises(ValueError, match="let packed documents see each other"):

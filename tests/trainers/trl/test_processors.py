@@ -15,6 +15,7 @@ from arrowfeed.cli.main import main
 from tests.images import gemma3_processor, save_image_model, tiny_gemma3
 from tests.schema.dialects import conversation, sharegpt
 from tests.schema.forms import write_jsonl
+from tests.support import skip_before
 from tests.trainers.trl import both
 from tests.trainers.trl.both import assistant, build, documents, examples, rows_of, user
 
@@ -50,6 +51,8 @@ def adding_bos(processor):
     ],
 )
 def test_text_gets_trls_ids_and_labels(template, shape, assistant_only, bos):
+    if template == "qwen3_5_think" and assistant_only:
+        skip_before("trl", 1, 20, because="stock fails on Qwen's template beside Gemma's processor")
     processor = adding_bos(gemma3_processor(template)) if bos else gemma3_processor(template)
     rows = [row for row in rows_of(shape, 20) if "<|im_end|>" not in str(row)]
     mine, theirs = (
@@ -125,6 +128,7 @@ def test_images_in_any_layout_go_to_the_users_own_collator():
 
 @pytest.mark.parametrize("text_only", [False, True])
 def test_the_commands_agree_on_sharegpt_and_save_the_processor(tmp_path, capsys, text_only):
+    skip_before("transformers", 5, 27, because="Gemma 3 cannot train on text without token_type_ids")
     processor_folder = save_image_model(tmp_path / "model", "qwen3_5_think")
     rng = random.Random(0)
     rows = [sharegpt(conversation(rng, reasons=False, speaks_beside_calls=False)) for _ in range(8)]

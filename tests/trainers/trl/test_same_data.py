@@ -180,16 +180,17 @@ def losses(trainer):
 def test_training_has_trls_loss_at_every_step(small, variant):
     from peft import LoraConfig
 
-    def run(side):
+    def run(side, **own):
         given = {"peft_config": LoraConfig(target_modules=["q_proj"])} if variant == "lora" else {}
         settings = {"max_steps": 4, "logging_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 0.01}
         if variant == "padding_free":  # Early releases of TRL refuse it beside a `max_length`.
             settings |= {"padding_free": True, "max_length": None}
-        return losses(side(rows_of("chat_pairs", 8), small, given=given, **settings))
+        return losses(side(rows_of("chat_pairs", 8), small, given=given, **settings, **own))
 
     expected = run(stock)
     assert len(set(expected)) == 4
-    assert run(ours) == expected
+    assert run(ours, fold_batches=False) == expected
+    assert run(ours) == pytest.approx(expected, rel=2e-7)  # A folded batch sums in another order.
 
 
 def test_packed_tokens_have_the_loss_they_have_unpacked(small):

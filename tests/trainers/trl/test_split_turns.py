@@ -9,7 +9,7 @@ from datasets import Dataset
 import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.chat import history
-from tests.chat.reference import shipped
+from tests.chat.reference import shipped, with_reasoning_aliases
 from tests.schema.dialects import conversation
 from tests.schema.forms import write_jsonl
 from tests.trainers.trl.both import (
@@ -61,7 +61,10 @@ def test_each_answer_is_trained_once_after_its_prompt_of_inference(name, tmp_pat
     assert len(runs) == len(answers)
     for (before, text), (row, at) in zip(runs, answers, strict=True):
         options = {"tools": row["tools"], "tokenize": False, "add_generation_prompt": True, **variables}
-        prompt, answer = tokenizer.apply_chat_template(row["messages"][:at], **options), row["messages"][at]
+        prompt, answer = (
+            tokenizer.apply_chat_template(with_reasoning_aliases(row["messages"][:at]), **options),
+            row["messages"][at],
+        )
         # A token can straddle the prompt's end, and a line break after the prompt's own is not asked for.
         assert (before + text).startswith(prompt)
         assert abs(len(before) - len(prompt)) <= 2

@@ -13,6 +13,7 @@ import arrowfeed
 from arrowfeed.training.folding import attention
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.folding import on_the_cpu, remember_source
+from tests.support import skip_before
 from tests.training.folding.test_same_training import assert_same_training, outcome, trainer_of
 
 
@@ -68,6 +69,7 @@ def test_an_exception_falls_back(small, tmp_path, monkeypatch, failing_call):
 
 
 def test_positions_that_follow_the_padding_are_caught_though_the_first_batches_have_none(small, tmp_path):
+    skip_before("transformers", 5, 27, because="OPT makes its own mask, and is never folded")
     opt = {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}
     with pytest.warns(UserWarning, match="hidden states that differ"):
         assert_same_training("GRPO", small, tmp_path, "opt", model=opt, num_generations=4, folded=False)

@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
-from tests.support import sentence
+from tests.support import sentence, skip_before
 from tests.trainers.trl.both import QUIET, assistant, user
 from tests.training.folding.models import FAMILIES, SIZES, WINDOW, tiny
 
@@ -97,6 +97,8 @@ def test_each_family_with_attention_on_the_padded_batch(small, tmp_path, spreadi
 
 
 def test_a_model_that_takes_images_is_folded_on_text(small, tmp_path, monkeypatch):
+    skip_before("transformers", 5, 27, because="Gemma 3 cannot train on text without token_type_ids")
+
     def gemma3(family, seed=0, **_):
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = transformers.Gemma3Config(
