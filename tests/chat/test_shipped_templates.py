@@ -73,7 +73,7 @@ def agrees(derived, marked):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-@pytest.mark.slow(every=4)
+@pytest.mark.slow(every=6)
 def test_awkward_conversations_get_the_text_and_spans_of_transformers(smollm, renderer_of, monkeypatch, name):
     template, renderer = SHIPPED[name], renderer_of(name)
     chats, tools, kwargs = zip(*awkward.rows(random.Random(SEED + name), per_shape=5), strict=True)

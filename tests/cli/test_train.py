@@ -50,6 +50,7 @@ def test_a_run_resumes_from_its_last_checkpoint(run):
     assert run(*flags, "--max_steps", 3, "--resume_from_checkpoint", "true").count("'loss'") == 1
 
 
+@pytest.mark.slow
 def test_a_folder_gives_its_splits_and_streams(run, jsonl):
     jsonl(rows_of("text"), "splits/train.jsonl"), jsonl(rows_of("text", 3), "splits/test.jsonl")
     flags = ["--dataset_streaming", "--packing", "--max_steps", 2, "--eval_strategy", "steps", "--eval_steps", 2]

@@ -40,6 +40,7 @@ def sparse_rows(rng, count=40):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow(every=3)
 def test_any_part_of_rare_null_and_json_columns_is_read_sized_and_keyed(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(raw, "BLOCK_BYTES", rng.choice([300, 2**20]))

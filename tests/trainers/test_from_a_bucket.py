@@ -85,6 +85,7 @@ def seen_by(trainer):
 
 @pytest.mark.parametrize("stop", [3, 7, 9])
 @pytest.mark.parametrize("place", ["bucket", "disk"])
+@pytest.mark.slow(every=5)
 def test_a_run_resumes_with_another_division_of_its_batch(ready, bucket, small, tmp_path, stop, place, recwarn):
     MEMORY.get(f"{bucket}/ready", str(tmp_path / "ready"), recursive=True)
     data = f"{bucket}/ready" if place == "bucket" else str(tmp_path / "ready")
@@ -112,6 +113,7 @@ def test_another_global_batch_is_a_warning(ready, small, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "Reward"])
+@pytest.mark.slow(every=2)
 def test_each_of_trls_trainers_starts_after_a_few_shards(bucket, small, downloads, tmp_path, kind, monkeypatch):
     rows = rows_of("chat", 150) if kind == "SFT" else PAIRS
     made = arrowfeed.prepare_dataset(

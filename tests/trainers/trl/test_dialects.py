@@ -97,6 +97,7 @@ PAIRS = {
 
 @every_kind
 @pytest.mark.parametrize("case", PAIRS)
+@pytest.mark.slow(every=2)
 def test_pairs_in_other_layouts_get_the_ids_of_trls_own(kind, case, tmp_path):
     given, plain = PAIRS[case]
     tokenizer = with_template(shipped("qwen2_5"))

@@ -84,6 +84,7 @@ def test_a_batch_is_that_of_trls_collator(tmp_path, family, form):
     [{"packing": True}, {"packing": True, "max_images": 2, "pad_to_multiple_of": 16}, {"padding_free": True}],
     ids=["tokens", "images", "padding-free"],
 )
+@pytest.mark.slow(every=2)
 def test_packed_loss_and_gradients_are_those_of_stock_trl(tmp_path, family, packing):
     rows, limit = as_pairs(image_chats(tmp_path)), 400 if "packing" in packing else None
     packed = built(both.ours, family, rows, max_length=limit, **packing)
@@ -120,6 +121,7 @@ def test_plain_text_is_trls_too(tmp_path, form):
 )
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
 @pytest.mark.filterwarnings("ignore:.* are dropped")
+@pytest.mark.slow(every=3)
 def test_no_length_cuts_inside_an_image(tmp_path, family, settings):
     rows, processor = Dataset.from_list(image_chats(tmp_path)), processor_of(family)
     model, cut, dropped = model_of(family, processor), 0, 0
@@ -283,6 +285,7 @@ def test_the_blank_image_reaches_the_tower_and_changes_no_gradient(tmp_path, fam
     )
 
 
+@pytest.mark.slow
 def test_a_rank_without_an_image_hangs_no_other(tmp_path):
     run_ranks(2, Path(__file__).with_name("images_script.py"), tmp_path, timeout=150)
     alone = built(

@@ -10,6 +10,8 @@ from tests.support import run_ranks
 from tests.trainers.trl.both import stock
 from tests.trainers.trl.test_reference_logps import precomputed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -36,6 +36,7 @@ def in_order(items):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.slow(every=2)
 def test_ranks_and_workers_share_out_every_row_once_with_the_same_masks(tokenizer, tmp_path, kind):
     def stream(**seat):
         return IterableMLMDataset(tokenizer, 32, dataset=source, shuffle_buffer=16, epochs=1, **seat)
@@ -98,6 +99,7 @@ def test_the_first_row_of_an_endless_source_comes_after_one_buffer(tokenizer):
         ("stream", {"packing": True}),
     ],
 )
+@pytest.mark.slow(every=2)
 def test_resuming_from_every_step_gives_the_same_rows(tokenizer, tmp_path, kind, layout):
     source = SOURCES[kind](tmp_path)
     settings = {"dataset": source, "shuffle_buffer": 8, "epochs": 2, "rank": 1, "world_size": 4, **layout}
