@@ -10,16 +10,18 @@ permissions:
 
 jobs:
   check:
-    name: ${{ matrix.versions }} dependencies
+    name: ${{ matrix.name }}
     runs-on: ubuntu-latest
     timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
         include:
-          - versions: newest
+          - name: newest dependencies
             command: .ci/run
-          - versions: oldest
+          - name: slow tests
+            command: make test-all
+          - name: oldest dependencies
             command: make test-oldest
     steps:
       - uses: actions/checkout@v4

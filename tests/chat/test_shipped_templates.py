@@ -119,6 +119,7 @@ def test_a_dialect_gets_the_canonical_forms_text_which_is_stocks_unless_a_fit_is
             assert text == expected_text(smollm, SHIPPED[name], plain["messages"], tools=plain["tools"])
 
 
+@pytest.mark.slow
 def test_ordinary_and_reasoning_chats_compile_for_nine_templates_in_ten_and_all_of_the_main_families(renderer_of):
     compiled = {
         name
@@ -146,6 +147,7 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
     assert [name for name in different if not name.startswith(explained + EARLY_EXCEPTIONS)] == []
 
 
+@pytest.mark.slow
 def test_a_training_template_without_its_marks_gets_them_back(smollm):
     same, different = set(), set()
     for name in (name for name in SHIPPED if name.endswith("_training")):

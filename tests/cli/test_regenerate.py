@@ -296,6 +296,7 @@ def test_a_server_that_is_gone_stops_the_run(run, jsonl):
         run(*flags(free_port(), jsonl([{"prompt": "A"}]), "--max_retries", 0))
 
 
+@pytest.mark.slow
 def test_transformers_serve_gives_reasoning_and_calls_that_are_then_trained_as_it_wrote_them(jsonl, tmp_path):
     skip_before("transformers", 5, 27, because="`serve` takes no model")
     tokenizer = tokenizer_with("qwen3", "<think>", "</think>", "<tool_call>", "</tool_call>")

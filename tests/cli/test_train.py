@@ -35,6 +35,7 @@ def test_accelerate_reads_its_configs(file):
     assert load_config_from_file(str(file)).num_processes >= 1
 
 
+@pytest.mark.slow
 def test_the_recipe_trains_under_accelerate_on_two_processes(model_folder, tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--config_file", "recipes/accelerate/cpu_two_processes.yaml"]
     command = ["-m", "arrowfeed", "sft", "--config", "recipes/sft/lora.yaml", "--model_name_or_path", model_folder]
