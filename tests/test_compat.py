@@ -9,7 +9,6 @@ import datasets
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 
 from arrowfeed.chat import compat as transformers_compat
 from arrowfeed.io import compat as datasets_compat
@@ -37,14 +36,13 @@ HOMES = {
     "trainers/compat.py": ["transformers.trainer", "transformers.training_args"],
     "tasks/trl/compat.py": [*TRAINERS, "trl.trainer.grpo_trainer"],
 }
-RELEASE = Version(transformers.__version__).release
 # Names that only some of the supported releases have, and whether the installed one must.
 EXPECTED = {
     "_update_attention_mask": False,
-    "_is_stateful": RELEASE < (5, 1),
+    "_is_stateful": not is_at_least("transformers", 5, 1),
     "_tp_size": is_at_least("trl", 1, 20),
-    "_normalize_chat_messages": RELEASE >= (5, 27),
-    "_alias_reasoning_fields": RELEASE >= (5, 27),
+    "_normalize_chat_messages": is_at_least("transformers", 5, 27),
+    "_alias_reasoning_fields": is_at_least("transformers", 5, 27),
 }
 NOT_PRIVATE = {"_replace", "_make", "_asdict", "_fields"}  # Of a named tuple.
 # Endings of column and metric names, and keys of a saved Dataset's state.json and of MCP's content.

@@ -9,7 +9,7 @@ from transformers.image_utils import load_image
 from arrowfeed.images.expansion import Expander, UnknownProcessor
 from arrowfeed.images.files import header_of, load
 from tests.images import FAMILIES, picture, processor_of
-from tests.test_compat import RELEASE
+from tests.support import is_at_least
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "tiff"])
@@ -46,7 +46,7 @@ def test_each_size_expands_as_it_does_in_the_processor(family, monkeypatch):
         assert processor.tokenizer(text).input_ids == real["input_ids"][0], size
     if family not in FAMILIES:
         assert len(asked) > 140
-    elif family != "smolvlm" or RELEASE >= (5, 27):  # Its earlier counts are wrong.
+    elif family != "smolvlm" or is_at_least("transformers", 5, 27):  # Its earlier counts are wrong.
         assert len(asked) < 40
 
 

@@ -42,7 +42,6 @@ def trainer_of(kind, model, data, folder, given=None, **settings):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "MLM"])
-@pytest.mark.slow(every=2)
 def test_each_trainer_logs_a_loss_for_each_source(kind, model_folder, small, tmp_path):
     model, given = model_folder, {}
     if kind == "MLM":

@@ -9,21 +9,19 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as distributed
-import transformers
 from datasets import Dataset
-from packaging.version import Version
 
 from arrowfeed import DataError
 from arrowfeed.engine import chain
 from arrowfeed.tasks.sft import SFTJob
 from tests.engine.jobs import SHARD_BYTES, texts
-from tests.support import small_tokenizer
+from tests.support import is_at_least, small_tokenizer
 from tests.trainers.trl.both import ours
 from tests.trainers.trl.test_stream_resume import batches_seen, stream
 
 TIMEOUT_SECONDS = 4
 
-if Version(transformers.__version__).release < (5, 27):
+if not is_at_least("transformers", 5, 27):
     # Earlier releases can ask torch to load a checkpoint onto "cpu:0", which it refuses.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 

@@ -43,7 +43,6 @@ def saved(family, folder, tokenizer, *, weights=True):
 
 
 @pytest.mark.parametrize("family", [*TEXT, *WITH_IMAGES])
-@pytest.mark.slow(every=2)
 def test_a_common_family_trains_exports_and_decodes_as_its_target(family, small, tmp_path):
     trainer = trainer_for(saved(family, tmp_path, small), **PLAIN_SGD)
     before = trainer.model.fc.weight.clone()

@@ -8,20 +8,18 @@ import warnings
 from pathlib import Path
 
 import torch
-import transformers
 import trl
-from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import arrowfeed
 from arrowfeed.training.folding.attention import FoldedMask
-from tests.support import small_tokenizer
+from tests.support import is_at_least, small_tokenizer
 from tests.training.folding import test_same_training
 from tests.training.folding.test_same_training import rows_for, trainer_of
 
 RESUMED_FROM = "checkpoint-4"  # In the second epoch.
-if Version(transformers.__version__).release < (5, 27):
+if not is_at_least("transformers", 5, 27):
     RESUMED_FROM = "checkpoint-1"  # Earlier releases resume any epoch in the order of the first.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Earlier releases can ask torch to load a checkpoint onto "cpu:0".
 
