@@ -4,7 +4,6 @@ import copy
 import difflib
 import inspect
 import sys
-import warnings
 from dataclasses import dataclass, fields
 from functools import cached_property
 from importlib import import_module
@@ -18,6 +17,7 @@ import trl
 import arrowfeed
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, load_splits, parse, take_flag
+from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers
 from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import read_setting, setting
@@ -79,7 +79,7 @@ class Recipe:
         train, test = load_splits(self.data, self.kind, self.args)
         check_evaluation(self.data, self.args, test)
         if self.args.eval_strategy == "no" and self.data.eval_dataset_name:
-            warnings.warn("--eval_dataset_name has no effect without --eval_strategy steps or epoch.", stacklevel=2)
+            warn("--eval_dataset_name has no effect without --eval_strategy steps or epoch.")
         is_held_out = self.args.test_split_size and not isinstance(train, Mixture)  # By `prepare`, into its folder.
         return train, None if self.args.eval_strategy == "no" and not is_held_out else test
 
@@ -127,7 +127,7 @@ class Recipe:
             )
             if not or_tokenizer:
                 raise ValueError(problem) from error
-        warnings.warn(problem, stacklevel=2)
+        warn(problem)
         return self._load(transformers.AutoTokenizer, config=config, **sides)
 
     @cached_property

@@ -1,7 +1,6 @@
 """The data that a command names: files through `load_data`, anything else through `datasets`."""
 
 import json
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 import trl
 
+from arrowfeed.core.errors import warn
 from arrowfeed.engine.export import is_prepared_folder, record_of
 from arrowfeed.engine.load import stream_data
 from arrowfeed.io.files import as_path, find_files, is_path, reaching
@@ -98,7 +98,7 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
             with reaching([path := as_path(data.dataset_name)]):
                 find_files(path)  # A mistyped prepared folder must not start a preparation of all the sources.
         if data.dataset_name is not None:
-            warnings.warn("The recipe has `datasets`, so dataset_name is not used.", stacklevel=2)
+            warn("The recipe has `datasets`, so dataset_name is not used.")
         mixture = Mixture.of(data.datasets, kind, args, streaming=data.is_streamed, where="`datasets`")
         splits = {data.dataset_train_split: mixture}
     else:

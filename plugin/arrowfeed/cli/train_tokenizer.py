@@ -2,9 +2,10 @@
 
 import argparse
 import os
-import warnings
 from pathlib import Path
 from typing import Any
+
+from arrowfeed.core.errors import warn
 
 _DEFAULT_VOCAB_SIZE = 32_000
 _ROLES = ("pad", "bos", "eos", "mask", "cls", "sep", "unk")
@@ -96,7 +97,7 @@ def _source(args: argparse.Namespace) -> Any:
     name, *others = args.dataset_name
     if others or (is_path(name) and args.dataset_config is None):
         if args.dataset_config or args.dataset_train_split:
-            warnings.warn("--dataset_config and --dataset_train_split are ignored: files are read whole.", stacklevel=1)
+            warn("--dataset_config and --dataset_train_split are ignored: files are read whole.")
         return listed(args.dataset_name)
     from datasets import load_dataset
 

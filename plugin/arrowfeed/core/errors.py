@@ -1,8 +1,25 @@
-"""The error for bad input, and users' text made safe to print."""
+"""Errors and warnings about a user's data, which may quote any text of it and so are made safe to print."""
+
+import os
+import warnings
 
 
 class DataError(ValueError):
     """Bad input. The message names where it is, what is wrong and how to fix it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message, keep="\n"))
+
+
+def warn(message: str) -> None:
+    """Warn of something that every rank finds alike. Only the first rank shows it."""
+    if os.environ.get("RANK", "0") in ("0", "-1"):
+        warn_on_this_rank(message)
+
+
+def warn_on_this_rank(message: str) -> None:
+    """Warn of something that the other ranks may not see, such as a row of this rank's part of a stream."""
+    warnings.warn(printable(message, keep="\n"), stacklevel=1)
 
 
 def printable(text: str, keep: str = "") -> str:

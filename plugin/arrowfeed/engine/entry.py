@@ -7,7 +7,6 @@ CACHE/v1/KIND/KEY/entry.json    the format version, a checksum of everything, an
 import json
 import os
 import socket
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ import psutil
 import pyarrow as pa
 from xxhash import xxh3_128
 
+from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.mapped import backdate, mapped, stamp_of
 from arrowfeed.engine import seen
 
@@ -127,7 +127,7 @@ def publish(scratch: Path, folder: Path) -> Entry | None:
             raise
         if entry := open_entry(folder):
             return entry
-        warnings.warn(f"The cached shard {folder} was damaged, and has been rebuilt.", stacklevel=2)
+        warn_on_this_rank(f"The cached shard {folder} was damaged, and has been rebuilt.")
         # File by file, because the folder may also hold what `datasets` has derived from the rows.
         for name in (data_file(folder).name, ENTRY_FILE):
             (scratch / name).replace(folder / name)

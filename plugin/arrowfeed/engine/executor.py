@@ -8,7 +8,6 @@ import math
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.parallel import cheap_allocation, map_in_threads, thread_count
 from arrowfeed.engine.entry import Build, Entry, Facts, write_entry
 from arrowfeed.engine.keys import code_key, key_of, table_key
@@ -238,7 +238,7 @@ class _Pass:
         with self._lock:
             is_first, self._can_move, self._in_workers = self._can_move, False, False
         if is_first:
-            warnings.warn(f"The preparation goes on in threads, without worker processes: {reason}.", stacklevel=2)
+            warn_on_this_rank(f"The preparation goes on in threads, without worker processes: {reason}.")
         return facts
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from arrowfeed.core.errors import DataError, printable
+from arrowfeed.core.errors import DataError, printable, warn
 from arrowfeed.engine.entry import Entry
 
 FAST = "fast"
@@ -268,15 +267,14 @@ _MOST_NOTICES = 20
 def warn_of_losses(report: Report) -> None:
     """Of what was noticed, and of a large share of dropped rows."""
     for label, rows in list(report.noticed.items())[:_MOST_NOTICES]:
-        warnings.warn(f"For {rows:,} rows of the {report.name} dataset, {label}.", stacklevel=3)
+        warn(f"For {rows:,} rows of the {report.name} dataset, {label}.")
     dropped = {reason: rows for reason, rows in report.dropped.items() if reason != PIECE_WITHOUT_TARGET}
     total = report.rows_in + report.rows_added + dropped.get(UNREADABLE, 0)
     if total and sum(dropped.values()) > _MOST_DROPPED * total:
         reasons = "; ".join(f"{rows:,}: {reason}" for reason, rows in dropped.items())
-        warnings.warn(
+        warn(
             f"{sum(dropped.values()):,} of the {total:,} rows of the {report.name} dataset "
-            f"({sum(dropped.values()) / total:.1%}) are dropped ({reasons}).",
-            stacklevel=3,
+            f"({sum(dropped.values()) / total:.1%}) are dropped ({reasons})."
         )
 
 
@@ -286,11 +284,10 @@ def review_outcome(report: Report, max_length: int | str | None, against_cutting
     if report.tokens_trained == 0:
         raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
     if report.tokens_cut:
-        warnings.warn(
+        warn(
             f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "
             f"{report.name} dataset, from {report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows. "
-            f"{against_cutting}.",
-            stacklevel=2,
+            f"{against_cutting}."
         )
 
 

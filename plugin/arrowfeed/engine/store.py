@@ -13,7 +13,6 @@ import socket
 import tempfile
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.engine import seen
 from arrowfeed.engine.disk import Lock, explaining_no_room, local_cache, trying_lock
 from arrowfeed.engine.entry import (
@@ -182,9 +182,8 @@ def open_store(location: Any = None) -> Store:
 def _stand_in_for(root: Path) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="arrowfeed-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    warnings.warn(
+    warn_on_this_rank(
         f"The cache at {root} is read-only, so new shards go to {folder} and last only for this run. "
-        "Set ARROWFEED_CACHE to a writable folder to keep them.",
-        stacklevel=2,
+        "Set ARROWFEED_CACHE to a writable folder to keep them."
     )
     return folder

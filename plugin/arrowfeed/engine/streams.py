@@ -5,7 +5,6 @@ The work is a batched `map`, so the stream keeps its sharding between workers, i
 
 import copy
 import time
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import IterableDataset
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.names import PARTS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows, values_of
@@ -158,4 +157,4 @@ class StreamStep:
             try:
                 self.job.review(self.report)
             except DataError as nothing_yet:
-                warnings.warn(f"So far: {nothing_yet}", stacklevel=2)
+                warn_on_this_rank(f"So far: {nothing_yet}")

@@ -4,7 +4,6 @@
 """
 
 import re
-import warnings
 from glob import has_magic
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import yaml
 from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 from datasets.utils.metadata import MetadataConfigs
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.io.compat import data_extensions
 from arrowfeed.io.files import as_path
 
@@ -68,10 +67,9 @@ def _chosen(card: Path, configs: MetadataConfigs, name: str | None) -> dict[str,
             "Choose one with dataset_config, or name the files."
         )
     if options := sorted(settings.keys() - _NOT_READER_OPTIONS):
-        warnings.warn(
+        warn(
             f"{card} sets {', '.join(options)} for the reader of `datasets`, but the files are read as they are. "
-            "To apply that, load the folder with datasets.load_dataset and pass the result.",
-            stacklevel=2,
+            "To apply that, load the folder with datasets.load_dataset and pass the result."
         )
     return settings
 

@@ -1,12 +1,12 @@
 """Datasets by name, and what a failed request to the Hub, or to another server, means for the user."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tenacity
 
+from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.io.files import Paths, as_path, is_read_here, reaching, splits_of
 
 RETRY_SECONDS = (1.0, 4.0, 16.0, 60.0)
@@ -50,7 +50,7 @@ def retrying(
         ) from state.outcome.exception()
 
     def warn(state: Any) -> None:
-        warnings.warn(f"{problem(state)}. Trying again in {state.next_action.sleep:g} s.", stacklevel=2)
+        warn_on_this_rank(f"{problem(state)}. Trying again in {state.next_action.sleep:g} s.")
 
     waits, attempts = tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)), len(RETRY_SECONDS) + 1
     when = {

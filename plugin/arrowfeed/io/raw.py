@@ -5,7 +5,6 @@ import io
 import json
 import lzma
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -15,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.errors import DataError, printable
+from arrowfeed.core.errors import DataError, printable, warn
 from arrowfeed.core.ragged import Ragged
 
 BLOCK_BYTES = 2**20
@@ -159,6 +158,4 @@ class BadLines:
 
     def warn(self) -> None:
         if self.skipped:
-            warnings.warn(
-                f"Unreadable lines skipped: {len(self.skipped)}. The first is {self.skipped[0]}.", stacklevel=3
-            )
+            warn(f"Unreadable lines skipped: {len(self.skipped)}. The first is {self.skipped[0]}.")

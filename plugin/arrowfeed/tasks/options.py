@@ -8,7 +8,6 @@ import difflib
 import json
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 
 from datasets import Dataset
 
+from arrowfeed.core.errors import warn
 from arrowfeed.engine.executor import EXECUTORS, Executor
 from arrowfeed.engine.job import BAD_ROW_POLICIES, Run
 from arrowfeed.engine.load import load_with
@@ -163,9 +163,7 @@ def options_of(args: Any, kind: type[Options]) -> Options:
     known = [item.name for item in fields(SFTOptions)]
     for name in (getattr(args, "dataset_kwargs", None) or {}).keys() - known:  # Other keys may be TRL's, or a user's.
         for close in difflib.get_close_matches(str(name), known, n=1, cutoff=0.8):
-            warnings.warn(
-                f"`dataset_kwargs` has {name!r}, which is not a setting. Did you mean {close!r}?", stacklevel=1
-            )
+            warn(f"`dataset_kwargs` has {name!r}, which is not a setting. Did you mean {close!r}?")
     return kind(**{item.name: read_setting(args, item.name, item.default) for item in fields(kind)})
 
 

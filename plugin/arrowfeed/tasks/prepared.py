@@ -1,8 +1,8 @@
 """The rows of a prepared folder, for a trainer that takes them as they are."""
 
-import warnings
 from typing import Any
 
+from arrowfeed.core.errors import warn
 from arrowfeed.engine.export import record_of
 from arrowfeed.engine.report import Report
 from arrowfeed.io.compat import shards_of
@@ -20,10 +20,9 @@ def taken_as_prepared(dataset: Any, args: Any, name: str) -> tuple[Any, Report]:
     record = record_of(dataset)
     settings = record.get("settings", {})
     if changed := [f"{key}={value!r}" for key, value in settings.items() if getattr(args, key, value) != value]:
-        warnings.warn(
+        warn(
             f"The {name} dataset was prepared with {' and '.join(changed)}, and is used as it is. "
-            "For other settings, prepare the source data again.",
-            stacklevel=2,
+            "For other settings, prepare the source data again."
         )
     split = record.get("split") or str(first_file(dataset)).split("/")[-2]
     report = Report.from_dict(record["reports"].get(split, {}), name)

@@ -5,7 +5,6 @@ the checkpoint is complete.
 """
 
 import json
-import warnings
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -15,6 +14,7 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from arrowfeed.core.errors import warn
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage
@@ -82,7 +82,7 @@ class DataRecord(TrainerCallback):
             )
         else:
             return
-        warnings.warn(f"{problem}. {_CONSEQUENCE}.", stacklevel=2)
+        warn(f"{problem}. {_CONSEQUENCE}.")
 
 
 def _record_of(dataset: Any, lineage: Lineage, args: Any) -> dict[str, Any]:

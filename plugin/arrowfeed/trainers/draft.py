@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IGNORED
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
@@ -113,7 +112,7 @@ class DraftTrainer(StreamResumeMixin):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
             if logs["loss"] == 0:
-                warnings.warn(_NOTHING_LEARNED, stacklevel=1)
+                warn(_NOTHING_LEARNED)
             logs.update(accuracies(self.accelerator.reduce(self._train_tally, "sum")))
             self._train_tally = torch.zeros_like(self._train_tally)
         super().log(logs, *args, **kwargs)
@@ -196,5 +195,5 @@ def _check(args: Any, train_dataset: Any) -> None:
     if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
         raise ValueError(UNSHARDED)
     if args.n_gpu > 1:  # DataParallel would split a batch along an axis that it does not have.
-        warnings.warn(f"One of the {args.n_gpu} GPUs is used. Start with `accelerate launch` to use all.", stacklevel=3)
+        warn(f"One of the {args.n_gpu} GPUs is used. Start with `accelerate launch` to use all.")
         use_one_gpu(args)

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields
@@ -16,7 +15,7 @@ from datasets import Dataset, IterableDataset
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from arrowfeed.chat.compat import tokenizer_of
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.export import check_split_names, export, some_tokens
 from arrowfeed.engine.load import loaded_if_paths
@@ -210,10 +209,9 @@ def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Repo
     from arrowfeed.training.mlm.mixture import build_dataset
 
     if args.packing:
-        warnings.warn(
+        warn(
             "An encoder ignores the `document_ids` of a packed batch. Make its attention mask and positions from "
-            "them, or turn packing off: otherwise the texts of a row see each other.",
-            stacklevel=3,
+            "them, or turn packing off: otherwise the texts of a row see each other."
         )
     dataset = build_dataset(texts, tokenizer, args, name)
     if name != "train" and isinstance(dataset, StreamingMLMDataset):

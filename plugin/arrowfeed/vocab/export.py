@@ -5,7 +5,6 @@ within words become a BPE model. Anything else becomes a Unigram model that take
 where merges cross words, for the whole text. A BPE model there would join parts of words too early, and need more.
 """
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from arrowfeed.core.errors import warn
 from arrowfeed.vocab.specials import Specials
 from arrowfeed.vocab.vocabulary import Merge, Vocabulary, spell
 
@@ -67,5 +67,5 @@ def _word_split(pattern: str | None) -> list[pre_tokenizers.PreTokenizer]:
     try:
         return [pre_tokenizers.Split(Regex(pattern), "isolated")]
     except Exception as error:  # tokenizers raises nothing narrower
-        warnings.warn(f"tokenizer.json will not split words, as it cannot hold {pattern!r}: {error}", stacklevel=4)
+        warn(f"tokenizer.json will not split words, as it cannot hold {pattern!r}: {error}")
         return []

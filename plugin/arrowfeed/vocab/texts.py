@@ -1,7 +1,6 @@
 """Whatever holds the texts -> batches of Arrow strings of a few megabytes, read lazily."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import is_string, plain, values_of
 from arrowfeed.io.files import format_of, is_url
@@ -36,7 +35,7 @@ def text_batches(texts: Texts, text_field: str = "text", on_bad_row: str = "erro
             yield from _read(source, text_field, locate, bad)
     finally:  # also for a reader that stops early
         if bad.skipped:
-            warnings.warn(f"Rows without usable text skipped: {bad.skipped}. The first is {bad.first}.", stacklevel=2)
+            warn(f"Rows without usable text skipped: {bad.skipped}. The first is {bad.first}.")
 
 
 def check_not_file_names(texts: Texts) -> None:

@@ -1,14 +1,13 @@
 """`train_tokenizer`: BPE, BNE, Boundless BPE and SuperBPE as settings of one engine."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.vocab.corpus import WordCounts
 from arrowfeed.vocab.engine import Merger
 from arrowfeed.vocab.jit import require_numba
@@ -109,9 +108,9 @@ def _check_settings(
         if (value is not None or name == "n") and not (isinstance(value, Integral) and value >= least):
             raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     if n != DEFAULT_N and algorithm != "bne":
-        warnings.warn(f'n is ignored: it applies to "bne", not "{algorithm}".', stacklevel=3)
+        warn(f'n is ignored: it applies to "bne", not "{algorithm}".')
     if disconnected_merges is not None and algorithm != "superbpe":
-        warnings.warn(f'disconnected_merges is ignored: it applies to "superbpe", not "{algorithm}".', stacklevel=3)
+        warn(f'disconnected_merges is ignored: it applies to "superbpe", not "{algorithm}".')
 
 
 def _starting_point(start: Start, pre_tokenizer: str | Split | None, unit: str | Split | None) -> TrainedTokenizer:
@@ -166,6 +165,4 @@ def _learn(engine: Merger, vocabulary: Vocabulary, missing: Callable[[], int], h
 def _warn_stopped_early(merges: int, missing: int, connected_from: int | None) -> None:
     unconnected = connected_from is not None and merges < connected_from
     advice = f"Set disconnected_merges to {merges} or less to go on across words." if unconnected else "Give more text."
-    warnings.warn(
-        f"Nothing was left to merge after {merges} merges, {missing} short of the goal. {advice}", stacklevel=3
-    )
+    warn(f"Nothing was left to merge after {merges} merges, {missing} short of the goal. {advice}")

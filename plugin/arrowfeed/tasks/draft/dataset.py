@@ -1,7 +1,6 @@
 """SpecForge's dataset builder on the chain: one pass, no fork, and no torch until a row is read."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import are_progress_bars_disabled
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.executor import Executor
@@ -118,7 +117,7 @@ def _tell(report: Report) -> None:
     if report.skipped and not report.rows_out:
         raise DataError(f"No row can be used. The first fault is at {report.skipped[0]}")
     if report.skipped:
-        warnings.warn(f"{len(report.skipped):,} bad rows were left out. One is at {report.skipped[0]}", stacklevel=3)
+        warn(f"{len(report.skipped):,} bad rows were left out. One is at {report.skipped[0]}")
     warn_of_losses(report)
     if not are_progress_bars_disabled():
         print(report, file=sys.stderr)

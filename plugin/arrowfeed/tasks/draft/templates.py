@@ -1,12 +1,12 @@
 """What a template name means: an entry of SpecForge's registry, or else the tokenizer's own template."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import meta
 
 from arrowfeed.chat.compat import template_environment
+from arrowfeed.core.errors import warn
 
 # What `apply_chat_template` supplies itself. A column of one of these names is data, not a template variable.
 _SUPPLIED = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
@@ -36,9 +36,7 @@ def resolve_template(name: str | None, tokenizer: Any) -> NamedTemplate | None:
     try:
         from specforge.data.template import TEMPLATE_REGISTRY
     except ImportError:
-        warnings.warn(
-            f"SpecForge is not installed, so the tokenizer's own template stands in for {name!r}.", stacklevel=2
-        )
+        warn(f"SpecForge is not installed, so the tokenizer's own template stands in for {name!r}.")
         return None
     if name not in (names := TEMPLATE_REGISTRY.get_all_template_names()):
         raise ValueError(

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from arrowfeed.core.errors import warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import (
@@ -71,10 +71,9 @@ def warn_of_unread_images(dataset: Any, mapping: dict[str, str] | None, name: st
     for column, kind in _media_by_column(dataset).items():
         is_known = column in (*image_columns([column], mapping), *other_media_columns([column]))
         if kind == "image" and not is_known and column not in (mapping or {}).values():
-            warnings.warn(
+            warn(
                 f"The column {column!r} of the {name} dataset holds images, which are not trained. To train on them, "
-                f'add "images": {json.dumps(column)} to dataset_columns.',
-                stacklevel=2,
+                f'add "images": {json.dumps(column)} to dataset_columns.'
             )
 
 

@@ -1,6 +1,5 @@
 """The test questions that `decontaminate` names, from files or datasets of any shape."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.core.tables import is_string, values_of
@@ -73,10 +72,9 @@ def _questions(table: pa.Table, name: str, *, is_chosen: bool) -> list[pa.LargeS
         found = _named(table, _QUESTIONS) or _by_shape(table) or _named(table, _PROMPTS)
         if not found and len(strings) == 1:
             found = [_texts_in(table, strings[0])]
-            warnings.warn(
+            warn(
                 f"{name} has no filled column such as `question`, so its only text, {strings[0]!r}, is taken for the "
-                f"test questions. If that is right, say so with `columns: [{strings[0]}]` in its entry.",
-                stacklevel=2,
+                f"test questions. If that is right, say so with `columns: [{strings[0]}]` in its entry."
             )
     if not (filled := np.count_nonzero(sum(pc.binary_length(texts).to_numpy() for texts in found))):
         raise DataError(
@@ -84,7 +82,7 @@ def _questions(table: pa.Table, name: str, *, is_chosen: bool) -> list[pa.LargeS
             f"holds them, as in decontaminate: [{{path: {name}, columns: [COLUMN]}}]."
         )
     if filled < len(table):
-        warnings.warn(f"{len(table) - filled:,} of the {len(table):,} rows of {name} have no question.", stacklevel=2)
+        warn(f"{len(table) - filled:,} of the {len(table):,} rows of {name} have no question.")
     return found
 
 

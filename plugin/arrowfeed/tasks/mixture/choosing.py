@@ -1,7 +1,6 @@
 """Which rows of its sources a stored mixture holds out and trains on, chosen from their cached sizes."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Facts
@@ -196,14 +195,12 @@ def _review(report: Report) -> None:
         )
     for alias, source in report.sources.items():
         if 2 * (removed := source.duplicates + source.contaminated) > source.rows_in:
-            warnings.warn(
+            warn(
                 f"{removed:,} of the {source.rows_in:,} rows of {alias!r} are removed as duplicates or for a test "
-                "question. `arrowfeed inspect --removed FILE` lists what each matched.",
-                stacklevel=2,
+                "question. `arrowfeed inspect --removed FILE` lists what each matched."
             )
         if source.share_asked is not None and abs(source.share_got - source.share_asked) > _SHARE_TOLERANCE:
-            warnings.warn(
+            warn(
                 f"The source {alias!r} has a share of {source.share_got:.1%} where {source.share_asked:.1%} was asked "
-                "for, because the mixture has too few rows to come closer.",
-                stacklevel=2,
+                "for, because the mixture has too few rows to come closer."
             )

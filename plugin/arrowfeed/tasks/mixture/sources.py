@@ -1,7 +1,6 @@
 """The sources of a mixture, each with its own settings, from the ways in which users give them."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset, concatenate_datasets
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import PARTS
 from arrowfeed.engine.export import open_prepared, record_of
 from arrowfeed.engine.load import sent_to_the_cluster
@@ -65,9 +64,7 @@ class Mixture:
             and abs(sum(each["share"] for each in named) - 1) > 0.011
             and max(each["share"] for each in named) < 1
         ):
-            warnings.warn(
-                f"The shares do not add up to 1, so they count as {[round(x, 3) for x in shares]}.", stacklevel=2
-            )
+            warn(f"The shares do not add up to 1, so they count as {[round(x, 3) for x in shares]}.")
         sources = []
         for number, (entry, alias) in enumerate(zip(named, list(entries.aliases_of(named)), strict=True)):
             settings = {name: entry[name] for name in entries.SETTINGS[kind] if entry.get(name) is not None}
@@ -185,10 +182,9 @@ def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = Fa
     if record := record_of(data):
         applied = record.get("mixing", {})
         if ignored := [name for name, value in options.asked().items() if applied.get(name) != value]:
-            warnings.warn(
+            warn(
                 f"The train dataset is a prepared folder, whose rows were not chosen with this {', '.join(ignored)}, "
-                "and it is used as it is. Prepare the source data again.",
-                stacklevel=1,
+                "and it is used as it is. Prepare the source data again."
             )
     if record or not isinstance(data, Dataset | IterableDataset):
         return data
@@ -282,10 +278,9 @@ def _files_by_shape(dataset: Any, args: Any) -> dict[str, Dataset]:
     shapeless = [shape for shape in groups if isinstance(shape, frozenset)]
     if read_setting(args, "on_bad_row", "error") == "skip" and len(shapeless) < len(groups):
         for stray in (groups.pop(shape) for shape in shapeless):
-            warnings.warn(
+            warn(
                 f"No examples were found in {stray[0][0]}, so its rows are skipped. To train on them, make it a source "
-                "of a mixture, with its own dataset_columns.",
-                stacklevel=2,
+                "of a mixture, with its own dataset_columns."
             )
             next(iter(groups.values())).extend((file, own, []) for file, own, _ in stray)
     return {

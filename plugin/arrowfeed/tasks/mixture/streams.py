@@ -4,7 +4,6 @@ It gives the same rows each time it is read, so a run resumes by reading up to w
 """
 
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.job import CHUNK_BYTES, Selection
@@ -93,10 +92,9 @@ class MixedStream:
                 return
             started = time.perf_counter()
         if left < np.inf:
-            warnings.warn(
+            warn(
                 f"total_tokens is {self._options.total_tokens:,}, but the streams allow only "
-                f"{self.report.tokens_out:,}. A trainer that needs more reads the mixture again from its start.",
-                stacklevel=2,
+                f"{self.report.tokens_out:,}. A trainer that needs more reads the mixture again from its start."
             )
 
     def _arranged(self, window: Sequence[_Examples]) -> list[pa.Table]:

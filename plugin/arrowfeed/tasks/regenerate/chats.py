@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table, values_of
 from arrowfeed.engine.streams import in_stream, table_of_batch
@@ -72,7 +71,7 @@ def read_chats(dataset: Any, columns: dict[str, str] | None, on_bad_row: str) ->
         if notes.faults and on_bad_row == "error":
             raise notes.faults[min(notes.faults)].error(locate(first + min(notes.faults)))
         for notice in notes.counts["noticed"]:
-            warnings.warn(f"In the data, {notice}.", stacklevel=1)
+            warn(f"In the data, {notice}.")
         for row, own in enumerate(others):
             if row in notes.faults:
                 yield notes.faults[row].describe(locate(first + row))
@@ -162,9 +161,7 @@ def _messages(chats: Chats, row: int) -> list[Message]:
                 named = message.get("tool_call_id")
                 message["tool_call_id"] = unanswered.pop(unanswered.index(named) if named in unanswered else 0)
         elif (role := message["role"]) not in (*USUAL_ROLES, *STAND_INS):
-            warnings.warn(
-                f"The role {role!r} is sent as it is. Rename it if the target does not know it.", stacklevel=1
-            )
+            warn(f"The role {role!r} is sent as it is. Rename it if the target does not know it.")
     return messages
 
 

@@ -1,7 +1,6 @@
 """Data with images, which TRL leaves to its vision collators, as jobs for the chain. Those collators check a sample."""
 
 import copy
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +12,7 @@ from datasets import Dataset, IterableDataset
 
 from arrowfeed.chat.batch import DERIVED
 from arrowfeed.core import exact_json
-from arrowfeed.core.errors import DataError, printable
+from arrowfeed.core.errors import DataError, printable, warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report
@@ -161,7 +160,7 @@ class ImageSFTAdapter(_ImageAdapter, SFTAdapter):
 
     def job_for(self, head: pa.Table) -> Any:
         if self.call["formatting_func"] is not None:
-            warnings.warn("`formatting_func` has no effect on data with images, as in TRL.", stacklevel=2)
+            warn("`formatting_func` has no effect on data with images, as in TRL.")
             self.call = self.call | {"formatting_func": None}
         return super().job_for(head)
 

@@ -1,6 +1,5 @@
 """The settings of TRL's DPO, KTO and reward trainers, as jobs for the chain."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
 from arrowfeed.engine.export import record_of
@@ -108,10 +107,9 @@ class KTOAdapter(_PreferenceAdapter):
         ratio = max(good, 1) * self.args.desirable_weight / (max(bad, 1) * self.args.undesirable_weight)
         if good != bad and not _BALANCED[0] <= round(ratio, 2) <= _BALANCED[1]:
             low, high = (self.args.desirable_weight * bound / ratio for bound in _BALANCED)
-            warnings.warn(
+            warn(
                 f"The data has {good:,} desirable and {bad:,} undesirable examples. To balance them, set "
-                f"desirable_weight between {low:.2f} and {high:.2f}.",
-                stacklevel=2,
+                f"desirable_weight between {low:.2f} and {high:.2f}."
             )
 
 

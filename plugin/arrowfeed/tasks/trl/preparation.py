@@ -1,7 +1,6 @@
 """One call of a TRL trainer's `_prepare_dataset`, answered by the chain where that is exact, else by TRL."""
 
 import time
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields
@@ -14,7 +13,7 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from arrowfeed.chat.compat import tokenizer_of
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.export import check_record, record_of
@@ -135,10 +134,9 @@ class Adapter(ABC):
             try:
                 prepared, report = self._on_the_chain(head, job)
             except Mismatch as mismatch:
-                warnings.warn(
+                warn(
                     f"arrowfeed and this release of TRL prepare a sample of the {self.name} dataset differently "
-                    f"({mismatch}), so TRL's own, slower preparation is used. A newer arrowfeed may know this release.",
-                    stacklevel=2,
+                    f"({mismatch}), so TRL's own, slower preparation is used. A newer arrowfeed may know this release."
                 )
                 report = Report(name=self.name, path="host", reason="the sample check found a difference")
                 clean = repaired_for_trl(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
@@ -202,10 +200,9 @@ class Adapter(ABC):
         except NothingToCompare as reason:
             return f"skipped, because {reason}"
         except TRLFails as error:
-            warnings.warn(
+            warn(
                 f"TRL fails on a sample of the {self.name} dataset ({error}), so arrowfeed's result could not be "
-                "compared with TRL's. `arrowfeed inspect` shows what will be trained.",
-                stacklevel=2,
+                "compared with TRL's. `arrowfeed inspect` shows what will be trained."
             )
             return f"skipped, because TRL fails on the sample: {error}"
 
@@ -227,7 +224,7 @@ class Adapter(ABC):
 def warn_of_ignored(options: TRLOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
     settings = [item for item in fields(options) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
     if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
-        warnings.warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.", stacklevel=3)
+        warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.")
 
 
 def head_of(dataset: AnyDataset, name: str) -> pa.Table:

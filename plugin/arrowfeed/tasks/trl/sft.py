@@ -1,6 +1,5 @@
 """TRL's supervised settings, as a job for the chain."""
 
-import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import IterableDataset
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.formatting import FormattedRows, FormattingFunc
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import FAST, Report
@@ -95,10 +94,9 @@ class SFTAdapter(Adapter):
             return _FORMATTED
         if not shape.native or shape.names == _FORMATTED.names:
             return _FORMATTED
-        warnings.warn(
+        warn(
             f"`formatting_func` has no effect, because TRL reads {list(shape.columns)} of the {self.name} dataset "
-            "instead of its result. Rename those columns to train on what the function returns.",
-            stacklevel=2,
+            "instead of its result. Rename those columns to train on what the function returns."
         )
         if shape.kind == "text_pairs":  # TRL gives the EOS to the formatted text, which it then does not read.
             return replace(shape, native=False, repairs=(repairs.SPARE_COLUMN,))

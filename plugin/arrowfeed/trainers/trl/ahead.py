@@ -4,7 +4,6 @@ TRL decides how to read a dataset by its first row. It calls no `_prepare_datase
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -14,7 +13,7 @@ from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from transformers import AutoProcessor, AutoTokenizer
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.export import record_of
 from arrowfeed.engine.peers import Peers
@@ -129,7 +128,7 @@ class Ahead:
                 f"The {name} dataset has images that only TRL's collator can prepare ({reason}). "
                 "Give all the data in TRL's layout, with an `images` column, and set fast_prepare=False."
             )
-        warnings.warn(f"TRL's own collator prepares the images, and nothing is packed ({reason}).", stacklevel=2)
+        warn(f"TRL's own collator prepares the images, and nothing is packed ({reason}).")
         self.trainer._arrowfeed.may_prepare_images = False
         if self.kind == "sft":
             stop_packing(self.args)

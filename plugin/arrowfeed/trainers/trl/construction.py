@@ -6,7 +6,6 @@ The mixin and `enable()` both come here, so the three ways in behave alike.
 import copy
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -16,6 +15,7 @@ from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
 from arrowfeed.chat.compat import image_token_of, takes_images, tokenizer_of
+from arrowfeed.core.errors import warn
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.entry import TOKENS
 from arrowfeed.engine.load import loaded_if_paths
@@ -38,6 +38,7 @@ from arrowfeed.trainers.trl.images import collate_images, expect_prepared_images
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
+from arrowfeed.training.prepare import with_defaults
 from arrowfeed.training.shard_order import order_for
 
 TRAINERS = (*ADAPTERS, "GRPOTrainer")
@@ -101,6 +102,8 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
     stock, config = trl_class(type(trainer)), argument(constructor, "args", args, kwargs)
     positional = _positional(constructor, args)
     call, kind = positional | kwargs, _kind_of(trainer)
+    if config is None:  # TRL makes a config of defaults, but only after we have read the data.
+        config = with_defaults(kind, {})
     formats = call.get("formatting_func") is not None
     for key, name in (("train_dataset", "train"), ("eval_dataset", "eval")):
         call |= {key: _loaded(call[key], name, kind, config, formats=formats)} if key in call else {}
@@ -175,7 +178,7 @@ def prepare_for_trainer(trainer: Any, method: Callable[..., Any], args: tuple, k
     if id(call.get("dataset")) in state.prepared:
         return call["dataset"]
     if reason := _unknown_preparation(method, stock, call, adapter_type):
-        warnings.warn(f"arrowfeed leaves the preparation to the trainer, because {reason}.", stacklevel=2)
+        warn(f"arrowfeed leaves the preparation to the trainer, because {reason}.")
         with fork_safe(getattr(call.get("args"), "dataset_num_proc", None)):
             prepared = method(*args, **kwargs)
         report = Report(name=str(call.get("dataset_name", "train")), path="host", reason=reason)

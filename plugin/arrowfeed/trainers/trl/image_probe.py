@@ -6,7 +6,6 @@ also if an image loses its positions.
 """
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
+from arrowfeed.core.errors import warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.images.expansion import BLANK_SIZE, Expander, UnknownProcessor
 from arrowfeed.images.files import pillow, reference_to_object
@@ -57,7 +57,7 @@ def with_probed_packing(call: dict[str, Any], args: Any, processor: Any) -> dict
 def _unpacked(call: dict[str, Any], args: Any, problem: str) -> dict[str, Any]:
     if "seq_lengths" in (getattr(call.get("train_dataset"), "column_names", None) or ()):
         raise ValueError(f"{problem}, and the data is packed already. Prepare it again with packing=False.")
-    warnings.warn(f"{problem}, so this run trains unpacked.", stacklevel=2)
+    warn(f"{problem}, so this run trains unpacked.")
     stop_packing(args)
     return call
 

@@ -5,13 +5,13 @@ of the middle one are the same both times. Both rows hold the same tokens, so st
 outlier columns of LLM.int8, are the same too. Four short forward passes, with every random state put back.
 """
 
-import warnings
 from itertools import chain
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from arrowfeed.core.errors import warn
 from arrowfeed.tasks.options import read_setting
 from arrowfeed.trainers.compat import is_sharded, will_be_sharded
 from arrowfeed.trainers.trl.image_probe import evaluating, packing_problem
@@ -97,10 +97,9 @@ def _problem(trainer: Any) -> str | None:
 
 
 def _warn_unchecked(reason: str) -> None:
-    warnings.warn(
+    warn(
         f"arrowfeed cannot check that packed documents do not see each other, because {reason}. "
-        "Set check_packing=False to skip the check.",
-        stacklevel=2,
+        "Set check_packing=False to skip the check."
     )
 
 

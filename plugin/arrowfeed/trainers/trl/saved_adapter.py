@@ -1,11 +1,12 @@
 """Models that are loaded before TRL's constructor runs, such as a saved LoRA adapter that is trained further."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+
+from arrowfeed.core.errors import warn
 
 _EMBEDDINGS = ("embed_tokens.weight", "embed_tokens.base_layer.weight", "lm_head.weight", "lm_head.base_layer.weight")
 
@@ -51,5 +52,5 @@ def with_loaded_adapter(call: dict[str, Any]) -> dict[str, Any]:
     if saved and saved[0] != base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(saved[0])
     if call.pop("peft_config", None) is not None:
-        warnings.warn(f"{folder} is an adapter, which is trained further with its own LoRA settings.", stacklevel=2)
+        warn(f"{folder} is an adapter, which is trained further with its own LoRA settings.")
     return call | {"model": PeftModel.from_pretrained(base, folder, is_trainable=True)}

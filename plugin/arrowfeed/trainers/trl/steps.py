@@ -1,7 +1,6 @@
 """What makes a TRL trainer's steps cheaper: folded batches and balanced ranks. TRL's own losses run unchanged."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,6 +12,7 @@ from datasets import Dataset
 from torch.utils.data import BatchSampler
 
 from arrowfeed.core.compat import replaced
+from arrowfeed.core.errors import warn
 from arrowfeed.tasks.options import check_fold_batches, read_setting, tell
 from arrowfeed.tasks.trl import compat
 from arrowfeed.trainers.compat import is_sharded
@@ -224,8 +224,7 @@ def check_balancing(trainer: Any) -> None:
     if reason := next((reason for reason, applies in reasons.items() if applies), None):
         raise ValueError(f"balance_ranks cannot be used here: {reason}. Change that, or turn balance_ranks off.")
     if _has_own_loss(trainer):
-        warnings.warn(
+        warn(
             "balance_ranks moves examples between micro-batches. That changes the gradient if your own loss is a mean "
-            "over each micro-batch's tokens, or compares its examples.",
-            stacklevel=2,
+            "over each micro-batch's tokens, or compares its examples."
         )

@@ -1,7 +1,6 @@
 """A draft as a folder with `config.json` and `model.safetensors`, laid out for SGLang, vLLM and SpecForge."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, PretrainedConfig
 
+from arrowfeed.core.errors import warn
 from arrowfeed.training.eagle3.model import Eagle3Draft
 from arrowfeed.training.eagle3.target import Target
 
@@ -68,10 +68,9 @@ def load_draft(folder: str | Path) -> Eagle3Draft:
 def warn_of_misread_layers(target: PretrainedConfig, layers: Sequence[int]) -> None:
     """For the families with DeepSeek's latent attention, SGLang guesses from the first id how layers are counted."""
     if layers[0] != 2 and getattr(target, "kv_lora_rank", None):
-        warnings.warn(
+        warn(
             f"target_layers starts at {layers[0]}. For a {target.model_type} target, SGLang then feeds the draft other "
-            "layers than it is trained on, and few tokens are accepted. To serve with SGLang, start at 2.",
-            stacklevel=3,
+            "layers than it is trained on, and few tokens are accepted. To serve with SGLang, start at 2."
         )
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +21,7 @@ from transformers import (
 )
 from transformers.utils import find_adapter_config_file
 
+from arrowfeed.core.errors import warn
 from arrowfeed.training.eagle3.model import Eagle3Draft, draft_config
 from arrowfeed.training.eagle3.sharding import ShardedLayers
 from arrowfeed.training.eagle3.target import Target, checked_layers, decoder_of, layers_of, one_state_each
@@ -40,7 +40,7 @@ class TargetSource:
         self._is_name = isinstance(model, str | os.PathLike)
         self._finding = {name: value for name, value in self._options.items() if name in _FINDING}
         if options and not self._is_name:
-            warnings.warn("The target is already loaded, so `model_init_kwargs` is ignored.", stacklevel=3)
+            warn("The target is already loaded, so `model_init_kwargs` is ignored.")
         self.config = self._read_config() if self._is_name else model.config
         self.text_config = self.config.get_text_config()
         self._maker: Any = _maker_of(self.config) if self._is_name else None

@@ -1,7 +1,6 @@
 """Which forward passes are folded. Models are changed only inside `Folding.active`, so a saved one keeps no trace."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from arrowfeed.core.compat import changes_to, replaced
+from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.names import IGNORED
 from arrowfeed.rows.folding import Fold, plan_fold
 from arrowfeed.training.folding.decoder import Decoder
@@ -120,7 +120,7 @@ class Folding:
         if self._required:
             raise ValueError(f'fold_batches is True, but {problem}. Set it to "auto" or False.')
         if not self.stopped:
-            warnings.warn(f"Batches are not folded, because {problem}. Training goes on as in stock TRL.", stacklevel=2)
+            warn_on_this_rank(f"Batches are not folded, because {problem}. Training goes on as in stock TRL.")
             self._on_stop(problem)
         self.stopped = True
 

@@ -3,14 +3,13 @@
 import copy
 import operator
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
@@ -144,7 +143,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
             report.dropped["beyond max_samples"], report.rows_out = beyond, self.total_examples
             report.tokens_out -= self._rows.tokens_from(self.total_examples)
         if report.skipped:
-            warnings.warn(f"Bad rows skipped: {len(report.skipped)}. The first is {report.skipped[0]}", stacklevel=3)
+            warn(f"Bad rows skipped: {len(report.skipped)}. The first is {report.skipped[0]}")
         if self.total_examples == 0:
             reasons = "".join(f" Dropped {amount:,}: {reason}." for reason, amount in report.dropped.items())
             raise DataError(f"{name} gives no rows.{reasons} Check the source and its text column.")

@@ -6,7 +6,6 @@ current buffer began and how many of its rows are used, and resuming costs one s
 """
 
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.keys import key_of
@@ -156,7 +155,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             raise ValueError(f"{moved}. Load the dataset with revision={saved['commit']!r}.")
         if self._key_of(corpus) == state["key"]:
             self._corpus, self._key = corpus, state["key"]
-            warnings.warn(f"{moved}, so the stream goes on at the saved commit.", stacklevel=3)
+            warn_on_this_rank(f"{moved}, so the stream goes on at the saved commit.")
 
     def _reader(self) -> tuple[int, int]:
         """Which this is, and how many there are."""
@@ -206,7 +205,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         self.report.add(notes.counts)
         known, skipped = set(self.report.skipped), self._corpus.bad.skipped
         if new := [problem for problem in skipped if problem not in known]:
-            warnings.warn(f"Bad rows skipped: {len(new)}. The first is {new[0]}", stacklevel=2)
+            warn_on_this_rank(f"Bad rows skipped: {len(new)}. The first is {new[0]}")
             self.report.skipped += new
         skipped.clear()
 
