@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
         prepared, names, args = prepared_for(kind, take_flag(argv, "--format")[1], output)
     else:
         prepared, names, args = _prepared_for_trl(argv, output)
-    from arrowfeed.training.prepare import save
+    from arrowfeed.training.saving import save
 
     peers = Peers.of_process_group()
     with peers.together():

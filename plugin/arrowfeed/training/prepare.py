@@ -9,26 +9,22 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import pyarrow as pa
 import transformers
 from datasets import Dataset, IterableDataset
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.core.names import IMAGE_REFS
-from arrowfeed.engine.export import check_split_names, export, some_tokens
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
-from arrowfeed.images.files import portable
-from arrowfeed.io.files import as_path, is_url
+from arrowfeed.io.files import is_url
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
-from arrowfeed.tasks.options import SFTOptions, TRLOptions, executor_for, loader_for, publish
-from arrowfeed.tasks.prepared import ROW_SETTINGS
+from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
 from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
+from arrowfeed.training.saving import save
 
 KINDS = (*NAMES, "grpo", "mlm", "draft")
 
@@ -154,54 +150,6 @@ def _config_of(name: Any) -> Any:
     with suppress(OSError, ValueError):  # A folder that holds only a tokenizer.
         return AutoConfig.from_pretrained(name, trust_remote_code=False) if name else None
     return None
-
-
-def _with_portable_images(table: pa.Table) -> pa.Table:
-    """An image that is embedded in the source's files is copied, since those are not saved."""
-    if IMAGE_REFS not in table.column_names:
-        return table
-    references = pa.array([list(map(portable, own)) for own in table[IMAGE_REFS].to_pylist()], table[IMAGE_REFS].type)
-    return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
-
-
-def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
-    splits: dict[str, list[Dataset]] = {}
-    reports = {}
-    for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
-        data, split = _unmasked(data) if prepared.kind == "mlm" else data, split_names.get(name, name)
-        if not isinstance(data, Dataset):
-            raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
-        check_split_names([*splits, split])
-        splits[split], reports[split] = [data], prepared.reports[name].to_dict()
-    sources = prepared.report.sources
-    held_out = [splits[alias][0] for alias, source in sources.items() if source.held_out and alias in splits]
-    if held_out and "test" not in splits:
-        shared = [
-            name
-            for name in held_out[0].column_names
-            if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
-        ]
-        splits["test"] = [own.select_columns(shared) for own in held_out]
-    tokenizer, executor = tokenizer_of(prepared.processing_class), executor_for(prepared.args)
-    facts = {
-        "kind": prepared.kind,
-        "tokenizer": getattr(tokenizer, "name_or_path", None),
-        "tokens": some_tokens(tokenizer),
-        "mixing": prepared.report.mixing,
-        "settings": {name: getattr(prepared.args, name) for name in ROW_SETTINGS if hasattr(prepared.args, name)},
-        "reports": reports,
-    }
-    if prepared.kind == "draft":  # So that its trainer need not read all rows before the first step.
-        from arrowfeed.training.eagle3.vocabulary import counts_in
-
-        facts["token_counts"] = counts_in(prepared.dataset, len(tokenizer), executor)
-    export(splits, as_path(destination), facts, executor, _with_portable_images)
-
-
-def _unmasked(data: Any) -> Any:
-    from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
-
-    return unmasked(data) if isinstance(data, StreamingMLMDataset) else data
 
 
 def _masked(texts: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:

@@ -1,0 +1,66 @@
+"""Writes what `prepare_dataset` made as a prepared folder."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from datasets import Dataset
+
+from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.engine.export import check_split_names, export, some_tokens
+from arrowfeed.images.files import portable
+from arrowfeed.io.files import as_path
+from arrowfeed.tasks.options import executor_for
+from arrowfeed.tasks.prepared import ROW_SETTINGS
+
+if TYPE_CHECKING:
+    from arrowfeed.training.prepare import Prepared
+
+
+def _with_portable_images(table: pa.Table) -> pa.Table:
+    """An image that is embedded in the source's files is copied, since those are not saved."""
+    if IMAGE_REFS not in table.column_names:
+        return table
+    references = pa.array([list(map(portable, own)) for own in table[IMAGE_REFS].to_pylist()], table[IMAGE_REFS].type)
+    return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
+
+
+def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str]) -> None:
+    splits: dict[str, list[Dataset]] = {}
+    reports = {}
+    for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
+        data, split = _unmasked(data) if prepared.kind == "mlm" else data, split_names.get(name, name)
+        if not isinstance(data, Dataset):
+            raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
+        check_split_names([*splits, split])
+        splits[split], reports[split] = [data], prepared.reports[name].to_dict()
+    sources = prepared.report.sources
+    held_out = [splits[alias][0] for alias, source in sources.items() if source.held_out and alias in splits]
+    if held_out and "test" not in splits:
+        shared = [
+            name
+            for name in held_out[0].column_names
+            if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
+        ]
+        splits["test"] = [own.select_columns(shared) for own in held_out]
+    tokenizer, executor = tokenizer_of(prepared.processing_class), executor_for(prepared.args)
+    facts = {
+        "kind": prepared.kind,
+        "tokenizer": getattr(tokenizer, "name_or_path", None),
+        "tokens": some_tokens(tokenizer),
+        "mixing": prepared.report.mixing,
+        "settings": {name: getattr(prepared.args, name) for name in ROW_SETTINGS if hasattr(prepared.args, name)},
+        "reports": reports,
+    }
+    if prepared.kind == "draft":  # So that its trainer need not read all rows before the first step.
+        from arrowfeed.training.eagle3.vocabulary import counts_in
+
+        facts["token_counts"] = counts_in(prepared.dataset, len(tokenizer), executor)
+    export(splits, as_path(destination), facts, executor, _with_portable_images)
+
+
+def _unmasked(data: Any) -> Any:
+    from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
+
+    return unmasked(data) if isinstance(data, StreamingMLMDataset) else data
