@@ -6,15 +6,21 @@ PYTHONPATH=CHECKOUT_OF_THE_RELEASE/plugin python -m tests.released.make_samples
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+import threading
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
+import fsspec
 import torch
+from datasets import load_from_disk
 from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 
 import arrowfeed
+from tests.chat_server import serving
 from tests.released import runs
 
 TEMPLATE = (
@@ -46,7 +52,9 @@ def make_checkpoint(name):
     shutil.copytree(f"outputs/{name}/checkpoint-{step}", f"checkpoints/{name}", ignore=NOT_KEPT)
     if name in ("sft-stream-of-datasets", "sft-stream-of-file"):
         late = AutoTokenizer.from_pretrained("model").convert_tokens_to_ids(runs.LATE)
-        assert all(late in each["input_ids"] for each in steps[step - 1 : step + 1]), "not in the second window"
+        assert all(late in each["inputs"]["input_ids"] for each in steps[step - 1 : step + 1]), (
+            "not in the second window"
+        )
     batches = [each["batch"] for each in steps]
     return {"before": batches[:step], "after": batches[step:], "loss": steps[step]["loss"]}
 
@@ -65,21 +73,60 @@ def make_mlm_state():
     return {"state": stream.state_dict(), "after": [runs.digest_of(row) for row in islice(rows, 30)]}
 
 
+def make_prepared_folders():
+    for name in runs.PREPARED:
+        cache = "cache" if name in ("packed", "mixture") else "outputs/cache"
+        runs.prepare(name, "--output_dir", f"prepared/{name}", "--prepare_cache_dir", cache)
+    assert len(list(Path("prepared/shards/train").glob("*.arrow"))) > 1
+
+
+def make_cache_at_a_url():
+    runs.prepare("packed", "--prepare_cache_dir", "memory://cache")
+    fsspec.filesystem("memory").get("memory://cache", "url-cache", recursive=True)
+
+
+def make_stopped_regeneration():
+    """Kill a run while it waits for an answer. Return the answers that it had got."""
+    reached, killed, answers = threading.Event(), threading.Event(), []
+
+    def reply(request):
+        if request["messages"][-1]["content"] == "F":
+            reached.set()
+            killed.wait()
+            return 503
+        answers.append(f"stored {len(answers)}")
+        return {"content": answers[-1]}
+
+    with serving(reply) as server:
+        line = runs.regenerate_line(server.server_port)
+        with subprocess.Popen([sys.executable, "-m", "arrowfeed", *line.split()]) as process:
+            try:
+                assert reached.wait(300)
+            finally:
+                process.kill()
+        killed.set()
+    return answers
+
+
 def make():
     runs.write_data()
     make_models()
-    for name in runs.PREPARED:
-        runs.prepare(name, "--output_dir", f"prepared/{name}", "--prepare_cache_dir", "cache")
+    make_prepared_folders()
+    make_cache_at_a_url()
     expected = {
         "versions": {name: version(name) for name in ("datasets", "tokenizers", "torch", "transformers", "trl")},
         "prepared": {name: runs.train_on_prepared(name) for name in runs.PREPARED},
+        "splits": {name: runs.splits_of(name, load_from_disk) for name in runs.PREPARED},
         "resumed": {name: make_checkpoint(name) for name in runs.RESUMED},
         "tokenizer": make_tokenizer(),
         "mlm_state": make_mlm_state(),
         "specforge": runs.specforge_files(),
+        "speculators": runs.speculators_files("outputs/speculators"),
+        "regenerate": make_stopped_regeneration(),
         "inspect_keys": runs.inspect_keys(),
     }
     shutil.copytree("outputs/draft", "draft", ignore=lambda _, names: set(names) - {"config.json", "model.safetensors"})
+    shutil.copytree("outputs/speculators", "speculators", ignore=NOT_KEPT)
     expected["draft_loss"] = runs.draft_loss(draft_path="draft")
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
@@ -92,4 +139,4 @@ if __name__ == "__main__":
         os.chdir(scratch)
         os.environ["ARROWFEED_CACHE"] = str(Path(scratch, "outputs", "cache"))
         make()
-        shutil.copytree(".", samples, ignore=shutil.ignore_patterns("outputs", "*.jsonl"))
+        shutil.copytree(".", samples, ignore=shutil.ignore_patterns("outputs", "*.jsonl", "*.yaml"))
