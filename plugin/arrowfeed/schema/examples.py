@@ -28,7 +28,7 @@ _ROLE_OF_NAME = {
 KNOWN_NAMES = (*_ROLE_OF_NAME, *_CALL_ROLES)
 
 
-_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "trained")
+_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "trained")
 _ROW_FIELDS = ("tools", "template_kwargs")
 
 
@@ -49,6 +49,9 @@ class Conversations:
     """A JSON object of the message's other keys, such as `tool_calls`; null where it has none."""
     parts: pa.LargeStringArray | None = None
     """A JSON list of the content's texts, with an object for each image; null unless it has several or an image."""
+    part_flags: pa.LargeStringArray | None = None
+    """A JSON list of [text, trained] pairs that join to the content; null unless some of an answer's text is kept out
+    of the loss while the rest of the message is trained."""
     trained: np.ndarray | None = None
     """False for an assistant message that must stay out of the loss."""
     tools: pa.LargeStringArray | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 from arrowfeed.core.exact_json import kind_of
 from arrowfeed.schema.dialects.dialect import Object, Piece, without_nulls
+from arrowfeed.schema.fields import Fields
 from arrowfeed.schema.values import BadValue, checked_text
 
 NEEDS_PROCESSOR = (
@@ -36,9 +37,8 @@ def without_its_data(name: str, fix: str) -> BadValue:
     return BadValue(f"a message has a content part of type {name!r:.40}, which would be trained without its data", fix)
 
 
-def media_piece(part: Object) -> Piece | None:
+def media_piece(part: Fields) -> Piece | None:
     """None for a part of another kind. An image's value is the part's name, and any reference that it has."""
-    part = without_nulls(part)
     holder: Object = next((part[key] for key in _HOLDERS if isinstance(part.get(key), dict)), {})
     mimes = [str(holder[key]).partition("/")[0] for key in _MIME_KEYS if key in holder]
     names = [str(part["type"])] if "type" in part else mimes or [key for key in part if "text" not in part]
@@ -48,7 +48,17 @@ def media_piece(part: Object) -> Piece | None:
         raise without_its_data(name_of_part(part), f"remove the {kind[1]}, {ONLY_TEXT_AND_IMAGES}")
     if (reference := reference_in(part)) is None and part.keys() & {"file_id", *_POINTER_KEYS}:
         raise without_its_data(name_of_part(part), "give the image's path, URL or bytes")
-    return Piece("image", (name_of_part(part), reference))
+    name = name_of_part(part)
+    _take_image_keys(part)
+    return Piece("image", (name, reference))
+
+
+def _take_image_keys(part: Fields) -> None:
+    for key in part.keys() & {"type", "format", *_MIME_KEYS, *_BYTES_KEYS, *_POINTER_KEYS}:
+        if isinstance(part[key], dict):
+            _take_image_keys(part.open(key))
+        else:
+            part.take(key)
 
 
 def reference_in(value: Any) -> str | None:

@@ -6,7 +6,7 @@ bulk, and any other message goes through `turns.read_turns`.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise
 from typing import Any
@@ -34,12 +34,14 @@ from arrowfeed.core.tables import (
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
+from arrowfeed.schema.fields import Fields, Findings
+from arrowfeed.schema.parts import are_text_parts
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turns import NOTICES, are_text_parts, read_plain_text, read_turns, take_usual
+from arrowfeed.schema.turns import NOTICES, read_plain_text, read_turns, take_usual
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
-_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts")
+_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags")
 # A JSON string whose surrogate escapes all come in pairs.
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
@@ -71,13 +73,18 @@ def unwrap(reading: Reading, name: str) -> dict[str, str]:
 
     names = {part: name if part == "messages" else f"{name}.{part}" for part in WRAPPED_INPUTS}
     if name not in reading.unwrapped:
-        objects = [
-            each or {} for each in reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
-        ]
+        cells = reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
+        objects = [Fields(cell or {}) for cell in cells]
         for part, keys in WRAPPED_INPUTS.items():
-            values = [next(filter(None, map(each.get, keys)), None) for each in objects]
+            values = [each.take(*filter(each.get, keys)) for each in objects]
             reading.unwrapped[names[part]] = array_from_values(values)
+        for row, rest in enumerate(objects):
+            _leave_out(reading, row, name, rest.left_out())
     return names
+
+
+def _leave_out(reading: Reading, row: int, name: str, keys: Iterable[tuple[str, Any]]) -> None:
+    reading.left_out += [(row, name + path, value) for path, value in keys]
 
 
 def read_messages(reading: Reading, name: str) -> Conversations:
@@ -220,18 +227,18 @@ def _with_turns(
     read: list[tuple[Any, ...]] = []
     counts = (~chosen).astype(np.int64)
     for (start, stop), place in zip(pairwise([*starts.tolist(), len(places)]), places[starts].tolist(), strict=True):
-        labels: set[str] = set()
+        found = Findings()
         try:
             turns = [
-                (turn.role, turn.content, turn.reasoning, turn.extras, turn.parts, turn.trained)
-                for turn in read_turns(values[start:stop], labels, takes_images=reading.takes_images)
+                turn.as_entries() for turn in read_turns(values[start:stop], found, takes_images=reading.takes_images)
             ]
         except BadValue as bad:
             reading.reject(owners[[place]], name, bad.cause, bad.fix)
             continue
         read += turns
         counts[place] = len(turns)
-        for label in sorted(labels):
+        _leave_out(reading, int(owners[place]), name, found.left_out)
+        for label in sorted(found.labels):
             (reading.notice if label in NOTICES else reading.repair)(label, owners[place])
     columns: dict[str, Any] = {
         column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
@@ -288,14 +295,19 @@ def with_system(reading: Reading, conversations: Conversations, name: str) -> Co
 
 
 def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
-    def read(value: Any) -> str:
+    def read(cell: tuple[int, Any]) -> str:
+        row, value = cell
         if isinstance(value, str) and re.match(_QUOTED_PARTS, value) and are_text_parts(parts := unquoted(value)):
             value = parts
-        return "" if value is None else read_plain_text(value)
+        if value is None:
+            return ""
+        text = read_plain_text(value, found := Findings())
+        _leave_out(reading, row, name, found.left_out)
+        return text
 
     column = reading.column(name)
     if not is_string(column.type) or pc.any(pc.match_substring_regex(column, _QUOTED_PARTS)).as_py():
-        column = pa.array(reading.each(name, values_of(column), range(reading.rows), read), TEXT)
+        column = pa.array(reading.each(name, list(enumerate(values_of(column))), range(reading.rows), read), TEXT)
     return column.cast(TEXT).fill_null("")
 
 

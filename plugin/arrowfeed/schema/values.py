@@ -34,6 +34,9 @@ class Reading:
         self._marked: dict[tuple[str, str], np.ndarray] = {}
         self.unwrapped: dict[str, pa.Array] = {}
         """Columns that were taken out of the objects in another, and stand in for the table's."""
+        self.left_out: list[tuple[int, str, Any]] = []
+        """The row, path and value of each filled key that a reader dropped. A path starts with the column, and has
+        no indices, as in "messages.content.citations". A message's keys that go on to the template are not here."""
 
     def column(self, name: str) -> pa.Array:
         """All null if this batch lacks it, as a batch of a stream may."""
@@ -152,6 +155,11 @@ def decoded(text: str, what: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             problem += " or a Python literal"
     raise BadValue(problem, "write it as JSON")
+
+
+def is_filled(value: Any) -> bool:
+    """Whether the value says anything. False and 0 do."""
+    return bool(value) if isinstance(value, str | bytes | list | dict) else value is not None
 
 
 def read_flag(value: Any) -> bool | None:

@@ -1,18 +1,20 @@
 """Anthropic's Messages format, in which calls and results are blocks of an assistant's or a user's content."""
 
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import Dialect, Object, Piece, call, reasoning, result, text, tool
+from arrowfeed.schema.dialects.dialect import Dialect, Object, Piece, call, reasoning, result, texts_of, tool
+from arrowfeed.schema.fields import Fields
 
 
-def _thinking(block: Object) -> Piece:
-    thinking = block.get("thinking", block.get("text"))
+def _thinking(block: Fields) -> Piece:
+    key = "thinking" if "thinking" in block else "text"
+    thinking = block.take(key)
     if isinstance(thinking, list):  # As Mistral writes the same block.
-        thinking = "".join(text(part.get("text") if isinstance(part, dict) else part).value for part in thinking)
+        thinking = "".join(texts_of(block, key, thinking))
     return reasoning(thinking)
 
 
-def _tool_result(block: Object) -> Piece:
-    return result(block.get("content"), block.get("tool_use_id"), is_error=block.get("is_error") or None)
+def _tool_result(block: Fields) -> Piece:
+    return result(block.take("content"), block.take("tool_use_id"), is_error=block.take("is_error") or None)
 
 
 def _tools(schema: Object) -> list[Object] | None:
@@ -24,7 +26,7 @@ ANTHROPIC = Dialect(
     typed_parts={
         "thinking": _thinking,
         "redacted_thinking": lambda block: Piece("encrypted"),
-        "tool_use": lambda block: call(block, block.get("id")),
+        "tool_use": lambda block: call(block, block.take("id")),
         "tool_result": _tool_result,
     },
     tools=_tools,

@@ -14,29 +14,31 @@ from arrowfeed.schema.dialects.dialect import (
     result,
     text,
     tool,
+    without_nulls,
 )
+from arrowfeed.schema.fields import Fields
 
 
-def _tool_use(block: Object) -> Piece:
-    use = object_at(block, "toolUse")
-    return call(use, use.get("toolUseId"))
+def _tool_use(block: Fields) -> Piece:
+    use = block.open("toolUse")
+    return call(use, use.take("toolUseId"))
 
 
-def _tool_result(block: Object) -> Piece:
-    given = object_at(block, "toolResult")
-    match content := given.get("content"):
-        case [{"json": value}] if value is not None:
+def _tool_result(block: Fields) -> Piece:
+    given = block.open("toolResult")
+    match content := given.take("content"):
+        case [{"json": value}] if value is not None and len(without_nulls(content[0])) == 1:
             content = value
         case list():
             content = Parts(content)
-    return result(content, given.get("toolUseId"), is_error=given.get("status") == "error" or None)
+    return result(content, given.take("toolUseId"), is_error=given.take("status") == "error" or None)
 
 
-def _reasoning(block: Object) -> Piece:
-    content = object_at(block, "reasoningContent")
-    if content.get("reasoningText") is None:
+def _reasoning(block: Fields) -> Piece:
+    content = block.open("reasoningContent")
+    if "reasoningText" not in content:
         return Piece("encrypted")
-    return reasoning(object_at(content, "reasoningText").get("text"))
+    return reasoning(content.open("reasoningText").take("text"))
 
 
 def _tools(entry: Object) -> list[Object] | None:
@@ -52,7 +54,7 @@ BEDROCK = Dialect(
         "toolUse": _tool_use,
         "toolResult": _tool_result,
         "reasoningContent": _reasoning,
-        "json": lambda block: text(json.dumps(block["json"], ensure_ascii=False)),
+        "json": lambda block: text(json.dumps(block.take("json"), ensure_ascii=False)),
         "cachePoint": lambda block: Piece("nothing"),
     },
     tools=_tools,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from arrowfeed.schema.fields import Fields
 from arrowfeed.schema.values import BadValue, checked_text, decoded
 
 Object = dict[str, Any]
@@ -24,18 +25,22 @@ class Piece(NamedTuple):
 
     kind: Literal["text", "reasoning", "call", "result", "image", "encrypted", "nothing"]
     value: Any = None
+    trained: bool = True
 
 
-ReadPart = Callable[[Object], Piece]
+ReadPart = Callable[[Fields], Piece]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """`message` and `tools` give None for a value that is not in this dialect."""
+    """`message` and `tools` give None for a value that is not in this dialect.
+
+    The readers of messages and parts take the keys that they use out of their `Fields`. The rest is left out.
+    """
 
     label: str
     """Under which the report counts the rows."""
-    message: Callable[[Object], list[Object] | None] | None = None
+    message: Callable[[Fields], list[Object] | None] | None = None
     typed_parts: Mapping[str, ReadPart] = field(default_factory=dict)
     """By the part's `type`."""
     keyed_parts: Mapping[str, ReadPart] = field(default_factory=dict)
@@ -51,10 +56,22 @@ def reasoning(value: Any) -> Piece:
     return Piece("reasoning", checked_text(value, "a content part's reasoning"))
 
 
-def call(function: Object, call_id: Any = None) -> Piece:
-    name = checked_text(function.get("name"), "a tool call's name")
-    function = {"name": name, "arguments": decoded_arguments(function.get(arguments_key(function)))}
-    return Piece("call", without_nulls({"id": call_id, "type": "function", "function": function}))
+def texts_of(holder: Fields, key: str, parts: list[Any]) -> list[str]:
+    """Return the text of each of the parts that were taken from under this key."""
+    texts = []
+    for part in parts:
+        if isinstance(part, dict):
+            fields = holder.inner(key, part)
+            fields.take("type")
+            part = fields.take("text", "value")
+        texts.append(text(part).value)
+    return texts
+
+
+def call(function: Fields, call_id: Any = None) -> Piece:
+    name = checked_text(function.take("name"), "a tool call's name")
+    taken = {"name": name, "arguments": decoded_arguments(function.take(arguments_key(function)))}
+    return Piece("call", without_nulls({"id": call_id, "type": "function", "function": taken}))
 
 
 def arguments_key(function: Object) -> str:

@@ -10,40 +10,41 @@ from arrowfeed.schema.dialects.dialect import (
     Parts,
     Piece,
     call,
-    object_at,
     reasoning,
     result,
     text,
     tool,
 )
+from arrowfeed.schema.fields import Fields
 from arrowfeed.schema.values import BadValue
 
 _SCHEMA_KEYS = ("parameters", "parametersJsonSchema", "parameters_json_schema")
 _TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
 
 
-def _parts_as_content(message: Object) -> list[Object] | None:
+def _parts_as_content(message: Fields) -> list[Object] | None:
     if "parts" not in message or "content" in message:
         return None
-    rest = {"role": "user"} | message  # The API's default.
-    parts = rest.pop("parts")
-    return [rest | {"content": Parts(parts if isinstance(parts, list) else [parts])}]
+    parts = message.take("parts")
+    content = Parts(parts if isinstance(parts, list) else [parts])
+    return [{"role": "user"} | message.take_rest() | {"content": content}]  # The API's default role.
 
 
-def _thought(part: Object) -> Piece:
-    return reasoning(part.get("text", "")) if part["thought"] else text(part.get("text", ""))
+def _thought(part: Fields) -> Piece:
+    read = reasoning if part.take("thought") else text
+    return read(part.pop("text", ""))
 
 
-def _call(key: str, part: Object) -> Piece:
-    function = object_at(part, key)
-    return call(function, function.get("id"))
+def _call(key: str, part: Fields) -> Piece:
+    function = part.open(key)
+    return call(function, function.take("id"))
 
 
-def _response(key: str, part: Object) -> Piece:
-    function = object_at(part, key)
+def _response(key: str, part: Fields) -> Piece:
+    function = part.open(key)
     if function.get("parts"):
         raise BadValue("a function's response has media in its parts", "keep only its response")
-    return result(function.get("response"), function.get("id"), name=function.get("name"))
+    return result(function.take("response"), function.take("id"), name=function.take("name"))
 
 
 def _tools(entry: Object) -> list[Object] | None:

@@ -2,61 +2,62 @@
 
 from arrowfeed.core.names import ITEM_TYPES
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, call, reasoning, result, text
+from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, call, reasoning, result, text, texts_of
+from arrowfeed.schema.fields import Fields
 from arrowfeed.schema.values import BadValue, decoded
 
 
-def _refusal_as_content(message: Object) -> list[Object] | None:
+def _refusal_as_content(message: Fields) -> list[Object] | None:
     if not message.get("refusal") or message.get("content"):
         return None
-    rest = dict(message)
+    rest = message.take_rest()
     return [rest | {"content": rest.pop("refusal")}]
 
 
-def _text(part: Object) -> Piece:
+def _text(part: Fields) -> Piece:
     """LLaMA-Factory keeps the text under `value`."""
-    return text(part.get("text", part.get("value")))
+    return text(part.take("text", "value"))
 
 
 CHAT = Dialect(
     label=repairs.TEXT_PARTS,
     message=_refusal_as_content,
-    typed_parts={"text": _text, "refusal": lambda part: text(part.get("refusal"))},
+    typed_parts={"text": _text, "refusal": lambda part: text(part.take("refusal"))},
     keyed_parts={"text": _text},
 )
 
 
-def _function_call_as_tool_call(message: Object) -> list[Object] | None:
+def _function_call_as_tool_call(message: Fields) -> list[Object] | None:
     if not message.get("function_call") or message.get("tool_calls"):
         return None
-    rest = dict(message)
+    rest = message.take_rest()
     function = rest.pop("function_call")
     function = decoded(function, "function_call") if isinstance(function, str) else function
     if not isinstance(function, dict):
         raise BadValue("function_call is not an object", 'write it as {"name": ..., "arguments": ...}')
-    calls = [call(function).value] if function else []
+    calls = [call(message.inner("function_call", function)).value] if function else []
     return [rest | {"content": rest.get("content", ""), "tool_calls": calls}]
 
 
 LEGACY = Dialect(label=repairs.LEGACY_CALL, message=_function_call_as_tool_call)
 
 
-def _item_as_message(item: Object) -> list[Object] | None:
+def _item_as_message(item: Fields) -> list[Object] | None:
     if item.get("type") == "message":
-        return [{key: value for key, value in item.items() if key not in ("type", "id", "status", "phase")}]
+        item.take("type")
+        return [{key: item.take(key) for key in list(item) if key not in ("id", "status", "phase")}]
     if "role" in item or item.get("type") not in ITEM_TYPES:
         return None
-    return [{"role": "assistant", "content": [item], FRAGMENT: True}]
+    return [{"role": "assistant", "content": [item.take_rest()], FRAGMENT: True}]
 
 
-def _reasoning(part: Object) -> Piece:
+def _reasoning(part: Fields) -> Piece:
     """An item has its whole reasoning as `content`, or else a `summary`. A plain part has one text."""
-    given = next(filter(None, map(part.get, ("content", "summary", "text", "value", "reasoning"))), None)
-    if given is None:
+    key = next(filter(part.get, ("content", "summary", "text", "value", "reasoning")), None)
+    if key is None:
         return Piece("encrypted" if part.get("encrypted_content") else "nothing")
-    if not isinstance(given, list):
-        return reasoning(given)
-    return reasoning("\n\n".join((_text(each) if isinstance(each, dict) else text(each)).value for each in given))
+    given = part.take(key)
+    return reasoning("\n\n".join(texts_of(part, key, given)) if isinstance(given, list) else given)
 
 
 def _flat_tool(tool: Object) -> list[Object] | None:
@@ -73,8 +74,8 @@ RESPONSES = Dialect(
         "output_text": _text,
         "reasoning": _reasoning,
         "reasoning_text": _reasoning,
-        "function_call": lambda item: call(item, item.get("call_id")),
-        "function_call_output": lambda item: result(item.get("output"), item.get("call_id")),
+        "function_call": lambda item: call(item, item.take("call_id")),
+        "function_call_output": lambda item: result(item.take("output"), item.take("call_id")),
     },
     tools=_flat_tool,
 )
