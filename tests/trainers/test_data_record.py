@@ -11,8 +11,9 @@ from datasets import Dataset
 
 import arrowfeed
 from tests.engine.jobs import SHARD_BYTES, texts
+from tests.released.runs import recording
 from tests.schema.forms import write_jsonl
-from tests.support import small_tokenizer, tiny_llama
+from tests.support import skip_before, small_tokenizer, tiny_llama
 from tests.trainers.trl.both import QUIET, build, ours, rows_of
 from tests.training.mlm import tiny
 
@@ -20,12 +21,14 @@ ROWS = rows_of("text", 200)
 STEPS = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 1}
 
 
-def said_on_resuming(first, second, forget=False):
+def said_on_resuming(first, second, forget=False, change=None):
     first.train()
+    state = json.loads((file := Path(first.args.output_dir, "checkpoint-1/trainer_state.json")).read_text())
+    if change:
+        change(state["stateful_callbacks"]["arrowfeed"])
     if forget:
-        state = json.loads((file := Path(first.args.output_dir, "checkpoint-1/trainer_state.json")).read_text())
         del state["stateful_callbacks"]["arrowfeed"]
-        file.write_text(json.dumps(state))
+    file.write_text(json.dumps(state))
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         second.train(resume_from_checkpoint=f"{first.args.output_dir}/checkpoint-1")
@@ -58,23 +61,94 @@ def test_other_rows_are_warned_of_with_what_changed(small, tmp_path, change):
     assert expected in said if expected else not said
 
 
+def first_batch_after_resuming(trainer):
+    with recording() as steps:
+        trainer.train(resume_from_checkpoint=f"{trainer.args.output_dir}/checkpoint-1")
+    return steps[0]["batch"]
+
+
+SEQUENTIAL = {"train_sampling_strategy": "sequential"}
+ORDERS = {
+    "data_seed": ({}, {"data_seed": 9}, "data_seed (by default, seed) was 42 and is now 9"),
+    "seed": ({}, {"seed": 9}, "data_seed (by default, seed) was 42 and is now 9"),
+    "seed beside a data_seed": ({"data_seed": 1}, {"data_seed": 1, "seed": 9}, ""),
+    "the same seed by another name": ({"seed": 9}, {"data_seed": 9}, ""),
+    "strategy": ({}, SEQUENTIAL, "train_sampling_strategy was 'random' and is now 'sequential'"),
+    "data_seed in sequence": (SEQUENTIAL, SEQUENTIAL | {"data_seed": 9}, ""),
+    "data_seed of a stream": ({}, {"data_seed": 9}, ""),
+    "seed of GRPO": ({}, {"seed": 9}, "seed was 42 and is now 9"),
+    "data_seed of GRPO": ({}, {"data_seed": 9}, ""),
+}
+
+
+@pytest.mark.parametrize("change", ORDERS)
+def test_another_order_is_named_exactly_when_the_batches_differ(small, tmp_path, change):
+    before, after, expected = ORDERS[change]
+    if "train_sampling_strategy" in after:
+        skip_before("transformers", 5, 2, because="there is no train_sampling_strategy")
+    data, usual = Dataset.from_list(ROWS), STEPS | {"output_dir": tmp_path}
+    if "stream" in change:
+        data = data.to_iterable_dataset()
+    if "GRPO" in change:
+        data = [{"prompt": row["text"], "answer": ""} for row in ROWS]
+        rewards = {"reward_funcs": lambda completions, **_: list(map(len, completions))}
+        usual |= {"kind": "GRPO", "given": rewards, "max_completion_length": 2}
+        usual |= {"num_generations": 2, "per_device_train_batch_size": 2}
+
+    def trainer(settings):
+        return build(arrowfeed, data, small, **usual | settings)
+
+    first = trainer(before)
+    with recording() as unbroken:
+        first.train()
+    second = trainer(after)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        batch = first_batch_after_resuming(second)
+    said = " ".join(str(each.message) for each in seen if "This checkpoint" in str(each.message))
+    assert f"another order: {expected}." in said if expected else not said
+    assert (batch != unbroken[1]["batch"]) == bool(expected)
+
+
+def test_a_stream_is_not_taken_for_other_data_because_a_release_describes_it_with_other_keys(small, tmp_path):
+    def said_after(change):
+        first, second = (ours(Dataset.from_list(ROWS).to_iterable_dataset(), small, **settings) for _ in range(2))
+        return said_on_resuming(first, second, change=change)
+
+    def of_another_release(record):
+        record |= {"key": "other", "release": "0.0.1"}
+        record["settings"]["shape"]["gone"] = True
+        del record["settings"]["shape"]["native"]
+
+    def also_of_another_kind(record):
+        of_another_release(record)
+        record["settings"]["shape"]["kind"] = "chat"
+
+    settings = STEPS | {"output_dir": tmp_path}
+    assert said_after(of_another_release) == ""
+    assert "the shape has changed" in said_after(also_of_another_kind)
+    assert "other data" in said_after(lambda record: record.update(key="other"))
+
+
 def test_a_stream_mlm_and_a_draft_record_their_data_too(small, model_folder, tmp_path):
     def sft(max_length):
         stream = Dataset.from_list(ROWS).to_iterable_dataset()
         return ours(stream, small, packing=True, max_length=max_length, output_dir=tmp_path / "sft", **STEPS)
 
-    def mlm(max_length):
-        args = arrowfeed.MLMConfig(tmp_path / "mlm", max_length=max_length // 8, **QUIET | STEPS)
+    def mlm(max_length, **settings):
+        args = arrowfeed.MLMConfig(tmp_path / "mlm", max_length=max_length // 8, **QUIET | STEPS | settings)
         model, data = {"model_type": "bert", **tiny.SIZES}, tiny.table(tiny.texts(9))
         return arrowfeed.MLMTrainer(model, args, train_dataset=data, processing_class=tiny.wordpiece())
 
-    def draft(max_length):
-        args = arrowfeed.DraftConfig(tmp_path / "draft", max_length=max_length, **QUIET | STEPS)
+    def draft(max_length, **settings):
+        args = arrowfeed.DraftConfig(tmp_path / "draft", max_length=max_length, **QUIET | STEPS | settings)
         return arrowfeed.DraftTrainer(model_folder, args, Dataset.from_list(rows_of("chat")))
 
     for trainer in (sft, mlm, draft):
         assert said_on_resuming(trainer(256), trainer(256)) == ""
         assert "length was" in said_on_resuming(trainer(256), trainer(200))
+    for trainer in (mlm, draft):
+        assert "was 42 and is now 9" in said_on_resuming(trainer(256), trainer(256, data_seed=9))
 
 
 def test_a_saved_folder_is_the_same_data_and_another_shuffle_of_a_stream_is_not(small, tmp_path):

@@ -1,7 +1,7 @@
 """What a trainer keeps about its data: the loss of a mixture as a whole, and a record in each checkpoint.
 
-A run that resumes on other rows is told what changed. The record lies in trainer_state.json, so it is there whenever
-the checkpoint is complete.
+A run that resumes on other rows, or takes them in another order, is told what changed. The record lies in
+trainer_state.json, so it is there whenever the checkpoint is complete.
 """
 
 import json
@@ -14,19 +14,24 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from arrowfeed import __version__
 from arrowfeed.core.errors import warn
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage
 from arrowfeed.io.compat import fingerprint_of, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.tasks.trl import compat
 from arrowfeed.training.shard_order import global_batch
+
+Record = dict[str, Any]
 
 VERSION = 1
 _NAME = "arrowfeed"
 _MOST_BYTES = 2**27
 _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _TIMINGS = ("runtime", "preparation_time", "compilation_time", "per_second")
+_UNKNOWN_CHANGE = "their order or content has changed, as with another shuffle or release of arrowfeed"
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
 
 
@@ -68,34 +73,68 @@ class DataRecord(TrainerCallback):
         if (trainer := self._trainer()) is None:
             return
         lineage = getattr(trainer.prepare_reports.get("train"), "lineage", None) or Lineage("", {})
-        saved, now = state.stateful_callbacks.get(_NAME), _record_of(trainer.train_dataset, lineage, args)
+        saved, now = state.stateful_callbacks.get(_NAME), _record_of(trainer, lineage)
         state.stateful_callbacks[_NAME] = now
         if state.global_step == 0 or args.ignore_data_skip or not state.is_world_process_zero:
             return
-        if saved is None and lineage.reordered:
-            problem = "This checkpoint has no record of its data, and arrowfeed 0.1.0 packed it in another order"
-        elif saved is not None and saved["version"] == VERSION and saved["key"] != now["key"]:
-            problem = f"This checkpoint was trained on other data: {'; '.join(_changes(saved, now))}"
-        elif saved is not None and saved.get("batch", now["batch"]) != now["batch"]:
-            problem = (
-                f"Each step of this checkpoint had {saved['batch']:,} rows on all ranks, and now has {now['batch']:,}"
-            )
-        else:
-            return
-        warn(f"{problem}. {_CONSEQUENCE}.")
+        if problem := _problem_with(saved, now, lineage, is_judged_by_rows=isinstance(trainer.train_dataset, Dataset)):
+            warn(f"{problem}. {_CONSEQUENCE}.")
 
 
-def _record_of(dataset: Any, lineage: Lineage, args: Any) -> dict[str, Any]:
+def _problem_with(saved: Record | None, now: Record, lineage: Lineage, *, is_judged_by_rows: bool) -> str | None:
+    """Return why the resumed run will not get the batches that an unbroken one would, or None if it will."""
+    if saved is None:
+        if lineage.reordered:
+            return "This checkpoint has no record of its data, and arrowfeed 0.1.0 packed it in another order"
+        return None
+    problems = []
+    if saved["version"] == VERSION and saved["key"] != now["key"]:
+        changes = _changes(saved, now)
+        # The key of a stream covers all its settings, so it also differs when a new release adds one.
+        if changes or is_judged_by_rows or saved.get("release") == now["release"]:
+            problems.append(f"This checkpoint was trained on other data: {'; '.join(changes or [_UNKNOWN_CHANGE])}")
+    # Release 0.2.0 did not record the order.
+    if reordered := _changed_settings(saved.get("order", {}), now["order"]):
+        problems.append(f"This checkpoint took its rows in another order: {'; '.join(reordered)}")
+    if saved.get("batch", now["batch"]) != now["batch"]:
+        problems.append(
+            f"Each step of this checkpoint had {saved['batch']:,} rows on all ranks, and now has {now['batch']:,}"
+        )
+    return ". ".join(problems) or None
+
+
+def _record_of(trainer: Any, lineage: Lineage) -> Record:
     """Settings count only where the rows cannot be looked at, since many leave the rows as they were."""
+    dataset, args = trainer.train_dataset, trainer.args
     rows, settings = len(dataset) if hasattr(dataset, "__len__") else None, lineage.settings
     if getattr(args, "shuffle_dataset", False):
         settings = settings | {"shuffle_dataset": True, "seed": args.seed}
     content = _content_of(dataset, lineage) if isinstance(dataset, Dataset) else [lineage.input, settings]
-    record = {"version": VERSION, "key": key_of(rows, content), "input": lineage.input, "rows": rows}
-    return record | {
+    return {
+        "version": VERSION,
+        "key": key_of(rows, content),
+        "input": lineage.input,
+        "rows": rows,
         "batch": global_batch(args),
         "settings": json.loads(json.dumps({"shuffle_dataset": False} | settings)),
+        "order": _order_of(trainer) if rows is not None else {},
+        "release": __version__,
     }
+
+
+def _order_of(trainer: Any) -> Record:
+    """Return the settings that decide in which order the trainer draws the rows. A stream has an order of its own."""
+    args = trainer.args
+    if compat.generates(trainer):
+        order = {name: getattr(args, name) for name in ("shuffle_dataset", "num_generations", "num_iterations")}
+        return order | ({"seed": args.seed} if args.shuffle_dataset else {})
+    strategy = getattr(args, "train_sampling_strategy", "random")
+    if strategy == "group_by_length" or getattr(args, "group_by_length", False):
+        return {"train_sampling_strategy": "group_by_length", "seed": args.seed}
+    if strategy == "sequential":
+        return {"train_sampling_strategy": strategy}
+    seed = args.seed if args.data_seed is None else args.data_seed
+    return {"train_sampling_strategy": strategy, "data_seed (by default, seed)": seed}
 
 
 def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
@@ -115,15 +154,29 @@ def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
     return [table_key(table), lineage.input if step > 1 else None]
 
 
-def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changes = ["the input data has changed"] * (
-        saved["input"] != now["input"] and "" not in (saved["input"], now["input"])
-    )
-    for name in saved["settings"].keys() & now["settings"].keys():
-        old, new = saved["settings"][name], now["settings"][name]
-        if old != new:
-            is_short = max(len(repr(old)), len(repr(new))) < 20
-            changes.append(f"{name} was {old!r} and is now {new!r}" if is_short else f"the {name} has changed")
+def _changes(saved: Record, now: Record) -> list[str]:
+    changes = _changed_settings(saved["settings"], now["settings"])
+    if saved["input"] != now["input"] and "" not in (saved["input"], now["input"]):
+        changes.append("the input data has changed")
     if saved["rows"] != now["rows"] and None not in (saved["rows"], now["rows"]):
         changes.append(f"there were {saved['rows']:,} rows and are now {now['rows']:,}")
-    return sorted(changes) or ["their order or content has changed, as with another shuffle or release of arrowfeed"]
+    return sorted(changes)
+
+
+def _changed_settings(saved: Record, now: Record) -> list[str]:
+    changes = []
+    for name in sorted(saved.keys() & now.keys()):
+        old, new = saved[name], now[name]
+        if _differ(old, new):
+            is_short = max(len(repr(old)), len(repr(new))) < 20
+            changes.append(f"{name} was {old!r} and is now {new!r}" if is_short else f"the {name} has changed")
+    return changes
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """Compare what both have. Another release may describe the same thing with more or fewer keys."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_differ(old[key], new[key]) for key in old.keys() & new.keys())
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) != len(new) or any(map(_differ, old, new))
+    return old != new

@@ -103,7 +103,12 @@ def counting_tokens_once(trainer: Any, positions: Any) -> Iterator[None]:
 
 
 def generates(trainer: Any) -> bool:
-    return hasattr(trainer.args, "num_generations")
+    return is_a(trainer, "GRPOTrainer")
+
+
+def is_a(trainer: Any, name: str) -> bool:
+    """Return whether it derives from TRL's trainer of that name. A config cannot tell: users add fields to theirs."""
+    return any(base.__name__ == name and base.__module__.startswith("trl.") for base in type(trainer).__mro__)
 
 
 def add_metric(trainer: Any, mode: str, name: str, value: float) -> None:
