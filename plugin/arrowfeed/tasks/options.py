@@ -1,16 +1,19 @@
 """The settings that arrowfeed adds to a trainer's config.
 
 arrowfeed's own configs inherit them as fields. A stock config carries them in `dataset_kwargs`, or as attributes.
+A field that a user's own config class declares is the user's, whatever its name.
 """
 
 import copy
 import difflib
+import inspect
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from datasets import Dataset
@@ -168,7 +171,41 @@ def options_of(args: Any, kind: type[Options]) -> Options:
 
 
 def read_setting(args: Any, name: str, default: Any) -> Any:
-    return (getattr(args, "dataset_kwargs", None) or {}).get(name, getattr(args, name, default))
+    given = getattr(args, "dataset_kwargs", None) or {}
+    if name in given:
+        return given[name]
+    return default if _is_users_field(type(args), name) else getattr(args, name, default)
+
+
+def with_settings(args: Any, settings: Mapping[str, Any]) -> Any:
+    """Return a copy of the config that has these settings, which may be TRL's or arrowfeed's."""
+    own = copy.copy(args)
+    given = {
+        name: value for name, value in (getattr(args, "dataset_kwargs", None) or {}).items() if name not in settings
+    }
+    for name, value in settings.items():
+        if _is_users_field(type(args), name):
+            given[name] = value
+        else:
+            vars(own)[name] = value
+    if given or getattr(args, "dataset_kwargs", None):
+        own.dataset_kwargs = given
+    return own
+
+
+@lru_cache(maxsize=1024)
+def _is_users_field(config_type: type, name: str) -> bool:
+    """Return whether a user's class declares this name, and no class of arrowfeed's or TRL's that it derives from."""
+    if name == "fast_prepare":  # A config asks for arrowfeed by it, and a field gives it a flag.
+        return False
+    packages = {base.__module__.partition(".")[0] for base in config_type.__mro__ if _declares(base, name)}
+    return bool(packages) and packages.isdisjoint(("arrowfeed", "trl", "transformers"))
+
+
+def _declares(config_type: type, name: str) -> bool:
+    own = vars(config_type)
+    constructor = own.get("__init__")
+    return name in own or (inspect.isfunction(constructor) and name in inspect.signature(constructor).parameters)
 
 
 def run_for(args: Any, name: str) -> Run:

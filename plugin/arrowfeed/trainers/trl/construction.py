@@ -29,11 +29,13 @@ from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
 from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
 from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
+from arrowfeed.tasks.trl.unreadable import unreadable_for_trl
 from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.trl import renamed_weights, steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
+from arrowfeed.trainers.trl.default_config import default_config
 from arrowfeed.trainers.trl.images import collate_images, expect_prepared_images, is_vision_data, may_prepare_images
 from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
@@ -102,7 +104,9 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
     stock, config = trl_class(type(trainer)), argument(constructor, "args", args, kwargs)
     positional = _positional(constructor, args)
     call, kind = positional | kwargs, _kind_of(trainer)
-    if config is None:  # TRL makes a config of defaults, but only after we have read the data.
+    if config is None and "model" in call and _is_trls_own(constructor, stock):
+        config = call["args"] = default_config(stock, call["model"])
+    elif config is None:  # A subclass may make a config of its own, but only after we have read the data.
         config = with_defaults(kind, {})
     formats = call.get("formatting_func") is not None
     for key, name in (("train_dataset", "train"), ("eval_dataset", "eval")):
@@ -137,6 +141,10 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
     steps.steps_of(trainer).announce(trainer.args)
     if fast and kind == "sft":
         refuse_leaky_packing(trainer)
+
+
+def _is_trls_own(constructor: Callable[..., None], stock: type) -> bool:
+    return constructor.__module__ == stock.__module__
 
 
 def _kind_of(trainer: Any) -> str:
@@ -246,6 +254,19 @@ def train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs:
     return order or method(*args, **kwargs)
 
 
+def prepare_inputs(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """GRPO reads rows that were left to TRL only now."""
+    try:
+        return steps.prepare_inputs(trainer, method, args, kwargs)
+    except KeyError as error:
+        rows, report = next(iter((*args, *kwargs.values()))), trainer.prepare_reports["train"]
+        if error.args != ("prompt",) or report.path == FAST or not isinstance(rows, list) or "prompt" in rows[0]:
+            raise
+        name = "train" if trainer.model.training else "eval"
+        reason = str(report.reason) if _is_fast(trainer.args) else "fast_prepare=False"
+        raise unreadable_for_trl(name, list(rows[0]), reason, error) from error
+
+
 def _unknown_preparation(
     method: Callable[..., Any], stock: type, call: Mapping[str, Any], adapter: type[Adapter]
 ) -> str | None:
@@ -263,7 +284,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("training_step", "prediction_step"), steps.with_folding),
     "compute_loss": steps.compute_loss,
     compat.LOG_PROBABILITIES: steps.log_probabilities,
-    compat.PREPARE_INPUTS: steps.prepare_inputs,
+    compat.PREPARE_INPUTS: prepare_inputs,
     LOAD_CHECKPOINT: renamed_weights.load_checkpoint,
     LOAD_BEST_MODEL: renamed_weights.load_best_model,
     TRAIN_SAMPLER: train_sampler,

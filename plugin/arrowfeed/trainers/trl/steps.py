@@ -204,7 +204,7 @@ def check_balancing(trainer: Any) -> None:
     args, dataset = trainer.args, trainer.train_dataset
     if not read_setting(args, "balance_ranks", False):
         return
-    is_sft, losses = hasattr(args, "packing"), getattr(args, "loss_type", None)
+    is_sft, losses = compat.is_a(trainer, "SFTTrainer"), getattr(args, "loss_type", None)
     by_batch = {"aot", "aot_unpaired", "sft"}.intersection(losses) if isinstance(losses, list) else ()
     is_prepared = isinstance(dataset, Dataset) and set(TOKEN_COLUMNS) & set(dataset.column_names)
     reasons = {
