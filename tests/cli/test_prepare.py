@@ -46,11 +46,8 @@ def test_the_output_folder_is_read_by_datasets_stock_trl_and_arrowfeed(run, smal
     assert "Saved to" in run("sft", *RECIPE, "--dataset_name", "ready", "--max_steps", 1)
 
 
-@pytest.mark.parametrize("earlier_export", [False, True])
-def test_a_folder_with_other_files_is_never_replaced(run, earlier_export):
+def test_a_folder_with_other_files_is_never_replaced(run):
     Path("ready").mkdir()
-    if earlier_export:
-        run("prepare", *RECIPE, "--output_dir", "ready")
     Path("ready/notes.txt").write_text("mine")
     with pytest.raises(SystemExit, match="Choose another folder"):
         run("prepare", *RECIPE, "--output_dir", "ready")

@@ -7,6 +7,7 @@ import signal
 import pytest
 from datasets import Dataset, load_from_disk
 
+from arrowfeed import DataError, load_data
 from arrowfeed.engine import export as exporting
 from arrowfeed.engine.executor import Executor
 from tests.support import run_python
@@ -79,3 +80,33 @@ def test_a_limit_on_file_size_is_explained_and_the_earlier_export_kept(tmp_path)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.EFBIG
     assert (len(load_from_disk(tmp_path / "out")["train"]), names_in(tmp_path)) == (3, ["out"])
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_saving_again_removes_only_arrowfeeds_files(tmp_path, monkeypatch, has_links):
+    def refuse(*args):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    export(splits() | dict.fromkeys(("math", "test"), splits()["train"]), out := tmp_path / "out", {})
+    own = ["notes.txt", "train/notes.txt", "train/plots/loss.arrow", "math/README.md"]
+    for name in own:
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text(name)
+    for rows in (4, 5):
+        export(splits(rows), out, {})
+    assert [(out / name).read_text() for name in own] == own
+    assert (len(list(out.glob("*/*.arrow"))), names_in(out / "math")) == (1, ["README.md"])
+    assert (len(load_data(out)), (out / "test").exists()) == (5, False)
+
+
+@pytest.mark.parametrize(
+    "text", ["[]", "{}", "null", "{", '{"format": "2"}', '{"format": 2, "splits": ["train"], "shards": {"train": [1]}}']
+)
+def test_a_damaged_manifest_is_named(tmp_path, text):
+    export(splits(), out := tmp_path / "out", {})
+    (out / "arrowfeed.json").write_text(text)
+    for action in (lambda: load_data(out), lambda: load_data(out / "train"), lambda: export(splits(), out, {})):
+        with pytest.raises(DataError, match=r"arrowfeed\.json is damaged"):
+            action()

@@ -9,7 +9,7 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from datasets import load_from_disk
+from datasets import Dataset, load_from_disk
 
 import arrowfeed
 from arrowfeed.cli.main import main
@@ -120,3 +120,14 @@ def test_output_that_must_be_local_is_refused_at_a_url(bucket, model_folder, tmp
     with pytest.raises(ValueError, match="must be a local path"):
         arrowfeed.train_tokenizer(["a b"], num_merges=1).save_pretrained(f"{bucket}/out")
     assert arrowfeed.MLMConfig((tmp_path / "out").as_uri(), use_cpu=True).output_dir == str(tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["out/ready/train/*.arrow", "out/ready/*/*", "out/**/*.arrow", "out/ready/*", "out"])
+def test_the_manifest_decides_what_a_pattern_finds_in_a_folder_that_was_prepared_twice(
+    bucket, small, name, monkeypatch
+):
+    monkeypatch.setattr("arrowfeed.engine.export._SMALLEST_SHARD", 1)
+    arrowfeed.prepare_dataset(f"{bucket}/data", small, eval_dataset=f"{bucket}/data").save(f"{bucket}/out/ready")
+    made = arrowfeed.prepare_dataset(Dataset.from_list(rows_of("text", seed=1)), small)
+    made.save(f"{bucket}/out/ready")
+    assert arrowfeed.load_data(f"{bucket}/{name}").to_list() == made.dataset.to_list()

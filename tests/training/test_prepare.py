@@ -105,7 +105,7 @@ def test_a_saved_folder_is_refused_by_another_trainer_or_tokenizer_and_needs_no_
     sums, mapping = [{"question": "1+1?", "answer": "2"}], {"dataset_columns": "prompt=question,completion=answer"}
     arrowfeed.prepare_dataset(Dataset.from_list(sums), small, packing=True, **mapping).save(tmp_path / "sft")
     assert len(ours(tmp_path / "sft", small, packing=True, **mapping).train_dataset) == 1
-    with pytest.raises(arrowfeed.DataError, match="mean other tokens in this one"):
+    with pytest.raises(arrowfeed.DataError, match="holds the ids of another tokenizer"):
         arrowfeed.prepare_dataset(tmp_path / "sft", fresh_tokenizer("answerdotai/ModernBERT-base"))
     arrowfeed.prepare_dataset(Dataset.from_list(PAIRS), small, "dpo").save(tmp_path / "dpo")
     with pytest.raises(arrowfeed.DataError, match="was prepared for dpo, not reward"):

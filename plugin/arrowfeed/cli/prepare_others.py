@@ -46,8 +46,8 @@ class DraftRecipe:
         return AutoTokenizer.from_pretrained(self.model.model_name_or_path, **self.model.loading)
 
 
-def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepared, dict[str, str], Any]:
-    """With the names of its splits, and the recipe's config."""
+def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepared, DataArguments, dict[str, str], Any]:
+    """With the recipe's data arguments, the names of its splits, and its config."""
     if output is not None:
         check_destination(as_path(output))
     if kind == "mlm":
@@ -56,10 +56,10 @@ def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepar
     if recipe.data.is_streamed:
         raise ValueError(NO_STREAM)
     train, test = recipe.datasets()
-    return recipe.prepare(train, test), recipe.data.split_names(test), recipe.args
+    return recipe.prepare(train, test), recipe.data, recipe.data.split_names(test), recipe.args
 
 
-def _mlm(argv: list[str]) -> tuple[Prepared, dict[str, str], Any]:
+def _mlm(argv: list[str]) -> tuple[Prepared, DataArguments, dict[str, str], Any]:
     from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
     from arrowfeed.training.mlm.config import MLMConfig
 
@@ -68,4 +68,4 @@ def _mlm(argv: list[str]) -> tuple[Prepared, dict[str, str], Any]:
         raise ValueError("Only dataset_type streaming_mlm, without streaming, is prepared ahead of time.")
     tokenizer, (train, test) = encoder.tokenizer(), find_texts(data, args)
     settings = {item.name: getattr(args, item.name) for item in fields(args)}
-    return prepare_dataset(train, tokenizer, "mlm", eval_dataset=test, **settings), data.split_names(test), args
+    return prepare_dataset(train, tokenizer, "mlm", eval_dataset=test, **settings), data, data.split_names(test), args

@@ -7,55 +7,68 @@ The manifest is written last, and is all that arrowfeed trusts. So no kill and n
 reads as other rows than one run made. Format 1 lists no shards, and is read as `datasets` saved it.
 """
 
+import glob
 import json
+import os
 import re
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features
 from datasets.table import ConcatenationTable, MemoryMappedTable
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, printable
 from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.engine.blobs import Blob
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
 from arrowfeed.engine.executor import Executor
+from arrowfeed.engine.folders import description_of, has_ids, highest_id, read_record
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.io.compat import saved_state, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
 from arrowfeed.io.features import exact_features
-from arrowfeed.io.files import RECORD_FILE, UNFINISHED, as_path, is_url, refuse_unfinished
-from arrowfeed.io.objects import objects_under, read_object, remove_object, write_object
+from arrowfeed.io.files import as_path, is_url, refuse_unfinished
+from arrowfeed.io.manifest import (
+    FORMAT,
+    OWN_FILES,
+    OWN_FILES_OF_A_SPLIT,
+    RECORD_FILE,
+    SHARD_NAME,
+    UNFINISHED,
+    shard_names,
+)
+from arrowfeed.io.objects import objects_under, remove_object, write_object
 from arrowfeed.io.origins import first_file
 
-FORMAT = 2
 SHARD_BYTES = 32 * 2**20
 """Small data gets smaller shards, so that a run on it also starts after a small part."""
 
 _SMALLEST_SHARD, _FEW_SHARDS, _MEASURED_ROWS = 2**15, 64, 16
-_OWN_FILES = {RECORD_FILE, UNFINISHED, "README.md", "dataset_dict.json"}
 _PROBE = "arrowfeed.probe"
-_OF_A_SPLIT = re.compile(r"\w+/([0-9a-f]{32}\.arrow|data-\d+-of-\d+\.arrow|state\.json|dataset_info\.json)")
 
 _CARD = """\
 ---
 configs:
-- config_name: default
-  data_files:
-{files}
+{configs}
+dataset_info:
+{infos}
 ---
 
 Token ids prepared by arrowfeed. {record} names the tokenizer and holds the reports.
 
-arrowfeed's trainers take such a folder with the config that prepared it. For stock TRL's SFTTrainer, set
+arrowfeed's trainers take this folder's name as `train_dataset`, as in `SFTTrainer(model, train_dataset="FOLDER")`, and
+find its training and evaluation sets. Settings that their config leaves at the default are the folder's.
+
+For `load_dataset`, a split with other columns than the first is a config of its own. For stock TRL's SFTTrainer, set
 `dataset_kwargs={{"skip_prepare_dataset": True}}` and turn `assistant_only_loss` off: the labels are already made, and
 packing the rows a second time would lose the boundaries between documents.
 """
@@ -63,21 +76,25 @@ packing the rows a second time would lose the boundaries between documents.
 Change = Callable[[pa.Table], pa.Table]
 
 
+class _Written(NamedTuple):
+    digest: str
+    size: int
+    rows: int
+    highest_id: int
+
+
 def check_destination(folder: Path) -> None:
     if is_url(folder):
         write_object(folder / _PROBE, b"")  # So that a wrong bucket or permission is found before the work.
         remove_object(folder / _PROBE)
         names = objects_under(folder).keys() - {_PROBE}
-        is_own, others = {RECORD_FILE, UNFINISHED} & names, {name for name in names if not _OF_A_SPLIT.fullmatch(name)}
     else:
         names = {folder.name} if folder.is_file() else {path.name for path in folder.glob("*")}
-        is_own, others = {RECORD_FILE} & names, set(names) - set(read_record(folder).get("splits", ()))
-    if names and not is_own:
+    if names and not (read_record(folder) or UNFINISHED in names):
         raise ValueError(
-            f"{folder} already exists, and is not the output of `arrowfeed prepare`. Choose another folder."
+            f"{printable(str(folder))} already exists, and is not the output of `arrowfeed prepare`. "
+            "Choose another folder."
         )
-    if others := others - _OWN_FILES:
-        raise ValueError(f"{folder} also holds {sorted(others)[:10]}, which would be lost. Choose another folder.")
 
 
 def check_split_names(names: list[str]) -> None:
@@ -101,10 +118,37 @@ def export(
     fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"
     with explaining_no_room(str(local := folder.resolve()), fix), _scratch_beside(local) as scratch:
         record = _write_splits(splits, new := scratch / "new", executor, change) | dict(facts)
+        _write_for_datasets(record, new)
         write_object(new / RECORD_FILE, json.dumps(record).encode())
         if local.exists():
+            _carry_over_other_files(local, new)
             shutil.move(local, scratch / "old")
         new.rename(local)
+
+
+def _carry_over_other_files(earlier: Path, new: Path) -> None:
+    """What a user has put into an earlier export stays there. Links make that free, whatever its size."""
+    splits = [earlier / name for name in read_record(earlier).get("splits", ())]
+
+    def own_files(folder: str, names: list[str]) -> list[str]:
+        if Path(folder) == earlier:
+            return [*OWN_FILES]
+        if Path(folder) in splits:
+            return [name for name in names if name in OWN_FILES_OF_A_SPLIT or SHARD_NAME.fullmatch(name)]
+        return []
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except FileExistsError:
+            raise
+        except OSError:  # The file system has no links.
+            shutil.copy2(source, target)
+
+    shutil.copytree(earlier, new, symlinks=True, ignore=own_files, copy_function=link, dirs_exist_ok=True)
+    for split in splits:
+        with suppress(OSError):  # It goes only if the new export has no such split, and the user no file in it.
+            (new / split.name).rmdir()
 
 
 def _export_to_url(
@@ -122,7 +166,8 @@ def _export_to_url(
     remove_object(url / UNFINISHED)
     if committed["shards"] != record["shards"]:
         raise FileExistsError(
-            f"Another run has meanwhile written other data to {url}, which stays. Choose another folder."
+            f"Another run has meanwhile written other data to {printable(str(url))}, which stays. "
+            "Choose another folder."
         )
 
 
@@ -131,43 +176,48 @@ def _write_splits(
 ) -> dict[str, Any]:
     record: dict[str, Any] = {"format": FORMAT, "splits": list(splits), "shards": {}, "features": {}}
     for name, parts in splits.items():
-        record["shards"][name] = [
-            each for part in parts for each in _write_shards(part, folder / name, executor, change)
-        ]
+        written = [shard for part in parts for shard in _write_shards(part, folder / name, executor, change)]
+        record["shards"][name] = [[shard.digest, shard.size, shard.rows] for shard in written]
+        record["highest_id"] = max(record.get("highest_id", -1), *(shard.highest_id for shard in written))
         record["features"][name] = parts[0].features.to_dict()
-    if not is_url(folder):
-        if not all((folder / name / f"{own[0][0]}.arrow").exists() for name, own in record["shards"].items()):
-            raise ValueError(f"Ray's workers do not share the folder {folder.parents[1]}. Set output_dir to a URL.")
-        _write_for_datasets(record, folder)
+        if not is_url(folder) and not (folder / name / f"{written[0].digest}.arrow").exists():
+            raise DataError(f"Ray's workers do not share the folder {folder.parents[1]}. Set output_dir to a URL.")
     return record
 
 
-def _write_shards(dataset: Dataset, folder: Path, executor: Executor, change: Change) -> list[list[Any]]:
-    """The digest, the bytes and the rows of each. Its rows do not depend on where the dataset lies."""
+def _write_shards(dataset: Dataset, folder: Path, executor: Executor, change: Change) -> list[_Written]:
+    """The rows of each shard do not depend on where the dataset lies."""
     rows, metadata = DatasetRows(dataset), dataset.features.arrow_schema.metadata
     measured = np.unique(np.linspace(0, len(rows) - 1, _MEASURED_ROWS).astype(np.int64))
     size = executor.call(lambda: row_sizes(change(rows.take(measured))).mean())
     step = max(1, int(np.clip(size * len(rows) / _FEW_SHARDS, _SMALLEST_SHARD, SHARD_BYTES) / size))
 
-    def write(start: int) -> list[Any]:
+    def write(start: int) -> _Written:
         table = change(rows.read(start, min(start + step, len(rows)))).replace_schema_metadata(metadata)
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
             # A copy, so that the bytes hold nothing of what the rows were cut from.
             writer.write_table(table.combine_chunks().take(np.arange(len(table))))
         blob = Blob.put(sink.getvalue(), folder)
-        return [blob.digest, blob.size, len(table)]
+        return _Written(blob.digest, blob.size, len(table), highest_id(table))
 
     return executor.gather(write, range(0, len(rows), step), "Writing")
 
 
-def _write_for_datasets(record: Mapping[str, Any], folder: Path) -> None:
-    lines = []
-    for name, shards in record["shards"].items():
-        files = [f"{digest}.arrow" for digest, _, _ in shards]
+def _write_for_datasets(record: dict[str, Any], folder: Path) -> None:
+    configs: dict[str, list[str]] = {}
+    usual = record["features"][record["splits"][0]]
+    for name, features in record["features"].items():
+        files = shard_names(record, name) or []
         write_object(folder / name / "state.json", json.dumps(saved_state(files, key_of(files)[:16])).encode())
-        write_object(folder / name / "dataset_info.json", json.dumps({"features": record["features"][name]}).encode())
+        write_object(folder / name / "dataset_info.json", json.dumps({"features": features}).encode())
+        # `load_dataset` gives all splits of a config the same columns.
+        config = "default" if features == usual else name
+        lines = configs.setdefault(config, [f"- config_name: {json.dumps(config)}", "  data_files:"])
         lines += [f"  - split: {json.dumps(name)}", f"    path: {json.dumps([f'{name}/{file}' for file in files])}"]
-    write_object(folder / "README.md", _CARD.format(files="\n".join(lines), record=RECORD_FILE).encode())
+    description = json.dumps(description_of(record))
+    infos = [f"- config_name: {json.dumps(config)}\n  description: {description}" for config in configs]
+    card = _CARD.format(configs="\n".join(chain(*configs.values())), infos="\n".join(infos), record=RECORD_FILE)
+    write_object(folder / "README.md", card.encode())
     write_object(folder / "dataset_dict.json", json.dumps({"splits": record["splits"]}).encode())
 
 
@@ -203,27 +253,22 @@ def is_prepared_folder(name: str) -> bool:
     return (as_path(name) / RECORD_FILE).is_file()
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    """Empty if the folder has no manifest."""
-    try:
-        record = json.loads(read_object(folder / RECORD_FILE) or b"{}")
-    except ValueError:
-        raise DataError(f"{folder / RECORD_FILE} is damaged. Remove the folder, and prepare it again.") from None
-    if record.get("format", FORMAT) > FORMAT:
-        raise DataError(f"{folder} was prepared by a later release of arrowfeed. Upgrade, or prepare it again.")
-    return record
-
-
 def record_of(dataset: Any) -> dict[str, Any]:
     """That of the prepared folder in which the dataset lies, if any."""
     if (shards := shards_of(dataset)) is not None:
         return shards.record
-    file = first_file(dataset) if isinstance(dataset, Dataset) else None
+    if not (isinstance(dataset, Dataset) and has_ids(dataset)):
+        return {}
+    if not all(name.endswith(".arrow") for name in dataset.info.download_checksums or ()):  # It has other data too.
+        return {}
+    file = first_file(dataset)
     return read_record(as_path(file).parent.parent) if file and file.endswith(".arrow") else {}
 
 
 def open_prepared(path: Path, executor: Executor) -> Dataset | None:
     """A split of a prepared folder, or a folder with only one. At a URL, no shard is read yet."""
+    if glob.has_magic(path.name) and not path.is_dir():
+        return None
     for folder in (path, path.parent) * (not path.suffix or path.is_dir()):
         if (folder / RECORD_FILE).is_file() and "shards" in (record := read_record(folder)):
             names = record["splits"] if folder is path else [path.name]
@@ -235,25 +280,24 @@ def open_prepared(path: Path, executor: Executor) -> Dataset | None:
     return None
 
 
+def listing_of(files: Sequence[Path]) -> dict[str, Any]:
+    """For the field in which a Dataset names its files. It outlives a `map`, and images' paths start beside them."""
+    return {str(file.absolute()): {"num_bytes": None, "checksum": None} for file in files}
+
+
 def _open_split(folder: Path, name: str, record: dict[str, Any], executor: Executor) -> Dataset:
     listed = record["shards"][name]
     blobs = [Blob(folder.absolute() / name, digest, size) for digest, size, _ in listed]
-    info, fingerprint = (
-        DatasetInfo(features=exact_features(Features.from_dict(record["features"][name]))),
-        key_of(listed)[:16],
-    )
+    features = exact_features(Features.from_dict(record["features"][name]))
+    # The name of one shard leads from any copy of the rows to the manifest.
+    info = DatasetInfo(features=features, download_checksums=listing_of([blobs[0].path]))
+    fingerprint = key_of(listed)[:16]
     if is_url(folder):
         here = Executor(executor.store, kind="threads")  # A trainer reads them, whoever has prepared them.
         shards = ShardList(blobs, [rows for _, _, rows in listed], here, record=record | {"split": name})
         return StoredDataset(shards, info, fingerprint)
     tables = list(map_in_threads(lambda blob: MemoryMappedTable(blob.tables()[0], str(blob.path)), blobs))
     return Dataset(ConcatenationTable.from_blocks(tables) if tables[1:] else tables[0], info, fingerprint=fingerprint)
-
-
-def some_tokens(tokenizer: Any) -> dict[str, Any]:
-    """Enough of a vocabulary to tell it from another. Tokens that are added later do not change them."""
-    size = getattr(tokenizer, "vocab_size", 0) if hasattr(tokenizer, "convert_ids_to_tokens") else 0
-    return {str(id): tokenizer.convert_ids_to_tokens(id) for id in range(size // 17, size, max(1, size // 17))}
 
 
 def check_record(record: dict[str, Any], kind: str, tokenizer: Any, name: str) -> None:

@@ -17,7 +17,7 @@ from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Executor, Stage, Task
-from arrowfeed.engine.export import open_prepared
+from arrowfeed.engine.export import listing_of, open_prepared
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse, widen_shard
 from arrowfeed.engine.stored import ShardList, StoredDataset
@@ -56,7 +56,7 @@ def load_with(executor: Executor, given: Paths, *, on_bad_row: str) -> Dataset:
 def _load(executor: Executor, names: list[Path], on_bad_row: str) -> Dataset:
     prepared: list[Any] = list(takewhile(lambda own: own is not None, (open_prepared(own, executor) for own in names)))
     if prepared and len(prepared) == len(names) and all(own.features == prepared[0].features for own in prepared):
-        return concatenate_datasets([getattr(own, "downloaded", own) for own in prepared]) if names[1:] else prepared[0]
+        return _joined(prepared) if names[1:] else prepared[0]
     if len(names) == 1 and is_saved_dataset(names[0]):
         return _open_saved(names[0])
     executor.store.patience_seconds = 1800  # A compressed file of any size is one part.
@@ -75,11 +75,20 @@ def _load(executor: Executor, names: list[Path], on_bad_row: str) -> Dataset:
         features = exact_features(Features.from_arrow_schema(schema))
     except ValueError as error:
         raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
-    info = DatasetInfo(features=features, download_checksums=_listing(paths))
+    info = DatasetInfo(features=features, download_checksums=listing_of(paths))
     fingerprint = key_of(code_key(), on_bad_row, files.keys)[:16]
     if isinstance(table, _OnTheCluster):
         return StoredDataset(table.shards, info, fingerprint)
     return Dataset(table, info, fingerprint=fingerprint)
+
+
+def _joined(prepared: list[Dataset]) -> Dataset:
+    """The result names the files of all the folders, so that each is checked against the trainer."""
+    joined = concatenate_datasets([getattr(own, "downloaded", own) for own in prepared])
+    joined.info.download_checksums = {
+        file: facts for own in prepared for file, facts in own.info.download_checksums.items()
+    }
+    return joined
 
 
 class _OnTheCluster(NamedTuple):
@@ -113,13 +122,8 @@ def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
     stream = IterableDataset.from_generator(
         _rows, gen_kwargs={"files": list(map(str, files)), "on_bad_row": on_bad_row}
     )
-    stream.info.download_checksums = _listing(files)
+    stream.info.download_checksums = listing_of(files)
     return stream
-
-
-def _listing(files: Sequence[Path]) -> dict[str, Any]:
-    """For the field in which a Dataset names its files. It outlives a `map`, and images' paths start beside them."""
-    return {str(file.absolute()): {"num_bytes": None, "checksum": None} for file in files}
 
 
 def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:

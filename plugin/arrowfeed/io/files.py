@@ -6,16 +6,24 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from functools import cache
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.io.manifest import (
+    OWN_FILES,
+    OWN_FILES_OF_A_SPLIT,
+    RECORD_FILE,
+    SHARD_NAME,
+    UNFINISHED,
+    Record,
+    record_in,
+    shard_names,
+)
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-RECORD_FILE, UNFINISHED = "arrowfeed.json", "arrowfeed.unfinished"
-"""The manifest of a prepared folder, and what stands in a folder that has none yet."""
 
 _SECRET_IN_URL = re.compile(
     r"://[^/:@]+:(?!\d+/)[^@]*@|^https?://[^/]*@|[?&](x-amz-|x-goog-|[\w-]*(signature|sig|token|key|secret|password)=)",
@@ -150,10 +158,10 @@ def refuse_unfinished(folder: Path) -> None:
 
 def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
     """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
-    if (folder / RECORD_FILE).is_file():
-        return {split: [folder / split] for split in _listed_in(folder / RECORD_FILE, "splits")}
+    if record := record_in(folder):
+        return {split: [folder / split] for split in record["splits"]}
     refuse_unfinished(folder)
-    if is_saved_dataset(folder):
+    if is_saved_dataset(folder) or folder.name in record_in(folder.parent).get("splits", ()):
         return {"train": [folder]}
     if (folder / "dataset_dict.json").is_file():
         return {split: [folder / split] for split in _listed_in(folder / "dataset_dict.json", "splits")}
@@ -180,13 +188,15 @@ def _splits_on_card(folder: Path, config: str | None) -> dict[str, list[Path]] |
 def _files_named(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
+    if shards := shard_names(record_in(path.parent), path.name):
+        return [path / name for name in shards]
     if is_saved_dataset(path):
         return [path / file["filename"] for file in _listed_in(path / "state.json", "_data_files")]
     if path.is_dir():
         return _files_of_folder(path)
     if os.path.lexists(str(path)):
         raise DataError(f"{path} is a pipe, a device or a broken link. Save the data to a file first.")
-    matches = sorted(_matching(path))
+    matches = _as_manifests_list(sorted(_matching(path)))
     # `**` finds a folder's files by itself, and a wildcard also finds what lies beside the data.
     matches = [match for match in matches if not (match.is_dir() and "**" in str(path))]
     matches = [match for match in matches if not _NOT_DATA.fullmatch(match.name)] or matches
@@ -196,6 +206,36 @@ def _files_named(path: Path) -> list[Path]:
         fix = "URL" if is_url(path) else f"path, which starts from {Path.cwd()}"
         raise DataError(f"No file or folder matches {path}. Check the {fix}.")
     return find_files(matches)
+
+
+def _as_manifests_list(matches: list[Path]) -> list[Path]:
+    """Of what lies in a prepared folder, keep the splits and shards that its manifest lists, in that order.
+
+    A folder at a URL keeps the shards of earlier preparations, and `datasets` writes its own files beside shards.
+    """
+    record_of = cache(record_in)
+    kept: list[Path] = []
+    for folder, group in groupby(matches, lambda match: match.parent):
+        own = list(group)
+        # Only such names can be a prepared folder's, which spares a request for each folder of other data.
+        if any(match.name in OWN_FILES or not match.suffix for match in own) and (record := record_of(folder)):
+            kept += [match for match in own if match.name in record["splits"]]
+        elif any(match.suffix == ".arrow" or match.name in OWN_FILES_OF_A_SPLIT for match in own):
+            refuse_unfinished(folder.parent)
+            kept += _listed_shards(folder, record_of(folder.parent), own)
+        else:
+            kept += own
+    return kept
+
+
+def _listed_shards(folder: Path, record: Record, matches: list[Path]) -> list[Path]:
+    if not record:
+        return matches
+    names = shard_names(record, folder.name)
+    if names is None:
+        return [match for match in matches if SHARD_NAME.fullmatch(match.name)]
+    matched = {match.name for match in matches}
+    return [folder / name for name in names if name in matched]
 
 
 def _check_access(url: Any) -> None:
@@ -237,6 +277,8 @@ def _data_under(folder: Path) -> list[Path]:
             continue
         if not path.is_dir():
             found += [path] if format_of(path) else []
+        elif record := record_in(path):
+            found += [path / split for split in record["splits"]]
         elif is_saved_dataset(path):
             found.append(path)
         elif not folder.resolve().is_relative_to(path.resolve()):  # A link back up would never end.

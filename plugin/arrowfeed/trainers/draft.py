@@ -13,11 +13,13 @@ from transformers import PreTrainedModel, set_seed
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IGNORED
+from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import loader_for, tell
+from arrowfeed.tasks.prepared import following
 from arrowfeed.trainers.compat import use_one_gpu
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.packed_stream import ResumableStream, own_rows
@@ -57,6 +59,8 @@ class DraftTrainer(StreamResumeMixin):
     ) -> None:
         args = args or DraftConfig("draft")
         _check(args, train_dataset)
+        train_dataset, eval_dataset = named_splits(train_dataset, eval_dataset)
+        args = following(train_dataset, args, "draft", DraftConfig)
         self.args, self.prepare_reports = args, {}
         # The target's config first and its weights last, so that no fault waits for minutes of loading to show.
         draft = None if args.draft_path is None else load_draft(args.draft_path)

@@ -8,11 +8,13 @@ from datasets import Dataset
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.names import IMAGE_REFS
-from arrowfeed.engine.export import check_split_names, export, some_tokens
+from arrowfeed.engine.export import check_split_names, export
 from arrowfeed.images.files import portable
 from arrowfeed.io.files import as_path
+from arrowfeed.tasks.mlm.vocabulary import open_tokenizer
 from arrowfeed.tasks.options import executor_for
-from arrowfeed.tasks.prepared import ROW_SETTINGS
+from arrowfeed.tasks.prepared import loss_of_sources, recorded_settings, shuffle_seed
+from arrowfeed.tasks.prepared_tokens import describe_template, describe_tokenizer
 
 if TYPE_CHECKING:
     from arrowfeed.training.prepare import Prepared
@@ -26,7 +28,8 @@ def _with_portable_images(table: pa.Table) -> pa.Table:
     return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
 
 
-def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str]) -> None:
+def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str], entries: Any = None) -> None:
+    """`entries` are the `datasets` of the recipe that prepared the rows, if it has any."""
     splits: dict[str, list[Dataset]] = {}
     reports = {}
     for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
@@ -44,13 +47,15 @@ def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str])
             if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
         ]
         splits["test"] = [own.select_columns(shared) for own in held_out]
-    tokenizer, executor = tokenizer_of(prepared.processing_class), executor_for(prepared.args)
+    tokenizer, executor = open_tokenizer(tokenizer_of(prepared.processing_class)), executor_for(prepared.args)
     facts = {
         "kind": prepared.kind,
-        "tokenizer": getattr(tokenizer, "name_or_path", None),
-        "tokens": some_tokens(tokenizer),
+        **describe_tokenizer(tokenizer),
+        **_rendering_of(prepared),
         "mixing": prepared.report.mixing,
-        "settings": {name: getattr(prepared.args, name) for name in ROW_SETTINGS if hasattr(prepared.args, name)},
+        "settings": recorded_settings(prepared.args, prepared.kind),
+        "sources": loss_of_sources(entries, prepared.kind),
+        "shuffle_seed": shuffle_seed(prepared.args),
         "reports": reports,
     }
     if prepared.kind == "draft":  # So that its trainer need not read all rows before the first step.
@@ -58,6 +63,17 @@ def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str])
 
         facts["token_counts"] = counts_in(prepared.dataset, len(tokenizer), executor)
     export(splits, as_path(destination), facts, executor, _with_portable_images)
+
+
+def _rendering_of(prepared: "Prepared") -> dict[str, Any]:
+    """Return what the rows owe to the tokenizer besides its vocabulary."""
+    if prepared.kind == "mlm":
+        return {}
+    facts = {"eos_token": tokenizer_of(prepared.processing_class).eos_token}
+    if all(report.tokenizer and not report.template for report in prepared.reports.values()):  # It is plain text.
+        return facts
+    source = getattr(prepared.args, "chat_template_path", None)
+    return facts | {"template": describe_template(prepared.processing_class), "chat_template_path": source}
 
 
 def _unmasked(data: Any) -> Any:

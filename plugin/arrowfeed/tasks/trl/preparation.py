@@ -16,7 +16,7 @@ from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare
-from arrowfeed.engine.export import check_record, record_of
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report, SourceReport, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
@@ -29,7 +29,7 @@ from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.sources import MixedSource
 from arrowfeed.tasks.options import NO_MIXING, TRLOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
-from arrowfeed.tasks.prepared import taken_as_prepared
+from arrowfeed.tasks.prepared import check_prepared, needs_no_change, taken_as_prepared
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean, repaired_for_trl
 from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFails, sample_rows
@@ -70,10 +70,9 @@ class Adapter(ABC):
         self.dataset, self.tokenizer, self.args = call["dataset"], call["processing_class"], call["args"]
         self.name = str(call["dataset_name"])
         self.options: Any = options_of(self.args, self.options_type)
-        if record := record_of(self.dataset):
-            check_record(record, self.kind, tokenizer_of(self.tokenizer), self.name)
         # The recipe that prepared a folder also trains on it, and its mapping was for the source's columns.
-        if record and not set((self.options.columns or {}).values()) <= set(self.dataset.column_names):
+        mapped = set((self.options.columns or {}).values())
+        if record_of(self.dataset) and not mapped <= set(self.dataset.column_names):
             self.options.dataset_columns = None
 
     @abstractmethod
@@ -122,8 +121,8 @@ class Adapter(ABC):
 
     def prepare(self) -> tuple[AnyDataset, Report]:
         started = time.perf_counter()
-        # The rows of a local folder for SFT or a reward model can still be cut and packed.
-        if record_of(self.dataset) and (shards_of(self.dataset) is not None or self.kind in ("dpo", "kto")):
+        check_prepared(self.dataset, self.tokenizer, self.args, self.kind)
+        if self._takes_rows_as_they_are():
             return taken_as_prepared(self.dataset, self.args, self.name)
         if reason := self.obstacle():
             report = Report(name=self.name, path="host", reason=reason)
@@ -147,6 +146,14 @@ class Adapter(ABC):
         report.seconds = time.perf_counter() - started
         return prepared, report
 
+    def _takes_rows_as_they_are(self) -> bool:
+        """The rows of a local folder for SFT or a reward model can still be cut and packed."""
+        if not record_of(self.dataset):
+            return False
+        if shards_of(self.dataset) is not None or self.kind in ("dpo", "kto"):
+            return True
+        return needs_no_change(self.dataset, self.args)
+
     def obstacle(self) -> str | None:
         """Why the preparation is left to TRL, if it is."""
         if not self.options.fast_prepare:
@@ -163,6 +170,7 @@ class Adapter(ABC):
 
     def part(self, source: MixedSource) -> SourceJob:
         """For a mixture. Raises Mismatch."""
+        check_prepared(self.dataset, self.tokenizer, self.args, self.kind, source_settings=source.settings)
         head = self._head()
         return self._part(source, head, self.job_for(head))
 

@@ -9,10 +9,12 @@ import torch
 from torch.utils.data import Subset
 from transformers import AutoTokenizer, TrainerCallback
 
+from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
 from arrowfeed.tasks.options import tell
+from arrowfeed.tasks.prepared import following
 from arrowfeed.trainers.compat import has_whole_weights, is_sharded
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin
@@ -60,6 +62,8 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         checkpoint = model if isinstance(model, str) else getattr(model, "name_or_path", None)
         if processing_class is None and checkpoint:
             processing_class = AutoTokenizer.from_pretrained(checkpoint)
+        train_dataset, eval_dataset = named_splits(train_dataset, eval_dataset)
+        args = following(train_dataset, args, "mlm", MLMConfig)
         self.args, self.processing_class = args, processing_class
         self.prepare_reports: dict[str, Report] = {}
         self._isolation: Isolation | None = None

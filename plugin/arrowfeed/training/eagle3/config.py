@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from arrowfeed.chat.compat import parsing_as_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.chain import prepare
-from arrowfeed.engine.export import check_record, record_of
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.engine.streams import prepare_stream
@@ -30,7 +30,7 @@ from arrowfeed.tasks.options import (
     setting,
     without_split_flag,
 )
-from arrowfeed.tasks.prepared import taken_as_prepared
+from arrowfeed.tasks.prepared import check_prepared, taken_as_prepared
 from arrowfeed.tasks.trl.preparation import head_of
 from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS
 
@@ -145,11 +145,13 @@ def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any,
     """Rows of `input_ids` and `loss_mask`, from data of any supervised shape. Only training rows are packed."""
     data, args = unwrapped(data, args, name)
     packing = getattr(args, "packing", False) and name == "train"
-    if (record := record_of(data)).get("kind") == "draft":
-        check_record(record, "draft", tokenizer, name)
+    check_prepared(data, tokenizer, args, "draft")
+    if record_of(data).get("kind") == "draft":
         return taken_as_prepared(data, args, name)
 
     def open_part(source: MixedSource, args: Any) -> SourceJob:
+        if isinstance(data, Mixture):
+            check_prepared(source.dataset, tokenizer, args, "draft", source_settings=source.settings)
         return options_of(args, DraftDataOptions).part(source, tokenizer, run_for(args, name), packing=packing)
 
     if isinstance(data, Mixture):

@@ -16,7 +16,7 @@ from datasets import Dataset, IterableDataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.executor import Executor
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import prepared_splits
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.files import as_path
 from arrowfeed.tasks.draft.dataset import masked_batches
@@ -80,7 +80,8 @@ def count_tokens(dataset: Any, vocab_size: int, rows: int | None) -> TokenCounts
         return TokenCounts.of(_streamed_batches(dataset, rows), vocab_size)
     if rows is not None and rows < len(dataset):
         return TokenCounts.of(masked_batches(dataset.select(range(rows))), vocab_size)
-    saved = record_of(dataset).get("token_counts")
+    splits = prepared_splits(dataset)
+    saved = splits[0].record.get("token_counts") if len(splits) == 1 else None
     if saved is None and (shards := shards_of(dataset)) is not None:
         saved = counts_in(dataset, vocab_size, shards.executor)
     if not saved:

@@ -1,0 +1,162 @@
+"""Finds the prepared folders behind a dataset, and the splits that a folder's name stands for."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset, IterableDataset
+
+from arrowfeed.core.tables import is_list
+from arrowfeed.io.compat import positions_of, shards_of
+from arrowfeed.io.files import are_paths, as_path, format_of, is_path, listed, reaching
+from arrowfeed.io.manifest import RECORD_FILE, SHARD_NAME, Record, parse_record, record_in, shard_names
+from arrowfeed.io.objects import read_object
+
+ID_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
+_DESCRIPTION = "Prepared by arrowfeed: "
+
+
+class PreparedSplit(NamedTuple):
+    folder: Path
+    name: str
+    record: Record
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The split that joins the held-out rows of a mixture has none."""
+        return self.record.get("reports", {}).get(self.name, {})
+
+
+def read_record(folder: Path) -> Record:
+    """Return the folder's manifest as it is now, or an empty one if it has none."""
+    text = read_object(folder / RECORD_FILE)
+    return {} if text is None else parse_record(text, folder)
+
+
+def has_ids(dataset: Any) -> bool:
+    """Rows whose ids were removed are source data again. The columns of a stream may be unknown."""
+    return dataset.column_names is None or not set(dataset.column_names).isdisjoint(ID_COLUMNS)
+
+
+def highest_id(table: pa.Table) -> int:
+    """Return -1 for a table without ids."""
+    columns = [table[name] for name in ID_COLUMNS if name in table.column_names and is_list(table[name].type)]
+    highest = (pc.max(pc.list_flatten(column)).as_py() for column in columns)
+    return max((own for own in highest if own is not None), default=-1)
+
+
+def prepared_splits(dataset: Any) -> list[PreparedSplit]:
+    """Return each split that the rows came from, whether they are mapped, copied or streamed from it."""
+    if not isinstance(dataset, Dataset | IterableDataset) or not has_ids(dataset):
+        return []
+    if (shards := shards_of(dataset)) is not None and shards.record:
+        return [PreparedSplit(shards.shards[0].folder.parent, shards.record["split"], shards.record)]
+    found = {(split.folder.absolute(), split.name): split for split in (*_mapped_from(dataset), *_read_from(dataset))}
+    return [*found.values(), *_described(dataset)]
+
+
+def _mapped_from(dataset: Any) -> Iterator[PreparedSplit]:
+    """`datasets` writes what `map` makes beside the shards, so any file of the split's folder counts."""
+    files = dataset.cache_files if isinstance(dataset, Dataset) else []
+    for place in dict.fromkeys(Path(file["filename"]).parent for file in files):
+        record = read_record(place.parent)
+        if place.name in record.get("splits", ()):
+            yield PreparedSplit(place.parent, place.name, record)
+
+
+def _read_from(dataset: Any) -> Iterator[PreparedSplit]:
+    """A copy names the files that it was read from. The folder may have been prepared again since then."""
+    shards = {}
+    for file in dataset.info.download_checksums or ():
+        place, _, name = file.replace("\\", "/").rpartition("/")
+        # A copy from the Hub must open without a connection.
+        if SHARD_NAME.fullmatch(name) and not place.startswith(("hf://", "http://", "https://")):
+            shards[place] = name
+    for place, name in shards.items():
+        path = as_path(place)
+        record = read_record(path.parent)
+        names = shard_names(record, path.name)
+        if path.name in record.get("splits", ()) and (names is None or name in names):
+            yield PreparedSplit(path.parent, path.name, record)
+
+
+def description_of(record: Record) -> str:
+    """Return a line for the folder's card. `load_dataset` makes it the description of its copy of the rows."""
+    facts = {name: value for name, value in record.items() if name not in ("shards", "features", "token_counts")}
+    facts["reports"] = {
+        split: {name: report.get(name) for name in ("template", "share_trained")}
+        for split, report in record.get("reports", {}).items()
+    }
+    return _DESCRIPTION + json.dumps(facts)
+
+
+def _described(dataset: Any) -> Iterator[PreparedSplit]:
+    """Joining datasets joins the lines of their descriptions."""
+    for line in (dataset.info.description or "").splitlines():
+        if line.startswith(_DESCRIPTION):
+            record = json.loads(line.removeprefix(_DESCRIPTION))
+            yield PreparedSplit(Path(dataset.info.dataset_name or "The dataset"), record["splits"][0], record)
+
+
+def is_untouched(dataset: Any, split: PreparedSplit) -> bool:
+    """Return whether the dataset is this split of a local folder, with all its rows and columns in their order."""
+    if not isinstance(dataset, Dataset) or positions_of(dataset) is not None or "shards" not in split.record:
+        return False
+    return (
+        [Path(file["filename"]).name for file in dataset.cache_files] == shard_names(split.record, split.name)
+        and len(dataset) == sum(rows for _, _, rows in split.record["shards"][split.name])
+        and dataset.column_names == list(split.record["features"][split.name])
+    )
+
+
+def named_splits(train: Any, evaluation: Any) -> tuple[Any, Any]:
+    """Return what to train and evaluate on, with the name of a prepared folder replaced by those of its splits.
+
+    A folder brings its own evaluation sets unless others are given. A list of folders gives only their training sets.
+    """
+    if isinstance(train, list | tuple):
+        train = [_training_set(item) for item in train] if are_paths(train) else train
+    else:
+        own = _evaluation_sets(train) if evaluation is None else None
+        train = _training_set(train)
+        if own is not None:
+            return train, own
+    return train, _evaluation_sets(evaluation) or evaluation
+
+
+def _training_set(data: Any) -> Any:
+    folder, record = _folder_named(data)
+    return folder / record["splits"][0] if record else data
+
+
+def _evaluation_sets(data: Any) -> Any:
+    """A single set that is called "test" has no name in a trainer."""
+    folder, record = _folder_named(data)
+    names = [name for name in record.get("splits", [])[1:] if name in record.get("reports", {})]
+    if names == ["test"]:
+        return folder / "test"
+    return {name: folder / name for name in names} or None
+
+
+def _folder_named(data: Any) -> tuple[Any, Record]:
+    paths = [] if isinstance(data, list | tuple) else _possible_folders(data)
+    with reaching(paths):
+        return (paths[0], record_in(paths[0])) if paths else (None, {})
+
+
+def splits_at(data: Any) -> list[PreparedSplit]:
+    """As `prepared_splits`, for the paths of splits, which have not been opened yet."""
+    with reaching(paths := _possible_folders(data)):
+        found = [PreparedSplit(path.parent, path.name, record_in(path.parent)) for path in paths]
+    return [split for split in found if split.name in split.record.get("splits", ())]
+
+
+def _possible_folders(data: Any) -> list[Path]:
+    """The name of a data file costs no request."""
+    if not are_paths(data):
+        return []
+    names = data if isinstance(data, list | tuple) else [data]
+    return [path for path in listed([name for name in names if is_path(name)]) if format_of(path) is None]
