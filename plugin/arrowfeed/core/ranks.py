@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
@@ -9,6 +12,24 @@ from xxhash import xxh3_128_hexdigest
 from arrowfeed.core.compat import default_store
 
 _has_parents_connection = False
+_reads_own_rows = ContextVar("reads_own_rows", default=False)
+
+
+@contextmanager
+def reading_own_rows() -> Iterator[None]:
+    """Inside the block, a warning cannot count on the first rank to find the same."""
+    token = _reads_own_rows.set(True)
+    try:
+        yield
+    finally:
+        _reads_own_rows.reset(token)
+
+
+def speaks_for_all(message: str) -> bool:
+    """Return whether this rank is the one to show something that all ranks usually find alike."""
+    if _reads_own_rows.get():
+        return is_first_to_say(message)
+    return os.environ.get("RANK", "0") in ("0", "-1")
 
 
 def is_first_to_say(message: str) -> bool:
