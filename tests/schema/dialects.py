@@ -4,6 +4,7 @@ The writers follow each format's own definition, and share nothing with the read
 """
 
 import json
+from functools import partial
 
 WORDS = ["tide", "north pier", "7", "café", "日本語", "it's", 'say "hi"', "a\nb", "x=1;", "🙂"]
 FIRST_PART = 2
@@ -135,8 +136,9 @@ def responses(row):
             items.append({"type": "function_call_output", "call_id": each["tool_call_id"], "output": each["content"]})
             continue
         if "reasoning_content" in each:
-            summary = [{"type": "summary_text", "text": each["reasoning_content"]}]
-            items.append({"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": "gAAA"})
+            content = [{"type": "reasoning_text", "text": each["reasoning_content"]}]
+            summary = [{"type": "summary_text", "text": "It thought."}]
+            items.append({"type": "reasoning", "id": "rs_1", "summary": summary, "content": content})
         if each["content"]:
             part = {"type": "input_text" if each["role"] == "user" else "output_text", "text": each["content"]}
             items.append({"type": "message", "role": each["role"], "status": "completed", "content": [part]})
@@ -248,6 +250,98 @@ def swift(row):
     return {"messages": messages, "tools": json.dumps(row["tools"] or [])}
 
 
+def langchain(row, form):
+    def message(each):
+        kind = {"user": "human", "assistant": "ai"}.get(each["role"], each["role"])
+        extra = {key: each[key] for key in each.keys() & {"reasoning_content"}}
+        fields = {"content": each["content"], "additional_kwargs": extra, "type": kind, "name": each.get("name")}
+        if kind == "ai":
+            calls = [{"name": name, "args": args, "id": id, "type": "tool_call"} for id, name, args in _calls(each)]
+            fields |= {"tool_calls": calls, "invalid_tool_calls": [], "usage_metadata": None}
+        if kind == "tool":
+            fields |= {"tool_call_id": each["tool_call_id"], "artifact": None, "status": "success"}
+        name = {"ai": "AI"}.get(kind, kind.title()) + "Message"
+        return {
+            "model_dump": fields,
+            "messages_to_dict": {"type": kind, "data": fields},
+            "dumpd": {
+                "lc": 1,
+                "type": "constructor",
+                "id": ["langchain", "schema", "messages", name],
+                "kwargs": fields,
+            },
+        }[form]
+
+    return row | {"messages": list(map(message, row["messages"]))}
+
+
+def opentelemetry(row):
+    system, messages = _split_system(row)
+    turns = _in_blocks(
+        messages,
+        lambda text: {"type": "text", "content": text},
+        lambda text: {"type": "reasoning", "content": text},
+        lambda id, name, arguments: {"type": "tool_call", "id": id, "name": name, "arguments": arguments},
+        lambda each: {"type": "tool_call_response", "id": each["tool_call_id"], "response": each["content"]},
+    )
+    return {
+        "system": system and [{"type": "text", "content": system}],
+        "messages": [
+            {"role": "tool" if parts[0]["type"] == "tool_call_response" else role, "parts": parts}
+            for role, parts in turns
+        ],
+        "tools": [{"type": "function", **each} for each in _functions(row)],
+    }
+
+
+def in_pieces(row):
+    """Anthropic's blocks, each as a message with the id of its reply."""
+    whole = anthropic(row)
+    pieces = []
+    for number, each in enumerate(whole["messages"]):
+        if each["role"] == "assistant":
+            pieces += [each | {"type": "message", "id": f"msg_{number}", "content": [own]} for own in each["content"]]
+        else:
+            pieces.append(each)
+    return whole | {"messages": pieces}
+
+
+def harmony(row):
+    messages = []
+    for each in row["messages"]:
+        if each["role"] == "tool":
+            link = {"name": f"functions.{each['name']}", "channel": "commentary", "recipient": "assistant"}
+            messages.append({"role": "tool", "content": each["content"], **link})
+            continue
+        if each["role"] != "assistant":
+            messages.append(each)
+            continue
+        written = [({"channel": "analysis"}, each.get("reasoning_content"))]
+        written += [({"channel": "commentary" if "tool_calls" in each else "final"}, each["content"])]
+        for _, name, arguments in _calls(each):
+            written += [({"channel": "commentary", "recipient": f"functions.{name}"}, json.dumps(arguments))]
+        messages += [
+            {"role": "assistant", "content": [{"type": "text", "text": text}], **keys} for keys, text in written if text
+        ]
+    return row | {"messages": messages}
+
+
+def atif(row):
+    steps = []
+    for each in row["messages"]:
+        if each["role"] == "tool":
+            results = steps[-1].setdefault("observation", {"results": []})["results"]
+            results.append({"source_call_id": each["tool_call_id"], "content": each["content"]})
+            continue
+        source = {"assistant": "agent"}.get(each["role"], each["role"])
+        step = {"step_id": len(steps) + 1, "source": source, "message": each["content"]}
+        step |= {key: each[key] for key in each.keys() & {"reasoning_content"}}
+        calls = [{"tool_call_id": id, "function_name": name, "arguments": args} for id, name, args in _calls(each)]
+        steps.append(step | ({"tool_calls": calls} if calls else {}))
+    agent = {"name": "demo", "version": "1"} | ({"tool_definitions": row["tools"]} if row["tools"] else {})
+    return {"schema_version": "ATIF-v1.6", "agent": agent, "steps": steps}
+
+
 _LINKS = ("id", "tool_call_id")
 # Name: the writer, what the conversations may hold, and the keys that the dialect has no place for.
 DIALECTS = {
@@ -260,4 +354,11 @@ DIALECTS = {
     "sharegpt": (sharegpt, {"speaks_beside_calls": False}, (*_LINKS, "name")),
     "llama-factory": (llama_factory, {}, (*_LINKS, "name")),
     "ms-swift": (swift, {"reasons": False}, (*_LINKS, "name")),
+    **{
+        f"langchain {form}": (partial(langchain, form=form), {}, ())
+        for form in ("model_dump", "messages_to_dict", "dumpd")
+    },
+    "opentelemetry": (opentelemetry, {}, ("name",)),
+    "in pieces": (in_pieces, {}, ("name",)),
+    "harmony": (harmony, {}, _LINKS),
 }

@@ -114,8 +114,8 @@ def test_an_empty_answer_leaves_an_empty_prompt():
 
 def test_implicit_chat_prompts_are_cut_where_trl_cuts_them():
     rng = random.Random(0)
-    choices = [HI, YES, user("Yes"), assistant("Yes", reasoning_content="Hm"), assistant("Yes", name="a", id=1)]
-    choices += [assistant("Yes", id=1, name="a"), assistant("Yes", name="b", id=1)]
+    choices = [HI, YES, user("Yes"), assistant("Yes", reasoning_content="Hm"), assistant("Yes", name="a", rank=1)]
+    choices += [assistant("Yes", rank=1, name="a"), assistant("Yes", name="b", rank=1)]
 
     def some(least):
         return rng.choices(choices, k=rng.randint(least, 2))

@@ -13,14 +13,44 @@ PARTS = frozenset(
     | {"input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask"}
 )
 """The usual name of each column that can be a part of an example."""
-ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
+ITEM_TYPES = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "reasoning")
 """The items of OpenAI's Responses format that stand in a list of messages without a role."""
 EXCHANGE_KEYS = ({"human", "assistant"}, {"user", "assistant"})
 """ms-swift can write a question and its answer as one object."""
+STEP_ROLES = {"system": "system", "user": "user", "agent": "assistant"}
+"""The role of each source of a step in an ATIF trajectory."""
+
+_LANGCHAIN_ROLES = {
+    "human": "user",
+    "ai": "assistant",
+    "function": "tool",
+    **{role: role for role in ("system", "tool", "chat")},
+}
 
 
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     keys = {key.lower() for key, item in value.items() if item is not None}
-    return bool(keys & {"role", "from", "parts"}) or value.get("type") in ITEM_TYPES or keys in EXCHANGE_KEYS
+    if keys & {"role", "from", "parts"} or value.get("type") in ITEM_TYPES or keys in EXCHANGE_KEYS:
+        return True
+    return is_step(value) or langchain_role(value) is not None
+
+
+def is_step(value: dict[str, Any]) -> bool:
+    """Whether this is a step of an ATIF trajectory."""
+    source = value.get("source")
+    return isinstance(source, str) and source in STEP_ROLES and "step_id" in value and value.get("role") is None
+
+
+def langchain_role(value: dict[str, Any]) -> str | None:
+    """Return the role of a message of LangChain's, or None for any other object."""
+    kind, fields = value.get("type"), value.get("data") or value
+    if kind == "constructor" and isinstance(value.get("id"), list) and value["id"]:
+        kind, fields = value["id"][-1], value.get("kwargs")
+    if not isinstance(kind, str) or not isinstance(fields, dict):
+        return None
+    if fields.get("content") is None and not fields.get("tool_calls"):
+        return None
+    role = _LANGCHAIN_ROLES.get(kind.removesuffix("Chunk").removesuffix("Message").lower())
+    return role if role != "chat" else str(fields["role"]) if fields.get("role") else None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.io import raw
 from arrowfeed.io.csv_dialects import DELIMITERS, Record, find_dialect, header_position
 from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
@@ -49,7 +49,7 @@ def _column_names(path: Path, above: list[Record]) -> list[str]:
     """`above` ends with the header."""
     line, cells = above[-1]
     if len(above) > 1:
-        warn(f"{path}: line {line} is read as the header, and the lines above it as a title.")
+        warn_on_this_rank(f"{path}: line {line} is read as the header, and the lines above it as a title.")
     if raw.has_stray_bytes("".join(cells)):
         raise DataError(f"{path} line {line}: the text is not UTF-8. Save the file as UTF-8.")
     names = [cell.strip() for cell in cells]
@@ -73,7 +73,7 @@ def _batches(path: Path, records: Iterator[Record], names: list[str], bad: BadLi
         elif raw.has_stray_bytes(text):
             bad.reject(path, line, *NOT_UTF8)
         elif cells[-1].strip() in (names[-1], "") and [cell.strip("\ufeff ") for cell in cells[: len(names)]] == names:
-            warn(f"{path}: line {line} repeats the header, and is left out.")
+            warn_on_this_rank(f"{path}: line {line} repeats the header, and is left out.")
         else:
             rows.append(cells)
             places.append(line)

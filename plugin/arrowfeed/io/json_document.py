@@ -115,7 +115,8 @@ def key_of_rows(path: Path) -> str | None:
             is_alone = not document.peek()
         except DataError:  # Reading it as a row then says where it is broken.
             return None
-    return lists[0] if is_alone and len(lists) == 1 and not others & PARTS and lists[0] != "tools" else None
+    is_example = bool(others & PARTS) or {"agent", "steps"} <= others  # A trajectory may list those of its subagents.
+    return lists[0] if is_alone and len(lists) == 1 and not is_example and lists[0] != "tools" else None
 
 
 def row_starts_under(document: Document, wanted: str) -> Iterator[int]:

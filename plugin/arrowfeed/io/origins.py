@@ -9,14 +9,16 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import numpy as np
 import pyarrow as pa
 
 from arrowfeed.io.compat import indices_of, positions_of, shards_of
+from arrowfeed.io.dataset_rows import DatasetRows
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -30,7 +32,8 @@ class Contents:
     """What is stored beside the rows, as JSON values."""
 
     files: list[tuple[str, str, int]] = field(default_factory=list)
-    """The name of each file, whether it has a "line" or a "row" for a place, and how many rows it gave."""
+    """The name of each file, whether it has a "line" or a "row" for a place, and how many rows it gave. Rows that
+    came from no file have an empty name."""
     skipped: list[str] = field(default_factory=list)
 
     @property
@@ -39,7 +42,7 @@ class Contents:
 
     def describe(self, row: int, place: int, file_ends: list[int] | None = None) -> str:
         name, unit, _ = self.files[bisect_right(file_ends or self.file_ends, row)]
-        return f"{name} {unit} {place}"
+        return f"{name} {unit} {place}" if name else f"{unit} {place}"
 
 
 class _Origin:
@@ -93,27 +96,55 @@ def first_file(dataset: Dataset) -> str | None:
     if (shards := shards_of(dataset)) is not None:
         return next((name for name, _, _ in shards.contents.files), None)
     origins = (_origin_of(chunk) for column in dataset.data.columns for chunk in column.chunks[:1])
-    loaded = (origin.contents.files[0][0] for origin in origins if origin)
-    return next(loaded, None) or next((file["filename"] for file in dataset.cache_files), None)
+    for origin in filter(None, origins):
+        return origin.contents.files[0][0] or None
+    return next((file["filename"] for file in dataset.cache_files), None)
 
 
 def files_of_rows(dataset: Dataset) -> tuple[list[str], np.ndarray]:
     """The files that `load_data` read, and for each row the number of its own, or -1 once that is not known."""
-    files: list[str] = []
-    shards, firsts = shards_of(dataset), {}
+    files, numbers, _ = _traced_rows(dataset)
+    return [name for name, _ in files], numbers
+
+
+def places_of_rows(dataset: Dataset) -> tuple[list[tuple[str, str]], np.ndarray, np.ndarray]:
+    """Return the name and unit of each file, and each row's file and place. The last file is for the untraced rows."""
+    files, numbers, places = _traced_rows(dataset)
+    if shards_of(dataset) is not None and files:
+        places = DatasetRows(dataset, [PLACE]).read(0, len(dataset))[PLACE].to_numpy()
+    is_traced = numbers >= 0
+    return (
+        [*files, ("", "row")],
+        np.where(is_traced, numbers, len(files)),
+        np.where(is_traced, places, np.arange(len(dataset))),
+    )
+
+
+def _traced_rows(dataset: Dataset) -> tuple[list[tuple[str, str]], np.ndarray, np.ndarray]:
+    """The places of a `StoredDataset` stay in its shards, and are 0 here."""
+    files: dict[tuple[str, str], int] = {}
+
+    @cache
+    def numbers_of(origin: Any) -> np.ndarray:
+        """A large file is listed once for each of its shards."""
+        own = [files.setdefault((name, unit), len(files)) if name else -1 for name, unit, _ in origin.contents.files]
+        return np.array(own, np.int32)
+
+    shards = shards_of(dataset)
     numbers = np.full(len(dataset.data if shards is None else shards), -1, np.int32)
+    places = np.zeros(len(numbers), np.int64)
     if shards is not None and shards.contents.files:
-        files, _, counts = map(list, zip(*shards.contents.files, strict=True))
-        numbers = np.repeat(np.arange(len(files), dtype=np.int32), counts)
+        numbers = np.repeat(numbers_of(shards), [count for _, _, count in shards.contents.files])
     for column in dataset.data.columns if shards is None else ():
         for chunk, start in zip(column.chunks, accumulate(map(len, column.chunks), initial=0), strict=False):
             if len(chunk) and numbers[start] < 0 and (origin := _origin_of(chunk)):
-                if origin not in firsts:
-                    firsts[origin] = len(files)
-                    files += [name for name, _, _ in origin.contents.files]
-                rows = origin.first_row_at[_address(chunk)] + chunk.offset + np.arange(len(chunk))
-                numbers[start : start + len(chunk)] = firsts[origin] + np.searchsorted(origin.file_ends, rows, "right")
-    return files, numbers if (positions := positions_of(dataset)) is None else numbers[positions]
+                first = origin.first_row_at[_address(chunk)] + chunk.offset
+                listed = np.searchsorted(origin.file_ends, first + np.arange(len(chunk)), "right")
+                numbers[start : start + len(chunk)] = numbers_of(origin)[listed]
+                places[start : start + len(chunk)] = origin.places.slice(first, len(chunk)).to_numpy()
+    if (positions := positions_of(dataset)) is not None:
+        numbers, places = numbers[positions], places[positions]
+    return list(files), numbers, places
 
 
 def rows_by_file(dataset: Dataset) -> list[tuple[str, range]]:

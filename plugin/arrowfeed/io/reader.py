@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_128
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.core.tables import plain
 from arrowfeed.io import raw
 from arrowfeed.io.csv_files import read_csv
@@ -184,7 +185,8 @@ def iter_batches(paths: Paths, on_bad_row: str = "error", column: str | None = N
         try:
             yield from ((path, batch) for batch in DataFile(path).read(bad, column=column))
         finally:  # Also for a reader that stops early.
-            bad.warn()
+            with reading_own_rows():  # Each rank may have its own files of a stream.
+                bad.warn()
 
 
 def _scan(chunks: Iterable[bytes]) -> tuple[str, int]:

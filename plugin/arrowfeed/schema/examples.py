@@ -28,7 +28,7 @@ _ROLE_OF_NAME = {
 KNOWN_NAMES = (*_ROLE_OF_NAME, *_CALL_ROLES)
 
 
-_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "trained")
+_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "trained", "scored")
 _ROW_FIELDS = ("tools", "template_kwargs")
 
 
@@ -54,6 +54,8 @@ class Conversations:
     of the loss while the rest of the message is trained."""
     trained: np.ndarray | None = None
     """False for an assistant message that must stay out of the loss."""
+    scored: np.ndarray | None = None
+    """True for an assistant's message that a job's loss is meant for, and which is therefore checked as an answer."""
     tools: pa.LargeStringArray | None = None
     """Per row: a JSON list, or null. It is empty only under `keeps_empty_tools`."""
     template_kwargs: pa.LargeStringArray | None = None

@@ -24,6 +24,8 @@ from arrowfeed.schema.preferences import Preferred
 from arrowfeed.schema.values import TEXT, BadValue
 
 MARK = "<image>"
+_NAMED_MARK = re.compile(r"<[^<>\s]+>")
+_NUMBERED_MARK = re.compile(r"<image_\d+>")
 PARTS = ("images", "image")
 """The keys of `dataset_columns` that name a column of images."""
 _OTHER_MEDIA = {
@@ -33,6 +35,8 @@ _OTHER_MEDIA = {
 
 Source = str | int
 """The reference that a part gives, or a place among the images of the row's columns."""
+Given = int | list[str]
+"""How many images a row's columns have, or -1 if there is no such column. Or the mark of each, if they are named."""
 
 
 def image_columns(names: Sequence[str], mapping: Mapping[str, str] | None) -> list[str]:
@@ -50,6 +54,11 @@ def other_media_columns(names: Sequence[str]) -> dict[str, str]:
 def images_in_cell(value: Any) -> list[tuple[str, bool]]:
     """The reference of each image, and whether it is an object of `datasets`."""
     value = unquoted(value)
+    if marks := marks_in_cell(value):
+        value = [value[mark] for mark in marks]
+    elif isinstance(value, dict) and any(value.values()) and not reference_in(value):
+        cause = f"the images are an object with the keys {list(value)!r:.80}, of which none gives a path"
+        raise BadValue(cause, "give a list of paths, or name each path by its mark in the text, such as <image_00>")
     items = value if isinstance(value, list) else [] if value is None else [value]
     found = [(reference_in(item), isinstance(item, dict)) for item in items]
     if isinstance(value, list) and not all(reference for reference, _ in found):
@@ -57,8 +66,17 @@ def images_in_cell(value: Any) -> list[tuple[str, bool]]:
     return [(reference, is_object) for reference, is_object in found if reference]
 
 
-def read_with_images(shape: Any, table: pa.Table, given: Sequence[int], notes: Notes) -> tuple[Any, list[list[Source]]]:
-    """The examples, and each row's images in order. `given` counts those in its columns, or is -1 if it has none."""
+def marks_in_cell(value: Any) -> list[str]:
+    """Return the marks of a cell that maps each to its image, as MiniCPM-V's does. Any other cell has none."""
+    value = unquoted(value)
+    marks = [key for key, item in value.items() if item is not None] if isinstance(value, dict) else []
+    return marks if all(map(_NAMED_MARK.fullmatch, marks)) else []
+
+
+def read_with_images(
+    shape: Any, table: pa.Table, given: Sequence[Given], notes: Notes
+) -> tuple[Any, list[list[Source]]]:
+    """The examples, and each row's images in order."""
     examples = shape.read(table, notes, takes_images=True)
     if not isinstance(examples, Preferred):
         return _placed(examples, given, shape.columns[0], notes)
@@ -85,9 +103,12 @@ def _parts_of(conversations: Conversations) -> list[Any]:
     return [None] * len(conversations.roles) if parts is None else exact_json.loads_all(parts)
 
 
-def _placed(examples: Any, given: Sequence[int], column: str, notes: Notes) -> tuple[Any, list[list[Source]]]:
+def _placed(examples: Any, given: Sequence[Given], column: str, notes: Notes) -> tuple[Any, list[list[Source]]]:
     if not isinstance(examples, Chats):
-        return examples, [list(range(count)) for count in given]
+        named = [row for row, own in enumerate(given) if isinstance(own, list)]
+        cause = "the images are named by marks, which are read only in messages"
+        notes.reject(named, column=column, cause=cause, fix="set as_chat=True, or give a list of images")
+        return examples, [[] if isinstance(own, list) else list(range(own)) for own in given]
     conversations, sources, marked = examples.conversations, [], []
     roles, contents, parts = (
         conversations.roles.to_pylist(),
@@ -97,12 +118,14 @@ def _placed(examples: Any, given: Sequence[int], column: str, notes: Notes) -> t
     for row, (start, stop) in enumerate(pairwise(conversations.offsets.tolist())):
         own = [parts[at] or [contents[at] or ""] for at in range(start, stop)]
         try:
-            by_marks = given[row] >= 0 and bool(own) and _give_places(own, roles[start:stop], given[row])
+            by_marks = bool(own) and _give_places(own, roles[start:stop], given[row])
         except BadValue as bad:
             notes.reject([row], column=column, cause=bad.cause, fix=bad.fix)
             own, by_marks = [], False
         marked += [row] * by_marks
-        places, images = iter(range(given[row])), [part["image"] for each in own for part in each if type(part) is dict]
+        count = given[row]
+        places = iter(range(count if isinstance(count, int) else 0))
+        images = [part["image"] for each in own for part in each if type(part) is dict]
         sources.append([next(places, -1) if image is None else image for image in images])
         if -1 in sources[-1]:
             cause = "a message has an image part without a path or URL, and there is no column of images"
@@ -118,8 +141,13 @@ def _placed(examples: Any, given: Sequence[int], column: str, notes: Notes) -> t
     return replace(examples, conversations=replace(conversations, parts=written)), sources
 
 
-def _give_places(messages: list[list[Any]], roles: list[str], images: int) -> bool:
+def _give_places(messages: list[list[Any]], roles: list[str], images: Given) -> bool:
     """Gives the parts of these messages a place for each of so many images. Says whether marks were the places."""
+    if isinstance(images, list):
+        _give_named_places(messages, images)
+        return True
+    if images < 0:
+        return False
     named = [part["image"] for parts in messages for part in parts if type(part) is dict]
     marks = sum(part.count(MARK) for parts in messages for part in parts if type(part) is str)
     if named:
@@ -137,6 +165,20 @@ def _give_places(messages: list[list[Any]], roles: list[str], images: int) -> bo
             raise BadValue("the row has images, but no user's message", f"add one, or mark each image with {MARK}")
         messages[roles.index("user")][:0] = [{"image": None}] * images
     return bool(marks)
+
+
+def _give_named_places(messages: list[list[Any]], marks: list[str]) -> None:
+    """Put each image wherever its mark stands, in whatever order that is."""
+    if any(type(part) is dict for parts in messages for part in parts):
+        raise BadValue("the row names images both in its messages and in a column", "keep one of the two")
+    pattern = re.compile(f"({'|'.join(map(re.escape, marks))}|{_NUMBERED_MARK.pattern})")
+    used = {mark for parts in messages for text in parts for mark in pattern.findall(text)}
+    if unmatched := used.symmetric_difference(marks):
+        cause = f"the mark {min(unmatched)!r:.40} is not both in the messages and among the row's images"
+        raise BadValue(cause, "give one image for each mark")
+    for parts in messages:
+        pieces = [piece for text in parts for piece in pattern.split(text) if piece]
+        parts[:] = [{"image": marks.index(piece)} if piece in used else piece for piece in pieces]
 
 
 def _check_count(places: int, what: str, images: int) -> None:

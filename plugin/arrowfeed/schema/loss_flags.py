@@ -5,8 +5,20 @@ from typing import Any
 
 from arrowfeed.schema.values import BadValue, read_flag
 
+OPPOSITE_KEYS = ("masked", "ignore")
 LOSS_KEYS = frozenset(
-    ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask", "train", "training", "trainable")
+    (
+        "weight",
+        "loss",
+        "loss_mask",
+        "loss_weight",
+        "loss_scale",
+        "step_loss_mask",
+        "train",
+        "training",
+        "trainable",
+        *OPPOSITE_KEYS,
+    )
 )
 RANGE_KEYS = ("train_detail", "training_detail")
 UNWEIGHTED = {key: f"a message's {key} is neither 0 nor 1, and it is trained like any other" for key in LOSS_KEYS}
@@ -20,7 +32,7 @@ def take_loss_flags(holder: dict[str, Any], what: str, labels: set[str]) -> bool
     trained = True
     for key in sorted(LOSS_KEYS.intersection(holder)):
         given = holder.pop(key)
-        flag = read_flag(given)
+        flag = asks_for_loss(key, given)
         if flag is None and key == "weight":
             raise BadValue(f"{what}'s weight is {given!r:.40}", "use 0 to leave it out of the loss, or 1")
         if flag is None:  # The other names are also those of statistics about a message.
@@ -28,6 +40,12 @@ def take_loss_flags(holder: dict[str, Any], what: str, labels: set[str]) -> bool
         elif not flag:
             trained = False
     return trained
+
+
+def asks_for_loss(key: str, value: Any) -> bool | None:
+    """Return None for a value that is neither true nor false."""
+    flag = read_flag(value)
+    return not flag if flag is not None and key in OPPOSITE_KEYS else flag
 
 
 def flagged_ranges(text: str, ranges: Any, key: str) -> FlaggedTexts:

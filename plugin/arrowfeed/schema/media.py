@@ -16,12 +16,12 @@ NEEDS_PROCESSOR = (
 )
 ONLY_TEXT_AND_IMAGES = "since only text and images can be trained"
 
-_KINDS = re.compile(r"(?:input_)?(image|audio|video)(?:_url)?")
+_KINDS = re.compile(r"(?:input_)?(image|audio|video)(?:_url|_path|_binary)?")
 _MIME_KEYS = ("mimeType", "mime_type", "media_type")
 _HOLDERS = ("inlineData", "inline_data", "fileData", "file_data")
-_BYTES_KEYS = ("bytes", "data", "base64")
+_BYTES_KEYS = ("bytes", "data", "base64", "binary")
 _POINTER_KEYS = (
-    *("image", "image_url", "url", "path", "value", "source"),
+    *("image", "image_url", "url", "path", "value", "content", "source"),
     *("s3Location", "uri", "fileUri", "file_uri"),
     *_HOLDERS,
 )
@@ -42,6 +42,8 @@ def media_piece(part: Fields) -> Piece | None:
     holder: Object = next((part[key] for key in _HOLDERS if isinstance(part.get(key), dict)), {})
     mimes = [str(holder[key]).partition("/")[0] for key in _MIME_KEYS if key in holder]
     names = [str(part["type"])] if "type" in part else mimes or [key for key in part if "text" not in part]
+    if part.get("type") in ("blob", "uri", "file") and "modality" in part:  # As OpenTelemetry writes media.
+        names = [str(part["modality"])]
     if not (kind := next(filter(None, map(_KINDS.fullmatch, names)), None)):
         return None
     if kind[1] != "image":
@@ -54,7 +56,7 @@ def media_piece(part: Fields) -> Piece | None:
 
 
 def _take_image_keys(part: Fields) -> None:
-    for key in part.keys() & {"type", "format", *_MIME_KEYS, *_BYTES_KEYS, *_POINTER_KEYS}:
+    for key in part.keys() & {"type", "format", "modality", *_MIME_KEYS, *_BYTES_KEYS, *_POINTER_KEYS}:
         if isinstance(part[key], dict):
             _take_image_keys(part.open(key))
         else:
@@ -78,6 +80,8 @@ def kind_of_media(value: Any) -> str | None:
     """What a cell seems to hold: "image", "audio", "video", or "media" if it does not say which."""
     if isinstance(value, list):
         return next(filter(None, map(kind_of_media, value)), None)
+    if isinstance(value, dict) and any(key.startswith("<image") for key in value):
+        return "image"
     if isinstance(value, dict) and value.keys() & {"bytes", "path"}:
         data = value.get("bytes")
         is_image = isinstance(data, bytes) and base64.b64encode(data[:9]).decode().startswith(_BASE64_STARTS)

@@ -32,13 +32,15 @@ from arrowfeed.core.tables import (
     without_nulls,
 )
 from arrowfeed.schema import repairs
-from arrowfeed.schema.columns.first_rows import unquoted
+from arrowfeed.schema.columns.first_rows import is_wrapper, unquoted
+from arrowfeed.schema.dialects.atif import is_agent
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.fields import Fields, Findings
 from arrowfeed.schema.parts import are_text_parts
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turns import NOTICES, read_plain_text, read_turns, take_usual
-from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, read_lists
+from arrowfeed.schema.turn import refuse_cut_off
+from arrowfeed.schema.turns import NOTICES, REPLY_KEYS, read_plain_text, read_turns, take_usual
+from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, is_missing, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
 _TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags")
@@ -48,7 +50,7 @@ _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
 _ONLY_TEXT_KEYS = rf"^\{{{_ENTRY}(?:,{_ENTRY})*\}}$"
 _QUOTED_PARTS = r"""^\s*\[?\s*\{\s*['"](text|parts|type|role)['"]\s*:.*['"]text['"]|^\s*\[\s*\{\s*['"]text['"]\s*:"""
 
-WRAPPED_INPUTS = {"messages": ("messages",), "system": ("system",), "tools": ("tools", "functions")}
+WRAPPED_INPUTS = {"messages": ("messages", "steps"), "system": ("system",), "tools": ("tools", "functions")}
 """For each part, its keys in an object that holds a whole conversation."""
 
 
@@ -69,26 +71,32 @@ def unwrap(reading: Reading, name: str) -> dict[str, str]:
 
     def as_object(value: Any) -> dict[str, Any]:
         value = decoded(value, "the value") if isinstance(value, str) and value.strip() else value
-        return value if isinstance(value, dict) and "messages" in value else {"messages": value}
+        return value if is_wrapper(value) else {"messages": value}
 
     names = {part: name if part == "messages" else f"{name}.{part}" for part in WRAPPED_INPUTS}
     if name not in reading.unwrapped:
         cells = reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
         objects = [Fields(cell or {}) for cell in cells]
         for part, keys in WRAPPED_INPUTS.items():
-            values = [each.take(*filter(each.get, keys)) for each in objects]
+            values = [each.take(*filter(each.get, keys)) or _take_tools_of_agent(each, part) for each in objects]
             reading.unwrapped[names[part]] = array_from_values(values)
         for row, rest in enumerate(objects):
             _leave_out(reading, row, name, rest.left_out())
     return names
 
 
+def _take_tools_of_agent(wrapper: Fields, part: str) -> Any:
+    return (
+        wrapper.open("agent").take("tool_definitions") if part == "tools" and is_agent(wrapper.get("agent")) else None
+    )
+
+
 def _leave_out(reading: Reading, row: int, name: str, keys: Iterable[tuple[str, Any]]) -> None:
     reading.left_out += [(row, name + path, value) for path, value in keys]
 
 
-def read_messages(reading: Reading, name: str) -> Conversations:
-    """A column of lists of messages, or of single messages."""
+def read_messages(reading: Reading, name: str, *, is_prompt: bool = False) -> Conversations:
+    """A column of lists of messages, or of single messages. An answer in a prompt need not be finished."""
     column = reading.column(name)
     if pa.types.is_struct(column.type):
         valid = is_valid(column)
@@ -98,10 +106,20 @@ def read_messages(reading: Reading, name: str) -> Conversations:
         column = read_lists(reading, name, "messages")
     reading.reject(~is_valid(column), name, "the messages are null", FILL_IT_IN)
     reading.reject(lengths_of(column) == 0, name, "the list of messages is empty", FILL_IT_IN)
-    return read_message_lists(reading, name, column)
+    return _without_exits(reading, read_message_lists(reading, name, column, is_prompt=is_prompt))
 
 
-def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversations:
+def _without_exits(reading: Reading, conversations: Conversations) -> Conversations:
+    """mini-swe-agent ends a run with a message of the role "exit", which no model saw or wrote."""
+    exits = conversations.lengths > 1
+    exits[exits] = _mask(pc.equal(conversations.roles.take(conversations.offsets[1:][exits] - 1), "exit"))
+    if not exits.any():
+        return conversations
+    reading.repair(repairs.EXIT, exits)
+    return conversations.first(conversations.lengths - exits)
+
+
+def read_message_lists(reading: Reading, name: str, lists: pa.Array, *, is_prompt: bool) -> Conversations:
     lengths, messages = lengths_of(lists), plain(items_of(lists))
     owners = owners_of(lengths)
     fields, simple = _text_fields(messages)
@@ -113,7 +131,8 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversa
         speakers, respelled, speaker_calls = _roles(fields["from"], role_of_speaker)
         roles, calls = _first_valid(roles, speakers), calls | speaker_calls
         reading.repair(repairs.SHAREGPT, owners[simple & respelled])
-    simple &= ~calls
+    neighbours = _neighbouring_answers(roles, owners)
+    simple &= ~(calls | neighbours)
     reading.repair(repairs.ROLE_NAME, owners[simple & renamed])
     reading.repair(repairs.NULL_PADDING, owners[simple & is_padded(messages)])
     conversations = Conversations(
@@ -124,11 +143,30 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversa
     )
     if simple.all():
         return conversations
-    conversations, left = _with_usual(reading, conversations, messages, ~simple)
+    conversations, left = _with_usual(reading, conversations, messages, ~(simple | neighbours))
+    left |= neighbours
     if not left.any():
         return conversations
     chosen = _with_answers_beside(left, conversations.roles, owners)
-    return _with_turns(reading, name, conversations, messages, chosen)
+    with_ids = owners[left][_may_have_ids(messages.filter(left))]
+    chosen |= np.isin(owners, with_ids) & _mask(pc.equal(conversations.roles, "tool"))  # Pieces lie around results.
+    return _with_turns(reading, name, conversations, messages, chosen, is_prompt)
+
+
+def _neighbouring_answers(roles: pa.Array, owners: np.ndarray) -> np.ndarray:
+    """Which are an assistant's messages next to another, with which they may be one reply."""
+    answers = _mask(pc.equal(roles, "assistant"))
+    follows = answers[1:] & answers[:-1] & (owners[1:] == owners[:-1])
+    neighbours = np.zeros(len(answers), bool)
+    neighbours[1:] |= follows
+    neighbours[:-1] |= follows
+    return neighbours
+
+
+def _may_have_ids(messages: pa.Array) -> np.ndarray:
+    if is_json(messages.type):
+        return _mask(pc.match_substring_regex(messages.storage, f'"({"|".join(REPLY_KEYS)})"'))
+    return np.full(len(messages), pa.types.is_struct(messages.type) and bool({*REPLY_KEYS} & {*messages.type.names}))
 
 
 def _text_fields(messages: pa.Array) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
@@ -217,7 +255,7 @@ def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray
 
 
 def _with_turns(
-    reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
+    reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray, is_prompt: bool
 ) -> Conversations:
     """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
     places, owners = np.flatnonzero(chosen), owners_of(conversations.lengths)
@@ -229,13 +267,13 @@ def _with_turns(
     for (start, stop), place in zip(pairwise([*starts.tolist(), len(places)]), places[starts].tolist(), strict=True):
         found = Findings()
         try:
-            turns = [
-                turn.as_entries() for turn in read_turns(values[start:stop], found, takes_images=reading.takes_images)
-            ]
+            turns = read_turns(values[start:stop], found, takes_images=reading.takes_images)
+            if not is_prompt:
+                refuse_cut_off(turns)
+            read += [turn.as_entries() for turn in turns]
         except BadValue as bad:
             reading.reject(owners[[place]], name, bad.cause, bad.fix)
             continue
-        read += turns
         counts[place] = len(turns)
         _leave_out(reading, int(owners[place]), name, found.left_out)
         for label in sorted(found.labels):
@@ -299,7 +337,7 @@ def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
         row, value = cell
         if isinstance(value, str) and re.match(_QUOTED_PARTS, value) and are_text_parts(parts := unquoted(value)):
             value = parts
-        if value is None:
+        if is_missing(value):
             return ""
         text = read_plain_text(value, found := Findings())
         _leave_out(reading, row, name, found.left_out)

@@ -62,7 +62,9 @@ def _is_text(part: Any) -> bool:
     if not isinstance(part, dict) or part.get("type") not in (None, "text", "input_text", "output_text"):
         return False
     keys = without_nulls(part).keys() - _REMARKS
-    return (keys == {"text"} or (keys == {"value"} and bool(part.get("type")))) and isinstance(part[min(keys)], str)
+    return (keys == {"text"} or (keys in ({"value"}, {"content"}) and bool(part.get("type")))) and isinstance(
+        part[min(keys)], str
+    )
 
 
 def _is_media(part: Any) -> bool:
@@ -82,13 +84,19 @@ def are_parts(content: Any) -> bool:
         keys = without_nulls(part).keys() if isinstance(part, dict) else set()
         if "type" not in keys:
             return keys in ({"toolResult"}, {"functionResponse"}, {"function_response"})
-        is_result = part["type"] in ("tool_result", "function_call_output")
+        is_result = part["type"] in ("tool_result", "function_call_output", "tool_call_response")
         is_emptied = keys == {"type"} and part["type"] == "text"
-        return _is_text(part) or is_emptied or (is_result and bool(keys & {"content", "tool_use_id", "output"}))
+        return (
+            _is_text(part)
+            or is_emptied
+            or (is_result and bool(keys & {"content", "tool_use_id", "output", "response"}))
+        )
 
+    if isinstance(content, Parts):
+        return True
     if not isinstance(content, list) or not content:
         return False
-    return isinstance(content, Parts) or any(map(_is_media, content)) or all(map(is_part, content))
+    return any(map(_is_media, content)) or all(map(is_part, content))
 
 
 def is_lone_part(content: Any) -> bool:
@@ -113,6 +121,8 @@ def _read_part(part: Fields, labels: set[str]) -> Piece:
         labels.add(label)
         part.take("type")
         return read(part)
+    if part and part.keys() <= {"thoughtSignature", "thought_signature"}:  # Gemini can end a reply with such a part.
+        return Piece("nothing")
     if _MEDIA.match(name := name_of_part(part)):
         raise without_its_data(name, f"remove it, {ONLY_TEXT_AND_IMAGES}")
     raise BadValue(

@@ -28,6 +28,15 @@ BEDROCK = "Bedrock blocks"
 GEMINI = "Gemini parts"
 SWIFT = "ms-swift turns"
 CALL_IN_CONTENT = "LLaMA-Factory parts"
+LANGCHAIN = "LangChain messages"
+OPENTELEMETRY = "OpenTelemetry parts"
+HARMONY = "Harmony channels"
+ATIF = "ATIF steps"
+RECORDS = "message read from a record"
+PIECES = "pieces of one reply joined"
+SUMMARY = "reasoning summary left out"
+EXIT = "closing exit message left out"
+SYSTEM_BLOCKS = "system blocks separated"
 REASONING_KEY = "reasoning key renamed"
 CALL_FORM = "tool call reshaped"
 TOOL_SCHEMAS = "tool schemas reshaped"
@@ -36,5 +45,19 @@ HISTORY_COLUMN = "history column"
 REJECTED_ANSWER = "rejected answer after the shared prompt"
 IMAGE_MARKS = "image marks read as images"
 
-FOREIGN = (SHAREGPT, CONVERSATIONS, LEGACY_CALL, RESPONSES, ANTHROPIC, BEDROCK, GEMINI, SWIFT, CALL_IN_CONTENT)
+FOREIGN = (
+    SHAREGPT,
+    CONVERSATIONS,
+    LEGACY_CALL,
+    RESPONSES,
+    ANTHROPIC,
+    BEDROCK,
+    GEMINI,
+    SWIFT,
+    CALL_IN_CONTENT,
+    LANGCHAIN,
+    OPENTELEMETRY,
+    HARMONY,
+    ATIF,
+)
 """Of the rows that are in another dialect than TRL's."""

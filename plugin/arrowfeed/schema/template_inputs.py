@@ -1,5 +1,6 @@
 """The `tools` and `chat_template_kwargs` columns, as JSON text. Text that repeats is checked once."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,13 +14,20 @@ from arrowfeed.core.exact_json import kind_of
 from arrowfeed.core.tables import is_json, is_list, is_padded, is_string, is_valid, lengths_of, plain, values_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
+from arrowfeed.schema.dialects.atif import is_agent
 from arrowfeed.schema.dialects.dialect import Object, without_nulls
-from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_json, decoded
+from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_json, decoded, is_missing
 
 Read = Callable[[Any], tuple[bytes | None, bool]]
 """From a cell to its JSON, and whether that says it differently."""
 
 _TOOL_READERS = [dialect.tools for dialect in DIALECTS if dialect.tools]
+_DESCRIBED_TYPES = ("function", "custom", "namespace")
+_SCHEMA_KEYS = {"parameters", "input_schema", "inputSchema", "properties", "description"}
+# Those of Gemini and Bedrock, which have no type.
+_BUILT_IN_KEYS = re.compile(
+    r"(?i)google_?(search\w*|maps)|code_?execution|url_?context|computer_?use|file_?search|retrieval|systemTool"
+)
 
 
 def read_tools(reading: Reading, name: str, keep_empty: bool) -> pa.LargeStringArray | None:
@@ -34,6 +42,8 @@ def read_tools(reading: Reading, name: str, keep_empty: bool) -> pa.LargeStringA
 
 def describes_tools(value: Any) -> bool:
     """Whether a cell holds the schema of a tool, rather than names or other facts about functions."""
+    if is_agent(_unquoted(value)[0]):  # Later rows may have tools where the first have none.
+        return True
     functions = [tool.get("function", tool) for tool in exact_json.loads(_tools(value, keep_empty=False)[0] or b"[]")]
     return any(
         isinstance(each, dict) and "name" in each and each.keys() & {"description", "parameters"} for each in functions
@@ -88,6 +98,8 @@ def _read_json(
 
 def _tools(value: Any, keep_empty: bool) -> tuple[bytes | None, bool]:
     given, is_literal = _unquoted(value)
+    if is_agent(given):
+        given = given.get("tool_definitions") or None
     if type(given) is list and given and all(type(tool) is dict and "function" in tool for tool in given):
         return checked_json(given, "a tool"), is_literal
     if not given:
@@ -105,7 +117,18 @@ def _canonical(entry: Object) -> list[Object]:
     if "function" in entry:
         return [entry]
     filled = without_nulls(entry)
+    if built_in := _built_in_tool(filled):
+        cause = f"the tool {built_in!r:.40} is built into a vendor's models, and has no schema"
+        raise BadValue(cause, "write it as a function with its parameters, or remove it if it is never called")
     return next((tools for read in _TOOL_READERS if (tools := read(filled)) is not None), [entry])
+
+
+def _built_in_tool(entry: Object) -> str | None:
+    """Return the name of a tool that only its vendor can describe, or None for any other."""
+    kind = entry.get("type")
+    if isinstance(kind, str) and kind not in _DESCRIBED_TYPES and not entry.keys() & _SCHEMA_KEYS:
+        return kind
+    return next((key for key in entry if _BUILT_IN_KEYS.fullmatch(key) and "name" not in entry), None)
 
 
 def _template_kwargs(value: Any) -> tuple[bytes | None, bool]:
@@ -118,7 +141,7 @@ def _template_kwargs(value: Any) -> tuple[bytes | None, bool]:
 def _unquoted(value: Any) -> tuple[Any, bool]:
     """The value, and whether it was text that is not JSON."""
     if not isinstance(value, str):
-        return value, False
+        return None if is_missing(value) else value, False
     try:
         return exact_json.loads(value), False
     except ValueError:

@@ -1,15 +1,22 @@
 """One canonical message, and how the pieces of one reply become one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arrowfeed.core import exact_json
+from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Object
 from arrowfeed.schema.fields import Fields, Findings
 from arrowfeed.schema.loss_flags import FlaggedTexts, merged
-from arrowfeed.schema.values import checked_json
+from arrowfeed.schema.values import BadValue, checked_json
 
 TWO_TURNS = "a text and the call after it have different loss flags, so they are written as two turns"
+_SHORT_PIECE = 3
+CUT_OFF = frozenset(
+    {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete", "in_progress"}
+    | {"content_filter", "content_filtered", "safety", "recitation", "error", "abort", "aborted"}
+)
+"""The endings, in any format, at which the model had more to say."""
 
 
 @dataclass
@@ -26,6 +33,10 @@ class Turn:
     """The content's stretches, if some of them are not trained."""
     trained: bool = True
     is_fragment: bool = False
+    is_preamble: bool = False
+    reply_id: Any = None
+    ending: tuple[str, str] | None = None
+    """The key that says why the answer ended, and its value."""
     image_part: str | None = None
     """The name of its first, if it has any."""
 
@@ -45,35 +56,104 @@ class Turn:
         else:
             self.trained = False
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self.ending is not None and self.ending[1].lower() in CUT_OFF
+
     def texts(self) -> FlaggedTexts:
         return self.flagged or [(self.content or "", True)]
 
 
-def are_one_turn(first: Turn, second: Turn, labels: set[str]) -> bool:
-    """Calls belong to the answer before them, and reasoning to the answer after it."""
-    if not (first.role == second.role == "assistant") or first.image_part or second.image_part:
+def refuse_cut_off(turns: list[Turn]) -> None:
+    """A template ends every answer, so training one that was cut off would teach the model to stop there."""
+    for turn in turns:
+        if turn.ending and turn.is_cut_off and turn.trained:
+            key, value = turn.ending
+            fix = 'remove that answer, or give it "weight": 0 to keep it as context'
+            raise BadValue(f"an answer is incomplete, since its {key} is {value!r:.40}", fix)
+
+
+def append_turn(turns: list[Turn], turn: Turn, found: Findings) -> None:
+    """Add the turn to a conversation, or join it to the reply of which it is a piece."""
+    if turns and turn.role == "assistant" and not turn.image_part:
+        last = len(turns) - 1
+        if _continues(turns[last], turn, found.labels):
+            turns[last] = _joined(turns[last], turn, found)
+            return
+        # Some logs write each of several parallel calls just before its result.
+        while last and turns[last].role == "tool":
+            last -= 1
+        if _is_only_calls(turn) and _are_one_reply(turns[last], turn) and turns[last].trained == turn.trained:
+            turns[last] = _joined(turns[last], turn, found)
+            return
+    turns.append(turn)
+
+
+def _are_one_reply(first: Turn, second: Turn) -> bool:
+    if first.role != "assistant" or first.image_part or first.others.get("name") != second.others.get("name"):
         return False
-    if first.is_fragment and not first.content and "tool_calls" not in first.others:
+    return first.reply_id is not None and first.reply_id == second.reply_id
+
+
+def _is_only_calls(turn: Turn) -> bool:
+    return "tool_calls" in turn.others and not turn.content and not turn.reasoning
+
+
+def _continues(first: Turn, second: Turn, labels: set[str]) -> bool:
+    """Whether two neighbours are one reply. Calls belong to the answer before them, and reasoning to the one after."""
+    if first.role != "assistant" or first.image_part:
+        return False
+    says_nothing = not first.content and "tool_calls" not in first.others
+    if first.is_fragment and says_nothing:
         return True
     is_call = second.is_fragment and "tool_calls" in second.others and not second.reasoning
-    if is_call and first.trained != second.trained:  # A turn is trained whole or not at all.
-        labels.add(TWO_TURNS)
-    return is_call and first.trained == second.trained
+    if first.trained != second.trained:
+        if is_call:
+            labels.add(TWO_TURNS)
+        return False
+    if is_call or first.is_preamble or _are_one_reply(first, second):
+        return True
+    # Nothing in the format marks these as pieces, so they must be one speaker's, and the first must not have ended.
+    if first.ending or first.others.get("name") != second.others.get("name"):
+        return False
+    return (says_nothing and bool(first.reasoning)) or _is_only_calls(second)
 
 
-def joined(first: Turn, second: Turn, found: Findings) -> Turn:
+def _joined(first: Turn, second: Turn, found: Findings) -> Turn:
+    if not (first.is_fragment or second.is_fragment):
+        found.labels.add(repairs.PIECES)
     replaced = {key: value for key, value in first.others.items() if second.others.get(key, value) != value}
     replaced.pop("tool_calls", None)
     found.leave_out(Fields(replaced))
-    gap = "\n\n" if first.content and second.content else ""
-    calls = first.others.get("tool_calls", []) + second.others.get("tool_calls", [])
-    turn = Turn(
-        "assistant",
-        content=(first.content or "") + gap + (second.content or ""),
-        reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
-        others=first.others | second.others | ({"tool_calls": calls} if calls else {}),
+
+    # The pieces of one reply join as its parts would, and separate messages as paragraphs.
+    gap = "" if _are_one_reply(first, second) else "\n\n"
+    texts, thoughts = first.texts(), [first.reasoning, second.reasoning]
+    if not gap and _repeats(first.content, second.content):
+        texts = []
+    elif first.content and second.content:
+        texts = [*texts, (gap, second.texts()[0][1])]
+    if not gap and _repeats(first.reasoning, second.reasoning):
+        thoughts = thoughts[1:]
+    texts = texts + second.texts()
+    later = second.others.get("tool_calls", [])
+    calls = [call for call in first.others.get("tool_calls", []) if gap or not call.get("id") or call not in later]
+    turn = replace(
+        second,
+        content="".join(text for text, _ in texts),
+        reasoning=gap.join(filter(None, thoughts)) or None,
+        others=first.others | second.others | ({"tool_calls": calls + later} if calls else {}),
+        parts=None,
+        flagged=None,
         trained=first.trained and second.trained,
-        is_fragment=second.is_fragment,
+        ending=first.ending if first.is_cut_off and gap else second.ending or first.ending,
     )
-    turn.flag_texts([*first.texts(), (gap, second.texts()[0][1]), *second.texts()])
+    turn.flag_texts(texts)
     return turn
+
+
+def _repeats(earlier: str | None, later: str | None) -> bool:
+    """Some logs write the whole reply so far each time. A very short piece may well come twice by itself."""
+    if not earlier or not later or earlier.isspace():
+        return False
+    return later.startswith(earlier) and len(later) > _SHORT_PIECE

@@ -10,19 +10,39 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.exact_json import kind_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
-from arrowfeed.schema.dialects.dialect import FRAGMENT, Object, Piece, arguments_key, decoded_arguments, without_nulls
+from arrowfeed.schema.dialects.dialect import (
+    ENDING_KEYS,
+    FRAGMENT,
+    PREAMBLE,
+    REPLY,
+    Object,
+    Piece,
+    arguments_key,
+    decoded_arguments,
+    without_nulls,
+)
+from arrowfeed.schema.dialects.openai import custom_call
 from arrowfeed.schema.examples import TOOL_ROLES, USUAL_ROLES, usual_role
 from arrowfeed.schema.fields import Fields, Findings
-from arrowfeed.schema.loss_flags import LOSS_KEYS, RANGE_KEYS, UNWEIGHTED, flagged_ranges, take_loss_flags
+from arrowfeed.schema.loss_flags import (
+    LOSS_KEYS,
+    OPPOSITE_KEYS,
+    RANGE_KEYS,
+    UNWEIGHTED,
+    asks_for_loss,
+    flagged_ranges,
+    take_loss_flags,
+)
 from arrowfeed.schema.media import NEEDS_PROCESSOR, without_its_data
 from arrowfeed.schema.parts import are_parts, is_lone_part, read_parts
-from arrowfeed.schema.turn import TWO_TURNS, Turn, are_one_turn, joined
-from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_text, decoded, read_flag
+from arrowfeed.schema.turn import TWO_TURNS, Turn, append_turn
+from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_text, decoded, is_filled, is_missing
 
 _CONTENT_KEYS = ("content", "value", "parts")
 _MAIN_KEYS = ("role", "from", *_CONTENT_KEYS)
 _USUAL_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
 _FUNCTION_KEYS = frozenset(("name", "arguments"))
+REPLY_KEYS = ("id", "message_id", "response_id")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 ENCRYPTED = "reasoning that is given only in encrypted form is left out"
@@ -36,16 +56,18 @@ _REWRITES = [(dialect.label, dialect.message) for dialect in DIALECTS if dialect
 def read_turns(messages: list[Any], found: Findings, *, takes_images: bool = False) -> list[Turn]:
     """Read consecutive messages of one conversation. Raises BadValue."""
     turns: list[Turn] = []
+    other_id = None
     for message in messages:
         found.start(message)
         for plain in _in_chat_layout(_with_plain_keys(message, found.labels), found):
             for turn in _read_message(plain, found):
                 if turn.image_part and not takes_images:
                     raise without_its_data(turn.image_part, NEEDS_PROCESSOR)
-                if turns and are_one_turn(turns[-1], turn, found.labels):
-                    turns[-1] = joined(turns[-1], turn, found)
-                else:
-                    turns.append(turn)
+                if turn.role != "assistant":
+                    other_id = turn.reply_id
+                elif turn.reply_id == other_id:  # Then it is the id of the whole chat.
+                    turn.reply_id = None
+                append_turn(turns, turn, found)
     return turns
 
 
@@ -97,6 +119,8 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
     if not isinstance(message, dict):
         raise BadValue(f"a message is {kind_of(message)}", 'write it as {"role": ..., "content": ...}')
     keys = {key.lower() if key.lower() in _MAIN_KEYS else key: value for key, value in message.items()}
+    if float in map(type, keys.values()):
+        keys = {key: None if is_missing(value) else value for key, value in keys.items()}
     if keys.keys() != message.keys():
         labels.add(repairs.RENAMED)
     filled = [key for key in _CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
@@ -130,18 +154,19 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
     turn = Turn(usual_role(role), others=rest, is_fragment=rest.pop(FRAGMENT, False))
     if turn.role != role:
         labels.add(repairs.ROLE_NAME)
+    _take_marks(turn)
     _take_loss_flags(turn, found)
     _take_reasoning(turn, labels)
     if turn.role in TOOL_ROLES and (rest.get("is_error") is True or rest.get("status") == "error"):
         labels.add(FAILED)
     if "tool_calls" in rest:
-        _check_calls(rest, labels)
+        _check_calls(rest, found)
     has_content = "content" in rest
     content = rest.pop("content") if has_content else rest.pop("value", None)
     if isinstance(content, str) and isinstance(rest.get("images"), list):  # As Ollama writes them.
         content = [*({"type": "image", "image": each} for each in rest.pop("images")), content]
     if content is None:
-        if not (rest.get("tool_calls") or turn.reasoning):
+        if not (rest.get("tool_calls") or turn.reasoning or _may_say_more(turn)):
             raise BadValue(f"a message of role {turn.role!r:.40} has null content and no tool call", FILL_IT_IN)
         if not has_content:
             turn.content = ""
@@ -156,15 +181,38 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
     return [turn]
 
 
+def _may_say_more(turn: Turn) -> bool:
+    """A template may write an answer from a key of its own, as OLMo 3's does from `function_calls`."""
+    keys = turn.others.keys() - {*_USUAL_KEYS, *REPLY_KEYS, *ENDING_KEYS}
+    return turn.role == "assistant" and any(is_filled(turn.others[key]) for key in keys)
+
+
+def _take_marks(turn: Turn) -> None:
+    """Note what tells whether the message is a whole reply."""
+    rest = turn.others
+    if not rest:
+        return
+    turn.is_preamble = rest.pop(PREAMBLE, False) or rest.get("phase") == "commentary"
+    turn.reply_id = rest.pop(REPLY, None) or next(filter(None, map(rest.get, REPLY_KEYS)), None)
+    for key in ENDING_KEYS if turn.role == "assistant" else ():
+        if isinstance(rest.get(key), str) and rest[key] and not turn.is_cut_off:
+            turn.ending = key, rest[key]
+
+
 def _take_loss_flags(turn: Turn, found: Findings) -> None:
     if LOSS_KEYS.isdisjoint(turn.others):
         return
     if turn.role != "assistant":  # It is not trained in any case, so only a flag that asks for that is followed.
         flags = {key: turn.others.pop(key) for key in sorted(LOSS_KEYS.intersection(turn.others))}
-        found.leave_out(Fields({key: flag for key, flag in flags.items() if read_flag(flag) is not False}))
+        found.leave_out(Fields({key: flag for key, flag in flags.items() if _asks_for_training(key, flag)}))
     elif not take_loss_flags(turn.others, "a message", found.labels):
         turn.trained = False
         found.labels.add(repairs.WEIGHT)
+
+
+def _asks_for_training(key: str, flag: Any) -> bool:
+    """torchtune writes `masked: false` on every message unless it is told otherwise."""
+    return asks_for_loss(key, flag) is not False and key not in OPPOSITE_KEYS
 
 
 def _take_ranges(turn: Turn, labels: set[str]) -> None:
@@ -183,12 +231,22 @@ def _take_reasoning(turn: Turn, labels: set[str]) -> None:
     turn.reasoning = checked_text(next(filter(None, given.values()), ""), "a message's reasoning")
     for key in (key for key, value in given.items() if value in ("", turn.reasoning)):
         del turn.others[key]
-    if given.get("reasoning_content") != turn.reasoning:
+    if _has_only_a_summary(turn.others.get("reasoning_details")):
+        del turn.others["reasoning_details"]
+        turn.reasoning = None
+        labels.add(repairs.SUMMARY)
+    elif given.get("reasoning_content") != turn.reasoning:
         labels.add(repairs.REASONING_KEY)
 
 
-def _check_calls(message: Object, labels: set[str]) -> None:
-    calls = message["tool_calls"]
+def _has_only_a_summary(details: Any) -> bool:
+    """OpenRouter gives a summary as the reasoning, and says so only in the details."""
+    kinds = [each.get("type") for each in details if isinstance(each, dict)] if isinstance(details, list) else []
+    return "reasoning.summary" in kinds and "reasoning.text" not in kinds
+
+
+def _check_calls(message: Object, found: Findings) -> None:
+    calls, labels = message["tool_calls"], found.labels
     if isinstance(calls, str):
         calls = decoded(calls, "tool_calls") if calls.strip() else None
         labels.add(repairs.JSON_STRING)
@@ -198,8 +256,14 @@ def _check_calls(message: Object, labels: set[str]) -> None:
         return
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise BadValue("tool_calls is not a list of objects", "write each call as an object in a list")
-    for call in calls:
-        if isinstance(function := call.get("function", call), dict) and "name" in function:
+    for at, call in enumerate(calls):
+        if isinstance(call.get("custom"), dict) and not call.get("function"):
+            fields = Fields(without_nulls(call))
+            fields.take("type")
+            calls[at] = custom_call(fields.open("custom"), fields.take("id")).value
+            found.leave_out(fields, call)
+            labels.add(repairs.CALL_FORM)
+        elif isinstance(function := call.get("function", call), dict) and "name" in function:
             _check_arguments(function, labels)
     message["tool_calls"] = calls
 
@@ -222,7 +286,9 @@ def _with_parts(turn: Turn, parts: list[Any], found: Findings) -> list[Turn]:
         for kind in ("text", "reasoning", "call", "result", "encrypted")
     )
     found.labels.update([ENCRYPTED] * bool(encrypted), [repairs.TEXT_PARTS] * (not parts))
-    turn.content = "".join(texts)
+    if any(piece.kind == "summary" for piece in pieces):
+        found.labels.add(repairs.SUMMARY)
+    turn.content = _as_paragraphs(texts, found.labels) if turn.role in ("system", "developer") else "".join(texts)
     if images := [piece.value for piece in pieces if piece.kind == "image"]:
         shown = [
             {"image": value[1]} if kind == "image" else value for kind, value, _ in pieces if kind in ("text", "image")
@@ -242,6 +308,17 @@ def _with_parts(turn: Turn, parts: list[Any], found: Findings) -> list[Turn]:
     if results and not (turn.content or turn.image_part or turn.reasoning or turn.others.get("tool_calls")):
         return answers
     return [turn, *answers] if turn.role == "assistant" else [*answers, turn]
+
+
+def _as_paragraphs(blocks: list[str], labels: set[str]) -> str:
+    """The blocks of a system prompt are separate instructions, unless their own spacing joins them."""
+    text = ""
+    for block in blocks:
+        if text[-1:].strip() and block[:1].strip():
+            text += "\n\n"
+            labels.add(repairs.SYSTEM_BLOCKS)
+        text += block
+    return text
 
 
 def _flag_parts(turn: Turn, pieces: list[Piece], labels: set[str]) -> None:

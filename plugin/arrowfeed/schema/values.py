@@ -1,6 +1,6 @@
 """One column as the type a shape needs. Rows that hold something else are rejected, each with its own cause."""
 
-import ast
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,10 +12,12 @@ from arrowfeed.core.exact_json import kind_of
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import array_from_values, is_list, is_string, is_valid, plain, values_of
 from arrowfeed.schema import repairs
+from arrowfeed.schema.printed import LossyPrint, read_printed
 
 TEXT = pa.large_string()
 FILL_IT_IN = "fill it in or remove the row"
 
+_PRINTED_NUMBERS = re.compile(r"\[[\d\s.-]+\]")
 _FLAG_OF_TEXT = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
 
@@ -104,6 +106,8 @@ def read_lists(reading: Reading, name: str, items: str) -> pa.Array:
         return array
 
     def as_list(value: Any) -> list[Any] | None:
+        if is_missing(value):
+            return None
         if isinstance(value, str):
             value = decoded(value, "the value") if value.strip() else None
         if isinstance(value, dict) and items == "messages":
@@ -120,7 +124,12 @@ def read_lists(reading: Reading, name: str, items: str) -> pa.Array:
 
 
 def _optional_text(value: Any) -> str | None:
-    return None if value is None else checked_text(value, "the value")
+    return None if is_missing(value) else checked_text(value, "the value")
+
+
+def is_missing(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is None or (type(value) is float and value != value)
 
 
 def checked_text(value: Any, what: str) -> str:
@@ -144,14 +153,17 @@ def checked_json(value: Any, what: str) -> bytes:
 
 
 def decoded(text: str, what: str) -> Any:
-    """JSON, or the Python literal that pandas writes for a list or a dict."""
+    """JSON, or what pandas writes for a list or a dict."""
     try:
         return exact_json.loads(text)
     except ValueError as error:
         problem = f"{what} is a string that is not valid JSON ({error})"
-    if "'" in text and text.lstrip().startswith(("[", "{")):
+    if text.lstrip().startswith(("[", "{")) and ("'" in text or _PRINTED_NUMBERS.fullmatch(text)):
         try:
-            return exact_json.loads(exact_json.dumps_escaped(ast.literal_eval(text.strip())))
+            return exact_json.loads(exact_json.dumps_escaped(read_printed(text)))
+        except LossyPrint as loss:
+            cause = f"{what} is a list as NumPy prints it for `to_csv`, and {loss}"
+            raise BadValue(cause, "save the data again with `to_json` or `to_parquet`") from None
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             problem += " or a Python literal"
     raise BadValue(problem, "write it as JSON")

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from arrowfeed.core.names import is_message
+from arrowfeed.core.names import STEP_ROLES, is_message, is_step, langchain_role
 from arrowfeed.core.tables import is_list, plain, values_of
 from arrowfeed.schema.examples import KNOWN_NAMES, is_call_role, role_of_speaker
 from arrowfeed.schema.values import BadValue, decoded
@@ -36,7 +36,7 @@ def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[
     """Those of the first row that has any. With `quoted`, also of a row that has them as text."""
     for value in first_values(table, name):
         value = unquoted(value) if quoted else value
-        value = value["messages"] if _is_wrapper(value) else value
+        value = value.get("messages", value.get("steps")) if is_wrapper(value) else value
         messages = value if isinstance(value, list) else [value]
         if any(map(is_message, messages)) and isinstance(messages[0], dict):
             return messages
@@ -59,16 +59,21 @@ def _has_turn(message: Any) -> bool:
 
 def wraps_messages(table: pa.Table, name: str) -> bool:
     """Whether the cells are objects such as {"messages": ..., "tools": ...}."""
-    return any(_is_wrapper(unquoted(value)) for value in first_values(table, name))
+    return any(is_wrapper(unquoted(value)) for value in first_values(table, name))
 
 
 def first_roles(table: pa.Table, name: str) -> list[str]:
-    def role(message: Any) -> str:
-        fields = {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
-        speaker = str(fields.get("role") or fields.get("from") or ("assistant" if "type" in fields else "user"))
-        return "assistant" if is_call_role(speaker) else role_of_speaker(speaker)
+    return list(map(role_of, first_messages(table, name, quoted=True)))
 
-    return list(map(role, first_messages(table, name, quoted=True)))
+
+def role_of(message: Any) -> str:
+    """Return the role of a message in any dialect, without reading it."""
+    fields = {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
+    if is_step(fields):
+        return STEP_ROLES[fields["source"]]
+    speaker = fields.get("role") or fields.get("from") or langchain_role(fields)
+    speaker = str(speaker or ("assistant" if "type" in fields else "user"))
+    return "assistant" if is_call_role(speaker) else role_of_speaker(speaker)
 
 
 def unquoted(value: Any) -> Any:
@@ -79,5 +84,8 @@ def unquoted(value: Any) -> Any:
         return value
 
 
-def _is_wrapper(value: Any) -> bool:
-    return isinstance(value, dict) and "messages" in value
+def is_wrapper(value: Any) -> bool:
+    """Whether it is an object with a whole conversation inside, such as a request or an ATIF trajectory."""
+    if not isinstance(value, dict):
+        return False
+    return "messages" in value or (isinstance(value.get("steps"), list) and any(map(is_message, value["steps"][:1])))

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.schema.columns.first_rows import first_messages, first_roles, first_values
+from arrowfeed.schema.columns.first_rows import first_messages, first_roles, first_values, unquoted
 from arrowfeed.schema.columns.layouts import ColumnError, as_setting
+from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.values import read_flag
 
 Detect = Callable[[Mapping[str, str]], Any]
@@ -23,12 +24,26 @@ _WORDS = {
     "text": "text|content|body|document",
 }
 _IDENTIFIER = re.compile(r"(.*[_ ])?(id|idx|index|uuid|key|url)", re.IGNORECASE)
+# Names that say what a column holds. Others, such as `source` and `user`, are also those of facts about a row.
+_TELLING = re.compile(
+    "prompt|question|query|problem|instruction|input|completion|answer|response|output|solution|reply|"
+    "chosen|rejected|text|content|body|document",
+    re.IGNORECASE,
+)
+_METADATA = re.compile(
+    r"(.*[_ ])?(role|speaker|sender|author|name|model|type|kind|status|reason|category|topic|lang|language|licen[cs]e"
+    r"|split|version|date|time|timestamp|at|tokens|file|path|meta|metadata)",
+    re.IGNORECASE,
+)
+_CODE = re.compile(r"[\w.:/@+-]{3,}|[\d\s.:/+TZ-]+", re.ASCII)
+"""A name, an id, a number or a time."""
 
 
 def with_suggestion(
     error: ColumnError, table: pa.Table, layouts: Sequence[tuple[str, ...]], detect: Detect
 ) -> DataError:
     """`layouts` lists the parts of each kind of mapping to try."""
+    refuse_logs(table, error.mapping)
     for mapping in _guesses(table, error.mapping, layouts):
         notes = Notes()
         try:
@@ -70,5 +85,25 @@ def _fits(table: pa.Table, name: str, part: str) -> bool:
     if all(read_flag(value) is not None for value in values):
         return part == "label"
     if first_messages(table, name, quoted=True):
-        return part not in ("text", "label") and (part != "completion" or first_roles(table, name)[:1] != ["user"])
-    return part not in ("messages", "label") and any(isinstance(value, str) for value in values)
+        return _messages_fit(first_roles(table, name), part)
+    texts = [value for value in values if isinstance(value, str)]
+    return part not in ("messages", "label") and bool(texts) and _texts_fit(texts, name, part)
+
+
+def _messages_fit(roles: list[str], part: str) -> bool:
+    if part == "messages":
+        return "assistant" in roles and len(set(roles)) > 1
+    if part == "prompt":
+        return set(roles) != {"assistant"}
+    return part not in ("text", "label") and (part != "completion" or roles[:1] != ["user"])
+
+
+def _texts_fit(texts: list[str], name: str, part: str) -> bool:
+    """Whether the cells could be what a model reads or writes, rather than facts about their rows."""
+    if _METADATA.fullmatch(name):
+        return False
+    if _TELLING.search(name):
+        return True
+    if all(_CODE.fullmatch(text) or isinstance(unquoted(text), dict | list) for text in texts):
+        return part != "text" and part != "prompt" and bool(re.search(_WORDS[part], name, re.IGNORECASE))
+    return True

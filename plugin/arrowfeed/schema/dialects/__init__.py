@@ -1,8 +1,21 @@
 """One small reader for each conversation format. `schema.turns` builds the canonical message from what they give."""
 
-from arrowfeed.schema.dialects import anthropic, bedrock, gemini, openai, sharegpt
+from arrowfeed.schema.dialects import (
+    anthropic,
+    atif,
+    bedrock,
+    gemini,
+    harmony,
+    langchain,
+    openai,
+    opentelemetry,
+    records,
+    sharegpt,
+)
 
 DIALECTS = (
+    langchain.LANGCHAIN,
+    atif.ATIF,
     openai.CHAT,
     openai.LEGACY,
     openai.RESPONSES,
@@ -12,4 +25,7 @@ DIALECTS = (
     sharegpt.SHAREGPT,
     sharegpt.LLAMA_FACTORY,
     sharegpt.SWIFT,
+    opentelemetry.OPENTELEMETRY,
+    records.RECORDS,
+    harmony.HARMONY,
 )

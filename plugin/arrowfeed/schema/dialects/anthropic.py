@@ -14,7 +14,8 @@ def _thinking(block: Fields) -> Piece:
 
 
 def _tool_result(block: Fields) -> Piece:
-    return result(block.take("content"), block.take("tool_use_id"), is_error=block.take("is_error") or None)
+    content, has_failed = block.take("content"), block.take("is_error") or block.get("status") == "failed"
+    return result("" if content == [] else content, block.take("tool_use_id"), is_error=has_failed or None)
 
 
 def _tools(schema: Object) -> list[Object] | None:

@@ -13,10 +13,12 @@ from arrowfeed.schema.dialects.dialect import (
     reasoning,
     result,
     text,
+    texts_of,
     tool,
     without_nulls,
 )
 from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.values import BadValue
 
 
 def _tool_use(block: Fields) -> Piece:
@@ -41,6 +43,19 @@ def _reasoning(block: Fields) -> Piece:
     return reasoning(content.open("reasoningText").take("text"))
 
 
+def _guarded(block: Fields) -> Piece:
+    """The model sees this text like any other. The block only marks it for a guardrail."""
+    content = block.open("guardContent")
+    if "text" not in content:
+        raise BadValue("a guardContent block holds no text", "write its image as an image block")
+    return text(content.open("text").take("text"))
+
+
+def _cited(block: Fields) -> Piece:
+    cited = block.open("citationsContent")
+    return text("".join(texts_of(cited, "content", list(cited.pop("content", ())))))
+
+
 def _tools(entry: Object) -> list[Object] | None:
     if "toolSpec" not in entry:
         return [] if "cachePoint" in entry else None
@@ -54,6 +69,8 @@ BEDROCK = Dialect(
         "toolUse": _tool_use,
         "toolResult": _tool_result,
         "reasoningContent": _reasoning,
+        "guardContent": _guarded,
+        "citationsContent": _cited,
         "json": lambda block: text(json.dumps(block.take("json"), ensure_ascii=False)),
         "cachePoint": lambda block: Piece("nothing"),
     },

@@ -11,9 +11,15 @@ Object = dict[str, Any]
 
 FRAGMENT = "\0fragment"
 """The key of a message that holds only calls or only reasoning, and is one turn with the answer beside it."""
+PREAMBLE = "\0preamble"
+"""The key of a message that the format marks as a remark on the way to the answer."""
+REPLY = "\0reply"
+"""The key for the id of the reply, which all its pieces have."""
+ENDING_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason", "status")
+"""Where the formats say why an answer ended."""
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_CALL_KEYS = ("name", "type", "id", "call_id", "tool_call_id", "toolUseId", "index", "status", "cache_control")
+_CALL_KEYS = ("name", "type", "id", "call_id", "tool_call_id", "toolUseId", "index", "status", "cache_control", "extra")
 
 
 class Parts(list[Any]):
@@ -23,7 +29,7 @@ class Parts(list[Any]):
 class Piece(NamedTuple):
     """What one content part holds. The value of a call is its canonical form, and that of a result a tool message."""
 
-    kind: Literal["text", "reasoning", "call", "result", "image", "encrypted", "nothing"]
+    kind: Literal["text", "reasoning", "call", "result", "image", "encrypted", "summary", "nothing"]
     value: Any = None
     trained: bool = True
 
@@ -63,7 +69,7 @@ def texts_of(holder: Fields, key: str, parts: list[Any]) -> list[str]:
         if isinstance(part, dict):
             fields = holder.inner(key, part)
             fields.take("type")
-            part = fields.take("text", "value")
+            part = fields.take("text", "value", "content")
         texts.append(text(part).value)
     return texts
 
@@ -98,6 +104,15 @@ def decoded_arguments(arguments: Any) -> Any:
     while isinstance(arguments, str):
         arguments = decoded(arguments, 'a tool call\'s "arguments"') if arguments.strip() else None
     return {} if arguments is None else arguments
+
+
+def objects_at(holder: Fields, key: str) -> list[Fields]:
+    """Take the list of objects under this key, which a table may hold as JSON text."""
+    given = holder.take(key) or []
+    given = decoded(given, key) if isinstance(given, str) else given
+    if not isinstance(given, list):
+        raise BadValue(f"{key!r} does not hold a list", "write it as the format defines it")
+    return [holder.inner(key, each) for each in given]
 
 
 def object_at(holder: Object, key: str) -> Object:

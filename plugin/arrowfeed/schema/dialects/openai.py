@@ -1,10 +1,27 @@
 """OpenAI's three formats: chat completions, the function calls that came before tools, and Responses."""
 
+from typing import Any
+
 from arrowfeed.core.names import ITEM_TYPES
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, call, reasoning, result, text, texts_of
+from arrowfeed.schema.dialects.dialect import (
+    FRAGMENT,
+    PREAMBLE,
+    REPLY,
+    Dialect,
+    Object,
+    Piece,
+    call,
+    object_at,
+    reasoning,
+    result,
+    text,
+    texts_of,
+    tool,
+    without_nulls,
+)
 from arrowfeed.schema.fields import Fields
-from arrowfeed.schema.values import BadValue, decoded
+from arrowfeed.schema.values import BadValue, checked_text, decoded
 
 
 def _refusal_as_content(message: Fields) -> list[Object] | None:
@@ -15,8 +32,23 @@ def _refusal_as_content(message: Fields) -> list[Object] | None:
 
 
 def _text(part: Fields) -> Piece:
-    """LLaMA-Factory keeps the text under `value`."""
-    return text(part.take("text", "value"))
+    """LLaMA-Factory keeps the text under `value`, and OpenTelemetry and Oumi under `content`."""
+    return text(part.take("text", "value", "content"))
+
+
+def custom_call(custom: Fields, call_id: Any) -> Piece:
+    """A custom tool takes free text. Templates know only functions, so the text is the one argument `input`."""
+    custom["arguments"] = {"input": checked_text(custom.pop("input", ""), "a custom tool call's input")}
+    return call(custom, call_id)
+
+
+def _custom_tool(custom: Object) -> Object:
+    parameter = {"type": "string"}
+    form = object_at(custom, "format") if custom.get("format") else {}
+    grammar = object_at(form, "grammar") if form.get("grammar") else form
+    if grammar.get("definition"):
+        parameter["description"] = f"Text in this {grammar.get('syntax')} grammar:\n{grammar['definition']}"
+    return tool(custom, {"type": "object", "properties": {"input": parameter}, "required": ["input"]})
 
 
 CHAT = Dialect(
@@ -45,25 +77,60 @@ LEGACY = Dialect(label=repairs.LEGACY_CALL, message=_function_call_as_tool_call)
 def _item_as_message(item: Fields) -> list[Object] | None:
     if item.get("type") == "message":
         item.take("type")
-        return [{key: item.take(key) for key in list(item) if key not in ("id", "status", "phase")}]
+        marks = {REPLY: item.take("id"), PREAMBLE: item.take("phase") == "commentary"}
+        return [_take_unfinished(item) | item.take_rest() | marks]
     if "role" in item or item.get("type") not in ITEM_TYPES:
         return None
-    return [{"role": "assistant", "content": [item.take_rest()], FRAGMENT: True}]
+    ending = {} if item["type"].endswith("_output") else _take_unfinished(item)
+    return [ending | {"role": "assistant", "content": [item.take_rest()], FRAGMENT: True}]
+
+
+def _take_unfinished(item: Fields) -> Object:
+    """Only a status other than "completed" says something about the message."""
+    status = item.take("status")
+    return {} if status in (None, "completed") else {"status": status}
 
 
 def _reasoning(part: Fields) -> Piece:
-    """An item has its whole reasoning as `content`, or else a `summary`. A plain part has one text."""
-    key = next(filter(part.get, ("content", "summary", "text", "value", "reasoning")), None)
+    """An item has its whole reasoning as `content`. Its `summary` is another model's account of that."""
+    key = next(filter(part.get, ("content", "text", "value", "reasoning")), None)
+    has_summary = bool(part.take("summary"))
     if key is None:
-        return Piece("encrypted" if part.get("encrypted_content") else "nothing")
+        return Piece("summary" if has_summary else "encrypted" if part.get("encrypted_content") else "nothing")
     given = part.take(key)
     return reasoning("\n\n".join(texts_of(part, key, given)) if isinstance(given, list) else given)
 
 
-def _flat_tool(tool: Object) -> list[Object] | None:
-    if tool.get("type") != "function" or "name" not in tool or "function" in tool:
-        return None
-    return [{"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}]
+def _qualified(item: Fields) -> Fields:
+    """Put a call's namespace in its name, as `_tools` does for its schema."""
+    if item.get("namespace") and "name" in item:
+        item["name"] = f"{item.take('namespace')}.{item['name']}"
+    return item
+
+
+def _output(item: Fields) -> Piece:
+    output = item.take("output")
+    return result("" if output == [] else output, item.take("call_id"))
+
+
+def _tools(entry: Object) -> list[Object] | None:
+    match entry.get("type"):
+        case "function" if "name" in entry and "function" not in entry:
+            return [{"type": "function", "function": {key: value for key, value in entry.items() if key != "type"}}]
+        case "custom" if "input_schema" not in entry and "parameters" not in entry:
+            return [_custom_tool(object_at(entry, "custom") if "custom" in entry else entry)]
+        case "namespace" if isinstance(entry.get("tools"), list):
+            return [_in_namespace(entry, each) for each in entry["tools"]]
+    return None
+
+
+def _in_namespace(namespace: Object, entry: Any) -> Object:
+    if not isinstance(entry, dict) or entry.get("type") not in ("function", "custom") or not entry.get("name"):
+        raise BadValue("a namespace holds something other than a named tool", "write it as the format defines it")
+    function = (_tools(without_nulls(entry)) or [entry])[0]["function"]
+    description = "\n\n".join(str(each["description"]) for each in (namespace, function) if each.get("description"))
+    named = {"name": f"{namespace.get('name')}.{entry['name']}", "description": description}
+    return {"type": "function", "function": function | named}
 
 
 RESPONSES = Dialect(
@@ -74,8 +141,11 @@ RESPONSES = Dialect(
         "output_text": _text,
         "reasoning": _reasoning,
         "reasoning_text": _reasoning,
-        "function_call": lambda item: call(item, item.take("call_id")),
-        "function_call_output": lambda item: result(item.take("output"), item.take("call_id")),
+        "summary_text": lambda part: Piece("summary", part.take("text")),
+        "function_call": lambda item: call(_qualified(item), item.take("call_id")),
+        "custom_tool_call": lambda item: custom_call(_qualified(item), item.take("call_id")),
+        "function_call_output": _output,
+        "custom_tool_call_output": _output,
     },
-    tools=_flat_tool,
+    tools=_tools,
 )

@@ -38,7 +38,7 @@ from arrowfeed.schema.values import Reading
 from arrowfeed.tasks.options import column_mapping, read_setting, run_for
 
 _STREAM_ROWS, _FIRST_ROWS = 256, 16
-_WORDS = "(input_)?image(_url|s)?|(inline|file)(Data|_data)"
+_WORDS = "(input_)?image(_url|_path|_binary|s)?|(inline|file)(Data|_data)"
 
 
 def has_images(dataset: Any, args: Any) -> bool:
@@ -146,7 +146,7 @@ def _mentions(array: pa.Array, *, is_cell: bool = False, is_type: bool = False) 
             found |= (
                 is_valid(column)
                 if re.fullmatch(_WORDS, field.name)
-                else _mentions(column, is_type=field.name == "type")
+                else _mentions(column, is_type=field.name in ("type", "modality"))
             )
     elif is_json(array.type) or (is_string(array.type) and (is_cell or is_type)):
         pattern = f"^({_WORDS})$" if is_type and not is_json(array.type) else f"[\"']({_WORDS})[\"']"

@@ -28,13 +28,21 @@ from arrowfeed.io.dataset_rows import SLAB_ROWS, DatasetRows
 from arrowfeed.io.files import as_path
 from arrowfeed.io.origins import files_of_rows
 from arrowfeed.schema.columns.first_rows import unquoted
-from arrowfeed.schema.images import Source, image_columns, images_in_cell, other_media_columns, read_with_images
+from arrowfeed.schema.images import (
+    Given,
+    Source,
+    image_columns,
+    images_in_cell,
+    marks_in_cell,
+    other_media_columns,
+    read_with_images,
+)
 from arrowfeed.schema.media import kind_of_media
 from arrowfeed.schema.values import BadValue
 from arrowfeed.tasks.images.detection import mentions_images
 
 FOUND = "__arrowfeed_images__"
-"""For each row, as JSON: how many images its columns have, each image's reference and size, and any fault."""
+"""For each row, as JSON: the count or the marks of its columns' images, their references and sizes, and any fault."""
 
 _WEB = re.compile(r"(^|::)(https?|ftps?)://", re.IGNORECASE)
 _REQUESTS_AT_ONCE, _WORTH_REMEMBERING = 32, 64
@@ -70,7 +78,8 @@ class Finder:
         given, counts = self._in_columns(cells, len(table), notes)
         column = next(iter(cells), self.shape.columns[0])
         reading, sources = Notes(), [list[Source](range(len(own))) for own in given]
-        if any(mentions_images(table[name]).any() for name in self.shape.columns if name in table.column_names):
+        has_parts = (mentions_images(table[name]).any() for name in self.shape.columns if name in table.column_names)
+        if any(isinstance(count, list) for count in counts) or any(has_parts):
             _, sources = read_with_images(self.shape, table, counts, reading)
         images: list[list[tuple[str, bool]]] = [[] for _ in sources]
         for row in np.flatnonzero(notes.usable(len(table)) & reading.usable(len(table))).tolist():
@@ -94,19 +103,24 @@ class Finder:
 
         return exact_json.dumps_all(list(map(entry, range(len(table)))), exact_json.dumps_escaped)
 
-    def _in_columns(self, cells: Cells, rows: int, notes: Notes) -> tuple[list[list[tuple[str, bool]]], list[int]]:
+    def _in_columns(self, cells: Cells, rows: int, notes: Notes) -> tuple[list[list[tuple[str, bool]]], list[Given]]:
         given: list[list[tuple[str, bool]]] = [[] for _ in range(rows)]
-        others = other_media_columns(list(cells))
+        others, marks = other_media_columns(list(cells)), [list[str]() for _ in range(rows)]
         for name, values in cells.items():
             for row, value in enumerate(values):
                 try:
                     if name not in others:
                         given[row] += images_in_cell(value)
+                        marks[row] += marks_in_cell(value)
+                        if marks[row] and len(marks[row]) != len(given[row]):
+                            raise BadValue("only some of the row's images are named by marks", "name all, or none")
                     elif kind_of_media(unquoted(value)):
                         raise BadValue(f"the row has {others[name]}", "remove that column, which cannot be trained")
                 except BadValue as bad:
                     notes.reject([row], column=name, cause=bad.cause, fix=bad.fix)
-        return given, [len(own) if cells.keys() - others.keys() else -1 for own in given]
+        if not cells.keys() - others.keys():
+            return given, [-1] * rows
+        return given, [named or len(own) for named, own in zip(marks, given, strict=True)]
 
     def _resolved(self, reference: str, folders: Sequence[str]) -> str:
         if reference.startswith("data:"):
@@ -175,6 +189,8 @@ def _stamps(references: list[str]) -> list[Any] | None:
 def _without_objects(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_objects, value))
+    if marks := marks_in_cell(value) if isinstance(value, dict) else []:
+        return {mark: _without_objects(value[mark]) for mark in marks}
     return {"url": reference_to_object(value)} if hasattr(value, "getbands") else value
 
 

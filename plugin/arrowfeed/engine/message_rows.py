@@ -1,0 +1,105 @@
+"""A Dataset with one message in each row, as a Dataset with one chat in each row.
+
+The chats are written to the store a shard at a time, each with the file and line of its first message.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, DatasetInfo, Features
+from datasets.table import ConcatenationTable, MemoryMappedTable
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.mapped import mapped
+from arrowfeed.core.tables import plain, values_of
+from arrowfeed.engine.executor import Executor, Stage, Task
+from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.io.dataset_rows import DatasetRows, cut
+from arrowfeed.io.features import exact_features
+from arrowfeed.io.origins import PLACE, Contents, locate_row, open_traced, places_of_rows, skipped_lines
+from arrowfeed.schema.columns.first_rows import ROWS_LOOKED_AT, folded
+from arrowfeed.schema.columns.logs import MessageColumns, message_columns
+from arrowfeed.schema.message_rows import ChatPlan, ChatPlanner
+from arrowfeed.schema.values import is_filled
+
+_SHARD_BYTES = 16 * 2**20
+# These names are `folded`. Any other column is a key of the message.
+_ABOUT_THE_CHAT = frozenset(
+    {"system", "systemprompt", "systeminstruction", "instructions", "tools", "functions", "toolconfig", "documents"}
+    | {"chattemplatekwargs", "enablethinking", "split", "ktotag"}
+)
+
+
+def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, text_field: str = "text") -> Any:
+    """Return the chats of a Dataset that has one message in each row, and any other data as it is."""
+    if not isinstance(data, Dataset) or data.format["type"] == "custom" or not len(data):
+        return data
+    rows = DatasetRows(data)
+    columns = message_columns(rows.read(0, min(len(data), ROWS_LOOKED_AT)), mapping, text_field)
+    if columns is None or not columns.has_known_roles:
+        return data
+
+    files, numbers, places = places_of_rows(data)
+    plan = ChatPlanner(rows, columns, numbers, partial(locate_row, data)).plan()
+    shared = [name for name in rows.columns if folded(name) in _ABOUT_THE_CHAT or name in (mapping or {}).values()]
+    firsts = plan.rows[plan.offsets[:-1]]
+    sizes = np.add.reduceat(rows.sizes(0, len(data), plan.rows), plan.offsets[:-1])
+    shards = cut(sizes, _SHARD_BYTES)
+
+    def table_of(at: int) -> pa.Table:
+        start, stop = shards[at]
+        table = _chats(rows, plan, plan.offsets[start : stop + 1], columns, shared)
+        return table.append_column(PLACE, pa.array(places[firsts[start:stop]], pa.int64()))
+
+    def task_of(at: int) -> Task:
+        return Task(lambda: table_key(table_of(at)), lambda *_: [table_of(at)])
+
+    entries = replace(executor, kind="threads").run(Stage("loaded", {}), [0] * len(shards), task_of)
+    runs = [(files[number], len(list(run))) for number, run in groupby(numbers[firsts].tolist())]
+    contents = Contents([(name, f"chat at {unit}", count) for (name, unit), count in runs], skipped_lines(data))
+    paths = [str(entry.file) for entry in entries]
+    tables = zip(open_traced(list(map(mapped, paths)), contents), paths, strict=True)
+    blocks = [MemoryMappedTable(table, path, [("drop_columns", ([PLACE],), {})]) for table, path in tables]
+    features = exact_features(Features.from_arrow_schema(blocks[0].schema))
+    return Dataset(
+        ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0],
+        DatasetInfo(features=features, download_checksums=data.info.download_checksums),
+        fingerprint=key_of([entry.name for entry in entries])[:16],
+    )
+
+
+def _chats(
+    rows: DatasetRows, plan: ChatPlan, offsets: np.ndarray, columns: MessageColumns, shared: list[str]
+) -> pa.Table:
+    """Return a row for each of the chats between these offsets of the plan."""
+    positions = plan.rows[offsets[0] : offsets[-1]]
+    table, offsets = rows.take(positions), offsets - offsets[0]
+    names = [name for name in table.column_names if name not in (*columns.ids, *plan.used, *shared)]
+    fields = [plain(table[name]) for name in names]
+    messages = pa.StructArray.from_arrays(fields, [columns.keys.get(name, name) for name in names])
+    chats = {name: plain(table[name]).take(offsets[:-1]) for name in columns.ids}
+    for name in shared:
+        column = plain(table[name])
+        chosen = _filled_rows(column, name, offsets, lambda at: locate_row(rows.dataset, positions[at]))
+        chats[name] = column.take(chosen)
+    return pa.table(chats | {"messages": pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), messages)})
+
+
+def _filled_rows(column: pa.Array, name: str, offsets: np.ndarray, locate: Callable[[int], str]) -> list[int]:
+    """Return for each chat a row that has its value, which may stand in one of its rows or in all."""
+    values, chosen = values_of(column), []
+    for start, stop in pairwise(offsets.tolist()):
+        filled = [at for at in range(start, stop) if is_filled(values[at])] or [start]
+        for at in filled:
+            if values[at] != values[filled[0]]:
+                raise DataError(
+                    f"{locate(at)}: the data has one message in each row, and {name!r} changes within this chat. "
+                    "Give all its rows one value."
+                )
+        chosen.append(filled[0])
+    return chosen

@@ -1,0 +1,58 @@
+"""The steps of the Agent Trajectory Interchange Format. A step is a message together with what it then observed."""
+
+from typing import Any
+
+from arrowfeed.core.names import STEP_ROLES, is_step
+from arrowfeed.schema import repairs
+from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, call, objects_at, result, without_nulls
+from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.values import BadValue
+
+
+def _step(step: Fields) -> list[Object] | None:
+    if not is_step(step):
+        return None
+    _check_context(step)
+    role = STEP_ROLES[step.take("source")]
+    message = {"role": role, "content": step.pop("message", ""), "reasoning_content": step.take("reasoning_content")}
+    if calls := [_call(each) for each in objects_at(step, "tool_calls")]:
+        message["tool_calls"] = calls
+    # The format keeps copied steps out of training, and also those that a program wrote in place of a model.
+    is_copied, model_calls = step.take("is_copied_context"), step.take("llm_call_count")
+    if role == "assistant" and (is_copied or model_calls == 0):
+        message["weight"] = 0
+    observed = [_observed(each, calls) for each in objects_at(step.open("observation"), "results")]
+    own = [without_nulls(message)] if role == "assistant" or message["content"] else []
+    return own + [each for each in observed if each["role"] == "tool" or each["content"]]
+
+
+def _check_context(step: Fields) -> None:
+    change = step["extra"].get("context_management") if isinstance(step.get("extra"), dict) else None
+    if isinstance(change, dict) and change.get("boundary") in ("replace", "truncate"):
+        cause = f"step {step.get('step_id')!r:.20} cuts the agent's context, so its later answers did not see all steps"
+        raise BadValue(cause, "split the trajectory there, and start the second part with what the agent then saw")
+
+
+def _call(given: Fields) -> Object:
+    given["name"] = given.take("function_name", "name")
+    return call(given, given.take("tool_call_id")).value
+
+
+def _observed(given: Fields, calls: list[Object]) -> Object:
+    """An agent that calls no tools, and acts through its text, is shown the outcome as a user's message."""
+    content = given.pop("content", "")
+    content = Parts(content) if isinstance(content, list) else content
+    if not calls and "source_call_id" not in given:
+        return {"role": "user", "content": content}
+    return result(content, given.pop("source_call_id", calls[0].get("id") if len(calls) == 1 else None)).value
+
+
+def is_agent(value: Any) -> bool:
+    """Whether this is a trajectory's `agent`, which may hold the tools."""
+    if not isinstance(value, dict):
+        return False
+    keys = without_nulls(value).keys()
+    return "tool_definitions" in keys or {"name", "version"} <= keys <= {"name", "version", "model_name", "extra"}
+
+
+ATIF = Dialect(label=repairs.ATIF, message=_step)

@@ -1,0 +1,53 @@
+"""LangChain's messages, as `model_dump`, `messages_to_dict` and `dumpd` write them. The role is the `type`."""
+
+from arrowfeed.core.names import langchain_role
+from arrowfeed.schema import repairs
+from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_nulls
+from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.values import BadValue
+
+# What a provider's own message had, and LangChain has no field for.
+_PROVIDER_KEYS = ("reasoning_content", "function_call", "refusal", "tool_calls", "name")
+_OWN_KEYS = ("content", "name", "tool_call_id")
+_STATISTICS = ("usage_metadata", "example", "artifact", "chunk_position")
+
+
+def _message(given: Fields) -> list[Object] | None:
+    if "role" in given and given.get("type") != "chat":
+        return None
+    if (role := langchain_role(given)) is None:
+        return None
+    message = given
+    if holder := next((key for key in ("kwargs", "data") if isinstance(given.get(key), dict)), None):
+        message = given.open(holder)
+        for key in ("lc", "type", "id"):
+            given.take(key)
+    message.take("type")
+    if message.get("invalid_tool_calls"):
+        raise BadValue("a message has invalid_tool_calls, which could not be parsed", "correct or remove that message")
+
+    plain = {"role": message.pop("role", role), REPLY: message.take("id")}
+    plain |= {key: message.take(key) for key in _OWN_KEYS}
+    if message.take("status") == "error":
+        plain["is_error"] = True
+    provider = message.open("additional_kwargs")
+    if calls := [_call(each) for each in objects_at(message, "tool_calls")]:
+        plain["tool_calls"] = calls
+        provider.take("tool_calls")  # They are the same calls, before parsing.
+    if message.get("tool_call_chunks"):
+        raise BadValue("a message is a chunk with a part of a call", "add the chunks of each reply together first")
+    plain |= {key: provider.take(key) for key in _PROVIDER_KEYS if provider.get(key) and not plain.get(key)}
+    plain["role"] = provider.pop("__openai_role__", plain["role"])
+    metadata = message.open("response_metadata")
+    plain |= {key: metadata.take(key) for key in ENDING_KEYS}
+    others = {key: message.take(key) for key in list(message) if key not in _STATISTICS}
+    return [without_nulls(others | plain)]
+
+
+def _call(given: Fields) -> Object:
+    given.take("type")
+    function = given.open("function") if "function" in given else given
+    return call(function, given.take("id")).value
+
+
+LANGCHAIN = Dialect(label=repairs.LANGCHAIN, message=_message)

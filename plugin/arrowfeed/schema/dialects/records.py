@@ -1,0 +1,25 @@
+"""Messages as applications log them: inside a record, or with another name for the speaker or the text."""
+
+from arrowfeed.core.names import is_message
+from arrowfeed.schema import repairs
+from arrowfeed.schema.dialects.dialect import Dialect, Object
+from arrowfeed.schema.fields import Fields
+
+_BODY_KEYS = frozenset(("content", "value", "parts"))
+
+
+def _message(record: Fields) -> list[Object] | None:
+    has_body = not _BODY_KEYS.isdisjoint(record)
+    if not has_body and is_message(record.get("message")):  # As in a choice of a chat completion.
+        inner = record.open("message")
+        return [{key: record.take(key) for key in list(record) if key not in inner} | inner.take_rest()]
+    if "role" not in record and isinstance(author := record.get("author"), dict) and "role" in author:
+        speaker = record.open("author")
+        return [record.take_rest() | {key: speaker.take(key) for key in ("role", "name") if key in speaker}]
+    if not has_body and "role" in record and isinstance(record.get("text", record.get("message")), str):
+        content = record.take("text", "message")
+        return [record.take_rest() | {"content": content}]
+    return None
+
+
+RECORDS = Dialect(label=repairs.RECORDS, message=_message)
