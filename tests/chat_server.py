@@ -10,6 +10,10 @@ def echo(request):
     return {"content": "re " + "|".join(message["content"] or "" for message in request["messages"])}
 
 
+class Unfinished(bytes):
+    """A body after which the connection ends, though more was announced."""
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -18,6 +22,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("retry-after-ms", "1")
+        self.send_header("Content-Length", str(len(body) + isinstance(body, Unfinished)))
         self.end_headers()
         self.wfile.write(body)
 

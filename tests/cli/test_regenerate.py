@@ -1,10 +1,10 @@
 import contextlib
 import json
+import socket
 import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import openai
@@ -13,6 +13,7 @@ import torch
 
 from arrowfeed import prepare_dataset
 from arrowfeed.cli.main import main
+from tests.chat_server import Unfinished, echo, serving
 from tests.support import free_port, skip_before
 from tests.training.eagle3.chats import tokenizer_with, turns
 from tests.training.eagle3.tiny import tiny_model
@@ -24,37 +25,10 @@ def call(city, **others):
     return {**others, "type": "function", "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
 
 
-def echo(request):
-    return {"content": "re " + "|".join(message["content"] or "" for message in request["messages"])}
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request)
-        reply = self.server.reply(request)
-        status, body = (reply, {"detail": "the reason\u202e"}) if isinstance(reply, int) else (200, None)
-        if body is None:
-            ending = reply.pop("finish_reason", "stop")
-            body = {"choices": [{"index": 0, "finish_reason": ending, "message": {"role": "assistant", **reply}}]}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("retry-after-ms", "1")
-        self.end_headers()
-        self.wfile.write(json.dumps(body, ensure_ascii=False).encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server():
-    """For the replies that a real server cannot be made to give. `reply` returns a message, or a status."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.requests, server.reply, server.handle_error = [], echo, lambda *_: None
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serving() as server:
         yield server
-        server.shutdown()
 
 
 def flags(port, file, *others):
@@ -155,6 +129,126 @@ def test_a_server_that_fails_every_request_stops_the_run_and_the_last_output_sta
     assert written() == before
 
 
+def completion(message):
+    return json.dumps({"choices": [{"index": 0, "finish_reason": "stop", "message": message}]}).encode()
+
+
+BROKEN_REPLIES = {
+    "cut JSON": completion({"content": "whole"})[:30],
+    "a cut connection": Unfinished(completion({"content": "whole"})[:30]),
+    "no body": b"",
+    "not UTF-8": b"\xff\xfe{",
+    "a list": b"[]",
+    "no choices": b'{"choices": []}',
+    "a null choice": b'{"choices": [null]}',
+    "a null message": completion(None),
+    "a text as the message": completion("hello"),
+    "a number as the content": completion({"content": 5}),
+    "half of a character": completion({"content": "\ud83d"}),
+    "a null call": completion({"tool_calls": [None]}),
+    "a call without a function": completion({"tool_calls": [{"id": "a"}]}),
+    "a call without a name": completion({"tool_calls": [{"function": {"arguments": "{}"}}]}),
+}
+
+
+@pytest.mark.parametrize("broken", BROKEN_REPLIES)
+def test_a_broken_reply_fails_its_own_row_and_no_other(regenerate, server, broken):
+    server.reply = lambda request: BROKEN_REPLIES[broken] if request["messages"] == turns("B") else echo(request)
+    rows = [{"messages": turns(name, "old", "more")} for name in "ABC"]
+    assert [row["messages"][1]["content"] for row in regenerate(rows, "--max_retries", 0)] == ["re A", "re C"]
+    [listed] = Path("out.jsonl.problems").read_text().splitlines()
+    assert listed.startswith("failed: ") and "data.jsonl line 2," in listed
+
+
+@pytest.mark.parametrize("failing", ["BCDE", "E", "more"])
+def test_a_second_run_that_loses_answers_leaves_the_output_and_fails(regenerate, server, failing):
+    rows = [{"messages": turns(name, "old", "more")} for name in "ABCDE"]
+    before = regenerate(rows)
+    server.reply = lambda request: 400 if request["messages"][-1]["content"] in failing else {"content": "new"}
+    with pytest.raises(SystemExit, match=r"of the 5 rows failed, so out.jsonl stays as it was, with 10 answers"):
+        regenerate(rows, "--temperature", 1)
+    assert written() == before
+    assert '"new"' in Path("out.jsonl.partial").read_text()
+    server.reply = lambda _: {"content": "new"}
+    assert regenerate(rows, "--temperature", 1) == [{"messages": turns(name, "new", "more", "new")} for name in "ABCDE"]
+
+
+def test_a_second_run_with_failures_replaces_the_output_if_it_loses_nothing_and_most_rows_succeed(regenerate, server):
+    rows, failing = [{"prompt": name} for name in "ABCDE"], ["B", "C", "D", "E"]
+    server.reply = lambda request: 400 if request["messages"][-1]["content"] in failing else echo(request)
+    assert len(regenerate(rows)) == 1
+    failing.pop()
+    with pytest.raises(SystemExit, match="3 of the 5 rows failed"):
+        regenerate(rows)
+    failing.pop()
+    assert len(regenerate(rows)) == 3
+
+
+@pytest.mark.parametrize("reply", [400, 503, b"<html>", {"content": ""}])
+def test_a_run_stops_after_a_hundred_failures_in_a_row_of_any_kind(regenerate, server, reply):
+    server.reply = lambda _: reply
+    with pytest.raises(SystemExit, match=r"100 requests in a row have failed.*--max_failures"):
+        regenerate([{"prompt": str(number)} for number in range(300)], "--max_retries", 0, "--concurrency", 1)
+    assert 100 <= len(server.requests) < 105
+
+
+def test_each_try_at_a_hung_server_counts_towards_the_stop(regenerate, server):
+    released = threading.Event()
+    server.reply = lambda _: released.wait(60) and 503
+    rows, limits = [{"prompt": str(number)} for number in range(50)], ["--timeout", 0.05, "--max_retries", 1]
+    try:
+        with pytest.raises(SystemExit, match=r"4 requests in a row.*no answer within the timeout of 0.05 s"):
+            regenerate(rows, *limits, "--concurrency", 2, "--max_failures", 4)
+    finally:
+        released.set()
+    assert len(server.requests) <= 8
+
+
+def test_failures_between_answers_do_not_stop_a_run_or_its_repeat(regenerate, server):
+    server.reply = lambda request: 400 if request["messages"][0]["content"] == "long" else echo(request)
+    rows = [{"prompt": prompt} for prompt in ("A", "long", "B", "long", "C", "long", "D")]
+    for _ in range(2):
+        assert len(regenerate(rows, "--max_failures", 2, "--concurrency", 1)) == 4
+
+
+def test_a_server_that_takes_no_connection_stops_the_run_without_waiting_for_the_timeout(run, jsonl, monkeypatch):
+    monkeypatch.setattr(openai.DEFAULT_TIMEOUT, "connect", 0.2)
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener, contextlib.ExitStack() as waiting:
+        for _ in range(3):  # Once its queue is full, the system leaves further connections unanswered.
+            connection = waiting.enter_context(socket.socket())
+            connection.setblocking(False)
+            connection.connect_ex(listener.getsockname())
+        with pytest.raises(SystemExit, match="does not answer"):
+            run(*flags(listener.getsockname()[1], jsonl([{"prompt": "A"}]), "--max_retries", 0, "--timeout", 30))
+
+
+@pytest.mark.parametrize(
+    ("row", "extra", "top_level", "variable"),
+    [
+        ({"reasoning_effort": "high"}, {}, "high", "high"),
+        ({"chat_template_kwargs": {"reasoning_effort": "low"}}, {}, "low", "low"),
+        ({}, {"chat_template_kwargs": {"reasoning_effort": "low"}}, "low", "low"),
+        ({}, {"reasoning_effort": "minimal"}, "minimal", "minimal"),
+        ({"reasoning_effort": "high"}, {"reasoning_effort": "low"}, "high", "high"),
+        ({"reasoning_effort": "its own word"}, {"reasoning_effort": "low"}, None, "its own word"),
+    ],
+)
+def test_the_effort_of_reasoning_is_sent_in_both_places_and_kept(regenerate, server, row, extra, top_level, variable):
+    [kept] = regenerate([{"prompt": "A"} | row], "--extra_body", json.dumps(extra))
+    [request] = server.requests
+    assert request.get("reasoning_effort") == top_level
+    assert request["chat_template_kwargs"] == kept["chat_template_kwargs"] == {"reasoning_effort": variable}
+
+
+def test_what_extra_body_gives_the_template_is_kept_in_the_rows(regenerate, server):
+    inputs = {"tools": [{"type": "function", "function": TOOL}], "chat_template_kwargs": {"enable_thinking": False}}
+    rows = [{"prompt": "A"}, {"prompt": "B", "chat_template_kwargs": {"enable_thinking": True, "a": 1}}]
+    assert regenerate(rows, "--extra_body", json.dumps(inputs | {"top_k": 2})) == [
+        {"messages": turns("A", "re A")} | inputs,
+        {"messages": turns("B", "re B")} | inputs | {"chat_template_kwargs": {"enable_thinking": True, "a": 1}},
+    ]
+
+
 @pytest.mark.parametrize("city", ["Oslo", "Rome"])
 def test_results_follow_only_the_calls_that_they_answer(regenerate, server, city):
     first = {"content": None, "reasoning": "hm", "tool_calls": [call(city, id="new")]}
@@ -242,7 +336,6 @@ def test_stored_answers_follow_their_rows_and_settings(regenerate, server):
     assert sent.items() <= server.requests[-1].items()
 
 
-@pytest.mark.slow
 def test_a_killed_run_goes_on_and_keeps_a_second_one_out(regenerate, server, jsonl, model_folder):
     reached, released = threading.Event(), threading.Event()
 
@@ -281,6 +374,7 @@ def test_a_killed_run_goes_on_and_keeps_a_second_one_out(regenerate, server, jso
         (None, {"messages": turns("A", None)}, [], "data.jsonl line 1.*on_bad_row"),
         (None, {"prompt": "A"}, ["--base_url", "localhost:8000"], "must be an address"),
         (None, {"prompt": "A"}, ["--extra_body", "[1]"], "must be JSON"),
+        (None, {"prompt": "A"}, ["--extra_body", '{"chat_template_kwargs": 1}'], "must be an object"),
         (None, {"prompt": "A"}, ["--output_file", "data.jsonl"], "Choose another name"),
     ],
 )
@@ -296,7 +390,6 @@ def test_a_server_that_is_gone_stops_the_run(run, jsonl):
         run(*flags(free_port(), jsonl([{"prompt": "A"}]), "--max_retries", 0))
 
 
-@pytest.mark.slow
 def test_transformers_serve_gives_reasoning_and_calls_that_are_then_trained_as_it_wrote_them(jsonl, tmp_path):
     skip_before("transformers", 5, 27, because="`serve` takes no model")
     tokenizer = tokenizer_with("qwen3", "<think>", "</think>", "<tool_call>", "</tool_call>")

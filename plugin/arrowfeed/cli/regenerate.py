@@ -93,10 +93,23 @@ def _checked_output(name: str) -> Path:
     return output
 
 
+def _check_that_nothing_is_lost(output: Path, new: Path, listing: Path, failed: int, asked: int) -> None:
+    """A run in which rows failed must not replace a better output."""
+    from arrowfeed.tasks.regenerate.rewrite import answers_in
+
+    before, now = answers_in(output), answers_in(new)
+    if now < before or 2 * failed > asked:
+        raise ValueError(
+            f"{failed:,} of the {asked:,} rows failed, so {output} stays as it was, with {before:,} answers. "
+            f"{listing} says why, and the same command tries those rows again. "
+            f"To keep this run's {now:,} answers instead, rename {new}."
+        )
+
+
 async def _write(chats: Iterable[Any], total: int | None, options: Any, output: Path) -> None:
     from tqdm.auto import tqdm
 
-    from arrowfeed.tasks.regenerate.rewrite import as_line, rewrite_all
+    from arrowfeed.tasks.regenerate.rewrite import FAILED, SKIPPED, as_line, rewrite_all
     from arrowfeed.tasks.regenerate.server import connected
 
     counts, problems = Counter[str](), Counter[str]()
@@ -118,6 +131,8 @@ async def _write(chats: Iterable[Any], total: int | None, options: Any, output: 
         if not counts["written"]:
             scratch.unlink()
             raise ValueError(f"None of the {counts['read']:,} rows got an answer. {listing} says why.")
+        if problems[FAILED] and output.exists():
+            _check_that_nothing_is_lost(output, scratch, listing, problems[FAILED], counts["read"] - problems[SKIPPED])
         scratch.replace(output)
     print(f"Wrote {counts['written']:,} rows to {output}, from {counts['read']:,}.")
     print(f"  {server.asked:,} answers are new, and {server.reused:,} are from an earlier run")

@@ -11,12 +11,14 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from arrowfeed.engine.keys import key_of
 from arrowfeed.schema.dialects.dialect import decoded_arguments
 from arrowfeed.tasks.regenerate.chats import Chat, Message, is_answer
-from arrowfeed.tasks.regenerate.server import NoAnswer, Server
+from arrowfeed.tasks.regenerate.replies import NoAnswer
+from arrowfeed.tasks.regenerate.server import Server
 
 FAILED, CUT, SKIPPED = "failed", "hit the length limit", "skipped"
 _AHEAD = 32
@@ -63,7 +65,7 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
 
     def end_row(row: list[Message]) -> None:
         if ends := [at + 1 for at, message in enumerate(row) if is_answer(message)]:
-            result.rows.append(chat.others | {"messages": row[: ends[-1]]} | chat.inputs)
+            result.rows.append(chat.others | {"messages": row[: ends[-1]]} | server.template_inputs(chat.inputs))
 
     messages: list[Message] = [*chat.messages, *[{"role": "assistant"}] * is_open]
     for old, following in pairwise([*messages, {}]):
@@ -96,6 +98,18 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
 def _calls_of(message: Message) -> list[tuple[str, Any]]:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     return [(function["name"], decoded_arguments(function["arguments"])) for function in functions]
+
+
+def answers_in(file: Path) -> int:
+    """Return how many trained answers an output has. A line that the user has rewritten counts as one."""
+    answers = 0
+    with file.open("rb") as lines:
+        for line in filter(bytes.strip, lines):
+            try:
+                answers += sum(map(is_answer, json.loads(line)["messages"]))
+            except (ValueError, LookupError, TypeError):
+                answers += 1
+    return answers
 
 
 def as_line(row: dict[str, Any]) -> bytes:
