@@ -1,6 +1,6 @@
 """Accounting for the keys of messages and parts.
 
-A reader gets each object as `Fields`, and removes the keys that it uses. Whatever is still there afterwards is listed
+A reader gets each object as `Untaken`, and removes the keys that it uses. Whatever is still there afterwards is listed
 as left out, so a reader cannot drop a key without a trace.
 """
 
@@ -12,10 +12,10 @@ from typing import Any
 from arrowfeed.schema.values import BadValue, is_filled
 
 
-class Fields(dict[str, Any]):
+class Untaken(dict[str, Any]):
     """The keys of an object that no reader has taken yet."""
 
-    _inner: tuple[tuple[str, Fields], ...] = ()
+    _inner: tuple[tuple[str, Untaken], ...] = ()
 
     def take(self, *keys: str) -> Any:
         """Remove and return the first of these keys that is there. The others stay."""
@@ -30,15 +30,15 @@ class Fields(dict[str, Any]):
         self.clear()
         return rest
 
-    def open(self, key: str) -> Fields:
+    def open(self, key: str) -> Untaken:
         """Take the object under this key, whose own keys are then accounted for."""
         return self.inner(key, self.pop(key, {}))
 
-    def inner(self, key: str, value: Any) -> Fields:
+    def inner(self, key: str, value: Any) -> Untaken:
         """Account for an object that was found under this key, such as an item of its list."""
         if not isinstance(value, dict):
             raise BadValue(f"{key!r} does not hold an object", "write it as the format defines it")
-        fields = Fields({name: item for name, item in value.items() if item is not None})
+        fields = Untaken({name: item for name, item in value.items() if item is not None})
         self._inner += ((key, fields),)
         return fields
 
@@ -65,7 +65,7 @@ class Findings:
         """Paths now start at this message."""
         self._message, self._paths = message, None
 
-    def leave_out(self, fields: Fields, given: Any = None) -> None:
+    def leave_out(self, fields: Untaken, given: Any = None) -> None:
         """List what is left of the `given` object, which is the message unless it is found inside it."""
         for path, value in fields.left_out():
             self.left_out.append((self._path_of(given) + path, value))

@@ -7,7 +7,7 @@ from typing import Any
 
 from arrowfeed.core.exact_json import kind_of
 from arrowfeed.schema.dialects.dialect import Object, Piece, without_nulls
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text
 
 NEEDS_PROCESSOR = (
@@ -37,7 +37,7 @@ def without_its_data(name: str, fix: str) -> BadValue:
     return BadValue(f"a message has a content part of type {name!r:.40}, which would be trained without its data", fix)
 
 
-def media_piece(part: Fields) -> Piece | None:
+def media_piece(part: Untaken) -> Piece | None:
     """None for a part of another kind. An image's value is the part's name, and any reference that it has."""
     holder: Object = next((part[key] for key in _HOLDERS if isinstance(part.get(key), dict)), {})
     mimes = [str(holder[key]).partition("/")[0] for key in _MIME_KEYS if key in holder]
@@ -55,7 +55,7 @@ def media_piece(part: Fields) -> Piece | None:
     return Piece("image", (name, reference))
 
 
-def _take_image_keys(part: Fields) -> None:
+def _take_image_keys(part: Untaken) -> None:
     for key in part.keys() & {"type", "format", "modality", *_MIME_KEYS, *_BYTES_KEYS, *_POINTER_KEYS}:
         if isinstance(part[key], dict):
             _take_image_keys(part.open(key))

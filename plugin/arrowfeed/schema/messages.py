@@ -35,7 +35,7 @@ from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import is_wrapper, unquoted
 from arrowfeed.schema.dialects.atif import is_agent
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
-from arrowfeed.schema.fields import Fields, Findings
+from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.parts import are_text_parts
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
 from arrowfeed.schema.turn import refuse_cut_off
@@ -76,7 +76,7 @@ def unwrap(reading: Reading, name: str) -> dict[str, str]:
     names = {part: name if part == "messages" else f"{name}.{part}" for part in WRAPPED_INPUTS}
     if name not in reading.unwrapped:
         cells = reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
-        objects = [Fields(cell or {}) for cell in cells]
+        objects = [Untaken(cell or {}) for cell in cells]
         for part, keys in WRAPPED_INPUTS.items():
             values = [each.take(*filter(each.get, keys)) or _take_tools_of_agent(each, part) for each in objects]
             reading.unwrapped[names[part]] = array_from_values(values)
@@ -85,7 +85,7 @@ def unwrap(reading: Reading, name: str) -> dict[str, str]:
     return names
 
 
-def _take_tools_of_agent(wrapper: Fields, part: str) -> Any:
+def _take_tools_of_agent(wrapper: Untaken, part: str) -> Any:
     return (
         wrapper.open("agent").take("tool_definitions") if part == "tools" and is_agent(wrapper.get("agent")) else None
     )
@@ -131,8 +131,7 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array, *, is_promp
         speakers, respelled, speaker_calls = _roles(fields["from"], role_of_speaker)
         roles, calls = _first_valid(roles, speakers), calls | speaker_calls
         reading.repair(repairs.SHAREGPT, owners[simple & respelled])
-    neighbours = _neighbouring_answers(roles, owners)
-    simple &= ~(calls | neighbours)
+    simple &= ~calls
     reading.repair(repairs.ROLE_NAME, owners[simple & renamed])
     reading.repair(repairs.NULL_PADDING, owners[simple & is_padded(messages)])
     conversations = Conversations(
@@ -141,10 +140,10 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array, *, is_promp
         contents=_first_valid(fields["content"], fields["value"]),
         reasoning=_unless_all_null(fields["reasoning_content"]),
     )
-    if simple.all():
-        return conversations
-    conversations, left = _with_usual(reading, conversations, messages, ~(simple | neighbours))
-    left |= neighbours
+    left = ~simple
+    if left.any():
+        conversations, left = _with_usual(reading, conversations, messages, left)
+    left |= _neighbouring_answers(conversations.roles, owners)
     if not left.any():
         return conversations
     chosen = _with_answers_beside(left, conversations.roles, owners)

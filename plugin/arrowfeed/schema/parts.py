@@ -6,7 +6,7 @@ from typing import Any
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
 from arrowfeed.schema.dialects.dialect import Parts, Piece, ReadPart, text, without_nulls
-from arrowfeed.schema.fields import Fields, Findings
+from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.loss_flags import LOSS_KEYS, take_loss_flags
 from arrowfeed.schema.media import ONLY_TEXT_AND_IMAGES, media_piece, name_of_part, without_its_data
 from arrowfeed.schema.values import BadValue
@@ -27,7 +27,7 @@ def read_parts(parts: list[Any], found: Findings, *, is_answer: bool) -> list[Pi
             found.labels.add(repairs.TEXT_PARTS)
             pieces.append(text(part))
             continue
-        fields, trained = Fields(without_nulls(part)), True
+        fields, trained = Untaken(without_nulls(part)), True
         if is_answer and not LOSS_KEYS.isdisjoint(fields):
             trained = take_loss_flags(fields, "a part", found.labels)
         payloads = _take_payloads(fields)
@@ -105,15 +105,15 @@ def is_lone_part(content: Any) -> bool:
     return _is_media(content) or (bool(_reader_of(content)) and ("type" in keys or len(keys) == 1))
 
 
-def _take_payloads(part: Fields) -> list[Fields]:
+def _take_payloads(part: Untaken) -> list[Untaken]:
     """A part without a type can hold a call or an image beside its text. Each becomes a part of its own."""
     if "type" in part:
         return []
     keys = [key for key, item in part.items() if item and (isinstance(item, dict) or _MEDIA.fullmatch(key))]
-    return [Fields({key: part.take(key)}) for key in keys if key not in _REMARKS]
+    return [Untaken({key: part.take(key)}) for key in keys if key not in _REMARKS]
 
 
-def _read_part(part: Fields, labels: set[str]) -> Piece:
+def _read_part(part: Untaken, labels: set[str]) -> Piece:
     if media := media_piece(part):
         return media
     if reader := _reader_of(part):

@@ -42,8 +42,12 @@ def _restored(value: Any) -> Any:
     """Such a value came through Arrow, where a null in an object is padding."""
     if value is Ellipsis:
         raise LossyPrint("its middle is left out")
-    if isinstance(value, float):
-        raise LossyPrint(f"its number {value} may have been an integer, or have had more digits")
+    if isinstance(value, float) and value.is_integer():  # Some releases print integers so, if a null is among them.
+        raise LossyPrint(f"its number {value} may have been an integer")
     if isinstance(value, dict):
         return {key: _restored(item) for key, item in value.items() if item is not None}
-    return list(map(_restored, value)) if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    if float in map(type, value):
+        raise LossyPrint("its numbers may have been rounded")
+    return list(map(_restored, value))

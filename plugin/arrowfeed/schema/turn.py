@@ -6,7 +6,7 @@ from typing import Any
 from arrowfeed.core import exact_json
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Object
-from arrowfeed.schema.fields import Fields, Findings
+from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.loss_flags import FlaggedTexts, merged
 from arrowfeed.schema.values import BadValue, checked_json
 
@@ -124,7 +124,7 @@ def _joined(first: Turn, second: Turn, found: Findings) -> Turn:
         found.labels.add(repairs.PIECES)
     replaced = {key: value for key, value in first.others.items() if second.others.get(key, value) != value}
     replaced.pop("tool_calls", None)
-    found.leave_out(Fields(replaced))
+    found.leave_out(Untaken(replaced))
 
     # The pieces of one reply join as its parts would, and separate messages as paragraphs.
     gap = "" if _are_one_reply(first, second) else "\n\n"
@@ -153,7 +153,9 @@ def _joined(first: Turn, second: Turn, found: Findings) -> Turn:
 
 
 def _repeats(earlier: str | None, later: str | None) -> bool:
-    """Some logs write the whole reply so far each time. A very short piece may well come twice by itself."""
-    if not earlier or not later or earlier.isspace():
+    """Some logs write the whole reply so far each time. A very short piece counts only as a whole word."""
+    if not earlier or not later or not later.startswith(earlier):
         return False
-    return later.startswith(earlier) and len(later) > _SHORT_PIECE
+    if len(earlier) > _SHORT_PIECE:
+        return not earlier.isspace()
+    return later[len(earlier) :].startswith((" ", ",", "'")) and not earlier[-1].isspace()

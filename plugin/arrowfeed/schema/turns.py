@@ -23,7 +23,7 @@ from arrowfeed.schema.dialects.dialect import (
 )
 from arrowfeed.schema.dialects.openai import custom_call
 from arrowfeed.schema.examples import TOOL_ROLES, USUAL_ROLES, usual_role
-from arrowfeed.schema.fields import Fields, Findings
+from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.loss_flags import (
     LOSS_KEYS,
     OPPOSITE_KEYS,
@@ -110,7 +110,7 @@ def read_plain_text(content: Any, found: Findings | None = None) -> str:
     if not is_whole:  # The data has no such key.
         found.left_out = [(path.removeprefix(".content"), value) for path, value in found.left_out]
     for turn in turns:
-        found.leave_out(Fields(turn.others, reasoning_content=turn.reasoning))
+        found.leave_out(Untaken(turn.others, reasoning_content=turn.reasoning))
     return "".join(turn.content or "" for turn in turns)
 
 
@@ -133,7 +133,7 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
 
 
 def _in_chat_layout(message: Object, found: Findings) -> list[Object]:
-    fields = Fields(message)
+    fields = Untaken(message)
     for label, rewrite in _REWRITES:
         if (messages := rewrite(fields)) is not None:
             found.labels.add(label)
@@ -204,7 +204,7 @@ def _take_loss_flags(turn: Turn, found: Findings) -> None:
         return
     if turn.role != "assistant":  # It is not trained in any case, so only a flag that asks for that is followed.
         flags = {key: turn.others.pop(key) for key in sorted(LOSS_KEYS.intersection(turn.others))}
-        found.leave_out(Fields({key: flag for key, flag in flags.items() if _asks_for_training(key, flag)}))
+        found.leave_out(Untaken({key: flag for key, flag in flags.items() if _asks_for_training(key, flag)}))
     elif not take_loss_flags(turn.others, "a message", found.labels):
         turn.trained = False
         found.labels.add(repairs.WEIGHT)
@@ -258,7 +258,7 @@ def _check_calls(message: Object, found: Findings) -> None:
         raise BadValue("tool_calls is not a list of objects", "write each call as an object in a list")
     for at, call in enumerate(calls):
         if isinstance(call.get("custom"), dict) and not call.get("function"):
-            fields = Fields(without_nulls(call))
+            fields = Untaken(without_nulls(call))
             fields.take("type")
             calls[at] = custom_call(fields.open("custom"), fields.take("id")).value
             found.leave_out(fields, call)

@@ -102,6 +102,8 @@ def _texts_fit(texts: list[str], name: str, part: str) -> bool:
     """Whether the cells could be what a model reads or writes, rather than facts about their rows."""
     if _METADATA.fullmatch(name):
         return False
+    if part == "text" and re.fullmatch(_WORDS["completion"], name, re.IGNORECASE):  # It lacks its question.
+        return False
     if _TELLING.search(name):
         return True
     if all(_CODE.fullmatch(text) or isinstance(unquoted(text), dict | list) for text in texts):

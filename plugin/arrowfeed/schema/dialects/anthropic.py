@@ -2,10 +2,10 @@
 
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Object, Piece, call, reasoning, result, texts_of, tool
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 
 
-def _thinking(block: Fields) -> Piece:
+def _thinking(block: Untaken) -> Piece:
     key = "thinking" if "thinking" in block else "text"
     thinking = block.take(key)
     if isinstance(thinking, list):  # As Mistral writes the same block.
@@ -13,7 +13,7 @@ def _thinking(block: Fields) -> Piece:
     return reasoning(thinking)
 
 
-def _tool_result(block: Fields) -> Piece:
+def _tool_result(block: Untaken) -> Piece:
     content, has_failed = block.take("content"), block.take("is_error") or block.get("status") == "failed"
     return result("" if content == [] else content, block.take("tool_use_id"), is_error=has_failed or None)
 

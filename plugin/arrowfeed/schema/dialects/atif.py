@@ -5,11 +5,11 @@ from typing import Any
 from arrowfeed.core.names import STEP_ROLES, is_step
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, call, objects_at, result, without_nulls
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
 
 
-def _step(step: Fields) -> list[Object] | None:
+def _step(step: Untaken) -> list[Object] | None:
     if not is_step(step):
         return None
     _check_context(step)
@@ -26,19 +26,19 @@ def _step(step: Fields) -> list[Object] | None:
     return own + [each for each in observed if each["role"] == "tool" or each["content"]]
 
 
-def _check_context(step: Fields) -> None:
+def _check_context(step: Untaken) -> None:
     change = step["extra"].get("context_management") if isinstance(step.get("extra"), dict) else None
     if isinstance(change, dict) and change.get("boundary") in ("replace", "truncate"):
         cause = f"step {step.get('step_id')!r:.20} cuts the agent's context, so its later answers did not see all steps"
         raise BadValue(cause, "split the trajectory there, and start the second part with what the agent then saw")
 
 
-def _call(given: Fields) -> Object:
+def _call(given: Untaken) -> Object:
     given["name"] = given.take("function_name", "name")
     return call(given, given.take("tool_call_id")).value
 
 
-def _observed(given: Fields, calls: list[Object]) -> Object:
+def _observed(given: Untaken, calls: list[Object]) -> Object:
     """An agent that calls no tools, and acts through its text, is shown the outcome as a user's message."""
     content = given.pop("content", "")
     content = Parts(content) if isinstance(content, list) else content

@@ -17,16 +17,16 @@ from arrowfeed.schema.dialects.dialect import (
     tool,
     without_nulls,
 )
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
 
 
-def _tool_use(block: Fields) -> Piece:
+def _tool_use(block: Untaken) -> Piece:
     use = block.open("toolUse")
     return call(use, use.take("toolUseId"))
 
 
-def _tool_result(block: Fields) -> Piece:
+def _tool_result(block: Untaken) -> Piece:
     given = block.open("toolResult")
     match content := given.take("content"):
         case [{"json": value}] if value is not None and len(without_nulls(content[0])) == 1:
@@ -36,14 +36,14 @@ def _tool_result(block: Fields) -> Piece:
     return result(content, given.take("toolUseId"), is_error=given.take("status") == "error" or None)
 
 
-def _reasoning(block: Fields) -> Piece:
+def _reasoning(block: Untaken) -> Piece:
     content = block.open("reasoningContent")
     if "reasoningText" not in content:
         return Piece("encrypted")
     return reasoning(content.open("reasoningText").take("text"))
 
 
-def _guarded(block: Fields) -> Piece:
+def _guarded(block: Untaken) -> Piece:
     """The model sees this text like any other. The block only marks it for a guardrail."""
     content = block.open("guardContent")
     if "text" not in content:
@@ -51,7 +51,7 @@ def _guarded(block: Fields) -> Piece:
     return text(content.open("text").take("text"))
 
 
-def _cited(block: Fields) -> Piece:
+def _cited(block: Untaken) -> Piece:
     cited = block.open("citationsContent")
     return text("".join(texts_of(cited, "content", list(cited.pop("content", ())))))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text, decoded
 
 Object = dict[str, Any]
@@ -34,19 +34,19 @@ class Piece(NamedTuple):
     trained: bool = True
 
 
-ReadPart = Callable[[Fields], Piece]
+ReadPart = Callable[[Untaken], Piece]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     """`message` and `tools` give None for a value that is not in this dialect.
 
-    The readers of messages and parts take the keys that they use out of their `Fields`. The rest is left out.
+    The readers of messages and parts take the keys that they use out of their `Untaken`. The rest is left out.
     """
 
     label: str
     """Under which the report counts the rows."""
-    message: Callable[[Fields], list[Object] | None] | None = None
+    message: Callable[[Untaken], list[Object] | None] | None = None
     typed_parts: Mapping[str, ReadPart] = field(default_factory=dict)
     """By the part's `type`."""
     keyed_parts: Mapping[str, ReadPart] = field(default_factory=dict)
@@ -62,7 +62,7 @@ def reasoning(value: Any) -> Piece:
     return Piece("reasoning", checked_text(value, "a content part's reasoning"))
 
 
-def texts_of(holder: Fields, key: str, parts: list[Any]) -> list[str]:
+def texts_of(holder: Untaken, key: str, parts: list[Any]) -> list[str]:
     """Return the text of each of the parts that were taken from under this key."""
     texts = []
     for part in parts:
@@ -74,7 +74,7 @@ def texts_of(holder: Fields, key: str, parts: list[Any]) -> list[str]:
     return texts
 
 
-def call(function: Fields, call_id: Any = None) -> Piece:
+def call(function: Untaken, call_id: Any = None) -> Piece:
     name = checked_text(function.take("name"), "a tool call's name")
     taken = {"name": name, "arguments": decoded_arguments(function.take(arguments_key(function)))}
     return Piece("call", without_nulls({"id": call_id, "type": "function", "function": taken}))
@@ -106,7 +106,7 @@ def decoded_arguments(arguments: Any) -> Any:
     return {} if arguments is None else arguments
 
 
-def objects_at(holder: Fields, key: str) -> list[Fields]:
+def objects_at(holder: Untaken, key: str) -> list[Untaken]:
     """Take the list of objects under this key, which a table may hold as JSON text."""
     given = holder.take(key) or []
     given = decoded(given, key) if isinstance(given, str) else given

@@ -15,14 +15,14 @@ from arrowfeed.schema.dialects.dialect import (
     text,
     tool,
 )
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
 
 _SCHEMA_KEYS = ("parameters", "parametersJsonSchema", "parameters_json_schema")
 _TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
 
 
-def _parts_as_content(message: Fields) -> list[Object] | None:
+def _parts_as_content(message: Untaken) -> list[Object] | None:
     if "parts" not in message or "content" in message:
         return None
     parts = message.take("parts")
@@ -30,17 +30,17 @@ def _parts_as_content(message: Fields) -> list[Object] | None:
     return [{"role": "user"} | message.take_rest() | {"content": content}]  # The API's default role.
 
 
-def _thought(part: Fields) -> Piece:
+def _thought(part: Untaken) -> Piece:
     read = reasoning if part.take("thought") else text
     return read(part.pop("text", ""))
 
 
-def _call(key: str, part: Fields) -> Piece:
+def _call(key: str, part: Untaken) -> Piece:
     function = part.open(key)
     return call(function, function.take("id"))
 
 
-def _response(key: str, part: Fields) -> Piece:
+def _response(key: str, part: Untaken) -> Piece:
     function = part.open(key)
     if function.get("parts"):
         raise BadValue("a function's response has media in its parts", "keep only its response")

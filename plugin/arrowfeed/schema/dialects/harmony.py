@@ -4,14 +4,14 @@ from typing import Any
 
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import FRAGMENT, PREAMBLE, Dialect, Object, Piece, call, text, texts_of
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text
 
 _CHANNELS = ("analysis", "commentary", "final")
 _NAMESPACE = "functions."
 
 
-def _message(message: Fields) -> list[Object] | None:
+def _message(message: Untaken) -> list[Object] | None:
     if _is_only(message.get("content"), "system_content"):
         _check_settings(message.inner("content", message.take("content")[0]))
         message.take("role")
@@ -36,7 +36,7 @@ def _is_only(content: Any, kind: str) -> bool:
     return type(content) is list and len(content) == 1 and type(content[0]) is dict and content[0].get("type") == kind
 
 
-def _check_settings(settings: Fields) -> None:
+def _check_settings(settings: Untaken) -> None:
     """The template writes this message itself, from its variables."""
     settings.take("type")
     if (effort := str(settings.pop("reasoning_effort", "medium")).lower()) != "medium":
@@ -44,20 +44,20 @@ def _check_settings(settings: Fields) -> None:
         raise BadValue(f"a system_content part sets the reasoning effort to {effort!r:.40}", fix)
 
 
-def _call(message: Fields, recipient: str) -> Object:
+def _call(message: Untaken, recipient: str) -> Object:
     if not recipient.startswith(_NAMESPACE):
         cause = f"a message's channel calls the built-in tool {recipient!r:.40}, which is no function"
         raise BadValue(cause, "write it as a call of a function that is among the tools")
     message.take("content_type")
-    return call(Fields(name=recipient.removeprefix(_NAMESPACE), arguments=_take_text(message))).value
+    return call(Untaken(name=recipient.removeprefix(_NAMESPACE), arguments=_take_text(message))).value
 
 
-def _take_text(message: Fields) -> str:
+def _take_text(message: Untaken) -> str:
     content = message.pop("content", "")
     return "".join(texts_of(message, "content", content if isinstance(content, list) else [content]))
 
 
-def _instructions(part: Fields) -> Piece:
+def _instructions(part: Untaken) -> Piece:
     if part.get("tools"):
         raise BadValue("a developer_content part holds tools", "move their schemas to the column tools")
     return text(part.pop("instructions", ""))

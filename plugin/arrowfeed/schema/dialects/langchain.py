@@ -3,7 +3,7 @@
 from arrowfeed.core.names import langchain_role
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_nulls
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
 
 # What a provider's own message had, and LangChain has no field for.
@@ -12,7 +12,7 @@ _OWN_KEYS = ("content", "name", "tool_call_id")
 _STATISTICS = ("usage_metadata", "example", "artifact", "chunk_position")
 
 
-def _message(given: Fields) -> list[Object] | None:
+def _message(given: Untaken) -> list[Object] | None:
     if "role" in given and given.get("type") != "chat":
         return None
     if (role := langchain_role(given)) is None:
@@ -44,7 +44,7 @@ def _message(given: Fields) -> list[Object] | None:
     return [without_nulls(others | plain)]
 
 
-def _call(given: Fields) -> Object:
+def _call(given: Untaken) -> Object:
     given.take("type")
     function = given.open("function") if "function" in given else given
     return call(function, given.take("id")).value

@@ -20,23 +20,23 @@ from arrowfeed.schema.dialects.dialect import (
     tool,
     without_nulls,
 )
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text, decoded
 
 
-def _refusal_as_content(message: Fields) -> list[Object] | None:
+def _refusal_as_content(message: Untaken) -> list[Object] | None:
     if not message.get("refusal") or message.get("content"):
         return None
     rest = message.take_rest()
     return [rest | {"content": rest.pop("refusal")}]
 
 
-def _text(part: Fields) -> Piece:
+def _text(part: Untaken) -> Piece:
     """LLaMA-Factory keeps the text under `value`, and OpenTelemetry and Oumi under `content`."""
     return text(part.take("text", "value", "content"))
 
 
-def custom_call(custom: Fields, call_id: Any) -> Piece:
+def custom_call(custom: Untaken, call_id: Any) -> Piece:
     """A custom tool takes free text. Templates know only functions, so the text is the one argument `input`."""
     custom["arguments"] = {"input": checked_text(custom.pop("input", ""), "a custom tool call's input")}
     return call(custom, call_id)
@@ -59,7 +59,7 @@ CHAT = Dialect(
 )
 
 
-def _function_call_as_tool_call(message: Fields) -> list[Object] | None:
+def _function_call_as_tool_call(message: Untaken) -> list[Object] | None:
     if not message.get("function_call") or message.get("tool_calls"):
         return None
     rest = message.take_rest()
@@ -74,7 +74,7 @@ def _function_call_as_tool_call(message: Fields) -> list[Object] | None:
 LEGACY = Dialect(label=repairs.LEGACY_CALL, message=_function_call_as_tool_call)
 
 
-def _item_as_message(item: Fields) -> list[Object] | None:
+def _item_as_message(item: Untaken) -> list[Object] | None:
     if item.get("type") == "message":
         item.take("type")
         marks = {REPLY: item.take("id"), PREAMBLE: item.take("phase") == "commentary"}
@@ -85,13 +85,13 @@ def _item_as_message(item: Fields) -> list[Object] | None:
     return [ending | {"role": "assistant", "content": [item.take_rest()], FRAGMENT: True}]
 
 
-def _take_unfinished(item: Fields) -> Object:
+def _take_unfinished(item: Untaken) -> Object:
     """Only a status other than "completed" says something about the message."""
     status = item.take("status")
     return {} if status in (None, "completed") else {"status": status}
 
 
-def _reasoning(part: Fields) -> Piece:
+def _reasoning(part: Untaken) -> Piece:
     """An item has its whole reasoning as `content`. Its `summary` is another model's account of that."""
     key = next(filter(part.get, ("content", "text", "value", "reasoning")), None)
     has_summary = bool(part.take("summary"))
@@ -101,14 +101,14 @@ def _reasoning(part: Fields) -> Piece:
     return reasoning("\n\n".join(texts_of(part, key, given)) if isinstance(given, list) else given)
 
 
-def _qualified(item: Fields) -> Fields:
+def _qualified(item: Untaken) -> Untaken:
     """Put a call's namespace in its name, as `_tools` does for its schema."""
     if item.get("namespace") and "name" in item:
         item["name"] = f"{item.take('namespace')}.{item['name']}"
     return item
 
 
-def _output(item: Fields) -> Piece:
+def _output(item: Untaken) -> Piece:
     output = item.take("output")
     return result("" if output == [] else output, item.take("call_id"))
 

@@ -2,10 +2,10 @@
 
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Piece, result
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 
 
-def _response(part: Fields) -> Piece:
+def _response(part: Untaken) -> Piece:
     """The conventions' early examples have `result` for `response`."""
     return result(part.take("response", "result"), part.take("id"), name=part.take("name"))
 

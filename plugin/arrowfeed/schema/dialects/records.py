@@ -2,16 +2,19 @@
 
 from arrowfeed.core.names import is_message
 from arrowfeed.schema import repairs
+from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.dialects.dialect import Dialect, Object
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 
 _BODY_KEYS = frozenset(("content", "value", "parts"))
 
 
-def _message(record: Fields) -> list[Object] | None:
+def _message(record: Untaken) -> list[Object] | None:
     has_body = not _BODY_KEYS.isdisjoint(record)
-    if not has_body and is_message(record.get("message")):  # As in a choice of a chat completion.
-        inner = record.open("message")
+    held = None if has_body or "role" in record else unquoted(record.get("message"))
+    if is_message(held):  # As in a choice of a chat completion, or a database's row.
+        record.take("message")
+        inner = record.inner("message", held)
         return [{key: record.take(key) for key in list(record) if key not in inner} | inner.take_rest()]
     if "role" not in record and isinstance(author := record.get("author"), dict) and "role" in author:
         speaker = record.open("author")

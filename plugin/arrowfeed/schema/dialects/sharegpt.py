@@ -7,14 +7,14 @@ from arrowfeed.core.names import EXCHANGE_KEYS
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, call
 from arrowfeed.schema.examples import is_call_role, role_of_speaker, usual_role
-from arrowfeed.schema.fields import Fields
+from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text, decoded
 
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def _speaker_as_role(message: Fields) -> list[Object] | None:
+def _speaker_as_role(message: Untaken) -> list[Object] | None:
     if "role" in message or "from" not in message:
         return None
     speaker = checked_text(message.take("from"), 'a message\'s "from"')
@@ -25,7 +25,7 @@ def _speaker_as_role(message: Fields) -> list[Object] | None:
     return [message.take_rest() | {"role": role_of_speaker(speaker)}]
 
 
-def _calling_turn(message: Fields, role: str) -> Object:
+def _calling_turn(message: Untaken, role: str) -> Object:
     """The assistant's message for one whose content is a call or a list of calls, perhaps after a thought."""
     key, what = "content" if "content" in message else "value", f"a {role.strip()} turn"
     given = message.take(key)
@@ -42,12 +42,12 @@ def _calling_turn(message: Fields, role: str) -> Object:
     return turn | {"tool_calls": [_call_under(message, key, each, what).value for each in calls]}
 
 
-def _call_under(holder: Fields, key: str, given: Any, what: str) -> Piece:
+def _call_under(holder: Untaken, key: str, given: Any, what: str) -> Piece:
     given = decoded(given, what) if isinstance(given, str) else given
-    return _call(holder.inner(key, given) if isinstance(given, dict) else Fields(), what)
+    return _call(holder.inner(key, given) if isinstance(given, dict) else Untaken(), what)
 
 
-def _call(given: Fields, what: str) -> Piece:
+def _call(given: Untaken, what: str) -> Piece:
     given.take("type")
     function = given.open("function") if isinstance(given.get("function"), dict) else given
     if "name" not in function:
@@ -55,7 +55,7 @@ def _call(given: Fields, what: str) -> Piece:
     return call(function, given.take("id"))
 
 
-def _call_part(part: Fields) -> Piece:
+def _call_part(part: Untaken) -> Piece:
     what = "a tool_call part"
     return _call_under(part, "value", part.take("value"), what) if "value" in part else _call(part, what)
 
@@ -67,7 +67,7 @@ LLAMA_FACTORY = Dialect(
 )
 
 
-def _swift_message(message: Fields) -> list[Object] | None:
+def _swift_message(message: Untaken) -> list[Object] | None:
     if isinstance(role := message.get("role"), str):
         return [_calling_turn(message, role)] if is_call_role(role) else None
     if message.keys() not in EXCHANGE_KEYS:
