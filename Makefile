@@ -8,9 +8,11 @@ CONSTRAINTS ?= constraints.txt
 demo: $(VENV)/installed
 	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
 
+# What CI runs, with the launches and the tests on two ranks. It must stay within 30 minutes on two cores.
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
+# Also the cases of the large matrices of which `make test` takes a sample.
 test-all:
 	$(MAKE) test ARGS="--slow $(ARGS)"
 

@@ -76,7 +76,6 @@ def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message
     assert "\n" not in raised.value.code
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_training_without_a_traceback(model_folder):
     flags = ["--model_name_or_path", model_folder, *CHAT, "--max_steps", "99999", "--logging_steps", "1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

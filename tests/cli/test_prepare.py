@@ -62,7 +62,6 @@ for task in $tasks; do wait "$task" || exit 1; done
 """
 
 
-@pytest.mark.slow
 def test_the_slurm_recipe_prepares_with_two_tasks(tokenizer_only, tmp_path):
     """`srun` is a script here, which starts the tasks with Slurm's variables if it is told their cores."""
     (tmp_path / "srun").write_text(SRUN)

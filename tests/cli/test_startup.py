@@ -51,11 +51,7 @@ def files_in(folder):
     return {file.relative_to(folder): timeless(file.read_bytes().decode("latin-1")) for file in files}
 
 
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "reward", *slow("packed", "mixture", "grpo")])
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "reward", "packed", "mixture", "grpo"])
 def test_inspect_prints_and_stores_the_same_without_torch(recipe, capsys, cache_dir):
     argv = ["inspect", *RECIPES[recipe], "--json"]
     skip_if_trl_cannot_parse(argv)
@@ -70,7 +66,7 @@ def test_inspect_prints_and_stores_the_same_without_torch(recipe, capsys, cache_
     assert keys_in("quick") == keys_in(cache_dir) != set()
 
 
-@pytest.mark.parametrize("recipe", ["packed", *slow("sft", "dpo", "kto", "reward", "mixture")])
+@pytest.mark.parametrize("recipe", ["packed", "sft", "dpo", "kto", "reward", "mixture"])
 def test_prepare_stores_and_exports_the_same_without_torch(recipe, cache_dir):
     argv = ["prepare", *RECIPES[recipe], *["--output_dir=ready"] * (recipe not in ("dpo", "kto"))]
     quick = program(*argv, ARROWFEED_CACHE="quick")
@@ -82,7 +78,6 @@ def test_prepare_stores_and_exports_the_same_without_torch(recipe, cache_dir):
     assert keys_in("quick") == keys_in(cache_dir) != set()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [["--trust_remote_code"], ["--fast_prepare", "false"], ["--accelerator_config", '{"split_batches": true}']],
@@ -96,7 +91,6 @@ def test_what_needs_torch_starts_again_and_gives_the_same(flags, capsys):
     assert timeless(quick.stdout) == timeless(capsys.readouterr().out)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     ["torch.zeros(1)", "PreTrainedModel.can_generate()", "import accelerate", "assert is_peft_available()"],
@@ -127,7 +121,7 @@ print(without_torch.is_active())
 
 
 @pytest.mark.parametrize(
-    "use", ["import torch", "import peft", *slow("import trl.trainer.utils as utils; utils.torch.zeros(1)")]
+    "use", ["import torch", "import peft", "import trl.trainer.utils as utils; utils.torch.zeros(1)"]
 )
 def test_a_use_of_torch_starts_again_even_where_errors_are_caught(use):
     result = run_python("-c", USE.format(use))
@@ -174,7 +168,7 @@ def test_the_status_and_a_missing_file_come_before_any_slow_import(command):
     assert not result.stdout and not {"numpy", "pyarrow", "transformers", "trl"} & result.modules
 
 
-@pytest.mark.parametrize("command", ["sft", *slow("dpo", "kto", "reward", "grpo", "compare")])
+@pytest.mark.parametrize("command", ["sft", "dpo", "kto", "reward", "grpo", "compare"])
 def test_a_mistyped_flag_is_named_without_torch(command):
     skip_if_trl_cannot_parse([command])
     result = program(command, "--learnin_rate", "1", check=False)

@@ -35,7 +35,6 @@ def test_accelerate_reads_its_configs(file):
     assert load_config_from_file(str(file)).num_processes >= 1
 
 
-@pytest.mark.slow
 def test_the_recipe_trains_under_accelerate_on_two_processes(model_folder, tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--config_file", "recipes/accelerate/cpu_two_processes.yaml"]
     command = ["-m", "arrowfeed", "sft", "--config", "recipes/sft/lora.yaml", "--model_name_or_path", model_folder]
@@ -51,7 +50,6 @@ def test_a_run_resumes_from_its_last_checkpoint(run):
     assert run(*flags, "--max_steps", 3, "--resume_from_checkpoint", "true").count("'loss'") == 1
 
 
-@pytest.mark.slow
 def test_a_folder_gives_its_splits_and_streams(run, jsonl):
     jsonl(rows_of("text"), "splits/train.jsonl"), jsonl(rows_of("text", 3), "splits/test.jsonl")
     flags = ["--dataset_streaming", "--packing", "--max_steps", 2, "--eval_strategy", "steps", "--eval_steps", 2]

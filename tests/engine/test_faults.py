@@ -158,7 +158,6 @@ with tempfile.TemporaryDirectory() as folder:
 """
 
 
-@pytest.mark.slow
 def test_a_read_only_cache_is_read_and_the_rest_goes_elsewhere(right):
     result = run_python("-c", READ_ONLY)
     assert json.loads(result.stdout) == right

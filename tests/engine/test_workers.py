@@ -43,17 +43,12 @@ def built_here(monkeypatch):
     ("kind", "file", "settings"),
     [
         ("sft", "chat.jsonl", {"packing": True, "shuffle_dataset": True, "assistant_only_loss": True}),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("sft", "chat.jsonl", {}),
-                ("dpo", "preferences.jsonl", {}),
-                ("kto", "kto.jsonl", {}),
-                ("reward", "preferences.jsonl", {}),
-                ("grpo", "chat.jsonl", {}),
-                ("draft", "chat.jsonl", {}),
-            ]
-        ),
+        ("sft", "chat.jsonl", {}),
+        ("dpo", "preferences.jsonl", {}),
+        ("kto", "kto.jsonl", {}),
+        ("reward", "preferences.jsonl", {}),
+        ("grpo", "chat.jsonl", {}),
+        ("draft", "chat.jsonl", {}),
     ],
 )
 def test_workers_make_the_rows_and_the_report_of_threads(smollm, tmp_path, built_here, kind, file, settings):
@@ -71,7 +66,7 @@ def test_workers_make_the_rows_and_the_report_of_threads(smollm, tmp_path, built
     assert {"loaded", "tokens"} <= built_here
 
 
-@pytest.mark.parametrize("line", ["broken", pytest.param('{"text": null}', marks=pytest.mark.slow)])
+@pytest.mark.parametrize("line", ["broken", '{"text": null}'])
 def test_a_bad_row_in_a_worker_is_named_by_file_and_line(small, tmp_path, built_here, line):
     rows = [json.dumps({"text": f"row {number} " * 900}) for number in range(300)]
     (file := tmp_path / "a.jsonl").write_text("\n".join([*rows[:250], line, *rows[250:]]))
@@ -164,7 +159,6 @@ builders("processes", partial(hangs, {file!r}), count=1)
 """
 
 
-@pytest.mark.slow
 def test_a_script_without_a_guard_runs_once_and_ctrl_c_leaves_no_worker(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED.format(file=str(pid := tmp_path / "pid")))
     command, environment = [sys.executable, tmp_path / "script.py"], os.environ | {"PYTHONPATH": str(ROOT)}

@@ -136,6 +136,5 @@ assert not accelerate.state.PartialState._shared_state
 """
 
 
-@pytest.mark.slow
 def test_it_leaves_accelerate_for_the_user_to_set_up():
     assert run_python("-c", ALONE).stdout.count("same ids") == 4

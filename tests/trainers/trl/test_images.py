@@ -285,7 +285,6 @@ def test_the_blank_image_reaches_the_tower_and_changes_no_gradient(tmp_path, fam
     )
 
 
-@pytest.mark.slow
 def test_a_rank_without_an_image_hangs_no_other(tmp_path):
     run_ranks(2, Path(__file__).with_name("images_script.py"), tmp_path, timeout=150)
     alone = built(

@@ -10,8 +10,6 @@ from tests.support import run_ranks
 from tests.trainers.trl.both import stock
 from tests.trainers.trl.test_reference_logps import precomputed
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -29,7 +27,6 @@ def fsdp(ranks):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "KTO"])
-@pytest.mark.slow
 def test_reference_log_probabilities_need_no_shared_folder(ranks, small, kind):
     expected, _ = precomputed(small, kind, side=stock)
     for runs in ranks[kind]:

@@ -154,7 +154,6 @@ def outcome(folder, batch, **settings):
     return trainer, [*losses, metrics["eval_loss"], metrics["eval_accepted_length"]]
 
 
-@pytest.mark.slow(every=4)
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "llama", "gemma4", "gpt_oss"])
 def test_a_target_sharded_over_two_processes_gives_the_losses_and_weights_of_one(family, small, tmp_path):
     _, expected = outcome(saved(family, tmp_path, small), 2)

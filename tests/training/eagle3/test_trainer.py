@@ -188,7 +188,6 @@ def test_recipes_hold_only_known_settings(recipe):
     assert args.output_dir.startswith("outputs/draft")
 
 
-@pytest.mark.slow
 def test_two_processes_under_accelerate_give_the_weights_and_metrics_of_one(target_folder, tmp_path):
     CHATS.to_json(tmp_path / "train.jsonl")
     CHATS.select(range(5)).to_json(tmp_path / "eval.jsonl")

@@ -23,7 +23,6 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", ["DPO", "SFT", "packed"])
-@pytest.mark.slow
 def test_balanced_ranks_reach_the_weights_of_unbalanced_ones_and_resume_exactly(ranks, case):
     for plain, balanced, resumed in (rank[case].values() for rank in ranks):
         assert balanced["weights"] == pytest.approx(plain["weights"], abs=1e-5)
@@ -32,7 +31,6 @@ def test_balanced_ranks_reach_the_weights_of_unbalanced_ones_and_resume_exactly(
         assert resumed["tokens"] == balanced["tokens"][-len(resumed["tokens"]) :]
 
 
-@pytest.mark.slow
 def test_the_ranks_work_is_closer_when_balanced(ranks):
     def gap(run):
         return np.abs(np.subtract(*(rank["SFT"][run]["tokens"] for rank in ranks))).sum()
@@ -40,12 +38,10 @@ def test_the_ranks_work_is_closer_when_balanced(ranks):
     assert gap("balanced") < gap("plain")
 
 
-@pytest.mark.slow
 def test_a_leak_on_one_rank_stops_folding_on_all(ranks):
     assert all(rank["leak"]["folding"].startswith("off, because one answer") for rank in ranks)
 
 
-@pytest.mark.slow
 def test_a_model_sharded_with_fsdp2_gets_stocks_gradients(ranks):
     for folded, plain in (rank["sharded"] for rank in ranks):
         assert folded["gradients"] == pytest.approx(plain["gradients"], abs=1e-4)

@@ -16,7 +16,6 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["streaming_mlm", "iterable_mlm"])
-@pytest.mark.slow
 def test_ranks_train_on_rows_of_their_own_and_resume_exactly(ranks, kind):
     assert len({tuple(row) for rank in ranks for row in rank[kind][0]["seen"]}) == 20
     for whole, resumed in (rank[kind] for rank in ranks):
@@ -24,7 +23,6 @@ def test_ranks_train_on_rows_of_their_own_and_resume_exactly(ranks, kind):
         assert resumed["weights"] == whole["weights"] == ranks[0][kind][0]["weights"]
 
 
-@pytest.mark.slow
 def test_two_ranks_give_the_weights_and_metrics_of_one_with_twice_the_batch(ranks, tmp_path):
     one, two = run(tmp_path, per_device_train_batch_size=4), ranks[0]["streaming_mlm"][0]
     assert two["weights"] == pytest.approx(one["weights"], abs=1e-4)

@@ -25,7 +25,6 @@ def hub(tmp_path_factory):
     return json.loads(run_python(ROOT / "tests/training/mlm/hub_script.py", scratch).stdout.splitlines()[-1])
 
 
-@pytest.mark.slow
 def test_a_hub_dataset_is_streamed_in_order_and_only_as_far_as_needed(hub, tokenizer):
     assert (hub["cold"]["rows"], hub["cold"]["source"]) == (tokenizer(TEXTS).input_ids, "local/texts")
     assert (hub["few"]["rows"], hub["few"]["downloaded"]) == (hub["cold"]["rows"][:5], ["train-0.parquet"])
