@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from arrowfeed.cli.draft import ModelArguments
 from arrowfeed.cli.training import help_if_asked, load_splits, parse, usage
+from arrowfeed.core.errors import printable
 
 _WRITES = {
     "specforge": """\
@@ -71,10 +72,10 @@ def main(kind: str, argv: list[str]) -> None:
     with explaining_no_room(str(folder), "choose another --output_dir, then run again"):
         if kind == "speculators":
             speculators.save_folder(prepared, counts, folder)
-            print(f"Give speculators --data-path {shlex.quote(str(folder))} --draft-vocab-size {size}")
+            print(printable(f"Give speculators --data-path {shlex.quote(str(folder))} --draft-vocab-size {size}"))
             return
         tokens = counts.most_frequent(options.draft_vocab_size)  # It has to be the size in SpecForge's config.
         specforge.save_prompts(masked_batches(prepared), prompts := folder / "prompts.jsonl")
         specforge.save_vocabulary_map(tokens, vocab_size, mapping := folder / "vocab_mapping.pt")
-    print(f"In SpecForge's config, remove data.train_data_path and set\n  data.prompts_path: {prompts}")
-    print(f"  model.vocab_mapping_path: {mapping}")
+    print(f"In SpecForge's config, remove data.train_data_path and set\n  data.prompts_path: {printable(str(prompts))}")
+    print(f"  model.vocab_mapping_path: {printable(str(mapping))}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from arrowfeed.cli.missing_files import SETTINGS, refuse_missing_files
+from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import Peers, set_patience
 from arrowfeed.tasks.trl import without_torch
 
@@ -145,6 +146,7 @@ def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
     """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
     from arrowfeed.cli.splits import named_splits
     from arrowfeed.tasks.mixture.sources import as_mixture
+    from arrowfeed.tasks.prepared import check_sources
 
     with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
         splits = named_splits(script_args, kind, args)
@@ -154,6 +156,7 @@ def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
             "Choose one with --dataset_train_split."
         )
     train = splits[script_args.dataset_train_split]
+    check_sources(train, script_args.datasets, kind)
     return as_mixture(train, kind, args, "train"), splits.get(script_args.dataset_test_split)
 
 
@@ -177,7 +180,7 @@ def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool = F
         trainer.save_metrics("eval", metrics, combined=False)
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_name)
-    trainer.accelerator.print(f"Saved to {args.output_dir}")
+    trainer.accelerator.print(f"Saved to {printable(args.output_dir)}")
     _keep_process_group()
     getattr(trainer, "end", trainer.accelerator.end_training)()
 

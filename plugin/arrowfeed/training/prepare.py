@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, Pro
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
 from arrowfeed.io.files import is_url
@@ -22,6 +23,7 @@ from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
+from arrowfeed.tasks.prepared import following
 from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.saving import save
@@ -89,6 +91,7 @@ def prepare_dataset(
         )
     # MLM reads files itself, and only as far as it needs them.
     load: Any = (lambda data: data) if kind == "mlm" else partial(loaded_if_paths, load=loader_for(args))
+    source, eval_dataset = named_splits(source, eval_dataset)
     if isinstance(source, str | os.PathLike) or is_url(source):
         wanted = ("train", "test") if eval_dataset is None else ("train",)
         source = find_splits(str(source), None, wanted, load, streaming=kind == "mlm")
@@ -96,6 +99,7 @@ def prepare_dataset(
     if "train" not in splits:
         raise DataError(f'The dataset has no split "train", only {list(splits)}. Pass the one to train on.')
     eval_dataset = splits.get("test") if eval_dataset is None else eval_dataset
+    args = following(splits["train"], args, kind, with_defaults(kind, {}))
 
     def opened(data: Any, name: str) -> Any:
         data = as_mixture(load(data), kind, args, name, formats=formatting_func is not None)

@@ -1,6 +1,5 @@
 """The sources of a mixture, each with its own settings, from the ways in which users give them."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import PARTS
 from arrowfeed.engine.export import open_prepared, record_of
 from arrowfeed.engine.load import sent_to_the_cluster
+from arrowfeed.engine.message_rows import as_chats
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.files import are_paths, listed
 from arrowfeed.io.origins import first_file, rows_by_file
@@ -29,6 +29,7 @@ from arrowfeed.tasks.options import (
     executor_for,
     options_of,
     read_setting,
+    with_settings,
 )
 
 _FIRST_ROWS = 16
@@ -80,7 +81,8 @@ class Mixture:
                 settings=settings,
             )
             sources.append(source)
-        sources = _in_fractions(sources, fractions) if fractions else sources
+        if fractions:  # They count chats, not messages.
+            sources = _in_fractions(sources if kind == "mlm" else cls(sources).with_chats(args).sources, fractions)
         return cls(sources) if kind == "mlm" else cls(sources).by_shape(args)
 
     @property
@@ -102,6 +104,19 @@ class Mixture:
                 replace(source, alias=entries.unused_alias(file, taken), dataset=rows) for file, rows in groups.items()
             ]
             sources += own or [source]
+        return Mixture(sources).with_chats(args)
+
+    def with_chats(self, args: Any) -> "Mixture":
+        """A source with one message in each row becomes one with a chat in each row."""
+        sources = []
+        for source in self.sources:
+            own = self.args_of(source, args)
+            mapping = column_mapping(read_setting(own, "dataset_columns", None))
+            with self.naming(source):
+                chats = as_chats(
+                    source.dataset, executor_for(args), mapping, getattr(own, "dataset_text_field", "text")
+                )
+            sources.append(replace(source, dataset=chats))
         return Mixture(sources)
 
     def args_of(self, source: MixedSource, args: Any) -> Any:
@@ -113,10 +128,7 @@ class Mixture:
             settings.setdefault("dataset_columns", None)
         if settings.get("assistant_only_loss") is False:
             settings = dict.fromkeys(IMPLY_ASSISTANT_ONLY, False) | settings
-        vars(own := copy.copy(args)).update(settings)
-        if getattr(args, "dataset_kwargs", None):
-            own.dataset_kwargs = {name: value for name, value in args.dataset_kwargs.items() if name not in settings}
-        return own
+        return with_settings(args, settings)
 
     def alone(self, source: MixedSource, args: Any, dataset: Any = None) -> "Mixture":
         """One source, or some of its rows, to be read as it is here."""
@@ -194,7 +206,7 @@ def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = Fa
     mixture = Mixture([MixedSource(alias=entries.unused_alias(file or "", set()), dataset=data)])
     if kind != "mlm" and not formats and read_setting(args, "fast_prepare", True):
         mixture = mixture.by_shape(args)
-    return mixture if mixture.sources[1:] or options.change_rows else data
+    return mixture if mixture.sources[1:] or options.change_rows else mixture.sources[0].dataset
 
 
 def unwrapped(data: Any, args: Any, name: str) -> tuple[Any, Any]:
@@ -258,7 +270,7 @@ def _in_fractions(sources: Sequence[MixedSource], fractions: Sequence[float]) ->
 def _files_by_shape(dataset: Any, args: Any) -> dict[str, Dataset]:
     """The rows of each shape, under the first file that has it. Empty unless there are several."""
     files = rows_by_file(dataset) if isinstance(dataset, Dataset) else []
-    if len(files) < 2 or getattr(args, "formatting_func", None):
+    if len(files) < 2 or read_setting(args, "formatting_func", None):
         return {}
     settings = ShapeSettings(
         text_field=getattr(args, "dataset_text_field", "text"),

@@ -65,7 +65,7 @@ class Standalone:
         if read_setting(args, "skip_prepare_dataset", False):
             raise ValueError("With skip_prepare_dataset there is no preparation to run. Take it out of dataset_kwargs.")
         self._kind, self._processing_class, self._args = kind, processing_class, args
-        self._formatting_func = getattr(args, "formatting_func", formatting_func)
+        self._formatting_func = read_setting(args, "formatting_func", formatting_func)
         self._adapter = ADAPTERS[name := f"{NAMES[kind]}Trainer"]
         self._state = WithoutTrainer(getattr(trl, name), tokenizer_of(processing_class), chat_template=None)
         self.reports, self.has_images = self._state.prepare_reports, False

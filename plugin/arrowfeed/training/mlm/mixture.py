@@ -12,7 +12,7 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.entry import Entry
-from arrowfeed.engine.export import check_record, record_of
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.job import Selection
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.stored import StoredDataset
@@ -30,7 +30,7 @@ from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
 from arrowfeed.tasks.mlm.shards import Builder
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tasks.options import executor_for, loader_for, run_for
-from arrowfeed.tasks.prepared import taken_as_prepared
+from arrowfeed.tasks.prepared import check_prepared, taken_as_prepared
 from arrowfeed.tasks.trl.preparation import head_of
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.training.mlm.config import builder_of, dataset_settings
@@ -92,7 +92,7 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
 def _prepared_rows(data: Any, tokenizer: Any, args: Any, name: str) -> BuiltRows | None:
     if not (record := record_of(data)) or (record.get("kind") != "mlm" and args.dataset_text_field in data.features):
         return None
-    check_record(record, "mlm", open_tokenizer(tokenizer), name)
+    check_prepared(data, open_tokenizer(tokenizer), args, "mlm")
     for setting in ("max_length", "join_temp_data_context_window"):  # Rows are padded to the config's.
         if (saved := record.get("settings", {}).get(setting, getattr(args, setting))) != getattr(args, setting):
             raise ValueError(f"The {name} dataset was prepared with {setting}={saved}. Set that, or prepare it again.")
