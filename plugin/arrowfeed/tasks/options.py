@@ -174,7 +174,7 @@ def read_setting(args: Any, name: str, default: Any) -> Any:
     given = getattr(args, "dataset_kwargs", None) or {}
     if name in given:
         return given[name]
-    return default if _is_users_field(type(args), name) else getattr(args, name, default)
+    return default if _is_users_field(args.__class__, name) else getattr(args, name, default)
 
 
 def with_settings(args: Any, settings: Mapping[str, Any]) -> Any:
@@ -184,7 +184,7 @@ def with_settings(args: Any, settings: Mapping[str, Any]) -> Any:
         name: value for name, value in (getattr(args, "dataset_kwargs", None) or {}).items() if name not in settings
     }
     for name, value in settings.items():
-        if _is_users_field(type(args), name):
+        if _is_users_field(args.__class__, name):
             given[name] = value
         else:
             vars(own)[name] = value
