@@ -86,7 +86,9 @@ def tiny_llama(tokenizer, seed=0, **overrides):
 
 
 def sentence(rng: random.Random, most_words=12):
-    return " ".join(rng.choices(WORDS, k=rng.randint(1, most_words)))
+    """Never blank, since a blank answer is a bad row."""
+    text = " ".join(rng.choices(WORDS, k=rng.randint(1, most_words)))
+    return text if text.strip() else f"a{text}"
 
 
 def run_python(*args, timeout=240, env=None, cwd=ROOT, check=True):

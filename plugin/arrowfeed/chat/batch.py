@@ -15,6 +15,7 @@ from arrowfeed.chat.compiler.shapes import ChatStructures, codes_of, has_rare_to
 from arrowfeed.chat.derivation import NoSpans
 from arrowfeed.chat.kernels import Values
 from arrowfeed.chat.marks import UNKNOWN
+from arrowfeed.chat.part_spans import divided
 from arrowfeed.chat.selection import BadKwargs, Templates
 from arrowfeed.chat.template import Message, Tools
 from arrowfeed.core import exact_json
@@ -22,6 +23,7 @@ from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
 from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.values import TEXT
 
 BY_TURN = "compiled turn by turn"
@@ -43,12 +45,18 @@ class RenderBatch:
     def texts(self, goal: Goal) -> pa.LargeStringArray:
         return self._write(goal).texts
 
-    def texts_and_spans(self, goal: Goal) -> tuple[pa.LargeStringArray, Spans]:
+    def texts_and_answers(self, goal: Goal) -> tuple[pa.LargeStringArray, Spans, np.ndarray]:
+        """The texts, the spans of all the answers, and whether each span is trained."""
         texts, spans, answers = self._write(goal)
-        kept = spans.starts < spans.stops
-        if (trained := self._conversations.trained) is not None:
-            kept &= (answers == UNKNOWN) | trained[self._first_messages[spans.rows] + answers]
-        return texts, Spans(spans.rows[kept], spans.starts[kept], spans.stops[kept])
+        filled = spans.starts < spans.stops
+        spans, answers = spans.where(filled), answers[filled]
+        conversations, messages = self._conversations, self._first_messages[spans.rows] + np.maximum(answers, 0)
+        trained = np.ones(len(answers), bool)
+        if conversations.trained is not None:
+            trained = (answers == UNKNOWN) | conversations.trained[messages]
+        if conversations.part_flags is None:
+            return texts, spans, trained
+        return texts, *divided(texts, spans, trained, messages, conversations, self._notes)
 
     def _write(self, goal: Goal) -> Written:
         conversations = self._conversations
@@ -115,7 +123,7 @@ class RenderBatch:
         """One plan for all the rows, or one for each."""
         self._chosen[rows] = len(self._plans) + np.arange(len(plans))
         self._plans += plans
-        if self._conversations.trained is not None:
+        if self._has_untrained_answers.any():
             unknown = np.array([any(answer == UNKNOWN for _, _, answer in plan.spans) for plan in plans])
             rows = self._without(rows, unknown & self._has_untrained_answers[rows])
         self._notes.count("template", path, len(rows))
@@ -127,8 +135,7 @@ class RenderBatch:
     @cached_property
     def _has_untrained_answers(self) -> np.ndarray:
         conversations = self._conversations
-        assert conversations.trained is not None
-        return conversations.count_per_row(conversations.has_role("assistant") & ~conversations.trained) > 0
+        return conversations.count_per_row(left_out_in_part(conversations)) > 0
 
     def _without(self, rows: np.ndarray, unmarked: np.ndarray) -> np.ndarray:
         self._chosen[rows[unmarked]] = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from itertools import dropwhile
 from typing import Any
 
@@ -12,7 +12,7 @@ import jinja2
 
 from arrowfeed.chat import probes
 from arrowfeed.chat.derivation import Derivation, NoSpans, parts_by_prefixes
-from arrowfeed.chat.habits import Habits, Spelling
+from arrowfeed.chat.habits import SWITCHES, Habits, Spelling, ThinkBlocks
 from arrowfeed.chat.marks import Part, marked_parts
 from arrowfeed.chat.template import Message, Template, Tools, Transcript
 
@@ -95,6 +95,41 @@ class BoundTemplate:
         if self.template.has_marks:
             return marked_parts(transcript)
         return self._derivation.parts(transcript, closes=goal is Goal.TURNS)
+
+    @cached_property
+    def thinking_switch(self) -> str | None:
+        """The variable that would turn thinking on, if the prompt has it off and the template can write reasoning."""
+
+        def prompt(**variables: Any) -> str | None:
+            given = {"tools": self._probe_tools, "documents": None, **self._variables, "add_generation_prompt": True}
+            try:
+                return self.template.run(self.spelled([{"role": "user", "content": "x"}]), given | variables).text
+            except Exception:
+                return None
+
+        names = [name for name in SWITCHES if self.template.mentions(name)]
+        if not names or self.habits.think_blocks is ThinkBlocks.FOREIGN:
+            return None
+        for name in sorted(names, key=lambda name: name not in self._variables):
+            on, off = (prompt(**{name: value}) for value in SWITCHES[name])
+            if on is not None and prompt() == off != on:
+                return name
+        return None
+
+    @property
+    def switch_turned_off(self) -> str | None:
+        """The variable with which the row itself turns thinking off, if it does."""
+        return self.thinking_switch if self.thinking_switch in self._variables else None
+
+    @cached_property
+    def leaves_reasoning_unlabelled(self) -> bool:
+        """Whether it writes a last answer's reasoning outside that answer's spans."""
+        answer = {"role": "assistant", "content": "y", "reasoning_content": probes.label(0)}
+        try:
+            parts = self.parts(self._probe_tools, [{"role": "user", "content": "x"}, answer], Goal.SPANS)
+        except Exception:
+            return False
+        return any(probes.label(0) in part.text and part.answer is None for part in parts)
 
     @property
     def adds_end_marker(self) -> bool:

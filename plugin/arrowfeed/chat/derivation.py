@@ -13,13 +13,13 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from arrowfeed.chat.markers import TAG
 from arrowfeed.chat.marks import Part, answers_of, is_answer
 from arrowfeed.chat.probes import CALL, REASONED, Run, label, probe
 from arrowfeed.chat.template import Message, Transcript
 
-_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
-_UNIT = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
-_LEADING_TAG = re.compile(rf"\s*(?:{_TAG})")
+_UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+_LEADING_TAG = re.compile(rf"\s*(?:{TAG})")
 
 # By the role before an answer, the shortest conversation that leads up to it.
 _LEADS: dict[str | None, tuple[str, ...]] = {
@@ -124,7 +124,9 @@ class Derivation:
             return set()
         cue = prompt.text.removeprefix(plain.before)
         shared = {_shared_start(cue, turn.text) for turn in (plain, *others) if turn}
-        shared = {opening for opening in shared if opening.strip() or not cue.strip()}
+        # After a tool's reply, Gemma 4 prompts for reasoning, but writes an answer without any at once.
+        needs_none = not cue.strip() or (lead[-1] == "tool" and plain.text.startswith(label(len(lead))))
+        shared = {opening for opening in shared if opening.strip() or needs_none}
         return shared and shared | {cue}
 
     def _borrowed(self, lead: tuple[str, ...]) -> set[str]:
@@ -149,7 +151,7 @@ class Derivation:
     def _ends_with_a_space(self) -> bool:
         """After its end marker. That space starts the next turn's first token, which must not be trained."""
         turn = self._turn(("user",), _NOT_LAST)
-        return turn is not None and bool(re.search(rf"({_TAG}) \Z", turn.text))
+        return turn is not None and bool(re.search(rf"({TAG}) \Z", turn.text))
 
     @property
     def lacks_end_marker(self) -> bool:

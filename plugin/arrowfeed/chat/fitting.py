@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.chat.habits import CallForm, Habits, result_shape, text_parts
+from arrowfeed.chat.markers import without_doubled
+from arrowfeed.chat.reasoning import with_blocks_fitted
 from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import is_valid
+from arrowfeed.core.tables import is_valid, with_values_at
 from arrowfeed.schema import repairs
 from arrowfeed.schema.examples import STAND_INS, TOOL_ROLES, USUAL_ROLES, Conversations
 from arrowfeed.schema.template_inputs import reshaped_tools
@@ -39,6 +41,8 @@ def fitted(
         notes.mark("repaired", repairs.TOOL_SCHEMAS, np.flatnonzero(changed))
         conversations = replace(conversations, tools=tools)
     chosen = rows[conversations.owners]
+    conversations = without_doubled(conversations, chosen, habits.markers, notes)
+    conversations = with_blocks_fitted(conversations, chosen, habits.think_blocks, notes)
     if conversations.extras is not None:
         conversations = _ToolUse(conversations, habits, decodes_arguments).fitted(chosen, notes)
     return _with_parts_apart(conversations, chosen, habits)
@@ -59,8 +63,10 @@ def _with_parts_apart(conversations: Conversations, chosen: np.ndarray, habits: 
         for place, role, own, others in zip(places.tolist(), roles.to_pylist(), *columns, strict=True)
         if dict in map(type, own) or habits.separates_parts(role if role in USUAL_ROLES else "user")
     }
-    contents = _with(conversations.contents, dict.fromkeys(written))
-    return replace(conversations, contents=contents, extras=_with(extras, written)) if written else conversations
+    contents = with_values_at(conversations.contents, dict.fromkeys(written))
+    return (
+        replace(conversations, contents=contents, extras=with_values_at(extras, written)) if written else conversations
+    )
 
 
 def _as_part(given: Any) -> Message:
@@ -133,9 +139,9 @@ class _ToolUse:
         }
         return replace(
             conversations,
-            contents=_with(conversations.contents, self._contents),
-            reasoning=_with(conversations.reasoning, self._reasoning),
-            extras=_with(extras, written),
+            contents=with_values_at(conversations.contents, self._contents),
+            reasoning=with_values_at(conversations.reasoning, self._reasoning),
+            extras=with_values_at(extras, written),
         )
 
     def _join_to_reasoning(self, place: int, reasoning: str | None) -> None:
@@ -214,11 +220,3 @@ def _name(call: Message) -> Any:
 
 def _answers(result: Message, call: Message) -> bool:
     return result.get("name") in (None, _name(call))
-
-
-def _with(column: pa.Array, values: dict[int, Any]) -> pa.Array:
-    if not values:
-        return column
-    places = np.zeros(len(column), bool)
-    places[list(values)] = True
-    return pc.replace_with_mask(column, pa.array(places), pa.array([values[place] for place in sorted(values)], TEXT))

@@ -7,18 +7,22 @@ writes it rightly, so such data gets the text that stock TRL gives it.
 import json
 import re
 from collections.abc import Callable, Collection
+from enum import Enum
 from functools import cached_property, lru_cache
 from itertools import pairwise, product
 from operator import add, ne
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from arrowfeed.chat.compiler.symbols import Text
+from arrowfeed.chat.markers import Markers
 from arrowfeed.chat.probes import TOOLS, label
-from arrowfeed.chat.template import Message, Tools
+from arrowfeed.chat.template import CLOSING, OPENING, Message, Template, Tools
 from arrowfeed.core import exact_json
 from arrowfeed.schema.examples import USUAL_ROLES
 
-Render = Callable[[Tools, list[Message]], str]
+SWITCHES = {"enable_thinking": (True, False), "thinking": (True, False), "reasoning_effort": ("high", "none")}
+"""The variables with which templates turn thinking on and off, and the value for each."""
 
 _REASONING_FORMS = ("reasoning_content", "thinking", "reasoning", "a thinking part")
 _MADE_UP_ROLE, _GAP = "zqrole", "\0"
@@ -75,23 +79,43 @@ class CallForm(NamedTuple):
     """Whether each call has a `type` and a `function`."""
 
 
+class ThinkBlocks(Enum):
+    """What a template makes of an answer that starts with reasoning in `<think>` tags."""
+
+    PARSED = "it writes that as it writes reasoning under its own key"
+    APART = "it needs the reasoning under its own key"
+    TEXT = "it has no other place for reasoning"
+    FOREIGN = "it has no place for reasoning, although the model thinks, and between other markers"
+
+
 class Habits:
-    """`render` runs the template. A processor is given parts, as TRL gives them, and a tokenizer is given strings."""
+    """A processor is given parts, as TRL gives them, and a tokenizer is given strings."""
 
     def __init__(
-        self, render: Render, *, has_tools: bool, prefers_parts: bool, added_tokens: Callable[[], Collection[str]]
+        self,
+        template: Template,
+        variables: dict[str, Any],
+        *,
+        has_tools: bool,
+        prefers_parts: bool,
+        added_tokens: Callable[[], Collection[str]],
     ) -> None:
-        self._render, self._tools = render, TOOLS if has_tools else None
+        self._template, self._tools = template, TOOLS if has_tools else None
+        self._variables = variables | {"documents": None, "add_generation_prompt": False}
         self.prefers_parts, self._added_tokens = prefers_parts, added_tokens
+        self.reads_key = lru_cache(maxsize=1024)(self._reads_key)
         self.knows_role = lru_cache(maxsize=1024)(self._knows_role)
         self.call_form = lru_cache(maxsize=None)(self._call_form)
         self.writes_result = lru_cache(maxsize=4096)(self._writes_result)
         self.separates_parts = lru_cache(maxsize=1024)(self._separates_parts)
 
-    def _text(self, messages: list[Message], spelling: Spelling | None = None, tools: Tools = None) -> str:
+    def _text(
+        self, messages: list[Message], spelling: Spelling | None = None, tools: Tools = None, **variables: Any
+    ) -> str:
         """Empty if the template refuses the messages."""
         try:
-            return self._render(tools or self._tools, list(map((spelling or self.spelling).of, messages)))
+            variables = self._variables | {"tools": tools or self._tools} | variables
+            return self._template.run(list(map((spelling or self.spelling).of, messages)), variables).text
         except Exception:
             return ""
 
@@ -111,6 +135,48 @@ class Habits:
         reasoned = [_say("user", 1), _say("assistant", 2) | {"reasoning_content": label(0)}]
         options = (chosen._replace(reasoning=form) for form in _REASONING_FORMS)
         return next((each for each in options if _is_plain(self._text(reasoned, each), label(0))), chosen)
+
+    @cached_property
+    def markers(self) -> Markers:
+        chat = [_say(role, number) for number, role in enumerate(("user", "assistant") * 2, 1)]
+        asked, prompted = (self._text(chat[:1], add_generation_prompt=prompt) for prompt in (False, True))
+        return Markers.of(
+            chat=self._text(chat),
+            system=self._text([_say("system", 0), *chat[:2]]),
+            exchange=self._text(_exchange(self._usual_call, label(0))),
+            cue=prompted[len(commonprefix([asked, prompted])) :],  # noqa: RUF071
+            added=self._added_tokens(),
+            ends=[self._variables.get(name) for name in ("bos_token", "eos_token")],
+            searched=self._template.markers,
+        )
+
+    @cached_property
+    def think_blocks(self) -> ThinkBlocks:
+        thinking = {name: on for name, (on, _) in SWITCHES.items() if isinstance(on, bool)}
+        question, answer = _say("user", 1), _say("assistant", 2)
+        apart, inside = (
+            self._text([question, answer | own], None, None, **thinking)
+            for own in ({"reasoning_content": label(0)}, {"content": f"{OPENING}\n{label(0)}\n{CLOSING}\n\n{label(2)}"})
+        )
+        if label(0) in apart:
+            return ThinkBlocks.PARSED if "".join(apart.split()) == "".join(inside.split()) else ThinkBlocks.APART
+        is_foreign = self._template.mentions("enable_thinking") and not self.has_think_tags
+        return ThinkBlocks.FOREIGN if is_foreign else ThinkBlocks.TEXT
+
+    @property
+    def has_think_tags(self) -> bool:
+        return CLOSING in self._template.markers
+
+    def _reads_key(self, role: str, key: str, value: str) -> bool:
+        """Whether the text changes with this key of a message. `value` is JSON."""
+        call = _exchange(self._usual_call, label(0))
+        chat = {"system": [_say(role, 0), call[0], call[3]], "tool": call}.get(role, [call[0], call[3]])
+        for messages in (chat, call) if role == "assistant" else (chat,):
+            own = [each | {key: exact_json.loads(value)} if each["role"] == role else each for each in messages]
+            without = [{name: item for name, item in each.items() if name != key} for each in messages]
+            if self._text(own) != self._text(without):
+                return True
+        return False
 
     def _knows_role(self, role: str) -> bool:
         """Whether it treats the role as it would not treat any other word, or the role has a token of its own."""

@@ -79,6 +79,13 @@ def contains(column: Column, needle: str) -> np.ndarray:
     return _first(column, needle) < column.stops
 
 
+def count(column: Column, needle: str) -> np.ndarray:
+    """`text.count(needle)`, for a needle that cannot overlap itself."""
+    found = column.buffer.find_all(needle.encode())
+    last_starts = np.maximum(column.stops - len(needle.encode()) + 1, column.starts)
+    return np.searchsorted(found, last_starts) - np.searchsorted(found, column.starts)
+
+
 def starts_with(column: Column, prefix: str) -> np.ndarray:
     return _holds_at(column, column.starts, prefix.encode())
 

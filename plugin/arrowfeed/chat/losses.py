@@ -1,7 +1,8 @@
 """What a template leaves out of a conversation, by name.
 
 One check serves every template: the conversation's outline is rendered, and each label that does not reach the text is
-a part that the model never sees. A message that vanishes whole makes a bad row, and any other loss is noticed.
+a part that the model never sees. A message that vanishes whole makes a bad row, and so does the loss of a call or of
+text from an answer that is trained. Any other loss is noticed.
 """
 
 import json
@@ -13,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from arrowfeed.chat import probes
-from arrowfeed.chat.bound import BoundTemplate
+from arrowfeed.chat.answers import Wrong, doubts_about_answers, lost_from_answer, wrong_answer
+from arrowfeed.chat.bound import BoundTemplate, Goal
 from arrowfeed.chat.outlines import Hole, Outline
 from arrowfeed.core.errors import printable
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations
@@ -31,21 +33,26 @@ OUT_OF_ORDER = "tool results are not in the order of their calls, and the chat t
 _ENDS_REASONING = re.compile(r"(</|\[/|<\|?end)[^\ue000]*(think|thought|reason)|<channel\|>", re.IGNORECASE)
 
 
+_MOVE_IT = "move its text to a message that the template writes, or use another chat template"
+
+
 class Losses(NamedTuple):
     notices: tuple[str, ...] = ()
-    cause: str | None = None
+    wrong: Wrong | None = None
     """Why the row cannot be used, if so."""
 
 
-def losses_of(outline: Outline, bound: BoundTemplate, *, trained_only: bool) -> Losses:
-    """With `trained_only`, the other answers are history, which the template may shorten as it does at inference."""
+def losses_of(outline: Outline, bound: BoundTemplate, goal: Goal) -> Losses:
+    """For `Goal.TURNS`, answers that are not trained are history, which the template may shorten as at inference."""
+    trained_only = goal is Goal.TURNS
     roles = dict.fromkeys(message["role"] for message in outline.messages)
     unknown = [role for role in roles if role not in USUAL_ROLES and not bound.habits.knows_role(role)]
     try:
         text = bound.probe_text(outline.messages)
     except Exception as error:
         for role in (*unknown, *(role for role in bound.habits.refused_roles if role in roles)):
-            return Losses(cause=f"the chat template does not know the role {_quoted(role)} ({printable(str(error))})")
+            cause = f"the chat template does not know the role {_quoted(role)} ({printable(str(error))})"
+            return Losses(wrong=Wrong(cause, _MOVE_IT))
         return Losses()  # The row's own run reports the failure.
     written = probes.labels_in(text)
     holes = [] if written.issuperset(outline.labels) else outline.holes
@@ -55,7 +62,13 @@ def losses_of(outline: Outline, bound: BoundTemplate, *, trained_only: bool) -> 
     for hole, name in zip(lost, notices, strict=True):
         if name == TEXT_LEFT_OUT and hole.message not in with_text:
             role = _quoted(outline.messages[hole.message]["role"])
-            return Losses(cause=f"{_LEAVES_OUT} message {hole.message + 1}, whose role is {role}")
+            return Losses(wrong=Wrong(f"{_LEAVES_OUT} message {hole.message + 1}, whose role is {role}", _MOVE_IT))
+        is_reasoning = name in (REASONING_LEFT_OUT, EARLIER_REASONING_LEFT_OUT)
+        if not is_reasoning and (wrong := lost_from_answer(hole, outline)):
+            return Losses(wrong=wrong)
+    if wrong := wrong_answer(outline, bound, written):
+        return Losses(wrong=wrong)
+    notices += doubts_about_answers(outline, bound, written, by_spans=goal.has_spans)
     if bound.has_tools and probes.TOOL_LABEL not in text:
         notices.append(TOOLS_LEFT_OUT)
     if _is_out_of_order(outline) and not bound.habits.links_results:

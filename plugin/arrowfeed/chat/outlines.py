@@ -18,12 +18,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.chat import kernels
+from arrowfeed.chat.bound import BoundTemplate
 from arrowfeed.chat.kernels import Column
 from arrowfeed.chat.probes import label
+from arrowfeed.chat.template import CLOSING, OPENING
 from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.core.tables import is_valid
-from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.examples import TOOL_ROLES, Conversations
+from arrowfeed.schema.unused import names_text
 from arrowfeed.schema.values import TEXT
 
 _HOLE, _NUMBER = "\ue000", 73019
@@ -31,17 +34,11 @@ _IDS = ("id", "tool_call_id")
 _OWN_KEYS = ("content", "tool_calls", *_IDS)
 _EMPTY_PART = {"type": "text", "text": ""}
 _CALL_KEYS = frozenset(("id", "type", "function"))
+_IN_CALLS = _CALL_KEYS | {"name", "arguments"}
 _FUNCTIONS: dict[type, Any] = {
     dict: {"name": _HOLE, "arguments": {"q": _HOLE}},
     str: {"name": _HOLE, "arguments": f'{{"q": "{_HOLE}"}}'},
 }
-# Datasets keep much else beside a message, such as its language or its rating.
-_HOLDS_TEXT = re.compile(
-    r"(?!.*(_ids?|_count|_tokens|_type|(finish|stop)_reason|signature)$)"
-    r".*(think|thought|reason|analysis|call|function|tool|result|response|text|content|refusal|^parts$|^value$)",
-    re.IGNORECASE,
-)
-_names_text = lru_cache(maxsize=1024)(_HOLDS_TEXT.match)
 
 
 class Hole(NamedTuple):
@@ -64,6 +61,8 @@ class Outline:
         self.labels = [label(number) for number in range(sum(len(form.holes) for form in self._forms))]
         self.messages = exact_json.loads(f"[{','.join(form.text for form in self._forms)}]" % tuple(self.labels))
         self.trained = [True] * len(self.messages) if outlines.trained is None else outlines.trained[own].tolist()
+        self.answers = [] if outlines.scored is None else np.flatnonzero(outlines.scored[own] & self.trained).tolist()
+        """The messages that are answers in the loss."""
 
     @cached_property
     def holes(self) -> list[Hole]:
@@ -107,22 +106,25 @@ def _form_of(role: str, content: str | None, reasoning: str | None, extras: str 
 
 
 class Outlines:
-    """Of the conversations of one batch. Without `keeps_arguments`, all objects of arguments are alike."""
+    """Of the conversations of one batch, for one template."""
 
-    def __init__(self, conversations: Conversations, markers: Sequence[str], *, keeps_arguments: bool) -> None:
-        reasoning = conversations.reasoning
+    def __init__(self, conversations: Conversations, bound: BoundTemplate) -> None:
+        reasoning, markers = conversations.reasoning, tuple(dict.fromkeys((*bound.template.markers, OPENING, CLOSING)))
+        self.unread_keys: list[tuple[int, str, Any]] = []
+        """The message, the path and the value of each key that the template does not read. Outlines lack them."""
         self._outlines = replace(
             conversations,
             contents=_of_texts(conversations.contents, markers),
             reasoning=None if reasoning is None else _of_texts(reasoning, markers),
-            extras=_of_extras(conversations, keeps_arguments),
+            extras=_of_extras(conversations, bound, self.unread_keys),
         )
 
     def groups(self) -> Iterator[tuple[str, np.ndarray]]:
         """A key for each outline, and its rows."""
         outlines = self._outlines
         columns = [outlines.roles, outlines.contents, outlines.reasoning, outlines.extras]
-        columns += [None if outlines.trained is None else pc.if_else(outlines.trained, None, _text("0"))]
+        for flags in (outlines.trained, outlines.scored):
+            columns.append(None if flags is None else pc.if_else(flags, None, _text("0")))
         filled = [_text("\2") if column is None else column for column in columns]
         messages = pc.binary_join_element_wise(*filled, _text("\0"), null_handling="replace", null_replacement="\2")
         keys = pc.binary_join(
@@ -170,9 +172,13 @@ def _stretches(column: Column, markers: Sequence[str]) -> tuple[np.ndarray, ...]
     return owners[apart], starts[apart], stops[apart], kinds[apart]
 
 
-def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeStringArray | None:
+def _of_extras(
+    conversations: Conversations, bound: BoundTemplate, unread: list[tuple[int, str, Any]]
+) -> pa.LargeStringArray | None:
+    """Adds to `unread`. All objects of arguments are alike, unless the template writes only some arguments."""
     if (extras := conversations.extras) is None:
         return None
+    keeps_arguments = not bound.habits.writes_arguments_alike
 
     def outline(value: Any, key: Any = None) -> Any:
         if key in _IDS and isinstance(value, str):
@@ -184,8 +190,20 @@ def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeS
             arguments = data(exact_json.loads(value) if is_text else value) if keeps else {"q": _HOLE}
             return json.dumps(arguments, ensure_ascii=False) if is_text else arguments
         if isinstance(value, dict) and key in ("tool_calls", "function"):
-            return {name: item if name == "type" else outline(item, name) for name, item in value.items()}
+            for name in value.keys() - _IN_CALLS:
+                if not (isinstance(value[name], str) and bound.template.mentions(name)):
+                    unread.append((place, f"tool_calls.{name}", value.pop(name)))
+            return {name: of_key_in_call(name, item) for name, item in value.items()}
         return [outline(item, key) for item in value] if key == "tool_calls" else data(value)
+
+    def of_key_in_call(name: str, value: Any) -> Any:
+        return value if name == "type" else outline(value, name) if name in _IN_CALLS else _sample(value)
+
+    def is_read(role: str, key: str, value: Any) -> bool:
+        if names_text(key, value) and bound.template.mentions(key):  # The outline shows if it is written.
+            return True
+        sample = f'"{label(5)}"' if type(value) is str else json.dumps(data(value))
+        return bound.habits.reads_key(role, key, sample)
 
     def data(value: Any) -> Any:
         if value == _EMPTY_PART:
@@ -215,23 +233,24 @@ def _of_extras(conversations: Conversations, keeps_arguments: bool) -> pa.LargeS
 
     written, row = [], -1
     ids: dict[str, str] = {}
-    owners = conversations.owners[is_valid(extras)].tolist()
-    for owner, message in zip(owners, exact_json.loads_all(extras.drop_null()), strict=True):
+    places = np.flatnonzero(is_valid(extras))
+    owners, roles = conversations.owners[places].tolist(), conversations.roles.take(places).to_pylist()
+    messages = exact_json.loads_all(extras.drop_null())
+    for place, owner, role, given in zip(places.tolist(), owners, roles, messages, strict=True):
         if owner != row:
             row, ids = owner, {}
-        for key, value in message.items():
+        message = {}
+        for key, value in given.items():
             if key == "tool_calls" and type(value) is list:
                 message[key] = list(map(of_call, value))
+            elif key in _OWN_KEYS and (key != "id" or role in TOOL_ROLES):
+                message[key] = outline(value, key)
+            elif is_read(role, key, value):
+                message[key] = outline(value, key) if names_text(key, value) else _sample(value)
             else:
-                message[key] = outline(value, key) if key in _OWN_KEYS or _holds_text(key, value) else _sample(value)
+                unread.append((place, key, value))
         written.append(message)
     return pc.replace_with_mask(extras, extras.is_valid(), exact_json.dumps_all(written))
-
-
-def _holds_text(key: str, value: Any) -> bool:
-    """Also an object with such a key inside, like LangChain's `additional_kwargs`."""
-    inner = value.items() if isinstance(value, dict) else ()
-    return bool(_names_text(key)) or any(item and _holds_text(name, item) for name, item in inner)
 
 
 def _sample(value: Any) -> Any:

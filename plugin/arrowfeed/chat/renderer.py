@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Sequence
 from datetime import date
 from itertools import pairwise
 from threading import Lock
@@ -15,6 +17,7 @@ import xxhash
 from arrowfeed.chat.compat import has_own_method, is_processor, tokenizer_of
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
+from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
 from arrowfeed.schema.examples import Conversations
 
 if TYPE_CHECKING:
@@ -30,6 +33,12 @@ def has_marks(template: str) -> bool:
     except jinja2.TemplateSyntaxError:
         return False
     return any(kind == "block_begin" and name == "generation" for (_, kind, _), (_, _, name) in pairwise(tokens))
+
+
+def variables_read(processing_class: Any) -> tuple[str, ...]:
+    """Those of the variables that a column can set which the chat template, or one of several, mentions."""
+    words = set(re.findall(r"\w+", str(processing_class.chat_template)))
+    return tuple(name for name in TEMPLATE_VARIABLES if name in words)
 
 
 class Renderer:
@@ -68,6 +77,17 @@ class Renderer:
         """Canonical conversations in the form that the template reads."""
         return self._session.fit(conversations, notes, decodes_arguments)
 
+    def with_thinking(self, sides: Sequence[Conversations], notes: Notes) -> Sequence[Conversations]:
+        """Turn thinking on where the template has it off by default, and an answer in the loss has reasoning.
+
+        The sides of a pair have one prompt, so they are changed alike.
+        """
+        return self._session.with_thinking(sides, notes)
+
+    def with_markers_as_text(self, conversations: Conversations, notes: Notes) -> Conversations:
+        """Break the template's markers inside messages. Only a `ChatEncoder` can encode the result."""
+        return self._session.with_markers_as_text(conversations, notes)
+
     def spelled(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
         """One row of fitted conversations as the template is given it."""
         return self._session.spelled(conversations, row)
@@ -88,6 +108,10 @@ class Renderer:
     ) -> tuple[pa.LargeStringArray, Spans]:
         """`are_split` is for the rows of `split_turns`."""
         return self._session.render_with_spans(conversations, notes, are_split)
+
+    def spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
+        """Where the answers and the parts of weight 0 lie in the texts that `render` gives."""
+        return self._session.spans_left_out(conversations, notes)
 
     @property
     def _session(self) -> Session:

@@ -66,12 +66,9 @@ class Templates:
         return own.get(name or "default", name) if isinstance(own, dict) else name or own
 
     def _new_habits(self, source: str, has_tools: bool) -> Habits:
-        template, variables = (
-            self._compiled(source),
-            self._variables | {"documents": None, "add_generation_prompt": False},
-        )
         return Habits(
-            lambda tools, messages: template.run(messages, variables | {"tools": tools}).text,
+            self._compiled(source),
+            self._variables,
             has_tools=has_tools,
             prefers_parts=is_processor(self._owner),
             added_tokens=self._tokenizer.get_added_vocab,

@@ -1,7 +1,7 @@
 """What a `Renderer` learns about its templates, and the steps of a batch that use it."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -14,18 +14,23 @@ from arrowfeed.chat.batch import RenderBatch
 from arrowfeed.chat.bound import AFTER_PROMPT, BoundTemplate, Goal
 from arrowfeed.chat.compiler.planner import Compiler
 from arrowfeed.chat.fitting import fitted
-from arrowfeed.chat.habits import Habits
+from arrowfeed.chat.habits import SWITCHES, Habits
 from arrowfeed.chat.history import PROMPT_KEPT, SPLIT, Cut, cuts_of
 from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
+from arrowfeed.chat.markers import with_markers_as_text
 from arrowfeed.chat.outlines import Outlines
+from arrowfeed.chat.part_spans import PART_WEIGHT
+from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
 from arrowfeed.chat.selection import Templates
+from arrowfeed.chat.unread import account_for_template_inputs
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
+from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.values import TEXT
 
 _MOST_ANSWERS = 100_000
-_MOVE_IT = "move its text to a message that the template writes, or use another chat template"
 
 
 class Session:
@@ -34,12 +39,31 @@ class Session:
         self._answers: dict[tuple[Any, ...], Any] = {}
 
     def fit(self, conversations: Conversations, notes: Notes, decodes_arguments: bool) -> Conversations:
+        for habits, mask in self._by_habits(conversations).items():
+            conversations = fitted(conversations, mask, habits, notes, decodes_arguments=decodes_arguments)
+        return conversations
+
+    def with_thinking(self, sides: Sequence[Conversations], notes: Notes) -> Sequence[Conversations]:
+        for bound, rows in list(self._templates.groups(sides[0])):
+            if (name := bound.thinking_switch) and not bound.switch_turned_off:
+                reasoning = np.logical_or.reduce([reasons(side, in_text=bound.habits.has_think_tags) for side in sides])
+                notes.mark("repaired", THINKING_ON, rows := rows[reasoning[rows]])
+                sides = [with_variable(side, rows.tolist(), name, SWITCHES[name][0]) for side in sides]
+        return sides
+
+    def with_markers_as_text(self, conversations: Conversations, notes: Notes) -> Conversations:
+        for habits, mask in self._by_habits(conversations).items():
+            conversations = with_markers_as_text(conversations, mask, habits.markers, notes)
+            if habits.has_think_tags:
+                conversations = with_mentions_as_text(conversations, mask[conversations.owners], notes)
+        return conversations
+
+    def _by_habits(self, conversations: Conversations) -> dict[Habits, np.ndarray]:
+        """The mask of the rows for each template."""
         masks: dict[Habits, np.ndarray] = {}
         for bound, rows in self._templates.groups(conversations):
             masks.setdefault(bound.habits, np.zeros(len(conversations), bool))[rows] = True
-        for habits, mask in masks.items():
-            conversations = fitted(conversations, mask, habits, notes, decodes_arguments=decodes_arguments)
-        return conversations
+        return masks
 
     def spelled(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
         messages = conversations.messages(row)
@@ -51,17 +75,27 @@ class Session:
     def render(self, conversations: Conversations, notes: Notes, add_generation_prompt: bool) -> pa.LargeStringArray:
         if add_generation_prompt:  # A prompt's losses are found in its whole conversation.
             return RenderBatch(self._templates, self._compiler, conversations, notes).texts(Goal.PROMPT)
-        texts = self._checked_batch(conversations, notes, trained_only=False).texts(Goal.TEXT)
+        texts = self._checked_batch(conversations, notes, Goal.TEXT).texts(Goal.TEXT)
         self._notice_shortened(conversations, texts, notes)
         return texts
 
     def render_with_spans(
         self, conversations: Conversations, notes: Notes, are_split: bool
     ) -> tuple[pa.LargeStringArray, Spans]:
-        batch = self._checked_batch(conversations, notes, trained_only=are_split)
-        texts, spans = batch.texts_and_spans(Goal.TURNS if are_split else Goal.SPANS)
+        goal = Goal.TURNS if are_split else Goal.SPANS
+        texts, spans, trained = self._checked_batch(conversations, notes, goal).texts_and_answers(goal)
         self._notice_shortened(conversations, texts, notes)
-        return texts, spans
+        return texts, spans.where(trained)
+
+    def spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
+        rows = np.flatnonzero(conversations.count_per_row(left_out_in_part(conversations)))
+        with notes.only_faults(rows) as own:
+            batch = RenderBatch(self._templates, self._compiler, conversations.take(rows), own)
+            _, spans, trained = batch.texts_and_answers(Goal.SPANS)
+        if conversations.part_flags is not None:
+            notes.mark("repaired", PART_WEIGHT, conversations.owners[is_valid(conversations.part_flags)])
+        spans = spans.where(~trained)
+        return replace(spans, rows=rows[spans.rows])
 
     def split_turns(
         self, conversations: Conversations, notes: Notes, spare_template: str | None
@@ -103,15 +137,15 @@ class Session:
             pieces = replace(pieces, template_kwargs=pa.array(kwargs, TEXT))
         return replace(pieces, trained=None if trained.all() else trained), owners
 
-    def _checked_batch(self, conversations: Conversations, notes: Notes, *, trained_only: bool) -> RenderBatch:
+    def _checked_batch(self, conversations: Conversations, notes: Notes, goal: Goal) -> RenderBatch:
         def find_losses(outlines: Outlines, at: int, bound: BoundTemplate, row: int) -> Any:
-            return losses_of(outlines[at], bound, trained_only=trained_only)
+            return losses_of(outlines[at], bound, goal)
 
         kept = np.ones(len(conversations), bool)
         noticed: dict[str, list[np.ndarray]] = {}
-        for losses, rows in self._by_outline(conversations, ("losses", trained_only), find_losses):
-            if losses.cause:
-                notes.reject(rows, column=None, cause=losses.cause, fix=_MOVE_IT)
+        for losses, rows in self._by_outline(conversations, ("losses", goal), find_losses, notes):
+            if losses.wrong:
+                notes.reject(rows, column=None, cause=losses.wrong.cause, fix=losses.wrong.fix)
                 kept[rows] = False
             for label in losses.notices:
                 noticed.setdefault(label, []).append(rows)
@@ -126,13 +160,18 @@ class Session:
                 notes.mark("noticed", TEXT_LEFT_OUT, rows[shortened])
 
     def _by_outline(
-        self, conversations: Conversations, question: Any, answer: Callable[..., Any]
+        self, conversations: Conversations, question: Any, answer: Callable[..., Any], notes: Notes | None = None
     ) -> Iterator[tuple[Any, np.ndarray]]:
-        """The answer for each outline, which is kept for later batches, and its rows."""
+        """The answer for each outline, which is kept for later batches, and its rows.
+
+        `notes` is given the keys and the variables that the template does not read.
+        """
         for bound, rows in self._templates.groups(conversations):
             own = conversations if len(rows) == len(conversations) else conversations.take(rows)
-            keeps_arguments = own.extras is not None and not bound.habits.writes_arguments_alike
-            outlines = Outlines(own, bound.template.markers, keeps_arguments=keeps_arguments)
+            outlines = Outlines(own, bound)
+            if notes is not None:
+                with notes.of_pieces(rows) as own_notes:
+                    account_for_template_inputs(own, outlines.unread_keys, bound, own_notes)
             for text, alike in outlines.groups():
                 key = (question, bound, xxh3_128_intdigest(text.encode()))
                 if (found := self._answers.get(key)) is None:

@@ -7,6 +7,7 @@ environment, so that the same code can be bound to a second environment in which
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +26,7 @@ Tools = list[dict[str, Any]] | None
 _TRANSCRIPT, VISIT = "the transcript", "record visit"
 
 _CUTTING = ("split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "startswith", "endswith")
-_THINK = ("<think>", "</think>")
+OPENING, CLOSING = "<think>", "</think>"
 
 _DROPS_NONE, _with_aliases = message_rewrites()
 
@@ -72,6 +73,7 @@ class Template:
         self.escapes = bool(found[nodes.EvalContextModifier] or found[nodes.ScopedEvalContextModifier])
         if not self.escapes:
             inline(environment, found)
+        self._words = frozenset(re.findall(r"\w+", source))
         self.markers = _markers(found, source)
         """What it may look for in a text, such as `</think>`."""
         marks = [block for block in found[nodes.CallBlock] if isinstance(block.call.node, nodes.ExtensionAttribute)]
@@ -81,6 +83,10 @@ class Template:
         self.has_marks, self.environment = bool(marks), environment
         self._code = environment.compile(tree.set_environment(environment))
         self._plain = self.bound_to(environment)
+
+    def mentions(self, name: str) -> bool:
+        """Whether its source has this word. It can read no variable that it does not mention."""
+        return name in self._words
 
     def bound_to(self, environment: jinja2.Environment) -> jinja2.Template:
         return jinja2.Template.from_code(environment, self._code, dict(environment.globals))
@@ -124,7 +130,8 @@ def _markers(found: NodesByType, source: str) -> tuple[str, ...]:
 
     # A word before `in` is a key of a message.
     markers = values(cutting) + [value for value in values(searched) if not value.isidentifier()]
-    return tuple(dict.fromkeys([*(marker for marker in markers if len(marker) > 2), *_THINK * ("think>" in source)]))
+    markers += [OPENING, CLOSING] if "think>" in source else []
+    return tuple(dict.fromkeys(marker for marker in markers if len(marker) > 2))
 
 
 def _with_visits(body: list[nodes.Node]) -> list[nodes.Node]:

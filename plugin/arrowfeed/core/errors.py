@@ -1,7 +1,8 @@
 """Errors and warnings about a user's data, which may quote any text of it and so are made safe to print."""
 
-import os
 import warnings
+
+from arrowfeed.core.ranks import is_first_to_say, speaks_for_all
 
 
 class DataError(ValueError):
@@ -13,12 +14,17 @@ class DataError(ValueError):
 
 def warn(message: str) -> None:
     """Warn of something that every rank finds alike. Only the first rank shows it."""
-    if os.environ.get("RANK", "0") in ("0", "-1"):
-        warn_on_this_rank(message)
+    if speaks_for_all(message):
+        _show(message)
 
 
 def warn_on_this_rank(message: str) -> None:
-    """Warn of something that the other ranks may not see, such as a row of this rank's part of a stream."""
+    """Warn of something that the other ranks may not see. Of several that do, the earliest shows it."""
+    if is_first_to_say(message):
+        _show(message)
+
+
+def _show(message: str) -> None:
     warnings.warn(printable(message, keep="\n"), stacklevel=1)
 
 

@@ -22,6 +22,8 @@ class Fault:
     cause: str
     fix: str
     skippable: bool = True
+    is_wanted: bool = False
+    """Whether the data itself asks for the row to be left out. It is then counted under its cause, and is no error."""
 
     def describe(self, where: str) -> str:
         column = f", column {self.column!r}" if self.column else ""
@@ -45,6 +47,8 @@ class Notes:
 
     def mark(self, section: str, label: str, rows: np.ndarray) -> None:
         """Count these rows, each once under this label however often it is marked."""
+        if len(rows) == 0:
+            return
         known = self._marked.get((section, label), np.empty(0, np.int64))
         self._marked[section, label] = np.union1d(known, rows)
         self.count(section, label, len(self._marked[section, label]) - len(known))
@@ -63,6 +67,18 @@ class Notes:
         fault = Fault(column=column, cause=cause, fix=fix, skippable=skippable)
         for row in rows:
             self.faults.setdefault(int(row), fault)
+
+    def drop(self, rows: np.ndarray, reason: str) -> None:
+        """Leave out rows of the batch because they ask for it."""
+        for row in rows.tolist():
+            self.faults.setdefault(row, Fault(column=None, cause=reason, fix="", is_wanted=True))
+
+    def count_faults(self) -> None:
+        for fault in self.faults.values():
+            self.dropped(fault.cause if fault.is_wanted else "bad row", 1)
+
+    def bad_rows(self) -> dict[int, Fault]:
+        return {row: fault for row, fault in sorted(self.faults.items()) if not fault.is_wanted}
 
     def usable(self, rows: int) -> np.ndarray:
         """For a batch of this many rows, whether each has no fault."""

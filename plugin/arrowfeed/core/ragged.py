@@ -159,3 +159,11 @@ class Spans:
     rows: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> Spans:
+        return Spans(self.rows[chosen], self.starts[chosen], self.stops[chosen])
+
+    def of_rows(self, rows: np.ndarray) -> Spans:
+        """The spans for a batch of just these rows, which are in ascending order."""
+        own = self.where(np.isin(self.rows, rows))
+        return Spans(np.searchsorted(rows, own.rows), own.starts, own.stops)

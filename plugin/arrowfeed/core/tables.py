@@ -230,3 +230,12 @@ def joined(column: pa.ChunkedArray) -> pa.Array:
     if column.num_chunks == 0:
         return pa.nulls(0, column.type)
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def with_values_at(texts: pa.Array, values: dict[int, Any]) -> pa.Array:
+    """The column of texts with other values at these places."""
+    if not values:
+        return texts
+    places = np.zeros(len(texts), bool)
+    places[list(values)] = True
+    return pc.replace_with_mask(texts, places, pa.array([values[place] for place in sorted(values)], texts.type))

@@ -26,6 +26,7 @@ from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.seen import RowKeys
 from arrowfeed.engine.steps import assemble, assembling, tokenizing, whole_window
+from arrowfeed.engine.unread import account_for_unread
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.engine.workers import WORKERS, Lazy
 from arrowfeed.io.dataset_rows import SLAB_ROWS, Bounds, DatasetRows
@@ -115,7 +116,9 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
     report.list_unreadable(skipped_lines(inputs.dataset))
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
-        report.skipped += [Fault(**fault).describe(locate(start + row)) for row, fault in entry.facts["faults"]]
+        faults = [(row, Fault(**fault)) for row, fault in entry.facts["faults"]]
+        report.skipped += [fault.describe(locate(start + row)) for row, fault in faults if not fault.is_wanted]
+    account_for_unread(inputs.dataset, job, run, report)
     return StoredTokens(entries, shards, keeps_open=scattered)
 
 

@@ -20,6 +20,7 @@ from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.rows.images import pack_with_images
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import Pieces, pack
+from arrowfeed.schema.columns.extras import drop_weightless
 
 BAD_ROW_POLICIES = ("error", "skip")
 CHUNK_BYTES = 2 * 2**20
@@ -121,6 +122,16 @@ class Job(Shared, ABC):
     def inputs(self) -> tuple[str, ...]:
         """The columns that `tokenize` reads."""
         return self.shape.inputs
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """The columns that the report is to account for."""
+        return self.shape.unread
+
+    def drop_unwanted(self, chunk: pa.Table, notes: Notes) -> None:
+        """Leave out the rows that ask for it. Runs before `tokenize`."""
+        if self.shape.weight:
+            drop_weightless(chunk, self.shape.weight, notes)
 
     def examples(self, chunk: pa.Table, notes: Notes) -> Any:
         """What the rows say, before any template."""

@@ -17,7 +17,7 @@ _NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
 _TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_cut", "rows_cut", "images_cut")
 _TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained", "images", "image_tokens")
-_SECTIONS = ("tokenizer", "template", "dropped", "repaired", "noticed")
+_SECTIONS = ("tokenizer", "template", "dropped", "repaired", "noticed", "unused")
 
 
 class Lineage(NamedTuple):
@@ -99,6 +99,8 @@ class Report:
     repaired: dict[str, int] = field(default_factory=dict)
     noticed: dict[str, int] = field(default_factory=dict)
     """Rows that are prepared as TRL prepares them, but deserve a look."""
+    unused: dict[str, int] = field(default_factory=dict)
+    """Rows by the filled columns and keys that nothing used."""
     skipped: list[str] = field(default_factory=list)
     """The bad rows that `on_bad_row="skip"` left out."""
     folding: str | None = None
@@ -175,6 +177,10 @@ class Report:
         if lines:
             self.skipped[:0], self.dropped[UNREADABLE] = lines, len(lines)
 
+    def warning_of(self, label: str) -> str:
+        """The sentence for one of the things that were noticed."""
+        return f"For {self.noticed[label]:,} rows of the {self.name} dataset, {label}."
+
     @property
     def share_trained(self) -> float | None:
         return self.tokens_trained / self.tokens_out if self.tokens_out else None
@@ -220,6 +226,7 @@ class Report:
             "dropped": [*_amounts(self.dropped)],
             "repaired": [*_amounts(self.repaired)],
             "noticed": [*_amounts(self.noticed)],
+            "unused": [*_amounts(dict(sorted(self.unused.items())))],
             "skipped": [*self.skipped[:_SKIPPED_SHOWN], f"and {unlisted:,} more" if unlisted > 0 else None],
             "sources": [*self._source_lines()],
             "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
@@ -266,8 +273,8 @@ _MOST_NOTICES = 20
 
 def warn_of_losses(report: Report) -> None:
     """Of what was noticed, and of a large share of dropped rows."""
-    for label, rows in list(report.noticed.items())[:_MOST_NOTICES]:
-        warn(f"For {rows:,} rows of the {report.name} dataset, {label}.")
+    for label in list(report.noticed)[:_MOST_NOTICES]:
+        warn(report.warning_of(label))
     dropped = {reason: rows for reason, rows in report.dropped.items() if reason != PIECE_WITHOUT_TARGET}
     total = report.rows_in + report.rows_added + dropped.get(UNREADABLE, 0)
     if total and sum(dropped.values()) > _MOST_DROPPED * total:

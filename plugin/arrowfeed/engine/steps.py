@@ -66,20 +66,21 @@ def tokenize(
 
     def convert(bounds: Bounds) -> tuple[Tokens, Notes]:
         chunk = table.slice(bounds[0], bounds[1] - bounds[0])
-        rows, tokens = job.tokenize(chunk, own := Notes())
+        job.drop_unwanted(chunk, own := Notes())
+        rows, tokens = job.tokenize(chunk, own)
         return narrowed(rows + bounds[0], tokens, own.usable(len(chunk))[rows]), own
 
     chunks, converted = job.chunks(table), []
     for (start, stop), (tokens, own) in zip(chunks, run.executor.map(convert, chunks), strict=True):
         notes.add_counts(own.counts)
         for row, fault in sorted(own.faults.items()):
-            if locate is not None and (run.on_bad_row == "error" or not fault.skippable):
+            if locate is not None and not fault.is_wanted and (run.on_bad_row == "error" or not fault.skippable):
                 raise fault.error(locate(start + row))
             notes.faults[start + row] = fault
         converted.append(tokens)
         advance(stop - start)
     notes.count("totals", "rows_in", len(table))
-    notes.dropped("bad row", len(notes.faults))
+    notes.count_faults()
     return as_shard(converted)
 
 

@@ -7,7 +7,7 @@ import copy
 import time
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from datasets import IterableDataset
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.names import PARTS
 from arrowfeed.core.notes import Notes
+from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.core.tables import table_from_rows, values_of
 from arrowfeed.engine.job import CHUNK_BYTES, Job, Run, Selection
 from arrowfeed.engine.keys import table_key
@@ -25,6 +26,7 @@ from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import Locate, arrange, select, tokenize, whole_window
 from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
+from arrowfeed.schema.columns.unread import account_for_columns
 
 Batch = dict[str, list[Any]]
 
@@ -99,6 +101,7 @@ class StreamStep:
     run: Run
     report: Report
     detect: Detect | None
+    warned: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, head: pa.Table, job: Job, run: Run, detect: Detect | None) -> "StreamStep":
@@ -133,8 +136,10 @@ class StreamStep:
         job, notes = self.job_for(table, first), Notes()
         window = whole_window(tokenize(table, job, self.run, notes, locate), len(table), table)
         selection = select(window, job, notes, locate)
+        if job.unread:
+            account_for_columns(table, job.shape, notes, is_trained=self.run.name == "train")
         self.report.add(notes.counts)
-        self.report.skipped += [fault.describe(locate(row)) for row, fault in notes.faults.items()]
+        self.report.skipped += [fault.describe(locate(row)) for row, fault in notes.bad_rows().items()]
         return selection
 
     def job_for(self, table: pa.Table, first: int) -> Job:
@@ -149,8 +154,12 @@ class StreamStep:
             )
         return job
 
+    @reading_own_rows()
     def review(self, rows: int) -> None:
-        """Call it after each window of so many rows. The first one speaks for the stream."""
+        """Call it after each window of so many rows. The first one speaks for the stream.
+
+        After that, only what is noticed for the first time is warned of.
+        """
         if self.report.tokens_trained == 0 and self.report.rows_in >= _BARREN_ROWS:
             self.job.review(self.report)
         elif self.report.rows_in == rows:
@@ -158,3 +167,7 @@ class StreamStep:
                 self.job.review(self.report)
             except DataError as nothing_yet:
                 warn_on_this_rank(f"So far: {nothing_yet}")
+        else:
+            for label in (label for label in self.report.noticed if label not in self.warned):
+                warn_on_this_rank(self.report.warning_of(label))
+        self.warned.update(self.report.noticed)

@@ -8,15 +8,28 @@ import pyarrow as pa
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import first_roles, first_values, holds_messages, quotes_messages
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, LABELLED, PREFERRED, ColumnLayout, match_layout, no_layout
-from arrowfeed.schema.columns.unread import columns_that_matter, is_repeated
+from arrowfeed.schema.columns.unread import is_repeated
 from arrowfeed.schema.preferences import Method, PreferenceShape
-from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detected, has_other_kind, is_renamed, shape_of
+from arrowfeed.schema.shapes import (
+    ExampleShape,
+    ShapeSettings,
+    detected,
+    has_other_kind,
+    is_renamed,
+    shape_of,
+    with_other_columns,
+)
 
 _SIDES = ("chosen", "rejected")
 _OPENINGS = ("prompt", "conversations", "messages", "instruction")
 _QUESTIONS = ("question", "query", "problem", "input")
 _TOKENIZED = (ColumnLayout(("chosen_ids", "rejected_ids")), ColumnLayout(("chosen_input_ids", "rejected_input_ids")))
 _LAYOUTS = {"dpo": (PREFERRED,), "kto": (PREFERRED, *LABELLED), "reward": (*_TOKENIZED, PREFERRED)}
+_READ_BY_TRAINERS = {
+    "dpo": ("ref_chosen_logps", "ref_rejected_logps"),
+    "kto": ("ref_logps", "ref_KL_logps", "reference_logps", "reference_KL_logps"),
+    "reward": ("margin",),
+}
 _SUGGESTED = (("prompt", "completion", "label"), ("messages", "label"), ("prompt", *_SIDES), _SIDES)
 
 
@@ -60,15 +73,15 @@ def _detect(table: pa.Table, settings: ShapeSettings, method: Method) -> Prefere
     }
     labels = [label for side in sides for label in side.repairs] + [label for label in applies if applies[label]]
     made = tuple(dict.fromkeys(labels))
-    return PreferenceShape(
+    shape = PreferenceShape(
         method=method,
         names=names,
         sides=sides,
         native=not made and all(side.native for side in sides) and not _has_text_labels(table, names),
         repairs=made,
         notices=sides[0].notices,
-        unread=columns_that_matter(table.column_names, list(read), has_answer=True) * is_text,
     )
+    return with_other_columns(shape, table, settings, _READ_BY_TRAINERS[method])
 
 
 def _with_question(table: pa.Table, names: dict[str, str]) -> dict[str, str]:
@@ -120,7 +133,7 @@ def _is_chat(table: pa.Table, name: str) -> bool:
 
 def _side_names(table: pa.Table, names: dict[str, str], opening: str | None, side: str) -> dict[str, str]:
     """One answer's columns, by the names that supervised data has for them."""
-    extras = {key: names[key] for key in CHAT_EXTRAS if key in names}
+    extras = {key: names[key] for key in CHAT_EXTRAS if key in names and key != "reasoning"}
     if opening == "instruction":
         return {key: names[key] for key in ("instruction", "input") if key in names} | {"output": names[side]} | extras
     if opening:

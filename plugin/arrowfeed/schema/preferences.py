@@ -14,9 +14,10 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid, values_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.messages import join
 from arrowfeed.schema.prompts import shared_messages, split_texts
-from arrowfeed.schema.shapes import ExampleShape, emptied, start_reading
+from arrowfeed.schema.shapes import ExampleShape, Shape, emptied
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, read_flag
 
 Method = Literal["dpo", "kto", "reward"]
@@ -40,24 +41,16 @@ class Labelled:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreferenceShape:
-    """Made by `preference_layouts.detect_preferences`."""
+class PreferenceShape(Shape):
+    """Made by `preference_shapes.detect_preferences`."""
 
     method: Method
-    names: dict[str, str]
-    """The user's column for each canonical name that is read."""
     sides: tuple[ExampleShape, ...]
     """How to read the chosen and the rejected answer, or the labelled one."""
-    native: bool
-    """Whether stock TRL reads these columns this way."""
-    repairs: tuple[str, ...] = ()
-    """The repairs that apply to every row."""
-    notices: tuple[str, ...] = ()
-    unread: tuple[str, ...] = ()
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.names.values()))
+    def kind(self) -> str:
+        return "tokenized" if self.sides[0].kind == "tokenized" else "preferences"
 
     @property
     def is_paired(self) -> bool:
@@ -73,9 +66,10 @@ class PreferenceShape:
 
     def read(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> Preferred | Labelled:
         """One entry per input row, empty where it was rejected."""
-        reading = start_reading(self, table, notes, takes_images)
+        reading = self.start_reading(table, notes, takes_images)
         answers = self._with_prompts(reading, [side.read_into(reading) for side in self.sides])
         answers = [self._unweighted(reading, each) if isinstance(each, Chats) else each for each in answers]
+        answers = self.finish_reading(reading, answers)
         labels = None if self.is_paired else _read_labels(reading, self.names["label"])
         if notes.faults:
             answers = [_emptied(reading, each) for each in answers]
@@ -105,15 +99,15 @@ class PreferenceShape:
     def _unweighted(self, reading: Reading, chats: Chats) -> Chats:
         """These losses cover whole answers and no prompt, so a weight either changes nothing or cannot be honoured."""
         conversations = chats.conversations
-        if conversations.trained is None:
+        if conversations.trained is None and conversations.part_flags is None:
             return chats
         reading.withdraw(repairs.WEIGHT)
         if self.method != "reward" and chats.prompt_lengths is not None:
             answers = conversations.after(chats.prompt_lengths)
-            untrained = answers.owners[~np.asarray(answers.trained)]
-            cause = "a message of the answer has weight 0, but preference training scores whole answers"
+            untrained = answers.owners[left_out_in_part(answers)]
+            cause = "a message or a part of the answer has weight 0, but preference training scores whole answers"
             reading.notes.reject(untrained, column=None, cause=cause, fix="remove the weight")
-        return replace(chats, conversations=replace(conversations, trained=None))
+        return replace(chats, conversations=replace(conversations, trained=None, part_flags=None))
 
 
 def _with_other_answer(reading: Reading, whole: Conversations, answer: Conversations, column: str) -> list[Chats]:

@@ -6,45 +6,56 @@ names in another letter case or of another dialect, so whatever TRL can read is 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS, IMAGE_TOKENS
 from arrowfeed.core.notes import Notes
 from arrowfeed.schema import repairs
 from arrowfeed.schema.alpaca import as_plain_text, read_requests, with_history
+from arrowfeed.schema.columns.extras import (
+    ENDING_COLUMNS,
+    reject_cut_off,
+    weight_column,
+    with_reasoning,
+    with_variables,
+)
 from arrowfeed.schema.columns.first_rows import (
     first_messages,
     first_roles,
     first_values,
+    folded,
     holds_messages,
     quotes_messages,
     unquoted,
     wraps_messages,
 )
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, ColumnError, find_layout
+from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.columns.suggestions import with_suggestion
-from arrowfeed.schema.columns.unread import (
-    columns_that_matter,
-    notice_quoted_messages,
-    notice_unread,
-    preference_columns,
-)
+from arrowfeed.schema.columns.unread import notice_quoted_messages, unread_columns
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
 from arrowfeed.schema.messages import as_messages, finished, join, read_messages, unwrap, with_system
+from arrowfeed.schema.placeholders import filling_columns, reject_placeholders
 from arrowfeed.schema.template_inputs import describes_tools
 from arrowfeed.schema.tokenized import MASKS, read_tokenized
 from arrowfeed.schema.turns import read_plain_text
+from arrowfeed.schema.unused import account_for_left_out
 from arrowfeed.schema.values import TEXT, BadValue, Reading, read_texts
 
 Kind = Literal["text", "text_pairs", "chat", "chat_pairs", "tokenized"]
 _CHAT_KEYS = ("messages", "conversations", "prompt", "completion", "output")
 # TRL decides whether data is conversational by looking at one of these, whichever a set yields first.
 _TRL_KEYS = ("prompt", "completion", "chosen", "rejected", "messages")
+# An `answer` beside a prompt is as often the bare result that a reward function checks.
+_REPLIES = ("response", "completion", "output", "reply")
+_READ_WITH_TOKENS = ("seq_lengths", IMAGE_REFS, IMAGE_TOKENS)
 _SUGGESTED = (("prompt", "completion"), ("messages",), ("text",))
 
 GLUED = (
@@ -67,11 +78,14 @@ class ShapeSettings:
     """As the user set it: None honours supplied masks, False does not."""
     keeps_empty_tools: bool = False
     """Whether the template gets an empty list of tools as it is, rather than None."""
+    template_variables: tuple[str, ...] = ()
+    """Those of `TEMPLATE_VARIABLES` that the chat template reads."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExampleShape:
-    kind: Kind
+class Shape:
+    """What the shapes of supervised and of preference data have in common."""
+
     names: dict[str, str]
     """The user's column for each canonical name that is read."""
     native: bool
@@ -81,14 +95,13 @@ class ExampleShape:
     notices: tuple[str, ...] = ()
     """What is noticed about every row."""
     unread: tuple[str, ...] = ()
-    """The columns that seem to belong to the example, but are not read."""
-    plain_columns: tuple[str, ...] = ()
-    """The side of a conversational pair that is only text."""
-    wrappers: tuple[str, ...] = ()
-    """The user's columns whose cells are objects with the messages inside."""
-    new_masks: tuple[str, ...] = ()
-    """The supplied masks that stock TRL would ignore."""
-    keeps_empty_tools: bool = False
+    """The other columns, which the report accounts for."""
+    weight: str | None = None
+    """The column in which 0 leaves a row out."""
+    ending: str | None = None
+    """The column that says why the answer's generation ended."""
+    variables: tuple[str, ...] = ()
+    """The columns that set the template variable of their name."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -96,8 +109,63 @@ class ExampleShape:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The columns that `read` looks at."""
-        return self.columns + self.unread
+        """The columns that can change a row's tokens, or whether it has any."""
+        return (
+            *self.columns,
+            *self.variables,
+            *filter(None, [self.weight, self.ending]),
+            *filling_columns(self.unread),
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """All of it that can change the tokens, as JSON values."""
+        return {name: value for name, value in asdict(self).items() if name != "unread"}
+
+    def start_reading(self, table: pa.Table, notes: Notes, takes_images: bool) -> Reading:
+        reading = Reading(table, notes, takes_images=takes_images)
+        for label in self.repairs:
+            reading.repair(label)
+        for label in self.notices:
+            reading.notice(label)
+        return reading
+
+    def finish_reading(self, reading: Reading, sides: Sequence[Any]) -> list[Any]:
+        """Apply and check what concerns the row as a whole. `sides` has its example, or one for each answer."""
+        sides, filling = list(sides), filling_columns(self.unread)
+        for at, side in enumerate(sides):
+            if isinstance(side, Chats):
+                chats = with_variables(reading, side.conversations, self.variables)
+                reject_placeholders(reading, chats.contents, chats.owners, filling, are_messages=True)
+                sides[at] = replace(side, conversations=chats)
+            elif isinstance(side, Texts | TextPairs):
+                for texts in vars(side).values():
+                    reject_placeholders(reading, texts, np.arange(reading.rows), filling, are_messages=False)
+        reject_cut_off(reading, self.ending)
+        account_for_left_out(reading, [side.conversations for side in sides if isinstance(side, Chats)])
+        return sides
+
+
+def with_other_columns(shape: Any, table: pa.Table, settings: ShapeSettings, used: Sequence[str] = ()) -> Any:
+    """The shape, told of the table's other columns. The trainer itself reads those that are `used`."""
+    others = unread_columns(table.column_names, [*shape.columns, *used])
+    variables = tuple(name for name in others if name in settings.template_variables and shape.is_conversational)
+    weight = weight_column(table.select(others))
+    has_one_answer = shape.kind not in ("preferences", "tokenized")
+    ending = next((name for name in others if name in ENDING_COLUMNS and has_one_answer), None)
+    unread = tuple(name for name in others if name not in (*variables, weight, ending))
+    return replace(shape, unread=unread, weight=weight, ending=ending, variables=variables)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleShape(Shape):
+    kind: Kind
+    plain_columns: tuple[str, ...] = ()
+    """The side of a conversational pair that is only text."""
+    wrappers: tuple[str, ...] = ()
+    """The user's columns whose cells are objects with the messages inside."""
+    new_masks: tuple[str, ...] = ()
+    """The supplied masks that stock TRL would ignore."""
+    keeps_empty_tools: bool = False
 
     @property
     def is_conversational(self) -> bool:
@@ -108,8 +176,8 @@ class ExampleShape:
         return GLUED in self.notices
 
     def read(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> Examples:
-        reading = start_reading(self, table, notes, takes_images)
-        examples = self.read_into(reading)
+        reading = self.start_reading(table, notes, takes_images)
+        [examples] = self.finish_reading(reading, [self.read_into(reading)])
         reading.count()
         return examples
 
@@ -123,7 +191,7 @@ class ExampleShape:
         if self.kind == "text":
             return Texts(self._texts(reading, "text"))
         if self.kind == "chat":
-            return Chats(finished(reading, self._opening(reading, names), names, self.keeps_empty_tools))
+            return Chats(self._finished(reading, self._opening(reading, names), names))
         answer = "output" if "output" in names else "completion"
         if self.kind == "text_pairs":
             alone = names.keys() == {"prompt", "completion"}
@@ -131,7 +199,12 @@ class ExampleShape:
             return TextPairs(*emptied(reading, prompts, self._texts(reading, answer)))
         opening = self._opening(reading, names)
         whole = join([opening, self._messages(reading, answer, "assistant")])
-        return Chats(finished(reading, whole, names, self.keeps_empty_tools), opening.lengths * reading.usable)
+        return Chats(self._finished(reading, whole, names), opening.lengths * reading.usable)
+
+    def _finished(self, reading: Reading, conversations: Conversations, names: dict[str, str]) -> Conversations:
+        if "reasoning" in names:
+            conversations = with_reasoning(reading, conversations, names["reasoning"])
+        return finished(reading, conversations, names, self.keeps_empty_tools)
 
     def _texts(self, reading: Reading, key: str) -> pa.LargeStringArray:
         notice_quoted_messages(reading, self.names[key])
@@ -152,18 +225,7 @@ class ExampleShape:
     def _messages(self, reading: Reading, key: str, role: str) -> Conversations:
         if key in self.plain_columns or self.kind == "text_pairs":
             return as_messages(role, read_texts(reading, self.names[key]))
-        return read_messages(reading, self.names[key])
-
-
-def start_reading(shape: Any, table: pa.Table, notes: Notes, takes_images: bool = False) -> Reading:
-    """With what the shape of a whole example has to say about every row."""
-    reading = Reading(table, notes, takes_images=takes_images)
-    for label in shape.repairs:
-        reading.repair(label)
-    for label in shape.notices:
-        reading.notice(label)
-    notice_unread(reading, shape.unread, shape.columns)
-    return reading
+        return read_messages(reading, self.names[key], is_prompt=key == "prompt")
 
 
 def emptied(reading: Reading, *columns: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
@@ -180,6 +242,7 @@ def detected(
     table: pa.Table, settings: ShapeSettings, detect: Callable[..., Any], suggested: Sequence[tuple[str, ...]]
 ) -> Any:
     """What `detect` finds. Its error gets a mapping to suggest, for one of the `suggested` sets of parts."""
+    refuse_logs(table, settings.columns, settings.text_field)
     if settings.as_chat and not settings.has_chat_template:
         raise DataError("as_chat=True needs a chat template, but the tokenizer has none. Give it one, or turn it off.")
     mapping = settings.columns or {}
@@ -201,18 +264,29 @@ def detected(
 def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
     names = find_layout(table, settings.text_field, settings.columns or {})
     if "input_ids" in names:
-        return _tokenized_shape(table, names, settings)
+        return with_other_columns(_tokenized_shape(table, names, settings), table, settings, _READ_WITH_TOKENS)
     if settings.as_chat and "text" in names and quotes_messages(table, names["text"]):
         names = {"messages": names["text"]}
+    names = _with_answer_column(table, names)
     shape = shape_of(table, names, settings)
     applies = {
         repairs.RENAMED: is_renamed(shape.names, settings),
         repairs.SPARE_COLUMN: _has_misleading_column(table, shape, settings),
     }
     made = tuple(label for label, needed in applies.items() if needed)
-    unread = columns_that_matter(table.column_names, shape.columns, has_answer=shape.kind != "text")
-    unread += preference_columns(table, shape.columns, has_answer=shape.kind != "text")
-    return replace(shape, native=shape.native and not made, repairs=shape.repairs + made, unread=unread)
+    shape = replace(shape, native=shape.native and not made, repairs=shape.repairs + made)
+    return with_other_columns(shape, table, settings)
+
+
+def _with_answer_column(table: pa.Table, names: dict[str, str]) -> dict[str, str]:
+    """Messages that end with the question are a prompt, if a column beside them is plainly the reply."""
+    key = next((key for key in ("messages", "conversations") if key in names), None)
+    replies = [name for name in table.column_names if folded(name) in _REPLIES and name not in names.values()]
+    if key is None or len(replies) != 1 or first_roles(table, names[key])[-1:] != ["user"]:
+        return names
+    if not any(isinstance(value, str | list | dict) and value for value in first_values(table, replies[0])):
+        return names
+    return {"prompt": names[key], "completion": replies[0]} | {part: names[part] for part in names if part != key}
 
 
 def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> ExampleShape:
@@ -255,6 +329,8 @@ def _is_read(
     if key not in CHAT_EXTRAS:
         return True
     is_mapped = key in (settings.columns or {})
+    if key == "reasoning":  # Such a column may as well hold a judge's.
+        return is_mapped and "chat" in kind
     if key in ("tools", "chat_template_kwargs"):
         is_meant = is_mapped or names[key].strip().lower() == key
         return "chat" in kind and (is_meant or _parses(table, names[key], describes_tools))

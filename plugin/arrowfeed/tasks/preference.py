@@ -17,6 +17,7 @@ from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.schema.examples import Tokenized
 from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
+from arrowfeed.tasks.answers import reject_empty, scored
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tokens.prefixes import common_lengths
 
@@ -51,15 +52,11 @@ class PreferenceJob(Job):
     keeps_columns = True
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        return self.shape.columns + self.shape.unread
-
-    @property
     def runs_own_code(self) -> bool:  # type: ignore[override]
         return self.tokenizing.runs_own_code
 
     def token_settings(self) -> dict[str, Any]:
-        return {"shape": asdict(self.shape), **self.tokenizing.settings}
+        return {"shape": self.shape.settings(), **self.tokenizing.settings}
 
     def row_settings(self) -> dict[str, Any]:
         return asdict(self.limit)
@@ -68,13 +65,25 @@ class PreferenceJob(Job):
         return replace(self, limit=Limit())
 
     def read(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
-        examples, fit = self.examples(chunk, notes), self.tokenizing.fit
+        examples, tokenizing = self.examples(chunk, notes), self.tokenizing
         if isinstance(examples, Labelled):
-            return replace(examples, answers=fit(examples.answers, notes))
-        return Preferred(fit(examples.chosen, notes), fit(examples.rejected, notes))
+            [answers] = tokenizing.fit_answers([scored(examples.answers, examples.labels)], notes)
+            return replace(examples, answers=answers)
+        return Preferred(*tokenizing.fit_answers([scored(examples.chosen), examples.rejected], notes))
+
+    def read_to_encode(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
+        """As `read`, with the template's markers in the data's text kept from becoming tokens."""
+        examples, as_text = self.read(chunk, notes), self.tokenizing.with_markers_as_text
+        if isinstance(examples, Labelled):
+            reject_empty(examples.answers, None, notes, examples.labels)
+            return replace(examples, answers=as_text(examples.answers, notes))
+        # Of two texts without a prompt, one may well be the start of the other.
+        if self.shape.sides[0].kind != "text":
+            reject_empty(examples.chosen, self.shape.names.get("chosen"), notes)
+        return Preferred(as_text(examples.chosen, notes), as_text(examples.rejected, notes))
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        tokens = self._tokens(self.read(chunk, notes), notes)
+        tokens = self._tokens(self.read_to_encode(chunk, notes), notes)
         lengths = sum(column.lengths for column in tokens.values() if isinstance(column, Ragged))
         notes.count("totals", "tokens_in", (lengths * notes.usable(len(chunk))).sum())
         return np.arange(len(chunk)), tokens

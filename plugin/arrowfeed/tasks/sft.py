@@ -83,7 +83,7 @@ class SFTJob(Job):
 
     def token_settings(self) -> dict[str, Any]:
         reading = {
-            "shape": asdict(self.shape),
+            "shape": self.shape.settings(),
             "already packed": self.already_packed,
             "formatting_func": self.formatted,
         }
@@ -94,10 +94,11 @@ class SFTJob(Job):
         return {name: value for name, value in asdict(self.lengths).items() if not is_unused.get(name)}
 
     def read(self, chunk: pa.Table, notes: Notes) -> Examples:
-        return self.labeller.tokenizing.fit(self.examples(chunk, notes), notes)
+        return self.labeller.fit(self.examples(chunk, notes), notes)
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        examples, owners = self.labeller.split(self.read(chunk, notes), notes)
+        examples = self.labeller.tokenizing.with_markers_as_text(self.read(chunk, notes), notes)
+        examples, owners = self.labeller.split(examples, notes)
         tokens: Any = self._tokens(chunk, examples, owners, notes)
         ids, owners = tokens["input_ids"], np.arange(len(chunk)) if owners is None else owners
         if self.already_packed:

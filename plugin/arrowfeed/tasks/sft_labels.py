@@ -8,10 +8,12 @@ import pyarrow as pa
 
 from arrowfeed.core.names import IGNORED
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged, Spans, ranges
+from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.rows.lists import after_prefix
-from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.schema.examples import Chats, Examples, TextPairs, Texts, Tokenized
+from arrowfeed.schema.in_loss import answers_in_loss, left_out_in_part
 from arrowfeed.schema.shapes import ExampleShape
+from arrowfeed.tasks.answers import reject_empty, scored
 from arrowfeed.tasks.tokenizing import NEWEST, Rules, Tokenizing
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.reference import Offsets
@@ -26,34 +28,43 @@ class Loss:
     last_turn_only: bool = False
     split_turns: bool = False
 
+    @property
+    def as_served(self) -> bool:
+        """Whether each trained answer follows the prompt that the model's own template gives it at inference."""
+        return self.split_turns or self.last_turn_only
+
 
 class Labeller:
     def __init__(
         self, tokenizer: Any, shape: ExampleShape, loss: Loss, chat_template: str | None = None, rules: Rules = NEWEST
     ) -> None:
-        """`chat_template` is TRL's training template. With `split_turns` it is a spare beside the model's own."""
+        """`chat_template` is TRL's training template. For answers as served, it is a spare beside the model's own."""
         self.loss = loss
-        self._column, self._spare_template = shape.columns[0], chat_template if loss.split_turns else None
-        self.tokenizing = Tokenizing(tokenizer, shape, None if loss.split_turns else chat_template, rules)
+        self._column = shape.names.get("completion") or shape.names.get("output") or shape.columns[0]
+        self._spare_template = chat_template if loss.as_served else None
+        self.tokenizing = Tokenizing(tokenizer, shape, None if loss.as_served else chat_template, rules)
 
     def settings(self) -> dict[str, Any]:
         names = ("completion_only_loss", "assistant_only_loss", "last_turn_only", "split_turns")
         loss = dict(zip(names, astuple(self.loss), strict=True))
         return {**loss, "training template": self._spare_template, **self.tokenizing.settings}
 
+    def fit(self, examples: Examples, notes: Notes) -> Examples:
+        """The examples in the form that the template reads. Rejects those without an answer."""
+        # A completion may be another speaker's on purpose, as for a model that plays the user.
+        is_paired = isinstance(examples, Chats) and examples.prompt_lengths is not None
+        if not is_paired or self.loss.assistant_only:
+            reject_empty(examples, self._column, notes)
+        examples = scored(examples, in_prompt=not self.loss.completion_only, only_last=self.loss.last_turn_only)
+        return self.tokenizing.fit_answers([examples], notes)[0]
+
     def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:
         """The examples to label, and if they were split, the row that each came from."""
-        if not (self.loss.split_turns and isinstance(examples, Chats)):
+        if not (self.loss.as_served and isinstance(examples, Chats)):
             return examples, None
-        conversations, prompt_lengths = self._with_trained_turns(examples.conversations, notes), examples.prompt_lengths
-        if prompt_lengths is not None and self.loss.completion_only:
-            trained = (
-                np.ones(len(conversations.roles), bool)
-                if conversations.trained is None
-                else conversations.trained.copy()
-            )
-            trained[ranges(conversations.offsets[:-1], prompt_lengths)] = False
-            conversations = replace(conversations, trained=trained)
+        conversations = examples.conversations
+        trained = answers_in_loss(conversations) | ~conversations.has_role("assistant")
+        conversations = replace(conversations, trained=trained)
         pieces, owners = self.tokenizing.renderer.split_turns(conversations, notes, self._spare_template)
         return Chats(pieces), owners
 
@@ -78,45 +89,18 @@ class Labeller:
         """Texts, ids, and which of the ids are trained, prompts aside. None stands for all."""
         tokenizing = self.tokenizing
         if isinstance(examples, Chats) and self.loss.assistant_only:
-            conversations = self._with_trained_turns(examples.conversations, notes)
-            texts, spans = tokenizing.renderer.render_with_spans(conversations, notes, are_split=self.loss.split_turns)
+            conversations, are_split = examples.conversations, self.loss.as_served
+            texts, spans = tokenizing.renderer.render_with_spans(conversations, notes, are_split=are_split)
             ids, trained = tokenizing.ids_and_mask(texts, spans, notes)
             if tokenizing.rules.masks_by_end_characters:
                 count_misread_spans(texts, spans, ids.with_values(trained), tokenizing.encoder, notes)
             return texts, ids, trained
         texts = tokenizing.texts(examples, notes)
-        if isinstance(examples, Chats) and examples.conversations.trained is not None:
-            spans = self._spans_left_out(examples.conversations, notes)
+        if isinstance(examples, Chats) and left_out_in_part(examples.conversations).any():
+            spans = tokenizing.renderer.spans_left_out(examples.conversations, notes)
             ids, left_out = tokenizing.ids_and_mask(texts, spans, notes)
             return texts, ids, ~left_out
         return texts, tokenizing.ids(texts, notes), None
-
-    def _with_trained_turns(self, conversations: Conversations, notes: Notes) -> Conversations:
-        answers = np.flatnonzero(conversations.has_role("assistant"))
-        answers_before = np.searchsorted(answers, conversations.offsets)
-        answered = np.diff(answers_before) > 0
-        notes.reject(
-            np.flatnonzero(~answered),
-            column=self._column,
-            cause="the conversation has no assistant turn, so `assistant_only_loss` leaves nothing to train on",
-            fix="add the assistant's answer",
-        )
-        if not self.loss.last_turn_only:
-            return conversations
-        last = np.zeros(len(conversations.roles), bool)
-        last[answers[answers_before[1:][answered] - 1]] = True
-        return replace(conversations, trained=last if conversations.trained is None else last & conversations.trained)
-
-    def _spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
-        """The turns of weight 0, where every other token is trained. Only their rows need spans."""
-        assert conversations.trained is not None
-        left_out = ~conversations.trained
-        rows = np.flatnonzero(conversations.count_per_row(left_out))
-        with notes.only_faults(rows) as uncounted:
-            _, spans = self.tokenizing.renderer.render_with_spans(
-                replace(conversations, trained=left_out).take(rows), uncounted
-            )
-        return replace(spans, rows=rows[spans.rows])
 
 
 SPAN_EDGE = "mask kept to its span"

@@ -18,6 +18,7 @@ from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.plain_text import TextEnds, joined
 from arrowfeed.tokens.buffers import joined as joined_ids
 from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.literal import ChatEncoder
 from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_DIVERGES = "the prompt alone is tokenized differently from the start of prompt + completion"
@@ -43,7 +44,7 @@ class Tokenizing:
         self, processing_class: Any, shape: ExampleShape, chat_template: str | None = None, rules: Rules = NEWEST
     ) -> None:
         tokenizer = tokenizer_of(processing_class)
-        self.encoder, self.rules = Encoder(tokenizer), rules
+        self.encoder, self.rules = (ChatEncoder if shape.is_conversational else Encoder)(tokenizer), rules
         self.settings: dict[str, Any] = {}
         self._plain = shape.kind in ("text", "text_pairs")
         self.runs_own_code = False
@@ -83,6 +84,20 @@ class Tokenizing:
         if not isinstance(examples, Chats):
             return examples
         return replace(examples, conversations=self.renderer.fit(examples.conversations, notes))
+
+    def fit_answers(self, sides: Sequence[Any], notes: Notes) -> list[Any]:
+        """As `fit`, for examples with one prompt whose answers are to be trained."""
+        sides = [self.fit(side, notes) for side in sides]
+        if not isinstance(sides[0], Chats):
+            return sides
+        thinking = self.renderer.with_thinking([side.conversations for side in sides], notes)
+        return [replace(side, conversations=own) for side, own in zip(sides, thinking, strict=True)]
+
+    def with_markers_as_text(self, examples: Any, notes: Notes) -> Any:
+        """The last step before rendering. What it gives is only for `texts`, `prompts` and the encoder."""
+        if not isinstance(examples, Chats):
+            return examples
+        return replace(examples, conversations=self.renderer.with_markers_as_text(examples.conversations, notes))
 
     def spell(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
         return self.renderer.spelled(conversations, row)

@@ -56,9 +56,8 @@ class FastEngine(Engine):
         doubted = self._count(doubts, len(texts), notes)
         if not doubted.any():
             return ids, mask
-        rows, own = np.flatnonzero(doubted), doubted[spans.rows]
-        own_spans = Spans(np.searchsorted(rows, spans.rows[own]), spans.starts[own], spans.stops[own])
-        new_ids, new_mask = self._in_pieces_with_spans(texts.take(rows), own_spans)
+        rows = np.flatnonzero(doubted)
+        new_ids, new_mask = self._in_pieces_with_spans(texts.take(rows), spans.of_rows(rows))
         return replaced(ids, rows, new_ids), replaced(ids.with_values(mask), rows, new_ids.with_values(new_mask)).values
 
     def _in_pieces(self, texts: pa.LargeStringArray) -> Ragged:

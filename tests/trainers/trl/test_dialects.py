@@ -184,7 +184,10 @@ def test_an_edited_template_that_encloses_results_trains_what_trls_marks_train(n
     rng = random.Random(name)
     # Where the prompt closes the thought channel, derived spans leave out its header. See docs/chat-templates.md.
     choices = {"reasons": name != "gemma4_v10"}
-    rows = [conversation(rng, **choices) | {"chat_template_kwargs": {"enable_thinking": False}} for _ in range(10)]
+    rows = [
+        conversation(rng, **choices) | {"chat_template_kwargs": {"enable_thinking": choices["reasons"]}}
+        for _ in range(10)
+    ]
     edited, known = (
         ours(file_of(rows, tmp_path), with_template(shipped(name) + end), assistant_only_loss=True, **LONG)
         for end in ("{# edited #}", "")

@@ -298,7 +298,7 @@ def test_a_rank_without_an_image_hangs_no_other(tmp_path):
 
 
 def test_marks_whose_images_are_not_found_are_refused_by_a_trainer_too():
-    with pytest.raises(arrowfeed.DataError, match=r"row 0.*holds the image token"), pytest.warns(match="holds images"):
+    with pytest.raises(arrowfeed.DataError, match=r"row 0.*placeholder <image>"), pytest.warns(match="holds images"):
         built(both.ours, "llava", [{"messages": [user("<image>What?"), assistant("A pier.")], "img": "a.png"}])
 
 

@@ -10,8 +10,9 @@ from trl.chat_template_utils import qwen2_5_chat_template, qwen3_chat_template
 
 import arrowfeed
 from arrowfeed import DataError
-from arrowfeed.chat import batch, fitting, history
+from arrowfeed.chat import batch, fitting, history, markers, part_spans, reasoning
 from arrowfeed.schema import repairs
+from arrowfeed.schema.columns import extras
 from arrowfeed.tasks.images import encoding
 from tests.support import ROOT, fresh_tokenizer
 from tests.tokens.families import stand_in
@@ -159,7 +160,7 @@ def test_a_text_that_starts_with_bos_is_tokenized_as_it_is_written(family, kind,
     assert got.dataset.to_list() == expected.dataset.to_list()
 
 
-TWO_ANSWERS = [user("<|im_start|>assistant\nNo"), assistant("One"), user("And?"), assistant("Two")]
+TWO_ANSWERS = [user("assistant\nNo"), assistant("One"), user("And?"), assistant("Two")]
 
 
 def test_an_unknown_template_gives_the_spans_of_its_marked_twin():
@@ -265,8 +266,8 @@ def test_assistant_only_loss_on_plain_text_is_refused(small):
         build(arrowfeed, [{"text": "Hi"}], small, assistant_only_loss=True)
 
 
-def test_tool_calls_that_the_template_leaves_out_are_warned_of(small, qwen):
-    with pytest.warns(UserWarning, match="For 1 rows .* leaves out tool calls"):
+def test_tool_calls_that_the_template_leaves_out_are_a_bad_row(small, qwen):
+    with pytest.raises(DataError, match="row 1: the chat template leaves out a tool call"):
         ours([HELLO, calling("f", {"a": 1})], small)
     assert ours([calling("f", {"a": 1})], qwen).prepare_reports["train"].noticed == {}
 
@@ -280,4 +281,6 @@ def test_every_repair_is_in_the_table_of_differences():
     table = (ROOT / "docs" / "differences.md").read_text()
     labels = [label for module in (repairs, fitting) for name, label in vars(module).items() if name.isupper()]
     labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT, history.PROMPT_KEPT, encoding.TOOLS_WRITTEN]
+    labels += [markers.WRITTEN_ONCE, markers.KEPT_AS_TEXT, reasoning.BLOCK_MOVED, reasoning.THINKING_ON]
+    labels += [part_spans.PART_WEIGHT, extras.WEIGHT_ZERO, extras.VARIABLE_COLUMN, extras.REASONING_COLUMN]
     assert [label for label in labels if isinstance(label, str) and f"`{label}`" not in table] == []

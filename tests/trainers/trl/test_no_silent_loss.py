@@ -62,7 +62,7 @@ def test_a_column_that_matters_is_named_for_the_rows_in_which_it_is_filled(small
 @pytest.mark.parametrize(
     "row",
     [
-        {"messages": CHAT, "prompt": "Is it  low tide?", "answer": "Another answer.", "source": "web"},
+        {"messages": CHAT, "prompt": "Is it  low tide?", "answer": "42", "source": "web"},
         {"text": "### Is it low tide?\n### Yes.", "instruction": "Is it low tide?", "input": "", "output": "Yes."},
         {"messages": [SYSTEM, *CHAT], "system": "Be brief.", "history": []},
         {"messages": CHAT, "chosen": CHAT, "label": True},

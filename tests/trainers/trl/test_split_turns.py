@@ -136,11 +136,8 @@ def test_what_cannot_be_trained_as_at_inference_is_noticed(qwen):
     assert list(ours([{"messages": [*THREE, user("q4")]}], qwen, **SPLIT).prepare_reports["train"].noticed) == [
         history.TRAILING
     ]
-    row = {"messages": THREE, "chat_template_kwargs": {"enable_thinking": False}}
-    assert (
-        history.OTHER_OPENING
-        in ours([row], with_template(shipped("qwen3") + "{# own #}"), **SPLIT).prepare_reports["train"].noticed
-    )
+    other_cue = with_template(shipped("qwen3") + "{{ 'Answer: ' if add_generation_prompt }}")
+    assert history.OTHER_OPENING in ours([{"messages": THREE}], other_cue, **SPLIT).prepare_reports["train"].noticed
     with pytest.raises(DataError, match=r"`split_turns` needs conversations.*as_chat=True"):
         ours([{"prompt": "a", "completion": "b"}], qwen, **SPLIT)
 

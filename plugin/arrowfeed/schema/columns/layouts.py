@@ -10,7 +10,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.schema.columns.first_rows import first_messages, folded, holds_messages
 from arrowfeed.schema.tokenized import MASKS
 
-CHAT_EXTRAS = ("system", "history", "tools", "chat_template_kwargs")
+CHAT_EXTRAS = ("system", "history", "tools", "chat_template_kwargs", "reasoning")
 
 
 class ColumnError(DataError):
@@ -47,13 +47,19 @@ LABELLED = tuple(
 )
 
 _OTHER_NAMES = {
-    "messages": ("contents", "conversation", "input"),
-    "prompt": ("input",),
-    "completion": ("output",),
+    "messages": ("contents", "conversation", "input", "steps"),
+    "prompt": ("input", "gen_ai.input.messages"),
+    "completion": ("output", "gen_ai.output.messages"),
     "instruction": ("query",),
     "output": ("response",),
-    "system": ("systemInstruction", "system_instruction", "system_prompt", "instructions"),
-    "tools": ("functions", "toolConfig", "tool_config"),
+    "system": (
+        "systemInstruction",
+        "system_instruction",
+        "system_prompt",
+        "instructions",
+        "gen_ai.system_instructions",
+    ),
+    "tools": ("functions", "toolConfig", "tool_config", "gen_ai.tool.definitions", "agent"),
     "chosen": ("preferred_output", "chosen_messages", "messages", "conversations"),
     "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
     "label": ("kto_tag",),
@@ -63,6 +69,7 @@ _OTHER_NAMES = {
 _CHAT_EVIDENCE = {
     **{name: (name,) for name in ("contents", "conversation")},
     **dict.fromkeys(("input", "output", "instructions"), ("input", "output")),
+    **dict.fromkeys(("steps", "agent"), ("steps",)),
 }
 
 

@@ -1,5 +1,7 @@
-"""Notices a filled column that the shape does not read, although its name says that it belongs to the example."""
+"""Accounts for the columns that a shape does not read, and says which setting would use them."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,59 +9,104 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.core.tables import is_json, is_list, is_string, is_valid, lengths_of, values_of
-from arrowfeed.schema.columns.first_rows import QUOTED_MESSAGES, ROWS_LOOKED_AT, first_values, folded, unquoted
+from arrowfeed.core.names import PARTS
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.tables import is_string, plain, values_of
+from arrowfeed.schema.columns.first_rows import QUOTED_MESSAGES, first_values, folded, unquoted
+from arrowfeed.schema.flat_fields import Field, fields_of_column
+from arrowfeed.schema.unused import ExampleText, Holds, account
 from arrowfeed.schema.values import Reading, read_flag
 
-# These names are `folded`.
-_CONTEXT = frozenset(
-    {"system", "systemprompt", "systemmessage", "systeminstruction", "history"}
-    | {"instruction", "instructions", "input", "question", "query", "problem", "prompt", "context"}
-    | {"messages", "conversations", "conversation", "tools", "functions", "toolconfig", "documents"}
-    | {"reasoning", "reasoningcontent", "thinking"}
-    | {"image", "images", "imageurl", "imagepath", "video", "videos", "audio", "audios"}
-)
-# Beside an example that has its answer, these are a reference or another candidate.
-_ANSWERS = frozenset({"completion", "output", "response", "answer"})
-_SIDES = frozenset({"chosen", "rejected", "rejectedresponse", "rejectedmessages"})
+# The part that a column would play, by its `folded` name. Under these names even a word or a number matters.
+_PART_OF_NAME = {
+    **dict.fromkeys(("system", "systemprompt", "systemmessage", "systeminstruction"), "system"),
+    **dict.fromkeys(("instruction", "instructions", "input", "question", "query", "problem", "prompt"), "prompt"),
+    **dict.fromkeys(("completion", "output", "response", "answer"), "completion"),
+    **dict.fromkeys(("messages", "conversations", "conversation"), "messages"),
+    **dict.fromkeys(("tools", "functions", "toolconfig"), "tools"),
+    **dict.fromkeys(("reasoning", "reasoningcontent", "thinking"), "reasoning"),
+    **dict.fromkeys(("chosen", "rejected", "rejectedresponse", "rejectedmessages"), "chosen"),
+    **dict.fromkeys(("image", "images", "imageurl", "imagepath", "video", "videos", "audio", "audios"), "images"),
+    **dict.fromkeys(("context", "documents", "choices", "options"), "context"),
+    "history": "history",
+}
 _LABELS = ("label", "ktotag")
-_FOR_IMAGES = "To train on images, give a processor, and name their column under `images` in `dataset_columns`"
+_SPLIT = re.compile(r"(data(set)?)?(split|subset|set|partition)(name)?")
+_HELD_OUT = r"(?i)^\s*(test|testing|val|valid|validation|dev|eval|evaluation|holdout|held.?out)([ _-]\w+)?\s*$"
 _NOT_TEXT = ("role", "from", "type")
 
 
-def columns_that_matter(columns: Sequence[str], read: Sequence[str], *, has_answer: bool) -> tuple[str, ...]:
-    names = _CONTEXT if has_answer else _CONTEXT | _ANSWERS
-    return tuple(name for name in columns if folded(name) in names and name not in read)
+def unread_columns(columns: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in columns if name not in read)
 
 
-def preference_columns(table: pa.Table, read: Sequence[str], *, has_answer: bool) -> tuple[str, ...]:
-    """Those that show supervised data to be preference data. A label beside a plain text is its class."""
-
-    def is_verdict(name: str) -> bool:
-        flags = (read_flag(value) for value in first_values(table, name) if value is not None)
-        return has_answer and folded(name) in _LABELS and None not in flags
-
-    names = (name for name in table.column_names if name not in read)
-    return tuple(name for name in names if folded(name) in _SIDES or is_verdict(name))
+def columns_of_context(columns: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
+    """Those that belong to a prompt by their names. For a caller that hands all other columns on."""
+    others = (None, "completion", "chosen")
+    return tuple(name for name in unread_columns(columns, read) if _PART_OF_NAME.get(folded(name)) not in others)
 
 
-def notice_unread(reading: Reading, unread: Sequence[str], read: Sequence[str]) -> None:
-    """A column that only repeats a part of the example passes. Its first filled rows show if it does."""
-    for name in unread:
-        if folded(name) in _LABELS:
-            unwanted = np.array([read_flag(value) is False for value in values_of(reading.column(name))], bool)
-            reading.notice(f"the column {name!r} is false, but SFT trains the answer. Filter it, or use KTO", unwanted)
-            continue
-        filled = _is_filled(reading.column(name))
-        rows = np.flatnonzero(filled)[:ROWS_LOOKED_AT]
-        own, *examples = (values_of(reading.column(column).take(rows)) for column in (name, *read))
-        repeated = sum(map(is_repeated, own, zip(*examples, strict=True)))
-        is_setting = "functioncallingconfig" in folded(str(own))  # Gemini's toolConfig holds no tools.
-        if 2 * repeated <= len(rows) and not is_setting:
-            advice = "If it belongs to the example, use `dataset_columns` or `as_chat`, or join it to the text"
-            advice = "To learn from both answers, use DPO or KTO" if folded(name) in _SIDES else advice
-            advice = _FOR_IMAGES if folded(name).startswith("image") else advice
-            reading.notice(f"the column {name!r} is filled but not read. {advice}", filled)
+def preference_columns(table: pa.Table, read: Sequence[str]) -> tuple[str, ...]:
+    """Those that show supervised data to be preference data."""
+    names = unread_columns(table.column_names, read)
+    return tuple(name for name in names if _PART_OF_NAME.get(folded(name)) == "chosen" or _is_verdict(table, name))
+
+
+def _is_verdict(table: pa.Table, name: str) -> bool:
+    flags = (read_flag(value) for value in first_values(table, name) if value is not None)
+    return folded(name) in _LABELS and None not in flags
+
+
+def account_for_columns(table: pa.Table, shape: Any, notes: Notes, *, is_trained: bool = True) -> None:
+    """Count each filled field of the columns that the shape leaves unread, and notice those that matter."""
+    example, all_rows = ExampleText.of_columns(table, shape.columns), np.arange(len(table))
+    for name in (name for name in shape.unread if name in table.column_names):
+        fields = list(fields_of_column(name, plain(table[name]), all_rows))
+        part = _PART_OF_NAME.get(folded(name))
+        # Beside an example that has its answer, a short one is a reference.
+        is_reference = part == "completion" and shape.kind != "text"
+        is_setting = any("functioncallingconfig" in folded(field.path) for field in fields)  # Gemini's toolConfig.
+        found = account(fields, example, notes, is_part=part is not None and not (is_reference or is_setting))
+        for holds, rows in found.items():
+            if shape.kind != "tokenized":  # What stands beside token ids is their source, or a mask that is overridden.
+                advice = _advice(name, part, holds, shape)
+                notes.mark(
+                    "noticed", f"the column {name!r} is filled but not read, and holds {holds.value}. {advice}", rows
+                )
+        if is_trained:
+            _notice_held_out(fields, notes)
+        if shape.kind not in ("text", "preferences") and _is_verdict(table, name):  # A text's label is its class.
+            unwanted = np.flatnonzero([read_flag(value) is False for value in values_of(plain(table[name]))])
+            label = f"the column {name!r} is false, but SFT trains the answer. Filter it, or use KTO"
+            notes.mark("noticed", label, unwanted)
+
+
+def _notice_held_out(fields: Sequence[Field], notes: Notes) -> None:
+    for field in (field for field in fields if _SPLIT.fullmatch(folded(field.key))):
+        label = f"the column {field.path!r} marks the row as held out, but it is trained. Filter such rows out"
+        notes.mark("noticed", label, field.matching(_HELD_OUT).rows)
+
+
+def _advice(name: str, part: str | None, holds: Holds, shape: Any) -> str:
+    def mapping(key: str) -> str:
+        return f"add {json.dumps(key)}: {json.dumps(name, ensure_ascii=False)} to `dataset_columns`"
+
+    if holds is Holds.FLAG:
+        return 'All of the row is trained. To leave it out, or one of its turns, give that a "weight" of 0'
+    if part == "chosen":
+        return "To learn from both answers, use DPO or KTO"
+    if holds is Holds.MEDIA or part == "images":
+        return f"To train on images, give a processor, and {mapping('images')}"
+    if holds is Holds.TOOLS:
+        return f"To show the model the tools, {mapping('tools')}"
+    if holds is Holds.CALLS:
+        return 'To train them, move them to "tool_calls" in the assistant\'s message'
+    if holds is Holds.MESSAGES:
+        return f"To train on them, {mapping('messages')}. For earlier turns, {mapping('history')}"
+    if part in PARTS or part == "reasoning":
+        return f"If it belongs to the example, {mapping(str(part))}, or join it to the text"
+    parts = "`system`, `prompt` or `completion`" if shape.kind == "text" else "`system`, `reasoning` or another part"
+    return f"If it belongs to the example, name it as {parts} in `dataset_columns`, or join it to the text"
 
 
 def notice_quoted_messages(reading: Reading, name: str) -> None:
@@ -85,12 +132,3 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, list | dict):
         for item in value if isinstance(value, list) else (value[key] for key in value if key not in _NOT_TEXT):
             yield from _texts(item)
-
-
-def _is_filled(column: pa.Array) -> np.ndarray:
-    if is_list(column.type):
-        return lengths_of(column) > 0
-    if is_string(column.type) or is_json(column.type):
-        blank = pc.match_substring_regex(column.storage if is_json(column.type) else column, r'^\s*(""|\[\]|\{\})?\s*$')
-        return ~blank.fill_null(True).to_numpy(zero_copy_only=False)
-    return is_valid(column) & (not pa.types.is_boolean(column.type))

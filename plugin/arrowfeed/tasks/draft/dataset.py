@@ -17,7 +17,7 @@ from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.store import open_store
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.schema.columns.unread import columns_that_matter
+from arrowfeed.schema.columns.unread import unread_columns
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
 
@@ -100,7 +100,7 @@ def _specforge_shape(dataset: Dataset, settings: DraftSettings) -> ExampleShape:
     if settings.is_preformatted:
         return ExampleShape(kind="text", names={"text": "text"}, native=True)
     names = {name: name for name in (column, "tools") if name in dataset.features}
-    unread = columns_that_matter(dataset.column_names, list(names), has_answer=True)
+    unread = unread_columns(dataset.column_names, list(names))
     return ExampleShape(kind="chat", names=names, native=True, unread=unread)
 
 

@@ -88,7 +88,7 @@ class DraftJob(Job):
         masking = {
             name: getattr(self._settings, name) for name in ("chat_template", "is_preformatted", "train_only_last_turn")
         }
-        return {"shape": asdict(self.shape), "tokenizer or template": self._masker.identity(), **masking}
+        return {"shape": self.shape.settings(), "tokenizer or template": self._masker.identity(), **masking}
 
     def row_settings(self) -> dict[str, Any]:
         return asdict(self._settings) | {"truncation_side": self._truncation}

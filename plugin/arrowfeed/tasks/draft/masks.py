@@ -10,6 +10,7 @@ from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans, offsets_of, ranges
+from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Chats, Conversations, Examples, Texts
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.draft import markers
@@ -53,6 +54,10 @@ class AnswerMasker:
             # SpecForge decodes arguments, whatever the template does with their text.
             conversations = self._renderer.fit(examples.conversations, notes, decodes_arguments=bool(self._template))
             examples = replace(examples, conversations=conversations)
+        if isinstance(examples, Chats) and self._template and (flags := examples.conversations.part_flags) is not None:
+            cause = "a part of an answer is not to be trained, but SpecForge's templates mark whole answers"
+            fix = "leave chat_template out, or keep the whole message out of the loss"
+            notes.reject(examples.conversations.owners[is_valid(flags)], column=None, cause=cause, fix=fix)
         if self._parser:
             return self._parser.encode(examples, notes)
         if isinstance(examples, Chats) and self._template is None:

@@ -101,6 +101,7 @@ class MLMJob(Job):
     is_last: bool = False
 
     kind = "mlm"
+    unread = ()  # A corpus is read for its one column of text.
 
     def token_settings(self) -> dict[str, Any]:
         return {"tokenizer": self.encoder.identity}
@@ -108,6 +109,9 @@ class MLMJob(Job):
     def row_settings(self) -> dict[str, Any]:
         settings = {"max_length" if name == "length" else name: value for name, value in asdict(self.layout).items()}
         return settings | ({"max_batch_in_memory": self.texts_at_once} if self.layout.packing else {})
+
+    def drop_unwanted(self, chunk: pa.Table, notes: Notes) -> None:
+        """The chunk has nothing but the texts."""
 
     def chunks(self, shard: pa.Table) -> list[Bounds]:
         size = max(self.smallest_chunk, -(-min(len(shard), self.texts_at_once) // self.threads))

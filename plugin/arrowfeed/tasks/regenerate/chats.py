@@ -18,8 +18,9 @@ from arrowfeed.core.tables import rows_from_table, values_of
 from arrowfeed.engine.streams import in_stream, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
+from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
 from arrowfeed.schema.columns.layouts import ColumnError
-from arrowfeed.schema.columns.unread import columns_that_matter, preference_columns
+from arrowfeed.schema.columns.unread import account_for_columns, columns_of_context, preference_columns
 from arrowfeed.schema.dialects.dialect import arguments_key, decoded_arguments
 from arrowfeed.schema.examples import STAND_INS, TOOL_ROLES, USUAL_ROLES, Chats
 from arrowfeed.schema.images import image_columns, other_media_columns
@@ -30,8 +31,6 @@ from arrowfeed.tasks.grpo import detect_prompts
 Message = dict[str, Any]
 
 _ROWS_AT_ONCE = 1000
-# Draft training passes a column to a template that reads its name, so the answers must be written with it too.
-_VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
 _NOT_ASKING = ("system", "developer", "assistant")
 
 
@@ -76,7 +75,8 @@ def read_chats(dataset: Any, columns: dict[str, str] | None, on_bad_row: str) ->
             if row in notes.faults:
                 yield notes.faults[row].describe(locate(first + row))
                 continue
-            variables = {name: value for name in _VARIABLES if (value := own.pop(name, None)) is not None}
+            # Training passes these columns to the template, so the answers must be written with them too.
+            variables = {name: value for name in TEMPLATE_VARIABLES if (value := own.pop(name, None)) is not None}
             inputs = {
                 "tools": chats.conversations.tools_of(row),
                 "chat_template_kwargs": variables | chats.conversations.template_kwargs_of(row),
@@ -118,9 +118,7 @@ def _shape_of_prompts(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
     inputs = {name: mapping.pop(name, name) for name in ("tools", "chat_template_kwargs")}
     shape = detect_prompts(table, replace(settings, columns=mapping))
     names = shape.names | {name: column for name, column in inputs.items() if column in table.column_names}
-    return replace(
-        shape, names=names, unread=columns_that_matter(table.column_names, [*names.values()], has_answer=True)
-    )
+    return replace(shape, names=names)
 
 
 def _read(table: pa.Table, shape: ExampleShape, notes: Notes) -> tuple[Chats, list[dict[str, Any]]]:
@@ -129,9 +127,13 @@ def _read(table: pa.Table, shape: ExampleShape, notes: Notes) -> tuple[Chats, li
     for name in media:
         filled = np.flatnonzero([bool(value) for value in values_of(table[name])])
         notes.reject(filled, column=name, cause="only text is sent to the target", fix="remove the column or the row")
-    left_out = [*media, *preference_columns(table, shape.columns, has_answer=True)]
-    unread = tuple(name for name in shape.unread if name not in (*left_out, *_VARIABLES))
-    chats = replace(shape, unread=unread).read(table, notes)
+    left_out = [*media, *preference_columns(table, shape.columns)]
+    # The other columns go to the output, so only those that the target may have needed are worth a word.
+    shape = replace(
+        shape, unread=columns_of_context(table.column_names, [*shape.columns, *left_out, *TEMPLATE_VARIABLES])
+    )
+    account_for_columns(table, shape, notes)
+    chats = shape.read(table, notes)
     assert isinstance(chats, Chats)
     conversations = chats.conversations
     if conversations.tools is not None:

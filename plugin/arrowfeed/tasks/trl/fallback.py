@@ -13,6 +13,7 @@ from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import Batch, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
+from arrowfeed.schema.columns.unread import account_for_columns
 
 Clean = Callable[[Any], list[dict[str, Any]]]
 """From what a job reads to one plain row for each input row."""
@@ -27,11 +28,11 @@ def repaired_for_trl(
     if isinstance(dataset, Dataset):
         rows = DatasetRows(dataset)
         for start, stop in rows.cut(CHUNK_BYTES, 1):
-            job.read(rows.read(start, stop), notes := Notes())
+            _read(job, rows.read(start, stop), notes := Notes(), report.name)
             _record(notes, {row: locate_row(dataset, start + row) for row in notes.faults}, on_bad_row, report)
-        is_sound = not (report.skipped or report.repaired)
+        is_sound = not (report.dropped or report.repaired)
     else:  # A stream is judged by its first rows, unless its bad rows are to be skipped.
-        job.read(head, notes := Notes())
+        _read(job, head, notes := Notes(), report.name)
         is_sound = not (notes.faults or notes.counts["repaired"] or on_bad_row == "skip")
     if job.shape.native and is_sound:
         return dataset
@@ -40,12 +41,18 @@ def repaired_for_trl(
     return dataset.with_format(None).map(rewrite, **options)
 
 
+def _read(job: Any, table: pa.Table, notes: Notes, name: str | None) -> Any:
+    account_for_columns(table, job.shape, notes, is_trained=name == "train")
+    job.drop_unwanted(table, notes)
+    return job.read(table, notes)
+
+
 def _record(notes: Notes, places: dict[int, str], on_bad_row: str, report: Report) -> None:
-    for row, fault in sorted(notes.faults.items()):
+    for row, fault in notes.bad_rows().items():
         if on_bad_row == "error":
             raise fault.error(places[row])
         report.skipped.append(fault.describe(places[row]))
-    notes.dropped("bad row", len(notes.faults))
+    notes.count_faults()
     report.add(notes.counts)
 
 
@@ -60,7 +67,7 @@ class _Rewrite:
 
     def __call__(self, batch: Batch, numbers: list[int]) -> Batch:
         notes = Notes()
-        rows = self.clean(self.job.read(table_of_batch(batch)[0], notes))
+        rows = self.clean(_read(self.job, table_of_batch(batch)[0], notes, self.report.name if self.report else None))
         if self.report is not None and numbers[0] not in self.counted:
             places = {row: f"row {numbers[row]} of the stream" for row in notes.faults}
             _record(notes, places, self.on_bad_row, self.report)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
+from arrowfeed.chat.renderer import variables_read
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
@@ -38,7 +39,8 @@ class _PreferenceAdapter(Adapter):
     columns: ClassVar[tuple[str, ...]]
 
     def detector(self, job: PreferenceJob | None = None) -> Detect:
-        return partial(detect_preferences, settings=self.shape_settings(), method=self.job_type.kind)
+        settings = self.shape_settings(template_variables=variables_read(self.tokenizer))
+        return partial(detect_preferences, settings=settings, method=self.job_type.kind)
 
     def job_for(self, head: pa.Table) -> PreferenceJob:
         shape = self.detector()(head)

@@ -16,6 +16,7 @@ from arrowfeed.chat.batch import END_MARKER
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
 from arrowfeed.chat.history import PROMPT_KEPT
+from arrowfeed.chat.markers import KEPT_AS_TEXT
 from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
@@ -27,7 +28,7 @@ from arrowfeed.tasks.trl.fallback import Clean
 
 Row = dict[str, Any]
 
-_BEYOND_TRL = {END_MARKER, NOT_IN_PARTS, PROCESSOR_ROLE, PROMPT_KEPT}
+_BEYOND_TRL = {END_MARKER, NOT_IN_PARTS, KEPT_AS_TEXT, PROCESSOR_ROLE, PROMPT_KEPT}
 _SPREAD_ROWS = 5
 # TRL needs about a millisecond per kB, so the longest rows stay out.
 _LARGEST_BYTES = 16 * 2**10
@@ -54,12 +55,15 @@ def sample_rows(sizes: np.ndarray) -> np.ndarray:
 
 class SampleCheck:
     def __init__(self, sample: pa.Table, job: Any, run: Run, clean: Clean, *, always_clean: bool = False) -> None:
-        self._sample, self._job, self._run = sample, job, run
         self._ours, self.report, usable = prepare_sample(sample, job, run)
+        if listed := sorted(_BEYOND_TRL & self.report.repaired.keys()):
+            sample = sample.filter([_trl_can_match(sample.slice(row, 1), job, run) for row in range(len(sample))])
+            if len(sample) == 0:
+                raise NothingToCompare(f"TRL cannot give the same result here ({listed[0]})")
+            self._ours, self.report, usable = prepare_sample(sample, job, run)
         if not usable.any():
             raise NothingToCompare("every sampled row is bad")
-        if listed := sorted(_BEYOND_TRL & self.report.repaired.keys()):
-            raise NothingToCompare(f"TRL cannot give the same result here ({listed[0]})")
+        self._sample, self._job, self._run = sample, job, run
         reading, good = Notes(), sample if usable.all() else sample.filter(usable)
         examples = job.read(good, reading)
         self.cleaned = always_clean or not job.shape.native or bool(reading.counts["repaired"])
@@ -88,6 +92,10 @@ class SampleCheck:
 
     def passed(self, compared: str) -> str:
         return f"same {compared} as TRL on a sample of {len(self.given)}"
+
+
+def _trl_can_match(row: pa.Table, job: Job, run: Run) -> bool:
+    return _BEYOND_TRL.isdisjoint(prepare_sample(row, job, run)[1].repaired)
 
 
 def require_equal(ours: Sequence[Row], theirs: Sequence[Row], columns: Sequence[str]) -> None:

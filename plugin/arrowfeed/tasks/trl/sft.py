@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import IterableDataset
 
+from arrowfeed.chat.renderer import variables_read
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.formatting import FormattedRows, FormattingFunc
 from arrowfeed.engine.job import Run
@@ -78,7 +79,9 @@ class SFTAdapter(Adapter):
 
     def _detect(self) -> Detect:
         settings = self.shape_settings(
-            text_field=self.args.dataset_text_field, completion_only_loss=self.args.completion_only_loss
+            text_field=self.args.dataset_text_field,
+            completion_only_loss=self.args.completion_only_loss,
+            template_variables=variables_read(self.tokenizer),
         )
         return partial(detect_shape, settings=settings)
 
@@ -139,7 +142,7 @@ class SFTAdapter(Adapter):
 
     def prepare(self) -> tuple[AnyDataset, Report]:
         prepared, report = super().prepare()
-        is_replaced = report.path != FAST or not self.options.split_turns
+        is_replaced = report.path != FAST or not (self.options.split_turns or self.options.last_turn_only)
         report.training_template = is_replaced and self.trainer.chat_template is not None
         return prepared, report
 

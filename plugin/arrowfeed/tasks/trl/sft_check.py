@@ -23,7 +23,7 @@ _TRL_COLUMNS = (*_COLUMNS, "seq_lengths", "completion_mask", "assistant_masks", 
 
 def check_sft(sample: pa.Table, job: SFTJob, run: Run, stock: Callable[..., Any], call: dict[str, Any]) -> str:
     job = job.with_lengths(replace(job.lengths, on_too_long="truncate"))
-    check = SampleCheck(sample, job, run, partial(_clean, job), always_clean=job.labeller.loss.split_turns)
+    check = SampleCheck(sample, job, run, partial(_clean, job), always_clean=job.labeller.loss.as_served)
     text_field = "text" if check.cleaned else job.shape.names.get("text", call["args"].dataset_text_field)
     settings: dict[str, Any] = {"shuffle_dataset": False, "dataset_text_field": text_field}
     call = call | {"formatting_func": None}
@@ -55,8 +55,7 @@ def _differs_on_purpose(check: SampleCheck, job: SFTJob) -> bool:
     return (
         check.tokens_repaired
         or repairs.WEIGHT in check.report.repaired
-        or job.labeller.loss.last_turn_only
-        or job.labeller.loss.split_turns
+        or job.labeller.loss.as_served
         or job.already_packed
         or (job.lengths.packing == "wrapped" and bool(check.report.dropped))
     )

@@ -1,0 +1,78 @@
+"""Finds the marks that stand for an image, a sound or a box in another tool's data, where they are left as text.
+
+Text about HTML has `<video>` too. So a mark counts only if the row has a column that would fill it, or if it stands
+where those formats put it: at the start or the end of a message.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.schema.columns.first_rows import folded
+from arrowfeed.schema.flat_fields import fields_of_column
+from arrowfeed.schema.values import Reading
+
+_KINDS = {
+    "image": "image",
+    "img": "image",
+    "video": "video",
+    "audio": "audio",
+    "bbox": "object",
+    "ref-object": "object",
+}
+_MARK = re.compile(rf"<\|?({'|'.join(_KINDS)})(?:[_ ]?\d+)?\|?>")
+_FIXES = {
+    "image": 'remove it, or give a processor and name the column of images with dataset_columns={"images": ...}',
+    "video": "remove the row, since videos are not trained",
+    "audio": "remove the row, since sound is not trained",
+    "object": "write the names and boxes of `objects` into the text, in the form that the model uses",
+}
+
+
+def filling_columns(columns: Sequence[str]) -> tuple[str, ...]:
+    """Those that by their names hold what a mark stands for."""
+    return tuple(name for name in columns if folded(name).startswith(tuple(_FIXES)))
+
+
+def reject_placeholders(
+    reading: Reading, texts: pa.LargeStringArray, owners: np.ndarray, columns: Sequence[str], *, are_messages: bool
+) -> None:
+    """`owners` has the row of each text, and `columns` are the unread ones that `filling_columns` gave."""
+    if not (columns or are_messages) or len(places := _places_with_marks(texts)) == 0:
+        return
+    filled = {kind: np.zeros(reading.rows, bool) for kind in _FIXES}
+    for name in columns:
+        kind = next(kind for kind in _FIXES if folded(name).startswith(kind))
+        for field in fields_of_column(name, reading.column(name), np.arange(reading.rows)):
+            filled[kind][field.rows] = True
+    for row, text in zip(owners[places].tolist(), texts.take(places).to_pylist(), strict=True):
+        for mark in _MARK.finditer(text):
+            kind = _KINDS[mark[1]]
+            if kind == "image" and reading.takes_images:  # Those marks are matched with the images later.
+                continue
+            if filled[kind][row] or (are_messages and _stands_alone(mark)):
+                cause = f"the placeholder {mark[0]} would be trained as text"
+                reading.notes.reject([row], column=None, cause=cause, fix=_FIXES[kind])
+
+
+def _stands_alone(mark: re.Match[str]) -> bool:
+    before, after = mark.string[: mark.start()], mark.string[mark.end() :]
+    if mark[1] == "img" or f"</{mark[1]}>" in after:  # An element of HTML or XML.
+        return False
+    is_first = not before.strip() and not re.match(r" [a-z]", after)
+    is_last = not after.strip() and before.endswith("\n")
+    return is_first or is_last
+
+
+def _places_with_marks(texts: pa.LargeStringArray) -> np.ndarray:
+    """Few texts have a `<` before one of the marks' first letters, and only those are searched."""
+    data = Ragged.from_strings(texts)
+    openings = np.flatnonzero(data.values[:-1] == ord("<"))
+    openings = openings[np.isin(data.values[openings + 1], list(b"|ivabr"))]
+    places = np.unique(np.searchsorted(data.offsets, openings, side="right") - 1)
+    found = pc.match_substring_regex(texts.take(places), _MARK.pattern).fill_null(False)
+    return places[found.to_numpy(zero_copy_only=False)]
