@@ -145,7 +145,7 @@ def _device_defaults() -> dict[str, bool]:
 def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
     """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
     from arrowfeed.cli.splits import named_splits
-    from arrowfeed.tasks.mixture.sources import as_mixture
+    from arrowfeed.tasks.mixture.sources import as_mixture, evaluated_beside
     from arrowfeed.tasks.prepared import check_sources
 
     with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
@@ -157,7 +157,10 @@ def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
         )
     train = splits[script_args.dataset_train_split]
     check_sources(train, script_args.datasets, kind)
-    return as_mixture(train, kind, args, "train"), splits.get(script_args.dataset_test_split)
+    train, test = as_mixture(train, kind, args, "train"), splits.get(script_args.dataset_test_split)
+    # `inspect` prepares the training split alone, and must show the rows that the run will have.
+    is_evaluated = kind == "draft" or getattr(args, "eval_strategy", "no") != "no"
+    return evaluated_beside(train, test if is_evaluated else None), test
 
 
 def check_evaluation(data: Any, args: Any, test: Any) -> None:
@@ -195,15 +198,14 @@ def _keep_process_group() -> None:
 
 def at_most(dataset: Any) -> Any:
     """A Dataset whole, and of a stream only its first rows."""
-    from datasets import Dataset, DatasetInfo
+    from datasets import Dataset
 
-    from arrowfeed.core.tables import table_from_rows
     from arrowfeed.tasks.mixture.sources import Mixture
+    from arrowfeed.tasks.mixture.stream_rows import dataset_of, undecoded
 
     if isinstance(dataset, Dataset):
         return dataset
     if isinstance(dataset, Mixture):
-        return Mixture([replace(source, dataset=at_most(source.dataset)) for source in dataset.sources])
+        return replace(dataset, sources=[replace(own, dataset=at_most(own.dataset)) for own in dataset.sources])
     print(f"The data is a stream, so only its first {_STREAM_ROWS:,} rows are read.", file=sys.stderr)
-    rows = list((dataset.decode(False) if dataset.features else dataset).take(_STREAM_ROWS))
-    return Dataset(table_from_rows(rows), DatasetInfo(download_checksums=dataset.info.download_checksums))
+    return dataset_of(list(undecoded(dataset).take(_STREAM_ROWS)), dataset)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, groups_of, offsets_of, ranges
 from arrowfeed.core.tables import owners_of
+from arrowfeed.rows.escapes import has_escapes, unescaped
 from arrowfeed.rows.words import ODD, Folded, eight_bytes, mixed
 from arrowfeed.schema.content import PARTS, PROMPT
 
@@ -26,6 +27,7 @@ _LEAST_BESIDE_BOILERPLATE = 24
 _LONGEST_GENERIC = 64
 _LONG, _LONG_MAY_LACK = 100, 0.1
 _ANCHORS, _TABLE_BITS = 3, 22
+_DEEPEST_QUOTING = 3
 
 
 class Questions:
@@ -48,8 +50,22 @@ class Questions:
         self._table = np.zeros(2**_TABLE_BITS, bool)
         self._table[self._anchors >> (64 - _TABLE_BITS)] = True
 
-    def found_in(self, parts: Ragged) -> np.ndarray:
-        """For each row, the number of a question that it contains, or -1. `parts` has the letters of its content."""
+    def found_in(self, content: Folded) -> np.ndarray:
+        """For each row, the number of a question that it contains, or -1.
+
+        A row with escapes is searched as it is written and again without them, because `\\times` may be either.
+        """
+        texts, found = content.given, self._among_letters(content.letters())
+        rows = np.arange(len(found))
+        for _ in range(_DEEPEST_QUOTING):
+            is_quoted = has_escapes(texts).reshape(-1, PARTS).any(axis=1) & (found[rows] < 0)
+            if not is_quoted.any():
+                break
+            rows, texts = rows[is_quoted], unescaped(texts.filter(np.repeat(is_quoted, PARTS)))
+            found[rows] = self._among_letters(Folded(texts).letters())
+        return found
+
+    def _among_letters(self, parts: Ragged) -> np.ndarray:
         rows = Ragged(parts.values, parts.offsets[::PARTS])
         found = np.full(len(rows), -1)
         for row in np.flatnonzero(np.isin(parts.lengths[PROMPT::PARTS], list(map(len, self._whole)))).tolist():

@@ -1,19 +1,22 @@
-"""Rows that repeat an earlier one.
+"""Rows that nearly repeat an earlier one.
 
-Equal rows are found by a hash. For near ones, MinHash over word 5-grams proposes a few earlier rows for each, and
-their exact Jaccard similarity decides. The cost is a few sorts of one number for each row.
+A row is the set of its runs of five words, or shingles. MinHash over those that few other rows share proposes some
+earlier rows for each, and their exact similarity decides. The cost is a few sorts of one number for each row.
 """
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest
 
-from arrowfeed.core.ragged import Ragged, ranges
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import owners_of
+from arrowfeed.rows.shared_text import SharedText
 from arrowfeed.rows.words import ODD, Folded, eight_bytes
 from arrowfeed.schema.content import ANSWERS, CONTEXT, PARTS, PROMPT
 
@@ -22,55 +25,53 @@ SHINGLE_WORDS = 5
 ANSWERS_ALIKE = 0.5
 """The similarity that the answers need too, so that a long prompt does not make two answers look like one."""
 SHORT_ANSWER_WORDS = 10
-"""Many rows may share a long instruction and an answer as short as this. Such rows must have the same words."""
+"""Rows may share a long instruction and an answer as short as this. Such rows must have the same words."""
+PASSAGE_WORDS = 8
+"""Two prompts ask different things if each has a passage of this length that the other lacks."""
 
-_OPERATOR = re.compile(r"[-+*/^<>](?= ?\d)|(?<= )[-+*/^<>](?= )")
+_SIGNS = "[-+*/^<>×÷−≠≤≥]"
+_OPERATOR = re.compile(rf"{_SIGNS}(?= ?\d)|(?<= ){_SIGNS}(?= )")
+_MAY_HAVE_OPERATOR = rf"{_SIGNS} ?\d| {_SIGNS} "
 _SHORT_BYTES = 200
 
 _MULTIPLIERS = np.random.default_rng(1).integers(2**31, size=HASHES, dtype=np.uint32) * 2 + 1
 # An estimate from 96 hashes has a standard deviation of 0.05 at most.
 _ESTIMATE_MARGIN = 0.15
-_MOST_CANDIDATES = 4
+_MOST_CANDIDATES, _MOST_ROUNDS = 4, 3
 _PAIRS_AT_ONCE = 2**16
 
 
-def row_hashes(parts: Ragged) -> np.ndarray:
-    """Of each row's values, through all its parts."""
-    data, ends = parts.values.data, parts.offsets[::PARTS].tolist()
-    rows = map(data.__getitem__, map(slice, ends, ends[1:]))
-    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(ends) - 1)
+def words_of(folded: Folded, *, are_prompts: bool) -> Ragged:
+    """Signs count where they say much: in a part without a letter, such as "-1.5", and in a short part or a prompt.
 
-
-def exact_hashes(content: pa.LargeStringArray) -> np.ndarray:
-    parts = Ragged.from_strings(content)
-    return row_hashes(parts) + parts.lengths.astype(np.uint64).reshape(-1, PARTS) @ ODD[:PARTS]
-
-
-def words_of(folded: Folded) -> Ragged:
-    """Signs count where they say much: in a part without a letter, such as "-1.5", and as operators in a short one."""
+    `are_prompts` says that the rows ask for an answer, and are not plain documents.
+    """
     content, words = folded.texts, folded.words()
-    is_short = pc.less(pc.binary_length(content), _SHORT_BYTES)
-    has_operator = pc.match_substring_regex(content.filter(is_short), "[-+*/^<>]")
-    has_signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$")  # The class of all letters takes long to compile.
-    has_signs = pc.or_(has_signs, pc.replace_with_mask(is_short, is_short, has_operator))
-    if not has_signs.true_count:
+    counts_operators = pc.binary_length(content).to_numpy() < _SHORT_BYTES
+    counts_operators[PROMPT::PARTS] |= are_prompts
+    # The class of all letters takes long to compile.
+    has_signs = pc.match_substring_regex(content, "^[^a-zA-Z]+$").to_numpy(zero_copy_only=False)
+    has_operator = pc.match_substring_regex(content.filter(counts_operators), _MAY_HAVE_OPERATOR)
+    has_signs[counts_operators] |= has_operator.to_numpy(zero_copy_only=False)
+    if not has_signs.any():
         return words
-    spelled = Folded(pa.array(map(_spelled, content.filter(has_signs).to_pylist()), content.type)).words()
+    texts = map(_spelled, content.filter(has_signs).to_pylist(), counts_operators[has_signs].tolist())
+    spelled = Folded(pa.array(texts, content.type)).words()
     order = np.arange(len(words))
-    order[has_signs.to_numpy(zero_copy_only=False)] = len(words) + np.arange(len(spelled))
+    order[has_signs] = len(words) + np.arange(len(spelled))
     return Ragged.concatenate([words, spelled]).take(order)
 
 
-def _spelled(text: str) -> str:
+def _spelled(text: str, counts_operators: bool) -> str:
     if not any(map(str.isalpha, text)):
         return xxh3_64_hexdigest("".join(text.split()).encode())
-    return _OPERATOR.sub(lambda sign: f" sign{ord(sign[0])} ", text) if len(text) < _SHORT_BYTES else text
+    return _OPERATOR.sub(lambda sign: f" sign{ord(sign[0])} ", text) if counts_operators else text
 
 
-def shingles_of(words: Ragged) -> Ragged:
+def shingles_of(words: Ragged, *, are_prompts: bool) -> Ragged:
     """A hash of each run of five words. A shorter text is one run.
 
-    A prompt before an answer also has the runs that its end cuts short, so it weighs as it would in one text.
+    A prompt also has the runs that its end cuts short, so it weighs as it would in one text with its answer.
     """
     hashes, lengths = np.append(words.values, np.zeros(SHINGLE_WORDS, np.uint64)), words.lengths
     runs: Any = sum(hashes[at : at + len(words.values)] * ODD[at] for at in range(SHINGLE_WORDS))
@@ -78,49 +79,50 @@ def shingles_of(words: Ragged) -> Ragged:
     starts, ends = ranges(words.offsets[1:] - tails, tails), np.repeat(words.offsets[1:], tails)
     runs[starts] = sum(hashes[starts + at] * ODD[at] * (starts + at < ends) for at in range(SHINGLE_WORDS))
     counts = np.maximum(lengths - SHINGLE_WORDS + 1, lengths > 0)
-    answered = PARTS * np.flatnonzero(lengths.reshape(-1, PARTS)[:, ANSWERS].any(axis=1)) + PROMPT
-    counts[answered] = lengths[answered]
+    if are_prompts:
+        counts[PROMPT::PARTS] = lengths[PROMPT::PARTS]
     return words.with_values((runs >> 32).astype(np.uint32)).slice_rows(0, counts)
 
 
-def signatures_of(shingles: Ragged) -> np.ndarray:
-    """For each row, the low byte of the smallest value that each hash function gives its dialogue."""
-    dialogues = _parts(shingles, np.arange(len(shingles) // PARTS), CONTEXT + 1, PARTS)
-    filled = np.flatnonzero(dialogues.lengths)
-    smallest, hashed = np.zeros((HASHES, len(filled)), np.uint32), np.empty_like(dialogues.values)
-    starts, signatures = dialogues.offsets[filled], np.zeros((len(dialogues), HASHES), np.uint8)
+def signatures_of(shingles: Ragged, shared: SharedText) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the low byte of the smallest value that each hash function gives its dialogue's own shingles.
+
+    Also returns which rows have any such shingle. The others are like no row but their equals.
+    """
+    dialogues = _parts(shingles, np.arange(len(shingles) // PARTS), PROMPT, PARTS)
+    is_own = ~shared.has(dialogues.values)
+    own = Ragged.from_lengths(dialogues.values[is_own], dialogues.with_values(is_own).count_nonzero())
+    filled = own.lengths > 0
+    smallest, hashed = np.zeros((HASHES, np.count_nonzero(filled)), np.uint32), np.empty_like(own.values)
+    starts, signatures = own.offsets[:-1][filled], np.zeros((len(own), HASHES), np.uint8)
     for multiplier, minima in zip(_MULTIPLIERS, smallest, strict=True):
-        np.minimum.reduceat(np.multiply(dialogues.values, multiplier, out=hashed), starts, out=minima)
+        np.minimum.reduceat(np.multiply(own.values, multiplier, out=hashed), starts, out=minima)
     signatures[filled] = smallest.T
-    return signatures
+    return signatures, filled
 
 
-def salted(signatures: np.ndarray, salts: np.ndarray) -> np.ndarray:
-    """Those with different salts then agree only by chance. A salt of 0 changes nothing."""
-    return signatures ^ (salts[:, None] * _MULTIPLIERS.astype(np.uint64) >> 56).astype(np.uint8)
-
-
-def first_equal(hashes: np.ndarray) -> np.ndarray:
-    """For each hash, the place of the first that equals it."""
-    _, firsts, which = np.unique(hashes, return_index=True, return_inverse=True)
-    return firsts[which]
-
-
-def candidates(signatures: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a row and an earlier one that may be as similar as `threshold`, sorted by the former.
+def candidates(
+    signatures: np.ndarray, manners: np.ndarray, threshold: float, fixed: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a row and an earlier one of its manner that may be as similar as `threshold`, the likeliest first.
 
     Among the rows that agree in a band of hashes, each is paired with the first and with the one before it. So a band
-    that very many rows share costs no more than any other.
+    that very many rows share costs no more than any other. With `fixed`, a pair is one of that many first rows and one
+    of the rest.
     """
     count, width = len(signatures), 6 if threshold >= 0.8 else 4
     numbers, best = np.arange(count, dtype=np.uint64), np.empty((3, 0), np.int64)
     for start in range(0, HASHES, width):
-        band = eight_bytes(signatures[:, start : start + width].ravel())[:-1:width] << (64 - 8 * width)
-        keys = np.sort(((band >> (64 - 8 * width)) * ODD[0] >> 32 << 32) | numbers)
+        band = eight_bytes(signatures[:, start : start + width].ravel())[:-1:width] & np.uint64(2 ** (8 * width) - 1)
+        keys = np.sort(((band + manners) * ODD[0] >> 32 << 32) | numbers)
         rows, is_first = (keys & 0xFFFFFFFF).astype(np.int64), np.diff(keys >> 32, prepend=np.uint64(2**32)) != 0
         later = np.flatnonzero(~is_first)
         firsts = np.flatnonzero(is_first)[np.cumsum(is_first)[later] - 1]
         pairs = rows[np.concatenate([[later, firsts], [later, later - 1]], axis=1)]
+        is_wanted = manners[pairs[0]] == manners[pairs[1]]
+        if fixed is not None:
+            is_wanted &= (pairs[0] >= fixed) & (pairs[1] < fixed)
+        pairs = pairs[:, is_wanted]
         agreed = np.zeros(pairs.shape[1], np.int64)
         for at in (slice(first, first + _PAIRS_AT_ONCE) for first in range(0, len(agreed), _PAIRS_AT_ONCE)):
             agreed[at] = np.count_nonzero(signatures[pairs[0, at]] == signatures[pairs[1, at]], axis=1)
@@ -136,35 +138,97 @@ def _likeliest(pairs: np.ndarray) -> np.ndarray:
     return pairs[:, np.arange(pairs.shape[1]) - np.searchsorted(pairs[0], pairs[0]) < _MOST_CANDIDATES]
 
 
-def similarities(shingles: Ragged, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The Jaccard similarity of each pair's dialogues, or 0 if their answers differ.
+def originals_of(
+    count: int, pairs: tuple[np.ndarray, np.ndarray], measure: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the kept row that it repeats or else itself, and their similarity.
 
-    A system prompt or a list of tools can lower it, because it may hold the task, but never raises it.
+    `measure` gives the similarity of pairs, or 0 where they are not alike. A row that is alike only to removed rows is
+    compared with the rows that those were removed for, and otherwise stays.
     """
+    measured, alike, similarities = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
+    waiting = pairs[0] * count + pairs[1]
+    for _ in range(_MOST_ROUNDS):
+        found = measure(*np.divmod(waiting, count))
+        measured = np.concatenate([measured, waiting])
+        alike, similarities = np.append(alike, waiting[found > 0]), np.append(similarities, found[found > 0])
+        later, earlier = np.divmod(alike, count)
+        originals, scores = _first_kept(count, later, earlier, similarities)
+        stays = originals[later] == later
+        waiting = np.setdiff1d(later[stays] * count + originals[earlier[stays]], measured)
+        if not len(waiting):
+            break
+    return originals, scores
 
-    def of(start: int, stop: int, at: Any = slice(None)) -> np.ndarray:
-        return _jaccard(_parts(shingles, rows[at], start, stop), _parts(shingles, others[at], start, stop))
 
-    found = of(CONTEXT + 1, PARTS) * np.all([of(part, part + 1) >= ANSWERS_ALIKE for part in ANSWERS], axis=0)
-    lengths = shingles.lengths.reshape(-1, PARTS)
-    contexts, answers = lengths[:, CONTEXT], lengths[:, ANSWERS].sum(axis=1)
-    is_short = (answers > 0) & (answers <= SHORT_ANSWER_WORDS - SHINGLE_WORDS + 1)
-    at = np.flatnonzero((found > 0) & (contexts[rows] + contexts[others] > 0))
-    found[at] = np.minimum(found[at], of(CONTEXT, PARTS, at))
-    return found * ((found == 1) | ~(is_short[rows] | is_short[others]))
+def _first_kept(
+    count: int, later: np.ndarray, earlier: np.ndarray, similarities: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Go through the rows in order, and remove each for the most similar row that has been kept."""
+    originals, scores = np.arange(count), np.ones(count)
+    order = np.lexsort((earlier, -similarities, later))
+    for row, other, similarity in zip(later[order], earlier[order], similarities[order], strict=True):
+        if originals[row] == row and originals[other] == other:
+            originals[row], scores[row] = other, similarity
+    return originals, scores
+
+
+@dataclass(frozen=True)
+class Comparison:
+    shingles: Ragged
+    are_prompts: np.ndarray
+    """For each row, whether it asks for an answer."""
+    shared: SharedText
+    threshold: float
+
+    def similarities(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """The similarity of each pair's dialogues, or 0 if they are no duplicates.
+
+        A system prompt, a list of tools or a document can lower it, because it may hold the task, but never raises it.
+        """
+        lengths = self.shingles.lengths.reshape(-1, PARTS)
+        found = self._jaccard(rows, others, PROMPT, PARTS)
+
+        def undecided(part: int) -> np.ndarray:
+            return np.flatnonzero((found >= self.threshold) & (lengths[rows, part] + lengths[others, part] > 0))
+
+        at = undecided(CONTEXT)
+        found[at] = np.minimum(found[at], self._jaccard(rows[at], others[at], CONTEXT, PARTS))
+        for part in ANSWERS:
+            at = undecided(part)
+            found[at] *= self._jaccard(rows[at], others[at], part, part + 1) >= ANSWERS_ALIKE
+        at = undecided(PROMPT)
+        at = at[self.are_prompts[rows[at]] | self.are_prompts[others[at]]]
+        first, second = (_parts(self.shingles, side[at], PROMPT, PROMPT + 1) for side in (rows, others))
+        found[at] *= ~(_has_own_passage(first, second) & _has_own_passage(second, first))
+        answers = lengths[:, ANSWERS].sum(axis=1)
+        is_short = (answers > 0) & (answers <= SHORT_ANSWER_WORDS - SHINGLE_WORDS + 1)
+        return found * (found >= np.where(is_short[rows] | is_short[others], 1, self.threshold))
+
+    def _jaccard(self, rows: np.ndarray, others: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """What many rows share is left out where both have it, and is a difference where one has. Equal sets give 1."""
+        first, second = (_keys(_parts(self.shingles, side, start, stop)) << 1 for side in (rows, others))
+        keys = np.sort(np.concatenate([first, second | 1]))
+        steps = keys ^ np.append(-2, keys[:-1])
+        in_both, in_any = keys[steps == 1], keys[steps >> 1 != 0]
+        own = in_both[~self.shared.has((in_both >> 1).astype(np.uint32))]
+        own, both, union = (np.bincount(each >> 33, minlength=len(rows)) for each in (own, in_both, in_any))
+        return np.where(union > both, own / np.maximum(own + union - both, 1), 1.0)
 
 
 def _parts(shingles: Ragged, rows: np.ndarray, start: int, stop: int) -> Ragged:
     return shingles.gather(shingles.offsets[PARTS * rows + start], shingles.offsets[PARTS * rows + stop])
 
 
-def _jaccard(first: Ragged, second: Ragged) -> np.ndarray:
-    """Two empty sets are equal."""
-    sides = [
-        owners_of(side.lengths) << 33 | side.values.astype(np.int64) << 1 | flag
-        for flag, side in enumerate((first, second))
-    ]
-    keys = np.sort(np.concatenate(sides))
-    steps = keys ^ np.append(-2, keys[:-1])
-    shared, union = (np.bincount(keys[flags] >> 33, minlength=len(first)) for flags in (steps == 1, steps >> 1 != 0))
-    return np.where(union > 0, shared / np.maximum(union, 1), 1.0)
+def _keys(rows: Ragged) -> np.ndarray:
+    """Each shingle with the number of its row."""
+    return owners_of(rows.lengths) << 32 | rows.values.astype(np.int64)
+
+
+def _has_own_passage(rows: Ragged, others: Ragged) -> np.ndarray:
+    """For each row, whether the other lacks all the shingles that touch some passage of it."""
+    keys, known = _keys(rows), np.append(np.sort(_keys(others)), -1)
+    lacking = offsets_of(known[known[:-1].searchsorted(keys)] != keys)
+    width, owners = PASSAGE_WORDS + SHINGLE_WORDS - 1, keys >> 32
+    starts = np.flatnonzero(lacking[width:] - lacking[:-width] == width)
+    return np.isin(np.arange(len(rows)), owners[starts[owners[starts] == owners[starts + width - 1]]])

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.core.ragged import Ragged, ranges
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 
 ODD = np.random.default_rng(0).integers(2**63, size=8, dtype=np.uint64) * 2 + 1
 """Multipliers for hashing."""
@@ -32,7 +32,7 @@ class Folded:
     """UTF-8 in lower case, with zeros in the place of all that is no letter."""
 
     def __init__(self, texts: pa.LargeStringArray) -> None:
-        self.texts = _normalized(texts)
+        self.given, self.texts = texts, _normalized(texts)
         rows = Ragged.from_strings(self.texts)
         self._bytes = rows.with_values(np.frombuffer(bytearray(rows.values).translate(_FOLDED_BYTES), np.uint8))
         values = self._bytes.values
@@ -48,7 +48,7 @@ class Folded:
         return Ragged.from_lengths(kept, self._bytes.count_nonzero())
 
     def words(self) -> Ragged:
-        """A hash of each word's length, and of its first and last eight bytes."""
+        """A hash of each word."""
         values = self._bytes.values
         is_letter, is_break = values != 0, np.ones(len(values) + 1, bool)
         is_break[1:-1] = is_letter[1:] != is_letter[:-1]
@@ -57,7 +57,17 @@ class Folded:
         lengths, eight = stops - starts, eight_bytes(values)
         hashes, long = _first_bytes(eight[starts], np.minimum(lengths, 8)), np.flatnonzero(lengths > 8)
         hashes[long] += mixed(eight[stops[long] - 8] + lengths[long].astype(np.uint64))
+        if len(longer := np.flatnonzero(lengths > 16)):
+            hashes[longer] += _middles(eight, starts[longer], lengths[longer])
         return Ragged(mixed(hashes), np.searchsorted(starts, self._bytes.offsets))
+
+
+def _middles(eight: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A hash of what lies between the first and the last eight bytes of each word, such as a strand of DNA."""
+    counts = (lengths - 9) // 8
+    numbers = ranges(np.ones(len(counts), np.int64), counts)
+    blocks = mixed(mixed(eight[np.repeat(starts, counts) + 8 * numbers]) + numbers.astype(np.uint64) * ODD[1])
+    return np.add.reduceat(blocks, offsets_of(counts)[:-1])
 
 
 def eight_bytes(values: np.ndarray) -> np.ndarray:

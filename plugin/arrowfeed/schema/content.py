@@ -1,15 +1,24 @@
 """What examples say, in the same five parts whatever their shape, so that rows of any sources can be compared.
 
-The content of `n` rows is `5 * n` texts. For each row they are its system messages and tools, what is asked, the
-earlier answers, the last answer, and what tells it from a row with the same answers: a rejected one, or a label.
+The content of `n` rows is `5 * n` texts. For each row they are its context (system messages, tools and documents), what
+is asked, the earlier answers, the last answer, and its verdict, which tells it from a row with the same answers: a
+rejected answer, or a label.
+
+A row's side of the held-out split follows from its core content. A change to that moves rows between the sides.
 """
 
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts, Tokenized
@@ -19,12 +28,20 @@ from arrowfeed.schema.values import TEXT, Reading
 
 PARTS = 5
 CONTEXT, PROMPT, *ANSWERS = range(PARTS)
+VERDICT = ANSWERS[-1]
 
 _NEWLINE = pa.scalar("\n", TEXT)
+_CORE_KEYS = ("content", "tool_calls", "function_call", "function_calls", "functions")
+_BOOKKEEPING = re.compile(
+    r"_*((row|sample|example|message|call|tool_call)_?)?(id|idx|index|uid|uuid)|__index_level_\d+__|unnamed: \d+"
+    r"|timestamp|created(_at)?|updated_at",
+    re.IGNORECASE,
+)
 
 
-def content_of(examples: Any) -> pa.LargeStringArray:
-    parts = _parts(examples)
+def content_of(examples: Any, *, core: bool = False) -> pa.LargeStringArray:
+    """With `core`, a message's unknown keys are left out as likely metadata, and so are the masks of token ids."""
+    parts = _parts(examples, core)
     rows = len(parts[PROMPT])
     filled = [pa.repeat(pa.scalar("", TEXT), rows) if part is None else part.fill_null("") for part in parts]
     return pa.concat_arrays(filled).take(np.arange(PARTS * rows).reshape(PARTS, rows).T.ravel())
@@ -33,14 +50,29 @@ def content_of(examples: Any) -> pa.LargeStringArray:
 def questions_of(examples: Any) -> pa.LargeStringArray:
     """Of a conversation, the user's first message."""
     if not isinstance(examples, Chats):
-        return _parts(examples)[PROMPT]
+        return _parts(examples, core=True)[PROMPT]
     conversations = examples.conversations
     is_asked = conversations.has_role("user")
     earlier = offsets_of(is_asked)
-    return _joined(conversations, is_asked & (earlier[:-1] == earlier[conversations.offsets[conversations.owners]]))
+    is_first = is_asked & (earlier[:-1] == earlier[conversations.offsets[conversations.owners]])
+    return _joined(conversations, is_first, core=True)
 
 
-def _parts(examples: Any) -> list[Any]:
+def switches_of(conversations: Conversations) -> pa.LargeStringArray | None:
+    """For each row, the template variables that choose how it is written, such as `enable_thinking`."""
+    return _rewritten(conversations.template_kwargs, partial(_variables, are_switches=True))
+
+
+def is_context(conversations: Conversations) -> np.ndarray:
+    return conversations.has_role("system") | conversations.has_role("developer")
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a column or a key of this name only numbers or dates its row."""
+    return _BOOKKEEPING.fullmatch(name) is not None
+
+
+def _parts(examples: Any, core: bool) -> list[Any]:
     match examples:
         case Texts(texts):
             return [None, texts, None, None, None]
@@ -48,24 +80,28 @@ def _parts(examples: Any) -> list[Any]:
             return [None, prompts, None, completions, None]
         case Tokenized(ids, labels, trained):
             trained = trained if labels is None else labels >= 0
-            if trained is None or trained.all():
-                return _parts(Texts(_as_words(ids)))
-            answers = Ragged.from_lengths(ids.values[trained], ids.with_values(trained).count_nonzero())
-            return _parts(TextPairs(_as_words(ids), _as_words(answers)))
+            if core or trained is None:
+                return [None, _as_words(ids), None, None, None]
+            # Where every token is trained, none is an answer, as in a row without a mask.
+            is_masked = ids.with_values(~trained).count_nonzero() > 0
+            is_answer = trained & np.repeat(is_masked, ids.lengths)
+            answers = Ragged.from_lengths(ids.values[is_answer], ids.with_values(is_answer).count_nonzero())
+            return [None, _as_words(ids), None, _as_words(answers), None]
         case Chats(conversations):
-            is_context = conversations.has_role("system") | conversations.has_role("developer")
-            is_last = np.arange(len(is_context)) + 1 == conversations.offsets[1:][conversations.owners]
-            is_answer = conversations.has_role("assistant")
-            context = _lines(_joined(conversations, is_context), conversations.tools)
-            chosen = (~is_context & ~is_answer, is_answer & ~is_last, is_answer & is_last)
-            return [context, *(_joined(conversations, flags) for flags in chosen), None]
+            in_context, is_answer = is_context(conversations), conversations.has_role("assistant")
+            is_last = np.arange(len(in_context)) + 1 == conversations.offsets[1:][conversations.owners]
+            tools = _rewritten(conversations.tools, _as_text)
+            documents = _rewritten(conversations.template_kwargs, partial(_variables, are_switches=False))
+            context = _lines(_joined(conversations, in_context, core), tools, documents)
+            chosen = (~in_context & ~is_answer, is_answer & ~is_last, is_answer & is_last)
+            return [context, *(_joined(conversations, flags, core) for flags in chosen), None]
         case Labelled(answers, labels):
-            return [*_parts(answers)[:-1], pa.array(labels).cast(TEXT)]
+            return [*_parts(answers, core)[:VERDICT], pa.array(labels).cast(TEXT)]
         case Preferred(Chats(chosen), Chats(rejected)):
             own = rejected.after(shared_messages(chosen, rejected))
-            return [*_parts(examples.chosen)[:-1], _joined(own, np.ones(len(own.roles), bool))]
+            return [*_parts(examples.chosen, core)[:VERDICT], _joined(own, np.ones(len(own.roles), bool), core)]
     # Reward data may have its prompt inside both answers.
-    sides = [_lines(*_parts(side)[PROMPT:-1]) for side in (examples.chosen, examples.rejected)]
+    sides = [_lines(*_parts(side, core)[PROMPT:VERDICT]) for side in (examples.chosen, examples.rejected)]
     first, second = split_texts(Reading(pa.table(sides[:1], ["text"]), Notes()), *sides)
     return [None, first.prompts, None, first.completions, second.completions]
 
@@ -75,17 +111,69 @@ def _as_words(ids: Ragged) -> pa.LargeStringArray:
     return pc.binary_join(words, pa.scalar(" id", TEXT))
 
 
-def _joined(conversations: Conversations, chosen: np.ndarray) -> pa.LargeStringArray:
+def _joined(conversations: Conversations, chosen: np.ndarray, core: bool) -> pa.LargeStringArray:
     """For each row, the reasoning, the text and the calls of its chosen messages."""
     columns = (conversations.reasoning, conversations.contents, conversations.extras)
-    messages = _lines(*(None if column is None else column.filter(chosen) for column in columns))
+    reasoning, contents, extras = (None if column is None else column.filter(chosen) for column in columns)
+    messages = _lines(reasoning, contents, _rewritten(extras, partial(_other_keys, core=core)))
     offsets = offsets_of(conversations.count_per_row(chosen))
     return pc.binary_join(pa.LargeListArray.from_arrays(offsets, messages), _NEWLINE)
 
 
 def _lines(*columns: Any) -> pa.LargeStringArray:
-    """For each row, those of its texts that are not null."""
-    first, *others = (column for column in columns if column is not None)
+    """For each row, those of its texts that are not empty."""
+    first, *others = (column.fill_null("") for column in columns if column is not None)
     for other in others:
-        first = pc.coalesce(pc.binary_join_element_wise(first, other, _NEWLINE), first, other)
-    return first.fill_null("")
+        are_both_filled = pc.and_(pc.not_equal(first, ""), pc.not_equal(other, ""))
+        first = pc.binary_join_element_wise(first, other, pc.if_else(are_both_filled, _NEWLINE, pa.scalar("", TEXT)))
+    return first
+
+
+def _rewritten(column: pa.LargeStringArray | None, write: Callable[[Any], str]) -> pa.LargeStringArray | None:
+    """Write each value of a column of JSON as text. A value that repeats is parsed once."""
+    if column is None:
+        return None
+    distinct = column.dictionary_encode()
+    texts = [write(value).encode(errors="replace") for value in exact_json.loads_all(distinct.dictionary)]
+    return pa.array(texts, pa.large_binary()).view(TEXT).take(distinct.indices)
+
+
+def _variables(variables: dict[str, Any], *, are_switches: bool) -> str:
+    chosen = {name: value for name, value in variables.items() if _is_switch(value) == are_switches}
+    return _as_text(chosen) if any(value is not None for value in chosen.values()) else ""
+
+
+def _is_switch(value: Any) -> bool:
+    """A flag, a number or one short word is a switch. Anything else is text that the model may be shown."""
+    if isinstance(value, str):
+        return value.isascii() and value.isidentifier()
+    return not isinstance(value, dict | list)
+
+
+def _other_keys(message: dict[str, Any], *, core: bool) -> str:
+    lines = []
+    for key, value in sorted(message.items()):
+        if value is None or is_bookkeeping(key) or (core and key not in _CORE_KEYS):
+            continue
+        if key == "tool_calls" and isinstance(value, list):
+            lines += map(_call, value)
+        else:
+            lines.append(_as_text({key: value}))
+    return "\n".join(lines)
+
+
+def _call(call: Any) -> str:
+    """Return a call's name and arguments, however those are quoted. Its id is new in every log, and is left out."""
+    function = call.get("function", call) if isinstance(call, dict) else call
+    if not (isinstance(function, dict) and "arguments" in function):
+        return _as_text(function)
+    arguments = function["arguments"]
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = exact_json.loads(arguments)
+    return _as_text([function.get("name"), arguments])
+
+
+def _as_text(value: Any) -> str:
+    """Write JSON in one way, whatever the order of its keys was."""
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)

@@ -1,15 +1,16 @@
 """GRPO's prompts, from data of any shape. TRL tokenizes them itself, so here that only checks and counts them."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
+from datasets import Dataset, Features, List, Value
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
@@ -21,9 +22,10 @@ from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import prepare_stream
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.io.features import exact_features
+from arrowfeed.io.features import ExactJson, exact_features
 from arrowfeed.schema.columns.first_rows import first_roles, holds_messages, quotes_messages
 from arrowfeed.schema.columns.layouts import ColumnLayout, match_layout
+from arrowfeed.schema.content import is_bookkeeping
 from arrowfeed.schema.examples import Chats, Texts
 from arrowfeed.schema.preferences import Labelled
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detected, shape_of
@@ -41,6 +43,7 @@ ROW_TOOLS = "the model is not shown the column 'tools', because GRPO gives all r
 
 _GIVEN_BY_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_MOST_STREAM_ROWS = 10_000
 _CHATS = ("messages", "conversations")
 _ANSWERS = ("answer", "solution", "ground_truth", "completion", "output")
 _CONTEXT = ("system", "history")
@@ -51,22 +54,36 @@ _LAYOUTS = (
 )
 
 
-def prepare_prompts(data: Any, processing_class: Any, args: Any, name: str) -> tuple[Any, Report]:
-    """Rows with a `prompt`, its `prompt_ids` and the user's other columns."""
+def prepare_prompts(data: Any, processing_class: Any, args: Any, name: str, rewards: Any = ()) -> tuple[Any, Report]:
+    """Rows with a `prompt`, its `prompt_ids` and the user's other columns. `rewards` are the trainer's, if known."""
     data, args = unwrapped(data, args, name)
-    open_part = partial(_part, processing_class, name)
+    asked = {parameter.name for _, parameter in _parameters_of(rewards)}
+    open_part = partial(_part, processing_class, name, asked)
     if isinstance(data, Mixture):
         prepared, report = Mixing(data, open_part, args, name).prepare()
     elif isinstance((part := open_part(MixedSource(alias=name, dataset=data), args)).inputs, DatasetRows):
         prepared, report = prepare(part.inputs, part.job, part.run)
     else:
         prepared, report = prepare_stream(data, part.head, part.job, part.run)
+        if data.features is not None:
+            prepared = prepared.cast(_stream_features(data.features, part.job))
     if isinstance(prepared, Dataset):
         prepared.info.features = exact_features(prepared.features)
     return prepared, report
 
 
-def _part(processing_class: Any, name: str, source: MixedSource, args: Any) -> SourceJob:
+def _stream_features(given: Features, job: Any) -> Features:
+    """The user's columns keep their features, which a `map` alone would lose."""
+    features = Features({**given, "prompt": ExactJson() if job.shape.kind == "chat" else Value("string")})
+    if job.adds_answer:
+        features["answer"] = Value("string")
+    features.update({key: features[column] for key, column in job.copies.items()})
+    features.setdefault("prompt_ids", List(Value("int32")))
+    return features
+
+
+def _part(processing_class: Any, name: str, asked: set[str], source: MixedSource, args: Any) -> SourceJob:
+    """`asked` has the names of the reward functions' parameters."""
     dataset = source.dataset
     options, head, run = options_of(args, TRLOptions), head_of(dataset, name), run_for(args, name)
     parts = {part for layout in _LAYOUTS for part in layout.parts}
@@ -88,7 +105,9 @@ def _part(processing_class: Any, name: str, source: MixedSource, args: Any) -> S
         )
     named = (*_ANSWERS, *(options.columns or {}).values())
     answers = tuple(name for name in head.column_names if name in named and name not in shape.inputs)
-    job = PromptJob(shape, Tokenizing(processing_class, shape), adds_answer, copies, answers)
+    others = (name for name in head.column_names if name not in (*shape.columns, *answers))
+    rewarded = tuple(name for name in others if name in asked or not is_bookkeeping(name))
+    job = PromptJob(shape, Tokenizing(processing_class, shape), adds_answer, copies, answers, rewarded)
     if isinstance(dataset, Dataset):
         dataset = DatasetRows(dataset, [name for name in dataset.column_names if name in (*shape.inputs, *answers)])
     return SourceJob(source=source, job=job, run=run, inputs=dataset, head=head)
@@ -96,14 +115,38 @@ def _part(processing_class: Any, name: str, source: MixedSource, args: Any) -> S
 
 def check_reward_arguments(rewards: Any, columns: list[str]) -> None:
     """TRL would find a missing one only after it has generated."""
-    for reward in filter(inspect.isfunction, rewards if isinstance(rewards, list) else [rewards]):
-        for name, parameter in inspect.signature(reward).parameters.items():
-            is_required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
-            if is_required and name not in (*columns, *_GIVEN_BY_TRL):
-                raise DataError(
-                    f"The reward function {reward.__name__} takes {name!r}, but the data's columns are {columns}. "
-                    f"Name the one to give it in dataset_columns, as in {name}=COLUMN."
-                )
+    for reward, parameter in _parameters_of(rewards):
+        is_required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
+        if inspect.isfunction(reward) and is_required and (name := parameter.name) not in (*columns, *_GIVEN_BY_TRL):
+            raise DataError(
+                f"The reward function {reward.__name__} takes {name!r}, but the data's columns are {columns}. "
+                f"Name the one to give it in dataset_columns, as in {name}=COLUMN."
+            )
+
+
+def _parameters_of(rewards: Any) -> Iterator[tuple[Any, inspect.Parameter]]:
+    for reward in rewards if isinstance(rewards, list) else [rewards]:
+        try:
+            parameters = inspect.signature(reward).parameters
+        except (TypeError, ValueError):  # A model's name, or a function that is not written in Python.
+            continue
+        yield from ((reward, parameter) for parameter in parameters.values())
+
+
+def has_same_prompts(given: Any, prepared: Any) -> bool:
+    """Whether preparing has changed no row. A stream is read to find out, and a long one counts as changed."""
+    is_stream = not isinstance(given, Dataset)
+    if not is_stream:
+        if len(given) != len(prepared) or set(given.column_names) != set(prepared.column_names):
+            return False
+        given, prepared = given.select_columns("prompt"), prepared.select_columns("prompt")
+    pairs = zip_longest(given.with_format(None), prepared.with_format(None))
+    for number, (row, ours) in enumerate(pairs):
+        if row is None or ours is None or row.keys() != ours.keys() or row["prompt"] != ours["prompt"]:
+            return False
+        if is_stream and number >= _MOST_STREAM_ROWS:
+            return False
+    return True
 
 
 def detect_prompts(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
@@ -143,6 +186,8 @@ class PromptJob(Job):
     """Further names for columns, under which reward functions want them."""
     answers: tuple[str, ...]
     """The columns that say what a right answer is, and so tell rows with one prompt apart."""
+    reward_columns: tuple[str, ...]
+    """The other columns that a reward may depend on, which is all but those that only number the rows."""
 
     kind = "grpo"
     keeps_columns = needs_all_columns = True

@@ -21,7 +21,7 @@ from arrowfeed.engine.report import Report
 from arrowfeed.io.files import is_url
 from arrowfeed.io.hub import find_splits
 from arrowfeed.tasks.grpo import prepare_prompts
-from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, with_held_out
+from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, evaluated_beside, with_held_out
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
 from arrowfeed.tasks.prepared import following
 from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
@@ -130,7 +130,8 @@ def prepare_dataset(
             publish(reports, report, args)
             return dataset
 
-    dataset, others = prepare(train, "train"), with_held_out(train, eval_dataset)
+    dataset = prepare(evaluated_beside(train, eval_dataset), "train")
+    others = with_held_out(train, eval_dataset)
     others = others if isinstance(others, Mapping) else {} if others is None else {"eval": others}
     prepared = {name: prepare(data, name) for name, data in others.items()}
     if kind in NAMES and prepare.has_images:

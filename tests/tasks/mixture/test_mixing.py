@@ -77,6 +77,25 @@ def test_the_configs_settings_reach_the_sources_that_they_suit(small):
     assert [-100 in row["labels"] for row in prepared.dataset] == [False] * 5 + [True] * 10
 
 
+@pytest.mark.parametrize("form", [list, streamed])
+@pytest.mark.parametrize("setting", ["assistant_only_loss", "last_turn_only", "split_turns"])
+def test_the_configs_loss_on_turns_is_for_the_chats_of_a_mixture(small, setting, form):
+    def made(*own, **settings):
+        entries = [source("text", 10, **own[0]), source("chat", 10, **own[1]), source("sums", 10, as_chat=False)]
+        prepared = prepare(form(entries), small, test_split_size=0.1, **settings)
+        return [examples(list(each)) for each in (prepared.dataset, *prepared.eval_datasets.values())]
+
+    by_the_config = made({}, {}, **{setting: True})
+    assert by_the_config == made({}, {setting: True})
+    assert by_the_config != made({}, {})
+
+
+def test_files_of_chats_and_of_text_train_together_with_the_loss_on_the_answers(small, tmp_path):
+    files = [written(tmp_path / f"{shape}.jsonl", rows(shape, 3)) for shape in ("text", "chat")]
+    prepared = prepare(files, small, assistant_only_loss=True)
+    assert [-100 in row["labels"] for row in prepared.dataset] == [False] * 3 + [True] * 3
+
+
 @pytest.mark.parametrize("settings", [{}, {"packing": True}, {"packing": True, "shuffle_dataset": True}], ids=str)
 def test_without_shares_the_sources_are_joined_as_in_trl(small, settings):
     parts = [Dataset.from_list(rows("text", 700)[start:stop]) for start, stop in ((0, 300), (300, 700))]
@@ -130,7 +149,7 @@ def test_held_out_rows_are_never_trained_on_and_repeats_are_even(small):
     )
     trained = Counter(tags(prepared.dataset, small))
     held = {alias: tags(dataset, small) for alias, dataset in prepared.eval_datasets.items()}
-    assert {alias: len(own) for alias, own in held.items()} == {"text": 40, "sums": 5}
+    assert {alias: len(own) for alias, own in held.items()} == {"text": pytest.approx(40, abs=12), "sums": 5}
     assert trained.keys().isdisjoint([*held["text"], *held["sums"]])
     assert {count for (shape, _), count in trained.items() if shape == "sums"} == {3, 4}
     assert -100 in prepared.eval_datasets["sums"][0]["labels"]
@@ -296,8 +315,12 @@ MISTAKES = {
     "The alias 'test' cannot name": ([source("text", alias="test")], {}),
     "Several sources have the alias 'text'": ([source("text"), source("text")], {}),
     "In the source 'text': `assistant_only_loss` needs conversations": (
-        [source("chat"), source("text")],
+        [source("chat"), source("text", assistant_only_loss=True)],
         {"assistant_only_loss": True},
+    ),
+    "In the source 'text': `last_turn_only` needs conversations": (
+        [source("text"), source("sums", as_chat=False)],
+        {"last_turn_only": True},
     ),
     "In the source 'sums': No training examples": ([source("chat"), source("sums", dataset_columns=None)], {}),
     "would hold out all 201 usable rows": ([source("text"), source("chat", 1)], {"test_split_size": 500}),

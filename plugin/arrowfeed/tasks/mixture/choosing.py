@@ -16,12 +16,13 @@ from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.report import Report, SourceReport
+from arrowfeed.engine.report import DUPLICATE, Report, SourceReport
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import locate_row
+from arrowfeed.rows.held_out import draws_of, held_out_draws
 from arrowfeed.rows.mixing import Pool, places_of, scale_for
 from arrowfeed.tasks.mixture.parts import SourceJob
-from arrowfeed.tasks.mixture.screening import Removals
+from arrowfeed.tasks.mixture.removals import IN_EVALUATION, Removals, Screened
 from arrowfeed.tasks.mixture.sources import MixedSource, Mixture
 from arrowfeed.tasks.options import MixOptions
 
@@ -42,7 +43,15 @@ class Choice:
     report: Report
 
 
-def choose(mixture: Mixture, parts: Sequence[SourceJob], options: MixOptions, seed: int, run: Run) -> Choice:
+def choose(
+    mixture: Mixture,
+    parts: Sequence[SourceJob],
+    evaluated: Sequence[SourceJob],
+    options: MixOptions,
+    seed: int,
+    run: Run,
+) -> Choice:
+    """`evaluated` has the evaluation sets whose rows `dedup` keeps out of training."""
     report, tokens, sizes = Report(name=run.name, row_capacity=parts[0].job.row_capacity), [], []
     for part in parts:
         with mixture.naming(part.source):
@@ -51,14 +60,21 @@ def choose(mixture: Mixture, parts: Sequence[SourceJob], options: MixOptions, se
             sizes.append(_sizes(part, tokens[-1], own))
             part.job.review(own)
         report.add_source(own)
-    removals = Removals(parts, tokens, np.concatenate([own["rows"] > 0 for own in sizes]), options, run)
+    screened = [
+        Screened(part, stored, own["rows"] > 0, own["trained_tokens"] > 0)
+        for part, stored, own in zip(parts, tokens, sizes, strict=True)
+    ]
+    removals = Removals(screened, list(map(_for_comparing, evaluated)), options, run)
     report.share_of, report.removed = options.share_of, removals
     stocks = [_Stock(part.source, sizes[at], *removals.of_source(at), seed) for at, part in enumerate(parts)]
-    for stock, count in zip(stocks, _test_sizes(stocks, options.test_split_size), strict=True):
-        stock.hold_out(count)
+    _check_that_rows_are_left(stocks, removals, run.name)
+    if options.test_split_size:
+        _hold_out(stocks, removals, options.test_split_size, seed)
     drawn, order = _draw(stocks, tokens, options, seed)
     for stock, rows in zip(stocks, drawn, strict=True):
         report.add_drawn(stock.source.alias, stock.report_on(rows))
+    if removals.in_evaluation:
+        _count_apart(report, removals.in_evaluation)
     _review(report)
     owners = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, drawn)))
     held_out = {at: stock.held_out for at, stock in enumerate(stocks) if len(stock.held_out)}
@@ -83,8 +99,9 @@ class _Stock:
         """In the order in which they are drawn."""
         self.held_out = order[:0]
 
-    def hold_out(self, count: int) -> None:
-        self.held_out, self.usable = np.sort(self.usable[:count]), self.usable[count:]
+    def hold_out(self, flags: np.ndarray) -> None:
+        """There is a flag for each usable row."""
+        self.held_out, self.usable = np.sort(self.usable[flags]), self.usable[~flags]
         self.is_left[self.held_out] = False
 
     def amounts(self, unit: str) -> np.ndarray:
@@ -142,19 +159,49 @@ def _sizes(part: SourceJob, tokens: StoredTokens, report: Report) -> Sizes:
     return {name: table[name].to_numpy() for name in table.column_names}
 
 
-def _test_sizes(stocks: Sequence[_Stock], wanted: float | None) -> np.ndarray:
-    """A share is taken of each source. A count is divided between them by size. Each gives a row and keeps one."""
-    rows = np.array([len(stock.usable) for stock in stocks])
-    if not wanted:
-        return np.zeros_like(rows)
-    if wanted < 1:
-        sizes = np.ceil(np.round(rows * wanted, 6)).astype(np.int64)
-    else:
-        ends = np.round(np.cumsum(rows) / max(1, rows.sum()) * max(0, wanted - np.count_nonzero(rows)))
-        sizes = np.diff(ends, prepend=0).astype(np.int64) + (rows > 0)
-    if wanted >= rows.sum() > 0 or rows.max() == 1:
-        raise DataError(f"test_split_size={wanted:g} would hold out all {rows.sum():,} usable rows. Lower it.")
-    return np.clip(rows - 1, 0, sizes)
+def _for_comparing(part: SourceJob) -> Screened:
+    """An evaluation set is tokenized as it will be later, which finds those tokens in the cache."""
+    tokens = chain.tokenized(part.inputs, part.job, part.run, Report(name=part.run.name), scattered=False)
+    usable = np.ones(len(part.inputs), bool)
+    for (start, _), entry in zip(tokens.bounds, tokens.entries, strict=True):
+        usable[[start + row for row, _ in entry.facts["faults"]]] = False
+    return Screened(part, tokens, usable, usable)
+
+
+def _hold_out(stocks: Sequence[_Stock], removals: Removals, size: float, seed: int) -> None:
+    draws = [draws_of(removals.gists_of(at)[stock.usable], seed) for at, stock in enumerate(stocks)]
+    held = held_out_draws(draws, size)
+    for stock, own in zip(stocks, draws, strict=True):
+        stock.hold_out(np.isin(own, held))
+        if len(stock.usable) and not len(stock.held_out):
+            warn_of_no_evaluation(stock.source.alias)
+    if not any(len(stock.usable) for stock in stocks):
+        raise DataError(f"test_split_size={size:g} would hold out all usable rows. Lower it.")
+
+
+def warn_of_no_evaluation(alias: str) -> None:
+    warn(f"The source {alias!r} has only one distinct row, which is trained on, so it gets no evaluation set.")
+
+
+def _check_that_rows_are_left(stocks: Sequence[_Stock], removals: Removals, name: str) -> None:
+    if any(len(stock.usable) for stock in stocks):
+        return
+    if removals.in_evaluation:
+        raise DataError(
+            f"The {name} dataset has no rows left, since `dedup` removes those that the evaluation set has too. "
+            "Evaluate on other rows, or hold some out with test_split_size."
+        )
+    raise DataError(
+        f"The {name} dataset has no rows left, since all contain a test question. Check that "
+        "`decontaminate` names the benchmarks and not the training data."
+    )
+
+
+def _count_apart(report: Report, in_evaluation: int) -> None:
+    """Give the duplicates of evaluation rows their own line among the dropped rows."""
+    others = report.dropped.pop(DUPLICATE) - in_evaluation
+    report.dropped |= {DUPLICATE: others} if others else {}
+    report.dropped[IN_EVALUATION] = in_evaluation
 
 
 def _pools(stocks: Sequence[_Stock], unit: str) -> list[Pool]:
@@ -165,7 +212,8 @@ def _pools(stocks: Sequence[_Stock], unit: str) -> list[Pool]:
         share = own / max(1, sum(most)) if source.share is None else source.share
         if not own and (share or not any(most)):
             cause = f'it has no {unit.replace("_", " ")}. Set share_of to "tokens"'
-            cause = cause if len(stock.usable) else "all its rows are duplicates or contain a test question. Remove it"
+            if not len(stock.usable):
+                cause = "all its rows are duplicates, are held out or contain a test question. Remove it"
             raise DataError(f"The source {source.alias!r} cannot have a share, because {cause}.")
         amounts, tokens = stock.amounts(unit), stock.amounts("tokens")
         pools.append(Pool(amounts=amounts, tokens=tokens, share=share, max_repeats=source.max_repeats))
@@ -188,11 +236,6 @@ def _scale(pools: Sequence[Pool], stocks: Sequence[_Stock], options: MixOptions)
 
 
 def _review(report: Report) -> None:
-    if not any(source.rows for source in report.sources.values()):
-        raise DataError(
-            f"The {report.name} dataset has no rows left, since all contain a test question. Check that "
-            "`decontaminate` names the benchmarks and not the training data."
-        )
     for alias, source in report.sources.items():
         if 2 * (removed := source.duplicates + source.contaminated) > source.rows_in:
             warn(

@@ -15,10 +15,13 @@ from arrowfeed.engine.streams import in_stream
 from arrowfeed.engine.workers import WORKERS
 from arrowfeed.io.compat import stream_of
 from arrowfeed.io.origins import locate_row
-from arrowfeed.tasks.mixture.choosing import Choice, choose
+from arrowfeed.tasks.mixture.choosing import Choice, choose, warn_of_no_evaluation
+from arrowfeed.tasks.mixture.evaluation import evaluation_parts
+from arrowfeed.tasks.mixture.look_ahead import split_streams
 from arrowfeed.tasks.mixture.parts import SourceJob
-from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, check_stream_options, mix_options, seed_of
+from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, mix_options, seed_of
 from arrowfeed.tasks.mixture.stored import StoredMixture
+from arrowfeed.tasks.mixture.stream_gists import HeldOutRows, StreamGists
 from arrowfeed.tasks.mixture.streams import MixedStream
 from arrowfeed.tasks.options import run_for
 
@@ -35,7 +38,9 @@ class Mixing:
 
     def __post_init__(self) -> None:
         self._started, self._options = time.perf_counter(), mix_options(self.args, self.name)
-        check_stream_options(self._options, is_streamed=self.mixture.is_streamed)
+        if self.mixture.is_streamed and self._options.dedup != "off":
+            raise ValueError("`dedup` needs all rows at once, which a stream lacks. Turn it or streaming off.")
+        self.mixture.held_out = {}
         self.parts: list[SourceJob] = []
         self._locates: list[Any] = []
         for source in self.mixture.sources:
@@ -51,11 +56,14 @@ class Mixing:
                 replace(part, run=replace(part.run, name=source.alias if self.mixture.sources[1:] else self.name))
             )
             self._locates.append(locate)
+        self._evaluated: list[SourceJob] = []
+        if self._options.dedup != "off":
+            self._evaluated = evaluation_parts(self.mixture.evaluation, self.parts, self.open_part, self.args)
 
     def prepare(self) -> tuple[Any, Report]:
         """A Dataset or a stream."""
         if self.mixture.is_streamed:
-            stream = MixedStream(self.parts, self._locates, self._options, self.name)
+            stream = MixedStream(self.parts, self._locates, self._options, self.name, self._split_streams())
             return stream_of(stream), self._completed(stream.report)
         entries, aliases, report = self.stored()
         return open_dataset(entries, self.parts[0].source.dataset.features, aliases, self.parts[0].run.executor), report
@@ -69,17 +77,40 @@ class Mixing:
         return stored.entries(run_for(self.args, self.name)), stored.aliases, self._completed(choice.report)
 
     def choose(self) -> Choice:
-        choice = choose(self.mixture, self.parts, self._options, seed_of(self.args), run_for(self.args, self.name))
-        sources = [(self.mixture.sources[at], rows) for at, rows in choice.held_out.items()]
-        self.mixture.held_out = {
-            source.alias: self.mixture.alone(source, self.args, source.dataset.select(rows, keep_in_memory=True))
-            for source, rows in sources
-        }
+        run = run_for(self.args, self.name)
+        choice = choose(self.mixture, self.parts, self._evaluated, self._options, seed_of(self.args), run)
+        for at, rows in choice.held_out.items():
+            self._evaluate_on(at, self.mixture.sources[at].dataset.select(rows, keep_in_memory=True))
         return choice
+
+    def _split_streams(self) -> list[HeldOutRows]:
+        if not self._options.test_split_size:
+            return []
+        readers = []
+        for source, part in zip(self.mixture.sources, self.parts, strict=True):
+            # The rows that the job reads must line up with the user's own, so they are not shuffled here.
+            if getattr(args := self.mixture.args_of(source, self.args), "shuffle_dataset", False):
+                args.shuffle_dataset = False
+                part = self.open_part(part.source, args)
+            readers.append(StreamGists(part))
+        streams = [part.source.dataset for part in self.parts]
+        splits, datasets = split_streams(streams, readers, self._options.test_split_size, seed_of(self.args))
+        for at, dataset in enumerate(datasets):
+            if dataset is not None:
+                self._evaluate_on(at, dataset)
+            else:
+                warn_of_no_evaluation(self.parts[at].source.alias)
+        return [HeldOutRows(split, reader.columns) for split, reader in zip(splits, readers, strict=True)]
+
+    def _evaluate_on(self, owner: int, rows: Dataset) -> None:
+        source = self.mixture.sources[owner]
+        self.mixture.held_out[source.alias] = self.mixture.alone(source, self.args, rows)
 
     def _completed(self, report: Report) -> Report:
         checks = {part.source.alias: part.check for part in self.parts if part.check}
         named = [f"{alias}: {check}" if self.parts[1:] else check for alias, check in checks.items()]
         report.check, report.seconds = "\n".join(named) or None, time.perf_counter() - self._started
         report.mixing = self._options.asked()
+        if (size := self._options.test_split_size) and report.lineage:
+            report.lineage.settings.update({"test_split_size": size, "seed of the held-out rows": seed_of(self.args)})
         return report

@@ -1,6 +1,6 @@
 """The sources of a mixture, each with its own settings, from the ways in which users give them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,7 @@ from arrowfeed.schema.columns.layouts import CHAT_EXTRAS
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.mixture import entries
+from arrowfeed.tasks.mixture.host_split import HostGists, split_for_host
 from arrowfeed.tasks.options import (
     IMPLY_ASSISTANT_ONLY,
     MixOptions,
@@ -33,6 +34,8 @@ from arrowfeed.tasks.options import (
 )
 
 _FIRST_ROWS = 16
+_TURN_LOSSES = ("assistant_only_loss", *IMPLY_ASSISTANT_ONLY)
+_NO_TURN_LOSS = dict.fromkeys(_TURN_LOSSES, False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,8 @@ class Mixture:
     sources: list[MixedSource]
     held_out: dict[str, Any] = field(default_factory=dict)
     """By alias. Its preparation fills this in."""
+    evaluation: Any = None
+    """The evaluation set that it is trained beside, or a dict of them. `dedup` removes the rows that they have."""
 
     @classmethod
     def of(cls, given: Any, kind: str, args: Any, *, streaming: bool = False, where: str = "the mixture") -> "Mixture":
@@ -155,7 +160,7 @@ class Mixture:
             own |= {"max_repeats": True} if source.max_repeats != 1 else {}
         return [name for name, is_set in own.items() if is_set]
 
-    def joined(self, args: Any, name: str, reason: str) -> Any:
+    def joined(self, kind: str, args: Any, name: str, reason: str, formatting_func: Any = None) -> Any:
         """One dataset, as TRL would make it. `reason` says why arrowfeed does not prepare the sources."""
         options = mix_options(args, name)
         if needed := self.needs(options):
@@ -167,10 +172,29 @@ class Mixture:
         dataset = concatenate_datasets(datasets) if datasets[1:] else datasets[0]
         if options.test_split_size is None:
             return dataset
-        check_stream_options(options, is_streamed=self.is_streamed)
-        split = dataset.train_test_split(options.test_split_size, seed=seed_of(args), keep_in_memory=True)
-        self.held_out = {"held_out": split["test"]}
-        return split["train"]
+        text_field = getattr(args, "dataset_text_field", "text")
+        gists = HostGists(kind=kind, text_field=text_field, formatting_func=formatting_func)
+        train, test = split_for_host(dataset, gists, options.test_split_size, seed_of(args))
+        self.held_out = {"held_out": test}
+        return train
+
+    def keep_turn_losses_to_chats(self, args: Any, shape_kind: Callable[[MixedSource, Any], str]) -> None:
+        """Turn off the config's `assistant_only_loss`, and what implies it, for the sources of plain text.
+
+        `shape_kind` gives a source's under a config. Without any chat the setting stays, and is refused as a mistake.
+        """
+        if not self.sources[1:] or not any(read_setting(args, name, False) is True for name in _TURN_LOSSES):
+            return
+        without = [replace(each, settings={**each.settings, **_NO_TURN_LOSS}) for each in self.sources]
+        kinds = []
+        for source in without:
+            with self.naming(source):
+                kinds.append(shape_kind(source, Mixture(without).args_of(source, args)))
+        if all(kind.startswith("text") for kind in kinds):
+            return
+        for at, source in enumerate(self.sources):
+            if kinds[at].startswith("text") and not any(source.settings.get(name) for name in _TURN_LOSSES):
+                self.sources[at] = without[at]
 
 
 def as_mixture(data: Any, kind: str, args: Any, name: str, *, formats: bool = False) -> Any:
@@ -217,6 +241,13 @@ def unwrapped(data: Any, args: Any, name: str) -> tuple[Any, Any]:
     return (source.dataset, data.args_of(source, args)) if source.max_repeats == 1 else (data, args)
 
 
+def evaluated_beside(train: Any, evaluation: Any) -> Any:
+    """Return the training data. Call it before that is prepared, so that `dedup` knows the evaluation sets."""
+    if isinstance(train, Mixture) and evaluation is not None:
+        train.evaluation = evaluation
+    return train
+
+
 def with_held_out(train: Any, given: Any) -> Any:
     """What a trainer evaluates on: the sets that it was given, if any, and the rows that were held out of `train`."""
     if not (held_out := train.held_out if isinstance(train, Mixture) else {}):
@@ -247,14 +278,6 @@ def mix_options(args: Any, name: str) -> MixOptions:
 
 def seed_of(args: Any) -> int:
     return getattr(args, "seed", 42) if getattr(args, "data_seed", None) is None else args.data_seed
-
-
-def check_stream_options(options: MixOptions, *, is_streamed: bool) -> None:
-    if is_streamed and options.need_all_rows:
-        setting = "test_split_size" if options.test_split_size else "dedup"
-        raise ValueError(
-            f"`{setting}` needs all rows at once, which a stream lacks. Turn it off, or turn streaming off."
-        )
 
 
 def _in_fractions(sources: Sequence[MixedSource], fractions: Sequence[float]) -> list[MixedSource]:

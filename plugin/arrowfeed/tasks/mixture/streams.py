@@ -24,7 +24,10 @@ from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.mixing import places_of
 from arrowfeed.tasks.mixture.parts import ColumnMerger, SourceJob
 from arrowfeed.tasks.mixture.screening import Screen
+from arrowfeed.tasks.mixture.stream_gists import HeldOutRows
 from arrowfeed.tasks.options import MixOptions
+
+NOT_EVALUATED = "held out, but beyond the rows that the evaluation set is taken from"
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,20 @@ class _Examples:
 class MixedStream:
     """Call it for the numbered rows. `report` counts those of the latest reading in this process."""
 
-    def __init__(self, parts: Sequence[SourceJob], locates: Sequence[Locate], options: MixOptions, name: str) -> None:
+    def __init__(
+        self,
+        parts: Sequence[SourceJob],
+        locates: Sequence[Locate],
+        options: MixOptions,
+        name: str,
+        held_out: Sequence[HeldOutRows] = (),
+    ) -> None:
+        """`held_out` is empty, or has an item for each part."""
         self._steps = [StreamStep.of(part.head, part.job, part.run, part.detect) for part in parts]
         # As their steps have it: a process group cannot be pickled for loader workers.
         self._parts = [replace(part, run=step.run) for part, step in zip(parts, self._steps, strict=True)]
-        self._locates, self._options, self._screen = locates, options, Screen.of(options)
+        self._locates, self._options, self._held_out = locates, options, held_out
+        self._screen = replace(Screen.of(options), holds_out=False)
         for part in parts:
             self._screen.check(part.job)
             if part.source.max_repeats % 1:
@@ -74,6 +86,8 @@ class MixedStream:
         for part, step in zip(self._parts, self._steps, strict=True):
             vars(step.report).update(vars(Report(name=step.report.name)))
             self.report.sources[part.source.alias] = SourceReport(share_asked=part.source.share)
+        for source, held_out in zip(self.report.sources.values(), self._held_out, strict=False):
+            source.held_out = held_out.split.evaluated
 
     def __call__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         self._start()
@@ -154,6 +168,7 @@ class MixedStream:
         part, step, locate = self._parts[owner], self._steps[owner], self._locates[owner]
         step = step if is_first_pass else replace(step, report=Report(name=step.report.name))
         size, source = window_rows(part.head, part.job), self.report.sources[part.source.alias]
+        withheld = 0
         # Unlike plain iteration, `iter` does not split the source between loader workers. Only one reads the mixture.
         for first, batch in zip(count(0, size), part.inputs.with_format(None).iter(size)):
             table, _ = step.table_of(batch)
@@ -168,6 +183,12 @@ class MixedStream:
                     matched = benchmarks.locate(questions[row])
                     self._removed.append(Removal(part.source.alias, locate(first + row), CONTAMINATED, matched))
                     source.contaminated += 1
+            if self._held_out:
+                is_held = self._held_out[owner].among(table, step.job_for(table, first))[selection.rows]
+                withheld += len(np.unique(selection.rows[is_held]))
+                selection = selection.take(np.flatnonzero(~is_held))
+                if withheld > source.held_out:
+                    step.report.dropped[NOT_EVALUATED] = withheld - source.held_out
             yield selection
 
 

@@ -32,6 +32,7 @@ from arrowfeed.tasks.images.finding import Finder, ImageRows, data_folders
 from arrowfeed.tasks.images.jobs import ImageDPOJob, ImageSFTJob
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.sources import MixedSource
+from arrowfeed.tasks.mixture.stream_rows import undecoded
 from arrowfeed.tasks.options import run_for
 from arrowfeed.tasks.sft import Lengths
 from arrowfeed.tasks.trl import compat
@@ -88,8 +89,7 @@ class _ImageAdapter(Adapter):
         return inputs.take(np.unique([first_image_row(self.dataset, self.args), len(inputs) - 1]))
 
     def stream(self, job: Job) -> IterableDataset:
-        stream = super().stream(job).with_format(None)
-        stream = stream.decode(False) if stream.features else stream
+        stream = undecoded(super().stream(job))
         media = self._finder.media_columns(stream.column_names or [*PARTS, *(self.options.columns or {}).values()])
         return stream.map(self._finder, batched=True, batch_size=_STREAM_ROWS, remove_columns=media)
 

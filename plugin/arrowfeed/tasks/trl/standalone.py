@@ -150,22 +150,26 @@ class Standalone:
             return adapter.part(source)
 
         options = mix_options(self._args, name)
-        if mixture.is_streamed and not (mixture.needs(options) or images) and _have_equal_columns(mixture):
+        is_plain = not (mixture.needs(options) or options.test_split_size or images)
+        if mixture.is_streamed and is_plain and _have_equal_columns(mixture):
             # One stream keeps its shards for ranks and loader workers.
-            return self.prepare(mixture.joined(self._args, name, ""), name)
+            return self._joined(mixture, name, "")
         try:
+            if self._kind == "sft":
+                mixture.keep_turn_losses_to_chats(
+                    self._args, lambda source, args: open_part(source, args, checks=False).job.shape.kind
+                )
+                adapters.clear()
             mixing = Mixing(mixture, open_part, self._args, name)
         except LeftToTRL as reason:
             if images:
                 raise
-            return self.prepare(mixture.joined(self._args, name, str(reason)), name)
+            return self._joined(mixture, name, str(reason))
         except Mismatch as mismatch:
             if images:
                 raise LeftToTRL(f"TRL prepares a sample differently: {mismatch}") from None
             if mixture.is_streamed:
-                return self.prepare(
-                    mixture.joined(self._args, name, f"TRL prepares a sample differently: {mismatch}"), name
-                )
+                return self._joined(mixture, name, f"TRL prepares a sample differently: {mismatch}")
             return self._mixed_by_trl(Mixing(mixture, partial(open_part, checks=False), self._args, name))
         prepared, report = mixing.prepare()
         templates = [
@@ -173,6 +177,9 @@ class Standalone:
         ]
         report.training_template = any(templates)
         return adapters[0].finish(prepared, mixing.parts[0].job, mixing.parts[0].run), report
+
+    def _joined(self, mixture: Mixture, name: str, reason: str) -> tuple[Any, Report]:
+        return self.prepare(mixture.joined(self._kind, self._args, name, reason, self._formatting_func), name)
 
     def _mixed_by_trl(self, mixing: Mixing) -> tuple[Any, Report]:
         """After a failed sample check, arrowfeed still chooses the rows, and each source's are prepared alone."""

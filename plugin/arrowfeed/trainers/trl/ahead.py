@@ -17,9 +17,9 @@ from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.export import record_of
 from arrowfeed.engine.peers import Peers
-from arrowfeed.engine.report import FAST
-from arrowfeed.tasks.grpo import check_reward_arguments, prepare_prompts
-from arrowfeed.tasks.mixture.sources import Mixture, with_held_out
+from arrowfeed.engine.report import FAST, Report
+from arrowfeed.tasks.grpo import check_reward_arguments, has_same_prompts, prepare_prompts
+from arrowfeed.tasks.mixture.sources import Mixture, evaluated_beside, with_held_out
 from arrowfeed.tasks.options import publish, read_setting
 from arrowfeed.tasks.trl.preparation import LeftToTRL, head_of
 from arrowfeed.tasks.trl.standalone import Standalone, data_has_images, set_tokens_and_template
@@ -35,9 +35,8 @@ def with_prepared_datasets(trainer: Any, kind: str, call: dict[str, Any]) -> dic
         args = with_defaults(kind, {item.name: getattr(args, item.name) for item in fields(args)} if args else {})
     # The environment may make the prompts.
     reason = "an environment_factory" if call.get("environment_factory") is not None else None
-    ahead = Ahead(
-        trainer, kind, args, cache(lambda: _processing_class(kind, call, args)), call.get("formatting_func"), reason
-    )
+    processing_class = cache(lambda: _processing_class(kind, call, args))
+    ahead = Ahead(trainer, kind, args, processing_class, call.get("formatting_func"), reason, call.get("reward_funcs"))
     given, evaluated = call.get("train_dataset"), call.get("eval_dataset")
     if trainer._arrowfeed.may_prepare_images and isinstance(given, IterableDataset):
         _check_that_ranks_agree(ahead.has_images(given))
@@ -45,7 +44,7 @@ def with_prepared_datasets(trainer: Any, kind: str, call: dict[str, Any]) -> dic
         if call.get("processing_class") is None:  # Under the revision that the model is about to be loaded with.
             call["processing_class"] = _loaded_processing_class(kind, call, args)
         call = with_probed_packing(call, args, ahead.processing_class())
-    train = ahead.prepared(given, "train")
+    train = ahead.prepared(evaluated_beside(given, evaluated), "train")
     if kind == "grpo" and isinstance(given, Mixture) and isinstance(train, Dataset):
         ahead = replace(ahead, columns=train.column_names)
     others = ahead.prepared(with_held_out(given, evaluated), "eval")
@@ -70,6 +69,7 @@ class Ahead:
     formatting_func: Any = None
     reason: str | None = None
     """Why all is left to TRL."""
+    rewards: Any = None
     columns: Sequence[str] = ()
     """Reward functions get each column of a mixture, also for the held-out rows of a source that lacks it."""
 
@@ -90,10 +90,10 @@ class Ahead:
             return data
         datasets = [source.dataset for source in data.sources] if isinstance(data, Mixture) else [data]
         if reason := self._obstacle(datasets, name):
-            return data.joined(self.args, name, reason) if isinstance(data, Mixture) else data
+            return self._joined(data, name, reason)
         with Peers.of_process_group().together():
             if self.kind == "grpo":
-                prepared, report = prepare_prompts(data, self.processing_class(), self.args, name)
+                prepared, report = self._prompts(data, datasets, name)
             else:
                 standalone = Standalone(self.kind, self.processing_class(), self.args, self.formatting_func)
                 try:
@@ -102,10 +102,6 @@ class Ahead:
                     return self._left_to_trl(data, name, str(error))
         state.has_images |= has_images
         publish(self.trainer.prepare_reports, report, self.args)
-        if self.kind == "grpo" and not any("prompt_ids" in head_of(own, name).column_names for own in datasets):
-            prepared = prepared.remove_columns("prompt_ids")
-        for column in self.columns if isinstance(prepared, Dataset) else ():
-            prepared = prepared if column in prepared.features else prepared.add_column(column, [None] * len(prepared))
         if (
             getattr(self.args, "precompute_ref_log_probs", False)
             and report.path == FAST
@@ -114,6 +110,26 @@ class Ahead:
             cache_reference_logps(self.trainer, prepared)
         self.trainer._arrowfeed.prepared[id(prepared)] = prepared
         return prepared
+
+    def _prompts(self, data: Any, datasets: list[Any], name: str) -> tuple[Any, Report]:
+        """An evaluation set that needs no change stays the user's own object, as it does in TRL."""
+
+        def prepare() -> tuple[Any, Report]:
+            prepared, report = prepare_prompts(data, self.processing_class(), self.args, name, self.rewards)
+            if not any("prompt_ids" in head_of(own, name).column_names for own in datasets):
+                prepared = prepared.remove_columns(["prompt_ids"])
+            for column in self.columns if isinstance(prepared, Dataset) else ():
+                if column not in prepared.features:
+                    prepared = prepared.add_column(column, [None] * len(prepared))
+            return prepared, report
+
+        prepared, report = prepare()
+        if isinstance(data, Mixture) or name == "train":
+            return prepared, report
+        if has_same_prompts(data, prepared):
+            return data, report
+        # A stream's report has now counted the rows that were compared.
+        return (prepared, report) if isinstance(prepared, Dataset) else prepare()
 
     def has_images(self, data: Any) -> bool:
         """That arrowfeed is to prepare."""
@@ -132,7 +148,12 @@ class Ahead:
         self.trainer._arrowfeed.may_prepare_images = False
         if self.kind == "sft":
             stop_packing(self.args)
-        return data.joined(self.args, name, reason) if isinstance(data, Mixture) else data
+        return self._joined(data, name, reason)
+
+    def _joined(self, data: Any, name: str, reason: str) -> Any:
+        if not isinstance(data, Mixture):
+            return data
+        return data.joined(self.kind, self.args, name, reason, self.formatting_func)
 
     def _obstacle(self, datasets: list[Any], name: str) -> str | None:
         if not read_setting(self.args, "fast_prepare", True):

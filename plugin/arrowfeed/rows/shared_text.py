@@ -1,0 +1,62 @@
+"""The runs of words that many rows share, such as an instruction, a template for the answer or a licence.
+
+The count is exact, at the cost of two sorts of all the runs. Beyond a few million, they wait in a temporary file and
+are counted a range of hashes at a time, so memory does not grow with the text.
+"""
+
+from collections.abc import Iterable
+from tempfile import SpooledTemporaryFile
+
+import numpy as np
+
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.tables import owners_of
+
+MANY_ROWS = 16
+
+RUNS_AT_ONCE = 2**23
+_TABLE_BITS = 22
+
+
+def distinct_runs(rows: Ragged) -> np.ndarray:
+    """Return the runs of these rows in ascending order, each once for every row that has it."""
+    keys = np.sort(rows.values.astype(np.uint64) << 32 | owners_of(rows.lengths).astype(np.uint64))
+    is_new = np.ones(len(keys), bool)
+    is_new[1:] = keys[1:] != keys[:-1]
+    return (keys[is_new] >> 32).astype(np.uint32)
+
+
+def shared_runs(batches: Iterable[np.ndarray], total: int) -> np.ndarray:
+    """Return the runs that many rows have. Each batch is from `distinct_runs`, and `total` is about their size."""
+    ranges = total // RUNS_AT_ONCE + 1
+    edges = (np.arange(1, ranges) * 2**32 // ranges).astype(np.uint32)
+    places, shared = [], []
+    with SpooledTemporaryFile(4 * RUNS_AT_ONCE) as file:
+        for runs in batches:
+            places.append(file.tell() + runs.itemsize * np.r_[0, np.searchsorted(runs, edges), len(runs)])
+            file.write(runs.data)
+        for at in range(ranges):
+            data = bytearray()
+            for own in places:
+                file.seek(own[at])
+                data += file.read(own[at + 1] - own[at])
+            runs = np.frombuffer(data, np.uint32)
+            runs.sort()
+            later = runs[MANY_ROWS - 1 :]
+            shared.append(np.unique(later[later == runs[: len(later)]]))
+    return np.concatenate(shared)
+
+
+class SharedText:
+    def __init__(self, runs: np.ndarray) -> None:
+        """`runs` ascends."""
+        self._runs, self._table = runs, np.zeros(2**_TABLE_BITS, bool)
+        self._table[runs >> (32 - _TABLE_BITS)] = True
+
+    def has(self, runs: np.ndarray) -> np.ndarray:
+        if not len(self._runs):
+            return np.zeros(len(runs), bool)
+        found = self._table.take(runs >> (32 - _TABLE_BITS))
+        likely = runs[found]
+        found[found] = self._runs.take(self._runs.searchsorted(likely), mode="clip") == likely
+        return found

@@ -1,0 +1,242 @@
+"""A row's side follows from its content and the seed: stored or streamed, on arrowfeed's path or on TRL's."""
+
+import json
+import pickle
+from itertools import count, islice
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from datasets import Dataset, IterableDataset
+from datasets.distributed import split_dataset_by_node
+
+from arrowfeed import DataError
+from arrowfeed.images.files import load
+from arrowfeed.rows.held_out import draws_of
+from arrowfeed.rows.identity import gists_of
+from arrowfeed.schema.content import content_of
+from arrowfeed.schema.examples import Texts
+from arrowfeed.tasks.mixture import look_ahead
+from arrowfeed.tasks.mixture.streams import NOT_EVALUATED
+from tests.tasks.mixture.sources import SUMS, prepare, rows, source, tags, written
+from tests.tasks.mixture.test_training import trainer_of
+from tests.trainers.trl.both import assistant, user
+
+
+def stored(rows):
+    return Dataset.from_list(rows)
+
+
+def streamed(rows):
+    return Dataset.from_list(rows).to_iterable_dataset()
+
+
+def sides(data, tokenizer, kind="sft", **settings):
+    """Return the tags of the training rows and of the held-out rows."""
+    prepared = prepare(data, tokenizer, kind, **settings)
+    held = [tag for dataset in prepared.eval_datasets.values() for tag in tags(dataset, tokenizer)]
+    return tags(prepared.dataset, tokenizer), held
+
+
+WAYS = {
+    "stored": (stored, {}),
+    "streamed": (streamed, {}),
+    "stored, by TRL": (stored, {"fast_prepare": False}),
+    "streamed, by TRL": (streamed, {"fast_prepare": False}),
+}
+
+
+@pytest.mark.parametrize("size", [0.2, 0.02, 7])
+@pytest.mark.parametrize(("shape", "kind"), [("text", "sft"), ("chat", "sft"), ("pairs", "dpo")])
+def test_every_way_holds_out_the_same_rows_and_loses_none(small, shape, kind, size):
+    data = rows(shape, 150)
+    found = [sides(form(data), small, kind, test_split_size=size, **settings) for form, settings in WAYS.values()]
+    trained, held = found[0]
+    assert sorted(trained + held) == [(shape, number) for number in range(150)]
+    assert len(held) == {0.2: pytest.approx(30, abs=12), 0.02: 3, 7: 7}[size]
+    assert found == [found[0]] * len(WAYS)
+
+
+def test_no_row_moves_when_a_source_grows_or_is_reordered_or_renamed(small):
+    data = rows("text", 1800)
+    before = set(sides(stored(data[:900]), small, test_split_size=0.05)[1])
+    for grown in (data[:901], data[::-1]):
+        entries = [{"path": stored(grown), "alias": "other"}, source("chat", 30)]
+        held = sides(entries, small, test_split_size=0.05)[1]
+        assert {(shape, number) for shape, number in held if shape == "text" and number < 900} == before
+    assert set(sides(stored(data[:900]), small, test_split_size=0.05, data_seed=1)[1]) != before
+
+
+def test_with_a_number_of_rows_no_trained_row_becomes_a_held_out_one(small):
+    data = rows("text", 600)
+    trained = sides(stored(data[:300]), small, test_split_size=30)[0]
+    held = sides(stored(data), small, test_split_size=30)[1]
+    assert (len(held), set(trained) & set(held)) == (30, set())
+
+
+def test_a_rows_draw_is_the_same_in_every_release():
+    texts = Texts(pa.array(["a", "The same row.", "同一行"], pa.large_string()))
+    assert (draws_of(gists_of(content_of(texts, core=True)), 42) >> 48).tolist() == [44799, 57966, 11633]
+
+
+def test_draws_are_spread_evenly_and_anew_for_each_seed():
+    first, second = (draws_of(np.arange(100_000, dtype=np.uint64), seed) < 2**64 // 10 for seed in (0, 1))
+    assert (first.mean(), (first & second).mean()) == (pytest.approx(0.1, abs=0.004), pytest.approx(0.01, abs=0.002))
+
+
+def with_metadata(row, copy):
+    """The same chat as another log would have it."""
+    arguments = {"city": "Köln", "days": 2} if copy % 2 else json.dumps({"days": 2, "city": "Köln"})
+    call = {"id": f"call_{copy}", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    messages = [
+        row["messages"][0] | {"annotator": f"person {copy}"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain.", "tool_call_id": call["id"]},
+        row["messages"][1],
+    ]
+    return {"messages": messages, "source": f"crawl {copy}", "chat_template_kwargs": {"enable_thinking": copy > 1}}
+
+
+@pytest.mark.parametrize("size", [0.3, 0.05, 20])
+@pytest.mark.parametrize("way", WAYS)
+def test_rows_that_differ_only_in_metadata_fall_on_one_side(small, tmp_path, way, size):
+    from arrowfeed import load_data
+    from tests.support import small_tokenizer
+
+    (
+        tokenizer := small_tokenizer()
+    ).chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.tool_calls or '' }}<|im_end|>{% endfor %}"
+    )
+    data = load_data(written(tmp_path / "a.jsonl", [with_metadata(x, at) for at in range(3) for x in rows("chat", 60)]))
+    data = data.to_iterable_dataset() if "streamed" in way else data
+    trained, held = sides(data, tokenizer, test_split_size=size, max_length=None, **WAYS[way][1])
+    assert (len(trained + held), bool(held), set(trained) & set(held)) == (180, True, set())
+
+
+@pytest.mark.parametrize("size", [0.3, 0.05, 20])
+@pytest.mark.parametrize("form", [stored, streamed])
+def test_equal_rows_of_two_sources_and_two_formats_fall_on_one_side(small, form, size):
+    sums = rows("sums", 300)
+    chats = [{"messages": [user(row["question"]), assistant(row["answer"])]} for row in sums[:25]]
+    entries = [{"path": form(sums), "alias": "sums", **SUMS}, {"path": form(chats), "alias": "chats"}]
+    prepared = prepare(entries, small, test_split_size=size)
+    held = {tag for dataset in prepared.eval_datasets.values() for tag in tags(dataset, small)}
+    trained = set(tags(prepared.dataset, small))
+    assert (list(prepared.eval_datasets), trained & held, len(trained | held)) == (["sums", "chats"], set(), 300)
+
+
+@pytest.mark.parametrize("form", [stored, streamed])
+def test_grpo_holds_out_prompts_whatever_their_other_columns_say(small, form):
+    data = [{"prompt": f"<task-{at % 20}>", "answer": str(at), "level": at} for at in range(100)]
+    trained, held = sides(form(data), small, "grpo", test_split_size=0.1)
+    assert (len(held), set(trained) & set(held)) == (10, set())
+    one_prompt = prepare(form([{"prompt": "Play.", "game": at} for at in range(40)]), small, "grpo", test_split_size=4)
+    assert (len(list(one_prompt.dataset)), len(one_prompt.eval_datasets["eval"])) == (36, 4)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_formatted_row_is_judged_by_its_text(small, way):
+    form, settings = WAYS[way]
+    data = [{"words": row["text"], "origin": str(copy)} for copy in range(2) for row in rows("text", 50)]
+    settings = settings | {"formatting_func": lambda row: row["words"], "test_split_size": 0.1}
+    trained, held = sides(form(data), small, **settings)
+    assert (len(trained), sorted(held)) == (
+        90,
+        sorted(2 * sides(stored(rows("text", 50)), small, test_split_size=0.1)[1]),
+    )
+
+
+@pytest.mark.parametrize("form", [stored, streamed])
+def test_no_evaluation_set_comes_out_empty_in_silence(small, form):
+    assert len(sides(form(rows("text", 5)), small, test_split_size=1e-6)[1]) == 1
+    assert len(sides(form(rows("text", 30)), small, test_split_size=0.999)[0]) == 1
+    copies = {"path": form(rows("chat", 1) * 9), "alias": "copies"}
+    with pytest.raises(DataError, match="cannot hold out any of the 9 usable rows"):
+        prepare([copies], small, test_split_size=0.5)
+    with pytest.warns(UserWarning, match="'copies' has only one distinct row"):
+        assert list(prepare([source("text", 20), copies], small, test_split_size=0.1).eval_datasets) == ["eval"]
+
+
+def endless():
+    for number in count():
+        yield {"text": f"<text-{number % 5000}>"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"fast_prepare": False}], ids=str)
+@pytest.mark.parametrize("size", [0.1, 50])
+def test_an_endless_stream_is_evaluated_on_its_first_held_out_rows_and_never_trains_on_them(
+    small, monkeypatch, size, settings
+):
+    monkeypatch.setattr(look_ahead, "LEAST_ROWS", 2000)
+    monkeypatch.setattr(look_ahead, "MOST_ROWS", 2000)
+    prepared = prepare(IterableDataset.from_generator(endless), small, test_split_size=size, **settings)
+    held = set(tags(prepared.eval_datasets["eval"], small))
+    trained = set(tags(islice(prepared.dataset, 7000), small))
+    assert trained.isdisjoint(held)
+    if size > 1:
+        assert (len(held), len(trained)) == (50, 4950)
+        return
+    whole = sides(stored(list(islice(endless(), 5000))), small, test_split_size=size)
+    assert (trained, held) == (set(whole[0]), {tag for tag in whole[1] if tag[1] < 2000})
+    assert settings or prepared.report.dropped[NOT_EVALUATED] >= len(whole[1]) - len(held)
+
+
+def test_a_stream_that_is_shuffled_and_packed_has_the_same_sides_also_in_a_worker(small):
+    data = rows("text", 300)
+    prepared = prepare(streamed(data), small, test_split_size=0.1, packing=True, shuffle_dataset=True, max_length=256)
+    trained, held = map(sorted, sides(stored(data), small, test_split_size=0.1))
+    assert sorted(tags(prepared.eval_datasets["eval"], small)) == held
+    assert sorted(tags(pickle.loads(pickle.dumps(prepared.dataset)), small)) == trained
+
+
+def test_a_stream_that_each_rank_sees_differently_is_refused(small):
+    with pytest.raises(ValueError, match="already split between them"):
+        prepare(split_dataset_by_node(streamed(rows("text", 30)), 0, 2), small, test_split_size=0.1)
+
+
+def test_a_dataset_with_a_transform_keeps_it_on_both_sides(small, model_folder, tmp_path):
+    data = stored([{"words": row["text"], "id": at} for at, row in enumerate(rows("text", 20) * 2)])
+    data.set_transform(lambda batch: {"input_ids": small(batch["words"])["input_ids"]})
+    settings = {"test_split_size": 0.1, "dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
+    trainer = trainer_of("SFT", model_folder, data, tmp_path, **settings)
+    trained, held = tags(trainer.train_dataset, small), tags(trainer.eval_dataset, small)
+    assert (len(trained), len(held), set(trained) & set(held)) == (36, 4, set())
+
+
+@pytest.mark.parametrize("kind", ["mlm", "draft"])
+def test_streams_of_the_other_kinds_hold_out_what_their_stored_rows_do(small, kind):
+    from tests.support import fresh_tokenizer
+
+    tokenizer = fresh_tokenizer("answerdotai/ModernBERT-base") if kind == "mlm" else small
+    data = rows("text" if kind == "mlm" else "chat", 40)
+    found = [prepare(form(data), tokenizer, kind, test_split_size=0.1).eval_datasets for form in (stored, streamed)]
+    ids = [[list(own["eval"][at]["input_ids"]) for at in range(len(own["eval"]))] for own in found]
+    assert (len(ids[0]), ids[0]) == (4, ids[1])
+
+
+@pytest.mark.parametrize("is_embedded", [False, True])
+def test_rows_with_images_fall_by_those_wherever_the_data_lies(tmp_path, is_embedded):
+    from datasets import Image
+
+    from tests.images import picture, processor_of
+
+    def held_out(folder, form):
+        folder.mkdir()
+        for at in range(20):
+            picture(at, (16 + at, 16)).save(folder / f"{at}.png")
+        files = [folder / f"{at % 20}.png" for at in range(40)]
+        images = [{"bytes": file.read_bytes(), "path": None} if is_embedded else str(file) for file in files]
+        data = Dataset.from_dict({"messages": [[user("What is it?"), assistant("Noise.")]] * 40, "image": images})
+        if is_embedded:
+            data.cast_column("image", Image()).save_to_disk(folder / "saved")
+            data = Dataset.load_from_disk(folder / "saved")
+        prepared = prepare(form(data), processor_of("smolvlm"), test_split_size=0.1, max_length=None)
+        trained, held = (
+            [load(row["image_refs"][0]).width for row in own]
+            for own in (prepared.dataset, prepared.eval_datasets["eval"])
+        )
+        assert (len(trained), len(held), set(trained) & set(held)) == (36, 4, set())
+        return held
+
+    assert held_out(tmp_path / "here", lambda data: data) == held_out(tmp_path / "there", Dataset.to_iterable_dataset)
