@@ -119,6 +119,7 @@ def test_a_run_with_held_out_rows_resumes_with_the_same_batches_or_says_that_the
     assert len(steps) == runs.STEPS_AFTER
     is_same = [step["batch"] for step in steps] == expected["resumed"]["mixture-held-out"]["after"]
     assert (OTHER_DATA in said) != is_same
+    assert ("Other rows are held out" in said) != is_same
 
 
 @since("0.2.0")

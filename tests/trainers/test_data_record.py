@@ -4,6 +4,7 @@ import json
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 import trl
@@ -158,6 +159,30 @@ def test_a_saved_folder_is_the_same_data_and_another_shuffle_of_a_stream_is_not(
     )
     stream, settings = Dataset.from_list(ROWS).to_iterable_dataset(), {"output_dir": tmp_path, "shuffle_dataset": True}
     assert "seed was 1" in said_on_resuming(*(ours(stream, small, seed=seed, **settings, **STEPS) for seed in (1, 2)))
+
+
+def test_other_held_out_rows_are_named(small, tmp_path):
+    def said_with(**changed):
+        usual = {"test_split_size": 0.2, "output_dir": tmp_path, **STEPS}
+        return said_on_resuming(*(build(arrowfeed, ROWS, small, **usual | own) for own in ({}, changed)))
+
+    assert said_with() == ""
+    assert "Other rows are held out" in said_with(data_seed=9)
+    assert "Other rows are held out" in said_with(test_split_size=0.4)
+
+
+@pytest.mark.parametrize("shares", [(0.25, 0.75), None])
+def test_the_loss_of_mixed_streams_is_a_mean_with_fixed_weights(small, shares):
+    rows = {"text": ROWS, "chat": rows_of("chat", 100)}
+    entries = [{"path": Dataset.from_list(own).to_iterable_dataset(), "alias": alias} for alias, own in rows.items()]
+    if shares:
+        entries = [entry | {"share": share} for entry, share in zip(entries, shares, strict=True)]
+    args = arrowfeed.SFTConfig(test_split_size=0.1, max_steps=1, **QUIET)
+    trainer = arrowfeed.SFTTrainer(tiny_llama(small), args, train_dataset=entries, processing_class=small)
+    metrics = trainer.evaluate()
+    weights = shares or [len(trainer.eval_dataset[alias]) for alias in rows]
+    mean = np.average([metrics[f"eval_{alias}_loss"] for alias in rows], weights=weights)
+    assert metrics["eval_loss"] == pytest.approx(mean, rel=1e-9)
 
 
 def test_predict_cuts_and_masks_token_ids_as_evaluate_does(small):

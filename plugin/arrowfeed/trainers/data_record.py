@@ -18,7 +18,7 @@ from arrowfeed import __version__
 from arrowfeed.core.errors import warn
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
-from arrowfeed.engine.report import Lineage
+from arrowfeed.engine.report import Lineage, Report, SourceReport
 from arrowfeed.io.compat import fingerprint_of, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.tasks.trl import compat
@@ -31,14 +31,16 @@ _NAME = "arrowfeed"
 _MOST_BYTES = 2**27
 _TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _TIMINGS = ("runtime", "preparation_time", "compilation_time", "per_second")
+_OF_HELD_OUT_ROWS = ("test_split_size", "seed of the held-out rows")
 _UNKNOWN_CHANGE = "their order or content has changed, as with another shuffle or release of arrowfeed"
 _CONSEQUENCE = "The run goes on from the same step, so it may repeat some examples and skip others"
 
 
 def with_mixed_metrics(trainer: Any, metrics: dict[str, float]) -> dict[str, float]:
     """Adds and logs the means over a mixture's sources, so that the best checkpoint can be chosen by `eval_loss`."""
-    sources = getattr(trainer.prepare_reports.get("train"), "sources", {})
-    shares = {f"eval_{alias}_": source.share_got for alias, source in sources.items() if source.held_out}
+    report = trainer.prepare_reports.get("train")
+    sources = getattr(report, "sources", {})
+    shares = {f"eval_{alias}_": _weight_of(source, report) for alias, source in sources.items() if source.held_out}
     if not any(shares.values()) or not all(f"{prefix}loss" in metrics for prefix in shares) or "eval_loss" in metrics:
         return metrics
     added: dict[str, float] = {}
@@ -60,6 +62,13 @@ def with_mixed_metrics(trainer: Any, metrics: dict[str, float]) -> dict[str, flo
     metrics = metrics | added
     trainer.control = trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
     return metrics
+
+
+def _weight_of(source: SourceReport, report: Report) -> float:
+    """The share that a stream has got depends on how much of it this process has read, so it is not used."""
+    if not report.streamed:
+        return source.share_got
+    return source.held_out if source.share_asked is None else source.share_asked
 
 
 class DataRecord(TrainerCallback):
@@ -93,6 +102,11 @@ def _problem_with(saved: Record | None, now: Record, lineage: Lineage, *, is_jud
         # The key of a stream covers all its settings, so it also differs when a new release adds one.
         if changes or is_judged_by_rows or saved.get("release") == now["release"]:
             problems.append(f"This checkpoint was trained on other data: {'; '.join(changes or [_UNKNOWN_CHANGE])}")
+        if _holds_out_other_rows(saved["settings"], now["settings"]):
+            problems.append(
+                "Other rows are held out than when it was saved, so the evaluation set may have rows that it has "
+                "trained on"
+            )
     # Release 0.2.0 did not record the order.
     if reordered := _changed_settings(saved.get("order", {}), now["order"]):
         problems.append(f"This checkpoint took its rows in another order: {'; '.join(reordered)}")
@@ -101,6 +115,11 @@ def _problem_with(saved: Record | None, now: Record, lineage: Lineage, *, is_jud
             f"Each step of this checkpoint had {saved['batch']:,} rows on all ranks, and now has {now['batch']:,}"
         )
     return ". ".join(problems) or None
+
+
+def _holds_out_other_rows(saved: Record, now: Record) -> bool:
+    """Release 0.2.0 chose them by another rule, and recorded neither setting."""
+    return "test_split_size" in now and any(saved.get(name) != now.get(name) for name in _OF_HELD_OUT_ROWS)
 
 
 def _record_of(trainer: Any, lineage: Lineage) -> Record:
