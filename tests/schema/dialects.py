@@ -361,4 +361,5 @@ DIALECTS = {
     "opentelemetry": (opentelemetry, {}, ("name",)),
     "in pieces": (in_pieces, {}, ("name",)),
     "harmony": (harmony, {}, _LINKS),
+    "atif": (atif, {}, ("name",)),
 }

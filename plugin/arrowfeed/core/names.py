@@ -17,9 +17,8 @@ ITEM_TYPES = ("function_call", "function_call_output", "custom_tool_call", "cust
 """The items of OpenAI's Responses format that stand in a list of messages without a role."""
 EXCHANGE_KEYS = ({"human", "assistant"}, {"user", "assistant"})
 """ms-swift can write a question and its answer as one object."""
-STEP_ROLES = {"system": "system", "user": "user", "agent": "assistant"}
-"""The role of each source of a step in an ATIF trajectory."""
 
+_STEP_ROLES = {"system": "system", "user": "user", "agent": "assistant"}
 _LANGCHAIN_ROLES = {
     "human": "user",
     "ai": "assistant",
@@ -39,8 +38,11 @@ def is_message(value: Any) -> bool:
 
 def is_step(value: dict[str, Any]) -> bool:
     """Whether this is a step of an ATIF trajectory."""
-    source = value.get("source")
-    return isinstance(source, str) and source in STEP_ROLES and "step_id" in value and value.get("role") is None
+    return "step_id" in value and value.get("role") is None and step_role(value) is not None
+
+
+def step_role(step: dict[str, Any]) -> str | None:
+    return _STEP_ROLES.get(str(step.get("source")).strip().lower())
 
 
 def langchain_role(value: dict[str, Any]) -> str | None:
@@ -52,5 +54,5 @@ def langchain_role(value: dict[str, Any]) -> str | None:
         return None
     if fields.get("content") is None and not fields.get("tool_calls"):
         return None
-    role = _LANGCHAIN_ROLES.get(kind.removesuffix("Chunk").removesuffix("Message").lower())
+    role = _LANGCHAIN_ROLES.get(kind.strip().removesuffix("Chunk").removesuffix("Message").lower())
     return role if role != "chat" else str(fields["role"]) if fields.get("role") else None

@@ -19,6 +19,7 @@ from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import plain, values_of
 from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.load import sent_to_the_cluster
 from arrowfeed.io.dataset_rows import DatasetRows, cut
 from arrowfeed.io.features import exact_features
 from arrowfeed.io.origins import PLACE, Contents, locate_row, open_traced, places_of_rows, skipped_lines
@@ -66,11 +67,12 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
     tables = zip(open_traced(list(map(mapped, paths)), contents), paths, strict=True)
     blocks = [MemoryMappedTable(table, path, [("drop_columns", ([PLACE],), {})]) for table, path in tables]
     features = exact_features(Features.from_arrow_schema(blocks[0].schema))
-    return Dataset(
+    chats = Dataset(
         ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0],
         DatasetInfo(features=features, download_checksums=data.info.download_checksums),
         fingerprint=key_of([entry.name for entry in entries])[:16],
     )
+    return sent_to_the_cluster(chats, executor)
 
 
 def _chats(

@@ -42,6 +42,10 @@ class Untaken(dict[str, Any]):
         self._inner += ((key, fields),)
         return fields
 
+    @property
+    def may_have_more(self) -> bool:
+        return bool(self or self._inner)
+
     def left_out(self) -> Iterator[tuple[str, Any]]:
         """Yield the path and the value of each filled key that was not taken. A path starts with a dot."""
         for key, value in self.items():
@@ -67,6 +71,8 @@ class Findings:
 
     def leave_out(self, fields: Untaken, given: Any = None) -> None:
         """List what is left of the `given` object, which is the message unless it is found inside it."""
+        if not fields.may_have_more:
+            return
         for path, value in fields.left_out():
             self.left_out.append((self._path_of(given) + path, value))
 

@@ -29,6 +29,7 @@ _PARENT = re.compile(r"parent(message)?(id|uuid)")
 
 _ADD_IDS = "Add a column conversation_id that says which chat each row belongs to."
 _LONG_CHAT = 200
+_EARLIEST_TIME = 10**8  # A smaller number is rather a duration.
 _SHORTEST_UNIQUE_ID = 12
 _BYTES_AT_ONCE = 4 * 2**20
 
@@ -57,7 +58,13 @@ class ChatPlanner:
             self._check_that_each_file_is_one_chat(chats)
         for name in self._named(_PARENT):
             self._check_for_branches(chats, name)
-        counters, times = self._numbers_in(_COUNTER), self._numbers_in(_TIME)
+        counters = self._numbers_in(_COUNTER)
+        times = {name: numbers for name, numbers in self._numbers_in(_TIME).items() if numbers.min() >= _EARLIEST_TIME}
+        if not (counters or times) and (unsorted := self._named(_COUNTER) + self._named(_TIME)):
+            warn(
+                f"The data has one message in each row, and {unsorted[0]!r} does not give a number or an ISO time for "
+                "each. The messages are taken in the order of the rows."
+            )
         for name, numbers in counters.items():
             self._check_counter(chats, name, numbers)
         order = np.lexsort([*reversed([*counters.values(), *times.values()]), chats])
@@ -103,19 +110,20 @@ class ChatPlanner:
             first = firsts[lengths.argmax()]
             warn(
                 f"The {lengths.max()} rows from {self._locate(first)} on have one message each, and are read as one "
-                "chat. If they are several, add a column conversation_id."
+                "chat. If they are several, add a column conversation_id. If they are plain texts, name their column "
+                'under "text" in dataset_columns.'
             )
 
     def _divides_into_chats(self, name: str, chats: np.ndarray) -> bool:
         """Whether it has several values in one file, each on both a question and an answer."""
         column = self._column(name)
-        is_order = _COUNTER.fullmatch(folded(name)) or _TIME.fullmatch(folded(name))
+        is_order = folded(name).startswith(("turn", "step")) or _TIME.fullmatch(folded(name))
         if is_order or column.null_count or not (is_string(column.type) or pa.types.is_integer(column.type)):
             return False
         codes = _codes(column)
         _, groups = np.unique(chats * (codes.max() + 1) + codes, return_inverse=True)
         asked, answered = (np.bincount(groups, self._roles == role) > 0 for role in ("user", "assistant"))
-        return len(asked) > chats.max() + 1 and 2 * np.count_nonzero(asked & answered) > len(asked)
+        return len(asked) > chats.max() + 1 and 2 * int(np.count_nonzero(asked & answered)) > len(asked)
 
     def _check_for_branches(self, chats: np.ndarray, name: str) -> None:
         parents = _codes(self._column(name))
@@ -180,5 +188,6 @@ def _as_numbers(column: pa.Array) -> np.ndarray | None:
         [pa.timestamp("ns"), pa.int64()],
     ):
         with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return reduce(pa.Array.cast, steps, column).to_numpy()
+            numbers = reduce(pa.Array.cast, steps, column).to_numpy()
+            return numbers if np.isfinite(numbers).all() else None
     return None

@@ -114,7 +114,8 @@ def _take_payloads(part: Untaken) -> list[Untaken]:
 
 
 def _read_part(part: Untaken, labels: set[str]) -> Piece:
-    if media := media_piece(part):
+    is_known = isinstance(part.get("type"), str) and part["type"] in _TYPED
+    if not is_known and (media := media_piece(part)):
         return media
     if reader := _reader_of(part):
         label, read = reader

@@ -41,6 +41,7 @@ from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_text, decoded,
 _CONTENT_KEYS = ("content", "value", "parts")
 _MAIN_KEYS = ("role", "from", *_CONTENT_KEYS)
 _USUAL_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
+_PLAINEST_KEYS = frozenset(("role", "content"))
 _FUNCTION_KEYS = frozenset(("name", "arguments"))
 REPLY_KEYS = ("id", "message_id", "response_id")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -133,6 +134,8 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
 
 
 def _in_chat_layout(message: Object, found: Findings) -> list[Object]:
+    if message.keys() == _PLAINEST_KEYS and message["role"] in ("user", "assistant"):  # No dialect claims these.
+        return [message]
     fields = Untaken(message)
     for label, rewrite in _REWRITES:
         if (messages := rewrite(fields)) is not None:

@@ -275,3 +275,38 @@ def test_rows_with_other_images_are_no_duplicates(folder, processor):
     for dedup in ("exact", "near"):
         result = prepared(write_jsonl(folder / "rows.jsonl", rows), processor, dedup=dedup)
         assert [removal.row[-6:] for removal in result.report.removed] == ["line 3"]
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_images_that_are_named_by_marks_stand_where_their_marks_do(processor, folder, is_stream):
+    picture(1, (24, 56)).save(folder / "b.png")
+    named = {"<image_00>": "pictures/a é.png", "<image_01>": "b.png"}
+    row = {"image": named, "messages": [user("<image_01> or <image_00>?"), ANSWER]}
+    plain = {"images": list(named.values())[::-1], "messages": [user("<image> or <image>?"), ANSWER]}
+    path = write_jsonl(folder / "named.jsonl", [row])
+    result = prepared(stream_data(path, on_bad_row="error") if is_stream else path, processor)
+    assert_same(result, prepared(write_jsonl(folder / "plain.jsonl", [plain]), processor))
+
+
+@pytest.mark.parametrize(
+    ("images", "said"), [({"<image_00>": "a.png"}, "the mark '<image_01>'"), ({"left": "a.png"}, "none gives a path")]
+)
+def test_named_images_that_do_not_match_the_text_are_a_bad_row(processor, folder, images, said):
+    row = {"image": images, "messages": [user("<image_00> or <image_01>?"), ANSWER]}
+    with pytest.raises(DataError, match=f"line 1.*{said}"):
+        prepared(write_jsonl(folder / "named.jsonl", [row]), processor)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "uri", "modality": "image", "mime_type": "image/png", "uri": "pictures/a é.png"},
+        {"type": "image_path", "content": "pictures/a é.png"},
+    ],
+)
+def test_the_image_parts_of_opentelemetry_and_oumi(processor, folder, part):
+    plain = in_parts({"type": "image", "image": "pictures/a é.png"})
+    given, wanted = (
+        write_jsonl(folder / name, [row]) for name, row in (("a.jsonl", in_parts(part)), ("b.jsonl", plain))
+    )
+    assert_same(prepared(given, processor), prepared(wanted, processor))

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from arrowfeed.core.names import STEP_ROLES, is_message, is_step, langchain_role
+from arrowfeed.core.names import is_message, is_step, langchain_role, step_role
 from arrowfeed.core.tables import is_list, plain, values_of
 from arrowfeed.schema.examples import KNOWN_NAMES, is_call_role, role_of_speaker
 from arrowfeed.schema.values import BadValue, decoded
@@ -70,7 +70,7 @@ def role_of(message: Any) -> str:
     """Return the role of a message in any dialect, without reading it."""
     fields = {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
     if is_step(fields):
-        return STEP_ROLES[fields["source"]]
+        return str(step_role(fields))
     speaker = fields.get("role") or fields.get("from") or langchain_role(fields)
     speaker = str(speaker or ("assistant" if "type" in fields else "user"))
     return "assistant" if is_call_role(speaker) else role_of_speaker(speaker)

@@ -69,7 +69,10 @@ def message_columns(head: pa.Table, mapping: Mapping[str, str] | None, text_fiel
         return None
     known = frozenset(filter(None, roles))
     # A corpus of texts may well name each one's author, or the role for which it was written.
-    may_be_corpus = body == text_field or folded(speaker or "") == "author" or len(known) == len(roles) > 2
+    has_authors = folded(speaker or "") == "author"
+    if has_authors and body == text_field and not ids:
+        return None
+    may_be_corpus = body == text_field or has_authors or len(known) == len(roles) > 2
     if may_be_corpus and not known >= {"user", "assistant"}:
         return None
     return MessageColumns(keys=keys, ids=ids, roles=known)

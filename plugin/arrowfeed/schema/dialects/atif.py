@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from arrowfeed.core.names import STEP_ROLES, is_step
+from arrowfeed.core.names import step_role
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, call, objects_at, result, without_nulls
 from arrowfeed.schema.fields import Untaken
@@ -10,10 +10,12 @@ from arrowfeed.schema.values import BadValue
 
 
 def _step(step: Untaken) -> list[Object] | None:
-    if not is_step(step):
+    if "role" in step or "step_id" not in step or "source" not in step:
         return None
+    if (role := step_role(step)) is None:
+        raise BadValue(f"a step's source is {step['source']!r:.40}", 'use "system", "user" or "agent"')
+    step.take("source")
     _check_context(step)
-    role = STEP_ROLES[step.take("source")]
     message = {"role": role, "content": step.pop("message", ""), "reasoning_content": step.take("reasoning_content")}
     if calls := [_call(each) for each in objects_at(step, "tool_calls")]:
         message["tool_calls"] = calls

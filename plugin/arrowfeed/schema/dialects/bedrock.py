@@ -10,10 +10,10 @@ from arrowfeed.schema.dialects.dialect import (
     Piece,
     call,
     object_at,
+    objects_at,
     reasoning,
     result,
     text,
-    texts_of,
     tool,
     without_nulls,
 )
@@ -52,8 +52,8 @@ def _guarded(block: Untaken) -> Piece:
 
 
 def _cited(block: Untaken) -> Piece:
-    cited = block.open("citationsContent")
-    return text("".join(texts_of(cited, "content", list(cited.pop("content", ())))))
+    parts = objects_at(block.open("citationsContent"), "content")
+    return text("".join(text(part.take("text")).value for part in parts))
 
 
 def _tools(entry: Object) -> list[Object] | None:

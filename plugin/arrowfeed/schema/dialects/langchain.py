@@ -4,7 +4,7 @@ from arrowfeed.core.names import langchain_role
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_nulls
 from arrowfeed.schema.fields import Untaken
-from arrowfeed.schema.values import BadValue
+from arrowfeed.schema.values import BadValue, is_filled
 
 # What a provider's own message had, and LangChain has no field for.
 _PROVIDER_KEYS = ("reasoning_content", "function_call", "refusal", "tool_calls", "name")
@@ -40,7 +40,7 @@ def _message(given: Untaken) -> list[Object] | None:
     plain["role"] = provider.pop("__openai_role__", plain["role"])
     metadata = message.open("response_metadata")
     plain |= {key: metadata.take(key) for key in ENDING_KEYS}
-    others = {key: message.take(key) for key in list(message) if key not in _STATISTICS}
+    others = {key: message.take(key) for key in list(message) if key not in _STATISTICS and is_filled(message[key])}
     return [without_nulls(others | plain)]
 
 
