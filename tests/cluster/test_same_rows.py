@@ -22,6 +22,11 @@ PAIRS = [
 ]
 CASES = {
     "chats": ("sft", CHATS, {"assistant_only_loss": True}),
+    "a message in each row": (
+        "sft",
+        [{"chat_id": at, **each} for at, row in enumerate(CHATS) for each in row["messages"]],
+        {},
+    ),
     "packed text": ("sft", TEXTS, {"packing": True, "max_length": 128}),
     "shuffled and packed": ("sft", CHATS, {"packing": True, "max_length": 256, "shuffle_dataset": True}),
     "formatted": ("sft", [{"q": row["text"]} for row in TEXTS], {"formatting_func": lambda row: row["q"].upper()}),
