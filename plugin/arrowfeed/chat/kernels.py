@@ -6,6 +6,7 @@ UTF-8 only at the boundaries of characters, so searches compare bytes.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,7 +56,14 @@ class Column:
 
     @classmethod
     def of(cls, texts: pa.LargeStringArray) -> Column:
-        """Without a copy. A null is empty."""
+        """Without a copy. A null is empty. Several steps search the same texts, so they share what was found."""
+        if (known := _columns.get(id(texts))) is None:
+            known = _columns[id(texts)] = cls._view(texts)
+            weakref.finalize(texts, _columns.pop, id(texts), None)
+        return known
+
+    @classmethod
+    def _view(cls, texts: pa.LargeStringArray) -> Column:
         rows = Ragged.from_strings(texts)
         starts, stops = rows.offsets[:-1], rows.offsets[1:]
         if texts.null_count:
@@ -71,11 +79,17 @@ class Column:
         return whole.gather(self.starts[rows], self.stops[rows]).to_strings()
 
 
+_columns: dict[int, Column] = {}
+"""By the id of an array that is alive."""
+
+
 def is_filled(column: Column) -> np.ndarray:
     return column.stops > column.starts
 
 
 def contains(column: Column, needle: str) -> np.ndarray:
+    if len(column.buffer.find_all(needle.encode())) == 0:
+        return np.zeros(len(column.starts), bool)
     return _first(column, needle) < column.stops
 
 

@@ -176,6 +176,5 @@ def _broken_in(texts: Any, chosen: np.ndarray, tokens: Sequence[str]) -> tuple[A
 def _holding(column: Column, needles: Sequence[str]) -> np.ndarray:
     holding = np.zeros(len(column.starts), bool)
     for needle in filter(None, needles):
-        if len(column.buffer.find_all(needle.encode())):
-            holding |= kernels.contains(column, needle)
+        holding |= kernels.contains(column, needle)
     return holding

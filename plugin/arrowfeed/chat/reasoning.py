@@ -38,7 +38,8 @@ def with_blocks_fitted(
     has_block = chosen & kernels.contains(contents, CLOSING)
     if blocks is ThinkBlocks.FOREIGN:
         notes.mark("noticed", FOREIGN_BLOCK, owners[has_block & _opens(contents)])
-    if blocks in (ThinkBlocks.TEXT, ThinkBlocks.FOREIGN):
+    has_no_tags = conversations.reasoning is None and not (has_block.any() or _opens(contents).any())
+    if has_no_tags or blocks in (ThinkBlocks.TEXT, ThinkBlocks.FOREIGN):
         return conversations
     reasoning = pa.nulls(len(owners), TEXT) if conversations.reasoning is None else conversations.reasoning
     # A model may go from its reasoning straight to a call, and a server then leaves the open block in the text.
@@ -63,6 +64,8 @@ def with_blocks_fitted(
 
 
 def _opens(contents: Column) -> np.ndarray:
+    if not (holds := kernels.contains(contents, OPENING)).any():
+        return holds
     return kernels.starts_with(kernels.lstrip(contents, WHITESPACE), OPENING)
 
 
