@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-import tokenizers
 from datasets import load_from_disk
 from packaging.version import Version
 
@@ -29,8 +28,6 @@ def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "samples"))
     runs.write_data()
     recorded = RECORDED[request.param]
-    # The position of an MLM stream is tied to the release of tokenizers, and only arrowfeed's is under test.
-    monkeypatch.setattr(tokenizers, "__version__", recorded["versions"]["tokenizers"])
     return recorded
 
 
@@ -135,7 +132,10 @@ def test_the_record_in_a_checkpoint_still_tells_what_has_changed(expected, name,
     assert named in resumed(name, capsys, recwarn, steps_after=1, **changed)[1]
 
 
-def test_the_state_of_an_mlm_stream_goes_on_with_the_same_rows_and_masks(expected):
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_the_state_of_an_mlm_stream_goes_on_with_the_same_rows_and_masks(expected, monkeypatch, upgraded):
+    if upgraded:
+        monkeypatch.setattr("tokenizers.__version__", "1.0.0")
     fresh, resumed, then = runs.mlm_stream(), runs.mlm_stream(), expected["mlm_state"]
     resumed.load_state_dict(then["state"])
     first, following = ([runs.digest_of(row) for row in islice(rows, len(then["after"]))] for rows in (fresh, resumed))

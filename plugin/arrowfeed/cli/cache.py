@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import humanfriendly
 
+from arrowfeed.core.errors import printable
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS
 
 if TYPE_CHECKING:
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     from arrowfeed.engine.store import open_store
+    from arrowfeed.io.files import is_url
 
     store = open_store(args.cache_dir)
     stored = store.stored()
     if args.action == "list":
-        print(store.location)
+        is_missing = not is_url(store.location) and not store.location.exists()
+        print(printable(str(store.location)) + (" does not exist" if is_missing else ""))
         _print_kinds(stored)
         print(f"total: {_amount(stored)}")
     elif args.action == "size":
@@ -86,7 +89,7 @@ def _print_kinds(stored: list[Stored]) -> None:
     for kind, group in groupby(sorted(stored, key=label), label):
         items = list(group)
         last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(item.last_used for item in items)))
-        print(f"  {kind:<12} {_amount(items):<28} last used {last_used}")
+        print(f"  {printable(kind):<12} {_amount(items):<28} last used {last_used}")
 
 
 def _amount(stored: list[Stored]) -> str:

@@ -6,6 +6,7 @@ import platform
 from importlib import metadata
 
 from arrowfeed import __version__
+from arrowfeed.core.errors import printable
 
 _PACKAGES = "trl transformers datasets accelerate torch tokenizers gigatoken pyarrow numpy peft numba specforge"
 _VARIABLES = ("TOKENIZERS_PARALLELISM", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -29,7 +30,7 @@ def main(argv: list[str]) -> None:
         **{name: os.environ.get(name, "not set") for name in _VARIABLES},
     }
     for name, value in lines.items():
-        print(f"{name:<23} {value}")
+        print(f"{name:<23} {printable(str(value))}")
 
 
 def _version(package: str) -> str:

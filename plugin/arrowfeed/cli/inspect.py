@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from arrowfeed.cli.training import at_most, help_if_asked, take_flag, usage
+from arrowfeed.core.errors import printable
 
 _ABOUT = """\
 Show what a training recipe will learn: the report, the lengths, and sample rows with the trained tokens marked.
@@ -72,12 +73,12 @@ def main(argv: list[str]) -> None:
         title = f"{recipe.data.dataset_name or 'a mixture'}, tokenized for {recipe.model.model_name_or_path}"
         page.parent.mkdir(parents=True, exist_ok=True)
         page.write_text(as_page(summary, report, title=title, piece_limit=limit), encoding="utf-8")
-        print(f"Wrote {page_file}", file=sys.stderr)
+        print(f"Wrote {printable(str(page_file))}", file=sys.stderr)
     if removed is not None:
         removed.parent.mkdir(parents=True, exist_ok=True)
         with removed.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row._asdict()) + "\n" for row in report.removed)
-        print(f"Wrote {removed_file}", file=sys.stderr)
+        print(f"Wrote {printable(str(removed_file))}", file=sys.stderr)
 
 
 def _recipe(argv: list[str]) -> Any:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from arrowfeed.core.errors import warn
+from arrowfeed.core.errors import printable, warn
 
 _DEFAULT_VOCAB_SIZE = 32_000
 _ROLES = ("pad", "bos", "eos", "mask", "cls", "sep", "unk")
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
         **_measurements(tokenizer, args.output_dir, evaluation or split.held_out),
         "saved to": args.output_dir,
     }
-    print("\n".join(f"{name:<16} {value}" for name, value in lines.items()))
+    print("\n".join(f"{name:<16} {printable(str(value))}" for name, value in lines.items()))
 
 
 def _parser() -> argparse.ArgumentParser:

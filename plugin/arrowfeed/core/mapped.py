@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from arrowfeed.core.errors import printable
+
 # File systems count time in ticks of a few milliseconds, or else in whole seconds or twice that.
 _TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * 10**9
 
@@ -106,7 +108,7 @@ def _part_of_file(path: str, stamp: Stamp, start: int, size: int) -> pa.Buffer:
 def _unchanged(path: str, stamp: Stamp) -> pa.Buffer:
     buffer = mapped(path)
     if stamp_of(Path(path)) != stamp:
-        raise OSError(f"{path} has changed since it was opened.")
+        raise OSError(f"{printable(str(path))} has changed since it was opened.")
     return buffer
 
 

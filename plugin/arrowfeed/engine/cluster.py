@@ -5,6 +5,9 @@ carries only its item. Ray runs a task again if its worker dies, which is safe b
 """
 
 import os
+import socket
+import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
@@ -12,24 +15,58 @@ from pathlib import Path
 from typing import Any
 
 from arrowfeed.core import parallel
+from arrowfeed.core.errors import DataError, printable, warn
 from arrowfeed.engine.keys import code_key
 
 # More tasks than cores wait, so that no worker idles and an autoscaler sees the demand.
 _LEAST_WAITING, _WAITING_FOR_EACH_CORE = 64, 4
 _POLL_SECONDS, _RETRIES = 0.2, 5
+_CONNECT_SECONDS = 5
 
 
 def connect() -> Any:
-    """To a running `ray.init`, else to the cluster at RAY_ADDRESS, else to a new one on this machine."""
+    """To a running `ray.init`, else to RAY_ADDRESS, else to the head that `ray start` runs here, else to a new one."""
     try:
         import ray
     except ImportError:
         raise ImportError("executor=\"ray\" needs Ray. Install it with: pip install 'arrowfeed[ray]'") from None
     if not ray.is_initialized():
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        address = os.environ.get("RAY_ADDRESS")
-        ray.init(address or "local", **{} if address else {"include_dashboard": False})
+        if address := os.environ.get("RAY_ADDRESS") or _running_head():
+            ray.init(address)
+            _announce(ray, f"the Ray cluster at {printable(address)}")
+        else:
+            ray.init("local", include_dashboard=False)
+            _announce(ray, "a new Ray cluster on this machine")
     return ray
+
+
+def _running_head() -> str | None:
+    """A head that was killed leaves its address behind, and Ray would wait for it for minutes."""
+    try:
+        address = (_temporary_folder() / "ray" / "ray_current_cluster").read_text(encoding="utf-8").strip()
+    except OSError:
+        return None
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError):
+        warn(f"The head that `ray start` ran at {address} does not answer, so it is not used. `ray stop` forgets it.")
+        return None
+    return address
+
+
+def _temporary_folder() -> Path:
+    """Return the folder under which `ray start` notes its address, as the documentation of `ray.init` describes."""
+    if "RAY_TMPDIR" in os.environ:
+        return Path(os.environ["RAY_TMPDIR"])
+    return Path("/tmp" if sys.platform == "darwin" else tempfile.gettempdir())
+
+
+def _announce(ray: Any, cluster: str) -> None:
+    nodes, cores = sum(node["Alive"] for node in ray.nodes()), int(ray.cluster_resources().get("CPU", 0))
+    size = f"{nodes:,} node{'s' * (nodes != 1)} and {cores:,} core{'s' * (cores != 1)}"
+    print(f"arrowfeed: preparing on {cluster}, which has {size}", file=sys.stderr)
 
 
 def map_on_ray(
@@ -84,7 +121,7 @@ def _run(sent: list[Any], code: str, witness: Path | None, item: Any) -> tuple[E
         if code != code_key():
             raise ValueError("A Ray worker has another version of arrowfeed. Install the same on every node.")
         if witness is not None and not witness.exists():
-            raise ValueError(
+            raise DataError(
                 f"A Ray worker cannot see the cache at {witness.parents[2]}. Set prepare_cache_dir to a URL, or to a "
                 "folder that all nodes share."
             )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from arrowfeed.core.errors import printable
 from arrowfeed.io.files import as_path, is_url
 
 ABANDONED_AFTER_SECONDS = 3600
@@ -54,8 +55,10 @@ def explaining_no_room(place: str, fix: str, *, free: str = "Free some") -> Iter
         yield
     except OSError as error:
         if error.errno == errno.EFBIG:
-            problem = f"{place} is out of space for one file, which has reached the limit on a file's size. "
+            problem = (
+                f"{printable(str(place))} is out of space for one file, which has reached the limit on a file's size. "
+            )
             raise OSError(error.errno, f"{problem}Raise the limit (`ulimit -f`) or {fix}") from error
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise OSError(error.errno, f"{place} is out of space. {free} or {fix}") from error
+            raise OSError(error.errno, f"{printable(str(place))} is out of space. {free} or {fix}") from error
         raise

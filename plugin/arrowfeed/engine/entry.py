@@ -18,7 +18,7 @@ import psutil
 import pyarrow as pa
 from xxhash import xxh3_128
 
-from arrowfeed.core.errors import warn_on_this_rank
+from arrowfeed.core.errors import printable, warn_on_this_rank
 from arrowfeed.core.mapped import backdate, mapped, stamp_of
 from arrowfeed.engine import seen
 
@@ -94,8 +94,8 @@ def write_entry(scratch: Path, build: Build) -> Facts:
     # The checksum is taken from the file, so it would vouch for a file that lost rows.
     if (stored := sum(map(len, read_tables(data_file(scratch))))) != written:
         raise OSError(
-            f"{data_file(scratch)} holds {stored:,} rows, but {written:,} were written, so it is not used. "
-            "Run again, and if this recurs set ARROWFEED_CACHE to a folder on another file system."
+            f"{printable(str(data_file(scratch)))} holds {stored:,} rows, but {written:,} were written, "
+            "so it is not used. Run again, and if this recurs set ARROWFEED_CACHE to a folder on another file system."
         )
     return seal(scratch, json.loads(json.dumps(facts)))  # As every later reader will see them.
 
@@ -136,8 +136,8 @@ def publish(scratch: Path, folder: Path) -> Entry | None:
 
 def removed_error(folder: Path) -> FileNotFoundError:
     return FileNotFoundError(
-        f"{folder} was removed from the cache while this run needed it, by `arrowfeed cache prune` or another cleanup. "
-        "Run again to build it anew, and prune only while no job uses the cache."
+        f"{printable(str(folder))} was removed from the cache while this run needed it, by `arrowfeed cache prune` "
+        "or another cleanup. Run again to build it anew, and prune only while no job uses the cache."
     )
 
 

@@ -46,7 +46,7 @@ from arrowfeed.io.manifest import (
     UNFINISHED,
     shard_names,
 )
-from arrowfeed.io.objects import objects_under, remove_object, write_object
+from arrowfeed.io.objects import create_object, objects_under, remove_object, write_object
 from arrowfeed.io.origins import first_file
 
 SHARD_BYTES = 32 * 2**20
@@ -160,7 +160,8 @@ def _export_to_url(
     record = _write_splits(splits, url, executor, change) | dict(facts)
     with suppress(FileExistsError):
         if read_record(url).get("shards") == earlier.get("shards"):
-            write_object(url / RECORD_FILE, json.dumps(record).encode(), mode="overwrite" if earlier else "create")
+            commit = write_object if earlier else create_object
+            commit(url / RECORD_FILE, json.dumps(record).encode())
     committed = read_record(url)
     _write_for_datasets(committed, url)
     remove_object(url / UNFINISHED)
@@ -298,21 +299,3 @@ def _open_split(folder: Path, name: str, record: dict[str, Any], executor: Execu
         return StoredDataset(shards, info, fingerprint)
     tables = list(map_in_threads(lambda blob: MemoryMappedTable(blob.tables()[0], str(blob.path)), blobs))
     return Dataset(ConcatenationTable.from_blocks(tables) if tables[1:] else tables[0], info, fingerprint=fingerprint)
-
-
-def check_record(record: dict[str, Any], kind: str, tokenizer: Any, name: str) -> None:
-    """Folders of release 0.1.0 name neither their kind nor their tokens."""
-    if record.get("kind", kind) != kind:
-        raise DataError(
-            f"The {name} dataset was prepared for {record['kind']}, not {kind}. Give the source data instead. "
-            f"To inspect it, add --format {record['kind']}."
-        )
-    if any(
-        tokenizer.convert_ids_to_tokens(int(id)) != token
-        for id, token in record.get("tokens", {}).items()
-        if int(id) < len(tokenizer)
-    ):
-        raise DataError(
-            f"The {name} dataset holds the ids of the tokenizer {record['tokenizer']!r}, which mean other tokens in "
-            "this one. Use that tokenizer, or prepare the source data again."
-        )

@@ -22,7 +22,15 @@ from arrowfeed.engine.disk import local_cache
 from arrowfeed.engine.entry import ENTRY_FILE, FORMAT, Build, Entry, Write, data_file, publish, seal, write_entry
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.store import Store, Stored
-from arrowfeed.io.objects import objects_under, read_object, remove_object, size_of_object, time_of, write_object
+from arrowfeed.io.objects import (
+    check_bucket,
+    objects_under,
+    read_object,
+    remove_object,
+    size_of_object,
+    time_of,
+    write_object,
+)
 
 _OWN_FILE = re.compile(r"(?P<name>[^/]+/[0-9a-f]{32})/(?:[0-9a-f]{32}\.arrow|entry\.json)")
 
@@ -85,6 +93,8 @@ class UrlStore(Store):
         for path, info in objects_under(self.location / f"v{FORMAT}").items():
             if own := _OWN_FILE.fullmatch(path):
                 files[own["name"]][path.rpartition("/")[2]] = info
+        if not files:
+            check_bucket(self.location)
         found = [
             Stored(
                 folder=self._there(name),

@@ -80,7 +80,7 @@ def _samples(summary: Summary, colour: bool, piece_limit: int | None) -> Iterato
 
 def _piece(piece: dict[str, Any], style: str, limit: int | None) -> str:
     if image := piece.get("image"):
-        return f"⟨{image['tokens']:,} image tokens: {image['name']}⟩"
+        return f"⟨{image['tokens']:,} image tokens: {printable(image['name'])}⟩"
     if piece["special"]:
         token = f"⟨{printable(piece['text'].strip(' '))}⟩"
         return f"{_BOLD}{token}{_RESET}{style}" if style else token

@@ -22,6 +22,8 @@ from arrowfeed.io.manifest import (
     record_in,
     shard_names,
 )
+from arrowfeed.io.refusals import refusal
+from arrowfeed.io.split_names import splits_by_name
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -42,11 +44,6 @@ _COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _NOT_DATA = re.compile(
     r"[._].*|(readme|licen[cs]e|notice|changelog|requirements)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
 
 
 def as_path(name: Any) -> Path:
@@ -74,31 +71,18 @@ def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 
 
-def lacks_credentials(error: BaseException) -> bool:
-    """Each scheme's library has an error of its own for that."""
-    return "Credentials" in type(error).__name__
-
-
-def refused(url: Path | str, error: Exception, verb: str = "Reading") -> PermissionError:
-    """Only the kind of error is given, since a server may answer with the key that it was sent."""
-    return PermissionError(
-        f"{verb} {url} was refused ({type(error).__name__}). Check that this machine has credentials for it, and "
-        "that those may list, read and write there."
-    )
-
-
 @contextmanager
 def reaching(paths: Sequence[Any]) -> Iterator[None]:
-    """Inside, buckets are listed afresh, and an error for missing permission says where."""
+    """Inside, buckets are listed afresh, and a refusal says where and why."""
     urls = list(filter(is_url, paths))
     for file_system in {url.fs for url in urls}:
         file_system.invalidate_cache()
     try:
         yield
     except Exception as error:
-        is_bare = isinstance(error, PermissionError) and error.errno is None and "://" not in str(error)
-        if urls and (is_bare or lacks_credentials(error)):
-            raise refused(urls[0] if len(urls) == 1 else f"one of {urls[0]} and the files after it", error) from None
+        place = f"one of {urls[0]} and the files after it" if urls[1:] else urls and urls[0]
+        if urls and not isinstance(error, DataError) and (refused := refusal(error, place)):
+            raise refused from None
         raise
 
 
@@ -170,11 +154,7 @@ def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
     paths = _data_under(folder)
     if not paths:
         raise DataError(f"The folder {folder} holds no data file. Their names end in {', '.join(FORMAT_OF_SUFFIX)}.")
-    splits: dict[str, list[Path]] = {}
-    for path in paths:
-        words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
-        splits.setdefault(next(filter(None, map(_SPLIT_OF_WORD.get, words)), "train"), []).append(path)
-    return splits if len(splits) > 1 else {"train": paths}
+    return splits_by_name(folder, paths)
 
 
 def _splits_on_card(folder: Path, config: str | None) -> dict[str, list[Path]] | None:
@@ -242,10 +222,11 @@ def _check_access(url: Any) -> None:
     """A file system says that nothing is there where it may not look."""
     try:
         url.fs.ls(url.path.partition("*")[0].rpartition("/")[0])
-    except PermissionError as error:
-        raise refused(url, error) from None
-    except OSError:
-        return
+    except Exception as error:
+        if refused := refusal(error, url):
+            raise refused from None
+        if not isinstance(error, OSError):
+            raise
 
 
 def _matching(pattern: Any) -> Iterable[Path]:

@@ -13,8 +13,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from arrowfeed.io.files import is_url, lacks_credentials, refused
+from arrowfeed.core.errors import printable
+from arrowfeed.io.files import is_url
 from arrowfeed.io.hub import retrying
+from arrowfeed.io.refusals import Unsupported, refusal
 
 Value = TypeVar("Value")
 
@@ -27,10 +29,10 @@ def request(url: Any, action: Callable[[Any, str], Value], verb: str = "Reading"
         return action(own.fs, own.path)
 
     try:
-        return retrying(str(url), verb, _may_pass)(attempt)
+        return retrying(printable(str(url)), verb, _may_pass)(attempt)
     except Exception as error:
-        if isinstance(error, PermissionError) or lacks_credentials(error):
-            raise refused(url, error, verb) from None
+        if refused := refusal(error, url, verb):
+            raise refused from None
         raise
 
 
@@ -38,7 +40,7 @@ def _may_pass(error: BaseException) -> bool:
     """Each scheme's library has errors of its own for a busy server and a broken connection."""
     is_final = isinstance(error, FileNotFoundError | FileExistsError | PermissionError | ImportError | TypeError)
     is_local = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return isinstance(error, Exception) and not (is_final or is_local or lacks_credentials(error))
+    return isinstance(error, Exception) and not (is_final or is_local or refusal(error, ""))
 
 
 def read_object(path: Path) -> bytes | None:
@@ -50,7 +52,7 @@ def read_object(path: Path) -> bytes | None:
 
 
 def write_object(path: Path, data: bytes | memoryview, *, mode: str = "overwrite") -> None:
-    """With the mode "create", raises FileExistsError if another writer came first."""
+    """Replace the object, or with the mode "create" raise FileExistsError if it is there."""
 
     def write(files: Any, name: str) -> None:
         if not files.async_impl:  # Buckets have no folders, and asking them for one would make a bucket.
@@ -60,11 +62,37 @@ def write_object(path: Path, data: bytes | memoryview, *, mode: str = "overwrite
     if is_url(path):
         try:
             return request(path, write, "Writing")
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"Writing {path} failed ({error}). Check the name of the bucket.") from None
+        except FileNotFoundError:
+            message = f"Writing {path} failed, because its bucket does not exist. Check the name of the bucket."
+            raise FileNotFoundError(printable(message)) from None
     path.parent.mkdir(parents=True, exist_ok=True)
     (unfinished := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(data)
     unfinished.replace(path)
+
+
+def create_object(url: Path, data: bytes) -> None:
+    """Raise FileExistsError if another writer came first.
+
+    Not every store has conditional writes. Without them, two writers in the same instant both succeed.
+    """
+    try:
+        write_object(url, data, mode="create")
+    except Unsupported:
+        if size_of_object(url) is not None:
+            raise FileExistsError(printable(str(url))) from None
+        write_object(url, data)
+
+
+def check_bucket(url: Any) -> None:
+    """Raise FileNotFoundError if the bucket does not exist. A listing of its objects would only be empty."""
+    bucket = url.path.partition("/")[0]
+    if not (url.fs.async_impl and bucket):
+        return
+    try:
+        with suppress(PermissionError):  # Credentials may reach only a part of it.
+            request(url, lambda files, name: files.info(bucket))
+    except FileNotFoundError:
+        raise FileNotFoundError(f"The bucket of {printable(str(url))} does not exist. Check its name.") from None
 
 
 def size_of_object(url: Path) -> int | None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from datasets import Dataset
 
+from arrowfeed.core.errors import printable
 from arrowfeed.tasks.draft.dataset import masked_batches
 from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
@@ -17,7 +18,7 @@ _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa
 def check_unused(folder: Path) -> None:
     """speculators adds hidden states and vocabulary maps to the folder, and would use them for other rows."""
     if folder.exists() and any(folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty. Remove it, or choose another --output_dir.")
+        raise FileExistsError(f"{printable(str(folder))} is not empty. Remove it, or choose another --output_dir.")
 
 
 def save_folder(dataset: Dataset, counts: TokenCounts, folder: Path) -> None:

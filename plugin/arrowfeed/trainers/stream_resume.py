@@ -24,7 +24,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from arrowfeed.core.compat import replaced
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, printable
 from arrowfeed.trainers.compat import TrainerHooks, restore_batch_size
 
 STATE_VERSION = 1
@@ -130,7 +130,7 @@ class StreamResumeMixin(TrainerHooks):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
-                raise ValueError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
+                raise ValueError(f"{printable(str(self.args.output_dir))} holds no complete checkpoint to resume from.")
         self._resumed_checkpoint = resume_from_checkpoint or None
         with _seeking_instead_of_skipping():
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -179,13 +179,13 @@ class StreamResumeMixin(TrainerHooks):
             state = json.loads(file.read_text())
         except (OSError, ValueError) as error:
             raise ValueError(
-                f"{file} is missing or damaged. Resume with the same number of processes from a checkpoint that has "
-                f"it, {_START_OVER}."
+                f"{printable(str(file))} is missing or damaged. Resume with the same number of processes from a "
+                f"checkpoint that has it, {_START_OVER}."
             ) from error
         if state["ranks"] != self.args.world_size:
             raise ValueError(
-                f"{checkpoint} was saved by {state['ranks']} process(es), and this run has {self.args.world_size}. "
-                f"Resume with the same number, {_START_OVER}."
+                f"{printable(str(checkpoint))} was saved by {state['ranks']} process(es), and this run has "
+                f"{self.args.world_size}. Resume with the same number, {_START_OVER}."
             )
         return state
 

@@ -1,11 +1,13 @@
 """The iterable form: shares, shuffling, masks and resume."""
 
+import copy
 import json
 import pickle
 from itertools import chain, count, islice
 
 import datasets
 import pytest
+from tokenizers import normalizers
 from torch.utils.data import DataLoader
 
 from arrowfeed import DataError, IterableMLMDataset, StreamingMLMDataset
@@ -133,6 +135,33 @@ def test_a_state_is_refused_by_another_stream_or_reader(tokenizer):
             IterableMLMDataset(tokenizer, **{"dataset": table(TEXTS)} | change).load_state_dict(state)
     with pytest.raises(ValueError, match="saved by reader 0 of 1, and this is reader 1 of 2"):
         IterableMLMDataset(tokenizer, dataset=table(TEXTS), rank=1, world_size=2).load_state_dict(state)
+
+
+def state_after(tokenizer, rows):
+    """Return the state, and the rows that follow it."""
+    items = iter(stream := IterableMLMDataset(tokenizer, 32, dataset=table(TEXTS), shuffle_buffer=8))
+    list(islice(items, rows))
+    return stream.state_dict(), rows_of(islice(items, 12))
+
+
+def resumed_from(state, tokenizer):
+    (stream := IterableMLMDataset(tokenizer, 32, dataset=table(TEXTS), shuffle_buffer=8)).load_state_dict(state)
+    return rows_of(islice(stream, 12))
+
+
+def test_a_position_holds_while_the_ids_are_the_same(tokenizer, monkeypatch):
+    state, following = state_after(tokenizer, 3)
+    monkeypatch.setattr("tokenizers.__version__", "0.99.0")
+    (changed := copy.deepcopy(tokenizer)).backend_tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Replace("never there", ""), *filter(None, [tokenizer.backend_tokenizer.normalizer])]
+    )
+    assert resumed_from(state, changed) == following
+    changed.backend_tokenizer.normalizer = normalizers.Replace(" ", "")
+    with pytest.raises(ValueError, match="now give other token ids"):
+        resumed_from(state, changed)
+    changed.add_tokens(["<new>"])
+    with pytest.raises(ValueError, match="another tokenizer"):
+        resumed_from(state, changed)
 
 
 def test_a_reader_without_rows_fails_instead_of_spinning(tokenizer):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from arrowfeed.core.errors import printable
+
 # SentencePiece has no notion of these roles, so models carry them as extra pieces under customary names.
 _PIECE_NAMES = {
     "cls": ("[CLS]", "<cls>"),
@@ -55,7 +57,7 @@ def open_tokenizer(tokenizer: Any) -> Any:
     try:
         return SentencePieceProcessor(model_file=str(path))
     except RuntimeError as error:
-        raise ValueError(f"{path} is not a SentencePiece model: {error}") from error
+        raise ValueError(printable(f"{path} is not a SentencePiece model: {error}")) from error
 
 
 def is_sentencepiece(tokenizer: Any) -> bool:

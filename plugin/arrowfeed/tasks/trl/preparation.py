@@ -33,6 +33,7 @@ from arrowfeed.tasks.prepared import check_prepared, needs_no_change, taken_as_p
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean, repaired_for_trl
 from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFails, sample_rows
+from arrowfeed.tasks.trl.unreadable import prepared_by_trl
 
 AnyDataset: TypeAlias = Dataset | IterableDataset
 
@@ -218,7 +219,7 @@ class Adapter(ABC):
         applied = () if dataset is self.dataset else ("dataset_columns", "on_bad_row", "as_chat")
         warn_of_ignored(self.options, str(report.reason), applied)
         with fork_safe(self.args.dataset_num_proc):
-            prepared = self.stock(**self.call | {"dataset": dataset})
+            prepared = prepared_by_trl(self.stock, self.call | {"dataset": dataset}, str(report.reason))
         report.streamed = isinstance(prepared, IterableDataset)
         if isinstance(prepared, Dataset):
             report.rows_in, report.rows_out = len(self.dataset), len(prepared)

@@ -33,7 +33,7 @@ from arrowfeed.tasks.trl.unreadable import unreadable_for_trl
 from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
-from arrowfeed.trainers.trl import renamed_weights, steps
+from arrowfeed.trainers.trl import folders, renamed_weights, steps
 from arrowfeed.trainers.trl.ahead import Ahead, with_prepared_datasets
 from arrowfeed.trainers.trl.default_config import default_config
 from arrowfeed.trainers.trl.images import collate_images, expect_prepared_images, is_vision_data, may_prepare_images
@@ -105,12 +105,14 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
     positional = _positional(constructor, args)
     call, kind = positional | kwargs, _kind_of(trainer)
     if config is None and "model" in call and _is_trls_own(constructor, stock):
-        config = call["args"] = default_config(stock, call["model"])
-    elif config is None:  # A subclass may make a config of its own, but only after we have read the data.
-        config = with_defaults(kind, {})
+        call["args"] = default_config(stock, call["model"])
+    call = folders.with_splits_and_settings(call, kind)
+    # A subclass may make a config of its own, but only after we have read the data.
+    config = call.get("args") or with_defaults(kind, {})
     formats = call.get("formatting_func") is not None
     for key, name in (("train_dataset", "train"), ("eval_dataset", "eval")):
         call |= {key: _loaded(call[key], name, kind, config, formats=formats)} if key in call else {}
+    given = {key: call.get(key) for key in ("train_dataset", "eval_dataset")}
     if is_saved_adapter(call.get("model")) and kind != "reward":
         call = with_loaded_adapter(call)
     fast = _is_fast(config)
@@ -127,8 +129,10 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
             has_chats = trainer._arrowfeed.has_images or bool(
                 getattr(trainer.prepare_reports.get("train"), "template", ())
             )
+            has_chats = has_chats or folders.has_chats(given["train_dataset"])
             relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config, has_chats=has_chats))
         constructor(*args, **kwargs)
+    folders.check(trainer, kind, given)
     collate_images(trainer)
     if "train" not in trainer.prepare_reports and compat.has_images(trainer):
         publish(trainer.prepare_reports, Report(name="train", path="host", reason=_VISION), config)
@@ -164,6 +168,7 @@ def _loaded(data: Any, name: str, kind: str, config: Any, *, formats: bool) -> A
 def _loaded_to_evaluate(trainer: Any, data: Any, name: str) -> Any:
     kind, function = _kind_of(trainer), compat.formatting_func_of(trainer)
     data = _loaded(data, name, kind, trainer.args, formats=function is not None)
+    folders.check(trainer, kind, data)
     is_left = kind == "grpo" and trainer.prepare_reports["train"].path != FAST
     reason = trainer.prepare_reports["train"].reason if is_left else None
     args = trainer.args

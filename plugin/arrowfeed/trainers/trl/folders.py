@@ -22,7 +22,7 @@ def with_splits_and_settings(call: dict[str, Any], kind: str) -> dict[str, Any]:
     call = call | {name: data for name, data in given.items() if data is not None}
     args = call.get("args")
     prepares = read_setting(args, "fast_prepare", True) and not read_setting(args, "skip_prepare_dataset", False)
-    return _with_settings(call, kind) if prepares and kind in NAMES else call
+    return _with_settings(call, kind) if args is not None and prepares and kind in NAMES else call
 
 
 def _with_settings(call: dict[str, Any], kind: str) -> dict[str, Any]:
@@ -32,19 +32,15 @@ def _with_settings(call: dict[str, Any], kind: str) -> dict[str, Any]:
         followed.pop("packing", None)
     if not followed:
         return call
-    args = _own_config(call, NAMES[kind])
+    args = _own_config(call["args"], NAMES[kind])
     vars(args).update(followed)
     return call | {"args": args}
 
 
-def _own_config(call: dict[str, Any], name: str) -> Any:
-    """Return a copy of the user's config, or the one that TRL would make where it is given none of its kind."""
-    args, config_type = call.get("args"), getattr(configs, f"{name}Config")
-    if args is None:
-        model = getattr(call["model"], "name_or_path", call["model"])
-        return config_type(f"{model.rpartition('/')[2]}-{name}")
+def _own_config(args: Any, name: str) -> Any:
+    """Return a copy of the user's config, or the one that TRL would make of plain `TrainingArguments`."""
     if not hasattr(args, "model_init_kwargs"):
-        return config_type(**args.to_dict() | {"hub_token": args.hub_token})
+        return getattr(configs, f"{name}Config")(**args.to_dict() | {"hub_token": args.hub_token})
     return copy.copy(args)
 
 

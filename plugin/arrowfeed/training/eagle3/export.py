@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, PretrainedConfig
 
-from arrowfeed.core.errors import warn
+from arrowfeed.core.errors import printable, warn
 from arrowfeed.training.eagle3.model import Eagle3Draft
 from arrowfeed.training.eagle3.target import Target
 
@@ -57,7 +57,9 @@ def load_draft(folder: str | Path) -> Eagle3Draft:
     """Read what `save_draft` wrote, in float32."""
     settings = json.loads(file.read_text()) if (file := Path(folder, "config.json")).exists() else {}
     if settings.get("architectures") != [ARCHITECTURE] or not settings.keys() >= set(_SETTINGS):
-        raise ValueError(f"{folder} does not hold a draft that arrowfeed saved. Give the output_dir of a draft run.")
+        raise ValueError(
+            f"{printable(str(folder))} does not hold a draft that arrowfeed saved. Give the output_dir of a draft run."
+        )
     draft = Eagle3Draft(LlamaConfig(**{name: settings[name] for name in _SETTINGS}))
     tensors = load_file(Path(folder, "model.safetensors"))
     tensors.pop(_EMBEDDING, None)

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from xxhash import xxh3_64
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import assemble, tokenize, whole_window
 from arrowfeed.tasks.mlm.corpus import Corpus
@@ -29,8 +29,8 @@ from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.training.mlm.dataset import check_positive
 from arrowfeed.training.mlm.items import Item, ItemMaker
 from arrowfeed.training.mlm.masking import MaskRate, content_of, row_keys
+from arrowfeed.training.mlm.positions import STATE_VERSION, keys_of_version_1, position_key
 
-STATE_VERSION = 1
 _ROWS_MASKED_AT_ONCE = 64
 
 
@@ -43,6 +43,8 @@ class _Position:
     """Rows of the buffer that begins at `place`."""
     seen: int = 0
     """Rows of all buffers and epochs."""
+    ids: str | None = None
+    """A hash of the rows of the buffer, once some are used."""
 
 
 class IterableMLMDataset(torch.utils.data.IterableDataset):
@@ -125,10 +127,10 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         return state | {"origin": self._corpus.origin}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
+        if state.get("version") not in (1, STATE_VERSION):
             raise ValueError(f"The state has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}.")
         self._return_to_commit(state)
-        if state["key"] != self._key:
+        if not self._is_saved_for(state, self._corpus):
             raise ValueError(
                 "The saved position belongs to other data, or another tokenizer, row layout, seed or shuffle_buffer. "
                 "Resume with the same ones, or start the stream again (ignore_data_skip=True in a trainer)."
@@ -142,8 +144,16 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         self._resumes = True
 
     def _key_of(self, corpus: Corpus) -> str:
-        settings = (corpus.column, self.seed, self.shuffle, self.shuffle_buffer)
-        return key_of([STATE_VERSION, self._job.encoder.identity, asdict(self.layout)], corpus.outline, *settings)
+        return position_key(*self._what_is_read(corpus))
+
+    def _what_is_read(self, corpus: Corpus) -> tuple[Any, dict[str, Any], list[Any]]:
+        reading = [corpus.outline, corpus.column, self.seed, self.shuffle, self.shuffle_buffer]
+        return open_tokenizer(self.tokenizer), asdict(self.layout), reading
+
+    def _is_saved_for(self, state: dict[str, Any], corpus: Corpus) -> bool:
+        if state["version"] == 1:
+            return state["key"] in keys_of_version_1(*self._what_is_read(corpus))
+        return state["key"] == (self._key if corpus is self._corpus else self._key_of(corpus))
 
     def _return_to_commit(self, state: dict[str, Any]) -> None:
         """A position holds only at the commit of a Hub dataset at which it was saved. Early states do not name it."""
@@ -153,8 +163,8 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         moved = f"The position was saved at commit {saved['commit']} of {now['dataset']}, not at {now['commit']}"
         if (corpus := self._corpus.at_commit(saved["commit"])) is None:
             raise ValueError(f"{moved}. Load the dataset with revision={saved['commit']!r}.")
-        if self._key_of(corpus) == state["key"]:
-            self._corpus, self._key = corpus, state["key"]
+        if self._is_saved_for(state, corpus):
+            self._corpus, self._key = corpus, self._key_of(corpus)
             warn_on_this_rank(f"{moved}, so the stream goes on at the saved commit.")
 
     def _reader(self) -> tuple[int, int]:
@@ -191,6 +201,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         def keys_of(ids: np.ndarray) -> np.ndarray:
             return row_keys(content_of(ids), self.seed, at.epoch)
 
+        at.ids = self._checked_hash(rows, at)
         order = np.arange(len(rows))
         if self.shuffle:
             np.random.default_rng([self.seed, at.epoch, reader.index, *at.place]).shuffle(order)
@@ -200,6 +211,18 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             for item in self._items.items(picks, keys_of, rates):
                 at.used, at.seen = at.used + 1, at.seen + 1
                 yield item
+
+    def _checked_hash(self, rows: UnmaskedRows, at: _Position) -> str:
+        """A position inside a buffer counts rows, so it holds only if the buffer is tokenized as it was."""
+        digest = xxh3_64()
+        for values in (rows.ids.lengths, rows.ids.values):
+            digest.update(np.ascontiguousarray(values, np.int64).data)
+        if at.used and at.ids not in (None, digest.hexdigest()):
+            raise ValueError(
+                "The texts at the saved position now give other token ids, so the tokenizer or the data has changed. "
+                "Resume with the same ones, or start the stream again (ignore_data_skip=True in a trainer)."
+            )
+        return digest.hexdigest()
 
     def _record(self, notes: Notes) -> None:
         self.report.add(notes.counts)
