@@ -170,3 +170,23 @@ def test_a_subclass_of_our_config_may_change_a_default(small):
 def test_no_field_of_trls_is_named_like_a_setting(kind):
     ours, theirs = ({item.name for item in fields(each)} for each in (SFTOptions, getattr(trl, f"{kind}Config")))
     assert not ours & theirs
+
+
+ALPACA = [{"instruction": "Greet me.", "input": "", "output": "Hello"}] * 8
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_rows_that_trl_cannot_read_are_an_error_that_names_fast_prepare(small, model_folder, kind, streamed):
+    data = Dataset.from_list(ALPACA).to_iterable_dataset() if streamed else ALPACA
+    settings = {"kind": kind, "model": model_folder, "given": rewards(kind), "fast_prepare": False, "max_steps": 1}
+    said = (
+        r"\(fast_prepare=False\).*cannot read the train dataset.*'instruction'.*looks for '\w+'.*Leave fast_prepare on"
+    )
+    with pytest.raises(arrowfeed.DataError, match=said):
+        build(arrowfeed, data, small, **settings).train()
+
+
+def test_an_error_of_a_formatting_function_stays_its_own(small):
+    with pytest.raises(KeyError, match="mistyped"):
+        build(arrowfeed, ALPACA, small, fast_prepare=False, given={"formatting_func": lambda row: row["mistyped"]})
