@@ -10,7 +10,6 @@ from tempfile import SpooledTemporaryFile
 import numpy as np
 
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.core.tables import owners_of
 
 MANY_ROWS = 16
 
@@ -20,7 +19,10 @@ _TABLE_BITS = 22
 
 def distinct_runs(rows: Ragged) -> np.ndarray:
     """Return the runs of these rows in ascending order, each once for every row that has it."""
-    keys = np.sort(rows.values.astype(np.uint64) << 32 | owners_of(rows.lengths).astype(np.uint64))
+    keys = rows.values.astype(np.uint64)
+    keys <<= 32
+    keys |= np.repeat(np.arange(len(rows), dtype=np.uint32), rows.lengths)
+    keys.sort()
     is_new = np.ones(len(keys), bool)
     is_new[1:] = keys[1:] != keys[:-1]
     return (keys[is_new] >> 32).astype(np.uint32)

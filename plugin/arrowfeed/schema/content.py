@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -124,6 +125,8 @@ def _lines(*columns: Any) -> pa.LargeStringArray:
     """For each row, those of its texts that are not empty."""
     first, *others = (column.fill_null("") for column in columns if column is not None)
     for other in others:
+        if not pc.sum(pc.binary_length(other)).as_py():
+            continue
         are_both_filled = pc.and_(pc.not_equal(first, ""), pc.not_equal(other, ""))
         first = pc.binary_join_element_wise(first, other, pc.if_else(are_both_filled, _NEWLINE, pa.scalar("", TEXT)))
     return first
@@ -134,8 +137,7 @@ def _rewritten(column: pa.LargeStringArray | None, write: Callable[[Any], str]) 
     if column is None:
         return None
     distinct = column.dictionary_encode()
-    texts = [write(value).encode(errors="replace") for value in exact_json.loads_all(distinct.dictionary)]
-    return pa.array(texts, pa.large_binary()).view(TEXT).take(distinct.indices)
+    return pa.array(map(write, exact_json.loads_all(distinct.dictionary)), TEXT).take(distinct.indices)
 
 
 def _variables(variables: dict[str, Any], *, are_switches: bool) -> str:
@@ -176,4 +178,7 @@ def _call(call: Any) -> str:
 
 def _as_text(value: Any) -> str:
     """Write JSON in one way, whatever the order of its keys was."""
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+    except orjson.JSONEncodeError:  # An integer beyond 64 bits, or half a character, which stays an escape.
+        return json.dumps(value, sort_keys=True)
