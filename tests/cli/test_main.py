@@ -95,3 +95,35 @@ def test_env_gives_versions_and_the_cache(capsys, cache_dir):
     main(["env"])
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert (lines["trl"], lines["cache"]) == (trl.__version__, str(cache_dir))
+
+
+def test_no_command_prints_the_escapes_in_a_files_name(model_folder, tmp_path, capsys, monkeypatch):
+    odd = tmp_path / "a\x1b]0;title\x07"
+    odd.mkdir()
+    (data := odd / "rows.jsonl").write_text('{"text": "Some words to learn from."}\n' * 3 + "{\n")
+    monkeypatch.setenv("ARROWFEED_CACHE", str(odd / "cache"))
+    recipe = ["--model_name_or_path", model_folder, "--dataset_name", data, "--on_bad_row", "skip"]
+    commands = [
+        ["prepare", *recipe, "--output_dir", odd / "ready"],
+        ["inspect", *recipe, "--dedup", "exact", "--html", odd / "page.html", "--removed", odd / "removed.jsonl"],
+        [
+            "sft",
+            *recipe,
+            "--max_steps",
+            1,
+            "--report_to",
+            "none",
+            "--disable_tqdm",
+            "true",
+            "--output_dir",
+            odd / "model",
+        ],
+        ["train-tokenizer", *recipe[2:], "--num_merges", 2, "--output_dir", odd / "tokenizer"],
+        ["cache"],
+        ["env"],
+    ]
+    for command in commands:
+        main(list(map(str, command)))
+        printed = "".join(capsys.readouterr())
+        assert "a\\x1b]0;title\\x07" in printed, command
+        assert "\x1b]" not in printed, command

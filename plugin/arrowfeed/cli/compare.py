@@ -4,7 +4,7 @@ import tempfile
 from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, usage
-from arrowfeed.core.errors import printable
+from arrowfeed.core.errors import DataError, printable
 
 _ABOUT = """\
 Prepare your training data with stock TRL and with arrowfeed, each from an empty cache, and print both times and every
@@ -59,7 +59,8 @@ def _differs(recipe: Any, train: Any) -> bool:
         try:
             stock = recipe.prepare(train, fast_prepare=False, **settings)
         except Exception as error:
-            print(printable(f"Stock TRL cannot prepare this data: {type(error).__name__}: {error}"))
+            cause = error.__cause__ if isinstance(error, DataError) and error.__cause__ else error  # TRL's own words.
+            print(printable(f"Stock TRL cannot prepare this data: {type(cause).__name__}: {cause}"))
             return True
         return _print_outcome(stock, ours, packing) > 0
 

@@ -56,13 +56,13 @@ def main(argv: list[str]) -> None:
         whole.dataset,
         report,
         tokenizer_of(prepared.processing_class),
-        max_length=getattr(recipe.args, "max_length", None),
+        max_length=getattr(prepared.args, "max_length", None),
+        cutting=_cutting(recipe, train, prepared),
         samples=int(samples or (1 if alone else 3)),
         sources=alone,
         image_token=image_token_of(prepared.processing_class) if report.images else None,
     )
     summary["folding"] = recipe.predict_folding(prepared)
-    summary["limits"] *= recipe.kind != "grpo"  # It has no max_length.
     limit = None if "--full" in argv else _PIECE_CHARACTERS
     if "--json" in argv:
         print(json.dumps(summary, indent=2))
@@ -79,6 +79,25 @@ def main(argv: list[str]) -> None:
         with removed.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row._asdict()) + "\n" for row in report.removed)
         print(f"Wrote {printable(str(removed_file))}", file=sys.stderr)
+
+
+def _cutting(recipe: Any, train: Any, prepared: Any) -> Any:
+    """Return what becomes of a long example, or None if no other `max_length` would lose more or less."""
+    from arrowfeed.engine.folders import prepared_splits
+    from arrowfeed.inspection.limits import Cutting
+    from arrowfeed.tasks.options import read_setting
+
+    args = prepared.args
+    # GRPO has no max_length, and the examples of a prepared folder have been cut already.
+    if recipe.kind == "grpo" or prepared_splits(train):
+        return None
+    if recipe.kind == "draft":
+        return Cutting(keeps_end=prepared.processing_class.truncation_side == "left")
+    if recipe.kind == "reward" or read_setting(args, "on_too_long", "truncate") != "truncate":
+        return Cutting(drops=True)
+    if getattr(args, "packing", False):  # Only "bfd" cuts, and it keeps the start.
+        return Cutting() if args.packing_strategy == "bfd" else None
+    return Cutting(keeps_end=getattr(args, "truncation_mode", None) == "keep_end")
 
 
 def _recipe(argv: list[str]) -> Any:

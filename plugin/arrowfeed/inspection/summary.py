@@ -12,7 +12,7 @@ from datasets import Dataset
 from arrowfeed.core.names import IGNORED, IMAGE_REFS, IMAGE_TOKENS
 from arrowfeed.engine.report import Report
 from arrowfeed.images.files import name_of, thumbnail
-from arrowfeed.rows.lists import list_lengths
+from arrowfeed.inspection.limits import Cutting, limits_of, side_lengths
 from arrowfeed.schema.values import BadValue
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
@@ -69,12 +69,16 @@ def summarize(
     tokenizer: Any,
     *,
     max_length: int | None,
+    cutting: Cutting | None,
     samples: int,
     sources: Mapping[str, Dataset] | None = None,
     image_token: int | None = None,
 ) -> Summary:
-    """`whole` holds the same examples, neither cut nor packed. Samples are of each of the `sources`, if any."""
-    lengths = _example_lengths(whole)
+    """`whole` holds the same examples, neither cut nor packed. Samples are of each of the `sources`, if any.
+
+    `cutting` is None where another `max_length` would cut nothing.
+    """
+    lengths = side_lengths(whole.data.table).max(axis=0)
     packed = prepared.select(_spread(len(prepared), _PACKED_ROWS_SHOWN) if report.row_capacity else [])
     return {
         "version": VERSION,
@@ -87,7 +91,7 @@ def summarize(
             "longest": int(lengths.max()),
             "histogram": _histogram(lengths),
         },
-        "limits": [_lost_at(lengths, limit) for limit in _limits_to_try(lengths, max_length)],
+        "limits": limits_of(whole.data.table, report, max_length, cutting) if cutting else [],
         "removed": [row._asdict() for row in islice(report.removed, _REMOVED_SHOWN)],
         "samples": [
             sample | ({"source": alias} if alias else {})
@@ -123,16 +127,6 @@ def _images_in(ids: np.ndarray, token: int | None, images: Iterator[tuple[str, i
     return found
 
 
-def _example_lengths(dataset: Dataset) -> np.ndarray:
-    """Of a pair, the longer side."""
-    table = dataset.data.table
-    lengths = {name: list_lengths(table[name]) for name in table.column_names if name.endswith("_ids")}
-    if "input_ids" in lengths:
-        return lengths["input_ids"]
-    answers = [lengths[name] for name in ("chosen_ids", "rejected_ids", "completion_ids") if name in lengths]
-    return lengths.get("prompt_ids", 0) + np.max(answers, axis=0) if answers else lengths["prompt_ids"]
-
-
 def _spread(rows: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, rows - 1, min(count, rows)).astype(np.int64)).tolist()
 
@@ -149,23 +143,6 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
         {"from": int(edges[index - 1]) + 1, "to": int(edges[index]), "examples": int(counts[index])}
         for index in range(first, last + 1)
     ]
-
-
-def _limits_to_try(lengths: np.ndarray, max_length: int | None) -> list[int]:
-    enough = 1 << int(max(lengths.max() - 1, 1)).bit_length()
-    centre = min(max_length or enough, enough // 2)
-    nearby = {min(max(int(centre * factor), 1), enough) for factor in (0.25, 0.5, 1, 2, 4)}
-    return sorted({*nearby, enough, max_length or enough})
-
-
-def _lost_at(lengths: np.ndarray, limit: int) -> dict[str, Any]:
-    lost = np.maximum(lengths - limit, 0)
-    return {
-        "max_length": limit,
-        "examples_cut": int(np.count_nonzero(lost)),
-        "tokens_lost": int(lost.sum()),
-        "share_lost": float(lost.sum() / max(lengths.sum(), 1)),
-    }
 
 
 def _pieces(item: TokenSequence, tokenizer: Any, images: Mapping[int, tuple[int, Any]]) -> list[dict[str, Any]]:

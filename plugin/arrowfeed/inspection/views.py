@@ -52,9 +52,10 @@ def _histogram(summary: Summary) -> Iterator[str]:
 
 
 def _limits(summary: Summary) -> Iterator[str]:
-    yield from ["max_length  examples over  tokens over"] * bool(summary["limits"])
+    yield from ["max_length  examples cut   tokens cut   share  examples dropped"] * bool(summary["limits"])
     for limit in summary["limits"]:
-        line = "{max_length:>10,}  {examples_cut:>13,}  {tokens_lost:>11,}  {share_lost:>6.1%}".format(**limit)
+        line = "{max_length:>10,}  {examples_cut:>12,}  {tokens_lost:>11,}  {share_lost:>6.1%}".format(**limit)
+        line += f"  {limit['examples_dropped']:>16,}"
         yield line + ("  (your setting)" if limit["max_length"] == summary["max_length"] else "")
 
 

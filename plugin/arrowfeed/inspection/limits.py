@@ -1,0 +1,113 @@
+"""What other values of `max_length` would cut and drop, counted as the report counts it for the chosen one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.names import IGNORED
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.engine.report import Report
+from arrowfeed.rows.lists import list_lengths
+from arrowfeed.tokens.prefixes import common_lengths
+
+_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
+_ROWS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """What becomes of an example that is too long."""
+
+    drops: bool = False
+    keeps_end: bool = False
+
+
+def side_lengths(table: pa.Table) -> np.ndarray:
+    """Return the tokens of each example, with a row for each side of a pair. A packed row holds several examples."""
+    if "seq_lengths" in table.column_names:
+        return Ragged.from_arrow(table["seq_lengths"]).values[None].astype(np.int64)
+    if "input_ids" in table.column_names:
+        return list_lengths(table["input_ids"])[None]
+    prompts = list_lengths(table["prompt_ids"]) if "prompt_ids" in table.column_names else 0
+    answers = [list_lengths(table[name]) for name in _ANSWERS if name in table.column_names]
+    return prompts + np.array(answers or [np.zeros(len(table), np.int64)])
+
+
+def limits_of(whole: pa.Table, report: Report, max_length: int | None, cutting: Cutting) -> list[dict[str, Any]]:
+    """`whole` holds the examples neither cut nor packed. The line of the chosen `max_length` is the report's own."""
+    if "seq_lengths" in whole.column_names:  # The input was packed already, and is never cut.
+        return []
+    sides = side_lengths(whole)
+    if cutting.drops:
+        needed = sides.max(axis=0)
+    else:
+        parts = (whole.slice(start, _ROWS_AT_ONCE) for start in range(0, len(whole), _ROWS_AT_ONCE))
+        needed = np.concatenate([_least_length(part, cutting) for part in parts])
+    return [
+        _reported(report, limit) if limit == max_length else _predicted(sides, needed, limit)
+        for limit in _limits_to_try(sides.max(axis=0), max_length)
+    ]
+
+
+def _least_length(table: pa.Table, cutting: Cutting) -> np.ndarray:
+    """Return the least `max_length` that leaves each example something to learn from, without which it is dropped."""
+    if "input_ids" in table.column_names:
+        return _up_to_a_trained_token(table, cutting)
+    is_pair = "chosen_ids" in table.column_names
+    if not is_pair:
+        return np.ones(len(table), np.int64) if cutting.keeps_end else list_lengths(table["prompt_ids"]) + 1
+    chosen, rejected = (Ragged.from_arrow(table[name]) for name in ("chosen_ids", "rejected_ids"))
+    if cutting.keeps_end:
+        return common_lengths(_backwards(chosen), _backwards(rejected))[::-1] + 1
+    return list_lengths(table["prompt_ids"]) + common_lengths(chosen, rejected) + 1
+
+
+def _up_to_a_trained_token(table: pa.Table, cutting: Cutting) -> np.ndarray:
+    if "labels" in table.column_names:
+        labels = Ragged.from_arrow(table["labels"])
+        trained = labels.with_values(labels.values != IGNORED)
+    elif "loss_mask" in table.column_names:
+        trained = Ragged.from_arrow(table["loss_mask"])
+    else:
+        return np.ones(len(table), np.int64)
+    trained = _backwards(trained) if cutting.keeps_end else trained
+    places, starts = np.append(np.flatnonzero(trained.values), len(trained.values)), trained.offsets[:-1]
+    needed = places[np.searchsorted(places, starts)] - starts + 1
+    # No length helps an example that has no trained token, so it counts as neither cut nor dropped.
+    needed = np.where(needed > trained.lengths, 0, needed)
+    return needed[::-1] if cutting.keeps_end else needed
+
+
+def _backwards(rows: Ragged) -> Ragged:
+    """Return the last row first, and each row from its end."""
+    return Ragged.from_lengths(rows.values[::-1].copy(), rows.lengths[::-1])
+
+
+def _limits_to_try(lengths: np.ndarray, max_length: int | None) -> list[int]:
+    enough = 1 << int(max(lengths.max() - 1, 1)).bit_length()
+    centre = min(max_length or enough, enough // 2)
+    nearby = {min(max(int(centre * factor), 1), enough) for factor in (0.25, 0.5, 1, 2, 4)}
+    return sorted({*nearby, enough, max_length or enough})
+
+
+def _predicted(sides: np.ndarray, needed: np.ndarray, limit: int) -> dict[str, Any]:
+    kept = sides[:, (needed > 0) & (needed <= limit)]
+    lost = np.maximum(kept - limit, 0)
+    return _line(limit, lost.any(axis=0).sum(), (needed > limit).sum(), lost.sum(), kept.sum())
+
+
+def _reported(report: Report, limit: int) -> dict[str, Any]:
+    dropped = sum(rows for reason, rows in report.dropped.items() if "max_length" in reason)
+    return _line(limit, report.rows_cut, dropped, report.tokens_cut, report.tokens_out + report.tokens_cut)
+
+
+def _line(limit: int, cut: int, dropped: int, lost: int, uncut: int) -> dict[str, Any]:
+    return {
+        "max_length": limit,
+        "examples_cut": int(cut),
+        "tokens_lost": int(lost),
+        "share_lost": float(lost / max(uncut, 1)),
+        "examples_dropped": int(dropped),
+    }
