@@ -6,7 +6,7 @@ import json
 import pytest
 from datasets import Dataset
 
-from arrowfeed import DataError
+from arrowfeed import DataError, prepare_dataset
 from arrowfeed.chat import answers, markers, reasoning
 from tests.chat.reference import SHIPPED
 from tests.support import small_tokenizer
@@ -346,3 +346,11 @@ def test_a_column_sets_the_template_variable_of_its_name(template, column):
         plain_ids(tokenizer, [ASK, END], **own) for own in (column, {})
     ]
     assert outcome.report.unused == {}
+
+
+def test_an_evaluation_set_of_plain_text_is_scored_whole_beside_chats():
+    tokenizer, texts = tokenizer_for("qwen2_5"), Dataset.from_list([{"text": "It is."}])
+    chats = Dataset.from_list([{"messages": [ASK, END]}])
+    made = prepare_dataset(chats, tokenizer, eval_dataset=texts, assistant_only_loss=True)
+    assert made.eval_datasets["eval"][0]["labels"] == tokenizer("It is.<|im_end|>").input_ids
+    assert made.reports["eval"].check.startswith("same ids and labels")

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -201,7 +201,7 @@ class PromptJob(Job):
         return self.tokenizing.runs_own_code
 
     def token_settings(self) -> dict[str, Any]:
-        return {"shape": asdict(self.shape), "answer column": self.adds_answer, **self.tokenizing.settings}
+        return {"shape": self.shape.settings(), "answer column": self.adds_answer, **self.tokenizing.settings}
 
     def row_settings(self) -> dict[str, Any]:
         return {"dataset_columns": self.copies}

@@ -20,6 +20,7 @@ from arrowfeed.rows.lists import after_prefix
 from arrowfeed.rows.packing import Pieces
 from arrowfeed.schema.examples import Chats, Examples, TextPairs
 from arrowfeed.schema.images import count_images
+from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.tasks.images import encoding
 from arrowfeed.tasks.images.encoding import STARTS, STOPS, ImageTokenizing, KeptImages
 from arrowfeed.tasks.images.finding import FOUND
@@ -98,7 +99,7 @@ class ImageSFTJob(_WithImages, SFTJob):
     def _encodes_apart(self, examples: TextPairs | Chats) -> bool:
         if isinstance(examples, TextPairs):
             return True
-        has_spans = self.labeller.loss.assistant_only or examples.conversations.trained is not None
+        has_spans = self.labeller.loss.assistant_only or bool(left_out_in_part(examples.conversations).any())
         return examples.prompt_lengths is not None and not has_spans
 
     def select(self, window: Window, notes: Notes) -> Selection:
@@ -149,7 +150,7 @@ class ImageDPOJob(_WithImages, DPOJob):
         return (*super().inputs, FOUND)
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        examples: Any = self.read(chunk, notes)
+        examples: Any = self.read_to_encode(chunk, notes)
         tokenizing = self.tokenizing.of(encoding.pictures_of(chunk, self.tokenizing.expander, notes))
         prompts, answers = tokenizing.ids_apart([examples.chosen, examples.rejected], notes)
         chosen, rejected = (joined(prompts, own) for own in answers)

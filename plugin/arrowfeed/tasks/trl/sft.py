@@ -40,7 +40,8 @@ class SFTAdapter(Adapter):
         args, shape = self.args, self._shape_of(head)
         if self._trl_leaves_out_eos(shape, head):
             shape = replace(shape, native=False, repairs=(*shape.repairs, TEXT_FIELD_EOS))
-        if args.assistant_only_loss and shape.kind in ("text", "text_pairs"):
+        # An evaluation set of plain text beside chats has no turns, so all of it counts, as in TRL.
+        if args.assistant_only_loss and shape.kind in ("text", "text_pairs") and self.name == "train":
             fix = (
                 "set as_chat=True"
                 if shape.kind == "text_pairs" and self.tokenizer.chat_template
@@ -140,10 +141,16 @@ class SFTAdapter(Adapter):
             return None
         return partial(clean_rows, text_field=self.args.dataset_text_field, spell=job.labeller.tokenizing.spell)
 
+    @property
+    def uses_training_template(self) -> bool:
+        """Whether the fast path renders with TRL's training template, in place of the model's own."""
+        is_as_served = any(getattr(self.options, name) for name in IMPLY_ASSISTANT_ONLY)
+        return self.trainer.chat_template is not None and not is_as_served
+
     def prepare(self) -> tuple[AnyDataset, Report]:
         prepared, report = super().prepare()
-        is_replaced = report.path != FAST or not (self.options.split_turns or self.options.last_turn_only)
-        report.training_template = is_replaced and self.trainer.chat_template is not None
+        is_swapped = self.trainer.chat_template is not None
+        report.training_template = self.uses_training_template if report.path == FAST else is_swapped
         return prepared, report
 
 

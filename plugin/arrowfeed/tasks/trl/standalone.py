@@ -172,10 +172,9 @@ class Standalone:
                 return self._joined(mixture, name, f"TRL prepares a sample differently: {mismatch}")
             return self._mixed_by_trl(Mixing(mixture, partial(open_part, checks=False), self._args, name))
         prepared, report = mixing.prepare()
-        templates = [
-            adapter.trainer.chat_template for adapter in adapters if not getattr(adapter.options, "split_turns", False)
-        ]
-        report.training_template = any(templates)
+        report.training_template = any(
+            isinstance(each, SFTAdapter) and each.uses_training_template for each in adapters
+        )
         return adapters[0].finish(prepared, mixing.parts[0].job, mixing.parts[0].run), report
 
     def _joined(self, mixture: Mixture, name: str, reason: str) -> tuple[Any, Report]:
