@@ -13,6 +13,8 @@ import statistics
 import tempfile
 import threading
 import warnings
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ from benchmarks.harness import cold, print_table, stopwatch
 from benchmarks.scale import anonymous_bytes
 from benchmarks.trainers import tokenizer_with
 
-THRESHOLD, PLANTED, QUESTIONS = 0.8, 2000, 1000
+THRESHOLD, MANY_ROWS, PLANTED, QUESTIONS = 0.8, 16, 2000, 1000
 OPENING = "Read the following statement with care, think it through step by step, and say whether it is true: "
 
 
@@ -40,21 +42,30 @@ def shingles(text: str) -> set[str]:
     return {" ".join(found[at : at + 5]) for at in range(max(1, len(found) - 4))}
 
 
-def jaccard(first: str, second: str) -> float:
-    return len((one := shingles(first)) & (other := shingles(second))) / len(one | other)
+def jaccard(first: str, second: str, shared: Collection[int] = ()) -> float:
+    """`shared` has the hashes of the shingles that many rows have. Two rows are not more alike for having one."""
+    one, other = shingles(first), shingles(second)
+    ignored = sum(hash(shingle) in shared for shingle in one & other)
+    return (len(one & other) - ignored) / (len(one | other) - ignored) if one != other else 1.0
+
+
+def shared_shingles(texts: list[str]) -> set[int]:
+    distinct = {" ".join(words(text)) for text in texts}
+    rows = Counter(hash(shingle) for text in distinct for shingle in shingles(text))
+    return {shingle for shingle, count in rows.items() if count >= MANY_ROWS}
 
 
 def restyled(text: str, rng: random.Random) -> str:
     return rng.choice([str, str.upper, str.lower])(re.sub(r"[,.?]", lambda _: rng.choice([" ", " ;", "... "]), text))
 
 
-def with_copies(texts: list[str], rng: random.Random) -> tuple[list[str], list[float]]:
-    """Further rows, each an earlier one with up to 6% of its words replaced, and how alike each is to that one."""
+def with_copies(texts: list[str], rng: random.Random) -> tuple[list[str], list[str]]:
+    """With further rows, each an earlier one with up to 6% of its words replaced. Also returns those earlier ones."""
     originals, copies = rng.sample(texts, PLANTED), []
     for text in originals:
         rate = rng.uniform(0, 0.06)
         copies.append(restyled(" ".join("changed" if rng.random() < rate else word for word in text.split()), rng))
-    return texts + copies, list(map(jaccard, originals, copies))
+    return texts + copies, originals
 
 
 def split_questions(texts: list[str], file: str | None, rng: random.Random) -> tuple[list[str], list[str]]:
@@ -78,10 +89,12 @@ def removed(texts: list[str], **settings: Any) -> dict[int, int]:
 
 def quality(file: str | None) -> list[list[Any]]:
     rng, documents = random.Random(0), list(workloads.text()["text"])
-    texts, alike = with_copies(documents, rng)
+    texts, originals = with_copies(documents, rng)
+    shared = shared_shingles(texts)
+    alike = [jaccard(*pair, shared) for pair in zip(originals, texts[len(documents) :], strict=True)]
     found = removed(texts, dedup="near")
     wanted = [len(documents) + at for at, similarity in enumerate(alike) if similarity >= THRESHOLD]
-    wrong = sum(jaccard(texts[row], texts[original]) < THRESHOLD for row, original in found.items())
+    wrong = sum(jaccard(texts[row], texts[original], shared) < THRESHOLD for row, original in found.items())
     rows = [["duplicates", len(wanted), np.isin(wanted, list(found)).mean(), len(found), wrong]]
 
     texts, questions = split_questions(documents, file, rng)

@@ -153,7 +153,7 @@ def _is_switch(value: Any) -> bool:
 
 
 def _other_keys(message: dict[str, Any], *, core: bool) -> str:
-    lines = []
+    lines: list[str] = []
     for key, value in sorted(message.items()):
         if value is None or is_bookkeeping(key) or (core and key not in _CORE_KEYS):
             continue

@@ -306,10 +306,13 @@ def test_inspect_lists_the_rows_that_the_evaluation_set_takes(model_folder, tmp_
     assert json.loads((tmp_path / "removed.jsonl").read_text())["matched"] == f"{test} line 1"
 
 
-def test_an_evaluation_set_that_cannot_be_compared_or_that_takes_all_rows_is_named(small):
+def test_an_evaluation_set_that_cannot_be_compared_or_that_takes_all_rows_is_named(small, tmp_path):
     data = source("text", 9)["path"]
     with pytest.warns(UserWarning, match="cannot compare .* 'eval', because that is tokenized"):
         prepare(data, small, eval_dataset=Dataset.from_dict({"input_ids": [[5, 6, 7]]}), dedup="exact")
+    prepare(data, small).save(tmp_path / "ready")
+    with pytest.warns(UserWarning, match="because that is a prepared folder"):
+        prepare(data, small, eval_dataset=tmp_path / "ready", dedup="exact")
     with pytest.raises(DataError, match="no rows left, since `dedup` removes those that the evaluation set has too"):
         prepare(data, small, eval_dataset=data, dedup="exact")
 

@@ -190,6 +190,27 @@ def test_a_stream_that_is_shuffled_and_packed_has_the_same_sides_also_in_a_worke
     assert sorted(tags(pickle.loads(pickle.dumps(prepared.dataset)), small)) == trained
 
 
+def test_a_row_with_a_test_question_is_on_neither_side(small):
+    data = rows("text", 40)
+    settings = {"test_split_size": 0.2, "decontaminate": [stored([{"question": row["text"]} for row in data[:20]])]}
+    trained, held = sides(streamed(data), small, **settings)
+    assert (trained, held) == sides(stored(data), small, **settings)
+    assert (len(held), sorted(trained + held)) == (4, [("text", number) for number in range(20, 40)])
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_images_that_are_left_to_trl_tell_rows_apart(is_stream):
+    from arrowfeed.tasks.mixture.host_split import HostGists, split_for_host
+    from tests.images import picture
+
+    asked = [user([{"type": "image", "text": None}, {"type": "text", "text": "What is it?"}])]
+    data = stored([{"prompt": asked, "image": picture(at % 20, (16 + at % 20, 16)), "id": at} for at in range(40)])
+    data = data.to_iterable_dataset() if is_stream else data
+    split = split_for_host(data, HostGists(kind="grpo", text_field="text"), 0.1, 0)
+    trained, held = ([row["image"].width for row in side] for side in split)
+    assert (len(trained), len(held), set(trained) & set(held)) == (36, 4, set())
+
+
 def test_a_stream_that_each_rank_sees_differently_is_refused(small):
     with pytest.raises(ValueError, match="already split between them"):
         prepare(split_dataset_by_node(streamed(rows("text", 30)), 0, 2), small, test_split_size=0.1)

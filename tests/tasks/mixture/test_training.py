@@ -115,6 +115,7 @@ def test_a_run_that_was_ended_resumes_with_the_same_batches(small, tmp_path, is_
         entries = [source("text", 60, share=0.6), source("sums", 10, share=0.4, max_repeats=3)]
         entries[0]["path"] = entries[0]["path"].to_iterable_dataset() if is_streamed else entries[0]["path"]
         settings = {"max_steps": 8, "save_steps": 4, "save_strategy": "steps", "per_device_train_batch_size": 2}
+        settings["test_split_size"] = 0.1
         given = {"processing_class": small, "callbacks": [Kill()]}
         trainer = trainer_of(
             "SFT", tiny_llama(small), entries, folder, given, packing=packing, max_length=200, **settings

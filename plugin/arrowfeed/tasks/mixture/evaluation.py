@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.engine.export import record_of
 from arrowfeed.engine.load import sent_to_the_cluster
 from arrowfeed.io.files import are_paths
 from arrowfeed.tasks.mixture.parts import SourceJob
@@ -28,6 +29,9 @@ def evaluation_parts(
     for name, mixture in _mixtures(given, training[0].job.kind, args):
         for source in mixture.sources:
             alias = f"{name}_{source.alias}" if mixture.sources[1:] else name
+            if record_of(source.dataset):
+                _warn_of_no_comparison(alias, "is a prepared folder")
+                continue
             dataset = source.dataset if isinstance(source.dataset, Dataset) else _loaded(source.dataset, alias)
             if dataset.format["type"] == "custom":
                 _warn_of_no_comparison(alias, "has a transform")

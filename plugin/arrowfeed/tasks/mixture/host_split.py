@@ -62,8 +62,8 @@ class HostGists:
 
     def __call__(self, batch: Batch) -> np.ndarray:
         if self.formatting_func is not None and (self.shape is None or self.shape.kind == "text"):
-            rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
-            return gists_of(content_of(Texts(pa.array(map(self.formatting_func, rows), TEXT))))
+            examples = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+            return gists_of(content_of(Texts(pa.array(map(self.formatting_func, examples), TEXT))))
         if self.shape is None:
             return batch_hashes(batch, [name for name in batch if not is_bookkeeping(name)])
         notes, rows = Notes(), len(next(iter(batch.values())))

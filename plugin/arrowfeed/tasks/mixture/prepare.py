@@ -19,6 +19,7 @@ from arrowfeed.tasks.mixture.choosing import Choice, choose, warn_of_no_evaluati
 from arrowfeed.tasks.mixture.evaluation import evaluation_parts
 from arrowfeed.tasks.mixture.look_ahead import split_streams
 from arrowfeed.tasks.mixture.parts import SourceJob
+from arrowfeed.tasks.mixture.screening import Screen
 from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, mix_options, seed_of
 from arrowfeed.tasks.mixture.stored import StoredMixture
 from arrowfeed.tasks.mixture.stream_gists import HeldOutRows, StreamGists
@@ -63,7 +64,11 @@ class Mixing:
     def prepare(self) -> tuple[Any, Report]:
         """A Dataset or a stream."""
         if self.mixture.is_streamed:
-            stream = MixedStream(self.parts, self._locates, self._options, self.name, self._split_streams())
+            screen = Screen.of(self._options)
+            for part in self.parts:
+                screen.check(part.job)
+            held_out = self._split_streams(screen)
+            stream = MixedStream(self.parts, self._locates, self._options, self.name, screen, held_out)
             return stream_of(stream), self._completed(stream.report)
         entries, aliases, report = self.stored()
         return open_dataset(entries, self.parts[0].source.dataset.features, aliases, self.parts[0].run.executor), report
@@ -83,7 +88,7 @@ class Mixing:
             self._evaluate_on(at, self.mixture.sources[at].dataset.select(rows, keep_in_memory=True))
         return choice
 
-    def _split_streams(self) -> list[HeldOutRows]:
+    def _split_streams(self, screen: Screen) -> list[HeldOutRows]:
         if not self._options.test_split_size:
             return []
         readers = []
@@ -92,7 +97,7 @@ class Mixing:
             if getattr(args := self.mixture.args_of(source, self.args), "shuffle_dataset", False):
                 args.shuffle_dataset = False
                 part = self.open_part(part.source, args)
-            readers.append(StreamGists(part))
+            readers.append(StreamGists(part, screen))
         streams = [part.source.dataset for part in self.parts]
         splits, datasets = split_streams(streams, readers, self._options.test_split_size, seed_of(self.args))
         for at, dataset in enumerate(datasets):

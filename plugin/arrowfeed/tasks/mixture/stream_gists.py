@@ -24,13 +24,15 @@ class HeldOutRows:
     """Further columns that count towards a row's gist."""
 
     def among(self, table: pa.Table, job: Job) -> np.ndarray:
-        return self.split.holds_out(_gists(table, job, Notes()) + column_hashes(table, self.columns))
+        gists = Screen(holds_out=True).marks(table, job)["gist"].to_numpy()
+        return self.split.holds_out(gists + column_hashes(table, self.columns))
 
 
 class StreamGists:
     """Iterate over it for the source's batches with their gists."""
 
-    def __init__(self, part: SourceJob) -> None:
+    def __init__(self, part: SourceJob, screen: Screen) -> None:
+        self._screen = screen
         self._part, self._rows = part, min(BATCH_ROWS, window_rows(part.head, part.job))
         self.columns: tuple[str, ...] = ()
         """As in `HeldOutRows`. The first batch decides them."""
@@ -40,11 +42,14 @@ class StreamGists:
         step = StreamStep.of(part.head, part.job, part.run, part.detect)
         for first, (given, read) in zip(count(0, self._rows), self._batches()):
             table, notes = step.table_of(read)[0], Notes()
-            gists = _gists(table, step.job_for(table, first), notes)
+            marks = self._screen.marks(table, step.job_for(table, first), notes)
+            gists, usable = marks["gist"].to_numpy(), notes.usable(len(table))
+            if self._screen.benchmarks:
+                usable &= marks["question"].to_numpy() < 0
             # Where all rows have one prompt, as for an environment, their other columns are what they say.
             if first == 0 and part.job.kind == "grpo" and (gists == gists[0]).all():
                 self.columns = trained_columns(part.job)
-            yield given, gists + column_hashes(table, self.columns), notes.usable(len(table))
+            yield given, gists + column_hashes(table, self.columns), usable
 
     def _batches(self) -> Iterator[tuple[Batch, Batch]]:
         """Yield each batch as the user gave it, and as the job reads it: formatted, or with its images found."""
@@ -53,7 +58,3 @@ class StreamGists:
         if read is given:
             return ((batch, batch) for batch in batches)
         return zip(batches, read.with_format(None).iter(self._rows), strict=True)
-
-
-def _gists(table: pa.Table, job: Job, notes: Notes) -> np.ndarray:
-    return Screen(holds_out=True).marks(table, job, notes)["gist"].to_numpy()

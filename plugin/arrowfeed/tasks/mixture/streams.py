@@ -51,16 +51,16 @@ class MixedStream:
         locates: Sequence[Locate],
         options: MixOptions,
         name: str,
-        held_out: Sequence[HeldOutRows] = (),
+        screen: Screen,
+        held_out: Sequence[HeldOutRows],
     ) -> None:
         """`held_out` is empty, or has an item for each part."""
         self._steps = [StreamStep.of(part.head, part.job, part.run, part.detect) for part in parts]
         # As their steps have it: a process group cannot be pickled for loader workers.
         self._parts = [replace(part, run=step.run) for part, step in zip(parts, self._steps, strict=True)]
         self._locates, self._options, self._held_out = locates, options, held_out
-        self._screen = replace(Screen.of(options), holds_out=False)
+        self._screen = replace(screen, holds_out=False)
         for part in parts:
-            self._screen.check(part.job)
             if part.source.max_repeats % 1:
                 raise ValueError(f"A stream repeats only whole, so give {part.source.alias!r} a whole max_repeats.")
         if options.total_tokens and parts[1:] and parts[0].source.share is None:
@@ -168,7 +168,7 @@ class MixedStream:
         part, step, locate = self._parts[owner], self._steps[owner], self._locates[owner]
         step = step if is_first_pass else replace(step, report=Report(name=step.report.name))
         size, source = window_rows(part.head, part.job), self.report.sources[part.source.alias]
-        withheld = 0
+        evaluated = source.held_out  # How many of the held-out rows to come are in the evaluation set.
         # Unlike plain iteration, `iter` does not split the source between loader workers. Only one reads the mixture.
         for first, batch in zip(count(0, size), part.inputs.with_format(None).iter(size)):
             table, _ = step.table_of(batch)
@@ -185,10 +185,11 @@ class MixedStream:
                     source.contaminated += 1
             if self._held_out:
                 is_held = self._held_out[owner].among(table, step.job_for(table, first))[selection.rows]
-                withheld += len(np.unique(selection.rows[is_held]))
+                rows = len(np.unique(selection.rows[is_held]))
                 selection = selection.take(np.flatnonzero(~is_held))
-                if withheld > source.held_out:
-                    step.report.dropped[NOT_EVALUATED] = withheld - source.held_out
+                if is_first_pass:
+                    self._out.dropped(NOT_EVALUATED, max(0, rows - evaluated))
+                    evaluated = max(0, evaluated - rows)
             yield selection
 
 
