@@ -157,8 +157,12 @@ def carried(source: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -
     return dict(zip(table.column_names, table.columns, strict=True))
 
 
-def count_cuts(notes: Notes, cut: np.ndarray) -> None:
-    """`cut` has the tokens that each example loses, or a row of them for each side of a pair."""
+def count_cuts(notes: Notes, cut: np.ndarray, trained: int = 0) -> None:
+    """`cut` has the tokens that each kept example loses, or a row of them for each side of a pair.
+
+    `trained` is how many of all those would have been trained.
+    """
+    notes.count("totals", "trained_cut", trained)
     notes.count("totals", "tokens_cut", cut.sum())
     notes.count("totals", "rows_cut", np.atleast_2d(cut).any(axis=0).sum())
 

@@ -15,7 +15,8 @@ DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
 _NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
-_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_cut", "rows_cut", "images_cut")
+CUT_TOTALS = ("tokens_cut", "trained_cut", "rows_cut", "images_cut")
+_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", *CUT_TOTALS)
 _TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained", "images", "image_tokens")
 _SECTIONS = ("tokenizer", "template", "dropped", "repaired", "noticed", "unused")
 
@@ -82,6 +83,9 @@ class Report:
     tokens_out: int = 0
     tokens_trained: int = 0
     tokens_cut: int = 0
+    """Those that the examples which are trained on have lost. A dropped example counts under `dropped` alone."""
+    trained_cut: int = 0
+    """Those of `tokens_cut` that would have been trained."""
     rows_cut: int = 0
     images: int = 0
     image_tokens: int = 0
@@ -106,7 +110,7 @@ class Report:
     folding: str | None = None
     """Whether the trainer folds its batches, and why not."""
     sources: dict[str, SourceReport] = field(default_factory=dict)
-    """Of a mixture, by alias. What came in, was dropped or was cut is then counted over the whole sources."""
+    """Of a mixture, by alias. What came in or was dropped is then counted over the whole sources."""
     share_of: str | None = None
     shards: int = 0
     shards_built: int = 0
@@ -186,6 +190,16 @@ class Report:
         return self.tokens_trained / self.tokens_out if self.tokens_out else None
 
     @property
+    def share_cut(self) -> float:
+        return self.tokens_cut / max(self.tokens_out + self.tokens_cut, 1)
+
+    @property
+    def cut_of_trained(self) -> str:
+        """A prompt is seldom cut, so the answers can lose a much larger share than the whole examples."""
+        share = self.trained_cut / max(self.tokens_trained + self.trained_cut, 1)
+        return f", and {share:.1%} of the tokens to train on" if self.trained_cut and share != self.share_cut else ""
+
+    @property
     def fill(self) -> float | None:
         return self.tokens_out / (self.rows_out * self.row_capacity) if self.row_capacity and self.rows_out else None
 
@@ -208,7 +222,7 @@ class Report:
     def _lines(self) -> dict[str, list[str | None]]:
         path = f"{self.path} ({self.reason})" if self.reason else self.path
         so_far = " so far" if self.streamed else ""
-        cut = f"{self.tokens_cut:,} tokens ({self.tokens_cut / max(self.tokens_in, 1):.1%}) from {self.rows_cut:,} rows"
+        cut = f"{self.tokens_cut:,} tokens ({self.share_cut:.1%}) from {self.rows_cut:,} rows{self.cut_of_trained}"
         images = f"{self.images:,}, in {self.image_tokens:,} tokens ({self.image_tokens / max(self.tokens_out, 1):.1%})"
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
@@ -292,8 +306,8 @@ def review_outcome(report: Report, max_length: int | str | None, against_cutting
         raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
     if report.tokens_cut:
         warn(
-            f"max_length={max_length} cuts {report.tokens_cut / report.tokens_in:.1%} of the tokens of the "
-            f"{report.name} dataset, from {report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows. "
+            f"max_length={max_length} cuts {report.share_cut:.1%} of the tokens of the {report.name} dataset, from "
+            f"{report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows{report.cut_of_trained}. "
             f"{against_cutting}."
         )
 

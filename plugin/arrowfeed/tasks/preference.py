@@ -114,7 +114,7 @@ class PreferenceJob(Job):
         lengths = np.array([side.lengths[kept] for side in sides])
         seen, answers = np.minimum(lengths, self.limit.max_length or lengths), lengths - prompt_tokens[kept]
         trained = np.minimum(answers, seen) if self.limit.truncation_mode == "keep_end" else answers - (lengths - seen)
-        count_cuts(notes, lengths - seen)
+        count_cuts(notes, lengths - seen, (answers - trained).sum())
         return Selection(rows[kept], seen.sum(0), trained.sum(0), lambda at: table(kept[at]))
 
 

@@ -162,7 +162,8 @@ class SFTJob(Job):
         notes.dropped(NO_TARGET, len(np.unique(pieces.rows[~kept & ~had_target])))
         notes.dropped(PIECE_WITHOUT_TARGET if split else NO_TARGET_LEFT, (~kept & had_target).sum())
         pieces = pieces.take(kept)
-        count_cuts(notes, (lengths[pieces.rows] - pieces.lengths) * (not split))
+        if not split:
+            count_cuts(notes, lengths[pieces.rows] - pieces.lengths, (in_example[pieces.rows] - targets[kept]).sum())
         return pieces, targets[kept]
 
     def _limited(self, window: Window, notes: Notes) -> Pieces:

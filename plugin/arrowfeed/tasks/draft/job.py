@@ -111,7 +111,7 @@ class DraftJob(Job):
             notes.dropped(reason, np.count_nonzero(kept & rows))
             kept &= ~rows
         pieces = pieces.take(kept)
-        count_cuts(notes, cut)
+        count_cuts(notes, cut[kept], (window.numbers("targets") - counts)[kept].sum())
 
         def table(at: np.ndarray) -> pa.Table:
             names = {"input_ids": "input_ids", "loss_mask": "trained"}
