@@ -17,7 +17,7 @@ from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
+from arrowfeed.tasks.mixture.sources import as_mixture, evaluated_beside, with_held_out
 from arrowfeed.tasks.options import loader_for, tell
 from arrowfeed.tasks.prepared import following
 from arrowfeed.trainers.compat import use_one_gpu
@@ -69,7 +69,8 @@ class DraftTrainer(StreamResumeMixin):
         if args.shard_target:
             source.check_sharding()
         self.processing_class = processing_class or source.tokenizer()
-        train_dataset = self._prepared(given := self._opened(train_dataset, "train"), "train")
+        given = evaluated_beside(self._opened(train_dataset, "train"), eval_dataset)
+        train_dataset = self._prepared(given, "train")
         if isinstance(train_dataset, IterableDataset) and args.max_steps <= 0:
             raise ValueError("A stream has no length, so say how long to train with `max_steps`.")
         eval_dataset = self._prepared(with_held_out(given, eval_dataset), "eval")

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.mixture.sources import as_mixture, with_held_out
+from arrowfeed.tasks.mixture.sources import as_mixture, evaluated_beside, with_held_out
 from arrowfeed.tasks.options import tell
 from arrowfeed.tasks.prepared import following
 from arrowfeed.trainers.compat import has_whole_weights, is_sharded
@@ -72,7 +72,7 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
             self._isolation = Isolation.known_for(self.model)
             if self._isolation is None and has_whole_weights(self.model):
                 self._isolation = Isolation.for_model(self.model, args.max_length)
-        given = as_mixture(train_dataset, "mlm", args, "train")
+        given = evaluated_beside(as_mixture(train_dataset, "mlm", args, "train"), eval_dataset)
         train_dataset = None if given is None else self._prepared(given, "train")
         eval_dataset = with_held_out(given, eval_dataset)
         super().__init__(
