@@ -16,7 +16,7 @@ from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.report import DUPLICATE, Report, SourceReport
+from arrowfeed.engine.report import CUT_TOTALS, DUPLICATE, Report, SourceReport
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import locate_row
 from arrowfeed.rows.held_out import draws_of, held_out_draws
@@ -58,6 +58,7 @@ def choose(
             own = Report(name=part.run.name)
             tokens.append(chain.tokenized(part.inputs, part.job, part.run, own, scattered=True))
             sizes.append(_sizes(part, tokens[-1], own))
+            vars(own).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
             part.job.review(own)
         report.add_source(own)
     screened = [

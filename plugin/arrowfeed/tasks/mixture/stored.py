@@ -14,7 +14,7 @@ from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run, Selection
 from arrowfeed.engine.keys import key_of, table_key
-from arrowfeed.engine.report import Lineage
+from arrowfeed.engine.report import CUT_TOTALS, Lineage, Report
 from arrowfeed.engine.seen import RowKeys
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
 from arrowfeed.tasks.mixture.choosing import Choice
@@ -27,7 +27,7 @@ class StoredMixture:
         self._rows = [DatasetRows(part.source.dataset) for part in parts]
         self._executor, none = parts[0].run.executor, choice.rows[:0].copy()
         self._merger = self._executor.call(
-            lambda: ColumnMerger(parts, [self._select(at, none) for at in range(len(parts))])
+            lambda: ColumnMerger(parts, [self._select(at, none, Notes()) for at in range(len(parts))])
         )
         self.aliases = self._merger.aliases
 
@@ -57,7 +57,7 @@ class StoredMixture:
             partial(cut, sizes),
             int(sizes.sum()),
             tokens,
-            lambda bounds: self._executor.call(lambda: self._selection(bounds).tokens),
+            lambda bounds: self._executor.call(lambda: self._selection(bounds, Notes()).tokens),
         )
         settings = [[part.job.row_settings(), self._key_of_other_columns(at)] for at, part in enumerate(self._parts)]
         stage = Stage(self._job.kind, {"sources": settings, "columns": str(self._merger.schema)})
@@ -66,6 +66,7 @@ class StoredMixture:
         )
         stored = [entry for own in choice.tokens for entry in own.entries]
         report.add_shards(entries, stored)
+        self._warn_of_cuts(report)
         mixed = {
             f"{name} of {alias}": getattr(source, name)
             for alias, source in report.sources.items()
@@ -83,7 +84,7 @@ class StoredMixture:
             return [table_key(pa.table([owners], ["source"])), *own]
 
         def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-            selection, notes = self._selection(bounds), Notes()
+            selection = self._selection(bounds, notes := Notes())
             selection.count(notes)
             for table in steps.arrange(selection, self._job, notes):
                 advance(0)
@@ -93,16 +94,27 @@ class StoredMixture:
 
         return Task(parents, build)
 
-    def _selection(self, bounds: Bounds) -> Selection:
+    def _selection(self, bounds: Bounds, notes: Notes) -> Selection:
         groups, rows = groups_of(self._choice.owners[slice(*bounds)]), self._choice.rows[slice(*bounds)]
-        selections = [(owner, self._select(owner, rows[at])) for owner, at in groups.items()]
+        selections = [(owner, self._select(owner, rows[at], notes)) for owner, at in groups.items()]
         # A job may put its examples in another order than their rows, and they keep it.
         return self._merger.merged(selections, [np.sort(groups[owner][own.rows]) for owner, own in selections])
 
-    def _select(self, owner: int, rows: np.ndarray) -> Selection:
-        """What it drops and cuts has been counted for the whole source."""
+    def _select(self, owner: int, rows: np.ndarray, notes: Notes) -> Selection:
+        """Only its cuts go to `notes`. What it drops has been counted for the whole source."""
         window = self._choice.tokens[owner].window(rows, partial(self._rows[owner].take, rows))
-        return self._parts[owner].job.select(window, Notes())
+        selection = self._parts[owner].job.select(window, own := Notes())
+        for name, amount in own.counts.get("totals", {}).items():
+            if name in CUT_TOTALS:
+                notes.count("totals", name, amount)
+        return selection
+
+    def _warn_of_cuts(self, report: Report) -> None:
+        """The job warns of them, and is shown nothing else, since each source has been reviewed."""
+        drawn = Report(name=report.name, rows_in=sum(source.rows for source in report.sources.values()))
+        vars(drawn).update({name: getattr(report, name) for name in (*CUT_TOTALS, "tokens_out", "tokens_trained")})
+        if drawn.tokens_cut and drawn.tokens_trained:
+            self._job.review(drawn)
 
     def _key_of_other_columns(self, owner: int) -> str | None:
         dataset, read = self._parts[owner].source.dataset, self._parts[owner].inputs.columns
