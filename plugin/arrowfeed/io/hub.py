@@ -6,7 +6,7 @@ from typing import Any
 
 import tenacity
 
-from arrowfeed.core.errors import warn_on_this_rank
+from arrowfeed.core.errors import printable, warn_on_this_rank
 from arrowfeed.io.files import Paths, as_path, is_read_here, reaching, splits_of
 
 RETRY_SECONDS = (1.0, 4.0, 16.0, 60.0)
@@ -41,7 +41,8 @@ def retrying(
     """Calls a function again, after a wait, for as long as its failure may pass."""
 
     def problem(state: Any) -> str:
-        return f"{verb} {name} failed ({type(state.outcome.exception()).__name__}: {state.outcome.exception()})"
+        error = state.outcome.exception()
+        return printable(f"{verb} {name} failed ({type(error).__name__}: {error})")
 
     def give_up(state: Any) -> None:
         raise ConnectionError(
@@ -68,7 +69,7 @@ def explaining_a_refusal(name: str) -> Iterator[None]:
         if (status := _status_of(error)) not in _REFUSALS:
             raise
         raise PermissionError(
-            f"Reading {name} was refused (HTTP {status}): it is gated or private, or its name is mistyped. "
+            f"Reading {printable(name)} was refused (HTTP {status}): it is gated or private, or its name is mistyped. "
             f"{_REFUSALS[status]}"
         ) from error
 

@@ -29,7 +29,7 @@ def request(url: Any, action: Callable[[Any, str], Value], verb: str = "Reading"
         return action(own.fs, own.path)
 
     try:
-        return retrying(printable(str(url)), verb, _may_pass)(attempt)
+        return retrying(str(url), verb, _may_pass)(attempt)
     except Exception as error:
         if refused := refusal(error, url, verb):
             raise refused from None
