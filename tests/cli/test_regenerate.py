@@ -385,6 +385,12 @@ def test_what_stops_a_run_is_explained(regenerate, server, reply, row, others, m
     assert not Path("out.jsonl").exists()
 
 
+def test_the_name_of_the_output_is_escaped_where_it_is_printed(run, server, jsonl):
+    server.reply = lambda request: 400 if request["messages"] == turns("B") else echo(request)
+    printed = run(*flags(server.server_port, jsonl([{"prompt": "A"}, {"prompt": "B"}]), "--output_file=\x1b[2J.jsonl"))
+    assert "\x1b" not in printed and printed.count(r"\x1b[2J.jsonl") == 2
+
+
 def test_a_server_that_is_gone_stops_the_run(run, jsonl):
     with pytest.raises(SystemExit, match=r"does not answer.*goes on from them"):
         run(*flags(free_port(), jsonl([{"prompt": "A"}]), "--max_retries", 0))

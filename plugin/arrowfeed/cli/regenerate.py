@@ -134,11 +134,11 @@ async def _write(chats: Iterable[Any], total: int | None, options: Any, output: 
         if problems[FAILED] and output.exists():
             _check_that_nothing_is_lost(output, scratch, listing, problems[FAILED], counts["read"] - problems[SKIPPED])
         scratch.replace(output)
-    print(f"Wrote {counts['written']:,} rows to {output}, from {counts['read']:,}.")
+    print(f"Wrote {counts['written']:,} rows to {printable(str(output))}, from {counts['read']:,}.")
     print(f"  {server.asked:,} answers are new, and {server.reused:,} are from an earlier run")
     if counts["divided"]:
         print(f"  {counts['divided']:,} chats became several rows, after an answer that was cut or made other calls")
     if problems:
-        print(f"  {', '.join(f'{rows:,} {kind}' for kind, rows in problems.items())}: see {listing}")
+        print(f"  {', '.join(f'{rows:,} {kind}' for kind, rows in problems.items())}: see {printable(str(listing))}")
     else:
         listing.unlink()
