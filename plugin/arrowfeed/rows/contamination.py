@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged, groups_of, offsets_of, ranges
 from arrowfeed.core.tables import owners_of
@@ -59,9 +60,12 @@ class Questions:
         rows = np.arange(len(found))
         for _ in range(_DEEPEST_QUOTING):
             is_quoted = has_escapes(texts).reshape(-1, PARTS).any(axis=1) & (found[rows] < 0)
-            if not is_quoted.any():
+            quoted = texts.filter(np.repeat(is_quoted, PARTS))
+            texts = unescaped(quoted)
+            has_changed = pc.not_equal(texts, quoted).to_numpy(zero_copy_only=False).reshape(-1, PARTS).any(axis=1)
+            if not has_changed.any():
                 break
-            rows, texts = rows[is_quoted], unescaped(texts.filter(np.repeat(is_quoted, PARTS)))
+            rows, texts = rows[is_quoted][has_changed], texts.filter(np.repeat(has_changed, PARTS))
             found[rows] = self._among_letters(Folded(texts).letters())
         return found
 

@@ -9,12 +9,12 @@ from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, offsets_of
 
 MANY_ROWS = 16
 
 RUNS_AT_ONCE = 2**23
-_TABLE_BITS = 22
+_LEAST_BITS = 16
 
 
 def distinct_runs(rows: Ragged) -> np.ndarray:
@@ -50,15 +50,23 @@ def shared_runs(batches: Iterable[np.ndarray], total: int) -> np.ndarray:
 
 
 class SharedText:
+    """A set of runs. They are hashes, so their first bits say where in the sorted list to look for one."""
+
     def __init__(self, runs: np.ndarray) -> None:
         """`runs` ascends."""
-        self._runs, self._table = runs, np.zeros(2**_TABLE_BITS, bool)
-        self._table[runs >> (32 - _TABLE_BITS)] = True
+        bits = min(32, max(_LEAST_BITS, len(runs).bit_length()))
+        self._shift, self._is_empty = 32 - bits, len(runs) == 0
+        self._firsts = offsets_of(np.bincount(runs >> self._shift, minlength=2**bits)).astype(np.uint32)
+        self._runs = np.append(runs.astype(np.int64), 2**32)  # No run is as large, so every search ends.
 
     def has(self, runs: np.ndarray) -> np.ndarray:
-        if not len(self._runs):
+        if self._is_empty:
             return np.zeros(len(runs), bool)
-        found = self._table.take(runs >> (32 - _TABLE_BITS))
-        likely = runs[found]
-        found[found] = self._runs.take(self._runs.searchsorted(likely), mode="clip") == likely
-        return found
+        places = self._firsts.take(runs >> self._shift)
+        met = self._runs.take(places)
+        searching = np.flatnonzero(met < runs)
+        while len(searching):
+            places[searching] += 1
+            met[searching] = self._runs.take(places[searching])
+            searching = searching[met[searching] < runs[searching]]
+        return met == runs

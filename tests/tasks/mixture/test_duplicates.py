@@ -148,6 +148,14 @@ def test_shared_runs_are_counted_by_rows_in_any_number_of_passes(monkeypatch):
     assert 50 < len(expected) < 250
 
 
+@pytest.mark.parametrize("count", [0, 3, 200_000])
+def test_shared_text_has_exactly_its_runs(count):
+    rng, ends = np.random.default_rng(count), np.array([0, 1, 2**32 - 1], np.uint32)
+    runs = np.unique(np.r_[ends, rng.integers(2**32, size=count, dtype=np.uint32)][:count])
+    asked = np.r_[ends, runs, runs + np.uint32(1), rng.integers(2**32, size=1000, dtype=np.uint32)]
+    assert np.array_equal(shared_text.SharedText(runs).has(asked), np.isin(asked, runs))
+
+
 def weighted(*weights):
     return chat(TASK, assistant(ANSWER) | {"weight": weights[0]}, "More.", assistant(LONG) | {"weight": weights[1]})
 
@@ -280,7 +288,7 @@ def test_grpo_compares_with_the_prompts_of_an_evaluation_set_unless_all_rows_hav
     assert kept([{"prompt": "Play.", "game": at} for at in range(3)], [{"prompt": "Play.", "game": 2}]) == [0, 1]
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO"])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO", "Draft", "MLM"])
 def test_each_trainer_compares_with_its_evaluation_set(model_folder, tmp_path, kind):
     data = Dataset.from_list(rows({"DPO": "pairs", "KTO": "pairs", "MLM": "text"}.get(kind, "chat"), 12))
     model, given = model_folder, {"eval_dataset": written(tmp_path / "test.jsonl", data.to_list()[8:])}
