@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, Pro
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
@@ -53,6 +54,7 @@ class Prepared:
         save(self, path_or_url, {"eval": "test"})
 
 
+@reading_own_rows()  # A rank may be the only one that makes this call.
 def prepare_dataset(
     source: Any,
     processing_class: Any,
