@@ -1,9 +1,11 @@
 """The check of the input: each filled field is used or named, and one that a model would learn from is a warning."""
 
 import json
+from datetime import date
+from decimal import Decimal
 
 import pytest
-from datasets import Dataset
+from datasets import Array2D, Dataset
 
 from arrowfeed import DataError
 from tests.schema.dialects import schema
@@ -28,10 +30,12 @@ def test_metadata_is_named_with_its_count_at_any_depth_and_gets_no_warning(qwen,
         "url": "https://example.org/tides.png",
         "is_correct": False,
         "meta": json.dumps(meta) if as_text else meta,
+        "title": "A list of the tides in the bay",
+        "skip_formatting": True,
         "blank": " ",
     }
     outcome = prepared([row, row, CHAT], qwen)
-    paths = ["messages.sent", "messages.usage.tokens", "id", "url", "is_correct"]
+    paths = ["messages.sent", "messages.usage.tokens", "id", "url", "is_correct", "title", "skip_formatting"]
     paths += ["meta.licence", "meta.scores.judge", "meta.scores.value"]
     assert (outcome.report.unused, outcome.warnings) == (dict.fromkeys(paths, 2), [])
     assert "2: meta.scores.judge" in str(outcome.report)
@@ -51,8 +55,10 @@ def test_metadata_is_named_with_its_count_at_any_depth_and_gets_no_warning(qwen,
         ({"ignore": True}, ["'ignore'", "a flag"]),
         ({"use_for_training": "false"}, ["'use_for_training'", "a flag"]),
         ({"split": "test"}, ["'split'", "held out"]),
+        ({"tables": "CREATE TABLE tides (id INT, height REAL);"}, ["'tables'", "holds text"]),
+        ({"context": f"Is it low tide? It is. {PROSE}."}, ["'context'", "holds text"]),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_column_that_a_model_would_learn_from_is_a_warning_however_late_it_is_filled(qwen, more, words, way):
     rows = [CHAT | dict.fromkeys(more)] * (1100 if way == "stream" else 40) + [CHAT | more] * 3
@@ -101,11 +107,12 @@ def test_a_key_of_a_message_that_matters_is_a_warning(qwen, message, words):
     "messages",
     [
         [ASK | {"mask": True}, END],
+        [ASK, END | {"toxic": False}],
         [ASK, END | {"approved": False, "weight": 0}, ASK, END],
         [ASK, END | {"reasoning_content": PROSE, "reasoning_details": [{"text": PROSE}]}],
         [ASK, END | {"tool_calls": [call() | {"index": 1}]}],
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_key_that_changes_nothing_is_only_named(qwen, messages):
     outcome = prepared([{"messages": messages}], qwen)
@@ -181,6 +188,12 @@ UNKNOWN_LAYOUTS = {
         CONTEXT,
         "output",
     ),
+    "calls whose words are in the chat": (
+        {"messages": [USER, ASSISTANT | {"did": [{"name": "ferry", "args": {"n": 1}}]}]},
+        "\0",
+        "'did'",
+    ),
+    "short answer to the last question": ({"messages": [USER, ASSISTANT, USER], "answer": "9"}, "9", "'answer'"),
     "monologue": ({"messages": [USER, ASSISTANT | {"inner_monologue": CONTEXT}]}, CONTEXT, "inner_monologue"),
     "corrected answer": ({"messages": [USER, say("assistant", "At ten.", edited=ANSWER)]}, ANSWER, "edited"),
     "toolbox": ({"messages": [USER, ASSISTANT], "env": {"toolbox": [schema("timetable")]}}, "timetable", "env"),
@@ -205,3 +218,10 @@ def test_a_layout_that_no_reader_knows_is_trained_whole_or_its_cause_is_named(qw
     else:
         said = word if needed in outcome.text() else " ".join(outcome.warnings)
     assert word in said
+
+
+def test_columns_of_any_type_are_accounted_for(qwen):
+    grid, values = Array2D((2, 2), "int32"), {"day": date(2024, 1, 2), "price": Decimal("1.5"), "raw": b"\xff"}
+    data = Dataset.from_list([{"text": "It is.", "weight": [[1, 2], [3, 4]], **values}]).cast_column("weight", grid)
+    outcome = prepared(data, qwen)
+    assert (outcome.report.unused, outcome.warnings) == (dict.fromkeys(["weight", *values], 1), [])

@@ -8,6 +8,7 @@ from datasets import Dataset
 
 from arrowfeed import DataError, prepare_dataset
 from arrowfeed.chat import answers, markers, reasoning
+from arrowfeed.tasks.sft import CUT_BEFORE_ANSWER
 from tests.chat.reference import SHIPPED
 from tests.support import small_tokenizer
 from tests.tasks.checks import call, prepared, say, tokenizer_for
@@ -35,6 +36,11 @@ def plain_ids(tokenizer, messages, **variables):
         ("qwen2_5", [ASK, say("assistant", BLOCK)], "reasoning but no answer"),
         ("qwen3", [ASK, REASONED | {"content": ""}], "reasoning but no answer"),
         ("qwen3", [ASK, say("assistant", "<think>\nThe moon")], "never ends"),
+        ("qwen3", [ASK, say("assistant", "The moon is up.\n</think>\n\n")], "reasoning but no answer"),
+        ("smollm3", [say("system", "/no_think"), ASK, say("assistant", BLOCK + "It is.")], "closes the reasoning"),
+        ("qwen2_5", [say("user", "What is this? <image>"), END], "placeholder <image>"),
+        ("qwen2_5", [say("user", "<image> what is this?"), END], "placeholder <image>"),
+        ("qwen2_5", [say("user", "Picture 1: <img>pier.jpg</img>\nWhat is this?"), END], "placeholder <img>"),
         ("qwen3", [ASK, say("assistant", "<think>\nA.\n</think>\nOne.\n<think>\nB.\n</think>\nTwo.")], "cuts the text"),
         ("qwen3", [ASK, REASONED | {"content": "<think>\nOther.\n</think>\n\nIt is."}], "another reasoning"),
         ("qwen3", [ASK, CALLING, END], "in a row"),
@@ -80,6 +86,10 @@ def test_an_empty_answer_is_a_bad_row_in_every_shape(kind, row):
         ("sft", {"prompt": [ASK, say("assistant", ""), ASK], "completion": [END]}, {}),
         ("sft", {"messages": [say("user", "<image> is an SVG tag, or is it <image>x</image>?"), END]}, {}),
         ("sft", {"text": "<video>\nA page about HTML."}, {}),
+        ("sft", {"messages": [ASK, say("assistant", "<video>")]}, {}),
+        ("sft", {"messages": [ASK, say("assistant", "<think> is a tag that opens reasoning.")]}, {}),
+        ("sft", {"text": "Once upon a", "finish_reason": "length"}, {}),
+        ("reward", {"chosen": [ASK, say("assistant", ""), ASK, END], "rejected": [ASK, say("assistant", "No.")]}, {}),
         ("dpo", {"prompt": [ASK], "chosen": [END], "rejected": [say("assistant", "")]}, {}),
         ("kto", {"prompt": [ASK], "completion": [say("assistant", "")], "label": False}, {}),
     ],
@@ -152,8 +162,10 @@ def test_reasoning_that_a_templates_own_marks_leave_out_is_warned_of():
         say("assistant", "The moon is up.\n</think>\n\nIt is."),
         REASONED | {"content": "<think>\n\n</think>\n\nIt is."},
         REASONED | {"reasoning_content": "<think>The moon is up.</think>"},
+        REASONED | {"reasoning_content": "<think>\nThe moon is up."},
+        say("assistant", "The moon is up.</think>It is."),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_reasoning_is_written_once_and_in_the_templates_own_way(template, answer):
     tokenizer = tokenizer_for(template)
@@ -173,7 +185,15 @@ def test_a_block_that_a_call_ends_is_the_reasoning_of_that_call():
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "glm4moe"])
 @pytest.mark.parametrize("opening", ["", BLOCK])
-@pytest.mark.parametrize("text", ['Use reply.split("</think>")[-1] for that.', "Drop all up to </think> and go on."])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Use reply.split("</think>")[-1] for that.',
+        "Drop all up to </think> and go on.",
+        "Like this:\n```\n</think>\n```\nDone.",
+        "Write <think>...</think> first.",
+    ],
+)
 def test_an_answer_that_mentions_the_closing_tag_stays_whole(template, opening, text):
     outcome = prepared([{"messages": [ASK, say("assistant", opening + text)]}], template, assistant_only_loss=True)
     assert text in outcome.trained()
@@ -354,3 +374,37 @@ def test_an_evaluation_set_of_plain_text_is_scored_whole_beside_chats():
     made = prepare_dataset(chats, tokenizer, eval_dataset=texts, assistant_only_loss=True)
     assert made.eval_datasets["eval"][0]["labels"] == tokenizer("It is.<|im_end|>").input_ids
     assert made.reports["eval"].check.startswith("same ids and labels")
+
+
+@pytest.mark.parametrize("thought", ["So it is **4**", "so it is 4 ", 'He said "four."'])
+def test_a_block_without_its_opening_ends_however_its_last_sentence_does(thought):
+    outcome = prepared([{"messages": [ASK, say("assistant", f"{thought}</think> It is.")]}], "gptoss")
+    wanted = prepared([{"messages": [ASK, END | {"reasoning_content": thought.strip()}]}], "gptoss")
+    assert outcome.text() == wanted.text()
+
+
+def test_an_end_marker_that_closes_an_element_of_html_stays_text():
+    tokenizer = tokenizer_for("mistral")
+    tokenizer.add_special_tokens({"eos_token": "</s>", "bos_token": "<s>"})
+    outcome = prepared([{"messages": [ASK, say("assistant", "Was <s>$5</s>")]}], tokenizer, assistant_only_loss=True)
+    assert (outcome.trained().strip(), outcome.count("</s>")) == ("Was <s>$5</s></s>", 1)
+
+
+@pytest.mark.parametrize(
+    ("template", "marker", "row"),
+    [
+        ("smollm3", "<|im_end|>", {"messages": [ASK, END], "chat_template_kwargs": {"custom_instructions": "a@b"}}),
+        ("glm4moe", "<|observation|>", {"messages": [ASK, CALLING | {"tool_calls": [call(text="a@b")]}]}),
+    ],
+)
+def test_a_marker_stays_text_in_a_variable_and_in_the_arguments_of_a_call(template, marker, row):
+    outcome = prepared([row, json.loads(json.dumps(row).replace("@", marker))], template)
+    assert (outcome.count(marker, 1), f"a{marker}b" in outcome.text(1)) == (outcome.count(marker, 0), True)
+
+
+def test_a_cut_that_leaves_only_the_prompt_is_warned_of():
+    rows = [
+        {"messages": [say("system", "Be brief. " * 100), ASK, END]},
+        {"messages": [ASK, END | {"content": "It is. " * 100}]},
+    ]
+    assert prepared(rows, "qwen3", max_length=64).report.noticed == {CUT_BEFORE_ANSWER: 1}

@@ -3,6 +3,7 @@
 It is judged on the outline, so once for all the rows that share it.
 """
 
+import re
 from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +22,8 @@ UNLABELLED_REASONING = (
     "To train it, use a template whose blocks include it"
 )
 
+_AFTER_A_BLOCK = re.compile(rf"{CLOSING}\s*{OPENING}\s*\d+")
+
 
 class Wrong(NamedTuple):
     """The clauses of a bad row."""
@@ -29,13 +32,11 @@ class Wrong(NamedTuple):
     fix: str
 
 
-def wrong_answer(outline: Outline, bound: BoundTemplate, written: Collection[str]) -> Wrong | None:
-    """Return the first fault of an answer that is trained. `written` has the labels that reach the text."""
+def wrong_answer(outline: Outline, bound: BoundTemplate, text: str, written: Collection[str]) -> Wrong | None:
+    """Return the first fault of an answer that is trained. `text` is the outline's, and `written` its labels."""
+    after_a_closed_block = labels_in(" ".join(_AFTER_A_BLOCK.findall(text)))
     for at in outline.answers:
         message, number = outline.messages[at], at + 1
-        content = "" if message.get("tool_calls") else message.get("content")
-        if isinstance(content, str) and content.startswith(OPENING) and CLOSING not in content:
-            return Wrong(f"the reasoning of message {number} never ends", f"add {CLOSING} and the answer")
         if not _says_something(message, written):
             what = "has reasoning but no answer" if _reasoning_of(message) else "is an empty answer"
             return Wrong(f"message {number} {what}, so the model would learn to stop there", "fill it in or remove it")
@@ -43,6 +44,11 @@ def wrong_answer(outline: Outline, bound: BoundTemplate, written: Collection[str
             return Wrong(
                 f"message {number} has reasoning, but `{bound.switch_turned_off}` turns thinking off in its prompt",
                 "turn thinking on for the row, or remove the reasoning",
+            )
+        if after_a_closed_block and after_a_closed_block & _reasoning_of(message):
+            return Wrong(
+                f"message {number} has reasoning, but the chat template closes the reasoning before it",
+                "take out of its prompt whatever turns thinking off, or remove the reasoning",
             )
     for at, (first, second) in enumerate(pairwise(outline.messages)):
         if first["role"] == second["role"] == "assistant" and first.get("tool_calls") and at + 1 in outline.answers:
@@ -85,10 +91,7 @@ def lost_from_answer(hole: Hole, outline: Outline) -> Wrong | None:
 
 
 def _says_something(message: Message, written: Collection[str]) -> bool:
-    content = message.get("content")
-    if isinstance(content, str) and content.startswith(OPENING):
-        content = content.partition(CLOSING)[2]
-    if content or message.get("tool_calls"):
+    if message.get("content") or message.get("tool_calls"):
         return True
     others = [value for key, value in message.items() if key not in ("role", "content", "reasoning_content", "name")]
     return any(label in written for label in labels_in(str(others)))

@@ -66,7 +66,7 @@ def losses_of(outline: Outline, bound: BoundTemplate, goal: Goal) -> Losses:
         is_reasoning = name in (REASONING_LEFT_OUT, EARLIER_REASONING_LEFT_OUT)
         if not is_reasoning and (wrong := lost_from_answer(hole, outline)):
             return Losses(wrong=wrong)
-    if wrong := wrong_answer(outline, bound, written):
+    if wrong := wrong_answer(outline, bound, text, written):
         return Losses(wrong=wrong)
     notices += doubts_about_answers(outline, bound, written, by_spans=goal.has_spans)
     if bound.has_tools and probes.TOOL_LABEL not in text:

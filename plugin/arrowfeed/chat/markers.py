@@ -25,7 +25,8 @@ WRITTEN_ONCE = "marker that the template also writes removed"
 KEPT_AS_TEXT = "marker inside a message kept as text"
 
 TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
-_ELEMENT = re.compile(r"</?\w+>|\[/?\w+\]")
+# An answer may spell its calls with these on purpose.
+_OF_CALLS = re.compile(r"tool|^</?\w+>$|^\[/?\w+\]$|^\W+$", re.IGNORECASE)
 _OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 
@@ -33,8 +34,6 @@ _OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 class Markers:
     tokens: tuple[str, ...] = ()
     """The added tokens that open and close turns."""
-    tool_tokens: tuple[str, ...] = ()
-    """Those that lead from a call to its result. An answer may spell its calls with them on purpose."""
     searched: tuple[str, ...] = ()
     """What the template itself looks for in an answer, with one of those tokens in it. That stays as it is."""
     endings: tuple[str, ...] = ()
@@ -68,8 +67,7 @@ class Markers:
         closing = re.match(rf"\s*({TAG})", chat.rpartition(label(4))[2])
         result = re.search(rf"(<(\w+)>)\s*{label(0)}\s*(</\2>)", exchange)
         return cls(
-            tokens=tokens([*turns, *ends]),
-            tool_tokens=tokens([tag for tag in to_result if not _ELEMENT.fullmatch(tag)]),
+            tokens=tokens([*turns, *ends, *(tag for tag in to_result if not _OF_CALLS.search(tag))]),
             searched=tuple(marker for marker in searched if any(token in marker for token in tokens(turns))),
             endings=tuple(dict.fromkeys(filter(None, (closing and closing[1], ends[1])))),
             cue=_opening(cue, "assistant|model"),
@@ -123,11 +121,12 @@ def _is_rendered(text: str, markers: Markers) -> bool:
 def _bare_answer(text: str, markers: Markers) -> str:
     if markers.cue and text.lstrip().startswith(markers.cue):
         text = text.lstrip().removeprefix(markers.cue).lstrip("\n")
-    if not markers.endings:
+    # An ending such as `</s>` may close an element of HTML.
+    endings = [each for each in markers.endings if not (each.startswith("</") and each.replace("/", "") in text)]
+    if not endings:
         return text
     # After a space, the marker is a word of the sentence, unless that has ended.
-    ending = "|".join(map(re.escape, markers.endings))
-    return re.sub(rf"(?:(?<! )|(?<=[.?!]) )(?:(?:{ending})\s*)+\Z", "", text)
+    return re.sub(rf"(?:(?<! )|(?<=[.?!]) )(?:(?:{'|'.join(map(re.escape, endings))})\s*)+\Z", "", text)
 
 
 def _bare_result(text: str, markers: Markers) -> str:
@@ -144,18 +143,16 @@ def with_markers_as_text(
     """Break the turn markers in all that the rows of the mask give to the template."""
     owners, is_answer = conversations.owners, conversations.has_role("assistant")
     is_judged = is_answer & _holding(Column.of(conversations.contents), markers.searched)
-    choices = [(markers.tokens, rows[owners] & ~is_judged), (markers.tool_tokens, rows[owners] & ~is_answer)]
     changed: dict[str, Any] = {}
     for name in ("contents", "reasoning", "extras", "part_flags"):
-        for tokens, chosen in choices:
-            changed[name], places = _broken_in(changed.get(name, getattr(conversations, name)), chosen, tokens)
-            notes.mark("repaired", KEPT_AS_TEXT, owners[places])
+        changed[name], places = _broken_in(getattr(conversations, name), rows[owners] & ~is_judged, markers.tokens)
+        notes.mark("repaired", KEPT_AS_TEXT, owners[places])
     changed["tools"], places = _broken_in(conversations.tools, rows, markers.tokens)
     notes.mark("repaired", KEPT_AS_TEXT, places)
     if (kwargs := conversations.template_kwargs) is not None:
-        # Other variables, such as a template of the row's own, mean the markers that they spell.
-        has_documents, has_template = (_holding(Column.of(kwargs), [key]) for key in ('"documents"', '"chat_template"'))
-        changed["template_kwargs"], places = _broken_in(kwargs, rows & has_documents & ~has_template, markers.tokens)
+        # A template of the row's own, or a variable such as `eos_token`, means the markers that it spells.
+        is_meant = _holding(Column.of(kwargs), ['"chat_template":', '_token":'])
+        changed["template_kwargs"], places = _broken_in(kwargs, rows & ~is_meant, markers.tokens)
         notes.mark("repaired", KEPT_AS_TEXT, places)
     return replace(conversations, **changed)
 

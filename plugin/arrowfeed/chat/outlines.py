@@ -21,7 +21,6 @@ from arrowfeed.chat import kernels
 from arrowfeed.chat.bound import BoundTemplate
 from arrowfeed.chat.kernels import Column
 from arrowfeed.chat.probes import label
-from arrowfeed.chat.template import CLOSING, OPENING
 from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.core.tables import is_valid
@@ -109,7 +108,7 @@ class Outlines:
     """Of the conversations of one batch, for one template."""
 
     def __init__(self, conversations: Conversations, bound: BoundTemplate) -> None:
-        reasoning, markers = conversations.reasoning, tuple(dict.fromkeys((*bound.template.markers, OPENING, CLOSING)))
+        reasoning, markers = conversations.reasoning, bound.template.markers
         self.unread_keys: list[tuple[int, str, Any]] = []
         """The message, the path and the value of each key that the template does not read. Outlines lack them."""
         self._outlines = replace(

@@ -1,7 +1,6 @@
 """Reasoning that the data writes in `<think>` tags, and the template variables that turn thinking on."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from arrowfeed.chat.habits import ThinkBlocks
 from arrowfeed.chat.kernels import WHITESPACE, Column
 from arrowfeed.chat.markers import KEPT_AS_TEXT
 from arrowfeed.chat.template import CLOSING, OPENING
+from arrowfeed.chat.think_blocks import never_ends, parted, with_broken_mentions, without_tags
 from arrowfeed.core.breaks import broken
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid, with_values_at
@@ -26,8 +26,6 @@ FOREIGN_BLOCK = (
     "a <think> block is trained as a part of the answer, since the chat template marks its reasoning in another way"
 )
 
-_TAG = re.compile(f"{OPENING}|{CLOSING}")
-
 
 def with_blocks_fitted(
     conversations: Conversations, chosen: np.ndarray, blocks: ThinkBlocks, notes: Notes
@@ -35,22 +33,25 @@ def with_blocks_fitted(
     """Give the template each reasoning once, and in the text only if it looks for it there."""
     contents, owners = Column.of(conversations.contents), conversations.owners
     chosen = chosen & conversations.has_role("assistant")
-    has_block = chosen & kernels.contains(contents, CLOSING)
+    opens, closes = chosen & _opens(contents), chosen & kernels.contains(contents, CLOSING)
+    if conversations.reasoning is None and not (opens | closes).any():
+        return conversations
+    calls = _with_calls(conversations, opens | closes)
+    _reject_unanswered(conversations, (opens | closes) & ~calls & answers_in_loss(conversations), notes)
     if blocks is ThinkBlocks.FOREIGN:
-        notes.mark("noticed", FOREIGN_BLOCK, owners[has_block & _opens(contents)])
-    has_no_tags = conversations.reasoning is None and not (has_block.any() or _opens(contents).any())
-    if has_no_tags or blocks in (ThinkBlocks.TEXT, ThinkBlocks.FOREIGN):
+        notes.mark("noticed", FOREIGN_BLOCK, owners[opens & closes])
+    if blocks in (ThinkBlocks.TEXT, ThinkBlocks.FOREIGN):
         return conversations
     reasoning = pa.nulls(len(owners), TEXT) if conversations.reasoning is None else conversations.reasoning
     # A model may go from its reasoning straight to a call, and a server then leaves the open block in the text.
-    ends_in_a_call = _with_calls(conversations, chosen & ~has_block & _opens(contents))
-    suspect = ends_in_a_call | (has_block & (is_valid(reasoning) | (blocks is ThinkBlocks.APART)))
-    places = np.flatnonzero(suspect | (chosen & kernels.contains(Column.of(reasoning), CLOSING)))
-    texts, thoughts = {}, {}
+    ends_in_a_call = opens & ~closes & calls
+    is_misplaced = closes & (is_valid(reasoning) | (blocks is ThinkBlocks.APART))
+    is_tagged = chosen & (_opens(Column.of(reasoning)) | kernels.contains(Column.of(reasoning), CLOSING))
+    places, texts, thoughts = np.flatnonzero(ends_in_a_call | is_misplaced | is_tagged), {}, {}
     given_texts, given_thoughts = (column.take(places).to_pylist() for column in (conversations.contents, reasoning))
     for place, text, given in zip(places.tolist(), given_texts, given_thoughts, strict=True):
-        block, answer = _parted(f"{text}\n{CLOSING}" if ends_in_a_call[place] else text or "")
-        thought = _bare(given or "")
+        block, answer = parted(f"{text}\n{CLOSING}" if ends_in_a_call[place] else text or "")
+        thought = without_tags(given or "")
         if block and thought and block.split() != thought.split():
             cause = "an answer has a think block, and another reasoning under a key of its own"
             notes.reject([owners[place]], column=None, cause=cause, fix="keep one of them")
@@ -59,8 +60,24 @@ def with_blocks_fitted(
     if not texts:
         return conversations
     notes.mark("repaired", BLOCK_MOVED, owners[list(texts)])
-    contents = with_values_at(conversations.contents, texts)
-    return replace(conversations, contents=contents, reasoning=with_values_at(reasoning, thoughts))
+    new_contents = with_values_at(conversations.contents, texts)
+    return replace(conversations, contents=new_contents, reasoning=with_values_at(reasoning, thoughts))
+
+
+def _reject_unanswered(conversations: Conversations, chosen: np.ndarray, notes: Notes) -> None:
+    """Reject the rows in which one of the chosen answers is nothing but a block."""
+    contents = Column.of(conversations.contents)
+    ends_closed = kernels.ends_with(kernels.rstrip(contents, WHITESPACE), CLOSING)
+    places = np.flatnonzero(chosen & (ends_closed | ~kernels.contains(contents, CLOSING)))
+    rows = conversations.owners[places]
+    numbers = places - conversations.offsets[rows] + 1
+    for row, number, text in zip(rows, numbers, conversations.contents.take(places).to_pylist(), strict=True):
+        if never_ends(text):
+            cause = f"the reasoning of message {number} never ends"
+            notes.reject([row], column=None, cause=cause, fix=f"add {CLOSING} and the answer, or remove the row")
+        elif not parted(text)[1]:
+            cause = f"message {number} has reasoning but no answer, so the model would learn to stop there"
+            notes.reject([row], column=None, cause=cause, fix="fill it in or remove it")
 
 
 def _opens(contents: Column) -> np.ndarray:
@@ -75,40 +92,6 @@ def _with_calls(conversations: Conversations, chosen: np.ndarray) -> np.ndarray:
     return chosen & kernels.contains(Column.of(conversations.extras), '"tool_calls":')
 
 
-def _parted(text: str) -> tuple[str | None, str]:
-    """The reasoning that the text starts with, if any, and the rest."""
-    if (end := _end_of_block(text)) is None:
-        return None, text
-    return text[: end.start()].strip().removeprefix(OPENING).strip(), text[end.end() :].lstrip()
-
-
-def _bare(reasoning: str) -> str:
-    block, rest = _parted(reasoning)
-    return reasoning if block is None or rest else block
-
-
-def _end_of_block(text: str) -> re.Match[str] | None:
-    """A block may lack its opening, which many templates put in the prompt."""
-    tags, is_opened = list(_TAG.finditer(text)), text.lstrip().startswith(OPENING)
-    closings = [tag for tag in tags if tag[0] == CLOSING]
-    end = next((tag for tag in closings if not _is_mention(tag)), None)
-    if is_opened:
-        return end or next(iter(closings), None)
-    opens_later = end is not None and any(tag[0] == OPENING and tag.start() < end.start() for tag in tags)
-    return None if opens_later else end
-
-
-def _is_mention(tag: re.Match[str]) -> bool:
-    """Whether the tag is quoted, or is a word of a sentence."""
-    before, after = tag.string[max(0, tag.start() - 10) : tag.start()], tag.string[tag.end() : tag.end() + 10]
-    if after.startswith("\n") or (before.endswith("\n") and not after.startswith(" ")):
-        return False
-    is_pair = before.endswith(OPENING) or after.startswith(CLOSING)
-    if is_pair and tag.start() <= len(tag.string) - len(tag.string.lstrip()) + len(OPENING):
-        return False
-    return is_pair or bool(re.search(r"""[`'"(\[]$|[^.?!\s] $|(\.\.\.|…|\*\??\)?)$""", before))
-
-
 def with_mentions_as_text(conversations: Conversations, chosen: np.ndarray, notes: Notes) -> Conversations:
     """For a template that cuts an answer at these tags. Break those that are not the ends of a block."""
     chosen, owners = chosen & conversations.has_role("assistant"), conversations.owners
@@ -117,7 +100,7 @@ def with_mentions_as_text(conversations: Conversations, chosen: np.ndarray, note
     is_usual = (openings + closings == 0) | ((openings == 1) & (closings == 1) & _opens(contents))
     places = np.flatnonzero(chosen & ~is_usual)
     pairs = zip(places.tolist(), conversations.contents.take(places).to_pylist(), strict=True)
-    texts = {place: new for place, text in pairs if (new := _with_broken_mentions(text)) != text}
+    texts = {place: new for place, text in pairs if (new := with_broken_mentions(text)) != text}
     notes.mark("repaired", KEPT_AS_TEXT, owners[list(texts)])
     conversations = replace(conversations, contents=with_values_at(conversations.contents, texts))
     if conversations.reasoning is None:
@@ -129,17 +112,6 @@ def with_mentions_as_text(conversations: Conversations, chosen: np.ndarray, note
     return replace(conversations, reasoning=with_values_at(conversations.reasoning, thoughts))
 
 
-def _with_broken_mentions(text: str) -> str:
-    end, start = _end_of_block(text), len(text) - len(text.lstrip())
-
-    def written(tag: re.Match[str]) -> str:
-        is_of_block = (end is not None and tag.start() == end.start()) or (tag[0] == OPENING and tag.start() == start)
-        is_inside = end is not None and tag.start() < end.start()
-        return broken(tag[0]) if not is_of_block and (is_inside or _is_mention(tag)) else tag[0]
-
-    return _TAG.sub(written, text)
-
-
 def reasons(conversations: Conversations, *, in_text: bool) -> np.ndarray:
     """Which rows have reasoning in an answer that is trained. `in_text` says that a think block counts."""
     found = np.zeros(len(conversations.roles), bool)
@@ -147,7 +119,7 @@ def reasons(conversations: Conversations, *, in_text: bool) -> np.ndarray:
         found |= kernels.is_filled(kernels.lstrip(Column.of(conversations.reasoning), WHITESPACE))
     if in_text and (has_block := kernels.contains(Column.of(conversations.contents), CLOSING)).any():
         places = np.flatnonzero(has_block)
-        found[places] |= np.array([bool(_parted(text)[0]) for text in conversations.contents.take(places).to_pylist()])
+        found[places] |= np.array([bool(parted(text)[0]) for text in conversations.contents.take(places).to_pylist()])
     return conversations.count_per_row(found & answers_in_loss(conversations)) > 0
 
 

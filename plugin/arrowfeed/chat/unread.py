@@ -10,7 +10,7 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.flat_fields import fields_of_values
 from arrowfeed.schema.in_loss import answers_in_loss
-from arrowfeed.schema.unused import ADVICE_FOR_KEYS, ExampleText, Holds, account, names_text
+from arrowfeed.schema.unused import ADVICE_FOR_KEYS, ExampleText, Holds, account, agrees_with_training, names_text
 
 # These are arguments of `apply_chat_template`, which no template need mention.
 _OPTIONS = ("chat_template", "continue_final_message", "add_generation_prompt", "tools")
@@ -40,7 +40,8 @@ def _account_for_keys(
         # A flag matters only on an answer that is trained, and there under any name.
         trained = [(owners[place], value) for place, value in items if in_loss[place]]
         named = np.intersect1d(found.pop(Holds.FLAG, []), [row for row, _ in trained])
-        found[Holds.FLAG] = np.union1d(named, [row for row, value in trained if type(value) is bool]).astype(np.int64)
+        flagged = [row for row, value in trained if type(value) is bool and not agrees_with_training(key, value)]
+        found[Holds.FLAG] = np.union1d(named, flagged).astype(np.int64)
         for holds, rows in found.items():
             label = f"the chat template does not read the key {key!r} of a message, which holds {holds.value}"
             notes.mark("noticed", f"{label}. {ADVICE_FOR_KEYS[holds]}", rows)

@@ -40,6 +40,8 @@ class Field(NamedTuple):
 def fields_of_column(path: str, values: pa.Array, rows: np.ndarray) -> Iterator[Field]:
     """Take an Arrow column apart. Only JSON is walked in Python."""
     values = plain(values)
+    if isinstance(values.type, pa.BaseExtensionType) and not is_json(values.type):
+        values = values.storage
     if is_json(values.type) or pa.types.is_map(values.type):
         yield from _fields_of_objects(path, values, rows)
     elif pa.types.is_struct(values.type):

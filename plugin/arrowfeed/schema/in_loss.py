@@ -1,9 +1,14 @@
 """Which of a batch's messages the loss covers."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from arrowfeed.core.ragged import offsets_of
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Conversations
+
+_TURN_BYTES = 16  # A turn's markers take about as many tokens as so much text.
 
 
 def answers_in_loss(conversations: Conversations) -> np.ndarray:
@@ -17,3 +22,20 @@ def left_out_in_part(conversations: Conversations) -> np.ndarray:
     flags, trained = conversations.part_flags, conversations.trained
     left_out = np.zeros(len(conversations.roles), bool) if flags is None else is_valid(flags)
     return left_out if trained is None else left_out | (~trained & conversations.has_role("assistant"))
+
+
+def share_before_answer(conversations: Conversations) -> np.ndarray:
+    """For each row, about what share of its text precedes the first answer, by the bytes of its messages."""
+    texts = [
+        each for each in (conversations.contents, conversations.reasoning, conversations.extras) if each is not None
+    ]
+    ends = offsets_of(sum(map(_sizes, texts), np.full(len(conversations.roles), _TURN_BYTES)))
+    answers = np.append(np.flatnonzero(conversations.has_role("assistant")), len(conversations.roles))
+    starts, stops = conversations.offsets[:-1], conversations.offsets[1:]
+    firsts = np.minimum(answers[np.searchsorted(answers, starts)], stops)
+    tools = 0 if conversations.tools is None else _sizes(conversations.tools)
+    return (ends[firsts] - ends[starts] + tools) / np.maximum(ends[stops] - ends[starts] + tools, 1)
+
+
+def _sizes(texts: pa.Array) -> np.ndarray:
+    return pc.binary_length(texts).fill_null(0).to_numpy()

@@ -16,15 +16,9 @@ from arrowfeed.schema.columns.first_rows import folded
 from arrowfeed.schema.flat_fields import fields_of_column
 from arrowfeed.schema.values import Reading
 
-_KINDS = {
-    "image": "image",
-    "img": "image",
-    "video": "video",
-    "audio": "audio",
-    "bbox": "object",
-    "ref-object": "object",
-}
-_MARK = re.compile(rf"<\|?({'|'.join(_KINDS)})(?:[_ ]?\d+)?\|?>")
+_KINDS = {"image": "image", "video": "video", "audio": "audio", "bbox": "object", "ref-object": "object"}
+# Qwen-VL writes an image's path inside its mark.
+_MARK = re.compile(rf"<\|?({'|'.join(_KINDS)})(?:[_ ]?\d+)?\|?>|<img>[^<>\s]+</img>")
 _FIXES = {
     "image": 'remove it, or give a processor and name the column of images with dataset_columns={"images": ...}',
     "video": "remove the row, since videos are not trained",
@@ -39,32 +33,43 @@ def filling_columns(columns: Sequence[str]) -> tuple[str, ...]:
 
 
 def reject_placeholders(
-    reading: Reading, texts: pa.LargeStringArray, owners: np.ndarray, columns: Sequence[str], *, are_messages: bool
+    reading: Reading,
+    texts: pa.LargeStringArray,
+    owners: np.ndarray,
+    columns: Sequence[str],
+    *,
+    is_asked: np.ndarray | None,
 ) -> None:
-    """`owners` has the row of each text, and `columns` are the unread ones that `filling_columns` gave."""
-    if not (columns or are_messages) or len(places := _places_with_marks(texts)) == 0:
+    """`owners` has the row of each text, and `columns` are the unread ones that `filling_columns` gave.
+
+    `is_asked` tells a prompt from an answer, and is None for plain text.
+    """
+    if (not columns and is_asked is None) or len(places := _places_with_marks(texts)) == 0:
         return
     filled = {kind: np.zeros(reading.rows, bool) for kind in _FIXES}
     for name in columns:
         kind = next(kind for kind in _FIXES if folded(name).startswith(kind))
         for field in fields_of_column(name, reading.column(name), np.arange(reading.rows)):
             filled[kind][field.rows] = True
-    for row, text in zip(owners[places].tolist(), texts.take(places).to_pylist(), strict=True):
+    for place, text in zip(places.tolist(), texts.take(places).to_pylist(), strict=True):
         for mark in _MARK.finditer(text):
-            kind = _KINDS[mark[1]]
-            if kind == "image" and reading.takes_images:  # Those marks are matched with the images later.
+            kind, row = _KINDS.get(mark[1], "image"), owners[place]
+            if mark[1] == "image" and reading.takes_images:  # Those marks are matched with the images later.
                 continue
-            if filled[kind][row] or (are_messages and _stands_alone(mark)):
-                cause = f"the placeholder {mark[0]} would be trained as text"
+            is_in_place = is_asked is not None and (is_asked[place] or kind == "object") and _stands_alone(mark)
+            if filled[kind][row] or is_in_place:
+                cause = f"the placeholder {mark[0][:40]} would be trained as text"
                 reading.notes.reject([row], column=None, cause=cause, fix=_FIXES[kind])
 
 
 def _stands_alone(mark: re.Match[str]) -> bool:
     before, after = mark.string[: mark.start()], mark.string[mark.end() :]
-    if mark[1] == "img" or f"</{mark[1]}>" in after:  # An element of HTML or XML.
+    if mark[1] is None:
+        return True
+    if f"</{mark[1]}>" in after:  # An element of HTML or XML.
         return False
-    is_first = not before.strip() and not re.match(r" [a-z]", after)
-    is_last = not after.strip() and before.endswith("\n")
+    is_first = not before.strip() and not re.match(r" +(is|tags?|elements?|in|and|or|vs)\b", after)
+    is_last = not after.strip() and re.search(r"[\n.?!:。？！] *$", before) is not None
     return is_first or is_last
 
 

@@ -39,7 +39,7 @@ from arrowfeed.schema.columns.first_rows import (
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, ColumnError, find_layout
 from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.columns.suggestions import with_suggestion
-from arrowfeed.schema.columns.unread import notice_quoted_messages, unread_columns
+from arrowfeed.schema.columns.unread import ends_with_questions, notice_quoted_messages, unread_columns
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
 from arrowfeed.schema.messages import as_messages, finished, join, read_messages, unwrap, with_system
 from arrowfeed.schema.placeholders import filling_columns, reject_placeholders
@@ -131,16 +131,19 @@ class Shape:
 
     def finish_reading(self, reading: Reading, sides: Sequence[Any]) -> list[Any]:
         """Apply and check what concerns the row as a whole. `sides` has its example, or one for each answer."""
-        sides, filling = list(sides), filling_columns(self.unread)
+        sides, filling, rows = list(sides), filling_columns(self.unread), np.arange(reading.rows)
         for at, side in enumerate(sides):
             if isinstance(side, Chats):
                 chats = with_variables(reading, side.conversations, self.variables)
-                reject_placeholders(reading, chats.contents, chats.owners, filling, are_messages=True)
+                reject_placeholders(
+                    reading, chats.contents, chats.owners, filling, is_asked=~chats.has_role("assistant")
+                )
                 sides[at] = replace(side, conversations=chats)
-            elif isinstance(side, Texts | TextPairs):
-                for texts in vars(side).values():
-                    reject_placeholders(reading, texts, np.arange(reading.rows), filling, are_messages=False)
-        reject_cut_off(reading, self.ending)
+            elif isinstance(side, TextPairs):
+                reject_placeholders(reading, side.prompts, rows, filling, is_asked=np.ones(reading.rows, bool))
+                reject_placeholders(reading, side.completions, rows, filling, is_asked=np.zeros(reading.rows, bool))
+            elif isinstance(side, Texts):
+                reject_placeholders(reading, side.texts, rows, filling, is_asked=None)
         account_for_left_out(reading, [side.conversations for side in sides if isinstance(side, Chats)])
         return sides
 
@@ -150,7 +153,7 @@ def with_other_columns(shape: Any, table: pa.Table, settings: ShapeSettings, use
     others = unread_columns(table.column_names, [*shape.columns, *used])
     variables = tuple(name for name in others if name in settings.template_variables and shape.is_conversational)
     weight = weight_column(table.select(others))
-    has_one_answer = shape.kind not in ("preferences", "tokenized")
+    has_one_answer = shape.kind not in ("text", "tokenized") and "chosen" not in shape.names
     ending = next((name for name in others if name in ENDING_COLUMNS and has_one_answer), None)
     unread = tuple(name for name in others if name not in (*variables, weight, ending))
     return replace(shape, unread=unread, weight=weight, ending=ending, variables=variables)
@@ -178,6 +181,7 @@ class ExampleShape(Shape):
     def read(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> Examples:
         reading = self.start_reading(table, notes, takes_images)
         [examples] = self.finish_reading(reading, [self.read_into(reading)])
+        reject_cut_off(reading, self.ending)
         reading.count()
         return examples
 
@@ -282,7 +286,7 @@ def _with_answer_column(table: pa.Table, names: dict[str, str]) -> dict[str, str
     """Messages that end with the question are a prompt, if a column beside them is plainly the reply."""
     key = next((key for key in ("messages", "conversations") if key in names), None)
     replies = [name for name in table.column_names if folded(name) in _REPLIES and name not in names.values()]
-    if key is None or len(replies) != 1 or first_roles(table, names[key])[-1:] != ["user"]:
+    if key is None or len(replies) != 1 or not ends_with_questions(table, names[key]):
         return names
     if not any(isinstance(value, str | list | dict) and value for value in first_values(table, replies[0])):
         return names

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.core.ragged import Ragged, groups_of, offsets_of
 from arrowfeed.core.tables import is_json, is_string
 from arrowfeed.schema.examples import KNOWN_NAMES, Conversations
 from arrowfeed.schema.flat_fields import Field, fields_of_column, fields_of_values
@@ -38,7 +38,8 @@ _PROSE = "|".join(
     (
         r"\pL[\pL\pN)\]\"'”]*[.?!。？！]\s*$",  # A sentence, however short.
         r"\pL[,;:]?( +[\p{Ll}\p{Lo}][\pL\pM'’]*[,;:]?){4}",  # A run of words, which a name or a title is not.
-        r"\pL.*\n\s*\S",  # Lines, as of code.
+        r"\pL.*\n\s*\S",  # Several lines.
+        r"^(\S+ +){3}.*[;{}=]",  # One line of code.
         r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}，、]{12}",  # Scripts without spaces.
     )
 )
@@ -46,11 +47,17 @@ _MEDIA = r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?|wav|mp3|flac|mp4|webm)(\?\S*)?$|^
 _ROLE = rf"(?i)^\s*({'|'.join(KNOWN_NAMES)})\s*$"
 _SCHEMA = re.compile(r"(.*?)(\.function|\.toolSpec)?\.(parameters|input_schema|inputSchema)\.")
 _CALL = re.compile(r"(.*?)(\.function)?\.(arguments|args|input)(\.|$)")
-_STRUCTURE = ("role", "from", "type")
-_ADDRESSES = ("url", "source")
+STRUCTURE = ("role", "from", "type")
+"""The keys of a message that hold no text of it."""
+_MARKUP_BYTES = 60  # What a template may add for each message. Its default system prompt counts as three.
+_METADATA = re.compile(r"(.*[_-])?(title|topic|category|tags|licen[cs]e|authors?|agent)|url|.*(avatar|icon).*", re.I)
 # What each name asks for, if its flag is true.
-_LEAVE_OUT = re.compile(r"(is_?|should_?)?(masked|ignored?|skip(ped)?|excluded?|drop(ped)?|discard(ed)?)(_.*)?", re.I)
+_LEAVE_OUT = re.compile(
+    r"(is_?|should_?)?(masked|ignored?|skip(ped)?|excluded?|drop(ped)?|discard(ed)?)(_(loss|train.*|row|turn|message|sample|example|from_.*|in_.*))?",
+    re.I,
+)
 _TAKE_IN = re.compile(r"(.*_)?(train(able|ed|ing)?|learn|keep|include|loss|weight)", re.I)
+_FAULT = re.compile(r"(is_?|has_?)?(toxic|redacted|flagged|error|truncated|partial|hidden|deleted|refus(al|ed))", re.I)
 _EITHER = re.compile(r"(.*_)?mask", re.I)
 _ABOUT_LOSS = re.compile(r"(^|_)(train(able|ed)?|loss|mask(s|ed)?|weights)(_|$)", re.I)
 
@@ -102,26 +109,29 @@ class ExampleText:
             joined.append(Ragged(data.values, data.offsets[offsets_of(np.bincount(piece.rows, minlength=self._rows))]))
         return joined
 
-    def lacks(self, field: Field) -> Field:
-        """The texts of the field that are not in their row's example, and are not that example in another form."""
-        pairs = zip(field.rows.tolist(), Ragged.from_strings(field.values.cast(TEXT)).to_bytes(), strict=True)
-        return field.where(np.array([not self._has(row, text) for row, text in pairs], bool))
+    def lacks(self, field: Field, *, may_be_a_copy: bool = True) -> np.ndarray:
+        """Return the rows in which the field has a text that the example lacks.
 
-    def _has(self, row: int, text: bytes) -> bool:
-        example = b"".join(piece[row].tobytes() for piece in self._joined)
-        if text in example or (squeezed := _squeezed(text)) in _squeezed(example):
-            return True
-        # A column such as `text` often holds the whole conversation, written with some template.
-        return 4 * len(text) > len(example) and self._is_within(row, squeezed)
+        A column such as `text` often holds the whole conversation, written with some template. That is a copy.
+        """
+        data, lacking = Ragged.from_strings(field.values.cast(TEXT)), []
+        for row, places in groups_of(field.rows).items():
+            example = _squeezed(b"".join(piece[row].tobytes() for piece in self._joined))
+            texts = (_squeezed(data[place].tobytes()) for place in places)
+            new = next((text for text in texts if text not in example), None)
+            if new is not None and not (may_be_a_copy and 4 * len(new) > len(example) and self._is_copy(row, new)):
+                lacking.append(row)
+        return np.array(lacking, np.int64)
 
-    def _is_within(self, row: int, squeezed: bytes) -> bool:
+    def _is_copy(self, row: int, squeezed: bytes) -> bool:
         texts = []
         for piece in self._pieces:
             start, stop = np.searchsorted(piece.rows, [row, row + 1])
             for field in fields_of_column(piece.path, piece.values[start:stop], piece.rows[start:stop]):
-                if is_string(field.values.type) and field.key not in _STRUCTURE:
-                    texts += field.values.to_pylist()
-        return bool(texts) and all(_squeezed(text.encode()) in squeezed for text in texts)
+                if is_string(field.values.type) and field.key not in STRUCTURE:
+                    texts += [_squeezed(text.encode()) for text in field.values.to_pylist()]
+        markup = len(squeezed) - sum(map(len, texts))
+        return markup <= _MARKUP_BYTES * (len(texts) + 3) and bool(texts) and all(text in squeezed for text in texts)
 
 
 def _texts_in(path: str, column: Any, rows: np.ndarray) -> list[Field]:
@@ -132,7 +142,7 @@ def _texts_in(path: str, column: Any, rows: np.ndarray) -> list[Field]:
     if isinstance(values.type, pa.ListType | pa.LargeListType):
         return _texts_in(path, values.flatten(), rows[pc.list_parent_indices(values).to_numpy()])
     texts = [field for field in fields_of_column(path, values, rows) if is_string(field.values.type)]
-    return [_by_row(field) for field in texts if field.key not in _STRUCTURE]
+    return [_by_row(field) for field in texts if field.key not in STRUCTURE]
 
 
 def _by_row(field: Field) -> Field:
@@ -162,8 +172,10 @@ def account(fields: Sequence[Field], example: ExampleText, notes: Notes, *, is_p
         notes.mark("unused", whole or field.path, field.rows)
         if whole is None:
             findings = _findings(field, example, is_part)
-        elif is_string(field.values.type) and field.key not in _STRUCTURE:
-            findings = {wholes[whole]: example.lacks(field).rows}
+        elif wholes[whole] is Holds.CALLS:  # Its words may well stand in the chat, but the call does not.
+            findings = {Holds.CALLS: field.rows}
+        elif is_string(field.values.type) and field.key not in STRUCTURE:
+            findings = {wholes[whole]: example.lacks(field)}
         else:
             findings = {}
         for kind, rows in findings.items():
@@ -177,12 +189,11 @@ def _findings(field: Field, example: ExampleText, is_part: bool) -> dict[Holds, 
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return {Holds.MEDIA: field.rows} if field.key == "bytes" or is_part else {}
     findings = {Holds.FLAG: _rows_flagged_out(field)}
-    if is_string(kind):
-        findings[Holds.PROSE] = example.lacks(field.matching(_PROSE)).rows
-        if field.path not in _ADDRESSES:
-            findings[Holds.MEDIA] = field.matching(_MEDIA).rows
+    if is_string(kind) and not _METADATA.fullmatch(field.key):
+        findings[Holds.PROSE] = example.lacks(field.matching(_PROSE), may_be_a_copy=not is_part)
+        findings[Holds.MEDIA] = field.matching(_MEDIA).rows
     if is_part and not pa.types.is_boolean(kind):
-        rows = example.lacks(field).rows if is_string(kind) else field.rows
+        rows = example.lacks(field, may_be_a_copy=False) if is_string(kind) else field.rows
         findings[Holds.PART] = np.setdiff1d(rows, np.concatenate(list(findings.values())))
     return findings
 
@@ -198,6 +209,11 @@ def _rows_flagged_out(field: Field) -> np.ndarray:
     distinct = field.values.dictionary_encode()
     flagged = np.array([read_flag(value) in unwanted for value in distinct.dictionary.to_pylist()], bool)
     return field.rows[flagged[distinct.indices.to_numpy()]]
+
+
+def agrees_with_training(key: str, flag: bool) -> bool:
+    """Return whether a flag plainly says that nothing is wrong with its turn."""
+    return bool(_TAKE_IN.fullmatch(key) if flag else _LEAVE_OUT.fullmatch(key) or _FAULT.fullmatch(key))
 
 
 def _prefixes_of_messages(fields: Sequence[Field]) -> list[str]:

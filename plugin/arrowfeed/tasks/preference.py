@@ -69,7 +69,9 @@ class PreferenceJob(Job):
         if isinstance(examples, Labelled):
             [answers] = tokenizing.fit_answers([scored(examples.answers, examples.labels)], notes)
             return replace(examples, answers=answers)
-        return Preferred(*tokenizing.fit_answers([scored(examples.chosen), examples.rejected], notes))
+        # A reward model's conversations are not divided, and it is their last answer that is judged.
+        chosen = scored(examples.chosen, only_last=self.kind == "reward")
+        return Preferred(*tokenizing.fit_answers([chosen, examples.rejected], notes))
 
     def read_to_encode(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
         """As `read`, with the template's markers in the data's text kept from becoming tokens."""

@@ -17,13 +17,15 @@ from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.rows.lists import labels_from
 from arrowfeed.rows.packing import Pieces, check_packing
 from arrowfeed.rows.truncation import check_truncation
-from arrowfeed.schema.examples import Examples, Tokenized
+from arrowfeed.schema.examples import Chats, Examples, Tokenized
+from arrowfeed.schema.in_loss import share_before_answer
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.sft_labels import Labeller
 
 TOO_LONG_POLICIES = ("truncate", "drop", "error")
 NO_TARGET = "no token to train on"
 NO_TARGET_LEFT = "no token to train on within max_length"
+CUT_BEFORE_ANSWER = "max_length seems to end before the first answer, so only the prompt is trained. Raise it"
 WRAPPED = 'wrapped packing lets documents see each other, which packing_strategy="bfd_split" prevents'
 
 
@@ -108,6 +110,8 @@ class SFTJob(Job):
         notes.count("totals", "tokens_in", ids.lengths[usable[owners]].sum())
         if isinstance(examples, Tokenized) and examples.labels is not None:
             tokens["labels"] = ids.with_values(examples.labels)
+        if isinstance(examples, Chats) and examples.prompt_lengths is None and not self.labeller.loss.assistant_only:
+            tokens["opening"] = (ids.lengths * share_before_answer(examples.conversations)).astype(np.int64)
         if self.formatted:
             tokens["text"] = Ragged.from_strings(plain(chunk["text"].cast(pa.large_string())))
         return owners, tokens
@@ -127,7 +131,9 @@ class SFTJob(Job):
         )
 
     def review(self, report: Report) -> None:
-        advice = 'Raise `max_length`, pack with packing_strategy="bfd_split", or set on_too_long to "drop" or "error"'
+        # The later pieces of a chat would lack their context.
+        splitting = "" if self.shape.is_conversational else ' pack with packing_strategy="bfd_split",'
+        advice = f'Raise `max_length`,{splitting} or set on_too_long to "drop" or "error"'
         review_outcome(report, self.lengths.max_length, advice)
 
     def _table(self, window: Window, pieces: Pieces) -> pa.Table:
@@ -162,6 +168,8 @@ class SFTJob(Job):
         notes.dropped(NO_TARGET, len(np.unique(pieces.rows[~kept & ~had_target])))
         notes.dropped(PIECE_WITHOUT_TARGET if split else NO_TARGET_LEFT, (~kept & had_target).sum())
         pieces = pieces.take(kept)
+        if "opening" in window and not split:
+            notes.count("noticed", CUT_BEFORE_ANSWER, (pieces.stops < window.numbers("opening")[pieces.rows]).sum())
         if not split:
             count_cuts(notes, lengths[pieces.rows] - pieces.lengths, (in_example[pieces.rows] - targets[kept]).sum())
         return pieces, targets[kept]

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import is_json, is_list, is_string, plain, values_of
+from arrowfeed.core.tables import is_json, is_string, plain, values_of
 from arrowfeed.schema.columns.first_rows import folded, unquoted
 from arrowfeed.schema.dialects.dialect import ENDING_KEYS
 from arrowfeed.schema.examples import Conversations
@@ -31,7 +31,7 @@ REASONING_COLUMN = "reasoning column"
 def weight_column(table: pa.Table) -> str | None:
     for name in table.column_names:
         kind = table[name].type
-        if folded(name) == "weight" and not (is_list(kind) or pa.types.is_struct(kind)):
+        if folded(name) == "weight" and not pa.types.is_nested(getattr(kind, "storage_type", kind)):
             return name
     return None
 
@@ -52,12 +52,13 @@ def drop_weightless(table: pa.Table, name: str, notes: Notes) -> None:
     )
 
 
-def reject_cut_off(reading: Reading, name: str | None) -> None:
+def reject_cut_off(reading: Reading, name: str | None, wanted: np.ndarray | bool = True) -> None:
+    """`wanted` says in which rows the answer is one to learn."""
     if name is None or not is_string((column := reading.column(name)).type):
         return
     is_cut_off = pc.is_in(pc.utf8_lower(column), pa.array(sorted(CUT_OFF), column.type)).to_numpy(zero_copy_only=False)
     cause = "the answer was cut off, so the model would learn to stop before it has finished"
-    reading.reject(is_cut_off, name, cause, "remove the row, or complete its answer")
+    reading.reject(is_cut_off & wanted, name, cause, "remove the row, or complete its answer")
 
 
 def with_variables(reading: Reading, conversations: Conversations, names: Sequence[str]) -> Conversations:

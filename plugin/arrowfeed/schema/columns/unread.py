@@ -12,9 +12,16 @@ import pyarrow.compute as pc
 from arrowfeed.core.names import PARTS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_string, plain, values_of
-from arrowfeed.schema.columns.first_rows import QUOTED_MESSAGES, first_values, folded, unquoted
+from arrowfeed.schema.columns.first_rows import (
+    QUOTED_MESSAGES,
+    ROWS_LOOKED_AT,
+    first_roles,
+    first_values,
+    folded,
+    unquoted,
+)
 from arrowfeed.schema.flat_fields import Field, fields_of_column
-from arrowfeed.schema.unused import ExampleText, Holds, account
+from arrowfeed.schema.unused import STRUCTURE, ExampleText, Holds, account
 from arrowfeed.schema.values import Reading, read_flag
 
 # The part that a column would play, by its `folded` name. Under these names even a word or a number matters.
@@ -33,7 +40,6 @@ _PART_OF_NAME = {
 _LABELS = ("label", "ktotag")
 _SPLIT = re.compile(r"(data(set)?)?(split|subset|set|partition)(name)?")
 _HELD_OUT = r"(?i)^\s*(test|testing|val|valid|validation|dev|eval|evaluation|holdout|held.?out)([ _-]\w+)?\s*$"
-_NOT_TEXT = ("role", "from", "type")
 
 
 def unread_columns(columns: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
@@ -57,6 +63,12 @@ def _is_verdict(table: pa.Table, name: str) -> bool:
     return folded(name) in _LABELS and None not in flags
 
 
+def ends_with_questions(table: pa.Table, name: str) -> bool:
+    """Return whether the user has the last word in each of the first rows of this column of messages."""
+    lasts = [first_roles(table.slice(row, 1), name)[-1:] for row in range(min(len(table), ROWS_LOOKED_AT))]
+    return ["user"] in lasts and ["assistant"] not in lasts
+
+
 def account_for_columns(table: pa.Table, shape: Any, notes: Notes, *, is_trained: bool = True) -> None:
     """Count each filled field of the columns that the shape leaves unread, and notice those that matter."""
     example, all_rows = ExampleText.of_columns(table, shape.columns), np.arange(len(table))
@@ -64,7 +76,7 @@ def account_for_columns(table: pa.Table, shape: Any, notes: Notes, *, is_trained
         fields = list(fields_of_column(name, plain(table[name]), all_rows))
         part = _PART_OF_NAME.get(folded(name))
         # Beside an example that has its answer, a short one is a reference.
-        is_reference = part == "completion" and shape.kind != "text"
+        is_reference = part == "completion" and _has_its_answer(table, shape)
         is_setting = any("functioncallingconfig" in folded(field.path) for field in fields)  # Gemini's toolConfig.
         found = account(fields, example, notes, is_part=part is not None and not (is_reference or is_setting))
         for holds, rows in found.items():
@@ -79,6 +91,10 @@ def account_for_columns(table: pa.Table, shape: Any, notes: Notes, *, is_trained
             unwanted = np.flatnonzero([read_flag(value) is False for value in values_of(plain(table[name]))])
             label = f"the column {name!r} is false, but SFT trains the answer. Filter it, or use KTO"
             notes.mark("noticed", label, unwanted)
+
+
+def _has_its_answer(table: pa.Table, shape: Any) -> bool:
+    return not ends_with_questions(table, shape.columns[0]) if shape.kind == "chat" else shape.kind != "text"
 
 
 def _notice_held_out(fields: Sequence[Field], notes: Notes) -> None:
@@ -130,5 +146,5 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield " ".join(value.split())
     elif isinstance(value, list | dict):
-        for item in value if isinstance(value, list) else (value[key] for key in value if key not in _NOT_TEXT):
+        for item in value if isinstance(value, list) else (value[key] for key in value if key not in STRUCTURE):
             yield from _texts(item)
