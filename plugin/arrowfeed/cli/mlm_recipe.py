@@ -6,7 +6,7 @@ from typing import Any
 
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, load_splits
-from arrowfeed.engine.export import is_prepared_folder
+from arrowfeed.engine.folders import is_prepared_folder
 from arrowfeed.io.files import as_path, is_read_here, splits_of
 from arrowfeed.tasks.options import setting
 from arrowfeed.training.mlm.config import MLMConfig, json_object

@@ -11,7 +11,7 @@ from typing import Any
 import trl
 
 from arrowfeed.core.errors import warn
-from arrowfeed.engine.export import is_prepared_folder, record_of
+from arrowfeed.engine.folders import is_prepared_folder, record_of
 from arrowfeed.engine.load import stream_data
 from arrowfeed.io.files import as_path, find_files, is_path, reaching
 from arrowfeed.io.hub import find_splits

@@ -7,7 +7,6 @@ The manifest is written last, and is all that arrowfeed trusts. So no kill and n
 reads as other rows than one run made. Format 1 lists no shards, and is read as `datasets` saved it.
 """
 
-import glob
 import json
 import os
 import re
@@ -22,21 +21,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetInfo, Features
-from datasets.table import ConcatenationTable, MemoryMappedTable
+from datasets import Dataset
 
 from arrowfeed.core.errors import DataError, printable
-from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.engine.blobs import Blob
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
 from arrowfeed.engine.executor import Executor
-from arrowfeed.engine.folders import description_of, has_ids, highest_id, read_record
+from arrowfeed.engine.folders import description_of, highest_id
 from arrowfeed.engine.keys import key_of
-from arrowfeed.engine.stored import ShardList, StoredDataset
-from arrowfeed.io.compat import saved_state, shards_of
+from arrowfeed.io.compat import saved_state
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
-from arrowfeed.io.features import exact_features
-from arrowfeed.io.files import as_path, is_url, refuse_unfinished
+from arrowfeed.io.files import is_url
 from arrowfeed.io.manifest import (
     FORMAT,
     OWN_FILES,
@@ -44,10 +39,10 @@ from arrowfeed.io.manifest import (
     RECORD_FILE,
     SHARD_NAME,
     UNFINISHED,
+    read_record,
     shard_names,
 )
 from arrowfeed.io.objects import create_object, objects_under, remove_object, write_object
-from arrowfeed.io.origins import first_file
 
 SHARD_BYTES = 32 * 2**20
 """Small data gets smaller shards, so that a run on it also starts after a small part."""
@@ -248,54 +243,3 @@ def _is_abandoned(scratch: Path) -> bool:
             return lock is Lock.HELD
     written = max(path.lstat().st_mtime for name in names for path in [scratch / name, *(scratch / name).rglob("*")])
     return time.time() - written > ABANDONED_AFTER_SECONDS
-
-
-def is_prepared_folder(name: str) -> bool:
-    return (as_path(name) / RECORD_FILE).is_file()
-
-
-def record_of(dataset: Any) -> dict[str, Any]:
-    """That of the prepared folder in which the dataset lies, if any."""
-    if (shards := shards_of(dataset)) is not None:
-        return shards.record
-    if not (isinstance(dataset, Dataset) and has_ids(dataset)):
-        return {}
-    if not all(name.endswith(".arrow") for name in dataset.info.download_checksums or ()):  # It has other data too.
-        return {}
-    file = first_file(dataset)
-    return read_record(as_path(file).parent.parent) if file and file.endswith(".arrow") else {}
-
-
-def open_prepared(path: Path, executor: Executor) -> Dataset | None:
-    """A split of a prepared folder, or a folder with only one. At a URL, no shard is read yet."""
-    if glob.has_magic(path.name) and not path.is_dir():
-        return None
-    for folder in (path, path.parent) * (not path.suffix or path.is_dir()):
-        if (folder / RECORD_FILE).is_file() and "shards" in (record := read_record(folder)):
-            names = record["splits"] if folder is path else [path.name]
-            if len(names) == 1 and names[0] in record["splits"]:
-                return _open_split(folder, names[0], record, executor)
-            if folder is not path:
-                raise DataError(f"{folder} has no split {path.name!r}, only {record['splits']}. Name one of those.")
-        refuse_unfinished(folder)
-    return None
-
-
-def listing_of(files: Sequence[Path]) -> dict[str, Any]:
-    """For the field in which a Dataset names its files. It outlives a `map`, and images' paths start beside them."""
-    return {str(file.absolute()): {"num_bytes": None, "checksum": None} for file in files}
-
-
-def _open_split(folder: Path, name: str, record: dict[str, Any], executor: Executor) -> Dataset:
-    listed = record["shards"][name]
-    blobs = [Blob(folder.absolute() / name, digest, size) for digest, size, _ in listed]
-    features = exact_features(Features.from_dict(record["features"][name]))
-    # The name of one shard leads from any copy of the rows to the manifest.
-    info = DatasetInfo(features=features, download_checksums=listing_of([blobs[0].path]))
-    fingerprint = key_of(listed)[:16]
-    if is_url(folder):
-        here = Executor(executor.store, kind="threads")  # A trainer reads them, whoever has prepared them.
-        shards = ShardList(blobs, [rows for _, _, rows in listed], here, record=record | {"split": name})
-        return StoredDataset(shards, info, fingerprint)
-    tables = list(map_in_threads(lambda blob: MemoryMappedTable(blob.tables()[0], str(blob.path)), blobs))
-    return Dataset(ConcatenationTable.from_blocks(tables) if tables[1:] else tables[0], info, fingerprint=fingerprint)

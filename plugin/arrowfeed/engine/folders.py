@@ -1,19 +1,27 @@
-"""Finds the prepared folders behind a dataset, and the splits that a folder's name stands for."""
+"""Opens a prepared folder, and finds the folders behind a dataset and the splits that a folder's name stands for."""
 
+import glob
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, DatasetInfo, Features, IterableDataset
+from datasets.table import ConcatenationTable, MemoryMappedTable
 
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.core.tables import is_list
+from arrowfeed.engine.blobs import Blob
+from arrowfeed.engine.executor import Executor
+from arrowfeed.engine.keys import key_of
+from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.io.compat import positions_of, shards_of
-from arrowfeed.io.files import are_paths, as_path, format_of, is_path, listed, reaching
-from arrowfeed.io.manifest import RECORD_FILE, SHARD_NAME, Record, parse_record, record_in, shard_names
-from arrowfeed.io.objects import read_object
+from arrowfeed.io.features import exact_features
+from arrowfeed.io.files import are_paths, as_path, format_of, is_path, is_url, listed, reaching, refuse_unfinished
+from arrowfeed.io.manifest import RECORD_FILE, SHARD_NAME, Record, read_record, shard_names
 
 ID_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _DESCRIPTION = "Prepared by arrowfeed: "
@@ -28,12 +36,6 @@ class PreparedSplit(NamedTuple):
     def report(self) -> dict[str, Any]:
         """The split that joins the held-out rows of a mixture has none."""
         return self.record.get("reports", {}).get(self.name, {})
-
-
-def read_record(folder: Path) -> Record:
-    """Return the folder's manifest as it is now, or an empty one if it has none."""
-    text = read_object(folder / RECORD_FILE)
-    return {} if text is None else parse_record(text, folder)
 
 
 def has_ids(dataset: Any) -> bool:
@@ -56,6 +58,15 @@ def prepared_splits(dataset: Any) -> list[PreparedSplit]:
         return [PreparedSplit(shards.shards[0].folder.parent, shards.record["split"], shards.record)]
     found = {(split.folder.absolute(), split.name): split for split in (*_mapped_from(dataset), *_read_from(dataset))}
     return [*found.values(), *_described(dataset)]
+
+
+def record_of(dataset: Any) -> Record:
+    """Return the manifest of the first of its `prepared_splits`, unless it is a stream or has other files too."""
+    if not isinstance(dataset, Dataset):
+        return {}
+    splits = prepared_splits(dataset)
+    has_other_files = not all(name.endswith(".arrow") for name in dataset.info.download_checksums or ())
+    return splits[0].record if splits and not has_other_files else {}
 
 
 def _mapped_from(dataset: Any) -> Iterator[PreparedSplit]:
@@ -144,13 +155,13 @@ def _evaluation_sets(data: Any) -> Any:
 def _folder_named(data: Any) -> tuple[Any, Record]:
     paths = [] if isinstance(data, list | tuple) else _possible_folders(data)
     with reaching(paths):
-        return (paths[0], record_in(paths[0])) if paths else (None, {})
+        return (paths[0], read_record(paths[0])) if paths else (None, {})
 
 
 def splits_at(data: Any) -> list[PreparedSplit]:
     """As `prepared_splits`, for the paths of splits, which have not been opened yet."""
     with reaching(paths := _possible_folders(data)):
-        found = [PreparedSplit(path.parent, path.name, record_in(path.parent)) for path in paths]
+        found = [PreparedSplit(path.parent, path.name, read_record(path.parent)) for path in paths]
     return [split for split in found if split.name in split.record.get("splits", ())]
 
 
@@ -160,3 +171,42 @@ def _possible_folders(data: Any) -> list[Path]:
         return []
     names = data if isinstance(data, list | tuple) else [data]
     return [path for path in listed([name for name in names if is_path(name)]) if format_of(path) is None]
+
+
+def is_prepared_folder(name: str) -> bool:
+    return (as_path(name) / RECORD_FILE).is_file()
+
+
+def open_prepared(path: Path, executor: Executor) -> Dataset | None:
+    """A split of a prepared folder, or a folder with only one. At a URL, no shard is read yet."""
+    if glob.has_magic(path.name) and not path.is_dir():
+        return None
+    for folder in (path, path.parent) * (not path.suffix or path.is_dir()):
+        if "shards" in (record := read_record(folder)):
+            names = record["splits"] if folder is path else [path.name]
+            if len(names) == 1 and names[0] in record["splits"]:
+                return _open_split(folder, names[0], record, executor)
+            if folder is not path:
+                raise DataError(f"{folder} has no split {path.name!r}, only {record['splits']}. Name one of those.")
+        refuse_unfinished(folder)
+    return None
+
+
+def listing_of(files: Sequence[Path]) -> dict[str, Any]:
+    """For the field in which a Dataset names its files. It outlives a `map`, and images' paths start beside them."""
+    return {str(file.absolute()): {"num_bytes": None, "checksum": None} for file in files}
+
+
+def _open_split(folder: Path, name: str, record: dict[str, Any], executor: Executor) -> Dataset:
+    listed = record["shards"][name]
+    blobs = [Blob(folder.absolute() / name, digest, size) for digest, size, _ in listed]
+    features = exact_features(Features.from_dict(record["features"][name]))
+    # The name of one shard leads from any copy of the rows to the manifest.
+    info = DatasetInfo(features=features, download_checksums=listing_of([blobs[0].path]))
+    fingerprint = key_of(listed)[:16]
+    if is_url(folder):
+        here = Executor(executor.store, kind="threads")  # A trainer reads them, whoever has prepared them.
+        shards = ShardList(blobs, [rows for _, _, rows in listed], here, record=record | {"split": name})
+        return StoredDataset(shards, info, fingerprint)
+    tables = list(map_in_threads(lambda blob: MemoryMappedTable(blob.tables()[0], str(blob.path)), blobs))
+    return Dataset(ConcatenationTable.from_blocks(tables) if tables[1:] else tables[0], info, fingerprint=fingerprint)

@@ -17,7 +17,7 @@ from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Executor, Stage, Task
-from arrowfeed.engine.export import listing_of, open_prepared
+from arrowfeed.engine.folders import listing_of, open_prepared
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse, widen_shard
 from arrowfeed.engine.stored import ShardList, StoredDataset

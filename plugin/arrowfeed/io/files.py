@@ -19,7 +19,7 @@ from arrowfeed.io.manifest import (
     SHARD_NAME,
     UNFINISHED,
     Record,
-    record_in,
+    read_record,
     shard_names,
 )
 from arrowfeed.io.refusals import refusal
@@ -142,10 +142,10 @@ def refuse_unfinished(folder: Path) -> None:
 
 def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
     """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
-    if record := record_in(folder):
+    if record := read_record(folder):
         return {split: [folder / split] for split in record["splits"]}
     refuse_unfinished(folder)
-    if is_saved_dataset(folder) or folder.name in record_in(folder.parent).get("splits", ()):
+    if is_saved_dataset(folder) or folder.name in read_record(folder.parent).get("splits", ()):
         return {"train": [folder]}
     if (folder / "dataset_dict.json").is_file():
         return {split: [folder / split] for split in _listed_in(folder / "dataset_dict.json", "splits")}
@@ -168,7 +168,7 @@ def _splits_on_card(folder: Path, config: str | None) -> dict[str, list[Path]] |
 def _files_named(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if shards := shard_names(record_in(path.parent), path.name):
+    if shards := shard_names(read_record(path.parent), path.name):
         return [path / name for name in shards]
     if is_saved_dataset(path):
         return [path / file["filename"] for file in _listed_in(path / "state.json", "_data_files")]
@@ -193,16 +193,16 @@ def _as_manifests_list(matches: list[Path]) -> list[Path]:
 
     A folder at a URL keeps the shards of earlier preparations, and `datasets` writes its own files beside shards.
     """
-    record_of = cache(record_in)
+    cached_record = cache(read_record)
     kept: list[Path] = []
     for folder, group in groupby(matches, lambda match: match.parent):
         own = list(group)
         # Only such names can be a prepared folder's, which spares a request for each folder of other data.
-        if any(match.name in OWN_FILES or not match.suffix for match in own) and (record := record_of(folder)):
+        if any(match.name in OWN_FILES or not match.suffix for match in own) and (record := cached_record(folder)):
             kept += [match for match in own if match.name in record["splits"]]
         elif any(match.suffix == ".arrow" or match.name in OWN_FILES_OF_A_SPLIT for match in own):
             refuse_unfinished(folder.parent)
-            kept += _listed_shards(folder, record_of(folder.parent), own)
+            kept += _listed_shards(folder, cached_record(folder.parent), own)
         else:
             kept += own
     return kept
@@ -258,7 +258,7 @@ def _data_under(folder: Path) -> list[Path]:
             continue
         if not path.is_dir():
             found += [path] if format_of(path) else []
-        elif record := record_in(path):
+        elif record := read_record(path):
             found += [path / split for split in record["splits"]]
         elif is_saved_dataset(path):
             found.append(path)

@@ -20,7 +20,14 @@ SHARD_NAME = re.compile(r"([0-9a-f]{32}|data-\d+-of-\d+)\.arrow")
 Record = dict[str, Any]
 
 
-def parse_record(text: bytes, folder: Path) -> Record:
+def read_record(folder: Path) -> Record:
+    """Return the folder's manifest, or an empty one if it has none. Any path may be asked, such as a file's parent."""
+    if not (file := folder / RECORD_FILE).is_file():
+        return {}
+    from arrowfeed.io.objects import read_object  # It imports this module.
+
+    if (text := read_object(file)) is None:
+        return {}
     try:
         record = json.loads(text)
     except ValueError:
@@ -30,12 +37,6 @@ def parse_record(text: bytes, folder: Path) -> Record:
     if not _is_sound(record):
         raise DataError(f"{folder / RECORD_FILE} is damaged. Remove the folder, and prepare it again.")
     return record
-
-
-def record_in(folder: Path) -> Record:
-    """Return the folder's manifest, or an empty one if it has none."""
-    file = folder / RECORD_FILE
-    return parse_record(file.read_bytes(), folder) if file.is_file() else {}
 
 
 def shard_names(record: Record, split: str) -> list[str] | None:

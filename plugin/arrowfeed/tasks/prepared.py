@@ -11,8 +11,7 @@ from typing import Any
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.engine.export import record_of
-from arrowfeed.engine.folders import PreparedSplit, is_untouched, prepared_splits, splits_at
+from arrowfeed.engine.folders import PreparedSplit, is_untouched, prepared_splits, record_of, splits_at
 from arrowfeed.engine.report import Report
 from arrowfeed.io.compat import shards_of
 from arrowfeed.tasks.options import IMPLY_ASSISTANT_ONLY, read_setting

@@ -25,7 +25,7 @@ from arrowfeed.core.tables import (
     plain,
     values_of,
 )
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.engine.seen import RowKeys
 from arrowfeed.engine.streams import table_of_batch

@@ -9,7 +9,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.load import sent_to_the_cluster
 from arrowfeed.io.files import are_paths
 from arrowfeed.tasks.mixture.parts import SourceJob

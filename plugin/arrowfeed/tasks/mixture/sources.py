@@ -12,7 +12,7 @@ from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import PARTS
-from arrowfeed.engine.export import open_prepared, record_of
+from arrowfeed.engine.folders import open_prepared, record_of
 from arrowfeed.engine.load import sent_to_the_cluster
 from arrowfeed.engine.message_rows import as_chats
 from arrowfeed.io.dataset_rows import DatasetRows

@@ -13,7 +13,7 @@ from arrowfeed.chat.renderer import variables_read
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Run, carried
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import Detect

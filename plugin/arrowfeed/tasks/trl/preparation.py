@@ -16,7 +16,7 @@ from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report, SourceReport, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch

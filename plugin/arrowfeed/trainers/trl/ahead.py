@@ -15,7 +15,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
 from arrowfeed.tasks.grpo import check_reward_arguments, has_same_prompts, prepare_prompts

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from arrowfeed.chat.compat import parsing_as_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.chain import prepare
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.engine.streams import prepare_stream

@@ -12,7 +12,7 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.entry import Entry
-from arrowfeed.engine.export import record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Selection
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.stored import StoredDataset
