@@ -12,6 +12,7 @@ import re
 import statistics
 import tempfile
 import threading
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection
@@ -29,6 +30,10 @@ from benchmarks.scale import anonymous_bytes
 from benchmarks.trainers import tokenizer_with
 
 THRESHOLD, MANY_ROWS, PLANTED, QUESTIONS = 0.8, 16, 2000, 1000
+ANSWER_MARK = re.compile(
+    rb"(?i)\?| = | -> |\[/inst\]|\bassistant\b"
+    rb"|\b(a|answer|response|output|result|solution|completion|label|class|category|sentiment|translation) ?:"
+)
 OPENING = "Read the following statement with care, think it through step by step, and say whether it is true: "
 
 
@@ -37,21 +42,46 @@ def words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"[\u3040-\u9fff]", r" \g<0> ", text.casefold()))
 
 
-def shingles(text: str) -> set[str]:
+def shingles(text: str) -> list[str]:
     found = words(text)
-    return {" ".join(found[at : at + 5]) for at in range(max(1, len(found) - 4))}
+    return [" ".join(found[at : at + 5]) for at in range(max(1, len(found) - 4))]
+
+
+def has_passage(flags: list[bool], anywhere: bool) -> bool:
+    """Whether all the shingles that touch eight words in a row are flagged, anywhere or within 50 words of an end."""
+    for run in re.finditer("1+", "".join("01"[flag] for flag in flags)):
+        before, after = run.start(), len(flags) - run.end()
+        if len(run[0]) + 4 - 4 * bool(before) - 4 * bool(after) >= 8 and (anywhere or min(before, after) < 50):
+            return True
+    return False
 
 
 def jaccard(first: str, second: str, shared: Collection[int] = ()) -> float:
-    """`shared` has the hashes of the shingles that many rows have. Two rows are not more alike for having one."""
-    one, other = shingles(first), shingles(second)
-    ignored = sum(hash(shingle) in shared for shingle in one & other)
-    return (len(one & other) - ignored) / (len(one | other) - ignored) if one != other else 1.0
+    """Return the similarity of two documents, or 0 if they say different things.
+
+    `shared` has the hashes of the shingles that many rows have. Two rows are not more alike for having one, unless
+    neither has a passage of its own.
+    """
+    if words(first) == words(second):
+        return 1.0
+    sides = [shingles(first), shingles(second)]
+    one, other = map(set, sides)
+    are_copies = not any(has_passage([hash(each) not in shared for each in side], True) for side in sides)
+    both = one & other
+    if all(has_passage([each not in both for each in side], are_copies) for side in sides):
+        return 0.0
+    has_answer = any(
+        ANSWER_MARK.search(unicodedata.normalize("NFKC", text).encode()[-200:]) for text in (first, second)
+    )
+    if has_answer and sides[0][-16:] != sides[1][-16:]:
+        return 0.0
+    ignored = 0 if are_copies else sum(hash(shingle) in shared for shingle in both)
+    return (len(both) - ignored) / (len(one | other) - ignored) if one != other else 1.0
 
 
 def shared_shingles(texts: list[str]) -> set[int]:
     distinct = {" ".join(words(text)) for text in texts}
-    rows = Counter(hash(shingle) for text in distinct for shingle in shingles(text))
+    rows = Counter(hash(shingle) for text in distinct for shingle in set(shingles(text)))
     return {shingle for shingle, count in rows.items() if count >= MANY_ROWS}
 
 
@@ -119,7 +149,7 @@ def datasketch_seconds() -> tuple[float, int]:
     texts, count = with_copies(list(workloads.text()["text"]), random.Random(0))[0], 0
     with stopwatch() as watch:
         index = MinHashLSH(THRESHOLD, num_perm=128)
-        sets = ([shingle.encode() for shingle in shingles(text)] for text in texts)
+        sets = ([shingle.encode() for shingle in set(shingles(text))] for text in texts)
         for row, hashes in enumerate(MinHash.generator(sets, num_perm=128)):
             if index.query(hashes):
                 count += 1

@@ -2,6 +2,9 @@
 
 A row is the set of its runs of five words, or shingles. MinHash over those that few other rows share proposes some
 earlier rows for each, and their exact similarity decides. The cost is a few sorts of one number for each row.
+
+Text that many rows share is an instruction if each adds something to it. If they add next to nothing, it is a page that
+was often copied. Such a row is called a copy here, and two copies are compared on their whole text.
 """
 
 import re
@@ -18,7 +21,7 @@ from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import owners_of
 from arrowfeed.rows.shared_text import SharedText
 from arrowfeed.rows.words import ODD, Folded, eight_bytes
-from arrowfeed.schema.content import ANSWERS, CONTEXT, PARTS, PROMPT
+from arrowfeed.schema.content import ANSWERS, CONTEXT, PARTS, PROMPT, VERDICT
 
 HASHES = 96
 SHINGLE_WORDS = 5
@@ -27,17 +30,25 @@ ANSWERS_ALIKE = 0.5
 SHORT_ANSWER_WORDS = 10
 """Rows may share a long instruction and an answer as short as this. Such rows must have the same words."""
 PASSAGE_WORDS = 8
-"""Two prompts ask different things if each has a passage of this length that the other lacks."""
+"""Two rows say different things if each has a passage of this length that the other lacks."""
+END_WORDS = 50
+"""In a document, such a passage counts only this close to an end, where a question and its answer would stand."""
+ANSWER_BYTES, ANSWER_SHINGLES = 200, 16
+"""A text with a question or an answer's label in its last bytes is like another only if their last shingles agree."""
 
 _SIGNS = "[-+*/^<>×÷−≠≤≥]"
 _OPERATOR = re.compile(rf"{_SIGNS}(?= ?\d)|(?<= ){_SIGNS}(?= )")
 _MAY_HAVE_OPERATOR = rf"{_SIGNS} ?\d| {_SIGNS} "
 _SHORT_BYTES = 200
+_ANSWER_MARK = (
+    r"(?i)\?| = | -> |\[/inst\]|\bassistant\b"
+    r"|\b(a|answer|response|output|result|solution|completion|label|class|category|sentiment|translation) ?:"
+)
 
 _MULTIPLIERS = np.random.default_rng(1).integers(2**31, size=HASHES, dtype=np.uint32) * 2 + 1
 # An estimate from 96 hashes has a standard deviation of 0.05 at most.
 _ESTIMATE_MARGIN = 0.15
-_MOST_CANDIDATES, _MOST_ROUNDS = 4, 3
+_MOST_CANDIDATES, _MOST_ROUNDS = 4, 10
 _PAIRS_AT_ONCE = 2**16
 
 
@@ -68,6 +79,17 @@ def _spelled(text: str, counts_operators: bool) -> str:
     return _OPERATOR.sub(lambda sign: f" sign{ord(sign[0])} ", text) if counts_operators else text
 
 
+def ends_in_answer(folded: Folded) -> np.ndarray:
+    """For each row, whether the end of its text looks like a question with a short answer."""
+    parts = Ragged.from_strings(folded.texts)
+    starts, stops = parts.offsets[PROMPT:-1:PARTS], parts.offsets[VERDICT::PARTS]
+    ends = parts.gather(np.maximum(starts, stops - ANSWER_BYTES), stops)
+    # The cut may fall inside a character, so these are bytes and not text.
+    return pc.match_substring_regex(ends.to_strings().view(pa.large_binary()), _ANSWER_MARK).to_numpy(
+        zero_copy_only=False
+    )
+
+
 def shingles_of(words: Ragged, *, are_prompts: bool) -> Ragged:
     """A hash of each run of five words. A shorter text is one run.
 
@@ -84,21 +106,27 @@ def shingles_of(words: Ragged, *, are_prompts: bool) -> Ragged:
     return words.with_values((runs >> 32).astype(np.uint32)).slice_rows(0, counts)
 
 
-def signatures_of(shingles: Ragged, shared: SharedText) -> tuple[np.ndarray, np.ndarray]:
+def signatures_of(shingles: Ragged, are_prompts: np.ndarray, shared: SharedText) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the low byte of the smallest value that each hash function gives its dialogue's own shingles.
 
-    Also returns which rows have any such shingle. The others are like no row but their equals.
+    Also returns which rows are copies, of which all shingles count. One word of its own may be a prompt's whole task,
+    so a row with such a prompt is no copy.
     """
     dialogues = _parts(shingles, np.arange(len(shingles) // PARTS), PROMPT, PARTS)
-    is_own = ~shared.has(dialogues.values)
-    own = Ragged.from_lengths(dialogues.values[is_own], dialogues.with_values(is_own).count_nonzero())
+    is_own = dialogues.with_values(~shared.has(dialogues.values))
+    starts, lengths = dialogues.offsets[:-1], shingles.lengths.reshape(-1, PARTS)
+    asks = are_prompts | (lengths[:, ANSWERS].sum(axis=1) > 0)
+    has_own_prompt = asks & (is_own.count_nonzero(starts, starts + lengths[:, PROMPT]) > 0)
+    are_copies = ~has_own_prompt & ~_has_passage(is_own, np.ones(len(dialogues), bool))
+    counts = is_own.values | np.repeat(are_copies, dialogues.lengths)
+    own = Ragged.from_lengths(dialogues.values[counts], dialogues.with_values(counts).count_nonzero())
     filled = own.lengths > 0
     smallest, hashed = np.zeros((HASHES, np.count_nonzero(filled)), np.uint32), np.empty_like(own.values)
     starts, signatures = own.offsets[:-1][filled], np.zeros((len(own), HASHES), np.uint8)
     for multiplier, minima in zip(_MULTIPLIERS, smallest, strict=True):
         np.minimum.reduceat(np.multiply(own.values, multiplier, out=hashed), starts, out=minima)
     signatures[filled] = smallest.T
-    return signatures, filled
+    return signatures, are_copies
 
 
 def candidates(
@@ -173,11 +201,13 @@ def _first_kept(
     return originals, scores
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     shingles: Ragged
     are_prompts: np.ndarray
     """For each row, whether it asks for an answer."""
+    are_copies: np.ndarray
+    end_in_answers: np.ndarray
     shared: SharedText
     threshold: float
 
@@ -187,31 +217,51 @@ class Comparison:
         A system prompt, a list of tools or a document can lower it, because it may hold the task, but never raises it.
         """
         lengths = self.shingles.lengths.reshape(-1, PARTS)
-        found = self._jaccard(rows, others, PROMPT, PARTS)
+        answers = lengths[:, ANSWERS].sum(axis=1)
+        asks = self.are_prompts[rows] | self.are_prompts[others] | (answers[rows] + answers[others] > 0)
+        is_whole = self.are_copies[rows] & self.are_copies[others]
+        for part in (CONTEXT, PROMPT, VERDICT):  # Of two copies of a chat, only the answers may differ.
+            at = np.flatnonzero(is_whole & asks)
+            is_whole[at] = self._jaccard(rows[at], others[at], part, part + 1, is_whole[at]) == 1
+
+        def jaccard(at: np.ndarray, start: int, stop: int) -> np.ndarray:
+            return self._jaccard(rows[at], others[at], start, stop, is_whole[at])
+
+        found = jaccard(np.arange(len(rows)), PROMPT, PARTS)
 
         def undecided(part: int) -> np.ndarray:
             return np.flatnonzero((found >= self.threshold) & (lengths[rows, part] + lengths[others, part] > 0))
 
         at = undecided(CONTEXT)
-        found[at] = np.minimum(found[at], self._jaccard(rows[at], others[at], CONTEXT, PARTS))
+        found[at] = np.minimum(found[at], jaccard(at, CONTEXT, PARTS))
         for part in ANSWERS:
             at = undecided(part)
-            found[at] *= self._jaccard(rows[at], others[at], part, part + 1) >= ANSWERS_ALIKE
+            found[at] *= jaccard(at, part, part + 1) >= ANSWERS_ALIKE
         at = undecided(PROMPT)
-        at = at[self.are_prompts[rows[at]] | self.are_prompts[others[at]]]
-        first, second = (_parts(self.shingles, side[at], PROMPT, PROMPT + 1) for side in (rows, others))
-        found[at] *= ~(_has_own_passage(first, second) & _has_own_passage(second, first))
-        answers = lengths[:, ANSWERS].sum(axis=1)
+        found[at] *= ~self._differ_by_passages(rows[at], others[at], (asks | is_whole)[at])
+        has_answer = self.end_in_answers[rows] | self.end_in_answers[others]
+        at = np.flatnonzero((found >= self.threshold) & has_answer & (is_whole | ~asks))
+        found[at] *= self._endings(rows[at]) == self._endings(others[at])
         is_short = (answers > 0) & (answers <= SHORT_ANSWER_WORDS - SHINGLE_WORDS + 1)
         return found * (found >= np.where(is_short[rows] | is_short[others], 1, self.threshold))
 
-    def _jaccard(self, rows: np.ndarray, others: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """What many rows share is left out where both have it, and is a difference where one has. Equal sets give 1."""
+    def _differ_by_passages(self, rows: np.ndarray, others: np.ndarray, anywhere: np.ndarray) -> np.ndarray:
+        first, second = (_parts(self.shingles, side, PROMPT, PROMPT + 1) for side in (rows, others))
+        return _has_passage(_lacking(first, second), anywhere) & _has_passage(_lacking(second, first), anywhere)
+
+    def _endings(self, rows: np.ndarray) -> np.ndarray:
+        """Return the sum of each row's last shingles, as a hash of them."""
+        texts = _parts(self.shingles, rows, PROMPT, VERDICT)
+        last = texts.slice_rows(np.maximum(texts.lengths - ANSWER_SHINGLES, 0), texts.lengths)
+        return np.diff(offsets_of(last.values)[last.offsets])
+
+    def _jaccard(self, rows: np.ndarray, others: np.ndarray, start: int, stop: int, is_whole: np.ndarray) -> np.ndarray:
+        """Equal sets give 1. Unless a pair is compared whole, what many rows share is left out where both have it."""
         first, second = (_keys(_parts(self.shingles, side, start, stop)) << 1 for side in (rows, others))
         keys = np.sort(np.concatenate([first, second | 1]))
         steps = keys ^ np.append(-2, keys[:-1])
         in_both, in_any = keys[steps == 1], keys[steps >> 1 != 0]
-        own = in_both[~self.shared.has((in_both >> 1).astype(np.uint32))]
+        own = in_both[is_whole[in_both >> 33] | ~self.shared.has((in_both >> 1).astype(np.uint32))]
         own, both, union = (np.bincount(each >> 33, minlength=len(rows)) for each in (own, in_both, in_any))
         return np.where(union > both, own / np.maximum(own + union - both, 1), 1.0)
 
@@ -225,10 +275,21 @@ def _keys(rows: Ragged) -> np.ndarray:
     return owners_of(rows.lengths) << 32 | rows.values.astype(np.int64)
 
 
-def _has_own_passage(rows: Ragged, others: Ragged) -> np.ndarray:
-    """For each row, whether the other lacks all the shingles that touch some passage of it."""
+def _lacking(rows: Ragged, others: Ragged) -> Ragged:
+    """For each shingle of each row, whether the other row lacks it."""
     keys, known = _keys(rows), np.append(np.sort(_keys(others)), -1)
-    lacking = offsets_of(known[known[:-1].searchsorted(keys)] != keys)
-    width, owners = PASSAGE_WORDS + SHINGLE_WORDS - 1, keys >> 32
-    starts = np.flatnonzero(lacking[width:] - lacking[:-width] == width)
-    return np.isin(np.arange(len(rows)), owners[starts[owners[starts] == owners[starts + width - 1]]])
+    return rows.with_values(known[known[:-1].searchsorted(keys)] != keys)
+
+
+def _has_passage(flags: Ragged, anywhere: np.ndarray) -> np.ndarray:
+    """For each row, whether all the shingles that touch some passage are flagged, `anywhere` or else near an end."""
+    is_bound = np.zeros(len(flags.values) + 1, bool)
+    is_bound[1:-1] = flags.values[1:] != flags.values[:-1]
+    is_bound[flags.offsets] = True
+    starts, stops = np.flatnonzero(is_bound[:-1] & flags.values), np.flatnonzero(is_bound[1:] & flags.values) + 1
+    owners = np.searchsorted(flags.offsets, starts, side="right") - 1
+    before, after = starts - flags.offsets[owners], flags.offsets[owners + 1] - stops
+    # On each side that is not an end of the text, the flagged shingles reach beyond the passage.
+    words = stops - starts + (SHINGLE_WORDS - 1) * (1 - (before > 0) - (after > 0))
+    counts = (words >= PASSAGE_WORDS) & (anywhere[owners] | (np.minimum(before, after) < END_WORDS))
+    return np.bincount(owners[counts], minlength=len(flags)) > 0

@@ -1,14 +1,16 @@
 """Hashes that say which rows are equal, from the loosest to the strictest.
 
-gist       the core of what a row says, without its verdict. Rows with one gist fall on one side of the held-out split
-content    the core of what it says, part by part
-manner     how it is trained. Two rows with one content are duplicates only if they also have one manner
+openings   what a row says up to each of its answers. They decide its side of the held-out split
+task       what a GRPO row's other columns add to its prompt. It counts towards the openings
+content    the core of what a row says, part by part
+manner     how it is trained. Two rows are near duplicates only if they have one manner
+tokens     its stored ids and labels, which exact duplicates share
 
 A value that is null or empty hashes to 0, so a hash does not depend on which optional columns its batch has.
 """
 
-import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +18,18 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import is_string, plain, values_of
+from arrowfeed.rows.lists import labels_from
 from arrowfeed.rows.words import ODD, mixed
-from arrowfeed.schema.content import PARTS, VERDICT, is_context, switches_of
-from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Tokenized
+from arrowfeed.schema.content import PARTS, as_text, is_bookkeeping, is_context, is_empty, switches_of, turns_of
+from arrowfeed.schema.examples import Chats, Conversations
 from arrowfeed.schema.preferences import Labelled, Preferred
 from arrowfeed.schema.values import TEXT
+
+_ANSWERS = ("answer", "ground_truth", "solution")
+_SEED = re.compile(r"(.*_)?seeds?|env(ironment)?(_.*)?", re.IGNORECASE)
+_ORIGIN = re.compile(r"(data_?)?source|origin|dataset|subset|split|url|license", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +40,54 @@ class TrainedTurns:
     last_only: bool = False
 
 
-def gists_of(content: pa.LargeStringArray) -> np.ndarray:
-    parts = Ragged.from_strings(content)
-    return _hashes(parts.values, parts.offsets[:-1:PARTS], parts.offsets[VERDICT::PARTS])
+def openings_of(examples: Any) -> Ragged:
+    """Hash each row up to the end of each of its turns. The last hash is that of the whole row."""
+    turns, tools = turns_of(examples)
+    rows = Ragged(_text_hashes(turns.values, len(turns.values)), turns.offsets.to_numpy())
+    numbers = ranges(np.zeros(len(rows), np.int64), rows.lengths).astype(np.uint64)
+    sums = _sums(np.where(numbers == 0, rows.values, mixed(rows.values + numbers)))
+    of_rows = mixed(_text_hashes(tools, len(rows))) - sums[rows.offsets[:-1]]
+    return with_added(rows.with_values(sums[1:]), of_rows)
+
+
+def with_added(openings: Ragged, hashes: np.ndarray) -> Ragged:
+    """Make one further hash of each row count towards all its openings."""
+    return openings.with_values(openings.values + np.repeat(hashes, openings.lengths))
+
+
+def task_hashes(columns: Mapping[str, Any], rows: int) -> np.ndarray:
+    """Hash what the columns beside a GRPO prompt say about its task, since many tasks may have one prompt.
+
+    That is a row's answer and its environment's seed. In a row without an answer any column may hold the task, except
+    one that numbers the row or says where it is from.
+    """
+    answers, seeds, others = np.zeros((3, rows), np.uint64)
+    for name in reversed(_ANSWERS):
+        if name in columns:
+            hashes = value_hashes("answer", columns[name])
+            answers = np.where(hashes != 0, hashes, answers)
+    for name, values in columns.items():
+        if _SEED.fullmatch(name):
+            seeds += value_hashes(name, values)
+        elif not (answers.all() or is_bookkeeping(name) or _ORIGIN.fullmatch(name)):
+            others += value_hashes(name, values)
+    return seeds + np.where(answers != 0, answers, others)
+
+
+def token_hashes(columns: Mapping[str, Ragged | np.ndarray]) -> np.ndarray:
+    """Hash each example of these stored columns. Labels give one hash, whether they are ids, a mask or implied."""
+    columns = dict(columns)
+    ids, mask = columns.get("input_ids"), columns.pop("trained", None)
+    if isinstance(ids, Ragged) and isinstance(mask, Ragged):
+        columns.setdefault("labels", ids.with_values(labels_from(ids.values.astype(np.int32), mask.values != 0)))
+    elif ids is not None:
+        columns.setdefault("labels", ids)
+    hashes = []
+    for name, column in columns.items():
+        if isinstance(column, Ragged):  # Shards store their ids in different widths.
+            column = _hashes(column.values.astype(np.int32), column.offsets[:-1], column.offsets[1:])
+        hashes.append(_named(name, column.astype(np.uint64)))
+    return mixed(np.add.reduce(hashes))
 
 
 def part_hashes(parts: Ragged) -> np.ndarray:
@@ -44,39 +96,31 @@ def part_hashes(parts: Ragged) -> np.ndarray:
     return values + parts.lengths.astype(np.uint64).reshape(-1, PARTS) @ ODD[:PARTS]
 
 
-def manners_of(examples: Any, turns: TrainedTurns, *, exactly: bool) -> np.ndarray:
-    """With `exactly`, every key of every message counts too, since a template may write any of them."""
+def manners_of(examples: Any, turns: TrainedTurns) -> np.ndarray | None:
+    """Return None for rows that are no conversations, since all those have one manner."""
     match examples:
-        case Preferred(chosen, rejected):
-            return combined(manners_of(side, turns, exactly=exactly) for side in (chosen, rejected))
-        case Labelled(answers, _):
-            return manners_of(answers, turns, exactly=exactly)
-        case Chats(conversations, prompt_lengths):
-            return _of_chats(conversations, prompt_lengths, turns, exactly)
-        case Tokenized(ids, labels, trained):
-            if labels is None:
-                labels = ids.values if trained is None else np.where(trained, ids.values, -1)
-            hashes = _hashes(np.maximum(labels.astype(np.int64), -1), ids.offsets[:-1], ids.offsets[1:])
-            return hashes * np.uint64(exactly)
-        case TextPairs(prompts, _):
-            return np.zeros(len(prompts), np.uint64)
-    return np.zeros(len(examples.texts), np.uint64)
+        case Preferred(Chats() as chosen, Chats() as rejected):
+            return combined(_of_chats(side, turns) for side in (chosen, rejected))
+        case Labelled(Chats() as chats, _) | (Chats() as chats):
+            return _of_chats(chats, turns)
+    return None
 
 
-def _of_chats(
-    conversations: Conversations, prompt_lengths: np.ndarray | None, turns: TrainedTurns, exactly: bool
-) -> np.ndarray:
-    everything = np.ones(len(conversations.roles), bool)
+def _of_chats(chats: Chats, turns: TrainedTurns) -> np.ndarray:
+    conversations = chats.conversations
     # A system message is not counted, so that two rows can be nearly alike though only one has it.
-    numbers = _numbers_among(conversations, everything if exactly else ~is_context(conversations))
-    of_messages = [_is_left_out(conversations, prompt_lengths, turns).astype(np.uint64)]
-    fields = ["part_flags", *(("roles", "contents", "reasoning", "extras", "parts") if exactly else ())]
-    of_messages += [_text_hashes(getattr(conversations, name), len(numbers)) for name in fields]
-    messages = mixed(combined(of_messages) * (2 * numbers.astype(np.uint64) + 1))
-    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(messages, dtype=np.uint64)])
-    of_rows = [conversations.template_kwargs, conversations.tools] if exactly else [switches_of(conversations)]
+    numbers = _numbers_among(conversations, ~is_context(conversations))
+    is_left_out = _is_left_out(conversations, chats.prompt_lengths, turns).astype(np.uint64)
+    of_messages = combined([is_left_out, _text_hashes(conversations.part_flags, len(numbers))])
+    sums = _sums(mixed(of_messages * (2 * numbers.astype(np.uint64) + 1)))
     is_chat = np.ones(len(conversations), np.uint64)  # The same words as plain text are trained without a template.
-    return combined([is_chat, np.diff(sums[conversations.offsets]), *(_text_hashes(x, len(is_chat)) for x in of_rows)])
+    switches = _text_hashes(switches_of(conversations), len(conversations))
+    return combined([is_chat, np.diff(sums[conversations.offsets]), switches])
+
+
+def _sums(hashes: np.ndarray) -> np.ndarray:
+    """Return the sum before each place, and that of all."""
+    return np.concatenate([np.zeros(1, np.uint64), np.cumsum(hashes, dtype=np.uint64)])
 
 
 def _is_left_out(conversations: Conversations, prompt_lengths: np.ndarray | None, turns: TrainedTurns) -> np.ndarray:
@@ -97,27 +141,24 @@ def _numbers_among(conversations: Conversations, flags: np.ndarray) -> np.ndarra
     return before[:-1] - before[conversations.offsets[conversations.owners]]
 
 
-def column_hashes(table: pa.Table, names: Iterable[str]) -> np.ndarray:
+def column_hashes(columns: Mapping[str, Any], rows: int) -> np.ndarray:
     """Hash each row's values in these columns, with the columns' names. A null counts as a missing column."""
-    hashes = np.zeros(len(table), np.uint64)
-    for name in set(names).intersection(table.column_names):
-        column = plain(table[name])
-        if not (is_string(column.type) or pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-            column = pa.array(map(_text_of, values_of(column)), TEXT)
-        hashes += value_hashes(name, column.cast(TEXT))
-    return hashes
+    return sum((value_hashes(name, values) for name, values in columns.items()), np.zeros(rows, np.uint64))
 
 
-def batch_hashes(batch: dict[str, list[Any]], names: Iterable[str]) -> np.ndarray:
-    """The same for Python values, which may be images."""
-    hashes = np.zeros(len(next(iter(batch.values()))), np.uint64)
-    for name in batch.keys() & set(names):
-        hashes += value_hashes(name, pa.array(map(_text_of, batch[name]), TEXT))
-    return hashes
+def value_hashes(name: str, values: pa.ChunkedArray | list[Any]) -> np.ndarray:
+    """A column gives the same hashes in Arrow as in Python, where it may also hold images."""
+    if isinstance(values, list):
+        texts = pa.array(map(_text_of, values), TEXT)
+    elif is_string((column := plain(values)).type) or pa.types.is_integer(column.type):
+        texts = column.cast(TEXT)
+    else:
+        return value_hashes(name, values_of(column))
+    return _named(name, _text_hashes(texts, len(texts)))
 
 
-def value_hashes(name: str, texts: pa.LargeStringArray) -> np.ndarray:
-    return mixed(_text_hashes(texts, len(texts)) * np.uint64(xxh3_64_intdigest(name.encode()) | 1))
+def _named(name: str, hashes: np.ndarray) -> np.ndarray:
+    return mixed(hashes * np.uint64(xxh3_64_intdigest(name.encode()) | 1))
 
 
 def combined(hashes: Iterable[np.ndarray]) -> np.ndarray:
@@ -135,9 +176,11 @@ def first_equal(hashes: np.ndarray) -> np.ndarray:
 
 
 def _text_of(value: Any) -> str | None:
-    if value is None or isinstance(value, str):
-        return value and value.encode(errors="backslashreplace").decode()
-    return json.dumps(value, sort_keys=True, default=_text_of_object)
+    if is_empty(value):
+        return None
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    return as_text(value, _text_of_object)
 
 
 def _text_of_object(value: Any) -> str:

@@ -4,7 +4,7 @@ The content of `n` rows is `5 * n` texts. For each row they are its context (sys
 is asked, the earlier answers, the last answer, and its verdict, which tells it from a row with the same answers: a
 rejected answer, or a label.
 
-A row's side of the held-out split follows from its core content. A change to that moves rows between the sides.
+A row's side of the held-out split follows from its turns. A change to those moves rows between the sides.
 """
 
 import json
@@ -46,6 +46,28 @@ def content_of(examples: Any, *, core: bool = False) -> pa.LargeStringArray:
     rows = len(parts[PROMPT])
     filled = [pa.repeat(pa.scalar("", TEXT), rows) if part is None else part.fill_null("") for part in parts]
     return pa.concat_arrays(filled).take(np.arange(PARTS * rows).reshape(PARTS, rows).T.ravel())
+
+
+def turns_of(examples: Any) -> tuple[pa.LargeListArray, pa.LargeStringArray | None]:
+    """Return the texts of each row's turns, and the row's tools and documents. A turn ends with an answer.
+
+    A row that is no conversation is one turn. The verdict is left out, and so is reasoning, which a log often drops
+    from earlier turns.
+    """
+    match examples:
+        case Labelled(answers, _) | Preferred(Chats() as answers, _):
+            return turns_of(answers)
+        case Chats(conversations):
+            texts = _lines(conversations.contents, _rewritten(conversations.extras, partial(_other_keys, core=True)))
+            messages, answer_ends = Ragged.from_strings(texts), np.flatnonzero(conversations.has_role("assistant")) + 1
+            inner_ends = answer_ends[~np.isin(answer_ends, conversations.offsets)]
+            bounds = np.sort(np.concatenate([conversations.offsets, inner_ends]))
+            firsts = np.arange(len(conversations) + 1) + np.searchsorted(inner_ends, conversations.offsets)
+            turns = Ragged(messages.values, messages.offsets[bounds]).to_strings()
+            return pa.LargeListArray.from_arrays(firsts, turns), _tools_and_documents(conversations)
+    texts = [part.fill_null("") for part in _parts(examples, core=True)[:VERDICT] if part is not None]
+    turns = pc.binary_join_element_wise(*texts, pa.scalar("", TEXT))
+    return pa.LargeListArray.from_arrays(np.arange(len(turns) + 1), turns), None
 
 
 def questions_of(examples: Any) -> pa.LargeStringArray:
@@ -91,9 +113,7 @@ def _parts(examples: Any, core: bool) -> list[Any]:
         case Chats(conversations):
             in_context, is_answer = is_context(conversations), conversations.has_role("assistant")
             is_last = np.arange(len(in_context)) + 1 == conversations.offsets[1:][conversations.owners]
-            tools = _rewritten(conversations.tools, _as_text)
-            documents = _rewritten(conversations.template_kwargs, partial(_variables, are_switches=False))
-            context = _lines(_joined(conversations, in_context, core), tools, documents)
+            context = _lines(_joined(conversations, in_context, core), _tools_and_documents(conversations))
             chosen = (~in_context & ~is_answer, is_answer & ~is_last, is_answer & is_last)
             return [context, *(_joined(conversations, flags, core) for flags in chosen), None]
         case Labelled(answers, labels):
@@ -105,6 +125,12 @@ def _parts(examples: Any, core: bool) -> list[Any]:
     sides = [_lines(*_parts(side, core)[PROMPT:VERDICT]) for side in (examples.chosen, examples.rejected)]
     first, second = split_texts(Reading(pa.table(sides[:1], ["text"]), Notes()), *sides)
     return [None, first.prompts, None, first.completions, second.completions]
+
+
+def _tools_and_documents(conversations: Conversations) -> pa.LargeStringArray | None:
+    tools = _rewritten(conversations.tools, lambda tools: as_text(tools) if tools else "")
+    documents = _rewritten(conversations.template_kwargs, partial(_variables, are_switches=False))
+    return None if tools is None and documents is None else _lines(tools, documents)
 
 
 def _as_words(ids: Ragged) -> pa.LargeStringArray:
@@ -141,8 +167,9 @@ def _rewritten(column: pa.LargeStringArray | None, write: Callable[[Any], str]) 
 
 
 def _variables(variables: dict[str, Any], *, are_switches: bool) -> str:
-    chosen = {name: value for name, value in variables.items() if _is_switch(value) == are_switches}
-    return _as_text(chosen) if any(value is not None for value in chosen.values()) else ""
+    filled = {name: value for name, value in variables.items() if not is_empty(value)}
+    chosen = {name: value for name, value in filled.items() if _is_switch(value) == are_switches}
+    return as_text(chosen) if chosen else ""
 
 
 def _is_switch(value: Any) -> bool:
@@ -155,12 +182,12 @@ def _is_switch(value: Any) -> bool:
 def _other_keys(message: dict[str, Any], *, core: bool) -> str:
     lines: list[str] = []
     for key, value in sorted(message.items()):
-        if value is None or is_bookkeeping(key) or (core and key not in _CORE_KEYS):
+        if is_empty(value) or is_bookkeeping(key) or (core and key not in _CORE_KEYS):
             continue
         if key == "tool_calls" and isinstance(value, list):
             lines += map(_call, value)
         else:
-            lines.append(_as_text({key: value}))
+            lines.append(as_text({key: value}))
     return "\n".join(lines)
 
 
@@ -168,17 +195,31 @@ def _call(call: Any) -> str:
     """Return a call's name and arguments, however those are quoted. Its id is new in every log, and is left out."""
     function = call.get("function", call) if isinstance(call, dict) else call
     if not (isinstance(function, dict) and "arguments" in function):
-        return _as_text(function)
+        return as_text(function)
     arguments = function["arguments"]
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = exact_json.loads(arguments)
-    return _as_text([function.get("name"), arguments])
+    return as_text([function.get("name"), arguments])
 
 
-def _as_text(value: Any) -> str:
-    """Write JSON in one way, whatever the order of its keys was."""
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def as_text(value: Any, default: Callable[[Any], str] | None = None) -> str:
+    """Write JSON in one way, whatever the order of its keys was. `default` writes the objects that JSON lacks."""
+    value = _unwidened(value)
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+        return orjson.dumps(value, default, orjson.OPT_SORT_KEYS).decode()
     except orjson.JSONEncodeError:  # An integer beyond 64 bits, or half a character, which stays an escape.
-        return json.dumps(value, sort_keys=True)
+        return json.dumps(value, sort_keys=True, default=default)
+
+
+def _unwidened(value: Any) -> Any:
+    """Undo what other rows do to a value in Arrow: they add their keys as nulls, and turn 1 into 1.0."""
+    if isinstance(value, dict):
+        return {key: _unwidened(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_unwidened, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

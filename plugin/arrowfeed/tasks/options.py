@@ -57,7 +57,10 @@ class MixOptions:
         if self.total_tokens is not None:
             self.total_tokens = round(_within("total_tokens", self.total_tokens, 1, 2**62, "a number of tokens"))
         self.dedup_threshold = _within("dedup_threshold", self.dedup_threshold, 0.5, 1, "between 0.5 and 1")
-        size = _within("test_split_size", self.test_split_size or 0, 0, 2**62, "a share below 1, or a number of rows")
+        expected = "a share below 1, or a whole number of rows"
+        size = _within("test_split_size", self.test_split_size or 0, 0, 2**62, expected)
+        if size > 1 and size % 1:
+            raise ValueError(f"`test_split_size` is {size}, but must be {expected}. For {size}%, give {size / 100:g}.")
         self.test_split_size = (size if size < 1 else round(size)) or None
         if self.decontaminate is not None:
             named = self.decontaminate if isinstance(self.decontaminate, list | tuple) else [self.decontaminate]

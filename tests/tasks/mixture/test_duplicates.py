@@ -75,11 +75,57 @@ SHARING = {
 }
 
 
-@pytest.mark.parametrize("own_words", [1, 20])
+@pytest.mark.parametrize("own_words", [1, 8, 20])
 @pytest.mark.parametrize("place", SHARING)
-def test_text_that_many_rows_share_never_makes_them_alike(removed, place, own_words):
+def test_text_that_many_rows_share_makes_them_alike_only_if_they_add_nothing_to_it(removed, place, own_words):
     kind, make = SHARING[place]
-    assert removed([make(" ".join([f"word{at}"] * own_words)) for at in range(40)], kind, dedup="near") == {}
+    found = removed([make(" ".join([f"word{at}"] * own_words)) for at in range(40)], kind, dedup="near")
+    are_copies = own_words == 1 and place in ("in a document", "in the answer", "in a tool call")
+    assert found == (dict.fromkeys(range(1, 40), 0) if are_copies else {})
+
+
+VARIANTS = {
+    "a counter": lambda at: f"{LONG} visited {at}",
+    "a date and a counter": lambda at: f"{TASK} 2024-{at % 12}-{at % 28} {at % 24}:{at % 60} {LONG} visited {at}",
+    "an edit": lambda at: edited(LONG, at * 37 % 300),
+}
+
+
+@pytest.mark.parametrize("count", [15, 16, 300])
+@pytest.mark.parametrize("case", VARIANTS)
+def test_a_page_with_any_number_of_variants_leaves_one(removed, case, count):
+    data = [{"text": VARIANTS[case](at)} for at in range(count)]
+    assert removed(data, dedup="near") == dict.fromkeys(range(1, count), 0)
+
+
+def test_many_variants_of_an_evaluation_row_are_removed(removed):
+    data = [{"text": VARIANTS["a counter"](at)} for at in range(100)] + [{"text": TASK}]
+    assert list(removed(data, dedup="near", eval_dataset=Dataset.from_list([{"text": LONG}]))) == list(range(100))
+
+
+WRITTEN_OUT = {
+    "a question and its answer": lambda text, rng: f"{text}\nQ: {prose(rng, 10)}\nA: {prose(rng, 4)}",
+    "without labels": lambda text, rng: f"{text} {prose(rng, 8)}",
+    "the question first": lambda text, rng: f"{prose(rng, 8)} {text} Yes.",
+    "a long answer and a fixed end": lambda text, rng: f"{text} {prose(rng, 14)} {ANSWER}",
+    "a short question": lambda text, rng: f"{text} Who is {prose(rng, 1)}? Nobody.",
+    "a sum": lambda text, rng: f"{text} {rng.randrange(10**6)} + 1 = more",
+    "a short review": lambda text, rng: f"{text} Review: {prose(rng, 2)}\nSentiment: good",
+}
+
+
+@pytest.mark.parametrize("questions", [2, 10, 20])
+@pytest.mark.parametrize("case", WRITTEN_OUT)
+def test_different_questions_on_a_document_stay_in_plain_text(removed, case, questions):
+    rng = random.Random(0)
+    texts = [WRITTEN_OUT[case](text, rng) for text in (TASK, LONG) for _ in range(questions)]
+    assert removed([{"text": text} for text in texts], dedup="near") == {}
+    assert jaccard(*texts[:2]) == 0
+
+
+def test_a_document_with_a_rewritten_sentence_or_an_added_footer_is_a_duplicate(removed):
+    texts = [f"{TASK} {prose(random.Random(at), 12)} {LONG}" for at in range(2)]
+    assert removed([{"text": text} for text in (*texts, f"{texts[0]} {ANSWER}")], dedup="near") == {1: 0, 2: 0}
 
 
 @pytest.mark.parametrize("place", SHARING)
@@ -120,10 +166,15 @@ def test_every_letter_of_a_long_word_counts(removed, length):
     assert removed(data, dedup="near") == {length: 9}
 
 
-@pytest.mark.parametrize("stride", [20, 25, 40])
-def test_a_row_is_removed_only_for_a_similar_row_that_is_kept(removed, stride):
-    words = prose(random.Random(3), 3000).split()
-    texts = [" ".join(words[at : at + 280]) for at in range(0, 2700, stride)]
+@pytest.mark.parametrize("edits", [4, 5, 8])
+def test_a_row_is_removed_only_for_a_similar_row_that_is_kept(removed, edits):
+    """Each text is the one before it with a few more edits."""
+    rng, texts = random.Random(3), []
+    words = prose(rng, 280).split()
+    for at in range(100 * edits):
+        words[at * 37 % 280] = prose(rng, 1)
+        if at % edits == 0:
+            texts.append(" ".join(words))
     found = removed([{"text": text} for text in texts * 2], dedup="near", dedup_threshold=0.7)
     assert found.keys().isdisjoint(found.values())
     assert all(jaccard(texts[row % len(texts)], texts[original]) >= 0.7 for row, original in found.items())
@@ -206,6 +257,25 @@ def test_exact_minds_where_messages_end_and_near_does_not_mind_a_calls_id(remove
 
 
 @MODES
+def test_rows_with_equal_tokens_are_duplicates_whatever_else_their_messages_hold(removed, mode):
+    data = [
+        chat(user("Go.") | {"id": at}, call({"a": 1}, f"call_{at}") | {"timestamp": at, "model": f"model {at}"})
+        for at in range(3)
+    ]
+    assert removed(data, dedup=mode) == {1: 0, 2: 0}
+    prompts = [{"prompt": row["messages"][:1]} for row in data]
+    assert removed(prompts, "grpo", dedup=mode) == {1: 0, 2: 0}
+
+
+@MODES
+@pytest.mark.parametrize(("completion_only", "kept"), [(True, 2), (False, 1)])
+def test_a_prompt_with_its_completion_repeats_a_chat_only_if_their_labels_agree(small, mode, completion_only, kept):
+    pair = Dataset.from_list([{"prompt": [user("Hi.")], "completion": [assistant("Hello.")]}])
+    entries = [Dataset.from_list([chat("Hi.", "Hello.")]), {"path": pair, "completion_only_loss": completion_only}]
+    assert len(prepare(entries, small, dedup=mode).dataset) == kept
+
+
+@MODES
 def test_a_row_that_is_not_trained_takes_no_copy_with_it(tokenizer, tmp_path, mode):
     entries = [source("text", 20, alias="unused", share=0), source("text", 20, share=1)]
     assert len(prepare(entries, tokenizer, dedup=mode).dataset) == 20
@@ -278,13 +348,15 @@ def test_a_near_copy_of_an_evaluation_row_is_removed_however_it_is_trained(token
 
 
 @MODES
-def test_grpo_compares_with_the_prompts_of_an_evaluation_set_unless_all_rows_have_one(small, mode):
+def test_grpo_compares_with_the_tasks_of_an_evaluation_set_on_the_columns_that_both_have(small, mode):
     def kept(train, test):
         data, evaluation = Dataset.from_list(train), Dataset.from_list(test)
         return list(prepare(data, small, "grpo", eval_dataset=evaluation, dedup=mode).dataset["game"])
 
     tasks = [{"prompt": f"Task {at}.", "game": at} for at in range(3)]
     assert kept(tasks, [{"prompt": "Task 1.", "origin": "test"}]) == [0, 2]
+    guesses = [{"prompt": "Guess.", "answer": str(at), "game": at} for at in range(3)]
+    assert kept(guesses, [{"prompt": "Guess.", "answer": "1", "solution": "It is 1."}]) == [0, 2]
     assert kept([{"prompt": "Play.", "game": at} for at in range(3)], [{"prompt": "Play.", "game": 2}]) == [0, 1]
 
 

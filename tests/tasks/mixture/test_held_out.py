@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from itertools import count, islice
 
 import numpy as np
@@ -11,16 +12,18 @@ from datasets import Dataset, IterableDataset
 from datasets.distributed import split_dataset_by_node
 
 from arrowfeed import DataError
+from arrowfeed.core.ragged import Ragged
 from arrowfeed.images.files import load
 from arrowfeed.rows.held_out import draws_of
-from arrowfeed.rows.identity import gists_of
-from arrowfeed.schema.content import content_of
+from arrowfeed.rows.identity import openings_of
 from arrowfeed.schema.examples import Texts
 from arrowfeed.tasks.mixture import look_ahead
 from arrowfeed.tasks.mixture.streams import NOT_EVALUATED
 from tests.tasks.mixture.sources import SUMS, prepare, rows, source, tags, written
 from tests.tasks.mixture.test_training import trainer_of
 from tests.trainers.trl.both import assistant, user
+
+NONE = np.empty(0, np.uint64)
 
 
 def stored(rows):
@@ -76,11 +79,12 @@ def test_with_a_number_of_rows_no_trained_row_becomes_a_held_out_one(small):
 
 def test_a_rows_draw_is_the_same_in_every_release():
     texts = Texts(pa.array(["a", "The same row.", "同一行"], pa.large_string()))
-    assert (draws_of(gists_of(content_of(texts, core=True)), 42) >> 48).tolist() == [44799, 57966, 11633]
+    assert (draws_of(openings_of(texts), NONE, 42) >> 48).tolist() == [44799, 57966, 11633]
 
 
 def test_draws_are_spread_evenly_and_anew_for_each_seed():
-    first, second = (draws_of(np.arange(100_000, dtype=np.uint64), seed) < 2**64 // 10 for seed in (0, 1))
+    openings = Ragged(np.arange(100_000, dtype=np.uint64), np.arange(100_001))
+    first, second = (draws_of(openings, NONE, seed) < 2**64 // 10 for seed in (0, 1))
     assert (first.mean(), (first & second).mean()) == (pytest.approx(0.1, abs=0.004), pytest.approx(0.01, abs=0.002))
 
 
@@ -126,13 +130,142 @@ def test_equal_rows_of_two_sources_and_two_formats_fall_on_one_side(small, form,
     assert (list(prepared.eval_datasets), trained & held, len(trained | held)) == (["sums", "chats"], set(), 300)
 
 
+def held_ids(data, tokenizer, kind="sft", **settings):
+    """Return the column `id` of the held-out rows."""
+    prepared = prepare(data, tokenizer, kind, **{"test_split_size": 0.1} | settings)
+    return sorted(row["id"] for dataset in prepared.eval_datasets.values() for row in dataset)
+
+
+TASKS = {
+    "a seed": lambda at: {"prompt": [user(["Play wordle.", "Play sudoku."][at % 2])], "env_seed": at},
+    "an answer": lambda at: {"prompt": [user("Guess the word.")], "answer": f"word {at}"},
+    "a seed beside one answer": lambda at: {"prompt": "Play.", "answer": "win", "seed": at},
+    "a nested column": lambda at: {"prompt": "Play.", "board": {"cells": [at, 0.5], "open": True}},
+}
+
+
+@pytest.mark.parametrize("case", TASKS)
+def test_grpo_tasks_with_few_prompts_fall_one_by_one_on_every_way(small, case):
+    from arrowfeed.tasks.mixture.host_split import HostOpenings, split_for_host
+
+    data = [TASKS[case](at) | {"id": at} for at in range(300)]
+    held = held_ids(stored(data), small, "grpo")
+    assert len(held) == pytest.approx(30, abs=15)
+    assert held_ids(streamed(data), small, "grpo") == held
+    for form in (stored, streamed):
+        _, test = split_for_host(form(data), "train", HostOpenings(kind="grpo", text_field="text"), 0.1, 42)
+        assert list(test["id"]) == held
+    others = [
+        {"prompt": [user(f"{at}?")] if case in ("a seed", "an answer") else f"{at}?", "id": -1} for at in range(50)
+    ]
+    for grown in (stored(data + others), [stored(data), stored(others)]):
+        assert [at for at in held_ids(grown, small, "grpo") if at >= 0] == held
+
+
 @pytest.mark.parametrize("form", [stored, streamed])
-def test_grpo_holds_out_prompts_whatever_their_other_columns_say(small, form):
-    data = [{"prompt": f"<task-{at % 20}>", "answer": str(at), "level": at} for at in range(100)]
+@pytest.mark.parametrize("columns", [("answer", "level", "solution"), ("tests", "source", "idx")], ids=str)
+def test_one_grpo_task_falls_on_one_side_whatever_describes_it(small, form, columns):
+    data = [{"prompt": f"<task-{at % 20}>"} | dict(zip(columns, (at % 20, at, at), strict=True)) for at in range(100)]
     trained, held = sides(form(data), small, "grpo", test_split_size=0.1)
     assert (len(held), set(trained) & set(held)) == (10, set())
-    one_prompt = prepare(form([{"prompt": "Play.", "game": at} for at in range(40)]), small, "grpo", test_split_size=4)
-    assert (len(list(one_prompt.dataset)), len(one_prompt.eval_datasets["eval"])) == (36, 4)
+
+
+def test_other_rows_that_widen_a_calls_arguments_move_no_row(small):
+    from tests.support import small_tokenizer
+
+    def calling(at, arguments):
+        calls = [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+        return {"messages": [user(f"Task {at}."), assistant("") | {"tool_calls": calls}], "id": at}
+
+    tokenizer = small_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls or '' }}<|im_end|>{% endfor %}"
+    data = [calling(at, {"days": at, "at": [{"x": 1}]}) for at in range(200)]
+    wider = calling(-1, {"days": 1.5, "at": [{"x": 0.5, "y": 2}], "unit": "c"})
+    assert set(held_ids(stored([*data, wider]), tokenizer)) - {-1} == set(held_ids(stored(data), tokenizer))
+
+
+@pytest.mark.parametrize("empty", [[], {}, "", None], ids=repr)
+def test_an_empty_template_variable_moves_no_row(small, tmp_path, empty):
+    data = rows("chat", 60)
+    file = written(tmp_path / "a.jsonl", [row | {"chat_template_kwargs": {"documents": empty}} for row in data])
+    assert sides(file, small, test_split_size=0.3) == sides(stored(data), small, test_split_size=0.3)
+
+
+STARTS = {
+    "nothing": [],
+    "a greeting": [user("Hi"), assistant("Hello! How can I help?")],
+    "an assistant who speaks first": [assistant("Welcome.")],
+    "worked examples": [
+        message for row in rows("sums", 3) for message in (user(row["question"][9:]), assistant(row["answer"]))
+    ],
+}
+
+
+def logged(start, conversations, calls=3):
+    """Return a row for each call of the model in each conversation."""
+    data = []
+    for row in rows("chat", conversations):
+        later = [message for at in range(calls) for message in (user(f"Step {at}."), assistant("Done."))]
+        data += [{"messages": start + row["messages"] + later[: 2 * at]} for at in range(calls)]
+    return data
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_the_calls_of_a_conversation_fall_on_one_side_however_all_chats_open(small, start):
+    data = logged(STARTS[start], 150)
+    found = [sides(form(data), small, test_split_size=0.2, **settings) for form, settings in WAYS.values()]
+    trained, held = found[0]
+    assert (len(trained + held), set(trained) & set(held), len(set(held))) == (450, set(), pytest.approx(30, abs=14))
+    assert found == [found[0]] * len(WAYS)
+    earlier = sides(stored(logged(STARTS[start], 100, calls=1)), small, test_split_size=0.2)[1]
+    assert set(earlier) == {tag for tag in held if tag[1] < 100}
+
+
+@pytest.mark.parametrize("start", ["nothing", "a greeting"])
+def test_a_few_long_conversations_are_split_whole(small, start):
+    trained, held = sides(stored(logged(STARTS[start], 5, calls=20)), small, test_split_size=0.2)
+    assert (len(trained), len(held), len(set(held))) == (80, 20, 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_share_that_copies_put_far_off_is_warned_of(small, way):
+    form, settings = WAYS[way]
+    with pytest.warns(UserWarning, match="holds out 200 of 400 rows of .*, where about 40 were asked for"):
+        prepare(form(rows("text", 2) * 200), small, test_split_size=0.1, **settings)
+
+
+def test_a_share_that_is_off_by_chance_is_not_warned_of():
+    from arrowfeed.rows.held_out import split_of
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for total in (2, 30, 120, 5000):
+            for seed in range(50):
+                split_of({"a": Ragged(np.arange(total, dtype=np.uint64), np.arange(total + 1))}, 0.1, seed)
+    assert seen == []
+
+
+def test_a_number_of_rows_must_be_whole(small):
+    with pytest.raises(ValueError, match=r"is 1.5, but must be .* whole number of rows. For 1.5%, give 0.015"):
+        prepare(stored(rows("text", 20)), small, test_split_size=1.5)
+
+
+def test_the_look_ahead_draws_each_row_a_fixed_number_of_times(small, monkeypatch):
+    from arrowfeed.rows import held_out
+
+    drawn = []
+    monkeypatch.setattr(held_out, "draws_of", lambda rows, *rest: drawn.append(len(rows)) or draws_of(rows, *rest))
+    stream = IterableDataset.from_generator(lambda: ({"text": f"Row {at}."} for at in count()))
+    assert len(prepare(stream, small, test_split_size=2000).eval_datasets["eval"]) == 2000
+    assert 20_000 <= sum(drawn) <= 60_000
+
+
+def test_a_stream_that_never_repeats_itself_is_refused(small):
+    import uuid
+
+    stream = IterableDataset.from_generator(lambda: ({"text": uuid.uuid4().hex} for _ in range(50)))
+    with pytest.raises(ValueError, match="gives other rows each time it is read"):
+        prepare(stream, small, test_split_size=5)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -200,13 +333,13 @@ def test_a_row_with_a_test_question_is_on_neither_side(small):
 
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_images_that_are_left_to_trl_tell_rows_apart(is_stream):
-    from arrowfeed.tasks.mixture.host_split import HostGists, split_for_host
+    from arrowfeed.tasks.mixture.host_split import HostOpenings, split_for_host
     from tests.images import picture
 
     asked = [user([{"type": "image", "text": None}, {"type": "text", "text": "What is it?"}])]
     data = stored([{"prompt": asked, "image": picture(at % 20, (16 + at % 20, 16)), "id": at} for at in range(40)])
     data = data.to_iterable_dataset() if is_stream else data
-    split = split_for_host(data, HostGists(kind="grpo", text_field="text"), 0.1, 0)
+    split = split_for_host(data, "train", HostOpenings(kind="grpo", text_field="text"), 0.1, 0)
     trained, held = ([row["image"].width for row in side] for side in split)
     assert (len(trained), len(held), set(trained) & set(held)) == (36, 4, set())
 

@@ -110,7 +110,12 @@ def test_duplicates_across_formats_are_listed_by_file_and_line_and_never_held_ou
     ]
     first, second = written(tmp_path / "sums.jsonl", sums), written(tmp_path / "shared.jsonl", shared)
     for _ in ("cold", "from the cache"):
-        prepared = prepare([{"path": first, **SUMS}, {"path": second}], small, dedup="exact", test_split_size=0.5)
+        prepared = prepare(
+            [{"path": first, **SUMS, "completion_only_loss": False}, {"path": second}],
+            small,
+            dedup="exact",
+            test_split_size=0.5,
+        )
         assert list(prepared.report.removed) == [
             ("shared", f"{second} line {at + 1}", "duplicate", f"{first} line {at + 11}", 1.0) for at in range(20)
         ]

@@ -19,7 +19,7 @@ from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import CUT_TOTALS, DUPLICATE, Report, SourceReport
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import locate_row
-from arrowfeed.rows.held_out import draws_of, held_out_draws
+from arrowfeed.rows.held_out import split_of
 from arrowfeed.rows.mixing import Pool, places_of, scale_for
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.removals import IN_EVALUATION, Removals, Screened
@@ -62,7 +62,7 @@ def choose(
             part.job.review(own)
         report.add_source(own)
     screened = [
-        Screened(part, stored, own["rows"] > 0, own["trained_tokens"] > 0)
+        Screened(part, stored, own["rows"] > 0, _trained_extents(own))
         for part, stored, own in zip(parts, tokens, sizes, strict=True)
     ]
     removals = Removals(screened, list(map(_for_comparing, evaluated)), options, run)
@@ -169,19 +169,15 @@ def _for_comparing(part: SourceJob) -> Screened:
     return Screened(part, tokens, usable, usable)
 
 
+def _trained_extents(sizes: Sizes) -> np.ndarray:
+    return np.select([sizes["trained_tokens"] == 0, sizes["trained_tokens"] < sizes["tokens"]], [0, 1], 2)
+
+
 def _hold_out(stocks: Sequence[_Stock], removals: Removals, size: float, seed: int) -> None:
-    draws = [draws_of(removals.gists_of(at)[stock.usable], seed) for at, stock in enumerate(stocks)]
-    held = held_out_draws(draws, size)
-    for stock, own in zip(stocks, draws, strict=True):
-        stock.hold_out(np.isin(own, held))
-        if len(stock.usable) and not len(stock.held_out):
-            warn_of_no_evaluation(stock.source.alias)
-    if not any(len(stock.usable) for stock in stocks):
-        raise DataError(f"test_split_size={size:g} would hold out all usable rows. Lower it.")
-
-
-def warn_of_no_evaluation(alias: str) -> None:
-    warn(f"The source {alias!r} has only one distinct row, which is trained on, so it gets no evaluation set.")
+    openings = {stock.source.alias: removals.openings[at].take(stock.usable) for at, stock in enumerate(stocks)}
+    split = split_of(openings, size, seed)
+    for stock in stocks:
+        stock.hold_out(split.holds_out(openings[stock.source.alias]))
 
 
 def _check_that_rows_are_left(stocks: Sequence[_Stock], removals: Removals, name: str) -> None:

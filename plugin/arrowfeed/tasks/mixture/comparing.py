@@ -1,7 +1,7 @@
 """Finds the duplicates among the rows of all sources, from their stored marks. Rows are numbered through all shards.
 
-Equal rows are found by their hashes. For `near`, one stage first finds the text that many rows share, and a second
-gives each row a signature of the rest.
+Equal rows are found by the hashes of their tokens. For `near`, one stage first finds the text that many rows share,
+and a second gives each row a signature of the rest.
 """
 
 from collections.abc import Sequence
@@ -39,11 +39,10 @@ class Compared:
     """What tells training rows apart besides their marks."""
     contents: np.ndarray
     """What tells a training row from an evaluation row besides their marks."""
-    are_prompts: np.ndarray
 
     def key(self) -> list[str | int]:
-        arrays = [self.rows, self.manners, self.contents, self.are_prompts]
-        return [self.evaluated, table_key(pa.table(arrays, ["rows", "manners", "contents", "prompts"]))]
+        arrays = [self.rows, self.manners, self.contents]
+        return [self.evaluated, table_key(pa.table(arrays, ["rows", "manners", "contents"]))]
 
 
 def find_duplicates(marks: Sequence[Entry], compared: Compared, options: MixOptions, run: Run) -> pa.Table:
@@ -73,13 +72,14 @@ def _signatures(marks: Sequence[Entry], rows: np.ndarray, run: Run) -> tuple[Ent
     def sign(entry: Entry, facts: Facts, advance: Advance) -> list[pa.Table]:
         text = _shared_text(shared)
 
-        def of(chunk: pa.Array) -> pa.Table:
+        def of(chunk: pa.RecordBatch) -> pa.Table:
             advance(0)
-            signatures, has_own = duplicates.signatures_of(_shingles(chunk), text)
+            are_prompts = chunk["is prompt"].to_numpy(zero_copy_only=False)
+            signatures, are_copies = duplicates.signatures_of(_shingles(chunk["shingles"]), are_prompts, text)
             lists = pa.FixedSizeListArray.from_arrays(signatures.ravel(), duplicates.HASHES)
-            return pa.table({"signature": lists, "has own text": has_own})
+            return pa.table({"signature": lists, "is copy": are_copies})
 
-        return list(run.executor.map(of, entry.read()["shingles"].chunks))
+        return list(run.executor.map(of, entry.read().to_batches()))
 
     def task_of(index: int) -> Task:
         return Task(lambda: [marks[index].name, shared.facts["key"]], partial(sign, marks[index]))
@@ -120,45 +120,50 @@ class _Search:
         rows, evaluated = self.compared.rows, self.compared.evaluated
         places = np.arange(len(rows))
         originals, similarities = places.copy(), np.ones(len(rows))
+        tokens = self._mark("tokens") + self._mark("images")
         if evaluated:
             # A row gives an evaluation row away however it is trained, so here the manner does not count.
-            matches, scores = self._originals(places, self.compared.contents, evaluated)
-            equals = first_equal(self._mark("content") + self.compared.contents)
-            is_equal = equals < evaluated
-            matches[is_equal], scores[is_equal] = equals[is_equal], 1
+            matches, scores = self._near(places, self.compared.contents, evaluated)
+            for hashes in (tokens, self._mark("content")):
+                equals = first_equal(hashes + self.compared.contents)
+                is_equal = equals < evaluated
+                matches[is_equal], scores[is_equal] = equals[is_equal], 1
             gives_away = (matches < evaluated) & (places >= evaluated)
             originals[gives_away], similarities[gives_away] = matches[gives_away], scores[gives_away]
         left = np.flatnonzero(originals == places)[evaluated:]
-        matches, similarities[left] = self._originals(left, (self._mark("manner") + self.compared.manners)[left])
-        originals[left] = left[matches]
+        equals = left[first_equal((tokens + self._mark("label") + self.compared.manners)[left])]
+        if self.shared is not None:
+            distinct = left[equals == left]
+            manners = self._mark("manner") + self.compared.manners
+            matches, similarities[distinct] = self._near(distinct, manners[distinct])
+            originals[distinct] = distinct[matches]
+        originals[left], similarities[left] = originals[equals], similarities[equals]
         removed = np.flatnonzero(originals != places)
         removed = removed[np.argsort(rows[removed])]
         return pa.table(
             {"row": rows[removed], "original": rows[originals[removed]], "similarity": similarities[removed]}
         )
 
-    def _originals(
-        self, places: np.ndarray, manners: np.ndarray, fixed: int | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each of these rows, the one among them that it repeats or else itself, and their similarity.
+    def _near(self, places: np.ndarray, manners: np.ndarray, fixed: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """For each of these rows, the one among them that it nearly repeats or else itself, and their similarity.
 
         With `fixed`, rows are near duplicates only of that many first ones.
         """
-        equals = first_equal(self._mark("content" if self.shared is None else "words")[places] + manners)
         originals, similarities = np.arange(len(places)), np.ones(len(places))
-        if self.shared is not None:
-            table, rows = _joined(self.signatures), self.compared.rows[places]
-            distinct = np.flatnonzero((equals == originals) & table["has own text"].to_numpy()[rows])
-            signatures = joined(table["signature"]).flatten().to_numpy().reshape(-1, duplicates.HASHES)[rows[distinct]]
-            pairs = duplicates.candidates(
-                signatures,
-                (manners + self._mark("images")[places])[distinct],
-                self.threshold,
-                None if fixed is None else int(np.searchsorted(distinct, fixed)),
-            )
-            measure = partial(self._similarities, places[distinct])
-            matches, similarities[distinct] = duplicates.originals_of(len(distinct), pairs, measure)
-            originals[distinct] = distinct[matches]
+        if self.shared is None:
+            return originals, similarities
+        equals = first_equal(self._mark("words")[places] + manners)
+        distinct = np.flatnonzero(equals == originals)
+        signatures = joined(_joined(self.signatures)["signature"]).flatten().to_numpy().reshape(-1, duplicates.HASHES)
+        pairs = duplicates.candidates(
+            signatures[self.compared.rows[places[distinct]]],
+            (manners + self._mark("images")[places])[distinct],
+            self.threshold,
+            None if fixed is None else int(np.searchsorted(distinct, fixed)),
+        )
+        measure = partial(self._similarities, places[distinct])
+        matches, similarities[distinct] = duplicates.originals_of(len(distinct), pairs, measure)
+        originals[distinct] = distinct[matches]
         return originals[equals], similarities[equals]
 
     def _similarities(self, places: np.ndarray, later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
@@ -166,12 +171,21 @@ class _Search:
         if not len(later):
             return np.empty(0)
         stored, rows, shared = self._stored_shingles, self.compared.rows, self._shared
+        are_copies = _joined(self.signatures)["is copy"].to_numpy()[rows]
+        are_prompts, end_in_answers = self._mark("is prompt"), self._mark("ends in answer")
 
         def of(bounds: Bounds) -> np.ndarray:
             self.advance(0)
             needed, which = np.unique(places[[later[slice(*bounds)], earlier[slice(*bounds)]]], return_inverse=True)
             shingles = _shingles(joined(stored.gather(rows[needed])["shingles"]))
-            comparison = duplicates.Comparison(shingles, self.compared.are_prompts[needed], shared, self.threshold)
+            comparison = duplicates.Comparison(
+                shingles=shingles,
+                are_prompts=are_prompts[needed],
+                are_copies=are_copies[needed],
+                end_in_answers=end_in_answers[needed],
+                shared=shared,
+                threshold=self.threshold,
+            )
             return comparison.similarities(*which.reshape(2, -1))
 
         sizes = stored.sizes(0, len(stored))[rows[places]]

@@ -15,14 +15,14 @@ from arrowfeed.engine.streams import in_stream
 from arrowfeed.engine.workers import WORKERS
 from arrowfeed.io.compat import stream_of
 from arrowfeed.io.origins import locate_row
-from arrowfeed.tasks.mixture.choosing import Choice, choose, warn_of_no_evaluation
+from arrowfeed.tasks.mixture.choosing import Choice, choose
 from arrowfeed.tasks.mixture.evaluation import evaluation_parts
-from arrowfeed.tasks.mixture.look_ahead import split_streams
+from arrowfeed.tasks.mixture.look_ahead import Reader, split_streams
 from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.screening import Screen
 from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, mix_options, seed_of
 from arrowfeed.tasks.mixture.stored import StoredMixture
-from arrowfeed.tasks.mixture.stream_gists import HeldOutRows, StreamGists
+from arrowfeed.tasks.mixture.stream_openings import HeldOutRows, marked_batches
 from arrowfeed.tasks.mixture.streams import MixedStream
 from arrowfeed.tasks.options import run_for
 
@@ -91,21 +91,19 @@ class Mixing:
     def _split_streams(self, screen: Screen) -> list[HeldOutRows]:
         if not self._options.test_split_size:
             return []
-        readers = []
+        readers: dict[str, Reader] = {}
         for source, part in zip(self.mixture.sources, self.parts, strict=True):
             # The rows that the job reads must line up with the user's own, so they are not shuffled here.
             if getattr(args := self.mixture.args_of(source, self.args), "shuffle_dataset", False):
                 args.shuffle_dataset = False
                 part = self.open_part(part.source, args)
-            readers.append(StreamGists(part, screen))
+            readers[source.alias] = partial(marked_batches, part, screen)
         streams = [part.source.dataset for part in self.parts]
-        splits, datasets = split_streams(streams, readers, self._options.test_split_size, seed_of(self.args))
-        for at, dataset in enumerate(datasets):
+        found = split_streams(streams, readers, self._options.test_split_size, seed_of(self.args))
+        for at, (_, dataset) in enumerate(found):
             if dataset is not None:
                 self._evaluate_on(at, dataset)
-            else:
-                warn_of_no_evaluation(self.parts[at].source.alias)
-        return [HeldOutRows(split, reader.columns) for split, reader in zip(splits, readers, strict=True)]
+        return [HeldOutRows(split, len(dataset or ())) for split, dataset in found]
 
     def _evaluate_on(self, owner: int, rows: Dataset) -> None:
         source = self.mixture.sources[owner]

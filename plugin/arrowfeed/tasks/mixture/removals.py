@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import CONTAMINATED, DUPLICATE, Removal
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import locate_row
-from arrowfeed.rows.identity import combined
+from arrowfeed.rows.identity import column_hashes, combined, task_hashes, with_added
 from arrowfeed.tasks.mixture.comparing import Compared, find_duplicates
 from arrowfeed.tasks.mixture.parts import SourceJob
-from arrowfeed.tasks.mixture.screening import Screen, column_of, has_prompts, shape_kind, trained_column_hashes
+from arrowfeed.tasks.mixture.screening import Screen, column_of, hashes_of, task_columns, trained_columns
 from arrowfeed.tasks.options import MixOptions
 
 IN_EVALUATION = "duplicate of an evaluation row"
@@ -21,14 +22,14 @@ IN_EVALUATION = "duplicate of an evaluation row"
 
 @dataclass(frozen=True)
 class Screened:
-    """A source whose tokens are stored. Each array has a flag for each of its rows."""
+    """A source whose tokens are stored. Each array has a value for each of its rows."""
 
     part: SourceJob
     tokens: StoredTokens
     usable: np.ndarray
     """Only these rows are looked at, so a row that is dropped anyway takes no other with it."""
     trains: np.ndarray
-    """Whether the row has a token to train on."""
+    """0, 1 or 2, for a row in which no token, some or all are trained."""
 
 
 class Removals:
@@ -42,38 +43,35 @@ class Removals:
         self._firsts = offsets_of(np.array([len(each.usable) for each in everything]))
         self._training_rows = int(self._firsts[len(sources)])
         self._contaminated = self._questions = self._duplicates = self._originals = self._alike = np.empty(0, np.int64)
-        self._gists = np.empty(0, np.uint64)
+        self.openings: list[Ragged] = []
+        """Those of each source's rows, if any are to be held out."""
         if not screen.is_needed:
             return
         for each in sources:
             screen.check(each.part.job)
-        marks = [entry for each in sources for entry in screen.stored_marks(each.part, each.tokens)]
+        by_source = [screen.stored_marks(each.part, each.tokens) for each in sources]
+        marks = [entry for entries in by_source for entry in entries]
         usable = np.concatenate([each.usable for each in everything])
         if screen.benchmarks:
             questions = column_of(marks, "question", run.executor)
             self._contaminated = np.flatnonzero(usable[: len(questions)] & (questions >= 0))
             self._questions, usable[self._contaminated] = questions[self._contaminated], False
-        if options.dedup == "off" and not screen.holds_out:
-            return
-        gists = column_of(marks, "gist", run.executor)
-        columns = np.concatenate([trained_column_hashes(each.part, each.tokens) for each in everything])
-        # Where all rows have one prompt, as for an environment, their other columns are what they say.
-        said = gists[usable[: len(gists)]]
-        contents = columns * np.uint64(sources[0].part.job.kind == "grpo" and (said == said[:1]).all())
-        self._gists = gists + contents[: len(gists)] if screen.holds_out else self._gists
+        if screen.holds_out:
+            self.openings = list(map(_openings, sources, by_source))
         if options.dedup == "off":
             return
         for each in evaluated:
             marks += replace(screen, benchmarks=None).stored_marks(each.part, each.tokens)
         rows = self._in_order_of_preference(np.flatnonzero(usable))
         trains = np.concatenate([each.trains for each in everything]).astype(np.uint64)
-        manners = combined([columns, trains, self._for_each_row(_have_other_losses(everything)).astype(np.uint64)])
+        columns = [
+            hashes_of(each.part, each.tokens, trained_columns(each.part.job), column_hashes) for each in everything
+        ]
         compared = Compared(
             rows=rows,
             evaluated=int(np.count_nonzero(rows >= self._training_rows)),
-            manners=manners[rows],
-            contents=contents[rows],
-            are_prompts=self._for_each_row([has_prompts(each.part.job) for each in everything])[rows],
+            manners=combined([np.concatenate(columns), trains])[rows],
+            contents=_comparable_tasks(sources, evaluated)[rows],
         )
         found = find_duplicates(marks, compared, options, run)
         self._duplicates, self._originals, self._alike = (column.to_numpy() for column in found.columns)
@@ -90,10 +88,6 @@ class Removals:
     def in_evaluation(self) -> int:
         """How many rows are removed because an evaluation set has them."""
         return int(np.count_nonzero(self._originals >= self._training_rows))
-
-    def gists_of(self, owner: int) -> np.ndarray:
-        """Those of a source's rows, if any are to be held out."""
-        return self._gists[slice(*self._firsts[owner : owner + 2])]
 
     def of_source(self, owner: int) -> tuple[np.ndarray, np.ndarray]:
         """Its duplicates and its contaminated rows, counted from its first."""
@@ -119,16 +113,18 @@ class Removals:
         return self._sources[owner].alias, locate_row(self._sources[owner].dataset, row - self._firsts[owner])
 
 
-def _have_other_losses(sources: Sequence[Screened]) -> list[bool]:
-    """For each source, whether it trains prompts where the first source of its shape does not, or the reverse.
+def _openings(source: Screened, marks: Sequence[Entry]) -> Ragged:
+    part = source.part
+    shards = part.run.executor.gather(lambda entry: Ragged.from_arrow(entry.read()["openings"]), marks)
+    names = task_columns(part.job, part.source.dataset.column_names)
+    return with_added(Ragged.concatenate(shards), hashes_of(part, source.tokens, names, task_hashes))
 
-    Between shapes this is no difference, since there it follows from the format and not from the user's choice.
-    """
-    firsts: dict[str, bool] = {}
-    differ = []
-    for each in sources:
-        kind, settings = shape_kind(each.part.job), each.part.job.token_settings()
-        is_masked = settings.get("assistant_only_loss") and kind.startswith("chat")
-        is_masked = bool(is_masked or (settings.get("completion_only_loss") and kind.endswith("pairs")))
-        differ.append(firsts.setdefault(kind, is_masked) != is_masked)
-    return differ
+
+def _comparable_tasks(sources: Sequence[Screened], evaluated: Sequence[Screened]) -> np.ndarray:
+    """A column that only one side has cannot tell a training row from an evaluation row."""
+
+    def names_in(side: Sequence[Screened]) -> set[str]:
+        return {name for each in side for name in task_columns(each.part.job, each.part.source.dataset.column_names)}
+
+    names = names_in(sources) & names_in(evaluated)
+    return np.concatenate([hashes_of(each.part, each.tokens, names, task_hashes) for each in (*sources, *evaluated)])

@@ -1,10 +1,11 @@
 """What is noted about each row of a source before rows are chosen: its hashes, its shingles and any test question.
 
-These marks follow from what the row says, before any template. They are stored for each shard of the source.
+All marks but the hash of its tokens follow from what the row says, before any template. They
+are stored for each shard of the source.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,20 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.chain import counts
 from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Executor, Stage, Task
 from arrowfeed.engine.job import Job
-from arrowfeed.engine.window import StoredTokens
+from arrowfeed.engine.window import Shard, StoredTokens
 from arrowfeed.images.files import ALPHA, portable
-from arrowfeed.io.dataset_rows import DatasetRows, cut, row_sizes
+from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut, row_sizes
 from arrowfeed.rows import duplicates, identity
 from arrowfeed.rows.words import Folded
-from arrowfeed.schema.content import PARTS, content_of
+from arrowfeed.schema.content import PARTS, VERDICT, content_of
+from arrowfeed.schema.preferences import Labelled
 from arrowfeed.tasks.images.encoding import found_in
 from arrowfeed.tasks.mixture.benchmarks import Benchmarks
 from arrowfeed.tasks.mixture.parts import SourceJob
@@ -32,6 +35,8 @@ from arrowfeed.tasks.options import MixOptions
 KIND = "screening"
 _CHUNK_BYTES = 2**19  # Each hash function passes over a chunk's words, which should stay in the processor's cache.
 _TRAINED_COLUMNS = {"sft": ("weight", "seq_lengths"), "reward": ("margin",)}
+_NOT_TRAINED = ("targets", "text", "opening", IMAGE_REFS)
+"""Stored beside the tokens, and no part of what is trained. Images have a mark of their own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,18 +63,26 @@ class Screen:
         examples, columns = job.examples(table, notes or Notes()), {}
         # Rows with other images are never equal, however alike their words.
         images = job.image_keys(table)
-        if self.holds_out or self.dedup != "off":
-            core = content_of(examples, core=True)
-            columns["gist"] = identity.gists_of(core) + (0 if images is None else _lasting_image_keys(table))
+        if self.holds_out:
+            openings = identity.openings_of(examples)
+            openings = openings if images is None else identity.with_added(openings, _lasting_image_keys(table))
+            columns["openings"] = openings.to_arrow()
         if self.dedup != "off":
-            columns["images"] = np.zeros(len(table), np.uint64) if images is None else images
+            core, nothing = content_of(examples, core=True), np.zeros(len(table), np.uint64)
+            columns["images"] = nothing if images is None else images
             columns["content"] = identity.part_hashes(Ragged.from_strings(core)) + columns["images"]
-            columns["manner"] = identity.manners_of(examples, _trained_turns(job), exactly=self.dedup == "exact")
+            # GRPO's answers are no part of its tokens.
+            is_labelled = isinstance(examples, Labelled)
+            columns["label"] = identity.value_hashes("label", core[VERDICT::PARTS]) if is_labelled else nothing
         if self.dedup == "near" or self.benchmarks:
             folded = Folded(content_of(examples))
         if self.dedup == "near":
             words = duplicates.words_of(folded, are_prompts=has_prompts(job))
             shingles = duplicates.shingles_of(words, are_prompts=has_prompts(job))
+            manners = identity.manners_of(examples, _trained_turns(job))
+            columns["manner"] = nothing if manners is None else manners
+            columns["is prompt"] = np.full(len(table), has_prompts(job))
+            columns["ends in answer"] = duplicates.ends_in_answer(folded)
             columns["words"] = identity.part_hashes(words) + columns["images"]
             columns["shingles"] = pa.FixedSizeListArray.from_arrays(shingles.to_arrow(), PARTS)
         if self.benchmarks:
@@ -81,22 +94,16 @@ class Screen:
             def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
                 table = part.inputs.read(*tokens.bounds[index])
                 chunks = [table[slice(*bounds)] for bounds in cut(row_sizes(table), _CHUNK_BYTES)]
-                yield pa.concat_tables(part.run.executor.map(lambda chunk: self.marks(chunk, part.job), chunks))
+                marks = pa.concat_tables(part.run.executor.map(lambda chunk: self.marks(chunk, part.job), chunks))
+                if self.dedup != "off":
+                    marks = marks.append_column("tokens", [_token_hashes(tokens.entries[index], len(table), part.job)])
+                yield marks
                 advance(len(table))
 
-            return Task(lambda: tokens.entries[index].facts["input"], build)
+            return Task(lambda: tokens.entries[index].name, build)
 
-        job_settings = part.job.token_settings()
-        settings = {
-            "job": part.job.kind,
-            "shape": job_settings["shape"],
-            # A draft's template can fix a variable for all rows.
-            "template": job_settings["chat_template"] if part.job.kind == "draft" else None,
-            "turns": asdict(_trained_turns(part.job)),
-            "dedup": self.dedup,
-            "gists": self.holds_out or self.dedup != "off",
-            "questions": self.benchmarks and self.benchmarks.key,
-        }
+        questions = self.benchmarks and self.benchmarks.key
+        settings = {"dedup": self.dedup, "openings": self.holds_out, "questions": questions}
         return part.run.executor.run(Stage(KIND, settings), counts(tokens.bounds), task_of, part.run.label("Screening"))
 
 
@@ -110,13 +117,35 @@ def trained_columns(job: Job) -> tuple[str, ...]:
     return getattr(job, "reward_columns", _TRAINED_COLUMNS.get(job.kind, ()))
 
 
-def trained_column_hashes(part: SourceJob, tokens: StoredTokens) -> np.ndarray:
+def task_columns(job: Job, names: Sequence[str]) -> list[str]:
+    """Those of the columns that stand beside a GRPO prompt. Other kinds of row say all in their text."""
+    return [name for name in names if name not in job.shape.inputs] if job.kind == "grpo" else []
+
+
+def hashes_of(
+    part: SourceJob, tokens: StoredTokens, names: Collection[str], hashes: Callable[[dict[str, Any], int], np.ndarray]
+) -> np.ndarray:
+    """Apply `hashes` to those of these columns that the source has, a shard at a time."""
     dataset = part.source.dataset
-    rows = DatasetRows(dataset, [name for name in dataset.column_names if name in trained_columns(part.job)])
+    rows = DatasetRows(dataset, [name for name in dataset.column_names if name in names])
     if not rows.columns:
         return np.zeros(len(rows), np.uint64)
-    hashes = rows.each(lambda bounds: identity.column_hashes(rows.read(*bounds), rows.columns), tokens.bounds)
-    return np.concatenate(list(hashes))
+
+    def of_shard(bounds: Bounds) -> np.ndarray:
+        table = rows.read(*bounds)
+        return hashes({name: table[name] for name in rows.columns}, len(table))
+
+    return np.concatenate(list(rows.each(of_shard, tokens.bounds)))
+
+
+def _token_hashes(entry: Entry, rows: int, job: Job) -> np.ndarray:
+    """Hash what each input row of a shard trains. A row may have no example, or several."""
+    shard, hashes = Shard(entry.read()), np.zeros(rows, np.uint64)
+    owners = shard.pop("source_row")
+    # GRPO's messages are stored beside their ids, with keys that the template does not write.
+    ignored = (*_NOT_TRAINED, "prompt") if job.kind == "grpo" else _NOT_TRAINED
+    np.add.at(hashes, owners, identity.token_hashes({name: shard[name] for name in shard if name not in ignored}))
+    return hashes
 
 
 def shape_kind(job: Job) -> str:

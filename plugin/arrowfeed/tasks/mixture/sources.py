@@ -22,7 +22,7 @@ from arrowfeed.schema.columns.layouts import CHAT_EXTRAS
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.mixture import entries
-from arrowfeed.tasks.mixture.host_split import HostGists, split_for_host
+from arrowfeed.tasks.mixture.host_split import HostOpenings, split_for_host
 from arrowfeed.tasks.options import (
     IMPLY_ASSISTANT_ONLY,
     MixOptions,
@@ -173,8 +173,8 @@ class Mixture:
         if options.test_split_size is None:
             return dataset
         text_field = getattr(args, "dataset_text_field", "text")
-        gists = HostGists(kind=kind, text_field=text_field, formatting_func=formatting_func)
-        train, test = split_for_host(dataset, gists, options.test_split_size, seed_of(args))
+        openings = HostOpenings(kind=kind, text_field=text_field, formatting_func=formatting_func)
+        train, test = split_for_host(dataset, name, openings, options.test_split_size, seed_of(args))
         self.held_out = {"held_out": test}
         return train
 

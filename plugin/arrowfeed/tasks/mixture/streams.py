@@ -24,7 +24,7 @@ from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.rows.mixing import places_of
 from arrowfeed.tasks.mixture.parts import ColumnMerger, SourceJob
 from arrowfeed.tasks.mixture.screening import Screen
-from arrowfeed.tasks.mixture.stream_gists import HeldOutRows
+from arrowfeed.tasks.mixture.stream_openings import HeldOutRows
 from arrowfeed.tasks.options import MixOptions
 
 NOT_EVALUATED = "held out, but beyond the rows that the evaluation set is taken from"
@@ -87,7 +87,7 @@ class MixedStream:
             vars(step.report).update(vars(Report(name=step.report.name)))
             self.report.sources[part.source.alias] = SourceReport(share_asked=part.source.share)
         for source, held_out in zip(self.report.sources.values(), self._held_out, strict=False):
-            source.held_out = held_out.split.evaluated
+            source.held_out = held_out.evaluated
 
     def __call__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         self._start()
