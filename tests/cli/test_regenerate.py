@@ -165,7 +165,7 @@ def test_a_second_run_that_loses_answers_leaves_the_output_and_fails(regenerate,
     rows = [{"messages": turns(name, "old", "more")} for name in "ABCDE"]
     before = regenerate(rows)
     server.reply = lambda request: 400 if request["messages"][-1]["content"] in failing else {"content": "new"}
-    with pytest.raises(SystemExit, match=r"of the 5 rows failed, so out.jsonl stays as it was, with 10 answers"):
+    with pytest.raises(SystemExit, match=r"out.jsonl stays as it was, because it has 10 answers.*of the 5 rows failed"):
         regenerate(rows, "--temperature", 1)
     assert written() == before
     assert '"new"' in Path("out.jsonl.partial").read_text()
@@ -173,15 +173,39 @@ def test_a_second_run_that_loses_answers_leaves_the_output_and_fails(regenerate,
     assert regenerate(rows, "--temperature", 1) == [{"messages": turns(name, "new", "more", "new")} for name in "ABCDE"]
 
 
-def test_a_second_run_with_failures_replaces_the_output_if_it_loses_nothing_and_most_rows_succeed(regenerate, server):
+def test_a_run_in_which_most_rows_fail_exits_with_an_error_and_a_better_one_replaces_its_output(regenerate, server):
     rows, failing = [{"prompt": name} for name in "ABCDE"], ["B", "C", "D", "E"]
     server.reply = lambda request: 400 if request["messages"][-1]["content"] in failing else echo(request)
-    assert len(regenerate(rows)) == 1
-    failing.pop()
-    with pytest.raises(SystemExit, match="3 of the 5 rows failed"):
-        regenerate(rows)
-    failing.pop()
+    for failed in (4, 3):
+        with pytest.raises(SystemExit, match=f"{failed} of the 5 rows failed"):
+            regenerate(rows)
+        assert len(written()) == 5 - failed
+        failing.pop()
     assert len(regenerate(rows)) == 3
+
+
+@pytest.mark.parametrize(("count", "others"), [(5, ["--max_rows", 2]), (2, [])])
+def test_a_run_on_fewer_rows_leaves_a_finished_output(regenerate, count, others):
+    rows = [{"prompt": name} for name in "ABCDE"]
+    before = regenerate(rows)
+    with pytest.raises(SystemExit, match="it has 5 answers and this run has only 2"):
+        regenerate(rows[:count], *others)
+    assert written() == before
+
+
+def test_scattered_refusals_that_arrive_before_any_answer_stop_neither_a_run_nor_its_repeat(regenerate, server):
+    all_asked = threading.Barrier(12, timeout=30)
+
+    def reply(request):
+        is_refused = request["messages"] == turns("long")
+        if len(server.requests) <= 12:
+            all_asked.wait()
+            time.sleep(0 if is_refused else 0.3)
+        return 400 if is_refused else echo(request)
+
+    server.reply, rows = reply, [{"prompt": prompt} for prompt in ("long", "A", "B") * 4]
+    for _ in range(2):
+        assert len(regenerate(rows, "--max_failures", 2, "--concurrency", 12)) == 8
 
 
 @pytest.mark.parametrize("reply", [400, 503, b"<html>", {"content": ""}])
@@ -283,7 +307,8 @@ def test_failed_and_cut_rows_are_listed_and_a_second_run_asks_only_for_the_faile
     server.reply = lambda request: replies.get(request["messages"][-1]["content"]) or echo(request)
     chats = [turns("A", "a", "refused", "b"), turns("down", "a"), turns("empty", "a"), turns("long", "a", "B", "b"), 5]
     rows, others = [{"messages": chat} for chat in chats], ["--max_retries", 2, "--on_bad_row", "skip"]
-    assert [[message["content"] for message in row["messages"]] for row in regenerate(rows, *others)] == [
+    rows += [{"messages": turns("C")}] * 2
+    assert [[message["content"] for message in row["messages"]] for row in regenerate(rows, *others)[:3]] == [
         ["A", "re A"],
         ["long", "x"],
         ["long", "a", "B", "re long|a|B"],
@@ -297,7 +322,7 @@ def test_failed_and_cut_rows_are_listed_and_a_second_run_asks_only_for_the_faile
     assert sum(request["messages"][0]["content"] == "down" for request in server.requests) == 3
 
     server.reply, server.requests = echo, []
-    assert len(regenerate(rows, *others)) == 5
+    assert len(regenerate(rows, *others)) == 7
     assert sorted(request["messages"][-1]["content"] for request in server.requests) == ["down", "empty", "refused"]
 
 
@@ -330,6 +355,7 @@ def test_stored_answers_follow_their_rows_and_settings(regenerate, server):
 
     assert answers(rows) == ["1", "2"]
     assert answers([rows[0] | {"prompt": "B"}, *rows]) == ["3", "1", "2"]
+    Path("out.jsonl").unlink()
     extra = '{"top_k": 2, "chat_template_kwargs": {"a": 0, "b": 2}}'
     assert answers(rows, "--temperature", 0, "--extra_body", extra, "--max_rows", 1) == ["4"]
     sent = {"temperature": 0, "top_k": 2, "chat_template_kwargs": {"a": 1, "b": 2}}

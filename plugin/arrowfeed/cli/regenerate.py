@@ -93,16 +93,14 @@ def _checked_output(name: str) -> Path:
     return output
 
 
-def _check_that_nothing_is_lost(output: Path, new: Path, listing: Path, failed: int, asked: int) -> None:
-    """A run in which rows failed must not replace a better output."""
+def _check_that_nothing_is_lost(output: Path, new: Path, failures: str) -> None:
     from arrowfeed.tasks.regenerate.rewrite import answers_in
 
     before, now = answers_in(output), answers_in(new)
-    if now < before or 2 * failed > asked:
+    if now < before:
         raise ValueError(
-            f"{failed:,} of the {asked:,} rows failed, so {output} stays as it was, with {before:,} answers. "
-            f"{listing} says why, and the same command tries those rows again. "
-            f"To keep this run's {now:,} answers instead, rename {new}."
+            f"{output} stays as it was, because it has {before:,} answers and this run has only {now:,}. {failures}"
+            f"To keep this run's instead, rename {new}."
         )
 
 
@@ -131,8 +129,10 @@ async def _write(chats: Iterable[Any], total: int | None, options: Any, output: 
         if not counts["written"]:
             scratch.unlink()
             raise ValueError(f"None of the {counts['read']:,} rows got an answer. {listing} says why.")
-        if problems[FAILED] and output.exists():
-            _check_that_nothing_is_lost(output, scratch, listing, problems[FAILED], counts["read"] - problems[SKIPPED])
+        failed, asked = problems[FAILED], counts["read"] - problems[SKIPPED]
+        failures = f"{failed:,} of the {asked:,} rows failed. {listing} says why, and a second run tries them again."
+        if output.exists():
+            _check_that_nothing_is_lost(output, scratch, f"{failures} " if failed else "")
         scratch.replace(output)
     print(f"Wrote {counts['written']:,} rows to {printable(str(output))}, from {counts['read']:,}.")
     print(f"  {server.asked:,} answers are new, and {server.reused:,} are from an earlier run")
@@ -142,3 +142,5 @@ async def _write(chats: Iterable[Any], total: int | None, options: Any, output: 
         print(f"  {', '.join(f'{rows:,} {kind}' for kind, rows in problems.items())}: see {printable(str(listing))}")
     else:
         listing.unlink()
+    if 2 * failed > asked:
+        raise ValueError(failures)

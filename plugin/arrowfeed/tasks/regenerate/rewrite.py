@@ -30,6 +30,7 @@ class Rewritten:
     rows: list[dict[str, Any]] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
     """For each kind, where and what."""
+    failure: NoAnswer | None = None
 
 
 async def rewrite_all(chats: Iterable[Chat | str], server: Server, concurrency: int) -> AsyncGenerator[Rewritten, None]:
@@ -46,13 +47,18 @@ async def rewrite_all(chats: Iterable[Chat | str], server: Server, concurrency: 
         async with turns:
             return await rewrite(chat, server, sample)
 
+    async def next_result() -> Rewritten:
+        result = await pending.popleft()
+        server.count_row(is_answered=bool(result.rows), reason=result.failure)
+        return result
+
     try:
         for chat in chats:
             pending.append(asyncio.create_task(in_turn(chat)))
             if len(pending) > _AHEAD * concurrency:
-                yield await pending.popleft()
+                yield await next_result()
         while pending:
-            yield await pending.popleft()
+            yield await next_result()
     finally:
         for task in pending:
             task.cancel()
@@ -76,7 +82,7 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
         try:
             new, is_cut = await server.answer(history, chat.inputs, sample)
         except NoAnswer as reason:
-            result.problems[FAILED] = f"{where}: {reason}"
+            result.problems[FAILED], result.failure = f"{where}: {reason}", reason
             break
         if is_cut:
             result.problems.setdefault(CUT, where)

@@ -84,16 +84,11 @@ class Server:
         request = {"model": self._options.model_name_or_path, "messages": list(map(_as_sent, messages))}
         key = self._key_of(request, inputs, sample)
         if stored := self._answers.execute("SELECT message, is_cut FROM answers WHERE key = ?", [key]).fetchone():
-            # A second run meets all the rows that failed before, which says nothing about the server.
-            self.reused, self._failures = self.reused + 1, 0
+            self.reused += 1
             return json.loads(stored[0]), bool(stored[1])
-        try:
-            message, is_cut = answer_in(await self._ask(request, self._body_for(inputs)))
-        except NoAnswer as reason:
-            self._count_failure(reason)
-            raise
+        message, is_cut = answer_in(await self._ask(request, self._body_for(inputs)))
         self._answers.execute("INSERT INTO answers VALUES (?, ?, ?)", [key, json.dumps(message), is_cut])
-        self.asked, self._failures = self.asked + 1, 0
+        self.asked += 1
         return message, is_cut
 
     def _key_of(self, request: dict[str, Any], inputs: dict[str, Any], sample: str) -> str:
@@ -136,7 +131,12 @@ class Server:
             return _TimedOut(f"no answer within the timeout of {self._options.timeout:g} s")
         return NoAnswer(f"the connection broke off ({cause})")
 
-    def _count_failure(self, reason: NoAnswer) -> None:
+    def count_row(self, *, is_answered: bool, reason: NoAnswer | None) -> None:
+        """Stop the run at too many failures in a row. Call it in the dataset's order, since refusals arrive first."""
+        if is_answered:
+            self._failures = 0
+        if reason is None:
+            return
         # Each try of a request that timed out counts, since each took the whole timeout.
         self._failures += 1 + self._options.max_retries if isinstance(reason, _TimedOut) else 1
         if self._failures >= (self._options.max_failures or MOST_OUTAGES):
