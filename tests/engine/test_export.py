@@ -5,11 +5,14 @@ import resource
 import signal
 
 import pytest
+import yaml
 from datasets import Dataset, load_from_disk
 
 from arrowfeed import DataError, load_data
 from arrowfeed.engine import export as exporting
 from arrowfeed.engine.executor import Executor
+from arrowfeed.io.files import as_path
+from arrowfeed.io.manifest import read_record, shard_names
 from tests.support import run_python
 
 KILLED = """
@@ -110,3 +113,35 @@ def test_a_damaged_manifest_is_named(tmp_path, text):
     for action in (lambda: load_data(out), lambda: load_data(out / "train"), lambda: export(splits(), out, {})):
         with pytest.raises(DataError, match=r"arrowfeed\.json is damaged"):
             action()
+
+
+@pytest.fixture(params=["local", "url"])
+def out(request, tmp_path):
+    return tmp_path / "out" if request.param == "local" else as_path(f"memory://{tmp_path.name}/out")
+
+
+def test_saving_again_keeps_what_the_user_wrote_in_the_card(out):
+    export(splits() | {"math": Dataset.from_dict({"other": [1]})}, out, {})
+    header = "---\n# Mine.\nlicense: mit\nconfigs:\n- {config_name: raw, data_files: raw.jsonl}\n"
+    edited = (out / "README.md").read_bytes().replace(b"---\nconfigs:\n", header.encode()) + b"\nMy caf\xe9 notes.\n"
+    (out / "README.md").write_bytes(edited)
+    for rows in (4, 5):
+        export(splits(rows), out, {})
+    _, header, body = (out / "README.md").read_bytes().split(b"---\n")
+    assert body == edited.split(b"---\n")[2] and header.count(b"# Mine.\n") == 1
+    card, [shard] = yaml.safe_load(header), shard_names(read_record(out), "train")
+    assert card["license"] == "mit"
+    assert [config["data_files"] for config in card["configs"]] == [
+        [{"split": "train", "path": [f"train/{shard}"]}],
+        "raw.jsonl",
+    ]
+
+
+@pytest.mark.parametrize(("before", "after"), [([], ["test"]), (["test"], ["test"]), (["test"], [])])
+def test_a_users_dataset_in_the_place_of_a_split_is_named_and_stays(out, before, after):
+    rows = splits()["train"]
+    export(dict.fromkeys(["train", *before], rows), out, {})
+    Dataset.from_dict({"mine": [1]}).save_to_disk(str(out / "test"))
+    with pytest.raises(FileExistsError, match=r"test is in the place of the split 'test'.*Move it"):
+        export(dict.fromkeys(["train", *after], rows), out, {})
+    assert load_from_disk(str(out / "test")).to_list() == [{"mine": 1}]

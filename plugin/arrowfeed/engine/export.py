@@ -15,12 +15,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import yaml
 from datasets import Dataset
 
 from arrowfeed.core.errors import DataError, printable
@@ -42,7 +42,7 @@ from arrowfeed.io.manifest import (
     read_record,
     shard_names,
 )
-from arrowfeed.io.objects import create_object, objects_under, remove_object, write_object
+from arrowfeed.io.objects import create_object, objects_under, read_object, remove_object, write_object
 
 SHARD_BYTES = 32 * 2**20
 """Small data gets smaller shards, so that a run on it also starts after a small part."""
@@ -50,18 +50,12 @@ SHARD_BYTES = 32 * 2**20
 _SMALLEST_SHARD, _FEW_SHARDS, _MEASURED_ROWS = 2**15, 64, 16
 _PROBE = "arrowfeed.probe"
 
-_CARD = """\
----
-configs:
-{configs}
-dataset_info:
-{infos}
----
-
-Token ids prepared by arrowfeed. {record} names the tokenizer and holds the reports.
+_FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\n---\r?\n?", re.DOTALL)
+_CARD = f"""
+Token ids prepared by arrowfeed. {RECORD_FILE} names the tokenizer and holds the reports.
 
 arrowfeed's trainers take this folder's name as `train_dataset`, as in `SFTTrainer(model, train_dataset="FOLDER")`, and
-find its training and evaluation sets. Settings that their config leaves at the default are the folder's.
+find its training and evaluation sets. Settings that you leave out of their config are the folder's.
 
 For `load_dataset`, a split with other columns than the first is a config of its own. For stock TRL's SFTTrainer, set
 `dataset_kwargs={{"skip_prepare_dataset": True}}` and turn `assistant_only_loss` off: the labels are already made, and
@@ -108,17 +102,39 @@ def export(
 ) -> None:
     """Each split is its datasets, one after another, after `change`. It replaces only an earlier export."""
     check_destination(folder)
+    _refuse_other_datasets(folder, list(splits))
     if is_url(folder):
         return _export_to_url(splits, folder, facts, executor, change)
     fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"
     with explaining_no_room(str(local := folder.resolve()), fix), _scratch_beside(local) as scratch:
         record = _write_splits(splits, new := scratch / "new", executor, change) | dict(facts)
-        _write_for_datasets(record, new)
+        _write_for_datasets(record, new, _card_for(record, local, read_record(local)))
         write_object(new / RECORD_FILE, json.dumps(record).encode())
         if local.exists():
             _carry_over_other_files(local, new)
             shutil.move(local, scratch / "old")
         new.rename(local)
+
+
+def _refuse_other_datasets(folder: Path, names: list[str]) -> None:
+    """Nothing of the user's may lie where a split's own files are written or removed."""
+    if not (earlier := read_record(folder)):
+        return
+    for name in dict.fromkeys([*names, *earlier["splits"]]):
+        place, was_ours = folder / name, name in earlier["splits"]
+        files = objects_under(place).keys() if is_url(place) else {path.name for path in place.glob("*")}
+        is_saved = any(file.startswith("data-") and SHARD_NAME.fullmatch(file) for file in files)
+        if was_ours:
+            is_taken = is_saved and earlier["format"] > 1
+        elif is_url(place):  # It keeps the splits of all earlier exports.
+            is_taken = is_saved
+        else:
+            is_taken = place.is_file() or place.is_symlink() or bool(files & OWN_FILES_OF_A_SPLIT)
+        if is_taken:
+            raise FileExistsError(
+                f"{printable(str(place))} is in the place of the split {name!r}, but arrowfeed did not write it there. "
+                "Move it, or choose another folder."
+            )
 
 
 def _carry_over_other_files(earlier: Path, new: Path) -> None:
@@ -158,7 +174,7 @@ def _export_to_url(
             commit = write_object if earlier else create_object
             commit(url / RECORD_FILE, json.dumps(record).encode())
     committed = read_record(url)
-    _write_for_datasets(committed, url)
+    _write_for_datasets(committed, url, _card_for(committed, url, earlier))
     remove_object(url / UNFINISHED)
     if committed["shards"] != record["shards"]:
         raise FileExistsError(
@@ -199,22 +215,40 @@ def _write_shards(dataset: Dataset, folder: Path, executor: Executor, change: Ch
     return executor.gather(write, range(0, len(rows), step), "Writing")
 
 
-def _write_for_datasets(record: dict[str, Any], folder: Path) -> None:
-    configs: dict[str, list[str]] = {}
-    usual = record["features"][record["splits"][0]]
+def _write_for_datasets(record: dict[str, Any], folder: Path, card: bytes) -> None:
     for name, features in record["features"].items():
         files = shard_names(record, name) or []
         write_object(folder / name / "state.json", json.dumps(saved_state(files, key_of(files)[:16])).encode())
         write_object(folder / name / "dataset_info.json", json.dumps({"features": features}).encode())
-        # `load_dataset` gives all splits of a config the same columns.
-        config = "default" if features == usual else name
-        lines = configs.setdefault(config, [f"- config_name: {json.dumps(config)}", "  data_files:"])
-        lines += [f"  - split: {json.dumps(name)}", f"    path: {json.dumps([f'{name}/{file}' for file in files])}"]
-    description = json.dumps(description_of(record))
-    infos = [f"- config_name: {json.dumps(config)}\n  description: {description}" for config in configs]
-    card = _CARD.format(configs="\n".join(chain(*configs.values())), infos="\n".join(infos), record=RECORD_FILE)
-    write_object(folder / "README.md", card.encode())
+    write_object(folder / "README.md", card)
     write_object(folder / "dataset_dict.json", json.dumps({"splits": record["splits"]}).encode())
+
+
+def _card_for(record: dict[str, Any], folder: Path, earlier: dict[str, Any]) -> bytes:
+    """Return the folder's README.md with its splits listed anew. All the rest may be the user's, and stays."""
+    text = (read_object(folder / "README.md") or _CARD.encode()).decode(errors="surrogateescape")
+    header: dict[str, Any] = {}
+    comments = []
+    if match := _FRONT_MATTER.match(text):
+        with suppress(yaml.YAMLError, TypeError, ValueError):  # A header that cannot be read stays as text.
+            header, text = dict(yaml.safe_load(match[1])), text[match.end() :]
+            comments = re.findall(r"^#.*\n", f"{match[1]}\n", re.MULTILINE)
+    configs: dict[str, list[dict[str, Any]]] = {}
+    for name, features in record["features"].items():
+        # `load_dataset` gives all splits of a config the same columns.
+        config = "default" if features == record["features"][record["splits"][0]] else name
+        paths = [f"{name}/{file}" for file in shard_names(record, name) or ()]
+        configs.setdefault(config, []).append({"split": name, "path": paths})
+    ours = {"default", *record["splits"], *earlier.get("splits", ())}
+    sections: dict[str, list[dict[str, Any]]] = {
+        "configs": [{"config_name": name, "data_files": files} for name, files in configs.items()],
+        "dataset_info": [{"config_name": name, "description": description_of(record)} for name in configs],
+    }
+    for key, own in sections.items():
+        before = header[key] if isinstance(header.get(key), list) else []
+        header[key] = own + [each for each in before if isinstance(each, dict) and each.get("config_name") not in ours]
+    listing = yaml.safe_dump(header, sort_keys=False, allow_unicode=True, width=2**30)
+    return f"---\n{''.join(comments)}{listing}---\n{text}".encode(errors="surrogateescape")
 
 
 @contextmanager
