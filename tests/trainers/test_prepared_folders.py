@@ -109,7 +109,7 @@ def test_other_loss_settings_and_another_template_are_refused(save, small, way):
         ("chat", {"assistant_only_loss": True}, {"split_turns": True}, "split_turns=False"),
         ("chat", {"last_turn_only": True}, {"assistant_only_loss": True}, "last_turn_only=True"),
         ("chat", {"last_turn_only": True}, {"dataset_kwargs": {"last_turn_only": False}}, "last_turn_only=True"),
-        ("text_pairs", {}, {"completion_only_loss": False}, "completion_only_loss=None"),
+        ("text_pairs", {}, {"completion_only_loss": False}, "completion_only_loss=True"),
         ("text_pairs", {"completion_only_loss": False}, {"completion_only_loss": True}, "completion_only_loss=False"),
         ("text_pairs", {}, {"as_chat": True}, "as_chat=False"),
         ("text", {}, {"eos_token": "<|endoftext|>"}, "eos_token='<.im_end.>'"),
@@ -209,7 +209,10 @@ def test_a_recipe_whose_source_has_changed_its_loss_is_refused(tmp_path, model_f
     chats, texts = (write_jsonl(tmp_path / f"{shape}.jsonl", rows_of(shape, 8)) for shape in ("chat", "text"))
     run("prepare", "--output_dir", tmp_path / "ready", assistant_only_loss=True)
     run("inspect", "--dataset_name", tmp_path / "ready", assistant_only_loss=True)
-    with pytest.raises(SystemExit, match="Entry 1 of `datasets` has last_turn_only=True"):
+    run("inspect", "--dataset_name", tmp_path / "ready", "--assistant_only_loss")
+    with pytest.raises(SystemExit, match="assistant_only_loss=True, but this run has assistant_only_loss=False"):
+        run("inspect", "--dataset_name", tmp_path / "ready", "--assistant_only_loss", assistant_only_loss=False)
+    with pytest.raises(SystemExit, match=r"source 'chat' of .* but this run has last_turn_only=True"):
         run("sft", "--dataset_name", tmp_path / "ready", last_turn_only=True)
 
 
@@ -262,10 +265,10 @@ def test_ids_past_the_vocabulary_or_the_embeddings_are_refused(save, small):
 
 
 def test_folders_of_earlier_releases_are_checked_as_far_as_their_record_allows(save, small):
-    edit_manifest(folder := save(), without=["settings"])
+    edit_manifest(folder := save(), without=["settings", "labels"])
     with pytest.raises(DataError, match="assistant_only_loss=False"):  # Its report shows that all is trained.
         train(folder, small, assistant_only_loss=True)
-    edit_manifest(folder := save(last_turn_only=True), settings={"assistant_only_loss": True})
+    edit_manifest(folder := save(last_turn_only=True), ["labels"], settings={"assistant_only_loss": True})
     with pytest.warns(UserWarning, match="does not record whether it was prepared with last_turn_only"):
         train(folder, small, last_turn_only=True)
 

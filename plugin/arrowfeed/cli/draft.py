@@ -64,4 +64,4 @@ def main(argv: list[str]) -> None:
     from arrowfeed.trainers.draft import DraftTrainer  # Last, so that a mistake above is reported sooner.
 
     trainer = DraftTrainer(target.model_name_or_path, args, train, test)
-    train_and_save(trainer, data.dataset_name, evaluate=test is not None)
+    train_and_save(trainer, data.dataset_name, evaluate=test is not None or args.eval_strategy == "no")

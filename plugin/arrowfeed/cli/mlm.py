@@ -34,4 +34,4 @@ def main(argv: list[str]) -> None:
 
     model, tokenizer = encoder.open(args.seed)
     trainer = MLMTrainer(model, args, train_dataset=train, eval_dataset=test, processing_class=tokenizer)
-    train_and_save(trainer, data.dataset_name)
+    train_and_save(trainer, data.dataset_name, evaluate=args.eval_strategy == "no")

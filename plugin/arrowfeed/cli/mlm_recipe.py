@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arrowfeed.cli.splits import DataArguments
-from arrowfeed.cli.training import check_evaluation, load_splits
+from arrowfeed.cli.training import check_evaluation, holds_out, load_splits
 from arrowfeed.engine.folders import is_prepared_folder
 from arrowfeed.io.files import as_path, is_read_here, splits_of
 from arrowfeed.tasks.options import setting
@@ -56,6 +56,8 @@ def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
     name = data.dataset_name
     if name is not None and is_prepared_folder(name):
         train, test = load_splits(data, "mlm", args)
+        if args.eval_strategy == "no" and holds_out(args, train):
+            return train, test
     elif data.datasets or name is None or not is_read_here(name, data.dataset_config):
         own, is_lazy = copy.copy(data), not data.datasets or args.dataset_type == "iterable_mlm"
         own.dataset_streaming, own.eval_dataset_name = data.is_streamed or (is_lazy and not args.need_all_rows), None

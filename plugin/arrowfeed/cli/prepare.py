@@ -36,21 +36,21 @@ def main(argv: list[str]) -> None:
     if kind in ("mlm", "draft"):
         from arrowfeed.cli.prepare_others import prepared_for
 
-        prepared, data, names, args = prepared_for(kind, take_flag(argv, "--format")[1], output)
+        prepared, names, args = prepared_for(kind, take_flag(argv, "--format")[1], output)
     else:
-        prepared, data, names, args = _prepared_for_trl(argv, output)
+        prepared, names, args = _prepared_for_trl(argv, output)
     from arrowfeed.training.saving import save
 
     peers = Peers.of_process_group()
     with peers.together():
         if output is not None and peers.rank == 0:
-            save(prepared, output, names, data.datasets)
+            save(prepared, output, names)
             print(f"Wrote {printable(output)}")
     if not without_torch.is_active():
         args.distributed_state.destroy_process_group()
 
 
-def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, Any, dict[str, str], Any]:
+def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, dict[str, str], Any]:
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.engine.export import check_destination, check_split_names
     from arrowfeed.io.files import as_path
@@ -64,4 +64,4 @@ def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, Any, di
     names = recipe.data.split_names(test)
     if output is not None and isinstance(test, dict):
         check_split_names([names["train"], *test])
-    return recipe.prepare(train, test), recipe.data, names, recipe.args
+    return recipe.prepare(train, test), names, recipe.args

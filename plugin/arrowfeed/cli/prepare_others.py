@@ -1,6 +1,6 @@
 """The recipes of `arrowfeed mlm` and `arrowfeed draft`, for the commands that only prepare."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits, parse
 from arrowfeed.engine.export import check_destination
 from arrowfeed.io.files import as_path
+from arrowfeed.tasks.written import settings_of
 from arrowfeed.training.eagle3.config import DraftConfig
 from arrowfeed.training.prepare import Prepared, prepare_dataset
 
@@ -34,7 +35,7 @@ class DraftRecipe:
         return load_splits(self.data, self.kind, self.args)
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
-        own = {item.name: settings.get(item.name, getattr(self.args, item.name)) for item in fields(self.args)}
+        own = {name: settings.get(name, value) for name, value in settings_of(self.args).items()}
         own["max_length"] = own["max_length"] or 2**30  # A draft's config has no value for no limit.
         return prepare_dataset(train, self._tokenizer, self.kind, eval_dataset=test, **own)
 
@@ -46,8 +47,8 @@ class DraftRecipe:
         return AutoTokenizer.from_pretrained(self.model.model_name_or_path, **self.model.loading)
 
 
-def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepared, DataArguments, dict[str, str], Any]:
-    """With the recipe's data arguments, the names of its splits, and its config."""
+def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepared, dict[str, str], Any]:
+    """With the names of the recipe's splits, and its config."""
     if output is not None:
         check_destination(as_path(output))
     if kind == "mlm":
@@ -56,10 +57,10 @@ def prepared_for(kind: str, argv: list[str], output: str | None) -> tuple[Prepar
     if recipe.data.is_streamed:
         raise ValueError(NO_STREAM)
     train, test = recipe.datasets()
-    return recipe.prepare(train, test), recipe.data, recipe.data.split_names(test), recipe.args
+    return recipe.prepare(train, test), recipe.data.split_names(test), recipe.args
 
 
-def _mlm(argv: list[str]) -> tuple[Prepared, DataArguments, dict[str, str], Any]:
+def _mlm(argv: list[str]) -> tuple[Prepared, dict[str, str], Any]:
     from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
     from arrowfeed.training.mlm.config import MLMConfig
 
@@ -67,5 +68,8 @@ def _mlm(argv: list[str]) -> tuple[Prepared, DataArguments, dict[str, str], Any]
     if data.is_streamed or args.dataset_type != "streaming_mlm":
         raise ValueError("Only dataset_type streaming_mlm, without streaming, is prepared ahead of time.")
     tokenizer, (train, test) = encoder.tokenizer(), find_texts(data, args)
-    settings = {item.name: getattr(args, item.name) for item in fields(args)}
-    return prepare_dataset(train, tokenizer, "mlm", eval_dataset=test, **settings), data, data.split_names(test), args
+    return (
+        prepare_dataset(train, tokenizer, "mlm", eval_dataset=test, **settings_of(args)),
+        data.split_names(test),
+        args,
+    )

@@ -4,7 +4,7 @@ import copy
 import difflib
 import inspect
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -16,12 +16,13 @@ import trl
 
 import arrowfeed
 from arrowfeed.cli.splits import DataArguments
-from arrowfeed.cli.training import check_evaluation, load_splits, parse, take_flag
+from arrowfeed.cli.training import check_evaluation, holds_out, load_splits, parse, take_flag
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers
 from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import read_setting, setting
 from arrowfeed.tasks.trl import standalone, without_torch
+from arrowfeed.tasks.written import settings_of
 from arrowfeed.training.folding.prediction import predicted_share
 
 if TYPE_CHECKING:
@@ -78,16 +79,18 @@ class Recipe:
         """The training data, and the evaluation data if the recipe evaluates."""
         train, test = load_splits(self.data, self.kind, self.args)
         check_evaluation(self.data, self.args, test)
-        if self.args.eval_strategy == "no" and self.data.eval_dataset_name:
+        is_held_out = holds_out(self.args, train) and not isinstance(train, Mixture)  # By `prepare`, into its folder.
+        if self.args.eval_strategy != "no" or is_held_out:
+            return train, test
+        if self.data.eval_dataset_name:
             warn("--eval_dataset_name has no effect without --eval_strategy steps or epoch.")
-        is_held_out = self.args.test_split_size and not isinstance(train, Mixture)  # By `prepare`, into its folder.
-        return train, None if self.args.eval_strategy == "no" and not is_held_out else test
+        return train, None
 
     def prepare(self, train: Any, test: Any = None, **settings: Any) -> "Prepared":
         """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
         from arrowfeed.training.prepare import prepare_dataset  # Not before the flags have been checked.
 
-        own = {item.name: getattr(self.args, item.name) for item in fields(self.args)}
+        own = settings_of(self.args)
         if own.get("dataset_kwargs"):  # Its keys would override the settings.
             own["dataset_kwargs"] = {
                 name: value for name, value in own["dataset_kwargs"].items() if name not in settings

@@ -11,10 +11,11 @@ from typing import Any
 import trl
 
 from arrowfeed.core.errors import warn
-from arrowfeed.engine.folders import is_prepared_folder, record_of
+from arrowfeed.engine.folders import is_prepared_folder
 from arrowfeed.engine.load import stream_data
 from arrowfeed.io.files import as_path, find_files, is_path, reaching
 from arrowfeed.io.hub import find_splits
+from arrowfeed.io.manifest import read_record
 from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import loader_for
 
@@ -90,7 +91,7 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
         read = partial(stream_data, on_bad_row=args.on_bad_row) if streaming else loader_for(args)
         options = {"revision": data.dataset_revision, "streaming": streaming}
         splits = find_splits(data.dataset_name, data.dataset_config, wanted, read, **options)
-        if own := _evaluation_sets(splits.get(data.dataset_train_split), data.dataset_test_split):
+        if data.dataset_test_split == "test" and (own := _evaluation_sets(data.dataset_name)):
             found = find_splits(data.dataset_name, None, own, read)
             splits[data.dataset_test_split] = {name: found[name] for name in own}
     elif data.datasets:
@@ -108,8 +109,10 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
     return splits
 
 
-def _evaluation_sets(train: Any, test_split: str) -> list[str]:
-    """Of a mixture in a prepared folder, the splits on which the recipe that prepared it evaluates."""
-    reports = record_of(train).get("reports", {})
-    is_mixed = len(reports.get("train", {}).get("sources", ())) > 1
-    return [name for name in reports if name != "train"] if is_mixed and test_split == "test" else []
+def _evaluation_sets(name: str) -> list[str]:
+    """Of a folder that was mixed or had rows held out, the splits on which the recipe that prepared it evaluates."""
+    record = read_record(as_path(name)) if is_path(name) else {}
+    reports = record.get("reports", {})
+    names = [split for split in reports if split != "train"]
+    is_mixed = bool(reports.get("train", {}).get("sources"))
+    return names if is_mixed and names != ["test"] else []

@@ -55,7 +55,7 @@ def _train(argv: list[str], *, command: str, trainer: str, file: str, answer: st
     if recipe.data.ignore_bias_buffers:
         flags = [name for name, buffer in built.model.named_buffers() if str(buffer.dtype) == "torch.bool"]
         hide_from_ddp(built.model, flags)
-    train_and_save(built, recipe.data.dataset_name)
+    train_and_save(built, recipe.data.dataset_name, evaluate=args.eval_strategy == "no")
 
 
 sft = partial(_train, command="sft", trainer="SFTTrainer", file="chat.jsonl", answer=",completion=answer")

@@ -12,6 +12,7 @@ from arrowfeed.cli.missing_files import SETTINGS, refuse_missing_files
 from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import Peers, set_patience
 from arrowfeed.tasks.trl import without_torch
+from arrowfeed.tasks.written import mark_written
 
 _STREAM_ROWS = 10_000
 _SPLIT = "test_split_size"
@@ -73,8 +74,8 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     known = [item.name for each in dataclass_types for item in fields(each) if item.init]
     known += [f"no_{item.name}" for each in dataclass_types for item in fields(each) if item.default is True]
     config_file, flags = take_flag(argv, "--config")
+    settings = {} if config_file is None else _read_config(config_file)
     if config_file is not None:
-        settings = _read_config(config_file)
         _refuse_unknown([key for key in settings if key not in (*known, "env")], known, config_file)
     parser.set_defaults_with_config(**_device_defaults())
     config = [] if config_file is None else ["--config", config_file]
@@ -85,7 +86,10 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
             raise ValueError(f"{unknown[0]!r} belongs to no flag. Put a pattern such as *.jsonl in quotes.")
         _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
     *parsed, split = parser.parse_args_and_config([*config, *flags])
+    named = [flag[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for flag in flags if flag[:2] == "--"]
     for args in parsed:
+        if isinstance(args, MixOptions):
+            mark_written(args, {*settings, *named})
         if hidden and isinstance(args, MixOptions):
             args.test_split_size = MixOptions(**vars(split)).test_split_size
         if hasattr(args, "ddp_timeout"):
@@ -145,8 +149,8 @@ def _device_defaults() -> dict[str, bool]:
 def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
     """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
     from arrowfeed.cli.splits import named_splits
-    from arrowfeed.tasks.mixture.sources import as_mixture, evaluated_beside
-    from arrowfeed.tasks.prepared import check_sources
+    from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, evaluated_beside
+    from arrowfeed.tasks.prepared_labels import note_entries
 
     with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
         splits = named_splits(script_args, kind, args)
@@ -156,11 +160,21 @@ def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
             "Choose one with --dataset_train_split."
         )
     train = splits[script_args.dataset_train_split]
-    check_sources(train, script_args.datasets, kind)
+    if script_args.datasets and not isinstance(train, Mixture):
+        note_entries(args, script_args.datasets, kind)
     train, test = as_mixture(train, kind, args, "train"), splits.get(script_args.dataset_test_split)
     # `inspect` prepares the training split alone, and must show the rows that the run will have.
     is_evaluated = kind == "draft" or getattr(args, "eval_strategy", "no") != "no"
     return evaluated_beside(train, test if is_evaluated else None), test
+
+
+def holds_out(args: Any, train: Any) -> bool:
+    """Return whether rows are held out, by this run or by the one that prepared the folder that it trains on."""
+    from arrowfeed.engine.folders import prepared_splits
+
+    return bool(args.test_split_size) or any(
+        _SPLIT in split.record.get("mixing", ()) for split in prepared_splits(train)
+    )
 
 
 def check_evaluation(data: Any, args: Any, test: Any) -> None:
@@ -171,13 +185,14 @@ def check_evaluation(data: Any, args: Any, test: Any) -> None:
         )
 
 
-def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool = False) -> None:
+def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool) -> None:
+    """`evaluate` asks for an evaluation at the end, if there is a set for it."""
     args = trainer.args
     # A flag's value is always a string.
     resume = {"true": True, "false": None}.get(str(args.resume_from_checkpoint).lower(), args.resume_from_checkpoint)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(args.output_dir)
-    if evaluate or (args.test_split_size and args.eval_strategy == "no" and trainer.eval_dataset is not None):
+    if evaluate and trainer.eval_dataset is not None:
         metrics = trainer.evaluate()
         trainer.log_metrics("eval", metrics)
         trainer.save_metrics("eval", metrics, combined=False)

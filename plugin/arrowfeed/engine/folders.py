@@ -98,7 +98,7 @@ def description_of(record: Record) -> str:
     """Return a line for the folder's card. `load_dataset` makes it the description of its copy of the rows."""
     facts = {name: value for name, value in record.items() if name not in ("shards", "features", "token_counts")}
     facts["reports"] = {
-        split: {name: report.get(name) for name in ("template", "share_trained")}
+        split: {name: report[name] for name in ("tokenizer", "template", "share_trained", "tokens_cut")}
         for split, report in record.get("reports", {}).items()
     }
     return _DESCRIPTION + json.dumps(facts)

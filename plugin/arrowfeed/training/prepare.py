@@ -25,7 +25,9 @@ from arrowfeed.tasks.grpo import prepare_prompts
 from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, evaluated_beside, with_held_out
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
 from arrowfeed.tasks.prepared import following
+from arrowfeed.tasks.prepared_labels import describe_sources
 from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
+from arrowfeed.tasks.written import RECIPE_ENTRIES, WRITTEN
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.saving import save
 
@@ -44,6 +46,8 @@ class Prepared:
     processing_class: Any
     args: Any = field(default=None, repr=False)
     """The settings, with their defaults."""
+    labels: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
+    """Under the names of `reports`, the settings with which each source was labelled."""
 
     @property
     def report(self) -> Report:
@@ -142,6 +146,11 @@ def prepare_dataset(
 
         config = _config_of(processing_class.tokenizer.name_or_path)
         collator = ImageCollator(collator, Expander(processing_class), config)
+    shapes = prepare.shapes if kind in NAMES else {}
+    labels = {
+        name: describe_sources(data, args, kind, shapes.get(name, {}))
+        for name, data in {"train": train, **others}.items()
+    }
     return Prepared(
         kind=kind,
         dataset=dataset,
@@ -150,6 +159,7 @@ def prepare_dataset(
         collator=collator,
         processing_class=processing_class,
         args=args,
+        labels=labels,
     )
 
 
@@ -202,7 +212,7 @@ def with_defaults(kind: str, settings: dict[str, Any]) -> Any:
 
         types = [getattr(trl, f"{NAMES.get(kind, 'GRPO')}Config"), SFTOptions if kind == "sft" else TRLOptions]
     known = {item.name: item for each in types for item in fields(each)}
-    for name in settings.keys() - known.keys():
+    for name in settings.keys() - {*known, WRITTEN, RECIPE_ENTRIES}:
         close = difflib.get_close_matches(name, known, n=1)
         raise TypeError(
             f"{types[0].__name__} has no setting {name!r}." + "".join(f" Did you mean {word}?" for word in close)
@@ -211,7 +221,7 @@ def with_defaults(kind: str, settings: dict[str, Any]) -> Any:
         name: item.default if item.default_factory is MISSING else item.default_factory()
         for name, item in known.items()
     }
-    args = SimpleNamespace(**defaults | settings)
+    args = SimpleNamespace(**defaults | {WRITTEN: list(settings)} | settings)
     if isinstance(getattr(args, "dataset_kwargs", None), str):
         from arrowfeed.training.mlm.config import json_object
 

@@ -13,7 +13,8 @@ from arrowfeed.images.files import portable
 from arrowfeed.io.files import as_path
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer
 from arrowfeed.tasks.options import executor_for
-from arrowfeed.tasks.prepared import loss_of_sources, recorded_settings, shuffle_seed
+from arrowfeed.tasks.prepared import recorded_settings, shuffle_seed
+from arrowfeed.tasks.prepared_labels import has_chats
 from arrowfeed.tasks.prepared_tokens import describe_template, describe_tokenizer
 
 if TYPE_CHECKING:
@@ -28,18 +29,19 @@ def _with_portable_images(table: pa.Table) -> pa.Table:
     return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
 
 
-def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str], entries: Any = None) -> None:
-    """`entries` are the `datasets` of the recipe that prepared the rows, if it has any."""
+def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str]) -> None:
     splits: dict[str, list[Dataset]] = {}
-    reports = {}
+    reports, labels = {}, {}
     for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
         data, split = _unmasked(data) if prepared.kind == "mlm" else data, split_names.get(name, name)
         if not isinstance(data, Dataset):
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
         splits[split], reports[split] = [data], prepared.reports[name].to_dict()
+        labels[split] = prepared.labels[name]
     sources = prepared.report.sources
-    held_out = [splits[alias][0] for alias, source in sources.items() if source.held_out and alias in splits]
+    aliases = [alias for alias, source in sources.items() if source.held_out and alias in splits]
+    held_out = [splits[alias][0] for alias in aliases]
     if held_out and "test" not in splits:
         shared = [
             name
@@ -47,14 +49,15 @@ def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str],
             if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
         ]
         splits["test"] = [own.select_columns(shared) for own in held_out]
+        labels["test"] = [source for alias in aliases for source in labels[alias]]
     tokenizer, executor = open_tokenizer(tokenizer_of(prepared.processing_class)), executor_for(prepared.args)
     facts = {
         "kind": prepared.kind,
         **describe_tokenizer(tokenizer),
         **_rendering_of(prepared),
         "mixing": prepared.report.mixing,
-        "settings": recorded_settings(prepared.args, prepared.kind),
-        "sources": loss_of_sources(entries, prepared.kind),
+        "settings": recorded_settings(prepared.args),
+        "labels": labels,
         "shuffle_seed": shuffle_seed(prepared.args),
         "reports": reports,
     }
@@ -70,7 +73,8 @@ def _rendering_of(prepared: "Prepared") -> dict[str, Any]:
     if prepared.kind == "mlm":
         return {}
     facts = {"eos_token": tokenizer_of(prepared.processing_class).eos_token}
-    if all(report.tokenizer and not report.template for report in prepared.reports.values()):  # It is plain text.
+    renders_nothing = all(report.tokenizer and not report.template for report in prepared.reports.values())
+    if renders_nothing and not any(map(has_chats, prepared.labels.values())):  # Chats may have been prepared before.
         return facts
     source = getattr(prepared.args, "chat_template_path", None)
     return facts | {"template": describe_template(prepared.processing_class), "chat_template_path": source}

@@ -18,7 +18,7 @@ from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Job, Run
-from arrowfeed.engine.report import Report, SourceReport, warn_of_losses
+from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import Detect, prepare_stream, table_of_batch
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
@@ -29,7 +29,7 @@ from arrowfeed.tasks.mixture.parts import SourceJob
 from arrowfeed.tasks.mixture.sources import MixedSource
 from arrowfeed.tasks.options import NO_MIXING, TRLOptions, options_of, run_for
 from arrowfeed.tasks.packing import formatted_like
-from arrowfeed.tasks.prepared import check_prepared, needs_no_change, taken_as_prepared
+from arrowfeed.tasks.prepared import add_earlier_report, check_prepared, needs_no_change, taken_as_prepared
 from arrowfeed.tasks.trl import compat
 from arrowfeed.tasks.trl.fallback import Clean, repaired_for_trl
 from arrowfeed.tasks.trl.sample_check import Mismatch, NothingToCompare, TRLFails, sample_rows
@@ -65,6 +65,8 @@ class Adapter(ABC):
     """Whether a sample is compared with TRL's result."""
     image_token: int | None = None
     """The model's, if text must not hold it."""
+    job: Any = None
+    """The one that `prepare` has made, if any."""
 
     def __init__(self, trainer: Any, stock: Callable[..., Any], call: dict[str, Any]) -> None:
         self.trainer, self.stock, self.call = trainer, stock, call
@@ -130,7 +132,7 @@ class Adapter(ABC):
             prepared = self._on_trl(self.dataset, report)
         else:
             head = self._head()
-            job = self.job_for(head)
+            job = self.job = self.job_for(head)
             try:
                 prepared, report = self._on_the_chain(head, job)
             except Mismatch as mismatch:
@@ -141,9 +143,7 @@ class Adapter(ABC):
                 report = Report(name=self.name, path="host", reason="the sample check found a difference")
                 clean = repaired_for_trl(self.dataset, head, job, self.clean(job), self.options.on_bad_row, report)
                 prepared = self._on_trl(clean, report)
-        if self.name == "train" and (saved := record_of(self.dataset).get("reports", {}).get("train")):
-            report.sources = {alias: SourceReport(**source) for alias, source in saved.get("sources", {}).items()}
-            report.share_of = saved.get("share_of")
+        add_earlier_report(report, self.dataset)
         report.seconds = time.perf_counter() - started
         return prepared, report
 
@@ -171,7 +171,8 @@ class Adapter(ABC):
 
     def part(self, source: MixedSource) -> SourceJob:
         """For a mixture. Raises Mismatch."""
-        check_prepared(self.dataset, self.tokenizer, self.args, self.kind, source_settings=source.settings)
+        if self.checks:  # A look at a source's shape has other settings than its preparation.
+            check_prepared(self.dataset, self.tokenizer, self.args, self.kind, source_settings=source.settings)
         head = self._head()
         return self._part(source, head, self.job_for(head))
 

@@ -69,11 +69,14 @@ class Standalone:
         self._adapter = ADAPTERS[name := f"{NAMES[kind]}Trainer"]
         self._state = WithoutTrainer(getattr(trl, name), tokenizer_of(processing_class), chat_template=None)
         self.reports, self.has_images = self._state.prepare_reports, False
+        self.shapes: dict[str, dict[str | None, str]] = {}
+        """For SFT, the kind of each dataset's sources by alias, which is None outside a mixture."""
         if kind == "kto":
             weights = {name: getattr(args, name) for name in ("desirable_weight", "undesirable_weight")}
             vars(self._state).update(weights, calculate_KL=args.loss_type != "apo_zero_unpaired")
         if kind == "sft":
-            args.assistant_only_loss |= any(read_setting(args, name, False) for name in IMPLY_ASSISTANT_ONLY)
+            if any(read_setting(args, name, False) for name in IMPLY_ASSISTANT_ONLY):
+                args.assistant_only_loss = True
             self._state.chat_template = _training_template(processing_class) if args.assistant_only_loss else None
             self._state.completion_only_loss = bool(args.completion_only_loss)
 
@@ -86,6 +89,7 @@ class Standalone:
         return prepared
 
     def prepare(self, data: Any, name: str) -> tuple[Any, Report]:
+        alias = data.sources[0].alias if isinstance(data, Mixture) else None
         data, args = unwrapped(data, self._args, name)
         # Other ranks may not be making this call.
         with alone(sys.modules[getattr(self._state, PREPARE).__module__]):
@@ -93,7 +97,10 @@ class Standalone:
                 return self._mixed(data, name)
             adapter = (own := self._under(args))._adapter_for(data, name)
             self.has_images |= own.has_images
-            return adapter.prepare()
+            prepared = adapter.prepare()
+        if self._kind == "sft" and adapter.job is not None:
+            self.shapes[name] = {alias: adapter.job.shape.kind}
+        return prepared
 
     def image_differences(self, data: Any, most_rows: int) -> tuple[int, list[str]]:
         """Of one source with images."""
@@ -171,6 +178,9 @@ class Standalone:
             if mixture.is_streamed:
                 return self._joined(mixture, name, f"TRL prepares a sample differently: {mismatch}")
             return self._mixed_by_trl(Mixing(mixture, partial(open_part, checks=False), self._args, name))
+        if self._kind == "sft":
+            jobs: dict[str, Any] = {part.source.alias: part.job for part in mixing.parts}
+            self.shapes[name] = {alias: job.shape.kind for alias, job in jobs.items()}
         prepared, report = mixing.prepare()
         report.training_template = any(
             isinstance(each, SFTAdapter) and each.uses_training_template for each in adapters

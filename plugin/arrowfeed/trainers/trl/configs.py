@@ -5,33 +5,34 @@ from dataclasses import dataclass
 import trl
 
 from arrowfeed.tasks.options import SFTOptions, TRLOptions, without_split_flag
+from arrowfeed.tasks.written import RemembersWritten
 
 
 @without_split_flag
 @dataclass
-class SFTConfig(SFTOptions, trl.SFTConfig):
+class SFTConfig(SFTOptions, RemembersWritten, trl.SFTConfig):
     """`trl.SFTConfig` with the settings of docs/sft.md."""
 
 
 @without_split_flag
 @dataclass
-class DPOConfig(TRLOptions, trl.DPOConfig):
+class DPOConfig(TRLOptions, RemembersWritten, trl.DPOConfig):
     """`trl.DPOConfig` with arrowfeed's settings."""
 
 
 @without_split_flag
 @dataclass
-class KTOConfig(TRLOptions, trl.KTOConfig):
+class KTOConfig(TRLOptions, RemembersWritten, trl.KTOConfig):
     """`trl.KTOConfig` with arrowfeed's settings."""
 
 
 @without_split_flag
 @dataclass
-class RewardConfig(TRLOptions, trl.RewardConfig):
+class RewardConfig(TRLOptions, RemembersWritten, trl.RewardConfig):
     """`trl.RewardConfig` with arrowfeed's settings."""
 
 
 @without_split_flag
 @dataclass
-class GRPOConfig(TRLOptions, trl.GRPOConfig):
+class GRPOConfig(TRLOptions, RemembersWritten, trl.GRPOConfig):
     """`trl.GRPOConfig` with arrowfeed's settings."""

@@ -129,7 +129,7 @@ def _construct(trainer: Any, constructor: Callable[..., None], args: tuple, kwar
             has_chats = trainer._arrowfeed.has_images or bool(
                 getattr(trainer.prepare_reports.get("train"), "template", ())
             )
-            has_chats = has_chats or folders.has_chats(given["train_dataset"])
+            has_chats = has_chats or folders.holds_chats(given["train_dataset"])
             relaxed.enter_context(relaxed_checks(sys.modules[stock.__module__], config, has_chats=has_chats))
         constructor(*args, **kwargs)
     folders.check(trainer, kind, given)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import trl
 
+from arrowfeed.tasks.written import mark_written
+
 # TRL's default, bf16, is an error on a machine without an accelerator.
 _ON_THE_CPU = {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
 
@@ -15,8 +17,10 @@ def default_config(stock: type, model: Any) -> Any:
     name = model.config.name_or_path if hasattr(model, "config") else model
     config_type, output_dir = getattr(trl, f"{method}Config"), f"{str(name).split('/')[-1]}-{method}"
     try:
-        return config_type(output_dir)
+        config = config_type(output_dir)
     except ValueError:
         if torch.accelerator.is_available():
             raise
-    return config_type(output_dir, **_ON_THE_CPU)
+        config = config_type(output_dir, **_ON_THE_CPU)
+    mark_written(config, ())
+    return config

@@ -8,7 +8,8 @@ from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.folders import named_splits, prepared_splits
 from arrowfeed.tasks.mixture.sources import Mixture
 from arrowfeed.tasks.options import read_setting
-from arrowfeed.tasks.prepared import check_prepared, holds_chats, settings_to_follow
+from arrowfeed.tasks.prepared import check_prepared, settings_to_follow
+from arrowfeed.tasks.prepared_labels import has_chats, sources_of
 from arrowfeed.tasks.prepared_tokens import check_highest_id
 from arrowfeed.tasks.trl.standalone import NAMES
 from arrowfeed.trainers.trl import configs
@@ -44,8 +45,8 @@ def _own_config(args: Any, name: str) -> Any:
     return copy.copy(args)
 
 
-def has_chats(data: Any) -> bool:
-    return any(map(holds_chats, prepared_splits(data)))
+def holds_chats(data: Any) -> bool:
+    return any(has_chats(sources_of(split, "sft")) for split in prepared_splits(data))
 
 
 def check(trainer: Any, kind: str, data: Any) -> None:

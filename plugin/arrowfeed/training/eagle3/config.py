@@ -32,6 +32,7 @@ from arrowfeed.tasks.options import (
 )
 from arrowfeed.tasks.prepared import check_prepared, taken_as_prepared
 from arrowfeed.tasks.trl.preparation import head_of
+from arrowfeed.tasks.written import RemembersWritten
 from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS
 
 
@@ -98,7 +99,7 @@ class _ReviewedJob(DraftJob):
 @parsing_as_json("model_init_kwargs")
 @without_split_flag
 @dataclass
-class DraftConfig(DraftDataOptions, TrainingArguments):
+class DraftConfig(DraftDataOptions, RemembersWritten, TrainingArguments):
     """`TrainingArguments` with SpecForge's defaults for EAGLE-3, and the settings of the draft and its data."""
 
     learning_rate: float = setting(1e-4, "The peak learning rate.")

@@ -9,13 +9,14 @@ from typing import Any
 from transformers import TrainingArguments
 
 from arrowfeed.tasks.options import PrepareOptions, setting, without_split_flag
+from arrowfeed.tasks.written import RemembersWritten
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset
 from arrowfeed.training.mlm.stream import IterableMLMDataset
 
 
 @without_split_flag
 @dataclass
-class MLMConfig(PrepareOptions, TrainingArguments):
+class MLMConfig(PrepareOptions, RemembersWritten, TrainingArguments):
     """`TrainingArguments`, and how texts become masked rows."""
 
     dataset_type: str = setting(

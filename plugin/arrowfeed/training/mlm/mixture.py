@@ -85,7 +85,9 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
     texts, report = mixing.prepare()
     dataset = build(texts, tokenizer, args, training)
     if own_report := getattr(dataset, "report", None):
-        vars(own_report).update(sources=report.sources, share_of=report.share_of, removed=report.removed)
+        vars(own_report).update(
+            sources=report.sources, share_of=report.share_of, removed=report.removed, mixing=report.mixing
+        )
     return dataset
 
 
