@@ -15,6 +15,7 @@ from arrowfeed.engine.load import stream_data
 from tests.chat.reference import shipped
 from tests.schema.forms import assistant, user, write_jsonl
 from tests.schema.test_shapes import read
+from tests.tasks.checks import prepared
 from tests.trainers.trl.both import examples, ours, with_template
 
 CHATS = [[user(f"Question {at}?"), assistant(f"Answer {at}.")] * (1 + at) for at in range(6)]
@@ -130,7 +131,8 @@ def test_a_system_column_belongs_to_the_chat(tmp_path):
         ([{"role": "system", "content": "Be brief."}, *CHATS[0]] * 2, "line 4: .* another chat seems to start"),
         ([row | {"conversation_id": 0} for row in rows_of(turn=int)], "line 3: .* 'turn' starts again"),
         (rows_of(parent_id=lambda turn: min(turn, 2)), "line 6: .* has branches"),
-        ([*rows_of(), CHATS[0][0]], "line 43: the message has no 'conversation_id'"),
+        ([row | {"user_id": who} for who in "ab" for row in rows_of(CHATS[:1])], "rename 'user_id' to session_id"),
+        ([row | {"shop": shop} for shop in "ab" for row in rows_of()], "several values of 'shop'"),
         (rows_of(system=str), "line 2: .* 'system' changes"),
     ],
 )
@@ -165,3 +167,125 @@ def test_a_very_long_chat_without_an_id_gets_a_warning():
 def test_texts_stay_texts(rows, mapping):
     dataset = Dataset.from_list(rows)
     assert message_rows.as_chats(dataset, Executor(), mapping) is dataset
+
+
+def log_of(order, **columns):
+    """One chat from words such as Q1 and A1, with a sequence of values for each further column."""
+    said = [(user if word[0] == "Q" else assistant)(word) for word in order.split()]
+    return [{"chat_id": 1, **each, **{name: own[at] for name, own in columns.items()}} for at, each in enumerate(said)]
+
+
+def outcome_of(data):
+    """Return the words of each chat that can be trained, and the causes of the others."""
+    dataset = Dataset.from_list(data) if isinstance(data, list) else data
+    _, rows, notes = read(message_rows.as_chats(dataset, Executor(), None).data.table)
+    words = [" ".join(each["content"] for each in row["messages"]) for row in rows if row["messages"]]
+    return words, [fault.cause for fault in notes.bad_rows().values()]
+
+
+EARLY, LATE = 1700000000, 1700000009
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        log_of("Q1 A2 Q2 A1", id="adcb", parent_id=[None, "c", "b", "a"]),
+        log_of("Q1 A2 Q2 A1", id=[1, 4, 3, 2], parent_id=[0.0, 3.0, 2.0, 1.0], time=[EARLY] * 3 + [LATE]),
+        log_of("Q1 A1 Q2 A2", message_id="abcd", parent_id=["", "a", "", "c"]),
+        log_of("A2 Q2 A1 Q1", timestamp=[LATE, LATE, EARLY, EARLY]),
+        log_of("Q2 A2 Q1 A1", timestamp=[LATE, LATE, EARLY, EARLY]),
+        log_of("A1 Q2 A2 Q1", timestamp=[EARLY, LATE, LATE, EARLY]),
+        log_of("A2 Q2 A1 Q1", turn=[2, 2, 1, 1]),
+        log_of("Q1 A1 Q2 A2", turn=[1, 1, 2, 2], index=[0, 1, 2, 3]),
+        log_of("Q1 A1 Q2 A2", timestamp=[EARLY, EARLY + 1, EARLY + 1, LATE]),
+        log_of("Q1 A1 Q2 A2", timestamp=[EARLY] * 4),
+        log_of("Q1 A1 Q2 A2", user_id=["ann", "bot", "ann", "bot"], request_id="aabb"),
+    ],
+)
+def test_the_columns_give_the_order(rows):
+    assert outcome_of(rows) == (["Q1 A1 Q2 A2"], [])
+
+
+def test_a_shuffled_chain_of_any_length_is_put_in_order():
+    for length in range(2, 20):
+        order = " ".join(f"{'QA'[at % 2]}{at}" for at in range(length))
+        random.Random(length).shuffle(rows := log_of(order, id=range(length), parent_id=range(-1, length)))
+        assert outcome_of(rows) == ([order], [])
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        (log_of("Q1 A1 Q2 A2", index=[0, 3, 2, 1], turn=[0, 1, 2, 3]), "give different orders"),
+        (log_of("A1 Q1", index=[0, 1], timestamp=[LATE, EARLY]), "give different orders"),
+        (log_of("A1 Q1 A2 Q2", turn=[1, 1, 2, 2]), "same 'turn', and their order is in doubt"),
+        (log_of("A2 Q2 A1 Q1", timestamp=[EARLY] * 4), "in doubt"),
+        (log_of("A1 Q2 A2 Q1", timestamp=[LATE, LATE, LATE, EARLY]), "in doubt"),
+        (log_of("A2 A1 Q2 Q1", timestamp=[LATE, EARLY + 1, EARLY + 1, EARLY]), "in doubt"),
+        (log_of("Q1 A1 A2", id="abd", parent_id=[None, "a", "c"]), "'parent_id' of a message is not in its chat"),
+        (log_of("Q1 A2 Q2 A1", id="adcb", parent_id=[None, "c", None, "a"]), "does not follow its parent"),
+        (log_of("Q1 A1", id="ab", parent_id="ba"), "does not follow its parent"),
+    ],
+)
+def test_a_chat_whose_order_is_in_doubt_is_a_bad_row(rows, said):
+    words, (cause,) = outcome_of(rows)
+    assert words == []
+    assert said in cause
+
+
+@pytest.mark.parametrize("speakers", [("customer", "agent"), ("user", "Agent")])
+def test_plain_speakers_are_read_as_their_roles(speakers):
+    roles = dict(zip(("user", "assistant"), speakers, strict=True))
+    rows = [
+        {"chat": row["conversation_id"], "speaker": roles[row["role"]], "text": row["content"]} for row in rows_of()
+    ]
+    assert chats_of(Dataset.from_list(rows)) == CHATS
+
+
+@pytest.mark.parametrize("speakers", [("Ann", "Bob"), ("user", "Bob"), (0, 1)])
+def test_other_speakers_are_not_trained_as_loose_sentences(speakers):
+    rows = [{"chat_id": chat, "speaker": who, "text": "It is low."} for chat in range(3) for who in speakers]
+    with pytest.raises(DataError, match=r'one message in each row, from the speakers.*"assistant".*under "text"'):
+        prepared(rows, "qwen2_5")
+    assert len(prepared(rows, "qwen2_5", dataset_columns={"text": "text"}).rows) == 6
+
+
+@pytest.mark.parametrize(
+    ("lines", "kept"),
+    [
+        ("aQ aA ! aA bQ bA", ["bQ bA"]),
+        ("aQ aA bQ bA ! cQ cA dQ dA", ["aQ aA", "dQ dA"]),
+        ("aQ aA bQ bA !", ["aQ aA"]),
+        ("aQ aA bQ cQ ! cA bA dQ dA", ["aQ aA", "dQ dA"]),
+        ("aQ ! aA bQ cQ dA bA cA", ["bQ bA", "cQ cA"]),
+        ("aQ aA -Q aA bQ bA", ["bQ bA"]),
+        ("aQ aA -Q -A", ["aQ aA"]),
+        ("aQ aA bQ bA -A", ["aQ aA"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Unreadable lines")
+def test_a_chat_that_may_have_lost_a_message_is_a_bad_row(lines, kept, tmp_path):
+    """A word is a chat's id and a role. "-" is a null id, and "!" a line that cannot be read."""
+
+    def line(word):
+        row = {"chat_id": word[0].strip("-") or None, **(user if word[-1] == "Q" else assistant)(word)}
+        return '{"chat_id": ' if word == "!" else json.dumps(row)
+
+    (tmp_path / "log.jsonl").write_text("\n".join(map(line, lines.split())))
+    words, causes = outcome_of(load_data(tmp_path / "log.jsonl", on_bad_row="skip"))
+    assert words == kept
+    assert all("may belong to this chat" in cause or "has no 'chat_id'" in cause for cause in causes)
+
+
+def test_a_message_without_an_id_can_be_skipped():
+    rows = [*rows_of(), CHATS[0][0]]
+    with pytest.raises(DataError, match=r"line 43.* has no 'conversation_id'.*skip"):
+        prepared(rows, "qwen2_5")
+    assert len(prepared(rows, "qwen2_5", on_bad_row="skip").rows) == len(CHATS)
+
+
+def test_the_columns_that_made_the_chats_are_not_called_unused():
+    rows = log_of("Q1 A1 Q2 A2", id="abcd", parent_id=[None, *"abc"], weight=[1, 0, 1, 1], mood="xxxx")
+    outcome = prepared(rows, "qwen2_5", assistant_only_loss=True)
+    assert outcome.report.unused == {"messages.mood": 1}
+    assert ("A1" in outcome.trained(), "A2" in outcome.trained()) == (False, True)

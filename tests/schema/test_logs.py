@@ -1,7 +1,10 @@
 """Messages as SDKs and agents log them are read as the replies that a model wrote."""
 
+import datetime
 import json
+from decimal import Decimal
 
+import pyarrow as pa
 import pytest
 from datasets import Dataset
 
@@ -105,6 +108,43 @@ def test_harmonys_opening_messages_give_the_instructions():
     assert "effort to 'high'" in cause(*opening("High"))
 
 
+@pytest.mark.parametrize(
+    ("pieces", "whole"),
+    [
+        (["Hel", "Hello", "Hello there"], "Hello there"),
+        (["1", "10", " it is"], "110 it is"),
+        (["1000", "1000", " miles"], "10001000 miles"),
+        (["你", "你好", "你好吗"], "你好吗"),
+        (["\n", "\n", "Low"], "\n\nLow"),
+    ],
+)
+def test_a_later_piece_shows_whether_pieces_repeat(pieces, whole):
+    assert messages_of(*(assistant(each, id="a") for each in pieces)) == [assistant(whole)]
+
+
+@pytest.mark.parametrize("pieces", [["1000", "1000"], ["1000", "10000"], ["ha"] * 3, ["OK", "OK"]])
+def test_pieces_with_two_readings_are_a_bad_row(pieces):
+    assert repr("".join(pieces)) in cause(*(assistant(each, id="a") for each in pieces))
+    assert "each repeats" in cause(*(assistant("", reasoning_content=each, id="a") for each in pieces))
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [assistant(said, id="r", index=at, finish_reason="stop") for at, said in enumerate(["Low.", "High."])],
+        [assistant("Low.", id="r", finish_reason="stop"), assistant("High.", id="r")],
+        [assistant(said, finish_reason="stop") for said in ("Low.", "High.")],
+        [
+            {"index": at, "finish_reason": "tool_calls", "message": assistant(None, tool_calls=[each])}
+            for at, each in enumerate([ONE, TWO])
+        ],
+        [assistant(said, id="r", index=at % 2) for at, said in enumerate(["Lo", "Hi", "w.", "gh."])],
+    ],
+)
+def test_alternative_answers_are_a_bad_row(answers):
+    assert "are alternatives" in cause(*answers)
+
+
 CUT_OFF = [
     {"type": "message", "status": "incomplete", **assistant("It is")},
     {"type": "function_call", "status": "incomplete", "name": "f", "arguments": "{}"},
@@ -125,6 +165,32 @@ def test_an_answer_that_was_cut_off_may_be_context():
     cut = assistant("It is", finish_reason="length")
     assert outcome(cut | {"weight": 0}, user("Go on"), assistant("low."))[1].faults == {}
     assert row_of({"prompt": [ASK, cut, user("Go on")], "completion": [assistant("low.")]})["prompt"][1] == cut
+
+
+def test_blocks_that_each_repeat_the_ending_are_one_reply():
+    blocks = [{"type": "thinking", "thinking": "Hm."}, text("Wait."), use("1"), use("2")]
+    whole = assistant("Wait.", reasoning_content="Hm.", tool_calls=[ONE, TWO], stop_reason="tool_use")
+    assert messages_of(*(assistant([each], id="a", stop_reason="tool_use") for each in blocks)) == [whole]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"type": "ai", "weight": 0, "data": {"content": "Yo"}},
+        {"type": "ai", "content": "Yo", "additional_kwargs": {"weight": 0}},
+        {"lc": 1, "type": "constructor", "id": ["AIMessage"], "kwargs": {"content": "Yo"}, "train": False},
+        {"step_id": 2, "source": "agent", "message": "Yo", "weight": 0},
+    ],
+)
+def test_a_loss_flag_counts_in_any_format(message):
+    assert messages_of(message) == [assistant("Yo", weight=0)]
+
+
+def test_a_key_that_json_cannot_hold_does_not_refuse_the_row():
+    more = {"timestamp": datetime.datetime(2023, 1, 1), "usage": {"cost": Decimal("0.5")}, "sound": {"bytes": b"RIFF"}}
+    _, (row,), notes = read(pa.table({"messages": [[ASK | dict.fromkeys(more), assistant("Yo", **more)]]}))
+    assert row["messages"] == [ASK, assistant("Yo", timestamp="2023-01-01 00:00:00", usage={"cost": "0.5"})]
+    assert (notes.faults, notes.counts["unused"]) == ({}, {"messages.sound.bytes": 1})
 
 
 @pytest.mark.parametrize(
@@ -225,6 +291,13 @@ def test_a_built_in_tool_is_a_bad_row(entry):
     assert "has no schema" in tools_of(entry)[2].faults[0].cause
 
 
+def parts(role, *values):
+    return {
+        "role": role,
+        "parts": [{"type": "text", "content": each} if type(each) is str else each for each in values],
+    }
+
+
 def test_the_attributes_of_an_opentelemetry_span_need_no_mapping():
     def parts(value):
         return [{"type": "text", "content": value}]
@@ -236,6 +309,12 @@ def test_the_attributes_of_an_opentelemetry_span_need_no_mapping():
     }
     plain = {"prompt": [{"role": "system", "content": "Be brief."}, ASK], "completion": [assistant("Yo")]}
     assert row_of(span) == row_of({key: json.dumps(value) for key, value in span.items()}) == plain
+
+
+def test_opentelemetrys_parts_are_counted_under_its_own_name():
+    thought, asks = {"type": "reasoning", "content": "Hm."}, {"type": "tool_call", "name": "f", "arguments": {"a": 1}}
+    notes = outcome(parts("assistant", thought, "Wait.", asks))[1]
+    assert set(notes.counts["repaired"]) & set(repairs.FOREIGN) == {repairs.OPENTELEMETRY}
 
 
 def trajectory(*steps):
@@ -260,6 +339,13 @@ def test_an_observation_without_a_call_is_the_users_and_copied_steps_are_not_tra
     acting = {"source": "agent", "message": "ls", "observation": {"results": [{"content": "a.txt"}]}}
     row = row_of(trajectory(acting | {"is_copied_context": True}, {"source": "agent", "message": "One."}))
     assert row["messages"] == [ASK, assistant("ls", weight=0), user("a.txt"), assistant("One.")]
+
+
+def test_a_steps_results_are_put_in_the_order_of_its_calls():
+    calls = [{"tool_call_id": each, "function_name": "f", "arguments": {}} for each in "ab"]
+    results = [{"source_call_id": each, "content": each} for each in "ba"]
+    row = row_of(trajectory({"source": "agent", "tool_calls": calls, "observation": {"results": results}}))
+    assert row["messages"][2:] == [tool(each, tool_call_id=each) for each in "ab"]
 
 
 def test_a_trajectory_whose_context_was_replaced_is_a_bad_row():

@@ -3,6 +3,7 @@
 The chats are written to the store a shard at a time, each with the file and line of its first message.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,9 +15,9 @@ import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features
 from datasets.table import ConcatenationTable, MemoryMappedTable
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, printable
 from arrowfeed.core.mapped import mapped
-from arrowfeed.core.tables import plain, values_of
+from arrowfeed.core.tables import owners_of, plain, values_of
 from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.load import sent_to_the_cluster
@@ -26,9 +27,11 @@ from arrowfeed.io.origins import PLACE, Contents, locate_row, open_traced, place
 from arrowfeed.schema.columns.first_rows import ROWS_LOOKED_AT, folded
 from arrowfeed.schema.columns.logs import MessageColumns, message_columns
 from arrowfeed.schema.message_rows import ChatPlan, ChatPlanner
+from arrowfeed.schema.turns import FAULT
 from arrowfeed.schema.values import is_filled
 
 _SHARD_BYTES = 16 * 2**20
+_SKIPPED_LINE = re.compile(r"(.*?) line (\d+): ")
 # These names are `folded`. Any other column is a key of the message.
 _ABOUT_THE_CHAT = frozenset(
     {"system", "systemprompt", "systeminstruction", "instructions", "tools", "functions", "toolconfig", "documents"}
@@ -46,7 +49,8 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
         return data
 
     files, numbers, places = places_of_rows(data)
-    plan = ChatPlanner(rows, columns, numbers, partial(locate_row, data)).plan()
+    planner = ChatPlanner(rows, columns, numbers, places, partial(locate_row, data))
+    plan = planner.plan(_unreadable_lines(data, files))
     shared = [name for name in rows.columns if folded(name) in _ABOUT_THE_CHAT or name in (mapping or {}).values()]
     firsts = plan.rows[plan.offsets[:-1]]
     sizes = np.add.reduceat(rows.sizes(0, len(data), plan.rows), plan.offsets[:-1])
@@ -54,7 +58,7 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
 
     def table_of(at: int) -> pa.Table:
         start, stop = shards[at]
-        table = _chats(rows, plan, plan.offsets[start : stop + 1], columns, shared)
+        table = _chats(rows, plan, range(start, stop), columns, shared)
         return table.append_column(PLACE, pa.array(places[firsts[start:stop]], pa.int64()))
 
     def task_of(at: int) -> Task:
@@ -75,16 +79,26 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
     return sent_to_the_cluster(chats, executor)
 
 
-def _chats(
-    rows: DatasetRows, plan: ChatPlan, offsets: np.ndarray, columns: MessageColumns, shared: list[str]
-) -> pa.Table:
-    """Return a row for each of the chats between these offsets of the plan."""
+def _unreadable_lines(data: Dataset, files: list[tuple[str, str]]) -> list[tuple[int, int]]:
+    """Return the number of the file, and of the line, for each line that was skipped in one of these files."""
+    numbers = {printable(name): number for number, (name, _) in enumerate(files)}
+    places = filter(None, map(_SKIPPED_LINE.match, skipped_lines(data)))
+    return [(numbers[place[1]], int(place[2])) for place in places if place[1] in numbers]
+
+
+def _chats(rows: DatasetRows, plan: ChatPlan, own: range, columns: MessageColumns, shared: list[str]) -> pa.Table:
+    """Return a row for each of these chats of the plan."""
+    offsets = plan.offsets[own.start : own.stop + 1]
     positions = plan.rows[offsets[0] : offsets[-1]]
     table, offsets = rows.take(positions), offsets - offsets[0]
-    names = [name for name in table.column_names if name not in (*columns.ids, *plan.used, *shared)]
-    fields = [plain(table[name]) for name in names]
-    messages = pa.StructArray.from_arrays(fields, [columns.keys.get(name, name) for name in names])
-    chats = {name: plain(table[name]).take(offsets[:-1]) for name in columns.ids}
+    fields = {name: plain(table[name]) for name in table.column_names if name not in (*plan.used, *shared)}
+    if columns.speaker and plan.speakers is not None:
+        fields[columns.speaker] = plan.speakers.take(positions)
+    if plan.faults:
+        faults = ["\n".join(plan.faults[chat]) if chat in plan.faults else None for chat in own]
+        fields[FAULT] = pa.array(faults, pa.string()).take(owners_of(np.diff(offsets)))
+    messages = pa.StructArray.from_arrays(fields.values(), [columns.keys.get(name, name) for name in fields])
+    chats = {}
     for name in shared:
         column = plain(table[name])
         chosen = _filled_rows(column, name, offsets, lambda at: locate_row(rows.dataset, positions[at]))

@@ -119,7 +119,8 @@ def _read_part(part: Untaken, labels: set[str]) -> Piece:
         return media
     if reader := _reader_of(part):
         label, read = reader
-        labels.add(label)
+        if repairs.OPENTELEMETRY not in labels:  # It borrows the readers of other formats.
+            labels.add(label)
         part.take("type")
         return read(part)
     if part and part.keys() <= {"thoughtSignature", "thought_signature"}:  # Gemini can end a reply with such a part.

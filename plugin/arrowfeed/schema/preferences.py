@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid, values_of
 from arrowfeed.schema import repairs
+from arrowfeed.schema.columns.extras import reject_cut_off
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.messages import join
@@ -71,6 +72,8 @@ class PreferenceShape(Shape):
         answers = [self._unweighted(reading, each) if isinstance(each, Chats) else each for each in answers]
         answers = self.finish_reading(reading, answers)
         labels = None if self.is_paired else _read_labels(reading, self.names["label"])
+        if labels is not None:
+            reject_cut_off(reading, self.ending, labels)
         if notes.faults:
             answers = [_emptied(reading, each) for each in answers]
         reading.count()

@@ -1,5 +1,6 @@
 """One canonical message, and how the pieces of one reply become one."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,13 @@ from arrowfeed.schema.loss_flags import FlaggedTexts, merged
 from arrowfeed.schema.values import BadValue, checked_json
 
 TWO_TURNS = "a text and the call after it have different loss flags, so they are written as two turns"
-_SHORT_PIECE = 3
+ALTERNATIVES = (
+    "two answers in a row are alternatives, such as the choices of one completion, and not one reply",
+    "keep one of them, or give each a row of its own",
+)
+_GOES_ON = ("in_progress", "pause_turn")
+# Several words, a sentence or a long run. A model seldom writes such a piece twice in a row.
+_PHRASE = re.compile(r"[^\W\d]\S*\s+\S|[^\W\d]{2}[.!?]|\w[。！？]|[^\W\d]{12}")
 CUT_OFF = frozenset(
     {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete", "in_progress"}
     | {"content_filter", "content_filtered", "safety", "recitation", "error", "abort", "aborted"}
@@ -37,6 +44,8 @@ class Turn:
     reply_id: Any = None
     ending: tuple[str, str] | None = None
     """The key that says why the answer ended, and its value."""
+    if_appended: tuple[str | None, str | None] = (None, None)
+    """The other reading of the content and of the reasoning, while it is open whether their pieces repeat."""
     image_part: str | None = None
     """The name of its first, if it has any."""
 
@@ -60,6 +69,11 @@ class Turn:
     def is_cut_off(self) -> bool:
         return self.ending is not None and self.ending[1].lower() in CUT_OFF
 
+    @property
+    def has_ended(self) -> bool:
+        """A `status` may as well be about the message's delivery."""
+        return self.ending is not None and self.ending[0] != "status" and self.ending[1].lower() not in _GOES_ON
+
     def texts(self) -> FlaggedTexts:
         return self.flagged or [(self.content or "", True)]
 
@@ -73,10 +87,19 @@ def refuse_cut_off(turns: list[Turn]) -> None:
             raise BadValue(f"an answer is incomplete, since its {key} is {value!r:.40}", fix)
 
 
+def refuse_two_readings(turn: Turn) -> None:
+    for once, appended in zip((turn.content, turn.reasoning), turn.if_appended, strict=True):
+        if appended is not None:
+            cause = f"the pieces of a reply give {once!r:.40} if each repeats the text so far, or else {appended!r:.40}"
+            raise BadValue(cause, "write the reply as one message")
+
+
 def append_turn(turns: list[Turn], turn: Turn, found: Findings) -> None:
     """Add the turn to a conversation, or join it to the reply of which it is a piece."""
     if turns and turn.role == "assistant" and not turn.image_part:
         last = len(turns) - 1
+        if _are_alternatives(turns[last], turn):
+            raise BadValue(*ALTERNATIVES)
         if _continues(turns[last], turn, found.labels):
             turns[last] = _joined(turns[last], turn, found)
             return
@@ -93,6 +116,20 @@ def _are_one_reply(first: Turn, second: Turn) -> bool:
     if first.role != "assistant" or first.image_part or first.others.get("name") != second.others.get("name"):
         return False
     return first.reply_id is not None and first.reply_id == second.reply_id
+
+
+def _are_alternatives(first: Turn, second: Turn) -> bool:
+    """Some logs repeat a reply's ending on each of its blocks, so reasoning, a text and calls may still be one."""
+    if first.role != "assistant" or first.others.get("name") != second.others.get("name"):
+        return False
+    if first.reply_id != second.reply_id:
+        return False
+    earlier, later = first.others.get("index"), second.others.get("index")
+    if type(earlier) is int and type(later) is int and earlier != later:
+        return first.has_ended or (later < earlier and first.reply_id is not None)
+    if first.reply_id is None:
+        return first.has_ended and second.has_ended and bool(first.content or "tool_calls" in first.others)
+    return first.has_ended and bool(first.content and second.content) and first.content != second.content
 
 
 def _is_only_calls(turn: Turn) -> bool:
@@ -128,20 +165,24 @@ def _joined(first: Turn, second: Turn, found: Findings) -> Turn:
 
     # The pieces of one reply join as its parts would, and separate messages as paragraphs.
     gap = "" if _are_one_reply(first, second) else "\n\n"
-    texts, thoughts = first.texts(), [first.reasoning, second.reasoning]
-    if not gap and _repeats(first.content, second.content):
-        texts = []
+    texts, if_appended = first.texts() + second.texts(), first.if_appended
+    reasoning = gap.join(filter(None, [first.reasoning, second.reasoning]))
+    if not gap:
+        is_final = first.has_ended
+        content, other_content = _streamed(first.content, if_appended[0], second.content, is_final)
+        reasoning, other_reasoning = _streamed(first.reasoning, if_appended[1], second.reasoning, is_final)
+        if_appended = other_content, other_reasoning
+        if content != "".join(text for text, _ in texts):
+            texts = [(content.removesuffix(second.content or ""), not first.flagged), *second.texts()]
     elif first.content and second.content:
-        texts = [*texts, (gap, second.texts()[0][1])]
-    if not gap and _repeats(first.reasoning, second.reasoning):
-        thoughts = thoughts[1:]
-    texts = texts + second.texts()
+        texts = [*first.texts(), (gap, second.texts()[0][1]), *second.texts()]
     later = second.others.get("tool_calls", [])
     calls = [call for call in first.others.get("tool_calls", []) if gap or not call.get("id") or call not in later]
     turn = replace(
         second,
         content="".join(text for text, _ in texts),
-        reasoning=gap.join(filter(None, thoughts)) or None,
+        reasoning=reasoning or None,
+        if_appended=if_appended,
         others=first.others | second.others | ({"tool_calls": calls + later} if calls else {}),
         parts=None,
         flagged=None,
@@ -152,10 +193,19 @@ def _joined(first: Turn, second: Turn, found: Findings) -> Turn:
     return turn
 
 
-def _repeats(earlier: str | None, later: str | None) -> bool:
-    """Some logs write the whole reply so far each time. A very short piece counts only as a whole word."""
-    if not earlier or not later or not later.startswith(earlier):
-        return False
-    if len(earlier) > _SHORT_PIECE:
-        return not earlier.isspace()
-    return later[len(earlier) :].startswith((" ", ",", "'")) and not earlier[-1].isspace()
+def _streamed(so_far: str | None, if_appended: str | None, piece: str | None, is_final: bool) -> tuple[str, str | None]:
+    """Return the text after this piece, and its other reading if it has two.
+
+    Some logs write only what is new, and others the whole reply so far. "10" and "10" could be either, until a later
+    piece shows which.
+    """
+    if not so_far or not piece:
+        return so_far or piece or "", if_appended
+    if so_far.isspace() or not piece.startswith(so_far):
+        return (if_appended or so_far) + piece, None
+    added = piece.removeprefix(so_far)
+    ends_a_word = so_far[-1].isalpha() and bool(added) and not added[0].isalnum()
+    grows_again = bool(added) and if_appended is not None
+    if is_final or ends_a_word or grows_again or _PHRASE.search(so_far):
+        return piece, None
+    return piece, (if_appended or so_far) + piece

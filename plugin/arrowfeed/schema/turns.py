@@ -11,6 +11,7 @@ from arrowfeed.core.exact_json import kind_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
 from arrowfeed.schema.dialects.dialect import (
+    CONTENT_KEYS,
     ENDING_KEYS,
     FRAGMENT,
     PREAMBLE,
@@ -35,15 +36,17 @@ from arrowfeed.schema.loss_flags import (
 )
 from arrowfeed.schema.media import NEEDS_PROCESSOR, without_its_data
 from arrowfeed.schema.parts import are_parts, is_lone_part, read_parts
-from arrowfeed.schema.turn import TWO_TURNS, Turn, append_turn
+from arrowfeed.schema.turn import TWO_TURNS, Turn, append_turn, refuse_two_readings
 from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_text, decoded, is_filled, is_missing
 
-_CONTENT_KEYS = ("content", "value", "parts")
-_MAIN_KEYS = ("role", "from", *_CONTENT_KEYS)
+FAULT = "__arrowfeed_fault__"
+"""The key of a message that holds the cause and the fix, a line each, of what was found wrong with its chat."""
+_MAIN_KEYS = ("role", "from", *CONTENT_KEYS)
 _USUAL_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
 _PLAINEST_KEYS = frozenset(("role", "content"))
 _FUNCTION_KEYS = frozenset(("name", "arguments"))
 REPLY_KEYS = ("id", "message_id", "response_id")
+_ABOUT_TRAINING = (*sorted(LOSS_KEYS), *RANGE_KEYS, *(key for key in ENDING_KEYS if key != "status"))
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 ENCRYPTED = "reasoning that is given only in encrypted form is left out"
@@ -69,6 +72,8 @@ def read_turns(messages: list[Any], found: Findings, *, takes_images: bool = Fal
                 elif turn.reply_id == other_id:  # Then it is the id of the whole chat.
                     turn.reply_id = None
                 append_turn(turns, turn, found)
+    for turn in turns:
+        refuse_two_readings(turn)
     return turns
 
 
@@ -119,13 +124,16 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
     """A null content is the one null that templates expect to see."""
     if not isinstance(message, dict):
         raise BadValue(f"a message is {kind_of(message)}", 'write it as {"role": ..., "content": ...}')
+    if isinstance(message.get(FAULT), str):
+        cause, _, fix = message[FAULT].rpartition("\n")
+        raise BadValue(cause, fix)
     keys = {key.lower() if key.lower() in _MAIN_KEYS else key: value for key, value in message.items()}
     if float in map(type, keys.values()):
         keys = {key: None if is_missing(value) else value for key, value in keys.items()}
     if keys.keys() != message.keys():
         labels.add(repairs.RENAMED)
-    filled = [key for key in _CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
-    kept = without_nulls(keys | {key: None for key in _CONTENT_KEYS if filled and not keys.get(key)})
+    filled = [key for key in CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
+    kept = without_nulls(keys | {key: None for key in CONTENT_KEYS if filled and not keys.get(key)})
     if len(kept) + (keys.get("content", "") is None) < len(keys):
         labels.add(repairs.NULL_PADDING)
     if keys.get("content", "") is None and kept.get("tool_calls") and not filled and "value" not in kept:
@@ -140,6 +148,8 @@ def _in_chat_layout(message: Object, found: Findings) -> list[Object]:
     for label, rewrite in _REWRITES:
         if (messages := rewrite(fields)) is not None:
             found.labels.add(label)
+            for first in messages[:1]:  # These keys count in any format, and also on a record around the message.
+                first |= {key: fields.take(key) for key in _ABOUT_TRAINING if key in fields and key not in first}
             found.leave_out(fields)
             return [plain for each in messages for plain in _in_chat_layout(each, found)]
     return [message]
@@ -157,6 +167,7 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
     turn = Turn(usual_role(role), others=rest, is_fragment=rest.pop(FRAGMENT, False))
     if turn.role != role:
         labels.add(repairs.ROLE_NAME)
+    _make_json(rest, found)
     _take_marks(turn)
     _take_loss_flags(turn, found)
     _take_reasoning(turn, labels)
@@ -182,6 +193,25 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
         turn.content = checked_text(content, "a message's content")
         _take_ranges(turn, labels)
     return [turn]
+
+
+def _make_json(message: Object, found: Findings) -> None:
+    """A table can hold times and bytes. A time becomes the text that a template would write, and bytes are left out."""
+    for key in [key for key in message if key not in _USUAL_KEYS and key not in CONTENT_KEYS]:
+        try:
+            message[key] = _as_json(message[key])
+        except TypeError:
+            found.leave_out(Untaken({key: message.pop(key)}))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        raise TypeError("JSON cannot hold bytes")
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def _may_say_more(turn: Turn) -> bool:
@@ -214,7 +244,9 @@ def _take_loss_flags(turn: Turn, found: Findings) -> None:
 
 
 def _asks_for_training(key: str, flag: Any) -> bool:
-    """torchtune writes `masked: false` on every message unless it is told otherwise."""
+    """torchtune writes `masked: false` on every message, and a table has a weight of 1 in every row."""
+    if key == "weight":
+        return asks_for_loss(key, flag) is None
     return asks_for_loss(key, flag) is not False and key not in OPPOSITE_KEYS
 
 

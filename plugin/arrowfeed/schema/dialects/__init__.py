@@ -21,11 +21,11 @@ DIALECTS = (
     openai.RESPONSES,
     anthropic.ANTHROPIC,
     bedrock.BEDROCK,
+    opentelemetry.OPENTELEMETRY,
     gemini.GEMINI,
     sharegpt.SHAREGPT,
     sharegpt.LLAMA_FACTORY,
     sharegpt.SWIFT,
-    opentelemetry.OPENTELEMETRY,
     records.RECORDS,
     harmony.HARMONY,
 )

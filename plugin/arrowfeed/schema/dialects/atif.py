@@ -24,6 +24,9 @@ def _step(step: Untaken) -> list[Object] | None:
     if role == "assistant" and (is_copied or model_calls == 0):
         message["weight"] = 0
     observed = [_observed(each, calls) for each in objects_at(step.open("observation"), "results")]
+    ids = [each.get("id") for each in calls]
+    if all(each.get("tool_call_id") in ids for each in observed):  # Many templates link results only by their order.
+        observed.sort(key=lambda each: ids.index(each.get("tool_call_id")))
     own = [without_nulls(message)] if role == "assistant" or message["content"] else []
     return own + [each for each in observed if each["role"] == "tool" or each["content"]]
 

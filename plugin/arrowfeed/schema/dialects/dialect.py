@@ -15,6 +15,7 @@ PREAMBLE = "\0preamble"
 """The key of a message that the format marks as a remark on the way to the answer."""
 REPLY = "\0reply"
 """The key for the id of the reply, which all its pieces have."""
+CONTENT_KEYS = ("content", "value", "parts")
 ENDING_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason", "status")
 """Where the formats say why an answer ended."""
 

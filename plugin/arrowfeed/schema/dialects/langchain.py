@@ -4,6 +4,7 @@ from arrowfeed.core.names import langchain_role
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_nulls
 from arrowfeed.schema.fields import Untaken
+from arrowfeed.schema.loss_flags import LOSS_KEYS
 from arrowfeed.schema.values import BadValue, is_filled
 
 # What a provider's own message had, and LangChain has no field for.
@@ -37,11 +38,12 @@ def _message(given: Untaken) -> list[Object] | None:
     if message.get("tool_call_chunks"):
         raise BadValue("a message is a chunk with a part of a call", "add the chunks of each reply together first")
     plain |= {key: provider.take(key) for key in _PROVIDER_KEYS if provider.get(key) and not plain.get(key)}
+    plain |= {key: provider.take(key) for key in sorted(LOSS_KEYS) if key in provider and key not in message}
     plain["role"] = provider.pop("__openai_role__", plain["role"])
     metadata = message.open("response_metadata")
     plain |= {key: metadata.take(key) for key in ENDING_KEYS}
     others = {key: message.take(key) for key in list(message) if key not in _STATISTICS and is_filled(message[key])}
-    return [without_nulls(others | plain)]
+    return [others | without_nulls(plain)]
 
 
 def _call(given: Untaken) -> Object:

@@ -1,8 +1,19 @@
 """OpenTelemetry's messages for generative AI. Their texts, reasoning and calls are read as other formats' are."""
 
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import Dialect, Piece, result
+from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, Piece, result
 from arrowfeed.schema.fields import Untaken
+
+
+def _message(message: Untaken) -> list[Object] | None:
+    """Gemini's parts have no type, and other formats keep a text under `text`."""
+    parts = message.get("parts")
+    if "content" in message or "role" not in message or not isinstance(parts, list):
+        return None
+    if not all(isinstance(part, dict) and part.get("type") and not part.get("text") for part in parts):
+        return None
+    content = Parts(message.take("parts"))
+    return [message.take_rest() | {"content": content}]
 
 
 def _response(part: Untaken) -> Piece:
@@ -10,4 +21,4 @@ def _response(part: Untaken) -> Piece:
     return result(part.take("response", "result"), part.take("id"), name=part.take("name"))
 
 
-OPENTELEMETRY = Dialect(label=repairs.OPENTELEMETRY, typed_parts={"tool_call_response": _response})
+OPENTELEMETRY = Dialect(label=repairs.OPENTELEMETRY, message=_message, typed_parts={"tool_call_response": _response})

@@ -3,14 +3,12 @@
 from arrowfeed.core.names import is_message
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import unquoted
-from arrowfeed.schema.dialects.dialect import Dialect, Object
+from arrowfeed.schema.dialects.dialect import CONTENT_KEYS, Dialect, Object
 from arrowfeed.schema.fields import Untaken
-
-_BODY_KEYS = frozenset(("content", "value", "parts"))
 
 
 def _message(record: Untaken) -> list[Object] | None:
-    has_body = not _BODY_KEYS.isdisjoint(record)
+    has_body = any(key in record for key in CONTENT_KEYS)
     held = None if has_body or "role" in record else unquoted(record.get("message"))
     if is_message(held):  # As in a choice of a chat completion, or a database's row.
         record.take("message")
