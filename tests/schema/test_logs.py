@@ -145,28 +145,6 @@ def test_alternative_answers_are_a_bad_row(answers):
     assert "are alternatives" in cause(*answers)
 
 
-CUT_OFF = [
-    {"type": "message", "status": "incomplete", **assistant("It is")},
-    {"type": "function_call", "status": "incomplete", "name": "f", "arguments": "{}"},
-    assistant("It is", finish_reason="length"),
-    assistant([text("It is")], type="message", stop_reason="max_tokens"),
-    {"role": "model", "parts": [{"text": "It is"}], "finishReason": "MAX_TOKENS"},
-    {"type": "ai", "content": "It is", "response_metadata": {"finish_reason": "length"}},
-    {"index": 0, "message": assistant("It is"), "finish_reason": "length"},
-]
-
-
-@pytest.mark.parametrize("message", CUT_OFF)
-def test_an_answer_that_was_cut_off_is_not_trained(message):
-    assert "an answer is incomplete" in cause(message)
-
-
-def test_an_answer_that_was_cut_off_may_be_context():
-    cut = assistant("It is", finish_reason="length")
-    assert outcome(cut | {"weight": 0}, user("Go on"), assistant("low."))[1].faults == {}
-    assert row_of({"prompt": [ASK, cut, user("Go on")], "completion": [assistant("low.")]})["prompt"][1] == cut
-
-
 def test_blocks_that_each_repeat_the_ending_are_one_reply():
     blocks = [{"type": "thinking", "thinking": "Hm."}, text("Wait."), use("1"), use("2")]
     whole = assistant("Wait.", reasoning_content="Hm.", tool_calls=[ONE, TWO], stop_reason="tool_use")
@@ -298,17 +276,35 @@ def parts(role, *values):
     }
 
 
-def test_the_attributes_of_an_opentelemetry_span_need_no_mapping():
-    def parts(value):
-        return [{"type": "text", "content": value}]
+SPAN = {
+    "gen_ai.system_instructions": [{"type": "text", "content": "Be brief."}],
+    "gen_ai.input.messages": [parts("user", "Hi")],
+    "gen_ai.output.messages": [parts("assistant", "Yo")],
+}
 
-    span = {
-        "gen_ai.system_instructions": parts("Be brief."),
-        "gen_ai.input.messages": [{"role": "user", "parts": parts("Hi")}],
-        "gen_ai.output.messages": [{"role": "assistant", "parts": parts("Yo")}],
-    }
+
+@pytest.mark.parametrize("span", [SPAN, {key: json.dumps(value) for key, value in SPAN.items()}])
+@pytest.mark.parametrize(
+    "write",
+    [
+        dict,
+        lambda span: {"name": "chat", "attributes": span},
+        lambda span: {"name": "chat", "attributes": json.dumps(span)},
+        lambda span: {f"attributes.{key}": value for key, value in span.items()},
+    ],
+)
+def test_the_attributes_of_an_opentelemetry_span_need_no_mapping(span, write):
     plain = {"prompt": [{"role": "system", "content": "Be brief."}, ASK], "completion": [assistant("Yo")]}
-    assert row_of(span) == row_of({key: json.dumps(value) for key, value in span.items()}) == plain
+    assert row_of(write(span)) == plain
+
+
+def test_a_span_is_a_bad_row_with_two_outputs_or_none():
+    two = SPAN | {"gen_ai.output.messages": [parts("assistant", "Yo"), parts("assistant", "Hey")]}
+    spans = [SPAN | {"gen_ai.request.model": "m"}, two, {"gen_ai.operation.name": "execute_tool"}]
+    notes = read(table_from_rows([{"attributes": span} for span in spans]))[2]
+    assert [*notes.bad_rows()] == [1, 2]
+    assert "are alternatives" in notes.faults[1].cause
+    assert notes.counts["unused"] == {"attributes.gen_ai.request.model": 1, "attributes.gen_ai.operation.name": 1}
 
 
 def test_opentelemetrys_parts_are_counted_under_its_own_name():

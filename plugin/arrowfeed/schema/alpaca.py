@@ -44,7 +44,7 @@ def _read_history(reading: Reading, name: str) -> Conversations:
     lists = read_lists(reading, name, "[request, answer] pairs")
     items = plain(items_of(lists))
     if not is_list(items.type) and any(map(is_message, values_of(without_nulls(items)[:1]))):
-        return read_message_lists(reading, name, lists, is_prompt=True)
+        return read_message_lists(reading, name, lists)
     rows = [texts or [] for texts in reading.each(name, values_of(lists), range(reading.rows), _history_texts)]
     contents = pa.array(chain.from_iterable(rows), TEXT)
     roles = pa.array(["user", "assistant"], TEXT).take(np.arange(len(contents)) % 2)

@@ -28,7 +28,7 @@ _ROLE_OF_NAME = {
 KNOWN_NAMES = (*_ROLE_OF_NAME, *_CALL_ROLES)
 
 
-_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "trained", "scored")
+_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "cut_off", "trained", "scored")
 _ROW_FIELDS = ("tools", "template_kwargs")
 
 
@@ -52,6 +52,8 @@ class Conversations:
     part_flags: pa.LargeStringArray | None = None
     """A JSON list of [text, trained] pairs that join to the content; null unless some of an answer's text is kept out
     of the loss while the rest of the message is trained."""
+    cut_off: pa.LargeStringArray | None = None
+    """Says in words what shows that an answer is incomplete; null for any other message."""
     trained: np.ndarray | None = None
     """False for an assistant message that must stay out of the loss."""
     scored: np.ndarray | None = None

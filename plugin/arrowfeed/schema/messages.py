@@ -32,18 +32,18 @@ from arrowfeed.core.tables import (
     without_nulls,
 )
 from arrowfeed.schema import repairs
-from arrowfeed.schema.columns.first_rows import is_wrapper, unquoted
+from arrowfeed.schema.columns.first_rows import SPAN_INPUTS, is_wrapper, unquoted
 from arrowfeed.schema.dialects.atif import is_agent
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.parts import are_text_parts
 from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
-from arrowfeed.schema.turn import refuse_cut_off
+from arrowfeed.schema.turn import ALTERNATIVES
 from arrowfeed.schema.turns import NOTICES, REPLY_KEYS, read_plain_text, read_turns, take_usual
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, is_missing, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
-_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags")
+_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "cut_off")
 # A JSON string whose surrogate escapes all come in pairs.
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
@@ -66,23 +66,30 @@ def finished(
     return conversations.first(conversations.lengths * reading.usable) if reading.notes.faults else conversations
 
 
-def unwrap(reading: Reading, name: str) -> dict[str, str]:
-    """Reads a column of objects such as {"messages": ..., "tools": ...} as several. Gives the name of each part."""
+def unwrap(reading: Reading, name: str, given: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Read a column of objects such as {"messages": ..., "tools": ...} as several.
+
+    `given` names the column of each part. Return it, together with the parts that are found here.
+    """
+    given = given or {}
+    inputs = SPAN_INPUTS if given.get("prompt") == given.get("completion") == name else WRAPPED_INPUTS
 
     def as_object(value: Any) -> dict[str, Any]:
         value = decoded(value, "the value") if isinstance(value, str) and value.strip() else value
-        return value if is_wrapper(value) else {"messages": value}
+        is_whole = isinstance(value, dict) if inputs is SPAN_INPUTS else is_wrapper(value)
+        return value if is_whole else {"messages": value}
 
-    names = {part: name if part == "messages" else f"{name}.{part}" for part in WRAPPED_INPUTS}
-    if name not in reading.unwrapped:
+    names = {part: name if part == "messages" else f"{name}.{keys[0]}" for part, keys in inputs.items()}
+    if names["tools"] not in reading.unwrapped:
         cells = reading.each(name, values_of(reading.column(name)), range(reading.rows), as_object)
         objects = [Untaken(cell or {}) for cell in cells]
-        for part, keys in WRAPPED_INPUTS.items():
+        for part, keys in inputs.items():
             values = [each.take(*filter(each.get, keys)) or _take_tools_of_agent(each, part) for each in objects]
             reading.unwrapped[names[part]] = array_from_values(values)
         for row, rest in enumerate(objects):
             _leave_out(reading, row, name, rest.left_out())
-    return names
+    found = {part: own for part, own in names.items() if part != "messages" and given.get(part, name) == name}
+    return {**given, **found}
 
 
 def _take_tools_of_agent(wrapper: Untaken, part: str) -> Any:
@@ -95,8 +102,8 @@ def _leave_out(reading: Reading, row: int, name: str, keys: Iterable[tuple[str, 
     reading.left_out += [(row, name + path, value) for path, value in keys]
 
 
-def read_messages(reading: Reading, name: str, *, is_prompt: bool = False) -> Conversations:
-    """A column of lists of messages, or of single messages. An answer in a prompt need not be finished."""
+def read_messages(reading: Reading, name: str) -> Conversations:
+    """A column of lists of messages, or of single messages."""
     column = reading.column(name)
     if pa.types.is_struct(column.type):
         valid = is_valid(column)
@@ -106,7 +113,9 @@ def read_messages(reading: Reading, name: str, *, is_prompt: bool = False) -> Co
         column = read_lists(reading, name, "messages")
     reading.reject(~is_valid(column), name, "the messages are null", FILL_IT_IN)
     reading.reject(lengths_of(column) == 0, name, "the list of messages is empty", FILL_IT_IN)
-    return _without_exits(reading, read_message_lists(reading, name, column, is_prompt=is_prompt))
+    if name.endswith(SPAN_INPUTS["completion"][0]):  # OpenTelemetry has one output message for each choice.
+        reading.reject(lengths_of(column) > 1, name, *ALTERNATIVES)
+    return _without_exits(reading, read_message_lists(reading, name, column))
 
 
 def _without_exits(reading: Reading, conversations: Conversations) -> Conversations:
@@ -119,7 +128,7 @@ def _without_exits(reading: Reading, conversations: Conversations) -> Conversati
     return conversations.first(conversations.lengths - exits)
 
 
-def read_message_lists(reading: Reading, name: str, lists: pa.Array, *, is_prompt: bool) -> Conversations:
+def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversations:
     lengths, messages = lengths_of(lists), plain(items_of(lists))
     owners = owners_of(lengths)
     fields, simple = _text_fields(messages)
@@ -149,7 +158,7 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array, *, is_promp
     chosen = _with_answers_beside(left, conversations.roles, owners)
     with_ids = owners[left][_may_have_ids(messages.filter(left))]
     chosen |= np.isin(owners, with_ids) & _mask(pc.equal(conversations.roles, "tool"))  # Pieces lie around results.
-    return _with_turns(reading, name, conversations, messages, chosen, is_prompt)
+    return _with_turns(reading, name, conversations, messages, chosen)
 
 
 def _neighbouring_answers(roles: pa.Array, owners: np.ndarray) -> np.ndarray:
@@ -254,7 +263,7 @@ def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray
 
 
 def _with_turns(
-    reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray, is_prompt: bool
+    reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
 ) -> Conversations:
     """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
     places, owners = np.flatnonzero(chosen), owners_of(conversations.lengths)
@@ -267,8 +276,6 @@ def _with_turns(
         found = Findings()
         try:
             turns = read_turns(values[start:stop], found, takes_images=reading.takes_images)
-            if not is_prompt:
-                refuse_cut_off(turns)
             read += [turn.as_entries() for turn in turns]
         except BadValue as bad:
             reading.reject(owners[[place]], name, bad.cause, bad.fix)

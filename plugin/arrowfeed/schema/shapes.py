@@ -188,8 +188,8 @@ class ExampleShape(Shape):
     def read_into(self, reading: Reading) -> Examples:
         """For a caller that reads more of the same rows, and counts the repairs itself."""
         names = self.names
-        for column in reversed(self.wrappers):
-            names = {key: name for key, name in unwrap(reading, column).items() if key != "messages"} | names
+        for column in reversed(dict.fromkeys(self.wrappers)):
+            names = unwrap(reading, column, names)
         if self.kind == "tokenized":
             return read_tokenized(reading, names, self.new_masks)
         if self.kind == "text":
@@ -202,7 +202,7 @@ class ExampleShape(Shape):
             prompts = self._texts(reading, "prompt") if alone else as_plain_text(self._opening(reading, names))
             return TextPairs(*emptied(reading, prompts, self._texts(reading, answer)))
         opening = self._opening(reading, names)
-        whole = join([opening, self._messages(reading, answer, "assistant")])
+        whole = join([opening, self._messages(reading, names, answer, "assistant")])
         return Chats(self._finished(reading, whole, names), opening.lengths * reading.usable)
 
     def _finished(self, reading: Reading, conversations: Conversations, names: dict[str, str]) -> Conversations:
@@ -220,16 +220,16 @@ class ExampleShape(Shape):
             messages = read_requests(reading, names)
         else:
             key = next(key for key in ("prompt", "messages", "conversations") if key in names)
-            messages = self._messages(reading, key, "user" if key == "prompt" else "assistant")
+            messages = self._messages(reading, names, key, "user" if key == "prompt" else "assistant")
         if "history" in names:
             messages, rows = with_history(reading, messages, names["history"])
             reading.repair(repairs.HISTORY_COLUMN, rows & ("instruction" not in names))
         return with_system(reading, messages, names["system"]) if "system" in names else messages
 
-    def _messages(self, reading: Reading, key: str, role: str) -> Conversations:
+    def _messages(self, reading: Reading, names: dict[str, str], key: str, role: str) -> Conversations:
         if key in self.plain_columns or self.kind == "text_pairs":
-            return as_messages(role, read_texts(reading, self.names[key]))
-        return read_messages(reading, self.names[key], is_prompt=key == "prompt")
+            return as_messages(role, read_texts(reading, names[key]))
+        return read_messages(reading, names[key])
 
 
 def emptied(reading: Reading, *columns: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:

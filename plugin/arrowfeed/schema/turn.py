@@ -53,7 +53,10 @@ class Turn:
         """Return its value for each of the columns, in their order."""
         extras = checked_json(self.others, "a message") if self.others else None
         part_flags = exact_json.dumps(self.flagged) if self.flagged and self.trained else None
-        return self.role, self.content, self.reasoning, extras, self.parts, part_flags, self.trained
+        cut_off = None
+        if self.ending and self.is_cut_off and self.trained:
+            cut_off = f"its {self.ending[0]} is {self.ending[1]!r}"
+        return self.role, self.content, self.reasoning, extras, self.parts, part_flags, cut_off, self.trained
 
     def flag_texts(self, texts: FlaggedTexts) -> None:
         """Keep some of the content out of the loss, or the whole message if that leaves nothing to train."""
@@ -76,15 +79,6 @@ class Turn:
 
     def texts(self) -> FlaggedTexts:
         return self.flagged or [(self.content or "", True)]
-
-
-def refuse_cut_off(turns: list[Turn]) -> None:
-    """A template ends every answer, so training one that was cut off would teach the model to stop there."""
-    for turn in turns:
-        if turn.ending and turn.is_cut_off and turn.trained:
-            key, value = turn.ending
-            fix = 'remove that answer, or give it "weight": 0 to keep it as context'
-            raise BadValue(f"an answer is incomplete, since its {key} is {value!r:.40}", fix)
 
 
 def refuse_two_readings(turn: Turn) -> None:

@@ -1,4 +1,4 @@
-"""Says which part of an example is the answer, and rejects the rows that have none.
+"""Says which part of an example is the answer, and rejects the rows that have none or only a part of one.
 
 What else is wrong with a chat's answers depends on its template, and is found in `chat.answers`.
 """
@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.schema.examples import Chats, TextPairs
+from arrowfeed.core.tables import is_valid
+from arrowfeed.schema.examples import Chats, Conversations, TextPairs
+from arrowfeed.schema.in_loss import answers_in_loss
 
 _NO_ANSWER = (
     "add the assistant's answer. If it is in another column, name the messages as `prompt` and that column as "
@@ -18,8 +20,13 @@ _NO_ANSWER = (
 )
 
 
-def scored(examples: Any, rows: np.ndarray | None = None, *, in_prompt: bool = False, only_last: bool = False) -> Any:
-    """Mark the assistant's turns that the loss is meant for, in the rows of the mask. Only chats are changed."""
+def scored(
+    examples: Any, notes: Notes, rows: np.ndarray | None = None, *, in_prompt: bool = False, only_last: bool = False
+) -> Any:
+    """Mark the assistant's turns that the loss is meant for, in the rows of the mask. Only chats are changed.
+
+    A row in which such a turn was cut off is rejected.
+    """
     if not isinstance(examples, Chats):
         return examples
     conversations = examples.conversations
@@ -31,7 +38,19 @@ def scored(examples: Any, rows: np.ndarray | None = None, *, in_prompt: bool = F
         answers &= np.arange(len(answers)) >= (conversations.offsets[:-1] + examples.prompt_lengths)[owners]
     if rows is not None:
         answers &= rows[owners]
-    return replace(examples, conversations=replace(conversations, scored=answers))
+    conversations = replace(conversations, scored=answers)
+    _reject_cut_off(conversations, notes)
+    return replace(examples, conversations=conversations)
+
+
+def _reject_cut_off(conversations: Conversations, notes: Notes) -> None:
+    """A template ends every answer, so training one that was cut off would teach the model to stop there."""
+    if conversations.cut_off is None:
+        return
+    places = np.flatnonzero(is_valid(conversations.cut_off) & answers_in_loss(conversations))
+    fix = 'complete that answer, or remove it. With "weight": 0, an earlier answer stays as context'
+    for row, sign in zip(conversations.owners[places], conversations.cut_off.take(places).to_pylist(), strict=True):
+        notes.reject([row], column=None, cause=f"an answer is incomplete, since {sign}", fix=fix)
 
 
 def reject_empty(examples: Any, column: str | None, notes: Notes, rows: np.ndarray | bool = True) -> None:

@@ -67,10 +67,10 @@ class PreferenceJob(Job):
     def read(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:
         examples, tokenizing = self.examples(chunk, notes), self.tokenizing
         if isinstance(examples, Labelled):
-            [answers] = tokenizing.fit_answers([scored(examples.answers, examples.labels)], notes)
+            [answers] = tokenizing.fit_answers([scored(examples.answers, notes, examples.labels)], notes)
             return replace(examples, answers=answers)
         # A reward model's conversations are not divided, and it is their last answer that is judged.
-        chosen = scored(examples.chosen, only_last=self.kind == "reward")
+        chosen = scored(examples.chosen, notes, only_last=self.kind == "reward")
         return Preferred(*tokenizing.fit_answers([chosen, examples.rejected], notes))
 
     def read_to_encode(self, chunk: pa.Table, notes: Notes) -> Preferred | Labelled:

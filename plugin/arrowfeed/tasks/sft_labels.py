@@ -55,7 +55,7 @@ class Labeller:
         is_paired = isinstance(examples, Chats) and examples.prompt_lengths is not None
         if not is_paired or self.loss.assistant_only:
             reject_empty(examples, self._column, notes)
-        examples = scored(examples, in_prompt=not self.loss.completion_only, only_last=self.loss.last_turn_only)
+        examples = scored(examples, notes, in_prompt=not self.loss.completion_only, only_last=self.loss.last_turn_only)
         return self.tokenizing.fit_answers([examples], notes)[0]
 
     def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:

@@ -15,6 +15,13 @@ _ROLE = rf"""['"](role|from)['"]\s*:\s*['"]\s*({"|".join(KNOWN_NAMES)})\s*['"]""
 _BODY = r"""['"](content|value|parts|tool_calls)['"]\s*:"""
 QUOTED_MESSAGES = rf"""(?is)^\s*(\{{\s*['"]messages['"]\s*:\s*)?\[?\s*\{{\s*({_ROLE}.*{_BODY}|{_BODY}.*{_ROLE})"""
 """Messages that were written as JSON or as Python prints them. `{"from": "Paris"}` is plain text."""
+SPAN_INPUTS = {
+    "prompt": ("gen_ai.input.messages",),
+    "completion": ("gen_ai.output.messages",),
+    "system": ("gen_ai.system_instructions",),
+    "tools": ("gen_ai.tool.definitions",),
+}
+"""For each part, its key among the attributes of an OpenTelemetry span."""
 
 
 def folded(name: str) -> str:
@@ -36,7 +43,10 @@ def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[
     """Those of the first row that has any. With `quoted`, also of a row that has them as text."""
     for value in first_values(table, name):
         value = unquoted(value) if quoted else value
-        value = value.get("messages", value.get("steps")) if is_wrapper(value) else value
+        if is_span(value):
+            value = unquoted(value[SPAN_INPUTS["prompt"][0]])
+        elif is_wrapper(value):
+            value = value.get("messages", value.get("steps"))
         messages = value if isinstance(value, list) else [value]
         if any(map(is_message, messages)) and isinstance(messages[0], dict):
             return messages
@@ -88,4 +98,10 @@ def is_wrapper(value: Any) -> bool:
     """Whether it is an object with a whole conversation inside, such as a request or an ATIF trajectory."""
     if not isinstance(value, dict):
         return False
-    return "messages" in value or (isinstance(value.get("steps"), list) and any(map(is_message, value["steps"][:1])))
+    has_steps = isinstance(value.get("steps"), list) and any(map(is_message, value["steps"][:1]))
+    return "messages" in value or has_steps or is_span(value)
+
+
+def is_span(value: Any) -> bool:
+    """Whether it holds the attributes of OpenTelemetry's span for a call of a model."""
+    return isinstance(value, dict) and SPAN_INPUTS["prompt"][0] in value

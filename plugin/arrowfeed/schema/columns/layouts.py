@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.schema.columns.first_rows import first_messages, folded, holds_messages
+from arrowfeed.schema.columns.first_rows import (
+    SPAN_INPUTS,
+    first_messages,
+    first_values,
+    folded,
+    holds_messages,
+    is_span,
+    unquoted,
+)
 from arrowfeed.schema.tokenized import MASKS
 
 CHAT_EXTRAS = ("system", "history", "tools", "chat_template_kwargs", "reasoning")
@@ -48,23 +56,18 @@ LABELLED = tuple(
 
 _OTHER_NAMES = {
     "messages": ("contents", "conversation", "input", "steps"),
-    "prompt": ("input", "gen_ai.input.messages"),
-    "completion": ("output", "gen_ai.output.messages"),
+    "prompt": ("input",),
+    "completion": ("output",),
     "instruction": ("query",),
     "output": ("response",),
-    "system": (
-        "systemInstruction",
-        "system_instruction",
-        "system_prompt",
-        "instructions",
-        "gen_ai.system_instructions",
-    ),
-    "tools": ("functions", "toolConfig", "tool_config", "gen_ai.tool.definitions", "agent"),
+    "system": ("systemInstruction", "system_instruction", "system_prompt", "instructions"),
+    "tools": ("functions", "toolConfig", "tool_config", "agent"),
     "chosen": ("preferred_output", "chosen_messages", "messages", "conversations"),
     "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
     "label": ("kto_tag",),
 }
 """What the dialects call each part."""
+_SPAN_NAMES = {part: [key, f"attributes.{key}"] for part, (key,) in SPAN_INPUTS.items()}
 # These are everyday words too, so each counts only if one of the columns listed for it holds messages.
 _CHAT_EVIDENCE = {
     **{name: (name,) for name in ("contents", "conversation")},
@@ -76,7 +79,13 @@ _CHAT_EVIDENCE = {
 def find_layout(table: pa.Table, text_field: str, mapping: Mapping[str, str]) -> dict[str, str]:
     """The user's column for each canonical name of the supervised layout that fits, the required ones first."""
     expected = f"{text_field}; prompt and completion; messages; conversations; instruction and output; or input_ids"
-    return match_layout(table, _by_precedence(table), mapping, expected, text_field)
+    try:
+        return match_layout(table, _by_precedence(table), mapping, expected, text_field)
+    except ColumnError:
+        for name in () if mapping else table.column_names:
+            if any(is_span(unquoted(value)) for value in first_values(table, name)):
+                return {"prompt": name, "completion": name}
+        raise
 
 
 def match_layout(
@@ -92,7 +101,7 @@ def match_layout(
     # A column that the user mapped does not also play the part that its own name suggests.
     free = [name for name in found if name not in mapping.values()]
     usual = {key: [text_field if key == "text" else key] for key in parts}
-    others = {key: usual[key] + [name for name in _OTHER_NAMES.get(key, ()) if _counts(table, name)] for key in parts}
+    others = {key: usual[key] + _other_names(table, key) for key in parts}
     for spellings, any_case in ((usual, False), (usual, True), (others, True)):
         for layout in (layout for layout in layouts if set(mapping) <= set(layout.parts)):
             names = {key: mapping.get(key) or _column(free, key, spellings[key], any_case) for key in layout.required}
@@ -102,6 +111,10 @@ def match_layout(
                     names[key] = mapping.get(key) or _column(rest, key, others[key])
                 return {key: name for key, name in names.items() if name is not None}
     raise no_layout(found, mapping, expected)
+
+
+def _other_names(table: pa.Table, part: str) -> list[str]:
+    return [name for name in _OTHER_NAMES.get(part, ()) if _counts(table, name)] + _SPAN_NAMES.get(part, [])
 
 
 def _counts(table: pa.Table, name: str) -> bool:

@@ -13,6 +13,7 @@ from arrowfeed.core.ragged import Ragged, Spans, offsets_of, ranges
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Chats, Conversations, Examples, Texts
 from arrowfeed.schema.shapes import ExampleShape
+from arrowfeed.tasks.answers import scored
 from arrowfeed.tasks.draft import markers
 from arrowfeed.tasks.draft.answers import own_markers, render_with_markers
 from arrowfeed.tasks.draft.delegation import SpecForgeParser
@@ -50,6 +51,7 @@ class AnswerMasker:
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
         assert isinstance(examples, Chats | Texts)
+        scored(examples, notes, only_last=self._last_turn_only)  # It rejects the answers that were cut off.
         if isinstance(examples, Chats) and self._has_template:
             # SpecForge decodes arguments, whatever the template does with their text.
             conversations = self._renderer.fit(examples.conversations, notes, decodes_arguments=bool(self._template))
