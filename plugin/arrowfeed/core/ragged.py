@@ -134,6 +134,16 @@ class Ragged:
 
         return before(stops) - before(starts)
 
+    def rows_with_any(self, first: str, followers: Sequence[str]) -> np.ndarray:
+        """Of rows of text, those in which this ASCII character is followed by one of these runs of three.
+
+        It is a quick sieve for a pattern that few rows have, and may give a row in which the run only begins.
+        """
+        found = np.flatnonzero(self.values[:-3] == ord(first))
+        following = sum(self.values[found + 1 + at].astype(np.int64) << (8 * at) for at in range(3))
+        found = found[np.isin(following, [int.from_bytes(each.encode(), "little") for each in followers])]
+        return np.unique(np.searchsorted(self.offsets, found, side="right") - 1)
+
     def to_arrow(self) -> pa.ListArray | pa.LargeListArray:
         """A list array over the same values; a large one only when 32-bit offsets would overflow."""
         if len(self.values) > INT32_MAX:

@@ -19,6 +19,7 @@ from arrowfeed.schema.values import Reading
 _KINDS = {"image": "image", "video": "video", "audio": "audio", "bbox": "object", "ref-object": "object"}
 # Qwen-VL writes an image's path inside its mark.
 _MARK = re.compile(rf"<\|?({'|'.join(_KINDS)})(?:[_ ]?\d+)?\|?>|<img>[^<>\s]+</img>")
+_STARTS = ["img", *(start[:3] for kind in _KINDS for start in (kind, f"|{kind}"))]
 _FIXES = {
     "image": 'remove it, or give a processor and name the column of images with dataset_columns={"images": ...}',
     "video": "remove the row, since videos are not trained",
@@ -74,10 +75,6 @@ def _stands_alone(mark: re.Match[str]) -> bool:
 
 
 def _places_with_marks(texts: pa.LargeStringArray) -> np.ndarray:
-    """Few texts have a `<` before one of the marks' first letters, and only those are searched."""
-    data = Ragged.from_strings(texts)
-    openings = np.flatnonzero(data.values[:-1] == ord("<"))
-    openings = openings[np.isin(data.values[openings + 1], list(b"|ivabr"))]
-    places = np.unique(np.searchsorted(data.offsets, openings, side="right") - 1)
+    places = Ragged.from_strings(texts).rows_with_any("<", _STARTS)
     found = pc.match_substring_regex(texts.take(places), _MARK.pattern).fill_null(False)
     return places[found.to_numpy(zero_copy_only=False)]
