@@ -201,14 +201,15 @@ def _is_users_field(config_type: type, name: str) -> bool:
     """Return whether a user's class declares this name, and no class of arrowfeed's or TRL's that it derives from."""
     if name == "fast_prepare":  # A config asks for arrowfeed by it, and a field gives it a flag.
         return False
-    packages = {base.__module__.partition(".")[0] for base in config_type.__mro__ if _declares(base, name)}
+    packages = {base.__module__.partition(".")[0] for base in config_type.__mro__ if name in _declared_by(base)}
     return bool(packages) and packages.isdisjoint(("arrowfeed", "trl", "transformers"))
 
 
-def _declares(config_type: type, name: str) -> bool:
+@lru_cache(maxsize=64)
+def _declared_by(config_type: type) -> frozenset[str]:
     own = vars(config_type)
     constructor = own.get("__init__")
-    return name in own or (inspect.isfunction(constructor) and name in inspect.signature(constructor).parameters)
+    return frozenset((*own, *(inspect.signature(constructor).parameters if inspect.isfunction(constructor) else ())))
 
 
 def run_for(args: Any, name: str) -> Run:
