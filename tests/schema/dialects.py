@@ -300,7 +300,11 @@ def in_pieces(row):
     pieces = []
     for number, each in enumerate(whole["messages"]):
         if each["role"] == "assistant":
-            pieces += [each | {"type": "message", "id": f"msg_{number}", "content": [own]} for own in each["content"]]
+            # A text that starts with the one before it could be a repeat, and as a piece of its own is refused.
+            texts = [block["text"] for block in each["content"] if block["type"] == "text"]
+            is_doubtful = len(texts) == 2 and texts[1].startswith(texts[0])
+            contents = [each["content"]] if is_doubtful else [[block] for block in each["content"]]
+            pieces += [each | {"type": "message", "id": f"msg_{number}", "content": own} for own in contents]
         else:
             pieces.append(each)
     return whole | {"messages": pieces}
