@@ -68,6 +68,8 @@ def test_inspect_prints_and_stores_the_same_without_torch(recipe, capsys, cache_
 
 @pytest.mark.parametrize("recipe", ["packed", "sft", "dpo", "kto", "reward", "mixture"])
 def test_prepare_stores_and_exports_the_same_without_torch(recipe, cache_dir):
+    if recipe in ("dpo", "kto"):
+        skip_before("trl", 1, 20, because="this trainer cannot be imported without torch")
     argv = ["prepare", *RECIPES[recipe], *["--output_dir=ready"] * (recipe not in ("dpo", "kto"))]
     quick = program(*argv, ARROWFEED_CACHE="quick")
     assert "torch._C" not in quick.modules and "as TRL on a sample" in quick.stderr

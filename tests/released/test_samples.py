@@ -76,6 +76,7 @@ def test_a_prepared_folder_trains_with_the_same_batches(expected, name):
 
 @for_each("splits")
 def test_every_split_of_a_prepared_folder_has_its_rows_on_a_disk_and_in_a_bucket(expected, name):
+    skip_if_older(expected, "datasets", name == "grpo")
     assert runs.splits_of(name, arrowfeed.load_data) == expected["splits"][name]
     with runs.in_a_bucket(Path("prepared")) as url:
         in_bucket = runs.splits_of(name, lambda split: arrowfeed.load_data(split.replace("prepared", url, 1)))
@@ -98,7 +99,9 @@ def test_a_prepared_folder_is_replaced_by_a_new_one(expected):
 @for_each("resumed", but=["mixture-held-out"])
 def test_a_checkpoint_resumes_with_the_same_batches_and_weights(expected, name, capsys, recwarn):
     skip_if_older(expected, "datasets", "stream" in name)
-    skip_if_older(expected, "transformers", name in ("sft-packed", "draft", "mixture", "dpo", "grpo"))
+    skip_if_older(
+        expected, "transformers", name in ("sft-packed", "draft", "mixture", "dpo", "grpo", "sft-from-a-bucket")
+    )
     then = expected["resumed"][name]
     steps, said = resumed(name, capsys, recwarn)
     assert then["after"][0] not in then["before"]

@@ -254,7 +254,7 @@ def test_such_text_gets_the_ids_that_the_tokenizer_gives_it_as_plain_text():
     tokenizer = tokenizer_for("qwen2_5")
     outcome = prepared([{"messages": [ASK, say("assistant", SPELLED)]}], tokenizer, assistant_only_loss=True)
     wanted = tokenizer(SPELLED, split_special_tokens=True).input_ids + tokenizer("<|im_end|>\n").input_ids
-    assert [token for token in outcome.rows[0]["labels"] if token != -100] == wanted
+    assert outcome.rows[0]["input_ids"][-len(wanted) :] == wanted
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def losses_of(outline: Outline, bound: BoundTemplate, goal: Goal) -> Losses:
     lost = [hole for hole in holes if hole.label not in written and (outline.trained[hole.message] or not trained_only)]
     notices = _names(lost, outline, bound) if lost else []
     with_text = {hole.message for hole in holes if hole.label in written and hole.path[0] == "content"}
-    for hole, name in zip(lost, notices, strict=True):
+    # A call that is lost whole is named before its arguments, in whichever order they are stored.
+    for hole, name in sorted(zip(lost, notices, strict=True), key=lambda pair: "arguments" in pair[0].path):
         if name == TEXT_LEFT_OUT and hole.message not in with_text:
             role = _quoted(outline.messages[hole.message]["role"])
             return Losses(wrong=Wrong(f"{_LEAVES_OUT} message {hole.message + 1}, whose role is {role}", _MOVE_IT))

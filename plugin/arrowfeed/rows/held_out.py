@@ -52,7 +52,8 @@ def split_of(sources: Mapping[str, Ragged], size: float, seed: int) -> Split:
     draws = [draws_of(openings, common, seed) for openings in sources.values()]
     wanted = rows * size if size < 1 else _quotas(rows, int(size))
     held = np.unique(np.concatenate([_lowest(own, size, quota) for own, quota in zip(draws, wanted, strict=True)]))
-    counts = [int(np.isin(own, held).sum()) for own in draws]
+    # The other kind of search overflows on 64-bit hashes in numpy 2.0.
+    counts = [int(np.isin(own, held, kind="sort").sum()) for own in draws]
     if rows.sum() and not sum(counts):
         raise DataError(
             f"test_split_size={size:g} cannot hold out any of the {rows.sum():,} usable rows, because the rows of each "
@@ -92,7 +93,7 @@ def _common_openings(openings: Ragged) -> np.ndarray:
     if not len(continued := np.delete(openings.values, lasts)):
         return continued
     wholes, rows = np.unique(openings.values[lasts], return_index=True)
-    conversations = openings.take(rows[~np.isin(wholes, continued)])
+    conversations = openings.take(rows[~np.isin(wholes, continued, kind="sort")])
     distinct, counts = np.unique(conversations.values, return_counts=True)
     return distinct[counts >= np.clip(len(conversations), 2, MANY_CONVERSATIONS)]
 

@@ -19,6 +19,7 @@ from arrowfeed.rows.identity import openings_of
 from arrowfeed.schema.examples import Texts
 from arrowfeed.tasks.mixture import look_ahead
 from arrowfeed.tasks.mixture.streams import NOT_EVALUATED
+from tests.support import skip_before
 from tests.tasks.mixture.sources import SUMS, prepare, rows, source, tags, written
 from tests.tasks.mixture.test_training import trainer_of
 from tests.trainers.trl.both import assistant, user
@@ -107,6 +108,8 @@ def test_rows_that_differ_only_in_metadata_fall_on_one_side(small, tmp_path, way
     from arrowfeed import load_data
     from tests.support import small_tokenizer
 
+    if way == "streamed, by TRL":
+        skip_before("datasets", 5, 2, because="a filtered stream does not decode its features")
     (
         tokenizer := small_tokenizer()
     ).chat_template = (
@@ -336,6 +339,8 @@ def test_images_that_are_left_to_trl_tell_rows_apart(is_stream):
     from arrowfeed.tasks.mixture.host_split import HostOpenings, split_for_host
     from tests.images import picture
 
+    if is_stream:
+        skip_before("datasets", 5, 2, because="a filtered stream does not decode its features")
     asked = [user([{"type": "image", "text": None}, {"type": "text", "text": "What is it?"}])]
     data = stored([{"prompt": asked, "image": picture(at % 20, (16 + at % 20, 16)), "id": at} for at in range(40)])
     data = data.to_iterable_dataset() if is_stream else data
