@@ -12,6 +12,7 @@ from arrowfeed.cli import startup
 from arrowfeed.cli.spelling import looks_mistyped
 from arrowfeed.cli.training import check_early, take_flag
 from arrowfeed.core.errors import printable
+from arrowfeed.core.ranks import leave_the_group
 from arrowfeed.engine.peers import RankError, announcing_failure
 
 COMMANDS = {
@@ -43,10 +44,13 @@ def main(argv: list[str] | None = None) -> None:
     if name in ("--help", "-h", "--version"):
         print(__version__ if name == "--version" else _help())
         return
+    is_program = argv is None and startup.is_the_program()
     try:
         with warnings.catch_warnings(), announcing_failure():
             warnings.showwarning = _show_warning
-            _run(name, arguments, is_program=argv is None and startup.is_the_program())
+            _run(name, arguments, is_program=is_program)
+        if is_program:
+            leave_the_group()
     except KeyboardInterrupt:
         print("\narrowfeed: interrupted. Finished shards, checkpoints and answers are kept.", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None

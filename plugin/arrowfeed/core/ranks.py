@@ -1,5 +1,6 @@
-"""Lets the ranks of a job agree on which of them shows a message, without any of them waiting for another."""
+"""Lets the ranks of a job agree on which of them shows a message, without waiting for each other, and end cleanly."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -42,6 +43,16 @@ def is_first_to_say(message: str) -> bool:
         return store.add(f"arrowfeed/{attempt}/said/{digest}", 1) == 1
     except RuntimeError:  # The rank that holds the store has ended.
         return True
+
+
+def leave_the_group() -> None:
+    """End this rank's part in its process group, if it has one.
+
+    torch asks for this before a process ends, which the group's threads may otherwise abort.
+    """
+    if _store() is not None:
+        gc.collect()  # A DDP model that outlives the group can hang as it frees it.
+        sys.modules["torch.distributed"].destroy_process_group()
 
 
 def _store() -> Any:
