@@ -354,3 +354,18 @@ def test_an_image_needs_no_question(tmp_path, family, question):
     answer = "Noise." if isinstance(question, str) else [{"type": "text", "text": "Noise."}]
     rows = [image_chats(tmp_path, 1)[0] | {"messages": [user(question), assistant(answer)]}]
     assert_same_batch(*(batch_of(built(side, family, rows)) for side in (both.ours, both.stock)))
+
+
+@families
+@pytest.mark.parametrize("assistant_only", [False, True])
+def test_a_part_of_weight_0_is_not_trained_beside_an_image(family, assistant_only):
+    parts = [{"type": "text", "text": "A boat.", "weight": 0}, {"type": "text", "text": " No, a pier."}]
+    question = user([{"type": "image"}, {"type": "text", "text": "What is this?"}])
+    rows = [{"messages": [question, assistant(parts)], "images": [picture(0)]}]
+    processor = processor_of(family)
+    made = arrowfeed.prepare_dataset(
+        Dataset.from_list(rows), processor, assistant_only_loss=assistant_only, max_length=None
+    )
+    trained = processor.tokenizer.decode([token for token in made.dataset[0]["labels"] if token != -100])
+    assert ("No, a pier." in trained, "A boat" in trained) == (True, False)
+    assert made.report.check.startswith("same ids")

@@ -176,7 +176,7 @@ class ImageSFTAdapter(_ImageAdapter, SFTAdapter):
         loss, is_pair = job.labeller.loss, job.shape.kind.endswith("pairs")
         if job.shape.kind == "tokenized" or loss.as_served or (is_pair and loss.assistant_only):
             raise NothingToCompare("TRL's collator does not take such rows")
-        job, self.masks_differ = job.with_lengths(Lengths()), False
+        job = job.with_lengths(Lengths())
         for ours, given, processor in self._pairs(sample, job, run):
             options: dict[str, Any] = {"completion_only_loss": is_pair and loss.completion_only}
             self.masks_differ |= loss.assistant_only and not compat.MASKS_BESIDE_IMAGES
