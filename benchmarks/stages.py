@@ -10,10 +10,10 @@ from typing import Any
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.engine import seen
 from arrowfeed.engine.store import Store
+from arrowfeed.hosts.sample_check import SampleCheck
 from arrowfeed.rows import packing
 from arrowfeed.rows.lists import Items
 from arrowfeed.tasks.sft import SFTJob
-from arrowfeed.tasks.trl.sample_check import SampleCheck
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.native import Native
 from benchmarks.harness import cold, print_table

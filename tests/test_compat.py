@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from arrowfeed.chat import compat as transformers_compat
+from arrowfeed.hosts.compat import BARRIERS
 from arrowfeed.io import compat as datasets_compat
-from arrowfeed.tasks.trl.compat import BARRIERS
 from tests.support import ROOT, is_at_least
 
 PACKAGE = ROOT / "plugin" / "arrowfeed"
@@ -34,7 +34,7 @@ HOMES = {
     ]
     + ["transformers.models.llava.processing_llava", "jinja2.compiler", "jinja2.runtime"],
     "trainers/compat.py": ["transformers.trainer", "transformers.training_args"],
-    "tasks/trl/compat.py": [*TRAINERS, "trl.trainer.grpo_trainer"],
+    "hosts/compat.py": [*TRAINERS, "trl.trainer.grpo_trainer"],
 }
 # Names that only some of the supported releases have, and whether the installed one must.
 EXPECTED = {

@@ -8,8 +8,9 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "plugin" / "arrowfeed"
-WITHOUT_TORCH = ["core", "io", "schema", "chat", "tokens", "images", "rows", "engine", "tasks", "vocab", "inspection"]
-LAYERS = [*WITHOUT_TORCH, "training", "trainers", "cli"]
+WITHOUT_TORCH = ["core", "io", "schema", "chat", "tokens", "images", "rows", "engine", "settings", "tasks"]
+WITHOUT_TORCH += ["planning", "hosts", "regenerate", "vocab", "inspection"]
+LAYERS = [*WITHOUT_TORCH, "training", "route", "trainers", "cli"]
 
 
 def imports_in(nodes):

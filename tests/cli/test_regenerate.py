@@ -120,7 +120,7 @@ def test_a_result_does_not_follow_a_new_answer_if_the_old_call_was_only_text(reg
 
 
 def test_a_server_that_fails_every_request_stops_the_run_and_the_last_output_stays(regenerate, server, monkeypatch):
-    monkeypatch.setattr("arrowfeed.tasks.regenerate.server.MOST_OUTAGES", 3)
+    monkeypatch.setattr("arrowfeed.regenerate.server.MOST_OUTAGES", 3)
     rows = [{"prompt": name} for name in "ABCDE"]
     before = regenerate(rows)
     server.reply = lambda request: echo(request) if request["messages"] == turns("A") else 503

@@ -110,7 +110,7 @@ def test_a_release_of_trl_that_prepares_with_torch_is_still_compared(line, tmp_p
 
 
 USE = """
-from arrowfeed.tasks.trl import without_torch
+from arrowfeed.hosts import without_torch
 
 without_torch.begin()
 if without_torch.is_active():

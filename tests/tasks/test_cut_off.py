@@ -6,9 +6,9 @@ from datasets import Dataset
 from arrowfeed import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows
+from arrowfeed.regenerate.chats import read_chats
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.draft.masks import AnswerMasker
-from arrowfeed.tasks.regenerate.chats import read_chats
 from tests.schema.forms import assistant, user
 from tests.tasks.checks import prepared, tokenizer_for
 

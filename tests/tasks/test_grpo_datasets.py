@@ -3,7 +3,7 @@
 import pytest
 from datasets import ClassLabel, Dataset
 
-from tests.tasks.mixture.test_training import trainer_of
+from tests.planning.test_training import trainer_of
 from tests.trainers.trl.both import assistant, user
 
 PLAIN = [{"prompt": f"Count to {at}.", "answer": str(at), "level": at % 2} for at in range(4)]

@@ -18,7 +18,7 @@ from arrowfeed import DataError
 from arrowfeed.cli.main import main
 from arrowfeed.engine import blobs
 from arrowfeed.engine.stored import StoredDataset
-from arrowfeed.tasks.trl import preparation
+from arrowfeed.hosts import preparation
 from arrowfeed.training.shard_order import ShardOrder
 from tests.schema.forms import write_jsonl
 from tests.support import fresh_tokenizer, tiny_llama

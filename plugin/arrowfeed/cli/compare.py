@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
 
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.training import at_most
-    from arrowfeed.tasks.mixture.sources import Mixture
+    from arrowfeed.planning.sources import Mixture
 
     recipe = read_recipe(argv, "compare")
     if recipe.kind == "grpo":
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
 def _differs(recipe: Any, train: Any) -> bool:
     from arrowfeed.core.names import IMAGE_REFS
     from arrowfeed.io.compat import without_dataset_caching
-    from arrowfeed.tasks.options import NO_MIXING
+    from arrowfeed.settings.options import NO_MIXING
 
     packing = recipe.args.packing_strategy if getattr(recipe.args, "packing", False) else None
     # Wrapped rows are compared as one run of tokens, which shuffling them would break up.
@@ -67,7 +67,7 @@ def _differs(recipe: Any, train: Any) -> bool:
 
 def _differs_from_the_collator(recipe: Any, train: Any, processor: Any) -> bool:
     """TRL prepares images only while it trains, so there is no time to compare."""
-    from arrowfeed.tasks.trl.standalone import Standalone
+    from arrowfeed.hosts.standalone import Standalone
 
     compared, lines = Standalone(recipe.kind, processor, recipe.args).image_differences(train, _IMAGE_ROWS)
     print(*map(printable, lines), sep="\n", end="\n" * bool(lines))

@@ -34,8 +34,8 @@ def main(argv: list[str]) -> None:
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
     from arrowfeed.io.files import local_path
-    from arrowfeed.tasks.mixture.sources import Mixture
-    from arrowfeed.tasks.options import NO_MIXING
+    from arrowfeed.planning.sources import Mixture
+    from arrowfeed.settings.options import NO_MIXING
 
     page = None if page_file is None else local_path(page_file, "--html")
     removed = None if removed_file is None else local_path(removed_file, "--removed")
@@ -85,7 +85,7 @@ def _cutting(recipe: Any, train: Any, prepared: Any) -> Any:
     """Return what becomes of a long example, or None if no other `max_length` would lose more or less."""
     from arrowfeed.engine.folders import prepared_splits
     from arrowfeed.inspection.limits import Cutting
-    from arrowfeed.tasks.options import read_setting
+    from arrowfeed.settings.options import read_setting
 
     args = prepared.args
     # GRPO has no max_length, and the examples of a prepared folder have been cut already.

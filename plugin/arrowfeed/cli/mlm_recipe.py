@@ -8,7 +8,7 @@ from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, holds_out, load_splits
 from arrowfeed.engine.folders import is_prepared_folder
 from arrowfeed.io.files import as_path, is_read_here, splits_of
-from arrowfeed.tasks.options import setting
+from arrowfeed.settings.options import setting
 from arrowfeed.training.mlm.config import MLMConfig, json_object
 
 

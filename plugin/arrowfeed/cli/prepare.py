@@ -5,7 +5,7 @@ from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
 from arrowfeed.core.errors import printable
-from arrowfeed.tasks.trl import without_torch
+from arrowfeed.hosts import without_torch
 
 _ABOUT = """\
 Prepare the data of a training recipe ahead of time, with the tokenizer alone. Training with the same recipe and the

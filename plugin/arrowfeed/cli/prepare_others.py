@@ -13,7 +13,7 @@ from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import load_splits, parse
 from arrowfeed.engine.export import check_destination
 from arrowfeed.io.files import as_path
-from arrowfeed.tasks.written import settings_of
+from arrowfeed.settings.written import settings_of
 from arrowfeed.training.eagle3.config import DraftConfig
 from arrowfeed.training.prepare import Prepared, prepare_dataset
 

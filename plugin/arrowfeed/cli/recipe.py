@@ -19,10 +19,10 @@ from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, holds_out, load_splits, parse, take_flag
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers
-from arrowfeed.tasks.mixture.sources import Mixture
-from arrowfeed.tasks.options import read_setting, setting
-from arrowfeed.tasks.trl import standalone, without_torch
-from arrowfeed.tasks.written import settings_of
+from arrowfeed.hosts import standalone, without_torch
+from arrowfeed.planning.sources import Mixture
+from arrowfeed.settings.options import read_setting, setting
+from arrowfeed.settings.written import settings_of
 from arrowfeed.training.folding.prediction import predicted_share
 
 if TYPE_CHECKING:

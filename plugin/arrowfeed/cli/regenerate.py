@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("regenerate", _ABOUT, _EXAMPLE))
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.engine.disk import explaining_no_room
-    from arrowfeed.tasks.regenerate.server import ServerOptions
+    from arrowfeed.regenerate.server import ServerOptions
 
     data, options, args, files = parse(argv, "regenerate", DataArguments, ServerOptions, ChatArguments, _Output)
     output = _checked_output(files.output_file)
@@ -63,9 +63,9 @@ def main(argv: list[str]) -> None:
 def load_chats(data: Any, args: ChatArguments) -> tuple[Iterator[Any], int | None]:
     """What `read_chats` gives for the first rows, and their number if it is known."""
     from arrowfeed.io.origins import skipped_lines
-    from arrowfeed.tasks.mixture.sources import Mixture
-    from arrowfeed.tasks.options import check_at_least, column_mapping
-    from arrowfeed.tasks.regenerate.chats import read_chats
+    from arrowfeed.planning.sources import Mixture
+    from arrowfeed.regenerate.chats import read_chats
+    from arrowfeed.settings.options import check_at_least, column_mapping
 
     if data.datasets or data.eval_dataset_name:
         raise ValueError(
@@ -94,7 +94,7 @@ def _checked_output(name: str) -> Path:
 
 
 def _check_that_nothing_is_lost(output: Path, new: Path, failures: str) -> None:
-    from arrowfeed.tasks.regenerate.rewrite import answers_in
+    from arrowfeed.regenerate.rewrite import answers_in
 
     before, now = answers_in(output), answers_in(new)
     if now < before:
@@ -107,8 +107,8 @@ def _check_that_nothing_is_lost(output: Path, new: Path, failures: str) -> None:
 async def _write(chats: Iterable[Any], total: int | None, options: Any, output: Path) -> None:
     from tqdm.auto import tqdm
 
-    from arrowfeed.tasks.regenerate.rewrite import FAILED, SKIPPED, as_line, rewrite_all
-    from arrowfeed.tasks.regenerate.server import connected
+    from arrowfeed.regenerate.rewrite import FAILED, SKIPPED, as_line, rewrite_all
+    from arrowfeed.regenerate.server import connected
 
     counts, problems = Counter[str](), Counter[str]()
     answers, listing, scratch = (Path(f"{output}.{suffix}") for suffix in ("answers", "problems", "partial"))

@@ -11,7 +11,7 @@ from pathlib import Path
 _SOURCES = {
     "transformers": ("training_args.py",),
     "trl": ("trainer/*config.py", "scripts/utils.py"),
-    "arrowfeed": ("tasks/options.py", "cli/splits.py", "cli/recipe.py"),
+    "arrowfeed": ("settings/options.py", "cli/splits.py", "cli/recipe.py"),
 }
 _FIELD = re.compile(rb"^    (\w+): ", re.MULTILINE)
 

@@ -16,8 +16,8 @@ from arrowfeed.engine.load import stream_data
 from arrowfeed.io.files import as_path, find_files, is_path, reaching
 from arrowfeed.io.hub import find_splits
 from arrowfeed.io.manifest import read_record
-from arrowfeed.tasks.mixture.sources import Mixture
-from arrowfeed.tasks.options import loader_for
+from arrowfeed.planning.sources import Mixture
+from arrowfeed.settings.options import loader_for
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 from arrowfeed.core.compat import once_imported
 from arrowfeed.engine.peers import Peers
-from arrowfeed.tasks.trl import without_torch
+from arrowfeed.hosts import without_torch
 
 _STATUS = {
     "cache": "reading the cache",

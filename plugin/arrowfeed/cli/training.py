@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from arrowfeed.cli.missing_files import SETTINGS, refuse_missing_files
 from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import Peers, set_patience
-from arrowfeed.tasks.trl import without_torch
-from arrowfeed.tasks.written import mark_written
+from arrowfeed.hosts import without_torch
+from arrowfeed.settings.written import mark_written
 
 _STREAM_ROWS = 10_000
 _SPLIT = "test_split_size"
@@ -56,7 +56,7 @@ def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "",
     help_if_asked(argv, usage(command, about, example))
     from trl import TrlParser
 
-    from arrowfeed.tasks.options import MixOptions
+    from arrowfeed.settings.options import MixOptions
 
     # A config has no flag for it, so that it can be parsed beside TRL's DatasetMixtureConfig.
     hidden = [item for each in dataclass_types for item in fields(each) if item.name == _SPLIT and not item.init]
@@ -149,8 +149,8 @@ def _device_defaults() -> dict[str, bool]:
 def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
     """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
     from arrowfeed.cli.splits import named_splits
-    from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, evaluated_beside
-    from arrowfeed.tasks.prepared_labels import note_entries
+    from arrowfeed.hosts.prepared_labels import note_entries
+    from arrowfeed.planning.sources import Mixture, as_mixture, evaluated_beside
 
     with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
         splits = named_splits(script_args, kind, args)
@@ -215,8 +215,8 @@ def at_most(dataset: Any) -> Any:
     """A Dataset whole, and of a stream only its first rows."""
     from datasets import Dataset
 
-    from arrowfeed.tasks.mixture.sources import Mixture
-    from arrowfeed.tasks.mixture.stream_rows import dataset_of, undecoded
+    from arrowfeed.planning.sources import Mixture
+    from arrowfeed.planning.stream_rows import dataset_of, undecoded
 
     if isinstance(dataset, Dataset):
         return dataset

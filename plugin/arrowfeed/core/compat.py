@@ -1,6 +1,6 @@
 """Reaching into other libraries: the private names of torch and numba, and a way to replace any name for a while.
 
-The private names of `datasets`, transformers and TRL are in the compat modules of io/, chat/, trainers/ and tasks/trl/.
+The private names of `datasets`, transformers and TRL are in the compat modules of io/, chat/, trainers/ and hosts/.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -19,7 +19,20 @@ import arrowfeed
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import items_of, without_nulls
 
-_DATA_LAYERS = ("core", "io", "schema", "chat", "tokens", "images", "rows", "engine", "tasks")
+_DATA_LAYERS = (
+    "core",
+    "io",
+    "schema",
+    "chat",
+    "tokens",
+    "images",
+    "rows",
+    "engine",
+    "settings",
+    "tasks",
+    "planning",
+    "hosts",
+)
 _Streams = defaultdict[str, xxh3_128]
 
 

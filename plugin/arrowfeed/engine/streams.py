@@ -8,11 +8,12 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.names import PARTS
@@ -24,7 +25,7 @@ from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import Locate, arrange, select, tokenize, whole_window
-from arrowfeed.io.dataset_rows import cut, row_sizes
+from arrowfeed.io.dataset_rows import DatasetRows, cut, row_sizes
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.schema.columns.unread import account_for_columns
 
@@ -32,6 +33,7 @@ Batch = dict[str, list[Any]]
 
 PACKING_WINDOW_ROWS = 4 * TRL_BATCH_ROWS
 """Larger windows fill rows better, but delay the first batch."""
+HEAD_ROWS = 16
 WINDOW_BYTES = 32 * 2**20
 """Of input. A window has fewer rows where the stream's first rows are long."""
 
@@ -51,6 +53,17 @@ def prepare_stream(
     step.report.lineage = Lineage(table_key(head), job.token_settings() | job.row_settings(), reordered)
     options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": head.column_names}
     return stream.with_format(None).map(step, **options), step.report
+
+
+def head_of(dataset: Dataset | IterableDataset, name: str) -> pa.Table:
+    if isinstance(dataset, Dataset):
+        head = DatasetRows(dataset).read(0, min(len(dataset), HEAD_ROWS))
+    else:
+        rows = list(islice(dataset.with_format(None), HEAD_ROWS))
+        head, _ = table_of_batch({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))})
+    if len(head) == 0:
+        raise DataError(f"The {name} dataset has no rows. Check its path, its split and any filter.")
+    return head
 
 
 def in_stream(row: int, name: str | None = None) -> str:

@@ -20,9 +20,9 @@ from arrowfeed.rows.truncation import check_truncation
 from arrowfeed.schema.examples import Chats, Examples, Tokenized
 from arrowfeed.schema.in_loss import share_before_answer
 from arrowfeed.schema.shapes import ExampleShape
+from arrowfeed.settings.options import TOO_LONG_POLICIES
 from arrowfeed.tasks.sft_labels import Labeller
 
-TOO_LONG_POLICIES = ("truncate", "drop", "error")
 NO_TARGET = "no token to train on"
 NO_TARGET_LEFT = "no token to train on within max_length"
 CUT_BEFORE_ANSWER = "max_length seems to end before the first answer, so only the prompt is trained. Raise it"

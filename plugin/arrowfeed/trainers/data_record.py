@@ -19,9 +19,9 @@ from arrowfeed.core.errors import warn
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage, Report, SourceReport
+from arrowfeed.hosts import compat
 from arrowfeed.io.compat import fingerprint_of, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.tasks.trl import compat
 from arrowfeed.training.shard_order import global_batch
 
 Record = dict[str, Any]

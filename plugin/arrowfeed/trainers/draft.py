@@ -17,9 +17,9 @@ from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.mixture.sources import as_mixture, evaluated_beside, with_held_out
-from arrowfeed.tasks.options import loader_for, tell
-from arrowfeed.tasks.prepared import following
+from arrowfeed.hosts.prepared import following
+from arrowfeed.planning.sources import as_mixture, evaluated_beside, with_held_out
+from arrowfeed.settings.options import loader_for, tell
 from arrowfeed.trainers.compat import use_one_gpu
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.packed_stream import ResumableStream, own_rows

@@ -19,15 +19,15 @@ from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.report import Report
+from arrowfeed.hosts.grpo import prepare_prompts
+from arrowfeed.hosts.prepared import following
+from arrowfeed.hosts.prepared_labels import describe_sources
+from arrowfeed.hosts.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
 from arrowfeed.io.files import is_url
 from arrowfeed.io.hub import find_splits
-from arrowfeed.tasks.grpo import prepare_prompts
-from arrowfeed.tasks.mixture.sources import Mixture, as_mixture, evaluated_beside, with_held_out
-from arrowfeed.tasks.options import SFTOptions, TRLOptions, loader_for, publish
-from arrowfeed.tasks.prepared import following
-from arrowfeed.tasks.prepared_labels import describe_sources
-from arrowfeed.tasks.trl.standalone import NAMES, WITH_IMAGES, Standalone, data_has_images, set_tokens_and_template
-from arrowfeed.tasks.written import RECIPE_ENTRIES, WRITTEN
+from arrowfeed.planning.sources import Mixture, as_mixture, evaluated_beside, with_held_out
+from arrowfeed.settings.options import SFTOptions, TRLOptions, loader_for, publish
+from arrowfeed.settings.written import RECIPE_ENTRIES, WRITTEN
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.saving import save
 

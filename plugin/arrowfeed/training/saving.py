@@ -9,13 +9,13 @@ from datasets import Dataset
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.export import check_split_names, export
+from arrowfeed.hosts.prepared import recorded_settings, shuffle_seed
+from arrowfeed.hosts.prepared_labels import has_chats
+from arrowfeed.hosts.prepared_tokens import describe_template, describe_tokenizer
 from arrowfeed.images.files import portable
 from arrowfeed.io.files import as_path
+from arrowfeed.settings.options import executor_for
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer
-from arrowfeed.tasks.options import executor_for
-from arrowfeed.tasks.prepared import recorded_settings, shuffle_seed
-from arrowfeed.tasks.prepared_labels import has_chats
-from arrowfeed.tasks.prepared_tokens import describe_template, describe_tokenizer
 
 if TYPE_CHECKING:
     from arrowfeed.training.prepare import Prepared

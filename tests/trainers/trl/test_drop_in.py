@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainingArguments
 
 import arrowfeed
-from arrowfeed.tasks.options import SFTOptions, read_setting, with_settings
+from arrowfeed.settings.options import SFTOptions, read_setting, with_settings
 from tests.schema.forms import write_jsonl
 from tests.trainers.trl.both import QUIET, assistant, build, examples, rows_of, stock, user
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 import arrowfeed
-from arrowfeed.tasks.trl.compat import MASKS_BESIDE_IMAGES
+from arrowfeed.hosts.compat import MASKS_BESIDE_IMAGES
 from arrowfeed.training.images import ImageCollator
 from tests.images import FAMILIES, image_chats, model_of, picture, processor_of, qwen_processor
 from tests.schema.forms import write_jsonl

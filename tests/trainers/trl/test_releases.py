@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from arrowfeed.hosts import compat
+from arrowfeed.hosts.sft import TEXT_FIELD_EOS
 from arrowfeed.tasks.sft_labels import SPAN_EDGE
-from arrowfeed.tasks.trl import compat
-from arrowfeed.tasks.trl.sft import TEXT_FIELD_EOS
 from tests.tokens.families import masks_by_overlap
 from tests.trainers.trl import test_preferences as preferences
 from tests.trainers.trl.both import assistant, examples, ours, stock, trained_text, user, with_template

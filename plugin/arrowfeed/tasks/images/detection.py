@@ -35,7 +35,7 @@ from arrowfeed.schema.images import PARTS, count_images, image_columns, other_me
 from arrowfeed.schema.media import kind_of_media
 from arrowfeed.schema.messages import read_messages, unwrap
 from arrowfeed.schema.values import Reading
-from arrowfeed.tasks.options import column_mapping, read_setting, run_for
+from arrowfeed.settings.options import column_mapping, read_setting, run_for
 
 _STREAM_ROWS, _FIRST_ROWS = 256, 16
 _WORDS = "(input_)?image(_url|_path|_binary|s)?|(inline|file)(Data|_data)"

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, TrainerCallback
 from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.tasks.mixture.sources import as_mixture, evaluated_beside, with_held_out
-from arrowfeed.tasks.options import tell
-from arrowfeed.tasks.prepared import following
+from arrowfeed.hosts.prepared import following
+from arrowfeed.planning.sources import as_mixture, evaluated_beside, with_held_out
+from arrowfeed.settings.options import tell
 from arrowfeed.trainers.compat import has_whole_weights, is_sharded
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin

@@ -18,11 +18,12 @@ from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
-from arrowfeed.tasks.grpo import check_reward_arguments, has_same_prompts, prepare_prompts
-from arrowfeed.tasks.mixture.sources import Mixture, evaluated_beside, with_held_out
-from arrowfeed.tasks.options import publish, read_setting
-from arrowfeed.tasks.trl.preparation import LeftToTRL, head_of
-from arrowfeed.tasks.trl.standalone import Standalone, data_has_images, set_tokens_and_template
+from arrowfeed.engine.streams import head_of
+from arrowfeed.hosts.grpo import check_reward_arguments, has_same_prompts, prepare_prompts
+from arrowfeed.hosts.preparation import LeftToTRL
+from arrowfeed.hosts.standalone import Standalone, data_has_images, set_tokens_and_template
+from arrowfeed.planning.sources import Mixture, evaluated_beside, with_held_out
+from arrowfeed.settings.options import publish, read_setting
 from arrowfeed.trainers.trl.image_probe import stop_packing, with_probed_packing
 from arrowfeed.trainers.trl.leak_probe import checks_packing
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps

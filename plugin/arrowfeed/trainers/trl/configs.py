@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import trl
 
-from arrowfeed.tasks.options import SFTOptions, TRLOptions, without_split_flag
-from arrowfeed.tasks.written import RemembersWritten
+from arrowfeed.settings.options import SFTOptions, TRLOptions, without_split_flag
+from arrowfeed.settings.written import RemembersWritten
 
 
 @without_split_flag

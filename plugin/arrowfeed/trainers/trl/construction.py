@@ -22,14 +22,15 @@ from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST, Report
 from arrowfeed.engine.store import open_store
+from arrowfeed.engine.streams import head_of
+from arrowfeed.hosts import compat
+from arrowfeed.hosts.preparation import Adapter, warn_of_ignored
+from arrowfeed.hosts.relaxed_checks import relaxed_checks
+from arrowfeed.hosts.standalone import ADAPTERS, call_for
+from arrowfeed.hosts.unreadable import unreadable_for_trl
 from arrowfeed.io.files import are_paths
-from arrowfeed.tasks.mixture.sources import as_mixture
-from arrowfeed.tasks.options import loader_for, options_of, publish, read_setting
-from arrowfeed.tasks.trl import compat
-from arrowfeed.tasks.trl.preparation import Adapter, head_of, warn_of_ignored
-from arrowfeed.tasks.trl.relaxed_checks import relaxed_checks
-from arrowfeed.tasks.trl.standalone import ADAPTERS, call_for
-from arrowfeed.tasks.trl.unreadable import unreadable_for_trl
+from arrowfeed.planning.sources import as_mixture
+from arrowfeed.settings.options import loader_for, options_of, publish, read_setting
 from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import trl
 
-from arrowfeed.tasks.written import mark_written
+from arrowfeed.settings.written import mark_written
 
 # TRL's default, bf16, is an error on a machine without an accelerator.
 _ON_THE_CPU = {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}

@@ -6,12 +6,12 @@ from typing import Any
 
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.folders import named_splits, prepared_splits
-from arrowfeed.tasks.mixture.sources import Mixture
-from arrowfeed.tasks.options import read_setting
-from arrowfeed.tasks.prepared import check_prepared, settings_to_follow
-from arrowfeed.tasks.prepared_labels import has_chats, sources_of
-from arrowfeed.tasks.prepared_tokens import check_highest_id
-from arrowfeed.tasks.trl.standalone import NAMES
+from arrowfeed.hosts.prepared import check_prepared, settings_to_follow
+from arrowfeed.hosts.prepared_labels import has_chats, sources_of
+from arrowfeed.hosts.prepared_tokens import check_highest_id
+from arrowfeed.hosts.standalone import NAMES
+from arrowfeed.planning.sources import Mixture
+from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.trl import configs
 from arrowfeed.training.prepare import with_defaults
 

@@ -12,11 +12,11 @@ from transformers.utils import cached_file
 from arrowfeed.chat.compat import attention_of, takes_images
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.hosts import compat
+from arrowfeed.hosts.standalone import WITH_IMAGES
 from arrowfeed.images.expansion import Expander
 from arrowfeed.schema.examples import USUAL_ROLES
-from arrowfeed.tasks.options import read_setting
-from arrowfeed.tasks.trl import compat
-from arrowfeed.tasks.trl.standalone import WITH_IMAGES
+from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import is_sharded
 from arrowfeed.trainers.trl.steps import HAS_IMAGES
 from arrowfeed.training.images import ImageCollator

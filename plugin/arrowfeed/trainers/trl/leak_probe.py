@@ -12,7 +12,7 @@ import torch
 from transformers import TrainerCallback
 
 from arrowfeed.core.errors import warn
-from arrowfeed.tasks.options import read_setting
+from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import is_sharded, will_be_sharded
 from arrowfeed.trainers.trl.image_probe import evaluating, packing_problem
 from arrowfeed.training.images import ImageCollator

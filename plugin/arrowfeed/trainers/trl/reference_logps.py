@@ -23,9 +23,9 @@ from xxhash import xxh3_128
 
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.store import open_store
+from arrowfeed.hosts.compat import PRECOMPUTE
 from arrowfeed.io.compat import fingerprint_of, indices_of, set_fingerprint, without_dataset_caching
-from arrowfeed.tasks.options import read_setting
-from arrowfeed.tasks.trl.compat import PRECOMPUTE
+from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.trl.steps import folding_batches
 
 _TRL_METHODS = (PRECOMPUTE, "compute_ref_log_probs")

@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler
 
 from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import warn
-from arrowfeed.tasks.options import check_fold_batches, read_setting, tell
-from arrowfeed.tasks.trl import compat
+from arrowfeed.hosts import compat
+from arrowfeed.settings.options import check_fold_batches, read_setting, tell
 from arrowfeed.trainers.compat import is_sharded
 from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
 from arrowfeed.training.folding.decoder import LIBRARIES

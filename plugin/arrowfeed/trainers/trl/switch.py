@@ -6,7 +6,7 @@ from functools import partial, wraps
 from typing import Any
 
 from arrowfeed.core.compat import once_imported
-from arrowfeed.tasks.options import read_setting
+from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers import specforge
 from arrowfeed.trainers.trl import construction
 from arrowfeed.trainers.trl.trainers import FastPrepareMixin

@@ -10,17 +10,19 @@ from transformers import TrainingArguments
 
 from arrowfeed.chat.compat import parsing_as_json
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, review_outcome
-from arrowfeed.engine.streams import prepare_stream
+from arrowfeed.engine.streams import head_of
+from arrowfeed.hosts.prepared import check_prepared, taken_as_prepared
+from arrowfeed.planning.parts import SourceJob
+from arrowfeed.planning.plan import SplitPlan
+from arrowfeed.planning.prepare import Mixing
+from arrowfeed.planning.sources import MixedSource, Mixture, unwrapped
+from arrowfeed.planning.stored import run_stored
+from arrowfeed.planning.streams import run_streamed
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
-from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
-from arrowfeed.tasks.mixture.parts import SourceJob
-from arrowfeed.tasks.mixture.prepare import Mixing
-from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
-from arrowfeed.tasks.options import (
+from arrowfeed.settings.options import (
     AS_CHAT,
     PrepareOptions,
     check_at_least,
@@ -30,9 +32,8 @@ from arrowfeed.tasks.options import (
     setting,
     without_split_flag,
 )
-from arrowfeed.tasks.prepared import check_prepared, taken_as_prepared
-from arrowfeed.tasks.trl.preparation import head_of
-from arrowfeed.tasks.written import RemembersWritten
+from arrowfeed.settings.written import RemembersWritten
+from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
 from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS
 
 
@@ -158,9 +159,8 @@ def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any,
     if isinstance(data, Mixture):
         return Mixing(data, open_part, args, name).prepare()
     part = open_part(MixedSource(alias=name, dataset=data), args)
-    if isinstance(data, IterableDataset):
-        return prepare_stream(data, part.head, part.job, part.run, part.detect)
-    return prepare(part.inputs, part.job, part.run)
+    outcome = (run_streamed if isinstance(data, IterableDataset) else run_stored)(SplitPlan(parts=[part], run=part.run))
+    return outcome.dataset, outcome.report
 
 
 UNSHARDED = (

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from arrowfeed.tasks.options import check_at_least
+from arrowfeed.settings.options import check_at_least
 from arrowfeed.training.eagle3.decoding import speculative_decode
 from arrowfeed.training.eagle3.export import load_draft
 from arrowfeed.training.eagle3.loading import TargetSource

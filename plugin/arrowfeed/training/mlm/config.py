@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from arrowfeed.tasks.options import PrepareOptions, setting, without_split_flag
-from arrowfeed.tasks.written import RemembersWritten
+from arrowfeed.settings.options import PrepareOptions, setting, without_split_flag
+from arrowfeed.settings.written import RemembersWritten
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset
 from arrowfeed.training.mlm.stream import IterableMLMDataset
 

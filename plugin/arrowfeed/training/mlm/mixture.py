@@ -16,22 +16,22 @@ from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Selection
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.stored import StoredDataset
+from arrowfeed.engine.streams import head_of
 from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.hosts.prepared import check_prepared, taken_as_prepared
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.files import are_paths, is_path, is_url, listed
 from arrowfeed.io.origins import first_file
+from arrowfeed.planning.parts import SourceJob
+from arrowfeed.planning.prepare import Mixing
+from arrowfeed.planning.sources import MixedSource, Mixture, unwrapped
 from arrowfeed.schema.examples import Texts
 from arrowfeed.schema.values import Reading, read_texts
-from arrowfeed.tasks.mixture.parts import SourceJob
-from arrowfeed.tasks.mixture.prepare import Mixing
-from arrowfeed.tasks.mixture.sources import MixedSource, Mixture, unwrapped
+from arrowfeed.settings.options import executor_for, loader_for, run_for
 from arrowfeed.tasks.mlm.corpus import TableCorpus
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
 from arrowfeed.tasks.mlm.shards import Builder
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
-from arrowfeed.tasks.options import executor_for, loader_for, run_for
-from arrowfeed.tasks.prepared import check_prepared, taken_as_prepared
-from arrowfeed.tasks.trl.preparation import head_of
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.training.mlm.config import builder_of, dataset_settings
 from arrowfeed.training.mlm.dataset import BuiltRows, StreamingMLMDataset
@@ -79,7 +79,8 @@ def build_dataset(data: Any, tokenizer: Any, args: Any, name: str) -> Any:
 
     mixing = Mixing(data, open_part, args, name)
     if gives_rows:
-        entries, _, report = mixing.stored()
+        outcome = mixing.outcome()
+        entries, report = list(outcome.entries), outcome.report
         report.row_capacity = layout.capacity
         return build(BuiltRows(_opened(entries, args), report, "a mixture", entries), tokenizer, args, training)
     texts, report = mixing.prepare()

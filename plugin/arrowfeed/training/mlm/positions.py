@@ -9,7 +9,7 @@ from packaging.version import Version
 from xxhash import xxh3_128
 
 from arrowfeed.engine.keys import key_of
-from arrowfeed.tasks.prepared_tokens import digest_of, tokens_of
+from arrowfeed.hosts.prepared_tokens import digest_of, tokens_of
 from arrowfeed.tokens.reference import identity_of_original
 from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 

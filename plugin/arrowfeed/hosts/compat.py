@@ -1,0 +1,120 @@
+"""Every use of a private name of TRL, and where its supported releases prepare data differently.
+
+tests/test_compat.py fails when one of the names goes.
+"""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib.metadata import version
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from packaging.version import Version
+
+from arrowfeed.core.compat import replaced
+from arrowfeed.hosts import without_torch
+from arrowfeed.tasks.tokenizing import Rules
+
+
+def _before(release: tuple[int, ...], package: str) -> bool:
+    """A development version counts as the release that it leads to."""
+    return Version(version(package)).release < release
+
+
+RULES = Rules(
+    whole_prompt=_before((1, 14, 2), "trl"),
+    masks_by_end_characters=_before((5, 24), "transformers"),
+)
+ENDS_ANY_TEXT_FIELD = not _before((1, 15), "trl")
+"""Earlier releases add the EOS to a column named "text", whatever `dataset_text_field` says."""
+MASKS_BESIDE_IMAGES = not (_before((1, 20), "trl") or _before((5, 18), "transformers"))
+"""Whether the vision collator is known to take `assistant_only_loss`."""
+
+# TRL 1.17 and 1.20 differ in these two. The releases between them have not been examined.
+KEEPS_EMPTY_TOOLS = _before((1, 18), "trl")
+SHUFFLES_KTO = not _before((1, 18), "trl")
+
+PREPARE = "_prepare_dataset"
+PRECOMPUTE = "_precompute_ref_logps"
+LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
+PREPARE_INPUTS = "_prepare_inputs"
+
+
+class WithoutTrainer(SimpleNamespace):
+    """The few attributes that TRL's preparation reads from its trainer. Its helper methods come from the class."""
+
+    def __init__(self, trainer_type: type, tokenizer: Any, **attributes: Any) -> None:
+        super().__init__(trainer_type=trainer_type, _tokenizer=tokenizer, prepare_reports={}, **attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        return inspect.getattr_static(vars(self).get("trainer_type"), name).__get__(self)
+
+
+# How releases of TRL make one rank prepare first, each with a replacement that does nothing.
+BARRIERS = {
+    "global_then_local_main_first": nullcontext,
+    "PartialState": lambda: SimpleNamespace(main_process_first=nullcontext),
+}
+
+
+@contextmanager
+def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
+    """The trainer of this module then waits for no other rank, and starts no process group."""
+    with ExitStack() as changes:
+        if quiet:
+            changes.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)
+        if not without_torch.is_active():
+            from accelerate import PartialState
+
+            changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # Any other barrier.
+        for name, value in {**BARRIERS, "logger": logging.getLogger(module.__name__)}.items():
+            changes.enter_context(replaced(module, name, value))
+        try:
+            yield
+        except Exception:
+            if quiet:  # The sample check would take it for a fault of TRL's, and go on without a comparison.
+                without_torch.start_again("TRL's preparation of a sample")
+            raise
+
+
+def has_images(trainer: Any) -> bool:
+    """Then its collator prepares the data."""
+    return getattr(trainer, "_is_vision_dataset", False)
+
+
+def keep_columns(trainer: Any, names: Sequence[str]) -> None:
+    """For its collator, from which the trainer hides the columns that it does not know."""
+    trainer._set_signature_columns_if_needed()
+    trainer._signature_columns += [name for name in names if name not in trainer._signature_columns]
+
+
+@contextmanager
+def counting_tokens_once(trainer: Any, positions: Any) -> Iterator[None]:
+    """TRL counts the tokens of a packed batch by its positions, of which M-RoPE has four for each."""
+    before = getattr(trainer, "_total_train_tokens", None)
+    yield
+    if before is not None and getattr(positions, "ndim", 0) == 3 and trainer.model.training:
+        tokens = trainer.accelerator.gather_for_metrics(positions.new_tensor(positions[0].numel())).sum().item()
+        trainer._total_train_tokens = before + tokens // getattr(trainer, "_tp_size", 1)
+        trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
+
+
+def generates(trainer: Any) -> bool:
+    return is_a(trainer, "GRPOTrainer")
+
+
+def is_a(trainer: Any, name: str) -> bool:
+    """Return whether it derives from TRL's trainer of that name. A config cannot tell: users add fields to theirs."""
+    return any(base.__name__ == name and base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+
+
+def add_metric(trainer: Any, mode: str, name: str, value: float) -> None:
+    """TRL logs the mean of the values since its last log."""
+    trainer._metrics[mode][name].append(value)
+
+
+def formatting_func_of(trainer: Any) -> Any:
+    return getattr(trainer, "_formatting_func", None)

@@ -1,0 +1,227 @@
+"""Data with images, which TRL leaves to its vision collators, as jobs for the chain. Those collators check a sample."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+
+from arrowfeed.chat.batch import DERIVED
+from arrowfeed.core import exact_json
+from arrowfeed.core.errors import DataError, printable, warn
+from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.engine.job import Job, Run
+from arrowfeed.engine.report import Report
+from arrowfeed.engine.streams import head_of
+from arrowfeed.hosts import compat
+from arrowfeed.hosts.preference import DPOAdapter
+from arrowfeed.hosts.preparation import Adapter, AnyDataset, LeftToTRL
+from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, Row, SampleCheck, TRLFails
+from arrowfeed.hosts.sft import SFTAdapter
+from arrowfeed.images.expansion import Expander, UnknownProcessor
+from arrowfeed.images.files import load
+from arrowfeed.images.pixels import image_inputs
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.files import as_path
+from arrowfeed.io.origins import locate_row
+from arrowfeed.planning.parts import SourceJob
+from arrowfeed.planning.sources import MixedSource
+from arrowfeed.planning.stream_rows import undecoded
+from arrowfeed.schema import repairs
+from arrowfeed.schema.clean_rows import clean_rows
+from arrowfeed.schema.images import PARTS, image_columns, other_media_columns
+from arrowfeed.schema.shapes import ShapeSettings
+from arrowfeed.settings.options import run_for
+from arrowfeed.tasks.images.detection import first_image_row
+from arrowfeed.tasks.images.encoding import ImageTokenizing, found_in
+from arrowfeed.tasks.images.finding import Finder, ImageRows, data_folders
+from arrowfeed.tasks.images.jobs import ImageDPOJob, ImageSFTJob
+from arrowfeed.tasks.sft import Lengths
+
+_STREAM_ROWS = 64
+
+
+class _ImageAdapter(Adapter):
+    """Raises LeftToTRL where the adapters for text would call TRL's own preparation, which images do not have."""
+
+    masks_differ = False
+    """Whether the labels of the sample differ from TRL's on purpose."""
+
+    def shape_settings(self, **settings: Any) -> ShapeSettings:
+        given = super().shape_settings(**settings)
+        return replace(given, columns={key: name for key, name in (given.columns or {}).items() if key not in PARTS})
+
+    def job_for(self, head: pa.Table) -> Any:
+        names, mapping = head.column_names, self.options.columns or {}
+        for name in (mapping[part] for part in PARTS if part in mapping and self.name == "train"):
+            if name not in names and isinstance(self.dataset, Dataset):
+                raise DataError(f"dataset_columns takes the images from {name!r}, but the columns are {names}.")
+        try:
+            expander = Expander(self.tokenizer)
+            expander.layout  # noqa: B018
+        except UnknownProcessor as error:
+            raise LeftToTRL(f"arrowfeed cannot size the images of a {type(self.tokenizer).__name__}: {error}") from None
+        media = [*image_columns(names, mapping), *other_media_columns(names)]
+        job = self._with_images(super().job_for(head.drop_columns(media)), expander)  # type: ignore[safe-super]
+        features = [(self.dataset.features or {}).get(name) for name in media]
+        has_mode = any(getattr(getattr(each, "feature", each), "mode", None) for each in features)
+        self._finder = Finder(
+            shape=job.shape,
+            mapping=mapping,
+            folders=(_absolute(self.options.image_dir),) if self.options.image_dir else data_folders(self.dataset),
+            fetches=self.options.fetch_images,
+            keeps_alpha=not has_mode and bool(getattr(self.tokenizer.image_processor, "do_convert_rgb", False)),
+            seen=run_for(self.args, self.name).executor.store.seen,
+        )
+        return job
+
+    @abstractmethod
+    def _with_images(self, job: Any, expander: Expander) -> Job: ...
+
+    def inputs(self, job: Job) -> DatasetRows:
+        return ImageRows(self.dataset, job.inputs, self._finder, starts_at_files=not self.options.image_dir)
+
+    def sample(self, inputs: DatasetRows, job: Job) -> pa.Table:
+        """Few rows, since their images are processed twice."""
+        return inputs.take(np.unique([first_image_row(self.dataset, self.args), len(inputs) - 1]))
+
+    def stream(self, job: Job) -> IterableDataset:
+        stream = undecoded(super().stream(job))
+        media = self._finder.media_columns(stream.column_names or [*PARTS, *(self.options.columns or {}).values()])
+        return stream.map(self._finder, batched=True, batch_size=_STREAM_ROWS, remove_columns=media)
+
+    def _part(self, source: MixedSource, head: pa.Table, job: Job) -> SourceJob:
+        try:
+            return super()._part(source, head, job)
+        except Mismatch as mismatch:
+            raise LeftToTRL(f"arrowfeed and TRL's collator prepare a sample differently: {mismatch}") from None
+
+    def differences(self, most_rows: int) -> tuple[int, list[str]]:
+        """The sample check on rows spread over the dataset: how many were compared, and a line for each difference."""
+        job, run = self.job_for(head_of(self.dataset, self.name)), run_for(self.args, self.name)
+        inputs, compared, lines = self.inputs(job), 0, []
+        for row in np.unique(np.linspace(0, len(inputs) - 1, most_rows).astype(np.int64)):
+            try:
+                self.check(inputs.take(np.array([row])), job, run)
+            except NothingToCompare:
+                continue
+            except (Mismatch, TRLFails) as error:
+                lines.append(
+                    f"{locate_row(self.dataset, row)}: {'TRL fails with ' * isinstance(error, TRLFails)}{error}"
+                )
+            compared += 1
+        return compared, lines
+
+    def _on_trl(self, dataset: AnyDataset, report: Report) -> AnyDataset:
+        raise LeftToTRL(str(report.reason))
+
+    def _pairs(self, sample: pa.Table, job: Any, run: Run) -> Iterator[tuple[Row, Row, Any]]:
+        """Our row, the same as TRL's collator takes it, and the processor to give that collator."""
+        found = found_in(sample)
+        sample = sample.take(sorted(range(len(sample)), key=lambda row: not found[row][1])[:2])
+        self.compared = 0
+        for row in (sample.slice(at, 1) for at in range(len(sample))):
+            try:
+                check = SampleCheck(row, job, run, self.clean(job), always_clean=True)  # type: ignore[arg-type]
+            except NothingToCompare:
+                continue
+            if len(ours := check.through(job)) == 1 == len(check.given):
+                self.masks_differ |= bool(check.report.repaired.keys() & {repairs.WEIGHT, DERIVED})
+                given = check.given[0] | {"images": list(map(load, ours[0][IMAGE_REFS]))}
+                self.compared += 1
+                yield ours[0], given, _with_template_inputs(self.tokenizer, given)
+        if not self.compared:
+            raise NothingToCompare("TRL's collator has no result for the sampled rows")
+
+    def _compare(self, job: Any, ours: Row, collator: Any, given: Row, expected: Row, copies: int = 1) -> None:
+        """`expected` has the lists of each row of the batch, by name."""
+        import torch
+
+        try:
+            theirs = dict(collator([given]))
+        except Exception as error:
+            raise TRLFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
+        is_token = theirs.pop("attention_mask").bool()
+        for name, rows in expected.items():
+            if [own[mask].tolist() for own, mask in zip(theirs[name], is_token, strict=True)] != rows:
+                raise Mismatch(f"the {name} differ")
+        mine = image_inputs(job.tokenizing.expander, [ours[IMAGE_REFS]], theirs["input_ids"], copies)
+        for name in theirs.keys() - {"input_ids", "labels", "completion_mask"}:
+            if name not in mine or not torch.equal(torch.as_tensor(mine[name]), torch.as_tensor(theirs[name])):
+                raise Mismatch(f"the {name} differ")
+
+
+class ImageSFTAdapter(_ImageAdapter, SFTAdapter):
+    def _with_images(self, job: Any, expander: Expander) -> Job:
+        return ImageSFTJob(job, expander)
+
+    def job_for(self, head: pa.Table) -> Any:
+        if self.call["formatting_func"] is not None:
+            warn("`formatting_func` has no effect on data with images, as in TRL.")
+            self.call = self.call | {"formatting_func": None}
+        return super().job_for(head)
+
+    def _trl_leaves_out_eos(self, shape: Any, head: pa.Table) -> bool:
+        return False
+
+    def clean(self, job: Any) -> Any:
+        return lambda examples: clean_rows(examples, spell=job.tokenizing.spell)
+
+    def check(self, sample: pa.Table, job: Any, run: Run) -> str:
+        from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling as Collator
+
+        loss, is_pair = job.labeller.loss, job.shape.kind.endswith("pairs")
+        if job.shape.kind == "tokenized" or loss.as_served or (is_pair and loss.assistant_only):
+            raise NothingToCompare("TRL's collator does not take such rows")
+        job = job.with_lengths(Lengths())
+        for ours, given, processor in self._pairs(sample, job, run):
+            options: dict[str, Any] = {"completion_only_loss": is_pair and loss.completion_only}
+            self.masks_differ |= loss.assistant_only and not compat.MASKS_BESIDE_IMAGES
+            if loss.assistant_only and not self.masks_differ:
+                options["assistant_only_loss"] = True
+            processor.chat_template = self.trainer.chat_template or processor.chat_template
+            names = ["input_ids"] if self.masks_differ else ["input_ids", "labels"]
+            self._compare(job, ours, Collator(processor, **options), given, {name: [ours[name]] for name in names})
+        what = "ids and pixels" if self.masks_differ else "ids, labels and pixels"
+        return f"same {what} as TRL on a sample of {self.compared}"
+
+
+class ImageDPOAdapter(_ImageAdapter, DPOAdapter):
+    def _with_images(self, job: Any, expander: Expander) -> Job:
+        if self.args.precompute_ref_log_probs:
+            raise ValueError("precompute_ref_log_probs does not work with images, as in TRL. Turn it off.")
+        return ImageDPOJob(job.shape, ImageTokenizing(job.tokenizing, expander), job.limit)
+
+    def check(self, sample: pa.Table, job: Any, run: Run) -> str:
+        from trl.trainer.dpo_trainer import DataCollatorForVisionPreference as Collator
+
+        job = job.without_limit()
+        for ours, given, processor in self._pairs(sample, job, run):
+            prompt, answers = ours["prompt_ids"], [ours["chosen_ids"], ours["rejected_ids"]]
+            expected = {
+                "input_ids": [prompt + answer for answer in answers],
+                "completion_mask": [[0] * len(prompt) + [1] * len(answer) for answer in answers],
+            }
+            self._compare(job, ours, Collator(processor), given, expected, copies=2)
+        return f"same ids and pixels as TRL on a sample of {self.compared}"
+
+
+def _absolute(folder: str) -> str:
+    return folder.rstrip("/") if "://" in folder else str(as_path(folder).absolute())
+
+
+def _with_template_inputs(processor: Any, row: Row) -> Any:
+    """A copy whose template gets the row's tools and variables, which TRL's collators before 1.21 do not pass on."""
+    inputs = row.pop("chat_template_kwargs", {})
+    inputs |= {"tools": exact_json.loads(tools)} if (tools := row.pop("tools", None)) else {}
+    own = copy.copy(processor)
+    if inputs:
+        own.apply_chat_template = lambda *args, **options: type(own).apply_chat_template(own, *args, **options | inputs)
+    return own
+
+
+IMAGE_ADAPTERS: dict[str, type[Adapter]] = {"sft": ImageSFTAdapter, "dpo": ImageDPOAdapter}

@@ -1,0 +1,133 @@
+"""The settings of TRL's DPO, KTO and reward trainers, as jobs for the chain."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+
+from arrowfeed.chat.renderer import variables_read
+from arrowfeed.core.errors import DataError, warn
+from arrowfeed.engine import chain
+from arrowfeed.engine.executor import Stage
+from arrowfeed.engine.folders import record_of
+from arrowfeed.engine.job import Run, carried
+from arrowfeed.engine.report import Report
+from arrowfeed.engine.streams import Detect
+from arrowfeed.hosts import compat
+from arrowfeed.hosts.fallback import Clean
+from arrowfeed.hosts.preparation import Adapter, AnyDataset, shuffled
+from arrowfeed.hosts.sample_check import Row, SampleCheck, require_equal, with_single_ends
+from arrowfeed.io.compat import shards_of
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.schema.clean_rows import clean_preferences
+from arrowfeed.schema.preference_shapes import detect_preferences
+from arrowfeed.tasks.packing import map_windows
+from arrowfeed.tasks.preference import DPOJob, KTOJob, Limit, PreferenceJob, RewardJob
+from arrowfeed.tasks.tokenizing import Tokenizing
+
+_TEXT_COLUMNS = ("prompt", "completion", "KL_completion_ids")
+# The KTO paper's range for the total weight of desirable examples over that of undesirable ones.
+_BALANCED = (1, 4 / 3)
+
+
+class _PreferenceAdapter(Adapter):
+    job_type: ClassVar[Any]
+    columns: ClassVar[tuple[str, ...]]
+
+    def detector(self, job: PreferenceJob | None = None) -> Detect:
+        settings = self.shape_settings(template_variables=variables_read(self.tokenizer))
+        return partial(detect_preferences, settings=settings, method=self.job_type.kind)
+
+    def job_for(self, head: pa.Table) -> PreferenceJob:
+        shape = self.detector()(head)
+        limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
+        tokenizing = Tokenizing(self.tokenizer, shape.sides[0], rules=compat.RULES)
+        tokenizing.refuse_token(self.image_token)
+        return self.job_type(shape, tokenizing, limit)
+
+    def clean(self, job: PreferenceJob) -> Clean:
+        return partial(clean_preferences, spell=job.tokenizing.spell)
+
+    def check(self, sample: pa.Table, job: PreferenceJob, run: Run) -> str:
+        check = SampleCheck(sample, job, run, self.clean(job))
+        settings: dict[str, Any] = {}
+        if check.tokens_repaired:
+            job, settings = job.without_limit(), {"max_length": None}
+        theirs = check.through_trl(self.stock, self.call, [*self.columns, *_TEXT_COLUMNS], **settings)
+        ours, theirs = check.through(job), self._kept_by_us(theirs, job.limit)
+        if check.tokens_repaired:
+            ours, theirs = (with_single_ends(rows, self.tokenizer) for rows in (ours, theirs))
+        require_equal(ours, theirs, self.columns)
+        return check.passed("ids")
+
+    def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
+        return rows
+
+
+class DPOAdapter(_PreferenceAdapter):
+    kind, job_type = "dpo", DPOJob
+    columns = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+    def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
+        def seen(row: Row, side: str) -> Sequence[int]:
+            ids, length = [*row.get("prompt_ids", ()), *row.get(side, ())], limit.max_length
+            return ids[-length:] if length and limit.truncation_mode == "keep_end" else ids[:length]
+
+        return [row for row in rows if seen(row, "chosen_ids") != seen(row, "rejected_ids")]
+
+
+class RewardAdapter(_PreferenceAdapter):
+    kind, job_type = "reward", RewardJob
+    columns = ("chosen_ids", "rejected_ids")
+
+
+class KTOAdapter(_PreferenceAdapter):
+    kind, job_type = "kto", KTOJob
+    columns = ("prompt_ids", "completion_ids", "label")
+
+    def prepare(self) -> tuple[AnyDataset, Report]:
+        if record_of(self.dataset) and self.trainer.calculate_KL and "KL_completion_ids" not in self.dataset.features:
+            raise DataError("This loss_type has a KL term, which the folder was prepared without. Prepare it again.")
+        return super().prepare()
+
+    def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
+        if self.name == "train" and isinstance(prepared, Dataset):
+            self._warn_if_unbalanced(prepared)
+            prepared = shuffled(prepared, self.args.seed) if compat.SHUFFLES_KTO else prepared
+        batch_size = self.args.per_device_train_batch_size
+        return _with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
+
+    def _warn_if_unbalanced(self, dataset: Dataset) -> None:
+        shards, labels = shards_of(dataset), DatasetRows(dataset, ["label"])
+        bounds = list(pairwise(shards.starts.tolist())) if shards else [(0, len(dataset))]
+        good = sum(labels.each(lambda own: int(labels.read(*own)["label"].to_numpy().sum()), bounds))
+        bad = len(dataset) - good
+        ratio = max(good, 1) * self.args.desirable_weight / (max(bad, 1) * self.args.undesirable_weight)
+        if good != bad and not _BALANCED[0] <= round(ratio, 2) <= _BALANCED[1]:
+            low, high = (self.args.desirable_weight * bound / ratio for bound in _BALANCED)
+            warn(
+                f"The data has {good:,} desirable and {bad:,} undesirable examples. To balance them, set "
+                f"desirable_weight between {low:.2f} and {high:.2f}."
+            )
+
+
+def _with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
+    """Gives each KTO row the completion of the row before it in its batch, from which the KL term is estimated."""
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(_rotated, batched=True, batch_size=batch_size, input_columns="completion_ids")
+
+    def mismatched(table: pa.Table) -> list[pa.Table]:
+        rows = np.arange(len(table))
+        before = np.where(rows % batch_size, rows, np.minimum(rows + batch_size, len(rows))) - 1
+        return [pa.table(carried(table, rows) | {"KL_completion_ids": table["completion_ids"].take(before)})]
+
+    source, stage = DatasetRows(dataset), Stage("kto", {"KL batch": batch_size})
+    return map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)
+
+
+def _rotated(completions: list[list[int]]) -> dict[str, list[list[int]]]:
+    return {"KL_completion_ids": completions[-1:] + completions[:-1]}

@@ -1,0 +1,105 @@
+"""A source with the job that prepares it, and the examples of several such parts as one selection."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.core.ragged import groups_of, offsets_of
+from arrowfeed.core.tables import is_json
+from arrowfeed.engine.job import Job, Run, Selection
+from arrowfeed.engine.steps import Locate
+from arrowfeed.engine.streams import Detect, in_stream
+from arrowfeed.io.schemas import common_schema, conform
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedSource:
+    alias: str
+    dataset: Any
+    share: float | None = None
+    max_repeats: float = 1
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceJob:
+    source: MixedSource
+    job: Job
+    run: Run
+    inputs: Any
+    """The `DatasetRows` that the job reads, or a stream."""
+    head: pa.Table
+    check: str | None = None
+    """The outcome of comparing a sample with the trainer's own preparation."""
+    detect: Detect | None = None
+    locate: Locate = in_stream
+    """Says where a row of a stream came from."""
+
+
+class ColumnMerger:
+    """Gives the examples of all parts the same columns: those that they all have, in a type that holds them all."""
+
+    def __init__(self, parts: Sequence[SourceJob], empty: Sequence[Selection]) -> None:
+        """`empty` has a selection of each part's, from which no example is read."""
+        first, jobs = parts[0], [part.job for part in parts]
+        for part in parts:
+            if part.job.row_form != first.job.row_form:
+                raise DataError(
+                    f"The source {first.source.alias!r} gives {first.job.row_form}, and {part.source.alias!r} gives "
+                    f"{part.job.row_form}, which cannot share a batch. Give all sources one form."
+                )
+        self.aliases = first.job.aliases if all(job.aliases == first.job.aliases for job in jobs) else {}
+        self._copies = [{} if self.aliases else job.aliases for job in jobs]
+        schemas = [self._gather(part, own, own.rows[:0]).schema.remove_metadata() for part, own in enumerate(empty)]
+        self._defaults = {name: value for job in jobs for name, value in job.defaults.items()}
+
+        def is_kept(field: pa.Field) -> bool:
+            types = [schema.field(field.name).type for schema in schemas if field.name in schema.names]
+            is_in_all = len(types) == len(schemas) or field.name in self._defaults
+            return first.job.needs_all_columns or (is_in_all and (len(set(types)) == 1 or not is_json(field.type)))
+
+        widest = reduce(common_schema, schemas, None) if schemas[1:] else schemas[0]
+        self.schema = pa.schema([field for field in widest if is_kept(field)])  # type: ignore[union-attr]
+
+    def merged(self, selections: Sequence[tuple[int, Selection]], places: Sequence[np.ndarray]) -> Selection:
+        """Each selection comes with the number of its part, and `places` has a rising row for each of its examples."""
+        order = np.argsort(rows := np.concatenate(places), kind="stable")
+        firsts = offsets_of(np.array([len(own) for own in places]))
+
+        def gather(at: np.ndarray) -> pa.Table:
+            examples = order[at]
+            groups = groups_of(np.searchsorted(firsts, examples, side="right") - 1)
+            tables = [
+                self._conformed(self._gather(*selections[owner], examples[own] - firsts[owner]))
+                for owner, own in groups.items()
+            ]
+            table = pa.concat_tables(tables or [self.schema.empty_table()])
+            return table.take(np.argsort(np.concatenate([*groups.values()]))) if tables[1:] else table
+
+        tokens, trained = (
+            np.concatenate([getattr(own, name) for _, own in selections]) for name in ("tokens", "trained")
+        )
+        if IMAGE_REFS not in self.schema.names:
+            return Selection(rows[order], tokens[order], trained[order], gather)
+        images = [np.zeros((len(own.rows), 2), int) if own.images is None else own.images for _, own in selections]
+        return Selection(rows[order], tokens[order], trained[order], gather, np.concatenate(images)[order])
+
+    def _gather(self, part: int, selection: Selection, at: np.ndarray) -> pa.Table:
+        table = selection.gather(at)
+        for alias, stored in self._copies[part].items():
+            table = table.append_column(alias, table[stored])
+        return table
+
+    def _conformed(self, table: pa.Table) -> pa.Table:
+        missing: Mapping[str, Any] = {
+            name: value for name, value in self._defaults.items() if name not in table.schema.names
+        }
+        for name, value in missing.items():
+            table = table.append_column(name, pa.repeat(value, len(table)))
+        return table if table.schema == self.schema else conform(table, self.schema)
