@@ -28,9 +28,7 @@ RECIPES = {
     "draft": "recipes/draft/smollm2_cpu.yaml",
 }
 FLOOR = """
-import sys
-sys.modules["torch"] = None
-import datasets, transformers
+import datasets, torch, transformers
 transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 """
 
@@ -41,10 +39,10 @@ class Times(NamedTuple):
     cpu: float
 
 
-def run(arguments: list[str], *, error: str | None = None, until_first_line: bool = False, **variables: str) -> Times:
+def run(arguments: list[str], *, error: str | None = None, until_first_line: bool = False) -> Times:
     """`error` is what the output of a run that is meant to fail must hold."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"ARROWFEED_CACHE": cache, "PYTHONDONTWRITEBYTECODE": ""} | variables
+        environment = os.environ | {"ARROWFEED_CACHE": cache, "PYTHONDONTWRITEBYTECODE": ""}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         cpu, start = _cpu_seconds(), time.perf_counter()
         with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, **pipes) as process:
@@ -82,11 +80,10 @@ def main() -> None:
         return Times(*map(median, zip(*(run(arguments, **options) for _ in range(repeats)), strict=True)))
 
     run(command_line("inspect"))  # Downloads and compiles.
-    rows = [["Floor: import datasets and transformers without torch, load the tokenizer", *typical(["-c", FLOOR])[1:]]]
+    rows = [["Floor: import datasets, torch and transformers, load the tokenizer", *typical(["-c", FLOOR])[1:]]]
     for command in ("inspect", "prepare"):
         for kind in ("sft", "dpo", "kto", "reward"):
             rows.append([f"`{command} --format {kind}`", *typical(command_line(command, kind=kind))[1:]])
-    rows.append(["`inspect` with torch", *typical(command_line("inspect"), ARROWFEED_IMPORT_TORCH="1")[1:]])
     print_table(["Run", "Seconds", "CPU seconds"], rows)
 
     rows = []

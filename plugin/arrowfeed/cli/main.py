@@ -5,15 +5,14 @@ import os
 import sys
 import warnings
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from arrowfeed import __version__
-from arrowfeed.cli import startup
-from arrowfeed.cli.spelling import looks_mistyped
-from arrowfeed.cli.training import check_early, take_flag
+from arrowfeed.cli.training import check_early
 from arrowfeed.core.errors import printable
 from arrowfeed.core.ranks import leave_the_group
-from arrowfeed.engine.peers import RankError, announcing_failure
+from arrowfeed.engine.peers import Peers, RankError, announcing_failure
 
 COMMANDS = {
     "sft": ("train:sft", "fine-tune on text, conversations or prompt-completion pairs"),
@@ -33,8 +32,13 @@ COMMANDS = {
     "env": ("env:main", "print versions and settings, for a bug report"),
 }
 _WITHOUT_RECIPE = ("train-tokenizer", "cache", "env")
-_OF_TRL = ("sft", "dpo", "kto", "reward", "grpo", "compare")
-_WITH_TORCH = ("mlm", "draft", "specforge", "speculators")
+_STATUS = {
+    "cache": "reading the cache",
+    "env": "reading versions and devices",
+    "regenerate": "loading libraries and the data",
+    "train-tokenizer": "loading libraries and reading the texts",
+    **dict.fromkeys(("inspect", "prepare", "compare"), "loading libraries, the tokenizer and the data"),
+}
 _USERS_ERRORS = (ValueError, OSError, ImportError, RankError)
 _INTERRUPTED = 130
 
@@ -44,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
     if name in ("--help", "-h", "--version"):
         print(__version__ if name == "--version" else _help())
         return
-    is_program = argv is None and startup.is_the_program()
+    is_program = argv is None and _is_the_program()
     try:
         with warnings.catch_warnings(), announcing_failure():
             warnings.showwarning = _show_warning
@@ -67,19 +71,17 @@ def _run(name: str, arguments: list[str], *, is_program: bool) -> None:
     command = _command(name)
     if {"--help", "-h"} & set(arguments) or not (arguments or name in ("cache", "env")):
         return command(arguments)
-    if is_program:
-        startup.print_status(name)
-    if name in _WITHOUT_RECIPE or "--help-all" in arguments:  # Some of the defaults that it lists depend on torch.
-        return command(arguments)
-    config = check_early(name, arguments)
-    if not is_program or "env" in config:  # Its variables could make the process one of several ranks.
-        return command(arguments)
-    if name in ("inspect", "prepare") and take_flag(arguments, "--format")[0] not in _WITH_TORCH:
-        with startup.few_imports():
-            return command(arguments)
-    if name in _OF_TRL and looks_mistyped(config, arguments):
-        startup.parse_first(name, arguments)
+    if is_program and Peers().rank == 0:
+        status = _STATUS.get(name, "loading libraries, the data and the model")
+        print(f"arrowfeed {name}: {status}", file=sys.stderr, flush=True)
+    if name not in _WITHOUT_RECIPE and "--help-all" not in arguments:
+        check_early(name, arguments)
     return command(arguments)
+
+
+def _is_the_program() -> bool:
+    """Return whether the process was started as `arrowfeed` or as `python -m arrowfeed`."""
+    return Path(sys.argv[0].removesuffix("__main__.py")).stem == "arrowfeed"
 
 
 def _command(name: str) -> Any:

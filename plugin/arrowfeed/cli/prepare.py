@@ -5,7 +5,6 @@ from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
 from arrowfeed.core.errors import printable
-from arrowfeed.hosts import without_torch
 
 _ABOUT = """\
 Prepare the data of a training recipe ahead of time, with the tokenizer alone. Training with the same recipe and the
@@ -46,8 +45,7 @@ def main(argv: list[str]) -> None:
         if output is not None and peers.rank == 0:
             save(prepared, output, names)
             print(f"Wrote {printable(output)}")
-    if not without_torch.is_active():
-        args.distributed_state.destroy_process_group()
+    args.distributed_state.destroy_process_group()
 
 
 def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, dict[str, str], Any]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -19,7 +18,7 @@ from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, holds_out, load_splits, parse, take_flag
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers
-from arrowfeed.hosts import standalone, without_torch
+from arrowfeed.hosts import standalone
 from arrowfeed.planning.sources import Mixture
 from arrowfeed.settings.options import read_setting, setting
 from arrowfeed.settings.written import settings_of
@@ -37,10 +36,6 @@ _WITHOUT_DEVICES = {
     "model_init_kwargs": None,
     "report_to": "none",
 }
-# What a config would ask torch and accelerate about the one process that runs without them.
-_ONE_CPU = {"device": SimpleNamespace(type="cpu"), "world_size": 1, "process_index": 0}
-# Remote code may do otherwise where torch looks absent, and transformers reads the other setting only with accelerate.
-_WITH_TORCH = ("trust_remote_code", "accelerator_config")
 
 
 @dataclass
@@ -118,7 +113,6 @@ class Recipe:
         config = self._model_config()
         if self.data.text_only or self.kind == "reward" or not hasattr(config, "vision_config"):
             return self._load(transformers.AutoTokenizer, config=config, **sides)
-        without_torch.start_again("the model's processor")
         try:
             processor = self._load(transformers.AutoProcessor, **sides | self.data.processor_options())
             _check_spelling(self.data.processor_options(), processor)
@@ -185,9 +179,6 @@ def without_devices(config_type: Any) -> Any:
 
     def __post_init__(self: Any) -> None:
         vars(self).update({name: value for name, value in _WITHOUT_DEVICES.items() if name in vars(self)})
-        if asked := [name for name in _WITH_TORCH if getattr(self, name, None)]:
-            without_torch.start_again(asked[0])
         config_type.__post_init__(self)
 
-    members = {"__post_init__": __post_init__} | (_ONE_CPU if without_torch.is_active() else {})
-    return dataclass(type(config_type.__name__, (config_type,), members))
+    return dataclass(type(config_type.__name__, (config_type,), {"__post_init__": __post_init__}))

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from arrowfeed.cli.missing_files import SETTINGS, refuse_missing_files
 from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import Peers, set_patience
-from arrowfeed.hosts import without_torch
 from arrowfeed.settings.written import mark_written
 
 _STREAM_ROWS = 10_000
@@ -41,14 +40,13 @@ def usage(command: str, about: str, example: str) -> str:
     return _HELP.format(command=command, about=about.strip(), example=textwrap.indent(example.strip(), "  "))
 
 
-def check_early(command: str, argv: list[str]) -> dict[str, Any]:
-    """Finds the mistakes that need no slow import. Returns what the `--config` file holds."""
+def check_early(command: str, argv: list[str]) -> None:
+    """Raise for the mistakes that can be found without a slow import."""
     file = take_flag(argv, "--config")[0]
     config = {} if file is None else _read_config(file)
     if Peers().size == 1:  # A rank that left now would keep the others waiting, so `parse` checks for ranks.
         flags = {name: value for name in SETTINGS if (value := take_flag(argv, f"--{name}")[0]) is not None}
         refuse_missing_files(config | flags, trains=not command.startswith(_WITHOUT_WEIGHTS))
-    return config
 
 
 def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "", example: str = "") -> tuple[Any, ...]:
@@ -138,11 +136,10 @@ def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str) -> Non
 
 def _device_defaults() -> dict[str, bool]:
     """TRL's default, bf16 on an accelerator, is an error where there is none."""
-    if not without_torch.is_active():
-        import torch
+    import torch
 
-        if torch.accelerator.is_available():
-            return {}
+    if torch.accelerator.is_available():
+        return {}
     return {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
 
 

@@ -14,7 +14,6 @@ from typing import Any
 from packaging.version import Version
 
 from arrowfeed.core.compat import replaced
-from arrowfeed.hosts import without_torch
 from arrowfeed.tasks.tokenizing import Rules
 
 
@@ -62,22 +61,16 @@ BARRIERS = {
 @contextmanager
 def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
     """The trainer of this module then waits for no other rank, and starts no process group."""
+    from accelerate import PartialState
+
     with ExitStack() as changes:
         if quiet:
             changes.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.WARNING)
-        if not without_torch.is_active():
-            from accelerate import PartialState
-
-            changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # Any other barrier.
+        changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # Any other barrier.
         for name, value in {**BARRIERS, "logger": logging.getLogger(module.__name__)}.items():
             changes.enter_context(replaced(module, name, value))
-        try:
-            yield
-        except Exception:
-            if quiet:  # The sample check would take it for a fault of TRL's, and go on without a comparison.
-                without_torch.start_again("TRL's preparation of a sample")
-            raise
+        yield
 
 
 def has_images(trainer: Any) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,6 @@ from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.core.ragged import groups_of
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import head_of
-from arrowfeed.hosts import without_torch
 from arrowfeed.hosts.compat import PREPARE, WithoutTrainer, alone
 from arrowfeed.hosts.preference import DPOAdapter, KTOAdapter, RewardAdapter
 from arrowfeed.hosts.preparation import Adapter, LeftToTRL, shuffled
@@ -136,7 +135,7 @@ class Standalone:
         call = call_for(
             self._adapter, dataset, name, self._processing_class, args, formatting_func=self._formatting_func
         )
-        built = adapter(self._state, _for_samples_only(getattr(self._state, PREPARE)), call)
+        built = adapter(self._state, getattr(self._state, PREPARE), call)
         if self._kind in WITH_IMAGES and takes_images(self._processing_class):
             built.image_token = image_token_of(self._processing_class)
         return built
@@ -205,18 +204,6 @@ class Standalone:
         dataset = concatenate_datasets([own.select_columns(tokens).cast(features) for own in prepared])
         vars(choice.report).update(path="host", reason="the sample check found a difference", rows_out=len(dataset))
         return shuffled(dataset, self._args.seed), choice.report
-
-
-def _for_samples_only(stock: Any) -> Any:
-    """Without torch, TRL gets only the sample, which is a stream. A difference there must be found again with it."""
-
-    @wraps(stock)
-    def prepare(**call: Any) -> Any:
-        if not isinstance(call["dataset"], IterableDataset):
-            without_torch.start_again("TRL's own preparation")
-        return stock(**call)
-
-    return prepare if without_torch.is_active() else stock
 
 
 def _have_equal_columns(mixture: Mixture) -> bool:

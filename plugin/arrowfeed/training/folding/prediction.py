@@ -1,4 +1,4 @@
-"""What folding will save, worked out before there is a model. It needs no torch, so that `inspect` starts quickly."""
+"""What folding will save, worked out before there is a model."""
 
 from collections.abc import Iterator
 from typing import Any
