@@ -23,7 +23,9 @@ def texts():
 
 
 def test_whitespace_is_all_that_python_strips():
-    assert set(kernels.WHITESPACE) == {chr(point) for point in range(sys.maxunicode + 1) if not chr(point).strip()}
+    assert set(kernels.PYTHON_WHITESPACE) == {
+        chr(point) for point in range(sys.maxunicode + 1) if not chr(point).strip()
+    }
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_a_guard_answers_as_python_does(texts, kernel, python):
     ],
 )
 def test_a_kernel_gives_the_text_that_python_does_also_on_its_own_result(texts, kernel, python):
-    for needle in [*NEEDLES, kernels.WHITESPACE]:
+    for needle in [*NEEDLES, kernels.PYTHON_WHITESPACE]:
         column, expected = column_of(texts), texts
         for _ in range(2):
             column, expected = kernel(column, needle), [python(text, needle) for text in expected]

@@ -147,7 +147,7 @@ def test_a_result_that_is_marked_as_an_error_is_noticed(failed):
         user([{"toolResult": {"content": [{"text": "No."}], "status": status}}]),
         tool("No.", status=status),
     ):
-        assert list(outcome(message)[1].counts["noticed"]) == ([turns.FAILED] if failed else [])
+        assert list(outcome(message)[1].counts["noticed"]) == ([turns.FAILED_RESULT] if failed else [])
 
 
 def test_an_untrained_text_before_a_trained_call_stays_a_turn_of_its_own_with_a_notice():

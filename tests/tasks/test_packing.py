@@ -94,7 +94,7 @@ def test_each_kind_of_dataset_comes_back_as_that_kind():
 
 
 def test_a_large_dataset_on_disk_gets_its_result_on_disk(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.setattr("arrowfeed.tasks.packing.WINDOW_BYTES", 2**17)
+    monkeypatch.setattr("arrowfeed.tasks.packing.PACKING_WINDOW_BYTES", 2**17)
     tokens(0, 4000).save_to_disk(tmp_path / "data")
     packed = pack_dataset(load_from_disk(tmp_path / "data"), 64)
     assert len(packed.cache_files) > 1

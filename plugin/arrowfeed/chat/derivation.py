@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from arrowfeed.chat.markers import TAG
 from arrowfeed.chat.marks import Part, answers_of, is_answer
-from arrowfeed.chat.probes import CALL, REASONED, Run, label, probe
+from arrowfeed.chat.probes import CALL, REASONED, Render, label, probe
 from arrowfeed.chat.template import Message, Transcript
 
 _UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
@@ -46,7 +46,7 @@ class _Turn(NamedTuple):
 
 
 class Derivation:
-    def __init__(self, run: Run, eos_token: str | None) -> None:
+    def __init__(self, run: Render, eos_token: str | None) -> None:
         self._run, self._eos = run, [eos_token] if isinstance(eos_token, str) and eos_token else []
         self._openings: dict[str | None, list[str]] = {}
 
@@ -64,7 +64,7 @@ class Derivation:
                 parts[-1] = Part(parts[-1].text + (self._tag_after(ending) or self._ends[0]), answer)
         return parts
 
-    def parts_around_replies(self, run: Run, messages: list[Message], transcript: Transcript) -> list[Part] | None:
+    def parts_around_replies(self, run: Render, messages: list[Message], transcript: Transcript) -> list[Part] | None:
         """For a template that writes replies inside the turn of their call. None for any other."""
         if not self._encloses_replies or (turns := self._by_turns(transcript)) is None:
             return None
@@ -184,7 +184,7 @@ class Derivation:
         return _Turn("".join(texts[:place]), texts[place], "".join(texts[place + 1 :]))
 
 
-def parts_by_prefixes(run: Run, messages: list[Message], text: str) -> list[Part]:
+def parts_by_prefixes(run: Render, messages: list[Message], text: str) -> list[Part]:
     """Each answer is what it adds to the prompt before it, provided that later messages change neither."""
     answers = [index for index, message in enumerate(messages) if is_answer(message)]
     if len(answers) > 2 * _RECENT_ANSWERS and (parts := _parts_by_recent_turns(run, messages, answers, text)):
@@ -197,7 +197,7 @@ def parts_by_prefixes(run: Run, messages: list[Message], text: str) -> list[Part
     return [*parts, Part(text[done:])]
 
 
-def _bounds_of_answer(run: Run, messages: list[Message], index: int, text: str, done: int) -> tuple[int, int]:
+def _bounds_of_answer(run: Render, messages: list[Message], index: int, text: str, done: int) -> tuple[int, int]:
     try:
         prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
     except Exception as error:
@@ -207,7 +207,7 @@ def _bounds_of_answer(run: Run, messages: list[Message], index: int, text: str, 
     return len(prompt), len(answered)
 
 
-def _parts_by_recent_turns(run: Run, messages: list[Message], answers: list[int], text: str) -> list[Part] | None:
+def _parts_by_recent_turns(run: Render, messages: list[Message], answers: list[int], text: str) -> list[Part] | None:
     """In linear time: each answer follows only the opening and the latest turns.
 
     None unless these pieces make up the text without a gap, and the last answer lies where its whole prefix puts it.
@@ -231,7 +231,7 @@ def _parts_by_recent_turns(run: Run, messages: list[Message], answers: list[int]
     return [*parts, Part(text[done:])] if is_confirmed else None
 
 
-def _added_by_last(run: Run, messages: list[Message], count: int) -> tuple[str, str] | None:
+def _added_by_last(run: Render, messages: list[Message], count: int) -> tuple[str, str] | None:
     """What the last `count` messages add to the text: up to the prompt for the final one, and from there on."""
     try:
         before, prompt, whole = (

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from arrowfeed.chat.habits import CallForm, Habits, result_shape, text_parts
 from arrowfeed.chat.markers import without_doubled
 from arrowfeed.chat.reasoning import with_blocks_fitted
+from arrowfeed.chat.template import Message
 from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid, with_values_at
@@ -27,8 +28,6 @@ IN_PARTS = "content given as parts"
 TEXT_AS_REASONING = "text beside a call joined to its reasoning"
 NOT_IN_PARTS = "content given to a processor as text"
 PROCESSOR_ROLE = "role that TRL refuses for a processor"
-
-Message = dict[str, Any]
 
 
 def fitted(

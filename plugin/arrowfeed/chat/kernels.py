@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from arrowfeed.core.ragged import Ragged
 
 # What `str.strip()` removes. Arrow's own idea of whitespace is different.
-WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+PYTHON_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ _columns: dict[int, Column] = {}
 """By the id of an array that is alive."""
 
 
-def is_filled(column: Column) -> np.ndarray:
+def has_text(column: Column) -> np.ndarray:
     return column.stops > column.starts
 
 
@@ -185,7 +185,7 @@ def _trimmed_bytes(column: Column, characters: str, *, left: bool) -> np.ndarray
     """Only the values whose outermost byte could belong to one of the characters are handed to Arrow."""
     suspect = np.zeros(256, bool)
     suspect[[character.encode()[0 if left else -1] for character in characters]] = True
-    rows = np.flatnonzero(is_filled(column))
+    rows = np.flatnonzero(has_text(column))
     rows = rows[suspect[column.buffer.data[column.starts[rows] if left else column.stops[rows] - 1]]]
     trimmed = np.zeros(len(column.starts), np.int64)
     if len(rows):

@@ -145,7 +145,7 @@ def _of_texts(texts: pa.LargeStringArray, markers: Sequence[str]) -> pa.LargeStr
     """Each text as its markers, with a hole for each stretch around them that is not blank."""
     column = Column.of(texts)
     owners, starts, stops, kinds = _stretches(column, markers)
-    filled = kernels.is_filled(kernels.lstrip(Column(column.buffer, starts, stops), kernels.WHITESPACE))
+    filled = kernels.has_text(kernels.lstrip(Column(column.buffer, starts, stops), kernels.PYTHON_WHITESPACE))
     pieces = pa.array([hole + marker for marker in (*markers, "") for hole in ("", _HOLE)], TEXT)
     written = Ragged.from_strings(pieces.take(2 * kinds + filled))
     bounds = offsets_of(np.bincount(owners, minlength=len(texts)))

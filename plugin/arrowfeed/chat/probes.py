@@ -6,7 +6,7 @@ from typing import Any
 
 from arrowfeed.chat.template import Message, Transcript
 
-Run = Callable[[list[Message], bool], Transcript]
+Render = Callable[[list[Message], bool], Transcript]
 """Renders messages, with or without the generation prompt."""
 
 CALL, REASONED = "assistant with a tool call", "assistant with reasoning"
@@ -28,7 +28,7 @@ def labels_in(text: str) -> set[str]:
     return set(_LABEL.findall(text))
 
 
-def probe(run: Run, kinds: Sequence[str], *, prompt: bool = False) -> Transcript | None:
+def probe(run: Render, kinds: Sequence[str], *, prompt: bool = False) -> Transcript | None:
     """The transcript of messages of these roles or kinds, or None if the template refuses them."""
     # Some templates take a call's arguments only as an object, and others only as JSON text.
     for arguments in ({"q": "x"}, '{"q": "x"}')[: 1 + (CALL in kinds)]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from arrowfeed.chat import kernels
 from arrowfeed.chat.habits import ThinkBlocks
-from arrowfeed.chat.kernels import WHITESPACE, Column
+from arrowfeed.chat.kernels import PYTHON_WHITESPACE, Column
 from arrowfeed.chat.markers import KEPT_AS_TEXT
 from arrowfeed.chat.template import CLOSING, OPENING
 from arrowfeed.chat.think_blocks import never_ends, parted, with_broken_mentions, without_tags
@@ -67,7 +67,7 @@ def with_blocks_fitted(
 def _reject_unanswered(conversations: Conversations, chosen: np.ndarray, notes: Notes) -> None:
     """Reject the rows in which one of the chosen answers is nothing but a block."""
     contents = Column.of(conversations.contents)
-    ends_closed = kernels.ends_with(kernels.rstrip(contents, WHITESPACE), CLOSING)
+    ends_closed = kernels.ends_with(kernels.rstrip(contents, PYTHON_WHITESPACE), CLOSING)
     places = np.flatnonzero(chosen & (ends_closed | ~kernels.contains(contents, CLOSING)))
     rows = conversations.owners[places]
     numbers = places - conversations.offsets[rows] + 1
@@ -83,7 +83,7 @@ def _reject_unanswered(conversations: Conversations, chosen: np.ndarray, notes: 
 def _opens(contents: Column) -> np.ndarray:
     if not (holds := kernels.contains(contents, OPENING)).any():
         return holds
-    return kernels.starts_with(kernels.lstrip(contents, WHITESPACE), OPENING)
+    return kernels.starts_with(kernels.lstrip(contents, PYTHON_WHITESPACE), OPENING)
 
 
 def _with_calls(conversations: Conversations, chosen: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ def reasons(conversations: Conversations, *, in_text: bool) -> np.ndarray:
     """Which rows have reasoning in an answer that is trained. `in_text` says that a think block counts."""
     found = np.zeros(len(conversations.roles), bool)
     if conversations.reasoning is not None:
-        found |= kernels.is_filled(kernels.lstrip(Column.of(conversations.reasoning), WHITESPACE))
+        found |= kernels.has_text(kernels.lstrip(Column.of(conversations.reasoning), PYTHON_WHITESPACE))
     if in_text and (has_block := kernels.contains(Column.of(conversations.contents), CLOSING)).any():
         places = np.flatnonzero(has_block)
         found[places] |= np.array([bool(parted(text)[0]) for text in conversations.contents.take(places).to_pylist()])

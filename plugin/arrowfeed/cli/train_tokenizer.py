@@ -115,13 +115,13 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _measurements(tokenizer: Any, folder: Path, batches: list[Any]) -> dict[str, str]:
-    from arrowfeed.vocab.export import count_tokens
+    from arrowfeed.vocab.export import encoded_length
     from arrowfeed.vocab.texts import byte_count
 
     size = sum(map(byte_count, batches))
     if not size:
         return {"held out": "no text. To measure bytes per token, set --eval_dataset_name or a lower --hold_out_every"}
-    exact, exported = tokenizer.bytes_per_token(batches), size / count_tokens(folder / "tokenizer.json", batches)
+    exact, exported = tokenizer.bytes_per_token(batches), size / encoded_length(folder / "tokenizer.json", batches)
     return {
         "held out": f"{sum(map(len, batches)):,} rows, {size:,} bytes",
         "bytes per token": f"{exact:.3f} by the merges, {exported:.3f} by tokenizer.json",

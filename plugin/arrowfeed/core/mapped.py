@@ -54,7 +54,7 @@ def reference_to(table: pa.Table) -> bytes | None:
     return None
 
 
-def places_of(buffers: Sequence[pa.Buffer]) -> list[tuple[str, int]] | None:
+def places_in_files(buffers: Sequence[pa.Buffer]) -> list[tuple[str, int]] | None:
     """The file that each is mapped from, and where in that it starts. None unless all are, and have bytes."""
     with suppress(_NotMapped, OSError):
         references = _References(io.BytesIO())

@@ -7,7 +7,7 @@ IGNORED = -100
 IMAGE_REFS, IMAGE_TOKENS = "image_refs", "image_tokens"
 """The columns of a prepared row that give, for each of its images, where it lies and how many tokens it fills."""
 
-PARTS = frozenset(
+PART_COLUMNS = frozenset(
     {"text", "prompt", "completion", "messages", "conversations", "instruction", "input", "output"}
     | {"chosen", "rejected", "label", "system", "history", "tools", "chat_template_kwargs"}
     | {"input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask"}

@@ -5,13 +5,16 @@ numbers mean the same in every stage, and one place decides whether a bad row is
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from arrowfeed.core.errors import DataError
+
+Locate = Callable[[int], str]
+"""Tells a user where the row with this number is."""
 
 
 @dataclass(frozen=True, kw_only=True)

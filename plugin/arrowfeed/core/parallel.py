@@ -18,8 +18,8 @@ import numpy as np
 
 from arrowfeed.core.machine import core_count
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 # Beyond this the Python between the kernels is the limit, and each thread holds a chunk in memory.
 MOST_THREADS = 16
@@ -45,8 +45,8 @@ def cheap_allocation() -> Iterator[None]:
 
 
 def map_in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None, stop: Event | None = None
-) -> Iterator[Result]:
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int | None = None, stop: Event | None = None
+) -> Iterator[_Result]:
     """Like `map`, a few items ahead. The threads end with the iterator, so a later fork inherits none.
 
     On an error or Ctrl-C, `stop` is set before the calls still running are waited for, so that long ones can give up.
@@ -57,7 +57,7 @@ def map_in_threads(
         return
     pool = ThreadPoolExecutor(threads, thread_name_prefix="arrowfeed")
     try:
-        pending: deque[Future[Result]] = deque()
+        pending: deque[Future[_Result]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > 2 * threads:

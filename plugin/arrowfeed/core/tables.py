@@ -20,6 +20,8 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import offsets_of
 
+Row = dict[str, Any]
+
 JSON = pa.json_()
 # Indexing a Dataset takes twice as long with each level of lists, and an object with hundreds of keys is a mapping.
 DEEPEST_TYPE, WIDEST_TYPE = 10, 256
@@ -28,7 +30,7 @@ _SCALAR_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: p
 _JSON_KINDS = {*_SCALAR_TYPES, list, dict}
 
 
-def table_from_rows(rows: Sequence[dict[str, Any]]) -> pa.Table:
+def table_from_rows(rows: Sequence[Row]) -> pa.Table:
     """A key that a row lacks is null in that row."""
     names = dict.fromkeys(chain.from_iterable(rows))
     if len(names) > _FEW_KEYS and len(rows) * len(names) > _FEW_KEYS * sum(map(len, rows)):
@@ -43,7 +45,7 @@ def _column(name: str, values: list[Any]) -> pa.Array:
         raise DataError(f"Column {name!r} cannot be stored ({error}). Remove or convert that column.") from None
 
 
-def _sparse_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
+def _sparse_table(rows: Sequence[Row]) -> pa.Table:
     """Columns of one type that no row has together share their values, and differ only in which of them are null."""
     filled = defaultdict(list)
     for number, row in enumerate(rows):
@@ -70,7 +72,7 @@ def _sparse_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
     return pa.table(columns)
 
 
-def rows_from_table(table: pa.Table) -> list[dict[str, Any]]:
+def rows_from_table(table: pa.Table) -> list[Row]:
     columns = [[value for chunk in column.chunks for value in values_of(chunk)] for column in table.columns]
     return [dict(zip(table.column_names, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -178,7 +180,7 @@ def is_padded(array: pa.Array) -> np.ndarray:
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, without dictionary encoding or string views, which few kernels take."""
     if isinstance(column, pa.ChunkedArray):
-        column = joined(column)
+        column = as_one_array(column)
     if pa.types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
     return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
@@ -225,7 +227,7 @@ def without_nulls(array: pa.Array) -> pa.Array:
     return array.drop_null() if array.null_count else array
 
 
-def joined(column: pa.ChunkedArray) -> pa.Array:
+def as_one_array(column: pa.ChunkedArray) -> pa.Array:
     """`column.combine_chunks()`, with no copy of a single chunk."""
     if column.num_chunks == 0:
         return pa.nulls(0, column.type)

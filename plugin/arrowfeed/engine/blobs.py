@@ -21,7 +21,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import mapped, stamp_of
 from arrowfeed.engine import seen
 from arrowfeed.engine.disk import explaining_no_room, local_cache
-from arrowfeed.engine.entry import FORMAT, read_tables
+from arrowfeed.engine.entry import ENTRY_FORMAT, read_tables
 from arrowfeed.io.files import is_url
 from arrowfeed.io.objects import read_object, write_object
 
@@ -94,7 +94,7 @@ class Blob:
     def _checked_here(self) -> Path:
         if not (file := self.path).is_file():
             raise self._damaged(None)
-        stamp, known = stamp_of(file), seen.Seen(local_cache() / f"v{FORMAT}" / seen.FOLDER)
+        stamp, known = stamp_of(file), seen.Seen(local_cache() / f"v{ENTRY_FORMAT}" / seen.FOLDER)
         identity = [str(file), stamp] if stamp and stamp.size >= seen.WORTH_BYTES else None
         if known.get(identity, lambda: xxh3_128_hexdigest(memoryview(mapped(file)))) != self.digest:
             raise self._damaged(file.stat().st_size)
@@ -107,7 +107,7 @@ class Blob:
 
 
 def _downloads() -> Path:
-    return local_cache() / f"v{FORMAT}" / "downloads"
+    return local_cache() / f"v{ENTRY_FORMAT}" / "downloads"
 
 
 def _make_room(needed: int) -> None:

@@ -22,14 +22,14 @@ from arrowfeed.core.errors import printable, warn_on_this_rank
 from arrowfeed.core.mapped import backdate, mapped, stamp_of
 from arrowfeed.engine import seen
 
-FORMAT = 1
+ENTRY_FORMAT = 1
 TOKENS = "tokens"
 ENTRY_FILE = "entry.json"
 
 Facts = dict[str, Any]
-Build = Callable[[Facts], Iterable[pa.Table]]
+BuildEntry = Callable[[Facts], Iterable[pa.Table]]
 """Yields at least one table, and by its end has put what is worth keeping beside the rows into the dict."""
-Write = Callable[[Path, Build], Facts]
+Write = Callable[[Path, BuildEntry], Facts]
 """`write_entry`, or a way to have it called elsewhere."""
 
 
@@ -78,7 +78,7 @@ def read_tables(path: Path) -> list[pa.Table]:
 def open_entry(folder: Path) -> Entry | None:
     try:
         record = json.loads((folder / ENTRY_FILE).read_bytes())
-        if record["format"] != FORMAT or record["checksum"] != _checksum(folder, record["facts"]):
+        if record["format"] != ENTRY_FORMAT or record["checksum"] != _checksum(folder, record["facts"]):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -87,7 +87,7 @@ def open_entry(folder: Path) -> Entry | None:
     return Entry(folder, record["facts"], built_here=False)
 
 
-def write_entry(scratch: Path, build: Build) -> Facts:
+def write_entry(scratch: Path, build: BuildEntry) -> Facts:
     facts: Facts = {}
     written = _write_rows(data_file(scratch), build(facts))
     backdate(data_file(scratch))
@@ -101,7 +101,7 @@ def write_entry(scratch: Path, build: Build) -> Facts:
 
 
 def seal(scratch: Path, facts: Facts) -> Facts:
-    record = {"format": FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
+    record = {"format": ENTRY_FORMAT, "checksum": _checksum(scratch, facts), "facts": facts}
     (scratch / ENTRY_FILE).write_text(json.dumps(record), encoding="utf-8")
     return facts
 
@@ -118,7 +118,7 @@ def _write_rows(path: Path, tables: Iterable[pa.Table]) -> int:
     return rows
 
 
-def publish(scratch: Path, folder: Path) -> Entry | None:
+def commit_entry(scratch: Path, folder: Path) -> Entry | None:
     """Rename the scratch folder into place, or return the sound entry that got there first."""
     try:
         scratch.rename(folder)

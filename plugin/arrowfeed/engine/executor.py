@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.parallel import cheap_allocation, map_in_threads, thread_count
-from arrowfeed.engine.entry import Build, Entry, Facts, write_entry
+from arrowfeed.engine.entry import BuildEntry, Entry, Facts, write_entry
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.store import Store, open_store
@@ -205,7 +205,7 @@ class _Pass:
         with self._lock:
             self._on_progress(done)
 
-    def _write_here(self, scratch: Path, build: Build) -> Facts:
+    def _write_here(self, scratch: Path, build: BuildEntry) -> Facts:
         facts = write_entry(scratch, build)
         with self._lock:
             self._clocks.append((time.perf_counter(), time.process_time()))
@@ -224,7 +224,7 @@ class _Pass:
         in_workers = (self._stage.start_seconds or 0) + math.ceil(left / worker_count()) * cpu / shards
         return in_workers < _MARGIN * left * wall / shards
 
-    def _write_in_a_worker(self, task: Task, rows: int, scratch: Path, build: Build) -> Facts:
+    def _write_in_a_worker(self, task: Task, rows: int, scratch: Path, build: BuildEntry) -> Facts:
         try:
             facts = WORKERS.call(partial(write_entry, scratch, partial(_unwatched, task.build)), self._advance)
             self._advance(rows)
@@ -246,7 +246,7 @@ def _unwatched(build: Callable[[Facts, Advance], Iterable[pa.Table]], facts: Fac
     return build(facts, lambda rows: None)
 
 
-def _named(stage: Stage, task: Task, advance: Advance) -> tuple[str, Build]:
+def _named(stage: Stage, task: Task, advance: Advance) -> tuple[str, BuildEntry]:
     if not stage.runs_own_code:
         return stage.name_for(task.parents()), lambda facts: task.build(facts, advance)
     known: Facts = {}

@@ -44,7 +44,7 @@ from arrowfeed.io.manifest import (
 )
 from arrowfeed.io.objects import create_object, objects_under, read_object, remove_object, write_object
 
-SHARD_BYTES = 32 * 2**20
+EXPORT_SHARD_BYTES = 32 * 2**20
 """Small data gets smaller shards, so that a run on it also starts after a small part."""
 
 _SMALLEST_SHARD, _FEW_SHARDS, _MEASURED_ROWS = 2**15, 64, 16
@@ -202,7 +202,7 @@ def _write_shards(dataset: Dataset, folder: Path, executor: Executor, change: Ch
     rows, metadata = DatasetRows(dataset), dataset.features.arrow_schema.metadata
     measured = np.unique(np.linspace(0, len(rows) - 1, _MEASURED_ROWS).astype(np.int64))
     size = executor.call(lambda: row_sizes(change(rows.take(measured))).mean())
-    step = max(1, int(np.clip(size * len(rows) / _FEW_SHARDS, _SMALLEST_SHARD, SHARD_BYTES) / size))
+    step = max(1, int(np.clip(size * len(rows) / _FEW_SHARDS, _SMALLEST_SHARD, EXPORT_SHARD_BYTES) / size))
 
     def write(start: int) -> _Written:
         table = change(rows.read(start, min(start + step, len(rows)))).replace_schema_metadata(metadata)

@@ -19,7 +19,7 @@ from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.folders import listing_of, open_prepared
 from arrowfeed.engine.keys import code_key, key_of, table_key
-from arrowfeed.engine.parsing import FileShards, build_shard, parse, widen_shard
+from arrowfeed.engine.parsing import FileShards, build_shard, parse_extents, widen_shard
 from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
@@ -160,7 +160,7 @@ def open_dataset(
 def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | None:
     """None if the rows are too large for that, which a compressed file shows only when it is read."""
     contents, tables, size, limit = Contents(), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
-    for table in parse(files.files, on_bad_row, contents) if files.size <= limit else ():
+    for table in parse_extents(files.files, on_bad_row, contents) if files.size <= limit else ():
         tables.append(table)
         limit = limit if tables[1:] or _sparse_columns(table) else MEMORY_BYTES
         if max(files.size, size := size + table.get_total_buffer_size()) > limit:

@@ -96,7 +96,7 @@ def _extents(files: list[DataFile], shard_bytes: int) -> Iterator[tuple[int, int
 
 def build_shard(extents: Sequence[Extent], on_bad_row: str, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
     contents, schema = Contents(), None
-    for table in parse(extents, on_bad_row, contents):
+    for table in parse_extents(extents, on_bad_row, contents):
         advance(0)
         yield conform(table, schema := common_schema(schema, table.schema))
     facts.update(asdict(contents))
@@ -107,7 +107,7 @@ def widen_shard(entry: Entry, schema: pa.Schema, facts: Facts, advance: Advance)
     return (conform(pa.table(batch), schema) for batch in batches)
 
 
-def parse(extents: Iterable[Extent], on_bad_row: str, contents: Contents) -> Iterator[pa.Table]:
+def parse_extents(extents: Iterable[Extent], on_bad_row: str, contents: Contents) -> Iterator[pa.Table]:
     """At least one table, with a `PLACE` column. Fills `contents` in as it goes."""
     for path, size_and_date, parts, lines_before in extents:
         rows, unit = 0, ""

@@ -20,7 +20,7 @@ from arrowfeed.core.mapped import reference_to
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.io.dataset_rows import DatasetRows
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
 
 FOLDER = "seen"
 WORTH_BYTES = 2**16
@@ -32,7 +32,7 @@ _OWN_NAME = re.compile(r"[0-9a-f]{32}")
 class Seen:
     folder: Path
 
-    def get(self, identity: Any, find_out: Callable[[], Value]) -> Value:
+    def get(self, identity: Any, find_out: Callable[[], _Value]) -> _Value:
         """`identity` holds the stamps of all that the value depends on. With None, nothing is remembered."""
         if identity is None:
             return find_out()

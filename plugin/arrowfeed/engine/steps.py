@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.notes import Notes
+from arrowfeed.core.notes import Locate, Notes
 from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Task
 from arrowfeed.engine.job import Job, Run, Selection
@@ -17,7 +17,6 @@ from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import Bounds
 
-Locate = Callable[[int], str]
 """Says where a row of a shard or a window came from."""
 
 

@@ -25,12 +25,12 @@ from arrowfeed.engine import seen
 from arrowfeed.engine.disk import Lock, explaining_no_room, local_cache, trying_lock
 from arrowfeed.engine.entry import (
     ENTRY_FILE,
-    FORMAT,
-    Build,
+    ENTRY_FORMAT,
+    BuildEntry,
     Entry,
     Write,
+    commit_entry,
     open_entry,
-    publish,
     removed_error,
     write_entry,
 )
@@ -70,7 +70,7 @@ class Store:
         return open_entry(self._folder(name))
 
     def get(
-        self, name: str, build: Build, on_wait: Callable[[], None] = lambda: None, write: Write = write_entry
+        self, name: str, build: BuildEntry, on_wait: Callable[[], None] = lambda: None, write: Write = write_entry
     ) -> Entry:
         """Find the entry, wait for whoever is building it, or build it."""
         deadline = time.monotonic() + self.patience_seconds
@@ -81,7 +81,7 @@ class Store:
             time.sleep(_POLL_SECONDS)
         return entry
 
-    def try_get(self, name: str, build: Build, write: Write = write_entry) -> Entry | None:
+    def try_get(self, name: str, build: BuildEntry, write: Write = write_entry) -> Entry | None:
         """Like `get`, but None while another process is building the entry."""
         if entry := self.find(name):
             return entry
@@ -102,7 +102,7 @@ class Store:
     def stored(self) -> list[Stored]:
         """Least recently used first. Only names that arrowfeed itself makes are seen, and links are never followed."""
         found = []
-        for folder in self.location.glob(f"v{FORMAT}/*/*"):
+        for folder in self.location.glob(f"v{ENTRY_FORMAT}/*/*"):
             name = _OWN_NAME.fullmatch(folder.name)
             if name is None or not folder.is_dir() or folder.is_symlink() or folder.parent.is_symlink():
                 continue
@@ -127,7 +127,7 @@ class Store:
         return lock is not Lock.BUSY
 
     def _folder(self, name: str) -> Path:
-        return self._root / f"v{FORMAT}" / name
+        return self._root / f"v{ENTRY_FORMAT}" / name
 
     def _is_writable(self, folder: Path) -> bool:
         try:
@@ -139,10 +139,10 @@ class Store:
             return False
         return os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
-    def _commit(self, name: str, build: Build, write: Write, *, locked: bool) -> Entry:
+    def _commit(self, name: str, build: BuildEntry, write: Write, *, locked: bool) -> Entry:
         with self._scratch(name, locked=locked) as scratch:
             facts = write(scratch, build)
-            return publish(scratch, self._folder(name)) or Entry(self._folder(name), facts, built_here=True)
+            return commit_entry(scratch, self._folder(name)) or Entry(self._folder(name), facts, built_here=True)
 
     @contextmanager
     def _scratch(self, name: str, *, locked: bool) -> Iterator[Path]:

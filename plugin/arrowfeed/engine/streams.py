@@ -16,15 +16,15 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
-from arrowfeed.core.names import PARTS
-from arrowfeed.core.notes import Notes
+from arrowfeed.core.names import PART_COLUMNS
+from arrowfeed.core.notes import Locate, Notes
 from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.core.tables import table_from_rows, values_of
 from arrowfeed.engine.job import CHUNK_BYTES, Job, Run, Selection
 from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Lineage, Report
-from arrowfeed.engine.steps import Locate, arrange, select, tokenize, whole_window
+from arrowfeed.engine.steps import arrange, select, tokenize, whole_window
 from arrowfeed.io.dataset_rows import DatasetRows, cut, row_sizes
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.schema.columns.unread import account_for_columns
@@ -83,7 +83,7 @@ def table_of_batch(batch: Batch) -> tuple[pa.Table, list[str]]:
         try:
             columns[name] = table_from_rows([{name: value} for value in values])[name]
         except DataError:
-            if name in PARTS:
+            if name in PART_COLUMNS:
                 raise
             columns[name] = pa.array(range(len(values)), pa.int64())
             stand_ins.append(name)

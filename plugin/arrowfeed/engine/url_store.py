@@ -19,7 +19,17 @@ from xxhash import xxh3_128_hexdigest
 from arrowfeed.core.mapped import mapped
 from arrowfeed.engine.blobs import Blob, DamagedShard
 from arrowfeed.engine.disk import local_cache
-from arrowfeed.engine.entry import ENTRY_FILE, FORMAT, Build, Entry, Write, data_file, publish, seal, write_entry
+from arrowfeed.engine.entry import (
+    ENTRY_FILE,
+    ENTRY_FORMAT,
+    BuildEntry,
+    Entry,
+    Write,
+    commit_entry,
+    data_file,
+    seal,
+    write_entry,
+)
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.store import Store, Stored
 from arrowfeed.io.objects import (
@@ -85,12 +95,12 @@ class UrlStore(Store):
         with self._scratch(name, locked=False) as scratch:
             data_file(scratch).write_bytes(data)
             seal(scratch, remote.facts)
-            publish(scratch, self._folder(name))
+            commit_entry(scratch, self._folder(name))
         return super().find(name)
 
     def stored(self) -> list[Stored]:
         files = defaultdict(dict)  # type: ignore[var-annotated]
-        for path, info in objects_under(self.location / f"v{FORMAT}").items():
+        for path, info in objects_under(self.location / f"v{ENTRY_FORMAT}").items():
             if own := _OWN_FILE.fullmatch(path):
                 files[own["name"]][path.rpartition("/")[2]] = info
         if not files:
@@ -114,19 +124,19 @@ class UrlStore(Store):
         return True
 
     def _there(self, name: str) -> Path:
-        return self.location / f"v{FORMAT}" / name
+        return self.location / f"v{ENTRY_FORMAT}" / name
 
     def _find_there(self, name: str) -> UrlEntry | None:
         text = read_object(self._there(name) / ENTRY_FILE)
         with suppress(ValueError, KeyError, TypeError):
             record = json.loads(text or b"")
-            if record.pop("checksum") == key_of(name, record) and record["format"] == FORMAT:
+            if record.pop("checksum") == key_of(name, record) and record["format"] == ENTRY_FORMAT:
                 blob = Blob(self._there(name), record["digest"], record["size"])
                 if size_of_object(blob.path) == blob.size:
                     return UrlEntry(blob.folder, record["facts"], False, blob, record["outline"])
         return None
 
-    def _commit(self, name: str, build: Build, write: Write, *, locked: bool) -> Entry:
+    def _commit(self, name: str, build: BuildEntry, write: Write, *, locked: bool) -> Entry:
         entry = super()._commit(name, build, write, locked=locked)
         self._upload(name, entry)
         return Entry(entry.folder, entry.facts, built_here=True)
@@ -134,7 +144,13 @@ class UrlStore(Store):
     def _upload(self, name: str, entry: Entry) -> UrlEntry:
         blob = Blob.put(mapped(entry.file), self._there(name))
         outline = entry.rows, [schema.serialize().hex().decode() for schema in entry.schemas]
-        record = {"format": FORMAT, "digest": blob.digest, "size": blob.size, "outline": outline, "facts": entry.facts}
+        record = {
+            "format": ENTRY_FORMAT,
+            "digest": blob.digest,
+            "size": blob.size,
+            "outline": outline,
+            "facts": entry.facts,
+        }
         write_object(blob.folder / ENTRY_FILE, json.dumps(record | {"checksum": key_of(name, record)}).encode())
         return UrlEntry(blob.folder, entry.facts, True, blob, outline)
 
@@ -148,7 +164,7 @@ class _ClusterStore(UrlStore):
     def find(self, name: str) -> Entry | None:
         return self._find_there(name)
 
-    def try_get(self, name: str, build: Build, write: Write = write_entry) -> Entry | None:
+    def try_get(self, name: str, build: BuildEntry, write: Write = write_entry) -> Entry | None:
         if entry := self.find(name):
             return entry
         with self._scratch(name, locked=False) as scratch:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, groups_of, ranges
-from arrowfeed.core.tables import joined
+from arrowfeed.core.tables import as_one_array
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.workers import Shared
@@ -54,7 +54,7 @@ class Shard(dict):
     """The columns of a table from `as_shard`, without a copy."""
 
     def __init__(self, table: pa.Table) -> None:
-        for name, array in zip(table.column_names, map(joined, table.columns), strict=True):
+        for name, array in zip(table.column_names, map(as_one_array, table.columns), strict=True):
             is_list = pa.types.is_large_list(array.type)
             self[name] = Ragged(array.values.to_numpy(), array.offsets.to_numpy()) if is_list else array.to_numpy()
 

@@ -26,7 +26,7 @@ from arrowfeed.core import parallel
 from arrowfeed.core.machine import core_count, free_memory
 from arrowfeed.core.mapped import reference_to
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
 
 WORKER_BYTES = 3 * 2**29
 """The memory set aside for each. It covers the largest vocabularies, and text in which every word is new."""
@@ -53,14 +53,14 @@ class Shared:
     """Large, unchanging and used by many calls, so a worker is sent it once and keeps it."""
 
 
-class Lazy(Generic[Value]):
+class Lazy(Generic[_Value]):
     """A value that is computed once, and only if it is needed. A worker is sent the result."""
 
-    def __init__(self, compute: Callable[[], Value]) -> None:
+    def __init__(self, compute: Callable[[], _Value]) -> None:
         self._compute = compute
-        self._computed: list[Value] = []
+        self._computed: list[_Value] = []
 
-    def __call__(self) -> Value:
+    def __call__(self) -> _Value:
         self._computed = self._computed or [self._compute()]
         return self._computed[0]
 
@@ -99,7 +99,7 @@ class Workers:
                 if not self._users:
                     self._pickles, self._level = {}, 0
 
-    def call(self, function: Callable[[], Value], on_wait: Callable[[], None]) -> Value:
+    def call(self, function: Callable[[], _Value], on_wait: Callable[[], None]) -> _Value:
         """From as many threads as there should be workers. If `on_wait` raises, the worker is stopped."""
         try:
             (pickler := _Pickler(file := io.BytesIO(), self._pickled)).dump(function)

@@ -33,7 +33,7 @@ from arrowfeed.planning.sources import MixedSource
 from arrowfeed.planning.stream_rows import undecoded
 from arrowfeed.schema import repairs
 from arrowfeed.schema.clean_rows import clean_rows
-from arrowfeed.schema.images import PARTS, image_columns, other_media_columns
+from arrowfeed.schema.images import IMAGE_PARTS, image_columns, other_media_columns
 from arrowfeed.schema.shapes import ShapeSettings
 from arrowfeed.settings.options import run_for
 from arrowfeed.tasks.images.detection import first_image_row
@@ -53,11 +53,13 @@ class _ImageAdapter(Adapter):
 
     def shape_settings(self, **settings: Any) -> ShapeSettings:
         given = super().shape_settings(**settings)
-        return replace(given, columns={key: name for key, name in (given.columns or {}).items() if key not in PARTS})
+        return replace(
+            given, columns={key: name for key, name in (given.columns or {}).items() if key not in IMAGE_PARTS}
+        )
 
     def job_for(self, head: pa.Table) -> Any:
         names, mapping = head.column_names, self.options.columns or {}
-        for name in (mapping[part] for part in PARTS if part in mapping and self.name == "train"):
+        for name in (mapping[part] for part in IMAGE_PARTS if part in mapping and self.name == "train"):
             if name not in names and isinstance(self.dataset, Dataset):
                 raise DataError(f"dataset_columns takes the images from {name!r}, but the columns are {names}.")
         try:
@@ -91,7 +93,9 @@ class _ImageAdapter(Adapter):
 
     def stream(self, job: Job) -> IterableDataset:
         stream = undecoded(super().stream(job))
-        media = self._finder.media_columns(stream.column_names or [*PARTS, *(self.options.columns or {}).values()])
+        media = self._finder.media_columns(
+            stream.column_names or [*IMAGE_PARTS, *(self.options.columns or {}).values()]
+        )
         return stream.map(self._finder, batched=True, batch_size=_STREAM_ROWS, remove_columns=media)
 
     def _part(self, source: MixedSource, head: pa.Table, job: Job) -> SourceJob:

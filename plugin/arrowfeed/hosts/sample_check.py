@@ -19,14 +19,12 @@ from arrowfeed.chat.history import PROMPT_KEPT
 from arrowfeed.chat.markers import KEPT_AS_TEXT
 from arrowfeed.core.errors import printable
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import rows_from_table
+from arrowfeed.core.tables import Row, rows_from_table
 from arrowfeed.engine.chain import prepare_sample
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.hosts.compat import alone
 from arrowfeed.hosts.fallback import Clean
 from arrowfeed.io.compat import stream_of
-
-Row = dict[str, Any]
 
 _BEYOND_TRL = {END_MARKER, NOT_IN_PARTS, KEPT_AS_TEXT, PROCESSOR_ROLE, PROMPT_KEPT}
 _SPREAD_ROWS = 5

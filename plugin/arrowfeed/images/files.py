@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.errors import printable
-from arrowfeed.core.mapped import places_of
+from arrowfeed.core.mapped import places_in_files
 from arrowfeed.core.tables import is_list, is_valid
 from arrowfeed.io.files import as_path, is_url
 from arrowfeed.schema.media import data_url
@@ -163,7 +163,7 @@ def _with_slices(array: pa.Array) -> pa.Array:
         return array
     data, paths = array.flatten()
     _, offsets, values = data.buffers()
-    if values is None or not values.size or not (places := places_of([values])):
+    if values is None or not values.size or not (places := places_in_files([values])):
         return array
     bounds = np.frombuffer(offsets, np.int32, len(data) + 1, 4 * data.offset).astype(np.int64) + places[0][1]
     texts = pa.array(bounds).cast(pa.string())

@@ -56,7 +56,7 @@ def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
             yield TokenSequence(number, title, np.concatenate([prompt, answer]), np.concatenate([ignored, answer]))
 
 
-VERSION = 1
+SUMMARY_VERSION = 1
 _PACKED_ROWS_SHOWN, _REMOVED_SHOWN = 32, 10
 
 Summary = dict[str, Any]
@@ -81,7 +81,7 @@ def summarize(
     lengths = side_lengths(whole.data.table).max(axis=0)
     packed = prepared.select(_spread(len(prepared), _PACKED_ROWS_SHOWN) if report.row_capacity else [])
     return {
-        "version": VERSION,
+        "version": SUMMARY_VERSION,
         "report": report.to_dict(),
         "max_length": max_length,
         "folding": None,

@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from arrowfeed.core.names import PARTS
+from arrowfeed.core.names import PART_COLUMNS
 
-Record = tuple[int, list[str]]
+CsvRecord = tuple[int, list[str]]
 """A row's first line and its cells."""
 
 DELIMITERS = ",;\t|"
 _RECORDS_LOOKED_AT = 200
 _MOST_TITLE_ROWS = 10
-_USUAL_NAMES = {*PARTS, "question", "answer", "response"}
+_USUAL_NAMES = {*PART_COLUMNS, "question", "answer", "response"}
 _IDENTIFIER = re.compile(r"(?!\d)[\w.-]*")
 
 
@@ -26,7 +26,7 @@ class CsvDialect:
     quoted: bool = True
     spaced: bool = False
 
-    def records(self, lines: Iterable[str]) -> Iterator[Record]:
+    def records(self, lines: Iterable[str]) -> Iterator[CsvRecord]:
         """Those that are not empty. Raises `csv.Error` with the line as its last argument."""
         quote = '"' if self.quoted else None
         reader = csv.reader(lines, delimiter=self.delimiter, quotechar=quote, skipinitialspace=self.spaced, strict=True)
@@ -39,8 +39,8 @@ class CsvDialect:
         except csv.Error as error:
             raise csv.Error(str(error), line) from None
 
-    def sample(self, lines: list[str]) -> list[Record]:
-        records: list[Record] = []
+    def sample(self, lines: list[str]) -> list[CsvRecord]:
+        records: list[CsvRecord] = []
         with suppress(csv.Error):
             records.extend(islice(self.records(lines), _RECORDS_LOOKED_AT))
         return records
@@ -75,7 +75,7 @@ def _breaks_quoting(dialect: CsvDialect, head: list[str]) -> bool:
     return False
 
 
-def header_position(records: list[Record]) -> int:
+def header_position(records: list[CsvRecord]) -> int:
     rows = [cells for _, cells in records[: _MOST_TITLE_ROWS + 1]]
     if not rows:
         return 0

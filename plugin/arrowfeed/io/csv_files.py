@@ -15,11 +15,11 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.io import raw
-from arrowfeed.io.csv_dialects import DELIMITERS, Record, find_dialect, header_position
-from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
+from arrowfeed.io.csv_dialects import DELIMITERS, CsvRecord, find_dialect, header_position
+from arrowfeed.io.raw import NOT_UTF8, BadLines, FileBatch
 
 
-def read_csv(path: Path, chunks: Iterator[bytes], bad: BadLines, usual_delimiter: str) -> Iterator[Batch]:
+def read_csv(path: Path, chunks: Iterator[bytes], bad: BadLines, usual_delimiter: str) -> Iterator[FileBatch]:
     # The limit belongs to the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), raw.ROW_BYTES_LIMIT))
     blocks = (
@@ -45,7 +45,7 @@ def read_csv(path: Path, chunks: Iterator[bytes], bad: BadLines, usual_delimiter
         ) from None
 
 
-def _column_names(path: Path, above: list[Record]) -> list[str]:
+def _column_names(path: Path, above: list[CsvRecord]) -> list[str]:
     """`above` ends with the header."""
     line, cells = above[-1]
     if len(above) > 1:
@@ -61,7 +61,7 @@ def _column_names(path: Path, above: list[Record]) -> list[str]:
     return names
 
 
-def _batches(path: Path, records: Iterator[Record], names: list[str], bad: BadLines) -> Iterator[Batch]:
+def _batches(path: Path, records: Iterator[CsvRecord], names: list[str], bad: BadLines) -> Iterator[FileBatch]:
     rows: list[list[str]] = []
     places, size = [], 0
     for line, cells in records:
@@ -79,10 +79,10 @@ def _batches(path: Path, records: Iterator[Record], names: list[str], bad: BadLi
             places.append(line)
             size += len(text) + len(cells)
         if size >= raw.BLOCK_BYTES:
-            yield Batch(_table(names, rows), places)
+            yield FileBatch(_table(names, rows), places)
             rows, places, size = [], [], 0
     if rows:
-        yield Batch(_table(names, rows), places)
+        yield FileBatch(_table(names, rows), places)
 
 
 def _table(names: list[str], rows: list[list[str]]) -> pa.Table:

@@ -11,7 +11,7 @@ from typing import Any
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import PARTS, is_message
+from arrowfeed.core.names import PART_COLUMNS, is_message
 from arrowfeed.io import raw
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -115,7 +115,8 @@ def key_of_rows(path: Path) -> str | None:
             is_alone = not document.peek()
         except DataError:  # Reading it as a row then says where it is broken.
             return None
-    is_example = bool(others & PARTS) or {"agent", "steps"} <= others  # A trajectory may list those of its subagents.
+    # A trajectory may list those of its subagents.
+    is_example = bool(others & PART_COLUMNS) or {"agent", "steps"} <= others
     return lists[0] if is_alone and len(lists) == 1 and not is_example and lists[0] != "tools" else None
 
 

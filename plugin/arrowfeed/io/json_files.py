@@ -19,14 +19,13 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import is_message
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.core.tables import WIDEST_TYPE, table_from_rows
+from arrowfeed.core.tables import WIDEST_TYPE, Row, table_from_rows
 from arrowfeed.io import raw
 from arrowfeed.io.json_document import Document, key_of_rows, row_starts, row_starts_under
-from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
+from arrowfeed.io.raw import NOT_UTF8, BadLines, FileBatch
 from arrowfeed.io.uniform_json import is_uniform, read_uniform
 
-Row = dict[str, Any]
-Block = tuple[list[Row], list[int]]
+RowBlock = tuple[list[Row], list[int]]
 """Rows and their lines."""
 
 COLUMN_LIMIT = 1000
@@ -39,7 +38,7 @@ _ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
 _LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
 
-def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
+def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[FileBatch]:
     head = list(islice(chunks, 2))
     start, chunks = b"".join(head).lstrip(), chain(head, chunks)
     is_named_lines = bool(_LINES_SUFFIXES & {suffix.lower() for suffix in path.suffixes})
@@ -55,13 +54,13 @@ def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Ba
     return (_batch(path, rows, places, names) for rows, places in blocks if rows)
 
 
-def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
+def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[FileBatch]:
     names: set[str] = set()
     schema = None
     for first, lines in raw.line_blocks(path, chunks):
         schema = _uniform_schema(lines) if first == 1 else schema
         if schema is not None and (table := read_uniform(lines, schema)) is not None:
-            yield Batch(table, range(first, first + len(lines)))
+            yield FileBatch(table, range(first, first + len(lines)))
             continue
         schema, (rows, places) = None, _read_lines(path, first, lines, bad)
         if rows:
@@ -78,7 +77,7 @@ def _uniform_schema(lines: Ragged) -> pa.Schema | None:
     return None
 
 
-def _batch(path: Path, rows: list[Row], places: list[int], names: set[str]) -> Batch:
+def _batch(path: Path, rows: list[Row], places: list[int], names: set[str]) -> FileBatch:
     """`names` collects the file's columns."""
     names.update(chain.from_iterable(rows))
     if len(names) > COLUMN_LIMIT:  # Every row has every column, so the cost would be the square of the size.
@@ -86,7 +85,7 @@ def _batch(path: Path, rows: list[Row], places: list[int], names: set[str]) -> B
             f"{path} has more than {COLUMN_LIMIT} different keys in its rows, each of which would be a column. "
             'Write each example as an object with the same few keys, such as {"id": ..., "text": ...}.'
         )
-    return Batch(table_from_rows(rows), places)
+    return FileBatch(table_from_rows(rows), places)
 
 
 def _second_line_is_row(start: bytes) -> bool:
@@ -95,7 +94,7 @@ def _second_line_is_row(start: bytes) -> bool:
     return len(lines) == 2 and all(line.startswith(b"{") and line.endswith(b"}") for line in lines)
 
 
-def _read_lines(path: Path, first: int, lines: Ragged, bad: BadLines) -> Block:
+def _read_lines(path: Path, first: int, lines: Ragged, bad: BadLines) -> RowBlock:
     rows, places = [], []
     for number, (line, delicate) in enumerate(zip(lines.to_bytes(), exact_json.needs_care(lines), strict=True), first):
         try:
@@ -140,7 +139,7 @@ def _not_json(problem: str, column: int) -> str:
     return f"the text is not valid JSON ({problem.removesuffix(' at')} at character {column})"
 
 
-def _read_document(document: Document, bad: BadLines, starts: Iterator[int]) -> Iterator[Block]:
+def _read_document(document: Document, bad: BadLines, starts: Iterator[int]) -> Iterator[RowBlock]:
     rows, places, size = [], [], 0
     for line in starts:
         value, text = document.value()

@@ -18,13 +18,13 @@ from arrowfeed.io.files import is_url
 from arrowfeed.io.hub import retrying
 from arrowfeed.io.refusals import Unsupported, refusal
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
 
 
-def request(url: Any, action: Callable[[Any, str], Value], verb: str = "Reading") -> Value:
+def request(url: Any, action: Callable[[Any, str], _Value], verb: str = "Reading") -> _Value:
     """`action` gets the file system and the path in it."""
 
-    def attempt() -> Value:
+    def attempt() -> _Value:
         own = type(url)(str(url), **url.storage_options)  # The connections of a forked parent are of no use.
         return action(own.fs, own.path)
 

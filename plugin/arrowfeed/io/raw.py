@@ -126,7 +126,7 @@ NOT_UTF8 = "the text is not UTF-8", "save the file as UTF-8"
 
 
 @dataclass(frozen=True)
-class Batch:
+class FileBatch:
     table: pa.Table
     places: Sequence[int] | np.ndarray
     """The line on which each row starts, counted from 1. In a file without lines, its row, counted from 0."""

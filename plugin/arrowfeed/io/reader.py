@@ -28,7 +28,7 @@ from arrowfeed.io import raw
 from arrowfeed.io.csv_files import read_csv
 from arrowfeed.io.files import FORMAT_OF_SUFFIX, Paths, find_files, format_of, is_url
 from arrowfeed.io.json_files import read_json, read_json_lines
-from arrowfeed.io.raw import NOT_UTF8, BadLines, Batch
+from arrowfeed.io.raw import NOT_UTF8, BadLines, FileBatch
 
 PART_BYTES = 2**20
 """Of a file of lines. The saved position of an MLM stream counts in these parts."""
@@ -70,7 +70,7 @@ class DataFile:
         self._digest = self._digest or _scan(raw.read_range(self.path))[0]
         return self._digest, 0
 
-    def read(self, bad: BadLines, parts: range | None = None, column: str | None = None) -> Iterator[Batch]:
+    def read(self, bad: BadLines, parts: range | None = None, column: str | None = None) -> Iterator[FileBatch]:
         """The rows of some parts, or of all. With `column`, other columns may be left unread."""
         if parts is None or self._layout == "whole":
             yield from self._read_whole(bad, column)
@@ -86,7 +86,7 @@ class DataFile:
             for batch in read(self.path, raw.read_range(self.path, start, stop, blocks=4), bad):
                 yield replace(batch, lines_before=bad.lines_before)
 
-    def read_at_once(self, bad: BadLines, column: str) -> Iterable[Batch]:
+    def read_at_once(self, bad: BadLines, column: str) -> Iterable[FileBatch]:
         """For a file system on which many small reads of a Parquet file are slow."""
         if self._layout != "parquet":
             return self.read(bad)
@@ -138,7 +138,7 @@ class DataFile:
         counts += [count(block * size, (block + 1) * size) for block in range(len(counts), offset // size)]
         return sum(counts[: offset // size]) + count(offset // size * size, offset)
 
-    def _read_whole(self, bad: BadLines, column: str | None) -> Iterator[Batch]:
+    def _read_whole(self, bad: BadLines, column: str | None) -> Iterator[FileBatch]:
         with closing(raw.read_chunks(self.path)) as source:
             path, head = self.path, next(source, b"")
             chunks, format = chain([head], source), _find_format(path, head)
@@ -168,17 +168,19 @@ class DataFile:
             problem = f"is not a sound {format.title()} file ({' '.join(str(error).split())})"
             raise DataError(f"{self.path} {problem}. Copy or save it again.") from None
 
-    def _numbered(self, batches: Iterable[pa.RecordBatch], row: int = 0) -> Iterator[Batch]:
+    def _numbered(self, batches: Iterable[pa.RecordBatch], row: int = 0) -> Iterator[FileBatch]:
         for batch in batches:
             batch.validate(full=True)  # Neither reader checks offsets or UTF-8, and the kernels trust both.
             if len(set(batch.column_names)) < batch.num_columns:
                 raise DataError(f"{self.path} has two columns of one name: {batch.column_names}. Rename one of them.")
             if len(batch):
-                yield Batch(pa.Table.from_batches([batch]), np.arange(row, row + len(batch)), unit="row")
+                yield FileBatch(pa.Table.from_batches([batch]), np.arange(row, row + len(batch)), unit="row")
             row += len(batch)
 
 
-def iter_batches(paths: Paths, on_bad_row: str = "error", column: str | None = None) -> Iterator[tuple[Path, Batch]]:
+def iter_batches(
+    paths: Paths, on_bad_row: str = "error", column: str | None = None
+) -> Iterator[tuple[Path, FileBatch]]:
     """Files, folders and patterns, a few MB at a time. Each table has the columns and types of its own rows."""
     for path in find_files(paths):
         bad = BadLines(on_bad_row)
@@ -209,7 +211,7 @@ def _find_format(path: Path, head: bytes) -> str:
     raise DataError(f"The format of {path} is unknown. End its name in one of {', '.join(FORMAT_OF_SUFFIX)}.")
 
 
-def _read_text(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Batch]:
+def _read_text(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[FileBatch]:
     """A row for each line that is not blank."""
     for first, lines in raw.line_blocks(path, chunks):
         try:
@@ -219,7 +221,7 @@ def _read_text(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[B
         texts = pc.ascii_rtrim(texts, "\r\n")
         filled = pc.and_not(pc.not_equal(texts, ""), pc.utf8_is_space(texts)).to_numpy(zero_copy_only=False)
         if filled.any():
-            yield Batch(pa.table({"text": texts.filter(filled)}), first + np.flatnonzero(filled))
+            yield FileBatch(pa.table({"text": texts.filter(filled)}), first + np.flatnonzero(filled))
 
 
 def _decoded(path: Path, number: int, line: bytes, bad: BadLines) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, offsets_of
-from arrowfeed.core.tables import joined
+from arrowfeed.core.tables import as_one_array
 from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Executor, Stage, Task
 from arrowfeed.engine.job import Run
@@ -154,7 +154,9 @@ class _Search:
             return originals, similarities
         equals = first_equal(self._mark("words")[places] + manners)
         distinct = np.flatnonzero(equals == originals)
-        signatures = joined(_joined(self.signatures)["signature"]).flatten().to_numpy().reshape(-1, duplicates.HASHES)
+        signatures = (
+            as_one_array(_joined(self.signatures)["signature"]).flatten().to_numpy().reshape(-1, duplicates.HASHES)
+        )
         pairs = duplicates.candidates(
             signatures[self.compared.rows[places[distinct]]],
             (manners + self._mark("images")[places])[distinct],
@@ -177,7 +179,7 @@ class _Search:
         def of(bounds: Bounds) -> np.ndarray:
             self.advance(0)
             needed, which = np.unique(places[[later[slice(*bounds)], earlier[slice(*bounds)]]], return_inverse=True)
-            shingles = _shingles(joined(stored.gather(rows[needed])["shingles"]))
+            shingles = _shingles(as_one_array(stored.gather(rows[needed])["shingles"]))
             comparison = duplicates.Comparison(
                 shingles=shingles,
                 are_prompts=are_prompts[needed],

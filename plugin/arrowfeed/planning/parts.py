@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.core.notes import Locate
 from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.core.tables import is_json
 from arrowfeed.engine.job import Job, Run, Selection
-from arrowfeed.engine.steps import Locate
 from arrowfeed.engine.streams import Detect, in_stream
 from arrowfeed.io.schemas import common_schema, conform
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.core.names import PARTS
+from arrowfeed.core.names import PART_COLUMNS
 from arrowfeed.engine.folders import open_prepared, record_of
 from arrowfeed.engine.load import sent_to_the_cluster
 from arrowfeed.engine.message_rows import as_chats
@@ -258,7 +258,7 @@ def is_entry_list(data: Any, args: Any) -> bool:
         return False
     first = next((item for item in data if not isinstance(item, str)), None)
     if isinstance(first, dict):
-        is_row = not first.keys().isdisjoint((*PARTS, getattr(args, "dataset_text_field", "text")))
+        is_row = not first.keys().isdisjoint((*PART_COLUMNS, getattr(args, "dataset_text_field", "text")))
         return not is_row and not first.keys().isdisjoint(("path", *entries.MIXING))
     return isinstance(first, Dataset | IterableDataset)
 
@@ -326,4 +326,4 @@ def _shape_of(head: pa.Table, settings: ShapeSettings) -> Any:
             shape: Any = detect(head, settings)
             names = frozenset(item for item in shape.names.items() if item[0] not in (*CHAT_EXTRAS, "input"))
             return names, getattr(shape, "sides", [shape])[0].kind
-    return frozenset(head.column_names).intersection(PARTS)
+    return frozenset(head.column_names).intersection(PART_COLUMNS)

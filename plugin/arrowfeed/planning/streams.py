@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.core.notes import Notes
+from arrowfeed.core.notes import Locate, Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.job import CHUNK_BYTES, Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import CONTAMINATED, Lineage, Removal, Report, SourceReport
-from arrowfeed.engine.steps import Locate, arrange
+from arrowfeed.engine.steps import arrange
 from arrowfeed.engine.streams import StreamStep, head_of, prepare_stream, window_rows
 from arrowfeed.io.compat import stream_of
 from arrowfeed.io.dataset_rows import cut, row_sizes

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
+from arrowfeed.chat.template import Message
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table, values_of
@@ -27,8 +28,6 @@ from arrowfeed.schema.examples import STAND_INS, TOOL_ROLES, USUAL_ROLES, Chats
 from arrowfeed.schema.images import image_columns, other_media_columns
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.schema.template_inputs import reshaped_tools
-
-Message = dict[str, Any]
 
 _ROWS_AT_ONCE = 1000
 _NOT_ASKING = ("system", "developer", "assistant")
@@ -47,13 +46,13 @@ class Chat:
 
     def first_prompt(self) -> dict[str, Any]:
         """A row of the messages before the first answer that is trained, as a chat template takes them."""
-        messages = copy.deepcopy(list(takewhile(lambda message: not is_answer(message), self.messages)))
+        messages = copy.deepcopy(list(takewhile(lambda message: not is_trained_answer(message), self.messages)))
         for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
             function["arguments"] = decoded_arguments(function["arguments"])
         return {"messages": messages} | self.inputs
 
 
-def is_answer(message: Message) -> bool:
+def is_trained_answer(message: Message) -> bool:
     """Whether it is one that is trained."""
     return message["role"] == "assistant" and "weight" not in message
 

@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
-from arrowfeed.regenerate.chats import Message
+from arrowfeed.chat.template import Message
 
 
 class NoAnswer(Exception):
     """The server gave none to one request, and may well answer others."""
 
 
-def answer_in(body: bytes) -> tuple[Message, bool]:
+def message_in(body: bytes) -> tuple[Message, bool]:
     """Return the message, and whether the length limit cut it."""
     try:
         choice = json.loads(body)["choices"][0]

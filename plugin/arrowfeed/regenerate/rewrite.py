@@ -14,8 +14,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from arrowfeed.chat.template import Message
 from arrowfeed.engine.keys import key_of
-from arrowfeed.regenerate.chats import Chat, Message, is_answer
+from arrowfeed.regenerate.chats import Chat, is_trained_answer
 from arrowfeed.regenerate.replies import NoAnswer
 from arrowfeed.regenerate.server import Server
 from arrowfeed.schema.dialects.dialect import decoded_arguments
@@ -70,12 +71,12 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
     is_open = bool(chat.messages) and chat.messages[-1]["role"] in ("user", "tool")
 
     def end_row(row: list[Message]) -> None:
-        if ends := [at + 1 for at, message in enumerate(row) if is_answer(message)]:
+        if ends := [at + 1 for at, message in enumerate(row) if is_trained_answer(message)]:
             result.rows.append(chat.others | {"messages": row[: ends[-1]]} | server.template_inputs(chat.inputs))
 
     messages: list[Message] = [*chat.messages, *[{"role": "assistant"}] * is_open]
     for old, following in pairwise([*messages, {}]):
-        if not is_answer(old):
+        if not is_trained_answer(old):
             history.append(old)
             continue
         where = f"{chat.place}, message {len(history) + 1}"
@@ -89,7 +90,7 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
         is_called_in_text = following.get("role") == "tool" and "tool_calls" not in old
         if is_cut or is_called_in_text or _calls_of(new) != _calls_of(old):
             end_row([*history, new])
-            history = [each | {"weight": 0} if is_answer(each) else each for each in [*history, old]]
+            history = [each | {"weight": 0} if is_trained_answer(each) else each for each in [*history, old]]
         else:
             # The results that follow name the dataset's calls.
             for call, original in zip(new.get("tool_calls", ()), old.get("tool_calls", ()), strict=True):
@@ -112,7 +113,7 @@ def answers_in(file: Path) -> int:
     with file.open("rb") as lines:
         for line in filter(bytes.strip, lines):
             try:
-                answers += sum(map(is_answer, json.loads(line)["messages"]))
+                answers += sum(map(is_trained_answer, json.loads(line)["messages"]))
             except (ValueError, LookupError, TypeError):
                 answers += 1
     return answers

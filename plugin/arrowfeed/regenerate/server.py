@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from arrowfeed.chat.template import Message
 from arrowfeed.engine.keys import key_of
-from arrowfeed.regenerate.chats import Message
-from arrowfeed.regenerate.replies import NoAnswer, answer_in
+from arrowfeed.regenerate.replies import NoAnswer, message_in
 from arrowfeed.settings.options import check_at_least, setting
 
 try:
@@ -19,7 +19,7 @@ try:
 except ImportError as error:
     raise ImportError("Regenerating answers needs the openai client: pip install 'arrowfeed[regenerate]'") from error
 
-FORMAT = 1
+REPLY_FORMAT = 1
 MOST_OUTAGES = 100
 """Requests in a row that fail, at which a run stops by default."""
 _VARIABLES = "chat_template_kwargs"
@@ -86,7 +86,7 @@ class Server:
         if stored := self._answers.execute("SELECT message, is_cut FROM answers WHERE key = ?", [key]).fetchone():
             self.reused += 1
             return json.loads(stored[0]), bool(stored[1])
-        message, is_cut = answer_in(await self._ask(request, self._body_for(inputs)))
+        message, is_cut = message_in(await self._ask(request, self._body_for(inputs)))
         self._answers.execute("INSERT INTO answers VALUES (?, ?, ?)", [key, json.dumps(message), is_cut])
         self.asked += 1
         return message, is_cut
@@ -152,10 +152,12 @@ async def connected(options: ServerOptions, file: Path) -> AsyncIterator[Server]
         try:
             # An exclusive lock keeps a second run out, and lets the log work on a network disk.
             answers.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = 1")
-            if (found := answers.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                raise ValueError(f"{file} has format {found}, and this arrowfeed reads {FORMAT}. Use a newer one.")
+            if (found := answers.execute("PRAGMA user_version").fetchone()[0]) > REPLY_FORMAT:
+                raise ValueError(
+                    f"{file} has format {found}, and this arrowfeed reads {REPLY_FORMAT}. Use a newer one."
+                )
             answers.execute("CREATE TABLE IF NOT EXISTS answers (key PRIMARY KEY, message, is_cut)")
-            answers.execute(f"PRAGMA user_version = {FORMAT}")
+            answers.execute(f"PRAGMA user_version = {REPLY_FORMAT}")
         except sqlite3.Error as error:
             raise OSError(f"{file} cannot be used: {error}. Is another run writing the same --output_file?") from None
         key = os.environ.get("OPENAI_API_KEY") or "none"

@@ -22,7 +22,7 @@ from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import is_string, plain, values_of
 from arrowfeed.rows.lists import labels_from
 from arrowfeed.rows.words import ODD, mixed
-from arrowfeed.schema.content import PARTS, as_text, is_bookkeeping, is_context, is_empty, switches_of, turns_of
+from arrowfeed.schema.content import PARTS, canonical_json, is_bookkeeping, is_context, is_empty, switches_of, turns_of
 from arrowfeed.schema.examples import Chats, Conversations
 from arrowfeed.schema.preferences import Labelled, Preferred
 from arrowfeed.schema.values import TEXT
@@ -180,7 +180,7 @@ def _text_of(value: Any) -> str | None:
         return None
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
-    return as_text(value, _text_of_object)
+    return canonical_json(value, _text_of_object)
 
 
 def _text_of_object(value: Any) -> str:

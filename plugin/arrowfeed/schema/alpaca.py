@@ -12,7 +12,7 @@ from arrowfeed.core.names import is_message
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.core.tables import is_list, items_of, plain, values_of, without_nulls
 from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.messages import as_messages, join, read_message_lists
+from arrowfeed.schema.messages import as_messages, join_conversations, read_message_lists
 from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_text, read_lists, read_texts
 
 _BLANK_LINE = pa.scalar("\n\n", TEXT)
@@ -37,7 +37,7 @@ def with_history(reading: Reading, conversations: Conversations, name: str) -> t
     history = _read_history(reading, name)
     opened = conversations.lengths > 0
     opened[opened] = conversations.has_role("system")[conversations.offsets[:-1][opened]]
-    return join([conversations.first(opened), history, conversations.after(opened)]), history.lengths > 0
+    return join_conversations([conversations.first(opened), history, conversations.after(opened)]), history.lengths > 0
 
 
 def _read_history(reading: Reading, name: str) -> Conversations:

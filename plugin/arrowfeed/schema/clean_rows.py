@@ -1,15 +1,14 @@
 """Examples written back as the plain rows that stock TRL reads."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from arrowfeed.core.names import IGNORED
+from arrowfeed.core.tables import Row
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.preferences import Labelled, Preferred
 
-Row = dict[str, Any]
 Spell = Callable[[Conversations, int], list[Row]]
 """Gives the messages of one row."""
 

@@ -128,7 +128,7 @@ def _parts(examples: Any, core: bool) -> list[Any]:
 
 
 def _tools_and_documents(conversations: Conversations) -> pa.LargeStringArray | None:
-    tools = _rewritten(conversations.tools, lambda tools: as_text(tools) if tools else "")
+    tools = _rewritten(conversations.tools, lambda tools: canonical_json(tools) if tools else "")
     documents = _rewritten(conversations.template_kwargs, partial(_variables, are_switches=False))
     return None if tools is None and documents is None else _lines(tools, documents)
 
@@ -169,7 +169,7 @@ def _rewritten(column: pa.LargeStringArray | None, write: Callable[[Any], str]) 
 def _variables(variables: dict[str, Any], *, are_switches: bool) -> str:
     filled = {name: value for name, value in variables.items() if not is_empty(value)}
     chosen = {name: value for name, value in filled.items() if _is_switch(value) == are_switches}
-    return as_text(chosen) if chosen else ""
+    return canonical_json(chosen) if chosen else ""
 
 
 def _is_switch(value: Any) -> bool:
@@ -187,7 +187,7 @@ def _other_keys(message: dict[str, Any], *, core: bool) -> str:
         if key == "tool_calls" and isinstance(value, list):
             lines += map(_call, value)
         else:
-            lines.append(as_text({key: value}))
+            lines.append(canonical_json({key: value}))
     return "\n".join(lines)
 
 
@@ -195,19 +195,19 @@ def _call(call: Any) -> str:
     """Return a call's name and arguments, however those are quoted. Its id is new in every log, and is left out."""
     function = call.get("function", call) if isinstance(call, dict) else call
     if not (isinstance(function, dict) and "arguments" in function):
-        return as_text(function)
+        return canonical_json(function)
     arguments = function["arguments"]
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = exact_json.loads(arguments)
-    return as_text([function.get("name"), arguments])
+    return canonical_json([function.get("name"), arguments])
 
 
 def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def as_text(value: Any, default: Callable[[Any], str] | None = None) -> str:
+def canonical_json(value: Any, default: Callable[[Any], str] | None = None) -> str:
     """Write JSON in one way, whatever the order of its keys was. `default` writes the objects that JSON lacks."""
     value = _unwidened(value)
     try:

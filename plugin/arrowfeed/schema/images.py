@@ -26,14 +26,14 @@ from arrowfeed.schema.values import TEXT, BadValue
 MARK = "<image>"
 _NAMED_MARK = re.compile(r"<[^<>\s]+>")
 _NUMBERED_MARK = re.compile(r"<image_\d+>")
-PARTS = ("images", "image")
+IMAGE_PARTS = ("images", "image")
 """The keys of `dataset_columns` that name a column of images."""
 _OTHER_MEDIA = {
     **{f"{kind}{plural}": kind for kind in ("audio", "video") for plural in ("", "s")},
     "rejectedimages": "other images for its rejected answer",
 }
 
-Source = str | int
+ImageSource = str | int
 """The reference that a part gives, or a place among the images of the row's columns."""
 Given = int | list[str]
 """How many images a row's columns have, or -1 if there is no such column. Or the mark of each, if they are named."""
@@ -41,9 +41,11 @@ Given = int | list[str]
 
 def image_columns(names: Sequence[str], mapping: Mapping[str, str] | None) -> list[str]:
     mapping = mapping or {}
-    if mapped := [mapping[part] for part in PARTS if part in mapping]:
+    if mapped := [mapping[part] for part in IMAGE_PARTS if part in mapping]:
         return [name for name in names if name in mapped or name == IMAGE_REFS]
-    return [name for name in names if (folded(name) in PARTS or name == IMAGE_REFS) and name not in mapping.values()]
+    return [
+        name for name in names if (folded(name) in IMAGE_PARTS or name == IMAGE_REFS) and name not in mapping.values()
+    ]
 
 
 def other_media_columns(names: Sequence[str]) -> dict[str, str]:
@@ -75,7 +77,7 @@ def marks_in_cell(value: Any) -> list[str]:
 
 def read_with_images(
     shape: Any, table: pa.Table, given: Sequence[Given], notes: Notes
-) -> tuple[Any, list[list[Source]]]:
+) -> tuple[Any, list[list[ImageSource]]]:
     """The examples, and each row's images in order."""
     examples = shape.read(table, notes, takes_images=True)
     if not isinstance(examples, Preferred):
@@ -103,7 +105,7 @@ def _parts_of(conversations: Conversations) -> list[Any]:
     return [None] * len(conversations.roles) if parts is None else exact_json.loads_all(parts)
 
 
-def _placed(examples: Any, given: Sequence[Given], column: str, notes: Notes) -> tuple[Any, list[list[Source]]]:
+def _placed(examples: Any, given: Sequence[Given], column: str, notes: Notes) -> tuple[Any, list[list[ImageSource]]]:
     if not isinstance(examples, Chats):
         named = [row for row, own in enumerate(given) if isinstance(own, list)]
         cause = "the images are named by marks, which are read only in messages"

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from arrowfeed.core.exact_json import kind_of
-from arrowfeed.schema.dialects.dialect import Object, Piece, without_nulls
+from arrowfeed.schema.dialects.dialect import Object, Piece, without_null_keys
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text
 
@@ -30,7 +30,7 @@ _BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")
 
 
 def name_of_part(part: Object) -> str:
-    return str(part.get("type") or ", ".join(without_nulls(part)))
+    return str(part.get("type") or ", ".join(without_null_keys(part)))
 
 
 def without_its_data(name: str, fix: str) -> BadValue:

@@ -335,7 +335,7 @@ def with_system(reading: Reading, conversations: Conversations, name: str) -> Co
     )
     wanted[rows[has_one]] = False
     reading.repair(repairs.SYSTEM_COLUMN, wanted)
-    return join([as_messages("system", texts, wanted), conversations]) if wanted.any() else conversations
+    return join_conversations([as_messages("system", texts, wanted), conversations]) if wanted.any() else conversations
 
 
 def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
@@ -355,7 +355,7 @@ def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
     return column.cast(TEXT).fill_null("")
 
 
-def join(parts: Sequence[Conversations]) -> Conversations:
+def join_conversations(parts: Sequence[Conversations]) -> Conversations:
     """Row by row, the messages of the first part, then those of the second, and so on."""
     if len(parts) == 1:
         return parts[0]

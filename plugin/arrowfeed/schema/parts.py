@@ -5,7 +5,7 @@ from typing import Any
 
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
-from arrowfeed.schema.dialects.dialect import Parts, Piece, ReadPart, text, without_nulls
+from arrowfeed.schema.dialects.dialect import Parts, Piece, ReadPart, text, without_null_keys
 from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.loss_flags import LOSS_KEYS, take_loss_flags
 from arrowfeed.schema.media import ONLY_TEXT_AND_IMAGES, media_piece, name_of_part, without_its_data
@@ -27,7 +27,7 @@ def read_parts(parts: list[Any], found: Findings, *, is_answer: bool) -> list[Pi
             found.labels.add(repairs.TEXT_PARTS)
             pieces.append(text(part))
             continue
-        fields, trained = Untaken(without_nulls(part)), True
+        fields, trained = Untaken(without_null_keys(part)), True
         if is_answer and not LOSS_KEYS.isdisjoint(fields):
             trained = take_loss_flags(fields, "a part", found.labels)
         payloads = _take_payloads(fields)
@@ -61,7 +61,7 @@ def _is_text(part: Any) -> bool:
     """Whether it is a text part and nothing more."""
     if not isinstance(part, dict) or part.get("type") not in (None, "text", "input_text", "output_text"):
         return False
-    keys = without_nulls(part).keys() - _REMARKS
+    keys = without_null_keys(part).keys() - _REMARKS
     return (keys == {"text"} or (keys in ({"value"}, {"content"}) and bool(part.get("type")))) and isinstance(
         part[min(keys)], str
     )
@@ -71,7 +71,7 @@ def _is_media(part: Any) -> bool:
     """Whether it embeds media, or is no more than a pointer to a picture or a sound."""
     if not isinstance(part, dict) or not (kind := _MEDIA.fullmatch(str(part.get("type")))):
         return False
-    keys, source = without_nulls(part).keys() - _REMARKS, part.get("source")
+    keys, source = without_null_keys(part).keys() - _REMARKS, part.get("source")
     has_bytes = bool(keys & {"base64", "file_data"}) or ("data" in keys and bool(keys & {"mimeType", "mime_type"}))
     is_pointer = bool(kind[1]) and keys <= {kind[0], "image_url", "url", "path", "value", "source", "file_id"}
     return has_bytes or is_pointer or kind[0] == "input_file" or (isinstance(source, dict) and "type" in source)
@@ -81,7 +81,7 @@ def are_parts(content: Any) -> bool:
     """Tells content parts from a tool's own records, which can have a `type` or a `text` too."""
 
     def is_part(part: Any) -> bool:
-        keys = without_nulls(part).keys() if isinstance(part, dict) else set()
+        keys = without_null_keys(part).keys() if isinstance(part, dict) else set()
         if "type" not in keys:
             return keys in ({"toolResult"}, {"functionResponse"}, {"function_response"})
         is_result = part["type"] in ("tool_result", "function_call_output", "tool_call_response")
@@ -101,7 +101,7 @@ def are_parts(content: Any) -> bool:
 
 def is_lone_part(content: Any) -> bool:
     """An object without a type that has several keys is rather data, and must not be cut down to its `text`."""
-    keys = without_nulls(content) if isinstance(content, dict) else {}
+    keys = without_null_keys(content) if isinstance(content, dict) else {}
     return _is_media(content) or (bool(_reader_of(content)) and ("type" in keys or len(keys) == 1))
 
 

@@ -16,7 +16,7 @@ from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.extras import reject_cut_off
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.in_loss import left_out_in_part
-from arrowfeed.schema.messages import join
+from arrowfeed.schema.messages import join_conversations
 from arrowfeed.schema.prompts import shared_messages, split_texts
 from arrowfeed.schema.shapes import ExampleShape, Shape, emptied
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, read_flag
@@ -119,7 +119,7 @@ def _with_other_answer(reading: Reading, whole: Conversations, answer: Conversat
     np.maximum.at(asked, whole.owners[users], users - whole.offsets[whole.owners[users]] + 1)
     cause = "the messages are not a prompt followed by the chosen answer"
     reading.reject((asked == 0) | (asked == whole.lengths), column, cause, "end them with that answer")
-    return [Chats(whole, asked), Chats(join([whole.first(asked), answer]), asked)]
+    return [Chats(whole, asked), Chats(join_conversations([whole.first(asked), answer]), asked)]
 
 
 def _last_as_completion(reading: Reading, chats: Chats, column: str) -> Chats:

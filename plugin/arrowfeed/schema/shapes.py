@@ -41,7 +41,7 @@ from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.columns.suggestions import with_suggestion
 from arrowfeed.schema.columns.unread import ends_with_questions, notice_quoted_messages, unread_columns
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
-from arrowfeed.schema.messages import as_messages, finished, join, read_messages, unwrap, with_system
+from arrowfeed.schema.messages import as_messages, finished, join_conversations, read_messages, unwrap, with_system
 from arrowfeed.schema.placeholders import filling_columns, reject_placeholders
 from arrowfeed.schema.template_inputs import describes_tools
 from arrowfeed.schema.tokenized import MASKS, read_tokenized
@@ -202,7 +202,7 @@ class ExampleShape(Shape):
             prompts = self._texts(reading, "prompt") if alone else as_plain_text(self._opening(reading, names))
             return TextPairs(*emptied(reading, prompts, self._texts(reading, answer)))
         opening = self._opening(reading, names)
-        whole = join([opening, self._messages(reading, names, answer, "assistant")])
+        whole = join_conversations([opening, self._messages(reading, names, answer, "assistant")])
         return Chats(self._finished(reading, whole, names), opening.lengths * reading.usable)
 
     def _finished(self, reading: Reading, conversations: Conversations, names: dict[str, str]) -> Conversations:

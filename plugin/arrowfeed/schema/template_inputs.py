@@ -15,7 +15,7 @@ from arrowfeed.core.tables import is_json, is_list, is_padded, is_string, is_val
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
 from arrowfeed.schema.dialects.atif import is_agent
-from arrowfeed.schema.dialects.dialect import Object, without_nulls
+from arrowfeed.schema.dialects.dialect import Object, without_null_keys
 from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_json, decoded, is_missing
 
 Read = Callable[[Any], tuple[bytes | None, bool]]
@@ -116,7 +116,7 @@ def _tools(value: Any, keep_empty: bool) -> tuple[bytes | None, bool]:
 def _canonical(entry: Object) -> list[Object]:
     if "function" in entry:
         return [entry]
-    filled = without_nulls(entry)
+    filled = without_null_keys(entry)
     if built_in := _built_in_tool(filled):
         cause = f"the tool {built_in!r:.40} is built into a vendor's models, and has no schema"
         raise BadValue(cause, "write it as a function with its parameters, or remove it if it is never called")

@@ -20,7 +20,7 @@ from arrowfeed.schema.dialects.dialect import (
     Piece,
     arguments_key,
     decoded_arguments,
-    without_nulls,
+    without_null_keys,
 )
 from arrowfeed.schema.dialects.openai import custom_call
 from arrowfeed.schema.examples import TOOL_ROLES, USUAL_ROLES, usual_role
@@ -50,8 +50,10 @@ _ABOUT_TRAINING = (*sorted(LOSS_KEYS), *RANGE_KEYS, *(key for key in ENDING_KEYS
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 ENCRYPTED = "reasoning that is given only in encrypted form is left out"
-FAILED = "a tool's result is marked as an error, and the mark is left out. Say in its content that the call failed"
-NOTICES = frozenset((ENCRYPTED, FAILED, TWO_TURNS, *UNWEIGHTED.values()))
+FAILED_RESULT = (
+    "a tool's result is marked as an error, and the mark is left out. Say in its content that the call failed"
+)
+NOTICES = frozenset((ENCRYPTED, FAILED_RESULT, TWO_TURNS, *UNWEIGHTED.values()))
 """The labels that are not those of repairs."""
 
 _REWRITES = [(dialect.label, dialect.message) for dialect in DIALECTS if dialect.message]
@@ -133,7 +135,7 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
     if keys.keys() != message.keys():
         labels.add(repairs.RENAMED)
     filled = [key for key in CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
-    kept = without_nulls(keys | {key: None for key in CONTENT_KEYS if filled and not keys.get(key)})
+    kept = without_null_keys(keys | {key: None for key in CONTENT_KEYS if filled and not keys.get(key)})
     if len(kept) + (keys.get("content", "") is None) < len(keys):
         labels.add(repairs.NULL_PADDING)
     if keys.get("content", "") is None and kept.get("tool_calls") and not filled and "value" not in kept:
@@ -172,7 +174,7 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
     _take_loss_flags(turn, found)
     _take_reasoning(turn, labels)
     if turn.role in TOOL_ROLES and (rest.get("is_error") is True or rest.get("status") == "error"):
-        labels.add(FAILED)
+        labels.add(FAILED_RESULT)
     if "tool_calls" in rest:
         _check_calls(rest, found)
     has_content = "content" in rest
@@ -293,7 +295,7 @@ def _check_calls(message: Object, found: Findings) -> None:
         raise BadValue("tool_calls is not a list of objects", "write each call as an object in a list")
     for at, call in enumerate(calls):
         if isinstance(call.get("custom"), dict) and not call.get("function"):
-            fields = Untaken(without_nulls(call))
+            fields = Untaken(without_null_keys(call))
             fields.take("type")
             calls[at] = custom_call(fields.open("custom"), fields.take("id")).value
             found.leave_out(fields, call)

@@ -19,10 +19,10 @@ from arrowfeed.io.features import features_of
 from arrowfeed.rows.packing import TRL_BATCH_ROWS, check_packing, pack_table
 from arrowfeed.rows.truncation import check_truncation, truncate_table
 
-AnyDataset = TypeVar("AnyDataset", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
+_Datasets = TypeVar("_Datasets", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
 Operation = Callable[[pa.Table], Iterable[pa.Table]]
 
-WINDOW_BYTES = 128 * 2**20
+PACKING_WINDOW_BYTES = 128 * 2**20
 """Rows are packed within windows of this size. An on-disk dataset that needs several gets an on-disk result."""
 STREAM_WINDOW_ROWS = 16 * TRL_BATCH_ROWS
 
@@ -30,8 +30,8 @@ _WINDOWS_IN_FLIGHT = 2
 
 
 def pack_dataset(
-    dataset: AnyDataset, seq_length: int, strategy: str = "bfd", map_kwargs: dict[str, Any] | None = None
-) -> AnyDataset:
+    dataset: _Datasets, seq_length: int, strategy: str = "bfd", map_kwargs: dict[str, Any] | None = None
+) -> _Datasets:
     """Pack rows into rows of `seq_length` tokens, with the strategies and columns of TRL's `pack_dataset`.
 
     "bfd" cuts a longer row and "bfd_split" splits it; both add `seq_lengths`. "wrapped" joins all rows and cuts
@@ -46,8 +46,8 @@ def pack_dataset(
 
 
 def truncate_dataset(
-    dataset: AnyDataset, max_length: int, map_kwargs: dict[str, Any] | None = None, *, mode: str = "keep_start"
-) -> AnyDataset:
+    dataset: _Datasets, max_length: int, map_kwargs: dict[str, Any] | None = None, *, mode: str = "keep_start"
+) -> _Datasets:
     """Cut every list column to its first `max_length` values, or with "keep_end" its last. Other columns stay.
 
     `map_kwargs` is read as by `pack_dataset`.
@@ -104,7 +104,7 @@ def map_windows(rows: DatasetRows, windows: list[Bounds], operation: Operation, 
 
 
 def _is_large(dataset: Dataset) -> bool:
-    return dataset.data.table.get_total_buffer_size() > WINDOW_BYTES
+    return dataset.data.table.get_total_buffer_size() > PACKING_WINDOW_BYTES
 
 
 def _windows(rows: DatasetRows, window_rows: int | None) -> list[Bounds]:
@@ -112,7 +112,7 @@ def _windows(rows: DatasetRows, window_rows: int | None) -> list[Bounds]:
         return [(start, min(start + window_rows, len(rows))) for start in range(0, max(len(rows), 1), window_rows)]
     if not _is_large(rows.dataset) and len(rows) <= len(rows.dataset.data):
         return [(0, len(rows))]
-    return rows.cut(WINDOW_BYTES, TRL_BATCH_ROWS)
+    return rows.cut(PACKING_WINDOW_BYTES, TRL_BATCH_ROWS)
 
 
 def formatted_like(source: Dataset, result: Dataset) -> Dataset:

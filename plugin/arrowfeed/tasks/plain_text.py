@@ -44,7 +44,7 @@ class TextEnds:
 
     def with_eos(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
         endings = pc.if_else(pc.ends_with(texts, self.eos), _text(""), _text(self.eos))
-        return joined(texts, endings)
+        return joined_texts(texts, endings)
 
     def with_one_eos(self, ids: Ragged, notes: Notes) -> Ragged:
         """The ids of texts that ended in EOS, without the second one that the tokenizer may have added."""
@@ -56,7 +56,7 @@ class TextEnds:
         return ids.slice_rows(0, ids.lengths - doubled)
 
 
-def joined(first: pa.LargeStringArray, second: pa.LargeStringArray) -> pa.LargeStringArray:
+def joined_texts(first: pa.LargeStringArray, second: pa.LargeStringArray) -> pa.LargeStringArray:
     return pc.binary_join_element_wise(first, second, _text(""))
 
 

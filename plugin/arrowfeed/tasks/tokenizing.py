@@ -15,7 +15,7 @@ from arrowfeed.core.ragged import Ragged, Spans, ranges
 from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts
 from arrowfeed.schema.messages import as_messages
 from arrowfeed.schema.shapes import ExampleShape
-from arrowfeed.tasks.plain_text import TextEnds, joined
+from arrowfeed.tasks.plain_text import TextEnds, joined_texts
 from arrowfeed.tokens.buffers import joined as joined_ids
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.literal import ChatEncoder
@@ -121,7 +121,7 @@ class Tokenizing:
             case Texts(texts):
                 return self._ends.with_eos(texts)
             case TextPairs(prompts, completions):
-                return joined(prompts, self._ends.with_eos(completions))
+                return joined_texts(prompts, self._ends.with_eos(completions))
             case Chats(conversations):
                 return self.renderer.render(conversations, notes)
 

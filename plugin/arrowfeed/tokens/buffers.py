@@ -37,14 +37,14 @@ def rows_matching(texts: pa.LargeStringArray, pattern: str, among: np.ndarray | 
     return found if among is None else among[found]
 
 
-def starts_with(texts: pa.LargeStringArray, prefixes: pa.LargeStringArray) -> np.ndarray:
+def has_prefix(texts: pa.LargeStringArray, prefixes: pa.LargeStringArray) -> np.ndarray:
     beginnings = Ragged.from_strings(texts).slice_rows(0, pc.binary_length(prefixes).to_numpy()).to_strings()
     # As binary, since a text that starts otherwise may have been cut inside a character.
     equal = pc.equal(beginnings.view(pa.large_binary()), prefixes.view(pa.large_binary()))
     return equal.to_numpy(zero_copy_only=False)
 
 
-def after(texts: pa.LargeStringArray, skipped_bytes: np.ndarray) -> pa.LargeStringArray:
+def after_bytes(texts: pa.LargeStringArray, skipped_bytes: np.ndarray) -> pa.LargeStringArray:
     data = Ragged.from_strings(texts)
     return data.slice_rows(skipped_bytes, data.lengths).to_strings()
 
@@ -86,7 +86,7 @@ def framed(ids: Ragged, opening: list[int], closing: list[int]) -> Ragged:
     return from_binary(pc.binary_join_element_wise(first, as_binary(ids), last, _NOTHING))
 
 
-def replaced(old: Ragged, rows: np.ndarray, new: Ragged) -> Ragged:
+def with_rows_replaced(old: Ragged, rows: np.ndarray, new: Ragged) -> Ragged:
     """`old`, with `new` in place of these rows."""
     order = np.arange(len(old))
     order[rows] = len(old) + np.arange(len(rows))

@@ -40,7 +40,7 @@ def separators(snapshot: Snapshot, *, masks: bool) -> str:
     return "".join(found.difference(*(re.findall(f"(?s)(?<={_LETTER}).", token["content"]) for token in added)))
 
 
-def cut(texts: pa.LargeStringArray, separators: str) -> tuple[pa.LargeStringArray, np.ndarray]:
+def cut_texts(texts: pa.LargeStringArray, separators: str) -> tuple[pa.LargeStringArray, np.ndarray]:
     """The pieces, none of which can be cut again, and where each text's pieces begin."""
     end = f"(?<={_LETTER})(?=[{separators}])|" if separators else ""
     piece = re.compile(rf"(?s).{{1,{PIECE_CHARACTERS}}}.*?(?:{end}\Z)")

@@ -16,7 +16,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.parallel import map_in_threads, thread_count
 from arrowfeed.core.ragged import Ragged, Spans
-from arrowfeed.tokens.buffers import after, from_lists, joined, starts_with
+from arrowfeed.tokens.buffers import after_bytes, from_lists, has_prefix, joined
 from arrowfeed.tokens.engine import Engine, engine_for
 from arrowfeed.tokens.prefixes import common_lengths, settled
 from arrowfeed.tokens.reference import Offsets, Original, identity_of_original
@@ -93,7 +93,7 @@ class Encoder:
         """
         known_bytes, known = self._settled(prompts, texts, ids, add_special_tokens)
         with notes.only_faults() as uncounted:
-            tails = self.encode(after(prompts, known_bytes), uncounted, add_special_tokens=add_special_tokens)
+            tails = self.encode(after_bytes(prompts, known_bytes), uncounted, add_special_tokens=add_special_tokens)
         return known + common_lengths(tails, ids.slice_rows(known, known + tails.lengths)), known + tails.lengths
 
     def encode_like(
@@ -110,8 +110,8 @@ class Encoder:
         known_bytes, known = self._settled(prompts, known_texts, known_ids, add_special_tokens)
         if not known.any():
             return self.encode(texts, notes, add_special_tokens=add_special_tokens)
-        reusable = starts_with(texts, prompts)
-        tails = self.encode(after(texts, known_bytes * reusable), notes, add_special_tokens=add_special_tokens)
+        reusable = has_prefix(texts, prompts)
+        tails = self.encode(after_bytes(texts, known_bytes * reusable), notes, add_special_tokens=add_special_tokens)
         return joined(known_ids.slice_rows(0, known * reusable), tails)
 
     def _settled(

@@ -6,8 +6,8 @@ import pyarrow as pa
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.tokens.bpe import Bpe
-from arrowfeed.tokens.buffers import Doubts, framed, replaced
-from arrowfeed.tokens.cuts import cut, separators, spans_of_pieces
+from arrowfeed.tokens.buffers import Doubts, framed, with_rows_replaced
+from arrowfeed.tokens.cuts import cut_texts, separators, spans_of_pieces
 from arrowfeed.tokens.reference import Copy, Offsets, Reference
 from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 from arrowfeed.tokens.words import WordCache, splits_on_whitespace
@@ -45,7 +45,7 @@ class FastEngine(Engine):
         ids, doubts = self._fast.encode(texts)
         rows = np.flatnonzero(self._count(doubts, len(texts), notes))
         if len(rows):
-            ids = replaced(ids, rows, self._in_pieces(texts.take(rows)))
+            ids = with_rows_replaced(ids, rows, self._in_pieces(texts.take(rows)))
         return framed(ids, *self._frame) if add_special_tokens else ids
 
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
@@ -58,18 +58,20 @@ class FastEngine(Engine):
             return ids, mask
         rows = np.flatnonzero(doubted)
         new_ids, new_mask = self._in_pieces_with_spans(texts.take(rows), spans.of_rows(rows))
-        return replaced(ids, rows, new_ids), replaced(ids.with_values(mask), rows, new_ids.with_values(new_mask)).values
+        return with_rows_replaced(ids, rows, new_ids), with_rows_replaced(
+            ids.with_values(mask), rows, new_ids.with_values(new_mask)
+        ).values
 
     def _in_pieces(self, texts: pa.LargeStringArray) -> Ragged:
         """Texts that are in doubt. Of a long one, the reference gets only the pieces that are in doubt themselves."""
-        pieces, firsts = cut(texts, self._separators)
+        pieces, firsts = cut_texts(texts, self._separators)
         if len(pieces) == len(texts):
             return self._reference.encode(texts)
         ids = self.encode(pieces, Notes(), add_special_tokens=False)
         return Ragged(ids.values, ids.offsets[firsts])
 
     def _in_pieces_with_spans(self, texts: pa.LargeStringArray, spans: Spans) -> tuple[Ragged, np.ndarray]:
-        pieces, firsts = cut(texts, self._mask_separators)
+        pieces, firsts = cut_texts(texts, self._mask_separators)
         if len(pieces) == len(texts):
             return self._reference.encode_with_spans(texts, spans)
         ids, mask = self.encode_with_spans(pieces, spans_of_pieces(spans, pieces, firsts), Notes())

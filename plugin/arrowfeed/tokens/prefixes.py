@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.tokens.buffers import starts_with
+from arrowfeed.tokens.buffers import has_prefix
 from arrowfeed.tokens.guards import can_hide
 from arrowfeed.tokens.snapshot import Json, Snapshot
 
@@ -42,7 +42,7 @@ def settled(
 
     # The counts differ where the model itself produces the id, as it does for the unknown token.
     paired = np.diff(first_in_text) == np.diff(first_in_ids)
-    rows = np.flatnonzero(paired & (in_prompt > 0) & starts_with(texts, prompts))
+    rows = np.flatnonzero(paired & (in_prompt > 0) & has_prefix(texts, prompts))
     last = in_prompt[rows] - 1
     known_bytes[rows] = in_text[first_in_text[rows] + last] - data.offsets[rows]
     known_ids[rows] = in_ids[first_in_ids[rows] + last] - ids.offsets[rows]

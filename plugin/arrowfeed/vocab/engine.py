@@ -24,7 +24,7 @@ class Merger:
         self._connected_from = connected_from
         self._closed_from = len(layout.groups) if connected_from == 0 else layout.first_document
         self._index = index.Index(
-            places=np.full(3 * slots * width, NONE, np.int32).view(index.PLACE),
+            places=np.full(3 * slots * width, NONE, np.int32).view(index.OCCURRENCE),
             candidates=np.empty(FIRST_CAPACITY, index.CANDIDATE),
             table=np.full(2 * FIRST_CAPACITY, NONE, np.int32),
             heap=np.empty(FIRST_CAPACITY, index.ENTRY),

@@ -44,7 +44,7 @@ def build_config(specials: Specials) -> dict[str, Any]:
     }
 
 
-def count_tokens(file: Path, batches: Iterable[pa.LargeStringArray]) -> int:
+def encoded_length(file: Path, batches: Iterable[pa.LargeStringArray]) -> int:
     """How many tokens a tokenizer.json makes of the texts, with none added around them."""
     encode = Tokenizer.from_file(str(file)).encode_batch_fast
     return sum(len(row) for batch in batches for row in encode(batch.to_pylist(), add_special_tokens=False))

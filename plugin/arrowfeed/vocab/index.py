@@ -16,7 +16,7 @@ import numpy as np
 from arrowfeed.vocab.jit import inlined, kernel
 from arrowfeed.vocab.layout import NONE, WordSlots
 
-PLACE = np.dtype([("candidate", "i4"), ("previous", "i4"), ("next", "i4")])
+OCCURRENCE = np.dtype([("candidate", "i4"), ("previous", "i4"), ("next", "i4")])
 # `earliest` is at or before the candidate's lowest place. `waiting`: it has an entry beyond the heap's sorted part.
 CANDIDATE = np.dtype([("key", "i8"), ("score", "i8"), ("head", "i4"), ("earliest", "i4"), ("waiting", "?")], align=True)
 ENTRY = np.dtype([("score", "i8"), ("place", "i4"), ("candidate", "i4")])

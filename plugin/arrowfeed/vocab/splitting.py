@@ -13,17 +13,17 @@ import regex
 
 from arrowfeed.vocab.o200k import O200K, split_o200k
 
-Split = Callable[[str], Iterable[str]]
+SplitText = Callable[[str], Iterable[str]]
 
-UNITS: dict[str, Split] = {"graphemes": regex.compile(r"\X").findall, "characters": list, "bytes": list}
+UNITS: dict[str, SplitText] = {"graphemes": regex.compile(r"\X").findall, "characters": list, "bytes": list}
 
 
 @dataclass(frozen=True)
 class Splitting:
     """`pre_tokenizer` is a pattern or a function, and `unit` a name in `UNITS` or a function."""
 
-    pre_tokenizer: str | Split = O200K
-    unit: str | Split = "graphemes"
+    pre_tokenizer: str | SplitText = O200K
+    unit: str | SplitText = "graphemes"
 
     def __post_init__(self) -> None:
         if not callable(self.unit) and self.unit not in UNITS:
@@ -59,7 +59,7 @@ class Splitting:
         return _split_each(words, _checked(self.unit, "unit") if callable(self.unit) else UNITS[self.unit])
 
 
-def _split_each(texts: pa.LargeStringArray, split: Split) -> tuple[pa.LargeStringArray, np.ndarray]:
+def _split_each(texts: pa.LargeStringArray, split: SplitText) -> tuple[pa.LargeStringArray, np.ndarray]:
     lists = pa.array(map(split, texts.to_pylist()), pa.large_list(pa.large_string()), size=len(texts))
     return lists.values, np.diff(lists.offsets.to_numpy())
 
@@ -72,7 +72,7 @@ def _matches_and_gaps(pattern: regex.Pattern[str], text: str) -> Iterator[str]:
             done = bound
 
 
-def _checked(split: Split, name: str) -> Split:
+def _checked(split: SplitText, name: str) -> SplitText:
     def checked(text: str) -> list[str]:
         pieces = [piece for piece in split(text) if piece]
         if not all(isinstance(piece, str) for piece in pieces) or "".join(pieces) != text:

@@ -1,7 +1,7 @@
 """Whatever holds the texts -> batches of Arrow strings of a few megabytes, read lazily."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.notes import Locate
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import is_string, plain, values_of
 from arrowfeed.io.files import format_of, is_url
@@ -18,16 +19,17 @@ from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import iter_batches
 
 BATCH_BYTES = 1 << 21
-BATCH_ROWS = 8192
+TEXT_BATCH_ROWS = 8192
 
 # Strings, rows, a Dataset, a data frame, Arrow arrays or tables, a path, or a list of `Path` objects.
-Texts = Iterable[Any] | str | os.PathLike[str]
-Locate = Callable[[int], str]  # tells a user where a row is
+TextSource = Iterable[Any] | str | os.PathLike[str]
 
 _ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
 
 
-def text_batches(texts: Texts, text_field: str = "text", on_bad_row: str = "error") -> Iterator[pa.LargeStringArray]:
+def text_batches(
+    texts: TextSource, text_field: str = "text", on_bad_row: str = "error"
+) -> Iterator[pa.LargeStringArray]:
     """One string for each row, in order."""
     bad = _BadRows(skip=BadLines(on_bad_row).policy == "skip")
     try:
@@ -38,7 +40,7 @@ def text_batches(texts: Texts, text_field: str = "text", on_bad_row: str = "erro
             warn(f"Rows without usable text skipped: {bad.skipped}. The first is {bad.first}.")
 
 
-def check_not_file_names(texts: Texts) -> None:
+def check_not_file_names(texts: TextSource) -> None:
     """Training on a list of file names would succeed, and learn the names."""
     if isinstance(texts, list | tuple) and texts and all(map(_is_data_file, texts)):
         raise DataError(
@@ -89,7 +91,7 @@ def _is_data_file(text: Any) -> bool:
     return isinstance(text, str) and os.path.isfile(text) and format_of(Path(text)) is not None  # noqa: PTH113
 
 
-def _names_files(texts: Texts) -> bool:
+def _names_files(texts: TextSource) -> bool:
     if isinstance(texts, list | tuple):
         return bool(texts) and all(isinstance(each, os.PathLike) or is_url(each) for each in texts)
     return isinstance(texts, str | os.PathLike) or is_url(texts)
@@ -123,7 +125,7 @@ def _columns(source: Any, text_field: str) -> Iterator[pa.Array | list[Any]]:
         yield from getattr(source, "chunks", [source])
     elif _is_dataset(source) and source.format["type"] != "custom":
         column = source.with_format("arrow", columns=[_checked_field(text_field, source.column_names)])
-        for table in column.iter(BATCH_ROWS):
+        for table in column.iter(TEXT_BATCH_ROWS):
             yield from _columns(table.combine_chunks(), text_field)
     else:
         yield from _from_items(source, text_field)
@@ -143,7 +145,7 @@ def _from_items(items: Iterable[Any], text_field: str) -> Iterator[pa.Array | li
             if isinstance(item, Mapping):
                 item = item.get(text_field if number else _checked_field(text_field, item))
         values.append(item)
-        size += len(item) + 1 if isinstance(item, str) else BATCH_BYTES // BATCH_ROWS
+        size += len(item) + 1 if isinstance(item, str) else BATCH_BYTES // TEXT_BATCH_ROWS
         if size >= BATCH_BYTES:
             yield values
             values, size = [], 0

@@ -25,8 +25,8 @@ from arrowfeed.vocab.export import build_config, build_tokenizer
 from arrowfeed.vocab.jit import require_numba
 from arrowfeed.vocab.layout import lay_out, read_documents
 from arrowfeed.vocab.specials import NO_TOKEN, Specials
-from arrowfeed.vocab.splitting import Split, Splitting
-from arrowfeed.vocab.texts import Texts, byte_count, text_batches
+from arrowfeed.vocab.splitting import SplitText, Splitting
+from arrowfeed.vocab.texts import TextSource, byte_count, text_batches
 from arrowfeed.vocab.vocabulary import Merge, Vocabulary
 
 MERGES_FILE = "arrowfeed_merges.json"
@@ -70,7 +70,7 @@ class TrainedTokenizer:
             raise TypeError(f"encode takes one string, not {text!r:.60}. For several, use encode_batch.")
         return self.encode_batch([text])[0]
 
-    def encode_batch(self, texts: Texts, *, text_field: str = "text") -> list[list[int]]:
+    def encode_batch(self, texts: TextSource, *, text_field: str = "text") -> list[list[int]]:
         """`encode` for each text, and much faster than calling it for each."""
         rows = []
         for _, ids in self._encode_batches(texts, text_field):
@@ -84,7 +84,7 @@ class TrainedTokenizer:
         except KeyError as error:
             raise ValueError(f"{error} is not a token id: they run from 0 to {self.vocab_size - 1}.") from None
 
-    def bytes_per_token(self, texts: Texts, *, text_field: str = "text") -> float:
+    def bytes_per_token(self, texts: TextSource, *, text_field: str = "text") -> float:
         """How well the texts compress. Give it text that training did not see."""
         size = tokens = 0
         for batch, ids in self._encode_batches(texts, text_field):
@@ -130,8 +130,8 @@ class TrainedTokenizer:
         cls,
         folder: str | os.PathLike[str],
         *,
-        pre_tokenizer: str | Split | None = None,
-        unit: str | Split | None = None,
+        pre_tokenizer: str | SplitText | None = None,
+        unit: str | SplitText | None = None,
     ) -> TrainedTokenizer:
         """Load what `save_pretrained` wrote. Functions are not saved: pass again any that training was given."""
         path = Path(folder, MERGES_FILE)
@@ -162,7 +162,7 @@ class TrainedTokenizer:
     def _merge_lines(self) -> list[str]:
         return [" ".join(part.hex() for part in merge) for merge in self._vocabulary.merges]
 
-    def _encode_batches(self, texts: Texts, text_field: str) -> Iterator[tuple[pa.LargeStringArray, Ragged]]:
+    def _encode_batches(self, texts: TextSource, text_field: str) -> Iterator[tuple[pa.LargeStringArray, Ragged]]:
         require_numba()
         for batch in text_batches(texts, text_field):
             stretches, following = self._specials.cut(batch)
@@ -172,7 +172,7 @@ class TrainedTokenizer:
             yield batch, _join_stretches(tokens.with_values(tokens.values + len(self._specials.tokens)), following)
 
 
-def same_rule(name: str, trained_with: str | Split | None, given: str | Split | None) -> str | Split:
+def same_rule(name: str, trained_with: str | SplitText | None, given: str | SplitText | None) -> str | SplitText:
     """The rule to go on with. `trained_with` is None for a function that could not be saved."""
     if isinstance(trained_with, str):
         if given is not None and given != trained_with:

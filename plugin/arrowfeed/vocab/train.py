@@ -14,8 +14,8 @@ from arrowfeed.vocab.jit import require_numba
 from arrowfeed.vocab.layout import lay_out
 from arrowfeed.vocab.o200k import O200K
 from arrowfeed.vocab.specials import Specials
-from arrowfeed.vocab.splitting import Split, Splitting
-from arrowfeed.vocab.texts import Texts, byte_count, check_not_file_names, text_batches
+from arrowfeed.vocab.splitting import SplitText, Splitting
+from arrowfeed.vocab.texts import TextSource, byte_count, check_not_file_names, text_batches
 from arrowfeed.vocab.tokenizer import TrainedTokenizer, same_rule
 from arrowfeed.vocab.vocabulary import Vocabulary
 
@@ -26,7 +26,7 @@ Start = TrainedTokenizer | str | os.PathLike[str] | Sequence[Sequence[bytes]] | 
 
 
 def train_tokenizer(
-    texts: Texts,
+    texts: TextSource,
     algorithm: str = "bpe",
     *,
     num_merges: int | None = None,
@@ -35,8 +35,8 @@ def train_tokenizer(
     disconnected_merges: int | None = None,
     named_tokens: Mapping[str, str] | None = None,
     special_tokens: Sequence[str] | None = None,
-    pre_tokenizer: str | Split | None = None,
-    unit: str | Split | None = None,
+    pre_tokenizer: str | SplitText | None = None,
+    unit: str | SplitText | None = None,
     start_from: Start = None,
     text_field: str = "text",
     on_bad_row: str = "error",
@@ -113,7 +113,9 @@ def _check_settings(
         warn(f'disconnected_merges is ignored: it applies to "superbpe", not "{algorithm}".')
 
 
-def _starting_point(start: Start, pre_tokenizer: str | Split | None, unit: str | Split | None) -> TrainedTokenizer:
+def _starting_point(
+    start: Start, pre_tokenizer: str | SplitText | None, unit: str | SplitText | None
+) -> TrainedTokenizer:
     if isinstance(start, (str, os.PathLike)):
         return TrainedTokenizer.from_pretrained(start, pre_tokenizer=pre_tokenizer, unit=unit)
     if isinstance(start, TrainedTokenizer):

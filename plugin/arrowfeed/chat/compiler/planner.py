@@ -22,7 +22,7 @@ import numpy as np
 from arrowfeed.chat.bound import BoundTemplate, Goal
 from arrowfeed.chat.compiler.plans import Plan
 from arrowfeed.chat.compiler.sandbox import with_symbols
-from arrowfeed.chat.compiler.shapes import ChatStructure, Source
+from arrowfeed.chat.compiler.shapes import ChatStructure, SlotSource
 from arrowfeed.chat.compiler.symbols import NotCompilable, Opaque, Text
 from arrowfeed.chat.kernels import Formula, Values, View
 from arrowfeed.chat.template import Template, Tools
@@ -35,7 +35,7 @@ MOST_TRACED, TOOL_BYTES_PER_MESSAGE = 100_000, 500
 # Each formula costs a pass over every batch that uses it.
 MOST_FORMULAS = 512
 
-Outcome = Plan | str
+PlanOrReason = Plan | str
 """A plan, or the reason why there is none."""
 
 
@@ -56,12 +56,12 @@ class Group(NamedTuple):
 @dataclass
 class _Fork:
     guard: View
-    branches: dict[Any, _Fork | Outcome]
+    branches: dict[Any, _Fork | PlanOrReason]
 
 
 class Compiler:
     def __init__(self) -> None:
-        self._trees: dict[Any, _Fork | Outcome] = {}
+        self._trees: dict[Any, _Fork | PlanOrReason] = {}
         self._symbolic: dict[Template, jinja2.Template] = {}
         self._formulas: set[Formula] = set()
         self._ration, self._traced = float(FIRST_RATION), 0
@@ -72,7 +72,7 @@ class Compiler:
         with self._lock:
             self._ration += messages * RATION_PER_MESSAGE
 
-    def plan(self, group: Group, rows: np.ndarray) -> Iterator[tuple[Outcome, np.ndarray]]:
+    def plan(self, group: Group, rows: np.ndarray) -> Iterator[tuple[PlanOrReason, np.ndarray]]:
         """Each outcome with its rows."""
         if group.bound.apply:
             yield "`apply_chat_template` does more than run the template", rows
@@ -81,7 +81,7 @@ class Compiler:
             yield "the template escapes HTML", rows
             return
         root = (group.bound, group.shape.messages, group.shape.tools, group.goal)
-        pending: list[tuple[dict[Any, _Fork | Outcome], Any, int, np.ndarray]] = [(self._trees, root, 0, rows)]
+        pending: list[tuple[dict[Any, _Fork | PlanOrReason], Any, int, np.ndarray]] = [(self._trees, root, 0, rows)]
         while pending:
             branches, key, depth, rows = pending.pop()
             if len(rows) == 0:
@@ -95,8 +95,8 @@ class Compiler:
             pending += [(node.branches, answer, depth + 1, side) for answer, side in sides]
 
     def _grow(
-        self, branches: dict[Any, _Fork | Outcome], key: Any, depth: int, group: Group, rows: np.ndarray
-    ) -> _Fork | Outcome:
+        self, branches: dict[Any, _Fork | PlanOrReason], key: Any, depth: int, group: Group, rows: np.ndarray
+    ) -> _Fork | PlanOrReason:
         with self._lock:
             if key not in branches:
                 rare = len(rows) < ENOUGH_ROWS
@@ -105,20 +105,20 @@ class Compiler:
                 self._ration -= rare * len(group.shape.messages)
                 self._traced += len(group.shape.messages) + len(group.shape.tools or "") // TOOL_BYTES_PER_MESSAGE
                 guards: dict[View, bool] = {}
-                node: _Fork | Outcome = self._trace(group, rows[0], guards)
+                node: _Fork | PlanOrReason = self._trace(group, rows[0], guards)
                 # The row came down the tree by the same first guards that its trace asked.
                 for guard, answer in reversed(list(guards.items())[depth:]):
                     node = _Fork(guard, {answer: node})
                 branches[key] = node
             return branches[key]
 
-    def _trace(self, group: Group, row: int, guards: dict[View, bool]) -> Outcome:
+    def _trace(self, group: Group, row: int, guards: dict[View, bool]) -> PlanOrReason:
         def ask(guard: View) -> bool:
             if guard not in guards:
                 guards[guard] = bool(group.answers(self._admitted(guard), row))
             return guards[guard]
 
-        def symbol(message: int, source: Source, kind: type) -> Text | Opaque:
+        def symbol(message: int, source: SlotSource, kind: type) -> Text | Opaque:
             text = Text((View(Formula(None, (source,)), message),), ask)
             return text if kind is str else Opaque(text, kind)
 

@@ -20,7 +20,7 @@ from arrowfeed.chat.template import Message
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.schema.examples import Conversations
 
-Source = str | int
+SlotSource = str | int
 """`"contents"`, `"reasoning"`, or the number of a leaf among a message's other keys."""
 
 
@@ -31,7 +31,7 @@ class MessageShape(NamedTuple):
     skeleton: Any
     """The other keys, or None. An object is `(dict, *pairs)`, a list `(list, *items)` and a leaf its type."""
 
-    def message(self, value: Callable[[Source, type], Any]) -> Message:
+    def message(self, value: Callable[[SlotSource, type], Any]) -> Message:
         """As `Conversations.messages` gives it, with the values of the sources that `value` makes."""
         message = {"role": self.role, "content": value("contents", str) if self.has_content else None}
         if self.has_reasoning:
@@ -60,7 +60,7 @@ class ChatStructures:
             text and _skeleton(json.loads(text), found) for text, found in zip(extras, self._leaves, strict=True)
         ]
 
-    def source(self, source: Source) -> Column:
+    def source(self, source: SlotSource) -> Column:
         if isinstance(source, str):
             texts = getattr(self._conversations, source)
             return Column.of(pa.nulls(len(self._extras), pa.large_string()) if texts is None else texts)
@@ -152,7 +152,7 @@ def _skeleton(value: Any, leaves: list[str]) -> Any:
     return kind
 
 
-def _filled(skeleton: Any, value: Callable[[Source, type], Any], leaves: list[Any]) -> Any:
+def _filled(skeleton: Any, value: Callable[[SlotSource, type], Any], leaves: list[Any]) -> Any:
     if isinstance(skeleton, type):
         leaves.append(value(len(leaves), skeleton))
         return leaves[-1]

@@ -58,7 +58,7 @@ class Text(Symbol):
     def __bool__(self) -> bool:
         if any(isinstance(piece, str) for piece in self.pieces):
             return True
-        return any(self._of(piece).test(kernels.is_filled) for piece in self.pieces)
+        return any(self._of(piece).test(kernels.has_text) for piece in self.pieces)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Text):
@@ -119,13 +119,13 @@ class Text(Symbol):
         return self.lstrip(characters).rstrip(characters)
 
     def lstrip(self, characters: Any = None) -> Any:
-        characters = kernels.WHITESPACE if characters is None else _literal(characters)
+        characters = kernels.PYTHON_WHITESPACE if characters is None else _literal(characters)
         head, rest = self.pieces[0], self._of(*self.pieces[1:])
         kept = head.lstrip(characters) if isinstance(head, str) else self._of(head).derive(kernels.lstrip, characters)
         return kept + rest if len(self.pieces) == 1 or kept else rest.lstrip(characters)
 
     def rstrip(self, characters: Any = None) -> Any:
-        characters = kernels.WHITESPACE if characters is None else _literal(characters)
+        characters = kernels.PYTHON_WHITESPACE if characters is None else _literal(characters)
         rest, tail = self._of(*self.pieces[:-1]), self.pieces[-1]
         kept = tail.rstrip(characters) if isinstance(tail, str) else self._of(tail).derive(kernels.rstrip, characters)
         return rest + kept if len(self.pieces) == 1 or kept else rest.rstrip(characters)

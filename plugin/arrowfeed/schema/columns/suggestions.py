@@ -13,7 +13,7 @@ from arrowfeed.schema.columns.layouts import ColumnError, as_setting
 from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.values import read_flag
 
-Detect = Callable[[Mapping[str, str]], Any]
+ShapeUnderMapping = Callable[[Mapping[str, str]], Any]
 """The shape of the table under a mapping."""
 
 _WORDS = {
@@ -40,7 +40,7 @@ _CODE = re.compile(r"[\w.:/@+-]{3,}|[\d\s.:/+TZ-]+", re.ASCII)
 
 
 def with_suggestion(
-    error: ColumnError, table: pa.Table, layouts: Sequence[tuple[str, ...]], detect: Detect
+    error: ColumnError, table: pa.Table, layouts: Sequence[tuple[str, ...]], detect: ShapeUnderMapping
 ) -> DataError:
     """`layouts` lists the parts of each kind of mapping to try."""
     refuse_logs(table, error.mapping)

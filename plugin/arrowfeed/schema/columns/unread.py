@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.core.names import PARTS
+from arrowfeed.core.names import PART_COLUMNS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_string, plain, values_of
 from arrowfeed.schema.columns.first_rows import (
@@ -119,7 +119,7 @@ def _advice(name: str, part: str | None, holds: Holds, shape: Any) -> str:
         return 'To train them, move them to "tool_calls" in the assistant\'s message'
     if holds is Holds.MESSAGES:
         return f"To train on them, {mapping('messages')}. For earlier turns, {mapping('history')}"
-    if part in PARTS or part == "reasoning":
+    if part in PART_COLUMNS or part == "reasoning":
         return f"If it belongs to the example, {mapping(str(part))}, or join it to the text"
     parts = "`system`, `prompt` or `completion`" if shape.kind == "text" else "`system`, `reasoning` or another part"
     return f"If it belongs to the example, name it as {parts} in `dataset_columns`, or join it to the text"

@@ -22,7 +22,7 @@ def _tools(schema: Object) -> list[Object] | None:
     return [tool(schema, schema["input_schema"])] if "input_schema" in schema else None
 
 
-ANTHROPIC = Dialect(
+ANTHROPIC_DIALECT = Dialect(
     label=repairs.ANTHROPIC,
     typed_parts={
         "thinking": _thinking,

@@ -4,7 +4,7 @@ from typing import Any
 
 from arrowfeed.core.names import step_role
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, call, objects_at, result, without_nulls
+from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, call, objects_at, result, without_null_keys
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
 
@@ -27,7 +27,7 @@ def _step(step: Untaken) -> list[Object] | None:
     ids = [each.get("id") for each in calls]
     if all(each.get("tool_call_id") in ids for each in observed):  # Many templates link results only by their order.
         observed.sort(key=lambda each: ids.index(each.get("tool_call_id")))
-    own = [without_nulls(message)] if role == "assistant" or message["content"] else []
+    own = [without_null_keys(message)] if role == "assistant" or message["content"] else []
     return own + [each for each in observed if each["role"] == "tool" or each["content"]]
 
 
@@ -56,8 +56,8 @@ def is_agent(value: Any) -> bool:
     """Whether this is a trajectory's `agent`, which may hold the tools."""
     if not isinstance(value, dict):
         return False
-    keys = without_nulls(value).keys()
+    keys = without_null_keys(value).keys()
     return "tool_definitions" in keys or {"name", "version"} <= keys <= {"name", "version", "model_name", "extra"}
 
 
-ATIF = Dialect(label=repairs.ATIF, message=_step)
+ATIF_DIALECT = Dialect(label=repairs.ATIF, message=_step)

@@ -15,7 +15,7 @@ from arrowfeed.schema.dialects.dialect import (
     result,
     text,
     tool,
-    without_nulls,
+    without_null_keys,
 )
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
@@ -29,7 +29,7 @@ def _tool_use(block: Untaken) -> Piece:
 def _tool_result(block: Untaken) -> Piece:
     given = block.open("toolResult")
     match content := given.take("content"):
-        case [{"json": value}] if value is not None and len(without_nulls(content[0])) == 1:
+        case [{"json": value}] if value is not None and len(without_null_keys(content[0])) == 1:
             content = value
         case list():
             content = Parts(content)
@@ -63,7 +63,7 @@ def _tools(entry: Object) -> list[Object] | None:
     return [tool(spec, object_at(spec, "inputSchema").get("json") if "inputSchema" in spec else None)]
 
 
-BEDROCK = Dialect(
+BEDROCK_DIALECT = Dialect(
     label=repairs.BEDROCK,
     keyed_parts={
         "toolUse": _tool_use,

@@ -78,7 +78,7 @@ def texts_of(holder: Untaken, key: str, parts: list[Any]) -> list[str]:
 def call(function: Untaken, call_id: Any = None) -> Piece:
     name = checked_text(function.take("name"), "a tool call's name")
     taken = {"name": name, "arguments": decoded_arguments(function.take(arguments_key(function)))}
-    return Piece("call", without_nulls({"id": call_id, "type": "function", "function": taken}))
+    return Piece("call", without_null_keys({"id": call_id, "type": "function", "function": taken}))
 
 
 def arguments_key(function: Object) -> str:
@@ -91,13 +91,13 @@ def arguments_key(function: Object) -> str:
 
 def result(content: Any, call_id: Any = None, **others: Any) -> Piece:
     message = {"role": "tool", "content": "" if content is None else content, "tool_call_id": call_id, **others}
-    return Piece("result", without_nulls(message))
+    return Piece("result", without_null_keys(message))
 
 
 def tool(source: Object, parameters: Any) -> Object:
     """The canonical schema of the function that `source` names and describes."""
     function = {"name": source.get("name"), "description": source.get("description"), "parameters": parameters}
-    return {"type": "function", "function": without_nulls(function)}
+    return {"type": "function", "function": without_null_keys(function)}
 
 
 def decoded_arguments(arguments: Any) -> Any:
@@ -122,5 +122,5 @@ def object_at(holder: Object, key: str) -> Object:
     return value
 
 
-def without_nulls(value: Object) -> Object:
+def without_null_keys(value: Object) -> Object:
     return {key: item for key, item in value.items() if item is not None}

@@ -67,7 +67,7 @@ def _json_schema(schema: Any) -> Any:
     }
 
 
-GEMINI = Dialect(
+GEMINI_DIALECT = Dialect(
     label=repairs.GEMINI,
     message=_parts_as_content,
     keyed_parts={

@@ -63,4 +63,4 @@ def _instructions(part: Untaken) -> Piece:
     return text(part.pop("instructions", ""))
 
 
-HARMONY = Dialect(label=repairs.HARMONY, message=_message, typed_parts={"developer_content": _instructions})
+HARMONY_DIALECT = Dialect(label=repairs.HARMONY, message=_message, typed_parts={"developer_content": _instructions})

@@ -2,7 +2,7 @@
 
 from arrowfeed.core.names import langchain_role
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_nulls
+from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_null_keys
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.loss_flags import LOSS_KEYS
 from arrowfeed.schema.values import BadValue, is_filled
@@ -43,7 +43,7 @@ def _message(given: Untaken) -> list[Object] | None:
     metadata = message.open("response_metadata")
     plain |= {key: metadata.take(key) for key in ENDING_KEYS}
     others = {key: message.take(key) for key in list(message) if key not in _STATISTICS and is_filled(message[key])}
-    return [others | without_nulls(plain)]
+    return [others | without_null_keys(plain)]
 
 
 def _call(given: Untaken) -> Object:
@@ -52,4 +52,4 @@ def _call(given: Untaken) -> Object:
     return call(function, given.take("id")).value
 
 
-LANGCHAIN = Dialect(label=repairs.LANGCHAIN, message=_message)
+LANGCHAIN_DIALECT = Dialect(label=repairs.LANGCHAIN, message=_message)

@@ -18,7 +18,7 @@ from arrowfeed.schema.dialects.dialect import (
     text,
     texts_of,
     tool,
-    without_nulls,
+    without_null_keys,
 )
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text, decoded
@@ -51,7 +51,7 @@ def _custom_tool(custom: Object) -> Object:
     return tool(custom, {"type": "object", "properties": {"input": parameter}, "required": ["input"]})
 
 
-CHAT = Dialect(
+CHAT_DIALECT = Dialect(
     label=repairs.TEXT_PARTS,
     message=_refusal_as_content,
     typed_parts={"text": _text, "refusal": lambda part: text(part.take("refusal"))},
@@ -71,7 +71,7 @@ def _function_call_as_tool_call(message: Untaken) -> list[Object] | None:
     return [rest | {"content": rest.get("content", ""), "tool_calls": calls}]
 
 
-LEGACY = Dialect(label=repairs.LEGACY_CALL, message=_function_call_as_tool_call)
+LEGACY_DIALECT = Dialect(label=repairs.LEGACY_CALL, message=_function_call_as_tool_call)
 
 
 def _item_as_message(item: Untaken) -> list[Object] | None:
@@ -127,13 +127,13 @@ def _tools(entry: Object) -> list[Object] | None:
 def _in_namespace(namespace: Object, entry: Any) -> Object:
     if not isinstance(entry, dict) or entry.get("type") not in ("function", "custom") or not entry.get("name"):
         raise BadValue("a namespace holds something other than a named tool", "write it as the format defines it")
-    function = (_tools(without_nulls(entry)) or [entry])[0]["function"]
+    function = (_tools(without_null_keys(entry)) or [entry])[0]["function"]
     description = "\n\n".join(str(each["description"]) for each in (namespace, function) if each.get("description"))
     named = {"name": f"{namespace.get('name')}.{entry['name']}", "description": description}
     return {"type": "function", "function": function | named}
 
 
-RESPONSES = Dialect(
+RESPONSES_DIALECT = Dialect(
     label=repairs.RESPONSES,
     message=_item_as_message,
     typed_parts={

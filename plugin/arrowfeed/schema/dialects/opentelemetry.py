@@ -21,4 +21,6 @@ def _response(part: Untaken) -> Piece:
     return result(part.take("response", "result"), part.take("id"), name=part.take("name"))
 
 
-OPENTELEMETRY = Dialect(label=repairs.OPENTELEMETRY, message=_message, typed_parts={"tool_call_response": _response})
+OPENTELEMETRY_DIALECT = Dialect(
+    label=repairs.OPENTELEMETRY, message=_message, typed_parts={"tool_call_response": _response}
+)

@@ -23,4 +23,4 @@ def _message(record: Untaken) -> list[Object] | None:
     return None
 
 
-RECORDS = Dialect(label=repairs.RECORDS, message=_message)
+RECORDS_DIALECT = Dialect(label=repairs.RECORDS, message=_message)

@@ -60,8 +60,8 @@ def _call_part(part: Untaken) -> Piece:
     return _call_under(part, "value", part.take("value"), what) if "value" in part else _call(part, what)
 
 
-SHAREGPT = Dialect(label=repairs.SHAREGPT, message=_speaker_as_role)
-LLAMA_FACTORY = Dialect(
+SHAREGPT_DIALECT = Dialect(label=repairs.SHAREGPT, message=_speaker_as_role)
+LLAMA_FACTORY_DIALECT = Dialect(
     label=repairs.CALL_IN_CONTENT,
     typed_parts={"tool_call": _call_part},
 )
@@ -75,4 +75,4 @@ def _swift_message(message: Untaken) -> list[Object] | None:
     return [{"role": usual_role(key), "content": message.take(key)} for key in sorted(message, key="assistant".__eq__)]
 
 
-SWIFT = Dialect(label=repairs.SWIFT, message=_swift_message)
+SWIFT_DIALECT = Dialect(label=repairs.SWIFT, message=_swift_message)

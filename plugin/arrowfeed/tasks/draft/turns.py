@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.messages import as_messages, join
+from arrowfeed.schema.messages import as_messages, join_conversations
 from arrowfeed.schema.values import TEXT
 from arrowfeed.tasks.draft.templates import NamedTemplate
 
@@ -32,7 +32,9 @@ def as_specforge_reads(conversations: Conversations, template: NamedTemplate, no
         return conversations
     system = as_messages("system", pa.repeat(pa.scalar(template.system_prompt, TEXT), len(lacking)), lacking)
     return replace(
-        join([system, conversations]), tools=conversations.tools, template_kwargs=conversations.template_kwargs
+        join_conversations([system, conversations]),
+        tools=conversations.tools,
+        template_kwargs=conversations.template_kwargs,
     )
 
 

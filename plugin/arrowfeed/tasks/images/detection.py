@@ -31,7 +31,7 @@ from arrowfeed.engine.seen import RowKeys
 from arrowfeed.engine.streams import table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.columns.first_rows import holds_messages, quotes_messages, unquoted, wraps_messages
-from arrowfeed.schema.images import PARTS, count_images, image_columns, other_media_columns
+from arrowfeed.schema.images import IMAGE_PARTS, count_images, image_columns, other_media_columns
 from arrowfeed.schema.media import kind_of_media
 from arrowfeed.schema.messages import read_messages, unwrap
 from arrowfeed.schema.values import Reading
@@ -44,7 +44,7 @@ _WORDS = "(input_)?image(_url|_path|_binary|s)?|(inline|file)(Data|_data)"
 def has_images(dataset: Any, args: Any) -> bool:
     """Also if chats have audio or video beside them, which is then refused. Of a stream, the first rows are read."""
     mapping = column_mapping(read_setting(args, "dataset_columns", None)) or {}
-    if {*PARTS, IMAGE_REFS} & {*mapping, *(set(dataset.column_names or ()) - set(mapping.values()))}:
+    if {*IMAGE_PARTS, IMAGE_REFS} & {*mapping, *(set(dataset.column_names or ()) - set(mapping.values()))}:
         return True
     if record_of(dataset):
         return False
@@ -53,7 +53,7 @@ def has_images(dataset: Any, args: Any) -> bool:
     else:
         rows = []
         for row in islice(dataset.with_format(None), _STREAM_ROWS):
-            if {*PARTS, IMAGE_REFS} & row.keys():
+            if {*IMAGE_PARTS, IMAGE_REFS} & row.keys():
                 return True
             rows.append(row)
         table, _ = table_of_batch({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))})

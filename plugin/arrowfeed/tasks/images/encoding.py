@@ -27,9 +27,9 @@ from arrowfeed.schema.examples import Chats, TextPairs, Texts
 from arrowfeed.schema.images import read_with_images
 from arrowfeed.schema.values import TEXT, BadValue
 from arrowfeed.tasks.images.finding import FOUND
-from arrowfeed.tasks.plain_text import joined
+from arrowfeed.tasks.plain_text import joined_texts
 from arrowfeed.tasks.tokenizing import Tokenizing
-from arrowfeed.tokens.buffers import after
+from arrowfeed.tokens.buffers import after_bytes
 
 STARTS, STOPS = "image_starts", "image_stops"
 """The stored bounds of the tokens that no cut may part."""
@@ -88,7 +88,7 @@ class ImageTokenizing(Tokenizing):
     def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         if isinstance(examples, Chats):
             return super().texts(examples, notes)
-        texts = examples.texts if isinstance(examples, Texts) else joined(examples.prompts, examples.completions)
+        texts = examples.texts if isinstance(examples, Texts) else joined_texts(examples.prompts, examples.completions)
         eos = self.expander.processor.tokenizer.eos_token or ""
         notes.mark("noticed", WITHOUT_EOS, np.flatnonzero([not text.endswith(eos) for text in texts.to_pylist()]))
         return texts
@@ -118,7 +118,7 @@ class ImageTokenizing(Tokenizing):
         prompts = pa.array([_shared_start(*row) for row in rows], TEXT)
         lengths = Ragged.from_strings(prompts).lengths
         with notes.only_faults() as uncounted:
-            answers = [Tokenizing.ids(self, after(own, lengths), uncounted) for own in texts]
+            answers = [Tokenizing.ids(self, after_bytes(own, lengths), uncounted) for own in texts]
         return Tokenizing.ids(self, prompts, notes), answers
 
     def _expanded(self, texts: pa.LargeStringArray, notes: Notes) -> pa.LargeStringArray:

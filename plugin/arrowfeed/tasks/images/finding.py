@@ -30,7 +30,7 @@ from arrowfeed.io.origins import files_of_rows
 from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.images import (
     Given,
-    Source,
+    ImageSource,
     image_columns,
     images_in_cell,
     marks_in_cell,
@@ -77,7 +77,7 @@ class Finder:
         notes = Notes()
         given, counts = self._in_columns(cells, len(table), notes)
         column = next(iter(cells), self.shape.columns[0])
-        reading, sources = Notes(), [list[Source](range(len(own))) for own in given]
+        reading, sources = Notes(), [list[ImageSource](range(len(own))) for own in given]
         has_parts = (mentions_images(table[name]).any() for name in self.shape.columns if name in table.column_names)
         if any(isinstance(count, list) for count in counts) or any(has_parts):
             _, sources = read_with_images(self.shape, table, counts, reading)

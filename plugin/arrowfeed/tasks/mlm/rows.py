@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, groups_of
-from arrowfeed.core.tables import joined
+from arrowfeed.core.tables import as_one_array
 from arrowfeed.engine.job import Job, Selection, count_cuts
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.io.dataset_rows import Bounds
@@ -118,7 +118,7 @@ class MLMJob(Job):
         return list(pairwise([*range(0, max(1, len(shard)), size), len(shard)]))
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        stripped = pc.utf8_trim_whitespace(joined(chunk["text"]))
+        stripped = pc.utf8_trim_whitespace(as_one_array(chunk["text"]))
         rows = np.flatnonzero(pc.utf8_length(stripped).fill_null(0).to_numpy() >= SHORTEST_TEXT)
         notes.dropped("no text", stripped.null_count)
         notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(chunk) - stripped.null_count - len(rows))
