@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import typing
 from importlib.metadata import version
 from pathlib import Path
 
@@ -130,12 +129,3 @@ def skip_before(package, *release, because):
 
     if not is_at_least(package, *release):
         pytest.skip(f"in {package} {version(package)}, {because}")
-
-
-def skip_if_trl_cannot_parse(flags):
-    """Early releases take `dataset_kwargs` from a YAML file only."""
-    import pytest
-    from trl import SFTConfig
-
-    if "--dataset_kwargs" in flags and str not in typing.get_args(SFTConfig.__annotations__["dataset_kwargs"]):
-        pytest.skip("this release of TRL cannot parse --dataset_kwargs")

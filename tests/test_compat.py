@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from arrowfeed.chat import compat as transformers_compat
-from arrowfeed.hosts.compat import BARRIERS
 from arrowfeed.io import compat as datasets_compat
 from tests.support import ROOT, is_at_least
 
@@ -40,7 +39,6 @@ HOMES = {
 EXPECTED = {
     "_update_attention_mask": False,
     "_is_stateful": not is_at_least("transformers", 5, 1),
-    "_tp_size": is_at_least("trl", 1, 20),
     "_normalize_chat_messages": is_at_least("transformers", 5, 27),
     "_alias_reasoning_fields": is_at_least("transformers", 5, 27),
 }
@@ -111,7 +109,7 @@ def test_every_private_name_of_a_compat_module_is_still_there(module):
 @pytest.mark.parametrize("module", TRAINERS)
 def test_trl_has_what_the_sample_check_replaces(module):
     source = inspect.getsource(import_module(module))
-    assert "logger = " in source and any(f"with {name}()" in source for name in BARRIERS)
+    assert "logger = " in source and "with global_then_local_main_first()" in source
 
 
 def test_the_steps_of_a_stream_have_the_names_that_are_looked_for():

@@ -20,11 +20,10 @@ SHIPPED = {
     path.stem: path.read_text(encoding="utf-8")
     for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
 }
-HAS_EVERY_TEMPLATE = is_at_least("trl", 1, 20)
 
 
 def shipped(name):
-    if name not in SHIPPED and not HAS_EVERY_TEMPLATE:
+    if name not in SHIPPED and not is_at_least("trl", 1, 21):
         pytest.skip(f"this release of TRL does not ship the template {name}")
     return SHIPPED[name]
 

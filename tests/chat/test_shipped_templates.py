@@ -13,7 +13,6 @@ from arrowfeed.chat.renderer import Renderer, has_marks
 from arrowfeed.core.notes import Notes
 from tests.chat import awkward
 from tests.chat.reference import (
-    HAS_EVERY_TEMPLATE,
     SHIPPED,
     chat,
     conversations_of,
@@ -34,8 +33,6 @@ ORDINARY = [
     ),
     chat("user: One?", {"role": "assistant", "content": "1", "reasoning_content": "Hm."}),
 ]
-# An earlier release marks the space after LLaVA-NeXT's end of turn.
-EARLY_EXCEPTIONS = () if HAS_EVERY_TEMPLATE else ("llava_next",)
 TOOL_USE = [awkward.message(random.Random(3), kind, lambda _: "x") for kind in ("user", "caller", "tool", "assistant")]
 
 
@@ -66,10 +63,7 @@ def covered(spans):
 
 
 def agrees(derived, marked):
-    if HAS_EVERY_TEMPLATE:
-        return covered(derived) == covered(marked)
-    # Some training templates of earlier releases mark the assistant's header too.
-    return covered(derived) <= covered(marked) and {stop for _, stop in derived} <= {stop for _, stop in marked}
+    return covered(derived) == covered(marked)
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -142,9 +136,9 @@ def test_derived_spans_are_those_of_the_training_templates(smollm, renderer_of):
             if row not in notes.faults and texts[row] == expected_text(smollm, training, messages):
                 agree = agrees(spans[row], expected_spans(smollm, training, messages))
                 (same if agree else different).add(name)
-    assert len(same) >= (50 if HAS_EVERY_TEMPLATE else 13)
+    assert len(same) >= 50
     explained = ("nemotron_3", "qwen3_5_nothink", "minicpmv4_7", "gemma4_v10", "diffusion_gemma", "tinyllama")
-    assert [name for name in different if not name.startswith(explained + EARLY_EXCEPTIONS)] == []
+    assert [name for name in different if not name.startswith(explained)] == []
 
 
 @pytest.mark.slow
@@ -157,5 +151,5 @@ def test_a_training_template_without_its_marks_gets_them_back(smollm):
         if notes.counts["repaired"]["spans derived from the template"]:
             agree = agrees(spans, expected_spans(smollm, SHIPPED[name], ORDINARY[1]))
             (same if agree else different).add(name)
-    assert len(same) >= (80 if HAS_EVERY_TEMPLATE else 14)
-    assert [name for name in different if not name.startswith(("nemotron_3", "tinyllama", *EARLY_EXCEPTIONS))] == []
+    assert len(same) >= 80
+    assert [name for name in different if not name.startswith(("nemotron_3", "tinyllama"))] == []

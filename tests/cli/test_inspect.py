@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from tests.chat.reference import SHIPPED
-from tests.support import skip_if_trl_cannot_parse
 from tests.trainers.trl.both import assistant, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
@@ -101,7 +100,6 @@ DIFFERENT = {
 @pytest.mark.parametrize("line", DIFFERENT)
 def test_compare_prints_each_difference_and_exits_with_one(run, jsonl, capsys, line):
     rows, flags = DIFFERENT[line]
-    skip_if_trl_cannot_parse(flags)
     with pytest.raises(SystemExit, match=r"^1$"):
         run("compare", "--dataset_name", jsonl(rows), *flags)
     assert line in capsys.readouterr().out

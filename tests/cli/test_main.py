@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from arrowfeed.cli.main import COMMANDS, main
-from tests.support import run_python, skip_if_trl_cannot_parse
+from tests.support import run_python
 
 HELP = """
 import sys
@@ -62,7 +62,6 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_gets_one_line_that_says_what_to_change(run, tmp_path, message):
-    skip_if_trl_cannot_parse(MISTAKES[message])
     (tmp_path / "typo.yaml").write_text("max_lenght: 5\n")
     (tmp_path / "key.yaml").write_text(f"datasets:\n- path: {CHAT[1]}\n- {{path: {CHAT[1]}, spilt: train}}\n")
     (tmp_path / "bare.yaml").write_text("datasets: [{split: train}]\n")

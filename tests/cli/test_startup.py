@@ -11,7 +11,7 @@ import transformers
 import arrowfeed
 from arrowfeed.cli.main import COMMANDS
 from arrowfeed.training.folding.prediction import padded_passes
-from tests.support import SMOLLM, run_python, skip_if_trl_cannot_parse
+from tests.support import SMOLLM, run_python
 
 
 def program(*argv, check=True, **env):
@@ -72,7 +72,6 @@ def test_a_mistake_is_reported_before_any_weights_load(command, ranks, run, monk
     def load(*_, **__):
         raise AssertionError("weights were loaded")
 
-    skip_if_trl_cannot_parse([command])
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", load)
     monkeypatch.setenv("SLURM_NTASKS", ranks)  # Ranks look for files later, once they can tell each other.
     for message, text in MISTAKES.items():

@@ -14,7 +14,7 @@ from arrowfeed import DataError, load_data, prepare_dataset
 from arrowfeed.cli.main import main
 from arrowfeed.engine.load import stream_data
 from tests.schema.forms import write_jsonl
-from tests.support import fresh_tokenizer, skip_before, small_tokenizer, tiny_llama
+from tests.support import fresh_tokenizer, small_tokenizer, tiny_llama
 from tests.trainers.trl.both import QUIET, assistant, build, rows_of, with_template
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
@@ -94,8 +94,6 @@ WAYS_IN = {
 
 @pytest.mark.parametrize("way", WAYS_IN)
 def test_other_loss_settings_and_another_template_are_refused(save, small, way):
-    if way in ("skipped", "left to TRL"):
-        skip_before("trl", 1, 20, because="its constructor refuses assistant_only_loss for this template first")
     folder = save()
     WAYS_IN[way](folder, small)
     with pytest.raises(DataError, match=r"prepared with assistant_only_loss=False, but this run has .*=True"):

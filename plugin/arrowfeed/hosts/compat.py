@@ -1,4 +1,4 @@
-"""Every use of a private name of TRL, and where its supported releases prepare data differently.
+"""Every use of a private name of TRL, and where releases of transformers prepare data differently.
 
 tests/test_compat.py fails when one of the names goes.
 """
@@ -22,18 +22,9 @@ def _before(release: tuple[int, ...], package: str) -> bool:
     return Version(version(package)).release < release
 
 
-RULES = Rules(
-    whole_prompt=_before((1, 14, 2), "trl"),
-    masks_by_end_characters=_before((5, 24), "transformers"),
-)
-ENDS_ANY_TEXT_FIELD = not _before((1, 15), "trl")
-"""Earlier releases add the EOS to a column named "text", whatever `dataset_text_field` says."""
-MASKS_BESIDE_IMAGES = not (_before((1, 20), "trl") or _before((5, 18), "transformers"))
+RULES = Rules(masks_by_end_characters=_before((5, 24), "transformers"))
+MASKS_BESIDE_IMAGES = not _before((5, 18), "transformers")
 """Whether the vision collator is known to take `assistant_only_loss`."""
-
-# TRL 1.17 and 1.20 differ in these two. The releases between them have not been examined.
-KEEPS_EMPTY_TOOLS = _before((1, 18), "trl")
-SHUFFLES_KTO = not _before((1, 18), "trl")
 
 PREPARE = "_prepare_dataset"
 PRECOMPUTE = "_precompute_ref_logps"
@@ -51,13 +42,6 @@ class WithoutTrainer(SimpleNamespace):
         return inspect.getattr_static(vars(self).get("trainer_type"), name).__get__(self)
 
 
-# How releases of TRL make one rank prepare first, each with a replacement that does nothing.
-BARRIERS = {
-    "global_then_local_main_first": nullcontext,
-    "PartialState": lambda: SimpleNamespace(main_process_first=nullcontext),
-}
-
-
 @contextmanager
 def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
     """The trainer of this module then waits for no other rank, and starts no process group."""
@@ -68,8 +52,8 @@ def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
             changes.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.WARNING)
         changes.enter_context(replaced(PartialState, "wait_for_everyone", lambda self: None))  # Any other barrier.
-        for name, value in {**BARRIERS, "logger": logging.getLogger(module.__name__)}.items():
-            changes.enter_context(replaced(module, name, value))
+        changes.enter_context(replaced(module, "global_then_local_main_first", nullcontext))
+        changes.enter_context(replaced(module, "logger", logging.getLogger(module.__name__)))
         yield
 
 
@@ -91,7 +75,7 @@ def counting_tokens_once(trainer: Any, positions: Any) -> Iterator[None]:
     yield
     if before is not None and getattr(positions, "ndim", 0) == 3 and trainer.model.training:
         tokens = trainer.accelerator.gather_for_metrics(positions.new_tensor(positions[0].numel())).sum().item()
-        trainer._total_train_tokens = before + tokens // getattr(trainer, "_tp_size", 1)
+        trainer._total_train_tokens = before + tokens // trainer._tp_size
         trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
 
 

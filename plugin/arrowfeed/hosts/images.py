@@ -169,9 +169,6 @@ class ImageSFTAdapter(_ImageAdapter, SFTAdapter):
             self.call = self.call | {"formatting_func": None}
         return super().job_for(head)
 
-    def _trl_leaves_out_eos(self, shape: Any, head: pa.Table) -> bool:
-        return False
-
     def clean(self, job: Any) -> Any:
         return lambda examples: clean_rows(examples, spell=job.tokenizing.spell)
 

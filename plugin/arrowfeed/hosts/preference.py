@@ -97,7 +97,7 @@ class KTOAdapter(_PreferenceAdapter):
     def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
         if self.name == "train" and isinstance(prepared, Dataset):
             self._warn_if_unbalanced(prepared)
-            prepared = shuffled(prepared, self.args.seed) if compat.SHUFFLES_KTO else prepared
+            prepared = shuffled(prepared, self.args.seed)
         batch_size = self.args.per_device_train_batch_size
         return _with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
 

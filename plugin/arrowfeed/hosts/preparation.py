@@ -18,7 +18,6 @@ from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.streams import Detect, head_of
-from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean, repaired_for_trl
 from arrowfeed.hosts.prepared import add_earlier_report, check_prepared, needs_no_change, taken_as_prepared
 from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, TRLFails, sample_rows
@@ -100,7 +99,6 @@ class Adapter(ABC):
             is_evaluation=self.name != "train" or "train" in self.trainer.prepare_reports,
             as_chat=self.options.as_chat,
             has_chat_template=bool(self.tokenizer.chat_template),
-            keeps_empty_tools=compat.KEEPS_EMPTY_TOOLS,
             **settings,
         )
 

@@ -26,8 +26,6 @@ from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, SFTOptions
 from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.sft_labels import Labeller, Loss
 
-TEXT_FIELD_EOS = "EOS whatever the text column is called"
-
 _FORMATTED = ExampleShape(kind="text", names={"text": "text"}, native=True)
 
 
@@ -37,8 +35,6 @@ class SFTAdapter(Adapter):
 
     def job_for(self, head: pa.Table) -> SFTJob:
         args, shape = self.args, self._shape_of(head)
-        if self._trl_leaves_out_eos(shape, head):
-            shape = replace(shape, native=False, repairs=(*shape.repairs, TEXT_FIELD_EOS))
         # An evaluation set of plain text beside chats has no turns, so all of it counts, as in TRL.
         if args.assistant_only_loss and shape.kind in ("text", "text_pairs") and self.name == "train":
             fix = (
@@ -104,13 +100,6 @@ class SFTAdapter(Adapter):
         if shape.kind == "text_pairs":  # TRL gives the EOS to the formatted text, which it then does not read.
             return replace(shape, native=False, repairs=(repairs.SPARE_COLUMN,))
         return shape
-
-    def _trl_leaves_out_eos(self, shape: ExampleShape, head: pa.Table) -> bool:
-        if compat.ENDS_ANY_TEXT_FIELD or not shape.native:
-            return False
-        if shape.kind == "text":
-            return shape.names["text"] != "text"
-        return shape.kind == "text_pairs" and "text" in head.column_names
 
     def inputs(self, job: SFTJob) -> DatasetRows:
         return FormattedRows(self.dataset, self.call["formatting_func"]) if job.formatted else super().inputs(job)

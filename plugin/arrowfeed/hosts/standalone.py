@@ -1,6 +1,5 @@
 """TRL's preparation without a trainer: what its constructors do to the tokenizer, and the calls that they then make."""
 
-import inspect
 import re
 import sys
 from functools import partial
@@ -213,12 +212,9 @@ def _have_equal_columns(mixture: Mixture) -> bool:
 
 
 def _training_template(processing_class: Any) -> str | None:
-    from trl.chat_template_utils import get_training_chat_template, has_generation_markers
+    from trl.chat_template_utils import get_training_chat_template
 
-    if "require_prefix_preservation" in inspect.signature(get_training_chat_template).parameters:
-        return training_template(get_training_chat_template, processing_class, require_prefix_preservation=False)
-    is_marked = has_generation_markers(processing_class.chat_template or "")
-    return None if is_marked else training_template(get_training_chat_template, processing_class)
+    return training_template(get_training_chat_template, processing_class, require_prefix_preservation=False)
 
 
 def set_tokens_and_template(processing_class: Any, args: Any) -> None:

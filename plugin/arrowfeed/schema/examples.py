@@ -59,7 +59,7 @@ class Conversations:
     scored: np.ndarray | None = None
     """True for an assistant's message that a job's loss is meant for, and which is therefore checked as an answer."""
     tools: pa.LargeStringArray | None = None
-    """Per row: a JSON list, or null. It is empty only under `keeps_empty_tools`."""
+    """Per row: a JSON list that is not empty, or null."""
     template_kwargs: pa.LargeStringArray | None = None
     """Per row: a JSON object of template variables, or null."""
 

@@ -54,12 +54,10 @@ WRAPPED_INPUTS = {"messages": ("messages", "steps"), "system": ("system",), "too
 """For each part, its keys in an object that holds a whole conversation."""
 
 
-def finished(
-    reading: Reading, conversations: Conversations, names: Mapping[str, str], keeps_empty_tools: bool
-) -> Conversations:
+def finished(reading: Reading, conversations: Conversations, names: Mapping[str, str]) -> Conversations:
     """With the template's other inputs, whose columns `names` gives, and with the rejected rows emptied."""
     if "tools" in names:
-        conversations = replace(conversations, tools=read_tools(reading, names["tools"], keeps_empty_tools))
+        conversations = replace(conversations, tools=read_tools(reading, names["tools"]))
     if "chat_template_kwargs" in names:
         kwargs = read_template_kwargs(reading, names["chat_template_kwargs"])
         conversations = replace(conversations, template_kwargs=kwargs)

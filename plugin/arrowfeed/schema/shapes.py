@@ -76,8 +76,6 @@ class ShapeSettings:
     has_chat_template: bool = True
     completion_only_loss: bool | None = None
     """As the user set it: None honours supplied masks, False does not."""
-    keeps_empty_tools: bool = False
-    """Whether the template gets an empty list of tools as it is, rather than None."""
     template_variables: tuple[str, ...] = ()
     """Those of `TEMPLATE_VARIABLES` that the chat template reads."""
 
@@ -168,7 +166,6 @@ class ExampleShape(Shape):
     """The user's columns whose cells are objects with the messages inside."""
     new_masks: tuple[str, ...] = ()
     """The supplied masks that stock TRL would ignore."""
-    keeps_empty_tools: bool = False
 
     @property
     def is_conversational(self) -> bool:
@@ -208,7 +205,7 @@ class ExampleShape(Shape):
     def _finished(self, reading: Reading, conversations: Conversations, names: dict[str, str]) -> Conversations:
         if "reasoning" in names:
             conversations = with_reasoning(reading, conversations, names["reasoning"])
-        return finished(reading, conversations, names, self.keeps_empty_tools)
+        return finished(reading, conversations, names)
 
     def _texts(self, reading: Reading, key: str) -> pa.LargeStringArray:
         notice_quoted_messages(reading, self.names[key])
@@ -318,7 +315,6 @@ def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) ->
         notices=tuple(label for label, needed in noticed.items() if needed),
         plain_columns=plain_columns,
         wrappers=wrappers,
-        keeps_empty_tools=settings.keeps_empty_tools,
     )
 
 

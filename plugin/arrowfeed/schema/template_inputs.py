@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,9 +29,9 @@ _BUILT_IN_KEYS = re.compile(
 )
 
 
-def read_tools(reading: Reading, name: str, keep_empty: bool) -> pa.LargeStringArray | None:
+def read_tools(reading: Reading, name: str) -> pa.LargeStringArray | None:
     """Bare schemas stay bare in rows that TRL can read, since many templates write whatever they are given."""
-    tools = _read_json(reading, name, partial(_tools, keep_empty=keep_empty), repairs.TOOL_SCHEMAS, keep_empty)
+    tools = _read_json(reading, name, _tools, repairs.TOOL_SCHEMAS)
     if tools is None:
         return None
     tools, changed = reshaped_tools(tools, reading.repaired(repairs.FOREIGN) | (name.lower() != "tools"), wrapped=True)
@@ -44,7 +43,7 @@ def describes_tools(value: Any) -> bool:
     """Whether a cell holds the schema of a tool, rather than names or other facts about functions."""
     if is_agent(_unquoted(value)[0]):  # Later rows may have tools where the first have none.
         return True
-    functions = [tool.get("function", tool) for tool in exact_json.loads(_tools(value, keep_empty=False)[0] or b"[]")]
+    functions = [tool.get("function", tool) for tool in exact_json.loads(_tools(value)[0] or b"[]")]
     return any(
         isinstance(each, dict) and "name" in each and each.keys() & {"description", "parameters"} for each in functions
     )
@@ -72,9 +71,7 @@ def read_template_kwargs(reading: Reading, name: str) -> pa.LargeStringArray | N
     return _read_json(reading, name, _template_kwargs, repairs.JSON_STRING)
 
 
-def _read_json(
-    reading: Reading, name: str, read: Read, label: str, keep_empty: bool = False
-) -> pa.LargeStringArray | None:
+def _read_json(reading: Reading, name: str, read: Read, label: str) -> pa.LargeStringArray | None:
     column = reading.column(name)
     if is_string(column.type) or is_json(column.type):
         distinct = plain(column.storage if is_json(column.type) else column).dictionary_encode()
@@ -82,7 +79,7 @@ def _read_json(
         values = list(map(exact_json.loads, values)) if is_json(column.type) else values
     else:
         reading.repair(repairs.NULL_PADDING, is_padded(column))
-        filled = lengths_of(column) > 0 if is_list(column.type) and not keep_empty else is_valid(column)
+        filled = lengths_of(column) > 0 if is_list(column.type) else is_valid(column)
         values, indices = values_of(column.take(np.flatnonzero(filled))), np.where(filled, np.cumsum(filled) - 1, -1)
     results = []
     for index, value in enumerate(values):
@@ -96,14 +93,14 @@ def _read_json(
     return pa.array(texts, TEXT).take(indices % len(texts)) if any(texts) else None
 
 
-def _tools(value: Any, keep_empty: bool) -> tuple[bytes | None, bool]:
+def _tools(value: Any) -> tuple[bytes | None, bool]:
     given, is_literal = _unquoted(value)
     if is_agent(given):
         given = given.get("tool_definitions") or None
     if type(given) is list and given and all(type(tool) is dict and "function" in tool for tool in given):
         return checked_json(given, "a tool"), is_literal
     if not given:
-        return b"[]" if keep_empty and given == [] else None, is_literal
+        return None, is_literal
     entries = given.get("tools", [given]) if isinstance(given, dict) else given  # Bedrock's toolConfig holds the list.
     if isinstance(entries, list):
         entries = [_unquoted(entry)[0] for entry in entries]

@@ -26,10 +26,8 @@ PROMPT_DIVERGES = "the prompt alone is tokenized differently from the start of p
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """What differs between TRL's releases. The defaults are the newest's."""
+    """What differs between releases of transformers. The defaults are the newest's."""
 
-    whole_prompt: bool = False
-    """A prompt has as many tokens as it has alone, also where the whole text starts with other ones."""
     masks_by_end_characters: bool = False
     """transformers has the fault that `count_misread_spans` counts."""
 
@@ -162,9 +160,6 @@ class Tokenizing:
         else:
             adds = self._adds_specials
             shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=adds)
-        if self.rules.whole_prompt:
-            notes.count("noticed", PROMPT_DIVERGES, (shared < alone).sum())
-            return np.minimum(alone, ids.lengths)
         closing = self._plain and self._ends.added_eos_id is not None
         notes.count("noticed", PROMPT_DIVERGES, (shared < alone - closing).sum())
         # An EOS that the tokenizer adds to the prompt alone can match the completion's own, if that is all there is.
@@ -174,12 +169,8 @@ class Tokenizing:
         self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, sides: Sequence[Ragged], notes: Notes
     ) -> tuple[Sequence[Ragged], np.ndarray]:
         """Ids that all start with the same prompt ids, and how many those are. `texts` are the first side's."""
-        if not self.rules.whole_prompt:
-            shared = [common_lengths(sides[0], other) for other in sides[1:]]
-            return sides, np.minimum.reduce([self.prompt_tokens(prompts, texts, sides[0], notes), *shared])
-        alone = self._prompt_ids(prompts, texts, sides[0], notes)
-        notes.count("noticed", PROMPT_DIVERGES, (common_lengths(alone, sides[0]) < alone.lengths).sum())
-        return [joined_ids(alone, side.slice_rows(alone.lengths, side.lengths)) for side in sides], alone.lengths
+        shared = [common_lengths(sides[0], other) for other in sides[1:]]
+        return sides, np.minimum.reduce([self.prompt_tokens(prompts, texts, sides[0], notes), *shared])
 
     @property
     def _adds_bos(self) -> bool:

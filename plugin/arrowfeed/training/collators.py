@@ -1,8 +1,6 @@
 """TRL's collators, made safe for a training loop that only calls `model(**batch)`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Any
 
@@ -18,15 +16,8 @@ _NAMES = {
 class WithPositions:
     collate: Any
 
-    @cached_property  # Not sooner, because it makes tensors and preparing data needs no torch.
-    def collate_packed(self) -> Callable[[list[Any]], dict[str, Any]]:
-        """Earlier releases keep packed documents apart only in a flattened batch."""
-        is_sft = type(self.collate).__name__ == _NAMES["sft"]
-        flattens = is_sft and "position_ids" not in self.collate([{"input_ids": [0], "seq_lengths": [1]}])
-        return replace(self.collate, padding_free=True) if flattens else self.collate
-
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
-        batch = (self.collate_packed if "seq_lengths" in rows[0] else self.collate)(rows)
+        batch = self.collate(rows)
         if "position_ids" in batch:
             # transformers finds the documents of a row in their positions only when it is given no cache.
             batch["use_cache"] = False

@@ -1,7 +1,6 @@
 """Run by test_sharded.py on two processes. Each writes what it saw to FOLDER/RANK.json."""
 
 import gc
-import inspect
 import json
 import shutil
 import sys
@@ -91,11 +90,10 @@ def encoder(name):
 
 
 seen = {kind: reference_runs(kind) for kind in ("DPO", "KTO")}
-if "fsdp_version" in inspect.signature(FullyShardedDataParallelPlugin).parameters:
-    use_fsdp()
-    seen |= {name: decoder(name) for name in ("jamba", "rwkv", "recurrent_gemma", "qwen3")}
-    seen["unchecked"] = decoder("qwen3", check_packing=False)
-    seen |= {name: encoder(name) for name in ("electra", "camembert", "convbert")}
+use_fsdp()
+seen |= {name: decoder(name) for name in ("jamba", "rwkv", "recurrent_gemma", "qwen3")}
+seen["unchecked"] = decoder("qwen3", check_packing=False)
+seen |= {name: encoder(name) for name in ("electra", "camembert", "convbert")}
 (folder / f"{rank}.json").write_text(json.dumps(seen))
 gc.collect()  # A wrapped model that outlives the group can hang as it frees it.
 torch.distributed.destroy_process_group()

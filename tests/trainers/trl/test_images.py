@@ -69,7 +69,7 @@ def loss_and_gradients(trainer):
 @pytest.mark.slow(every=3)
 def test_a_batch_is_that_of_trls_collator(tmp_path, family, form):
     if form == "answers only" and not MASKS_BESIDE_IMAGES:
-        pytest.skip("this release of TRL has no assistant_only_loss for images")
+        pytest.skip("this release of transformers has no assistant_only_loss for images")
     rows = {"pairs": as_pairs, "preferences": as_preferences}.get(form, list)(image_chats(tmp_path))
     settings = {"answers only": {"assistant_only_loss": True}, "preferences": {"kind": "DPO"}}.get(form, {})
     mine, theirs = (built(side, family, rows, **settings) for side in (both.ours, both.stock))

@@ -51,8 +51,6 @@ def adding_bos(processor):
     ],
 )
 def test_text_gets_trls_ids_and_labels(template, shape, assistant_only, bos):
-    if template == "qwen3_5_think" and assistant_only:
-        skip_before("trl", 1, 20, because="stock fails on Qwen's template beside Gemma's processor")
     processor = adding_bos(gemma3_processor(template)) if bos else gemma3_processor(template)
     rows = [row for row in rows_of(shape, 20) if "<|im_end|>" not in str(row)]
     mine, theirs = (

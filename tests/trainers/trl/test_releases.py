@@ -1,11 +1,10 @@
-"""Rows that the supported releases prepare differently, whether the sample check meets them or not."""
+"""Rows whose preparation has changed between releases, whether the sample check meets them or not."""
 
 import json
 
 import pytest
 
 from arrowfeed.hosts import compat
-from arrowfeed.hosts.sft import TEXT_FIELD_EOS
 from arrowfeed.tasks.sft_labels import SPAN_EDGE
 from tests.tokens.families import masks_by_overlap
 from tests.trainers.trl import test_preferences as preferences
@@ -65,15 +64,11 @@ def test_an_empty_list_of_tools_reaches_the_template_as_it_does_in_trl(kind, pla
 
 
 @pytest.mark.parametrize("row", [{"body": "Hi there"}, {"prompt": "Hi", "completion": " there", "text": "spare"}])
-def test_a_text_ends_in_eos_whatever_its_column_is_called_and_is_counted_where_trls_does_not(small, row):
+def test_a_text_ends_in_eos_whatever_its_column_is_called(small, row):
     mine, theirs = (side([row], small, dataset_text_field="body") for side in (ours, stock))
     report = mine.prepare_reports["train"]
     assert small.decode(mine.train_dataset[0]["input_ids"]) == "Hi there<|im_end|>"
-    if examples(mine.train_dataset) == examples(theirs.train_dataset):
-        assert report.repaired == {}
-    else:
-        assert report.repaired == {TEXT_FIELD_EOS: 1}
-        assert_listed(report)
+    assert examples(mine.train_dataset) == examples(theirs.train_dataset) and report.repaired == {}
 
 
 @both_places

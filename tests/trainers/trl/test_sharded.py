@@ -19,13 +19,6 @@ def ranks(tmp_path_factory):
     return {case: (first[case], second[case]) for case in first}
 
 
-@pytest.fixture
-def fsdp(ranks):
-    if "unchecked" not in ranks:
-        pytest.skip("this release of accelerate has no FSDP2")
-    return ranks
-
-
 @pytest.mark.parametrize("kind", ["DPO", "KTO"])
 def test_reference_log_probabilities_need_no_shared_folder(ranks, small, kind):
     expected, _ = precomputed(small, kind, side=stock)
@@ -36,19 +29,19 @@ def test_reference_log_probabilities_need_no_shared_folder(ranks, small, kind):
 
 
 @pytest.mark.parametrize("name", ["jamba", "rwkv", "recurrent_gemma"])
-def test_every_rank_refuses_a_sharded_model_that_leaks(fsdp, name):
-    assert all(re.match(f"{name} models (let packed|cannot run packed)", str(error)) for error in fsdp[name])
+def test_every_rank_refuses_a_sharded_model_that_leaks(ranks, name):
+    assert all(re.match(f"{name} models (let packed|cannot run packed)", str(error)) for error in ranks[name])
 
 
-def test_the_probe_does_not_change_how_a_sharded_model_trains(fsdp):
-    assert fsdp["qwen3"] == fsdp["unchecked"]
-    assert min(fsdp["qwen3"]) > 0
+def test_the_probe_does_not_change_how_a_sharded_model_trains(ranks):
+    assert ranks["qwen3"] == ranks["unchecked"]
+    assert min(ranks["qwen3"]) > 0
 
 
 @pytest.mark.parametrize(("name", "first_position"), [("electra", 0), ("camembert", 2)])
-def test_an_encoder_packs_on_ranks_that_start_without_weights(fsdp, name, first_position):
-    assert [(loss > 0, position) for loss, position in fsdp[name]] == [(True, first_position)] * 2
+def test_an_encoder_packs_on_ranks_that_start_without_weights(ranks, name, first_position):
+    assert [(loss > 0, position) for loss, position in ranks[name]] == [(True, first_position)] * 2
 
 
-def test_every_rank_refuses_a_sharded_encoder_that_leaks(fsdp):
-    assert all("one document changes the states of another" in error for error, _ in fsdp["convbert"])
+def test_every_rank_refuses_a_sharded_encoder_that_leaks(ranks):
+    assert all("one document changes the states of another" in error for error, _ in ranks["convbert"])

@@ -12,7 +12,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from datasets import Dataset, IterableDataset
-from transformers import Trainer
 
 from arrowfeed.chat.compat import image_token_of, takes_images, tokenizer_of
 from arrowfeed.core.errors import warn
@@ -214,9 +213,6 @@ def evaluate(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict
     data = args[0] if args else kwargs.pop("eval_dataset", None)
     if not (isinstance(data, str) and isinstance(trainer.eval_dataset, dict) and data in trainer.eval_dataset):
         data = _loaded_to_evaluate(trainer, data, "eval")
-        # Early releases do not prepare it themselves.
-        if inspect.unwrap(trl_class(type(trainer)).evaluate) is Trainer.evaluate:  # type: ignore[attr-defined]
-            data = _prepared_for_evaluation(trainer, data, "eval")
     return with_mixed_metrics(trainer, method(data, *args[1:], **kwargs))
 
 
