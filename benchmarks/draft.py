@@ -46,7 +46,7 @@ def builder(name: str) -> Callable[..., Dataset]:
 
 def on_chat(name: str, rows: int | None) -> tuple[float, float, np.ndarray, np.ndarray]:
     """Seconds, CPU seconds, and all ids and masks."""
-    from arrowfeed.tasks.draft.dataset import masked_batches
+    from arrowfeed.hosts.specforge import masked_batches
 
     build, dataset = builder(name), workloads.chat().rename_column("messages", "conversations")
     dataset = dataset if rows is None else dataset.select(range(rows))

@@ -20,7 +20,7 @@ _HOME_OF = {
     "TrainedTokenizer": "vocab.tokenizer",
     "StreamingMLMDataset": "training.mlm.dataset",
     "IterableMLMDataset": "training.mlm.stream",
-    "build_eagle3_dataset": "tasks.draft.dataset",
+    "build_eagle3_dataset": "hosts.specforge",
     "FastPrepareMixin": "trainers.trl.trainers",
     "enable": "trainers.trl.switch",
     "disable": "trainers.trl.switch",

@@ -2,7 +2,7 @@
 from arrowfeed.core.errors import DataError as DataError
 from arrowfeed.core.parallel import fork_safe as fork_safe
 from arrowfeed.engine.load import load_data as load_data
-from arrowfeed.tasks.draft.dataset import build_eagle3_dataset as build_eagle3_dataset
+from arrowfeed.hosts.specforge import build_eagle3_dataset as build_eagle3_dataset
 from arrowfeed.tasks.packing import pack_dataset as pack_dataset
 from arrowfeed.tasks.packing import truncate_dataset as truncate_dataset
 from arrowfeed.tokens.encoder import encode as encode

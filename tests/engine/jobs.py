@@ -4,11 +4,13 @@ import random
 
 from datasets import Dataset
 
-from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.store import open_store
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.planning.parts import MixedSource, SourceJob
+from arrowfeed.planning.plan import SplitPlan
+from arrowfeed.planning.stored import run_stored
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.sft_labels import Labeller, Loss
@@ -28,4 +30,8 @@ def prepared(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetR
     job = SFTJob(
         shape, Labeller(tokenizer, shape, loss or Loss()), Lengths(**lengths), formatted=rows is not DatasetRows
     )
-    return chain.prepare(job_rows, job, Run(executor=Executor(open_store(cache), threads)))
+    run = Run(executor=Executor(open_store(cache), threads))
+    source = MixedSource(alias="train", dataset=data)
+    part = SourceJob(source=source, job=job, run=run, inputs=job_rows, head=job_rows.read(0, 1))
+    outcome = run_stored(SplitPlan(parts=[part], run=run))
+    return outcome.dataset, outcome.report

@@ -12,6 +12,7 @@ import pytest
 from arrowfeed.cli.main import main
 from arrowfeed.engine import chain
 from arrowfeed.engine.store import Store, open_store
+from arrowfeed.planning import stored
 from tests.engine.jobs import SHARD_BYTES, prepared, texts
 
 KEY = "a" * 32
@@ -70,9 +71,9 @@ def test_pruning_during_a_run_is_named_as_the_cause(small, cache_dir, monkeypatc
         main(["cache", "prune", "--all"])
         return open_dataset(*args)
 
-    open_dataset = chain.open_dataset
+    open_dataset = stored.open_dataset
     monkeypatch.setattr(chain, "SHARD_BYTES", SHARD_BYTES)
-    monkeypatch.setattr(chain, "open_dataset", pruning_first)
+    monkeypatch.setattr(stored, "open_dataset", pruning_first)
     with pytest.raises(FileNotFoundError, match=rf"{cache_dir}/v1/sft/\w+ was removed .* cache prune.* Run again"):
         prepared(texts(2000), small)
 

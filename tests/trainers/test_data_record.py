@@ -11,7 +11,7 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
-from tests.engine.jobs import SHARD_BYTES, texts
+from tests.engine.jobs import texts
 from tests.released.runs import recording
 from tests.schema.forms import write_jsonl
 from tests.support import skip_before, small_tokenizer, tiny_llama
@@ -191,13 +191,9 @@ def test_predict_cuts_and_masks_token_ids_as_evaluate_does(small):
     assert trainer.predict(data).metrics["test_loss"] == pytest.approx(trainer.evaluate(data)["eval_loss"])
 
 
-@pytest.mark.parametrize(("shard_bytes", "warned"), [(2**24, False), (SHARD_BYTES, True)])
-def test_a_checkpoint_without_a_record_is_warned_of_if_the_order_is_new(
-    small, tmp_path, monkeypatch, shard_bytes, warned
-):
-    monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", shard_bytes)
+def test_a_checkpoint_without_a_record_resumes_without_a_warning(small, tmp_path):
     trainers = (ours(texts(), small, packing=True, max_length=256, output_dir=tmp_path, **STEPS) for _ in range(2))
-    assert ("packed it in another order" in said_on_resuming(*trainers, forget=True)) == warned
+    assert said_on_resuming(*trainers, forget=True) == ""
 
 
 PAIRS = [{"prompt": f"{number}?", "chosen": " yes", "rejected": " no no"} for number in range(8)]

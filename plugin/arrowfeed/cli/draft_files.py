@@ -42,8 +42,8 @@ def main(kind: str, argv: list[str]) -> None:
 
     from arrowfeed.cli.splits import DataArguments
     from arrowfeed.engine.disk import explaining_no_room
+    from arrowfeed.hosts.specforge import masked_batches
     from arrowfeed.io.files import local_path
-    from arrowfeed.tasks.draft.dataset import masked_batches, shuffled
     from arrowfeed.trainers import specforge, speculators
     from arrowfeed.training.eagle3.config import DraftDataOptions, prepare_split
     from arrowfeed.training.eagle3.vocabulary import TokenCounts
@@ -63,7 +63,7 @@ def main(kind: str, argv: list[str]) -> None:
     prepared, report = prepare_split(dataset, tokenizer, options, "train")
     if "seq_lengths" in prepared.column_names:
         raise ValueError(f"{data.dataset_name} is packed, and {kind} takes one example to a row. Give the source data.")
-    prepared = prepared.select(shuffled(prepared, output.shuffle_seed), keep_in_memory=True)
+    prepared = prepared.shuffle(output.shuffle_seed, keep_in_memory=True)
     if options.print_report:
         print(report, file=sys.stderr)
 

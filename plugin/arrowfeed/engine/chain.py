@@ -1,11 +1,9 @@
-"""The chain: input rows to stored tokens, and those to stored training rows.
+"""The stored steps that the driver and MLM's builder share: input rows to shards of tokens, and windows on those.
 
-A shard of tokens is keyed by its input and by how that is tokenized. A shard of rows is made from a window on the
-tokens, and is keyed by their keys and by how they are cut and packed. So another length tokenizes nothing again.
+A shard of tokens is keyed by its input and by how that is tokenized.
 """
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,31 +20,31 @@ from arrowfeed.engine.entry import TOKENS, Entry
 from arrowfeed.engine.executor import Stage, Task
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.keys import key_of
-from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.seen import RowKeys
-from arrowfeed.engine.steps import assemble, assembling, tokenizing, whole_window
-from arrowfeed.engine.unread import account_for_unread
+from arrowfeed.engine.steps import assemble, tokenizing, whole_window
 from arrowfeed.engine.window import StoredTokens
-from arrowfeed.engine.workers import WORKERS, Lazy
-from arrowfeed.io.dataset_rows import SLAB_ROWS, Bounds, DatasetRows
+from arrowfeed.engine.workers import Lazy
+from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.rows.best_fit import fill_of
-from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces
+from arrowfeed.rows.packing import TRL_BATCH_ROWS
 
 SHARD_BYTES = 16 * 2**20
 """How much input one shard of tokens is made from."""
 PACKED_ROWS = 400
 """A window fills at least this many packed rows, so that its last one, which is seldom full, costs little."""
+START_SECONDS = 2.5
+"""A worker imports transformers, and loads the tokenizer and its engine."""
 
 _FULL_ENOUGH, _MOST_EXAMPLES = 0.997, 256_000
 _FEW_SHARDS, _MOST_SHARDS = 16, 16_384
-# A worker imports transformers, and loads the tokenizer and its engine.
-_START_SECONDS = 2.5
 
 
 @dataclass(frozen=True)
-class _Places:
+class RowPlaces:
+    """Says where each of these rows of a dataset came from."""
+
     dataset: Dataset
     rows: range | np.ndarray
 
@@ -58,50 +56,11 @@ class _Places:
         return partial, (str,)
 
 
-@WORKERS.kept()
-def prepare(inputs: DatasetRows, job: Job, run: Run, order: np.ndarray | None = None) -> tuple[Dataset, Report]:
-    """The prepared rows, memory-mapped from the store, and the report. `inputs` has the columns that the job reads."""
-    started, dataset = time.perf_counter(), inputs.dataset
-    report = Report(name=run.name, row_capacity=job.row_capacity)
-    tokens = tokenized(inputs, job, run, report, scattered=order is not None)
-    if order is not None and job.row_capacity:
-        order = order[np.argsort(tokens.blocks_of(order, job.seed), kind="stable")]
-    others = DatasetRows(dataset, [name for name in dataset.column_names if name not in inputs.columns])
-    source = DatasetRows(dataset) if job.keeps_columns and others.columns else inputs
-    other_keys = None if source is inputs else RowKeys(others, run.executor.store.seen)
-
-    def rows_of(bounds: Bounds) -> np.ndarray:
-        return np.arange(*bounds) if order is None else order[slice(*bounds)]
-
-    def lengths(bounds: Bounds) -> np.ndarray:
-        whole = run.executor.call(lambda: tokens.window(rows_of(bounds)).numbers("input_ids"))
-        return Pieces.limited(whole[whole > 0], job.row_capacity, job.packing).lengths
-
-    windows = plan_windows(job, partial(source.cut, order=order), source.size, report.tokens_in, lengths)
-
-    def task_of(index: int) -> Task:
-        rows = rows_of(windows[index])
-
-        def parents() -> Any:
-            return [tokens.key(rows), other_keys and [source.columns, other_keys.of(rows, partial(others.take, rows))]]
-
-        own_columns = Lazy(partial(source.take, rows) if job.keeps_columns else partial(pa.table, {}))
-        return assembling(job, partial(tokens.window, rows, own_columns), parents, _Places(dataset, rows))
-
-    stage = Stage(job.kind, job.row_settings(), start_seconds=_START_SECONDS)
-    entries = run.executor.run(stage, counts(windows), task_of, run.label("Arranging"))
-    prepared = open_dataset(entries, dataset.features, job.aliases, run.executor)
-    report.add_shards(entries, tokens.entries)
-    # Release 0.1.0 packed each shard of the input alone.
-    same = len(source) <= SLAB_ROWS and windows == source.cut(_shard_bytes(source.size), TRL_BATCH_ROWS, order)
-    report.lineage = lineage_of(job, tokens.entries, reordered=bool(job.row_capacity) and not same)
-    report.seconds = time.perf_counter() - started
-    job.review(report)
-    return prepared, report
-
-
 def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scattered: bool) -> StoredTokens:
-    """`scattered` says that the rows will be read in another order."""
+    """Store the tokens of all rows, and count them in the report.
+
+    `scattered` says that the rows will be read in another order.
+    """
     shards, locate = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS), partial(locate_row, inputs.dataset)
     keys = RowKeys(inputs, run.executor.store.seen)
 
@@ -109,16 +68,15 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
         read, rows = Lazy(partial(inputs.read, *shards[index])), range(*shards[index])
         if not keys.are_remembered:
             read()  # On this thread, because it may run a user's function.
-        return tokenizing(job, run, read, _Places(inputs.dataset, rows), partial(keys.of, rows, read))
+        return tokenizing(job, run, read, RowPlaces(inputs.dataset, rows), partial(keys.of, rows, read))
 
-    stage = replace(token_stage(job, run), start_seconds=_START_SECONDS)
+    stage = replace(token_stage(job, run), start_seconds=START_SECONDS)
     entries = run.executor.run(stage, counts(shards), task_of, run.label("Tokenizing"))
     report.list_unreadable(skipped_lines(inputs.dataset))
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
         faults = [(row, Fault(**fault)) for row, fault in entry.facts["faults"]]
         report.skipped += [fault.describe(locate(start + row)) for row, fault in faults if not fault.is_wanted]
-    account_for_unread(inputs.dataset, job, run, report)
     return StoredTokens(entries, shards, keeps_open=scattered)
 
 
@@ -127,10 +85,8 @@ def token_stage(job: Job, run: Run, kind: str = TOKENS) -> Stage:
     return Stage(kind, settings, job.runs_own_code)
 
 
-def lineage_of(job: Job, tokens: Sequence[Entry], *, reordered: bool = False) -> Lineage:
-    return Lineage(
-        key_of([entry.facts["input"] for entry in tokens]), job.token_settings() | job.row_settings(), reordered
-    )
+def lineage_of(job: Job, tokens: Sequence[Entry]) -> Lineage:
+    return Lineage(key_of([entry.facts["input"] for entry in tokens]), job.token_settings() | job.row_settings())
 
 
 def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, Any]], Report, np.ndarray]:
@@ -138,7 +94,7 @@ def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, 
     # A row that stops the run is left for the run itself, which can say where it came from.
     task = tokenizing(job, run, lambda: table.select(list(dict.fromkeys(job.inputs))), locate=None)
     here = replace(run.executor, kind="threads") if run.executor.is_remote else run.executor
-    [entry] = here.run(token_stage(job, run, "sample"), [len(table)], lambda index: task)
+    entry = here.run_one(token_stage(job, run, "sample"), task)
     tables = list(assemble(whole_window(entry.read(), len(table), table), job, notes := Notes(), locate=None))
     report = Report(name="sample")
     report.add(entry.facts["counts"])

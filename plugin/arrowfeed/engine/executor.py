@@ -112,6 +112,9 @@ class Executor:
                 return self._on_ray(build, range(len(rows)), lambda at: progress.update(rows[at]))
             return _Pass(self, stage, rows, task_of, lambda done: done and progress.update(done)).entries()
 
+    def run_one(self, stage: Stage, task: Task) -> Entry:
+        return self.run(stage, [0], lambda _: task)[0]
+
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         """For the chunks of one shard. The shards in flight share the threads."""
 

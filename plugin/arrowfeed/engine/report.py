@@ -26,8 +26,6 @@ class Lineage(NamedTuple):
 
     input: str
     settings: dict[str, Any]
-    reordered: bool = False
-    """Whether release 0.1.0, whose checkpoints record nothing, packed the same data in another order."""
 
 
 class Removal(NamedTuple):
@@ -163,8 +161,13 @@ class Report:
             source.share_got = getattr(source, str(self.share_of)) / max(1, total)
 
     def add_shards(self, rows: Sequence[Entry], tokens: Sequence[Entry]) -> None:
-        """Counts the entries of rows, and what they hold. `tokens` are those that they were made from."""
+        """Count the entries of rows, and what they hold. `tokens` are those that they were made from."""
         for entry in rows:
+            selected = entry.facts["selected"]
+            if self.sources:  # What comes in or is dropped has been counted over the whole sources.
+                totals = selected.get("totals", {})
+                selected = {"totals": {name: totals.get(name, 0) for name in (*CUT_TOTALS, *_TOTALS_OUT)}}
+            self.add(selected)
             self.add(entry.facts["counts"])
         self.shards, self.shards_built = len(rows), sum(entry.built_here for entry in rows)
         self._tokens_were_stored = not any(entry.built_here for entry in tokens)

@@ -18,6 +18,8 @@ from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import Bounds
 
 """Says where a row of a shard or a window came from."""
+Select = Callable[[Notes], Selection]
+"""Drops and cuts the examples of a window, and counts that in the notes."""
 
 
 def tokenizing(
@@ -43,19 +45,22 @@ def _build_tokens(
     return [tokens]
 
 
-def assembling(job: Job, window: Callable[[], Window], parents: Callable[[], Any], locate: Locate | None) -> Task:
-    return Task(parents, partial(_build_rows, job, window, locate))
+def assembling(job: Job, select: Select, rows: int, parents: Callable[[], Any]) -> Task:
+    """Return the task that makes training rows of a window on so many input rows."""
+    return Task(parents, partial(_build_rows, job, select, rows))
 
 
-def _build_rows(
-    job: Job, window: Callable[[], Window], locate: Locate | None, facts: Facts, advance: Advance
-) -> Iterator[pa.Table]:
-    opened, notes = window(), Notes()
-    for table in assemble(opened, job, notes, locate):
+def _build_rows(job: Job, select: Select, rows: int, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+    selected, arranged = Notes(), Notes()
+    for table in arrange(select(selected), job, arranged):
         advance(0)
         yield table
-    advance(opened.input_rows)
-    facts.update(counts=notes.counts)
+    advance(rows)
+    facts.update(selected=selected.counts, counts=arranged.counts)
+
+
+def select_from(window: Callable[[], Window], job: Job, locate: Locate | None, notes: Notes) -> Selection:
+    return select(window(), job, notes, locate)
 
 
 def tokenize(

@@ -204,6 +204,10 @@ class StoredDataset(Dataset):
             raise IndexError(f"A row is out of range for a dataset of {len(self)} rows.")
         return rows % max(1, len(self)) if self.positions is None else self.positions[rows]
 
+    def take_here(self, rows: Any, columns: Sequence[str]) -> pa.Table:
+        """Read these rows on this machine, even if Ray has made them. Only their shards are downloaded."""
+        return self.stored_shards.gather(self.positions_at(rows), columns)
+
     def __getitem__(self, key: Any) -> Any:
         is_row = isinstance(key, int | np.integer) and not self._is_formatted
         return self.__getitems__([key])[0] if is_row else super().__getitem__(key)
@@ -211,7 +215,7 @@ class StoredDataset(Dataset):
     def __getitems__(self, keys: Sequence[int]) -> list[dict[str, Any]]:
         if self._is_formatted:
             return super().__getitems__(keys)
-        table = self.stored_shards.gather(self.positions_at(keys), self.column_names)
+        table = self.take_here(keys, self.column_names)
         batch = PythonFormatter(self.features).format_batch(table)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 

@@ -49,8 +49,7 @@ def prepare_stream(
 ) -> tuple[IterableDataset, Report]:
     """`head` holds the stream's first rows. `detect` is asked again about rows that bring other columns."""
     step, window = StreamStep.of(head, job, run, detect), window_rows(head, job)
-    reordered = bool(job.row_capacity) and window < PACKING_WINDOW_ROWS
-    step.report.lineage = Lineage(table_key(head), job.token_settings() | job.row_settings(), reordered)
+    step.report.lineage = Lineage(table_key(head), job.token_settings() | job.row_settings())
     options = {"batched": True, "batch_size": window, "with_indices": True, "remove_columns": head.column_names}
     return stream.with_format(None).map(step, **options), step.report
 

@@ -23,10 +23,10 @@ from arrowfeed.schema.columns.unread import account_for_columns
 _SHARD_BYTES = 64 * 2**20
 
 
-def account_for_unread(dataset: Dataset, job: Job, run: Run, report: Report) -> None:
+def account_for_unread(dataset: Dataset, job: Job, run: Run, report: Report, *, is_trained: bool) -> None:
     if not job.unread:
         return
-    shape, is_trained = job.shape, run.name == "train"
+    shape = job.shape
     rows = DatasetRows(dataset, [name for name in dataset.column_names if name in (*shape.columns, *job.unread)])
     shards, keys = rows.cut(_SHARD_BYTES, 1), RowKeys(rows, run.executor.store.seen)
 

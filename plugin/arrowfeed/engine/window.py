@@ -70,7 +70,6 @@ class Window:
         for owner, at in groups_of(owners).items():
             firsts[at] = np.searchsorted(shards[owner][_SOURCE_ROW], rows[at])
             counts[at] = np.searchsorted(shards[owner][_SOURCE_ROW], rows[at], side="right") - firsts[at]
-        self.input_rows = len(rows)
         self.rows = np.repeat(np.arange(len(rows)), counts)
         """Each example's input row, counted from the window's first."""
         self._shards, self._owners, self._examples = shards, owners[self.rows], ranges(firsts, counts)

@@ -1,4 +1,4 @@
-"""Which rows of its sources a stored mixture holds out and trains on, chosen from their cached sizes."""
+"""Which rows of stored data are held out and which are trained on. They are chosen from their cached sizes."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.report import CUT_TOTALS, DUPLICATE, Report, SourceReport
+from arrowfeed.engine.unread import account_for_unread
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.parts import MixedSource, SourceJob
@@ -34,21 +35,34 @@ Sizes = dict[str, np.ndarray]
 @dataclass(frozen=True, kw_only=True)
 class Choice:
     tokens: list[StoredTokens]
-    owners: np.ndarray
-    """The source of each of the mixture's rows, in their order."""
-    rows: np.ndarray
-    """And the row in that source."""
+    """Those of each source."""
+    picks: tuple[np.ndarray, np.ndarray] | None
+    """`owners` and `rows`. It is None if one source is taken whole, so that no number is held for each of its rows."""
     held_out: dict[int, np.ndarray]
     report: Report
 
+    @property
+    def owners(self) -> np.ndarray:
+        """The source of each row that is trained on, in their order."""
+        return np.zeros(self.report.rows_in, np.int32) if self.picks is None else self.picks[0]
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The number of each in its source."""
+        return np.arange(self.report.rows_in) if self.picks is None else self.picks[1]
+
 
 def choose(plan: SplitPlan) -> Choice:
+    """Tokenize each source, and say which of its rows are held out and which are trained on."""
     parts, evaluated, options, seed, run = plan.parts, plan.evaluated, plan.options, plan.seed, plan.run
-    report, tokens, sizes = Report(name=run.name, row_capacity=parts[0].job.row_capacity), [], []
+    report = Report(name=run.name, row_capacity=parts[0].job.row_capacity)
+    if plan.takes_one_source_whole:
+        return Choice(tokens=[_tokenized(parts[0], plan, report)], picks=None, held_out={}, report=report)
+    tokens, sizes = [], []
     for part in parts:
         with naming_source(part.source.alias, len(parts)):
             own = Report(name=part.run.name)
-            tokens.append(chain.tokenized(part.inputs, part.job, part.run, own, scattered=True))
+            tokens.append(_tokenized(part, plan, own))
             sizes.append(_sizes(part, tokens[-1], own))
             vars(own).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
             part.job.review(own)
@@ -71,9 +85,14 @@ def choose(plan: SplitPlan) -> Choice:
     _review(report)
     owners = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, drawn)))
     held_out = {at: stock.held_out for at, stock in enumerate(stocks) if len(stock.held_out)}
-    return Choice(
-        tokens=tokens, owners=owners[order], rows=np.concatenate(drawn)[order], held_out=held_out, report=report
-    )
+    return Choice(tokens=tokens, picks=(owners[order], np.concatenate(drawn)[order]), held_out=held_out, report=report)
+
+
+def _tokenized(part: SourceJob, plan: SplitPlan, report: Report) -> StoredTokens:
+    is_in_order = plan.takes_one_source_whole and plan.shuffle_seed is None
+    tokens = chain.tokenized(part.inputs, part.job, part.run, report, scattered=not is_in_order)
+    account_for_unread(part.inputs.dataset, part.job, part.run, report, is_trained=plan.run.name == "train")
+    return tokens
 
 
 class _Stock:

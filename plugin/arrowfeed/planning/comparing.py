@@ -54,8 +54,7 @@ def find_duplicates(marks: Sequence[Entry], compared: Compared, options: MixOpti
         return [search.duplicates()]
 
     task = Task(lambda: [[entry.name for entry in marks], compared.key()], build)
-    [entry] = run.executor.run(Stage(KIND, {"threshold": options.dedup_threshold}), [0], lambda _: task)
-    return entry.read()
+    return run.executor.run_one(Stage(KIND, {"threshold": options.dedup_threshold}), task).read()
 
 
 def _signatures(marks: Sequence[Entry], rows: np.ndarray, run: Run) -> tuple[Entry, list[Entry]]:
@@ -67,7 +66,7 @@ def _signatures(marks: Sequence[Entry], rows: np.ndarray, run: Run) -> tuple[Ent
         return [table]
 
     task = Task(lambda: [[entry.name for entry in marks], table_key(pa.table({"rows": rows}))], find_shared)
-    [shared] = run.executor.run(Stage(KIND, {"step": "shared text"}), [0], lambda _: task)
+    shared = run.executor.run_one(Stage(KIND, {"step": "shared text"}), task)
 
     def sign(entry: Entry, facts: Facts, advance: Advance) -> list[pa.Table]:
         text = _shared_text(shared)

@@ -1,8 +1,13 @@
-"""A mixture's chosen rows, cut and packed from the cached tokens of its sources."""
+"""The driver for stored data: the chosen rows of all sources, cut and packed from their cached tokens.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+The chosen rows are divided into windows, and each window gives one shard of training rows. A shard is keyed by the
+keys of its tokens and by how they are cut and packed, so another length tokenizes nothing again.
+"""
+
+import time
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,140 +15,164 @@ import pyarrow as pa
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import groups_of
 from arrowfeed.engine import chain, steps
-from arrowfeed.engine.entry import Entry, Facts
-from arrowfeed.engine.executor import Advance, Stage, Task
-from arrowfeed.engine.job import Run, Selection
-from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.executor import Stage, Task
+from arrowfeed.engine.job import Job, Selection
+from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.load import open_dataset
-from arrowfeed.engine.report import CUT_TOTALS, Lineage, Report
+from arrowfeed.engine.report import CUT_TOTALS, Report
 from arrowfeed.engine.seen import RowKeys
-from arrowfeed.engine.workers import WORKERS
+from arrowfeed.engine.window import StoredTokens
+from arrowfeed.engine.workers import WORKERS, Lazy
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
 from arrowfeed.planning.choosing import Choice, choose
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
+from arrowfeed.rows.packing import Pieces
 
 
 @WORKERS.kept()
 def run_stored(plan: SplitPlan) -> Outcome:
-    """Prepare sources that are all Datasets, through the store."""
-    first = plan.parts[0]
+    """Prepare sources that are all Datasets. The result is memory-mapped from the store."""
+    started = time.perf_counter()
+    choice = choose(plan)
+    job, report, executor = plan.parts[0].job, choice.report, plan.run.executor
+    chosen = _ChosenRows(plan, choice)
+    windows = chosen.windows_of_all(report) if plan.takes_one_source_whole else chosen.windows_of_drawn(report)
+    entries = executor.run(
+        chosen.stage, chain.counts(windows), lambda at: chosen.task(windows[at]), plan.run.label("Arranging")
+    )
+    dataset = open_dataset(entries, plan.parts[0].source.dataset.features, chosen.aliases, executor)
+
+    tokens = [entry for own in choice.tokens for entry in own.entries]
+    report.add_shards(entries, tokens)
+    report.lineage = chain.lineage_of(job, tokens)
+    for alias, source in report.sources.items():
+        report.lineage.settings.update({f"share_asked of {alias}": source.share_asked, f"rows of {alias}": source.rows})
+    report.seconds = time.perf_counter() - started
     if plan.takes_one_source_whole:
-        seed = plan.shuffle_seed
-        order = None if seed is None else np.random.default_rng(seed).permutation(len(first.inputs))
-        dataset, report = chain.prepare(first.inputs, first.job, plan.run, order)
-        return Outcome(dataset=dataset, report=report)
-    stored = StoredMixture(plan.parts, choice := choose(plan))
-    if plan.shuffle_seed is not None:
-        stored.shuffle(plan.shuffle_seed)
-    entries = stored.entries(plan.run)
+        job.review(report)
+    else:
+        _warn_of_cuts(job, report)
     held_out = {
         at: plan.parts[at].source.dataset.select(rows, keep_in_memory=True) for at, rows in choice.held_out.items()
     }
-    dataset = open_dataset(entries, first.source.dataset.features, stored.aliases, first.run.executor)
-    return Outcome(dataset=dataset, report=choice.report, held_out=held_out, entries=entries)
+    return Outcome(dataset=dataset, report=report, held_out=held_out, entries=entries)
 
 
-class StoredMixture:
-    def __init__(self, parts: Sequence[SourceJob], choice: Choice) -> None:
-        self._parts, self._choice, self._job = parts, choice, parts[0].job
-        self._rows = [DatasetRows(part.source.dataset) for part in parts]
-        self._executor, none = parts[0].run.executor, choice.rows[:0].copy()
-        self._merger = self._executor.call(
-            lambda: ColumnMerger(parts, [self._select(at, none, Notes()) for at in range(len(parts))])
-        )
-        self.aliases = self._merger.aliases
+class _Source:
+    """The stored tokens of one source, and the columns of its own that stay beside them."""
 
-    def shuffle(self, seed: int) -> None:
-        order = np.random.default_rng(seed).permutation(len(self._choice.rows))
-        if any(own.is_large for own in self._choice.tokens):
-            order = order[np.argsort(self._spread_in_blocks(order, seed), kind="stable")]
-        self._choice = replace(self._choice, owners=self._choice.owners[order], rows=self._choice.rows[order])
+    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+        self.job, self.tokens = part.job, tokens
+        dataset = part.inputs.dataset
+        unread = [name for name in dataset.column_names if name not in part.inputs.columns]
+        self._others = DatasetRows(dataset, unread) if self.job.keeps_columns and unread else None
+        self._other_keys = None if self._others is None else RowKeys(self._others, part.run.executor.store.seen)
+        self.rows = part.inputs if self._others is None else DatasetRows(dataset)
 
-    def _spread_in_blocks(self, order: np.ndarray, seed: int) -> np.ndarray:
-        """Each source's rows go a block of shards at a time, and are spread evenly among those of the others."""
-        places = np.empty(len(order))
-        for owner, at in groups_of(self._choice.owners[order]).items():
-            blocks = self._choice.tokens[owner].blocks_of(self._choice.rows[order[at]], seed)
-            places[at[np.argsort(blocks, kind="stable")]] = np.linspace(0, 1, len(at))
-        return places
+    def key(self, rows: np.ndarray) -> Any:
+        """The key of the tokens covers the columns that the job reads, so only the others are hashed here."""
+        if self._others is None or self._other_keys is None:
+            return self.tokens.key(rows)
+        return [self.tokens.key(rows), self.rows.columns, self._other_keys.of(rows, partial(self._others.take, rows))]
 
-    def entries(self, run: Run) -> list[Entry]:
-        """Counts what they hold in the choice's report."""
-        choice, report, sizes = self._choice, self._choice.report, np.empty(len(self._choice.rows), np.int64)
-        for owner, at in groups_of(choice.owners).items():
-            rows = self._rows[owner] if self._job.keeps_columns else self._parts[owner].inputs
-            sizes[at] = rows.sizes(0, len(rows))[choice.rows[at]]
-        tokens = sum(source.tokens for source in report.sources.values())
-        windows = chain.plan_windows(
-            self._job,
-            partial(cut, sizes),
-            int(sizes.sum()),
-            tokens,
-            lambda bounds: self._executor.call(lambda: self._selection(bounds, Notes()).tokens),
-        )
-        settings = [[part.job.row_settings(), self._key_of_other_columns(at)] for at, part in enumerate(self._parts)]
-        stage = Stage(self._job.kind, {"sources": settings, "columns": str(self._merger.schema)})
-        entries = run.executor.run(
-            stage, chain.counts(windows), lambda at: self._task(windows[at]), run.label("Mixing")
-        )
-        stored = [entry for own in choice.tokens for entry in own.entries]
-        report.add_shards(entries, stored)
-        self._warn_of_cuts(report)
-        mixed = {
-            f"{name} of {alias}": getattr(source, name)
-            for alias, source in report.sources.items()
-            for name in ("share_asked", "rows")
+    def selecting(self, rows: np.ndarray) -> steps.Select:
+        """Return a function that drops and cuts the examples of these rows. It can be sent to a worker."""
+        own_columns = Lazy(partial(self.rows.take, rows) if self.job.keeps_columns else partial(pa.table, {}))
+        window = partial(self.tokens.window, rows, own_columns)
+        return partial(steps.select_from, window, self.job, chain.RowPlaces(self.rows.dataset, rows))
+
+
+class _ChosenRows:
+    """The input rows in the order in which they are trained on. A window is a run of them."""
+
+    def __init__(self, plan: SplitPlan, choice: Choice) -> None:
+        self._job, self._executor = plan.parts[0].job, plan.run.executor
+        self._sources = list(map(_Source, plan.parts, choice.tokens))
+        self._picks = choice.picks if plan.shuffle_seed is None else self._shuffled(choice, plan.shuffle_seed)
+        self._merger = self._executor.call(partial(self._merger_of, plan.parts)) if plan.parts[1:] else None
+        self.aliases = (self._merger or self._job).aliases
+        settings = {
+            "sources": [source.job.row_settings() for source in self._sources],
+            "columns": self._merger and str(self._merger.schema),
         }
-        lineage = chain.lineage_of(self._job, stored)
-        report.lineage = Lineage(lineage.input, lineage.settings | mixed, reordered=bool(self._job.row_capacity))
-        return entries
+        # A worker would have to import `datasets` for the merger, so several sources are arranged on threads.
+        self.stage = Stage(self._job.kind, settings, start_seconds=None if self._merger else chain.START_SECONDS)
 
-    def _task(self, bounds: Bounds) -> Task:
-        owners, rows = self._choice.owners[slice(*bounds)], self._choice.rows[slice(*bounds)]
+    def windows_of_all(self, report: Report) -> list[Bounds]:
+        """Plan the windows of one whole source. Its rows are measured a slab at a time, and none is selected yet."""
+        [source], job = self._sources, self._job
 
-        def parents() -> list[str]:
-            own = [self._choice.tokens[owner].key(rows[at]) for owner, at in groups_of(owners).items()]
-            return [table_key(pa.table([owners], ["source"])), *own]
+        def lengths(bounds: Bounds) -> np.ndarray:
+            whole = self._executor.call(lambda: source.tokens.window(self._between(bounds)[1]).numbers("input_ids"))
+            return Pieces.limited(whole[whole > 0], job.row_capacity, job.packing).lengths
 
-        def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-            selection = self._selection(bounds, notes := Notes())
-            selection.count(notes)
-            for table in steps.arrange(selection, self._job, notes):
-                advance(0)
-                yield table
-            advance(len(rows))
-            facts.update(counts=notes.counts)
+        cutting = partial(source.rows.cut, order=self._picks and self._picks[1])
+        return chain.plan_windows(job, cutting, source.rows.size, report.tokens_in, lengths)
 
-        return Task(parents, build)
+    def windows_of_drawn(self, report: Report) -> list[Bounds]:
+        """Plan the windows of rows that were drawn, by what they hold once they are cut."""
+        assert self._picks is not None
+        owners, rows = self._picks
+        sizes = np.empty(len(rows), np.int64)
+        for owner, at in groups_of(owners).items():
+            source = self._sources[owner]
+            sizes[at] = source.rows.sizes(0, len(source.rows))[rows[at]]
 
-    def _selection(self, bounds: Bounds, notes: Notes) -> Selection:
-        groups, rows = groups_of(self._choice.owners[slice(*bounds)]), self._choice.rows[slice(*bounds)]
-        selections = [(owner, self._select(owner, rows[at], notes)) for owner, at in groups.items()]
-        # A job may put its examples in another order than their rows, and they keep it.
-        return self._merger.merged(selections, [np.sort(groups[owner][own.rows]) for owner, own in selections])
+        def lengths(bounds: Bounds) -> np.ndarray:
+            return self._executor.call(lambda: self._selecting(bounds)(Notes()).tokens)
 
-    def _select(self, owner: int, rows: np.ndarray, notes: Notes) -> Selection:
-        """Only its cuts go to `notes`. What it drops has been counted for the whole source."""
-        window = self._choice.tokens[owner].window(rows, partial(self._rows[owner].take, rows))
-        selection = self._parts[owner].job.select(window, own := Notes())
-        for name, amount in own.counts.get("totals", {}).items():
-            if name in CUT_TOTALS:
-                notes.count("totals", name, amount)
-        return selection
+        tokens = sum(source.tokens for source in report.sources.values())
+        return chain.plan_windows(self._job, partial(cut, sizes), int(sizes.sum()), tokens, lengths)
 
-    def _warn_of_cuts(self, report: Report) -> None:
-        """The job warns of them, and is shown nothing else, since each source has been reviewed."""
-        drawn = Report(name=report.name, rows_in=sum(source.rows for source in report.sources.values()))
-        vars(drawn).update({name: getattr(report, name) for name in (*CUT_TOTALS, "tokens_out", "tokens_trained")})
-        if drawn.tokens_cut and drawn.tokens_trained:
-            self._job.review(drawn)
+    def task(self, bounds: Bounds) -> Task:
+        def parents() -> list[Any]:
+            owners, rows = self._between(bounds)
+            keys = [self._sources[owner].key(rows[at]) for owner, at in groups_of(owners).items()]
+            return [table_key(pa.table([owners], ["source"])), *keys]
 
-    def _key_of_other_columns(self, owner: int) -> str | None:
-        dataset, read = self._parts[owner].source.dataset, self._parts[owner].inputs.columns
-        others = DatasetRows(dataset, [name for name in dataset.column_names if name not in read])
-        if not (self._job.keeps_columns and others.columns):
-            return None
-        keys = RowKeys(others, self._parts[owner].run.executor.store.seen)
-        bounds = self._choice.tokens[owner].bounds
-        return key_of(list(others.each(lambda own: keys.of(range(*own), partial(others.read, *own)), bounds)))
+        return steps.assembling(self._job, self._selecting(bounds), bounds[1] - bounds[0], parents)
+
+    def _between(self, bounds: Bounds) -> tuple[np.ndarray, np.ndarray]:
+        """Return the source of each row of a window, and the row's number in that source."""
+        if self._picks is None:
+            return np.zeros(bounds[1] - bounds[0], np.int32), np.arange(*bounds)
+        owners, rows = self._picks
+        return owners[slice(*bounds)], rows[slice(*bounds)]
+
+    def _selecting(self, bounds: Bounds) -> steps.Select:
+        owners, rows = self._between(bounds)
+        if (merger := self._merger) is None:
+            return self._sources[0].selecting(rows)
+
+        def select(notes: Notes) -> Selection:
+            groups = groups_of(owners)
+            selections = [(owner, self._sources[owner].selecting(rows[at])(notes)) for owner, at in groups.items()]
+            # A job may put its examples in another order than their rows, and they keep it.
+            return merger.merged(selections, [np.sort(groups[owner][own.rows]) for owner, own in selections])
+
+        return select
+
+    def _merger_of(self, parts: Sequence[SourceJob]) -> ColumnMerger:
+        return ColumnMerger(parts, [source.selecting(np.empty(0, np.int64))(Notes()) for source in self._sources])
+
+    def _shuffled(self, choice: Choice, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where many shards are packed, each source's rows go a block of shards at a time, spread among the others'."""
+        order = np.random.default_rng(seed).permutation(len(choice.rows))
+        owners, rows = choice.owners[order], choice.rows[order]
+        if not self._job.row_capacity or not any(tokens.is_large for tokens in choice.tokens):
+            return owners, rows
+        places = np.empty(len(rows))
+        for owner, at in groups_of(owners).items():
+            blocks = choice.tokens[owner].blocks_of(rows[at], seed)
+            places[at[np.argsort(blocks, kind="stable")]] = np.linspace(0, 1, len(at))
+        order = np.argsort(places, kind="stable")
+        return owners[order], rows[order]
+
+
+def _warn_of_cuts(job: Job, report: Report) -> None:
+    """The job is shown only the cuts of the drawn rows, since each source has been reviewed as a whole."""
+    drawn = Report(name=report.name, rows_in=sum(source.rows for source in report.sources.values()))
+    drawn.add({"totals": {name: getattr(report, name) for name in (*CUT_TOTALS, "tokens_out", "tokens_trained")}})
+    if drawn.tokens_cut and drawn.tokens_trained:
+        job.review(drawn)

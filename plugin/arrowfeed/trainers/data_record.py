@@ -84,18 +84,14 @@ class DataRecord(TrainerCallback):
         lineage = getattr(trainer.prepare_reports.get("train"), "lineage", None) or Lineage("", {})
         saved, now = state.stateful_callbacks.get(_NAME), _record_of(trainer, lineage)
         state.stateful_callbacks[_NAME] = now
-        if state.global_step == 0 or args.ignore_data_skip or not state.is_world_process_zero:
+        if saved is None or state.global_step == 0 or args.ignore_data_skip or not state.is_world_process_zero:
             return
-        if problem := _problem_with(saved, now, lineage, is_judged_by_rows=isinstance(trainer.train_dataset, Dataset)):
+        if problem := _problem_with(saved, now, is_judged_by_rows=isinstance(trainer.train_dataset, Dataset)):
             warn(f"{problem}. {_CONSEQUENCE}.")
 
 
-def _problem_with(saved: Record | None, now: Record, lineage: Lineage, *, is_judged_by_rows: bool) -> str | None:
+def _problem_with(saved: Record, now: Record, *, is_judged_by_rows: bool) -> str | None:
     """Return why the resumed run will not get the batches that an unbroken one would, or None if it will."""
-    if saved is None:
-        if lineage.reordered:
-            return "This checkpoint has no record of its data, and arrowfeed 0.1.0 packed it in another order"
-        return None
     problems = []
     if saved["version"] == VERSION and saved["key"] != now["key"]:
         changes = _changes(saved, now)

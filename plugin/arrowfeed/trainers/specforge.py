@@ -18,7 +18,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.tasks.draft.dataset import build_eagle3_dataset, masked_batches
+from arrowfeed.hosts.specforge import build_eagle3_dataset, masked_batches
 from arrowfeed.training.eagle3.vocabulary import TokenCounts, vocabulary_map
 
 MODULE = "specforge.data.preprocessing"

@@ -9,7 +9,7 @@ import torch
 from datasets import Dataset
 
 from arrowfeed.core.errors import printable
-from arrowfeed.tasks.draft.dataset import masked_batches
+from arrowfeed.hosts.specforge import masked_batches
 from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.int8()), "seq_len": pa.int64()})

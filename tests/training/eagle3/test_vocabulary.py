@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 
 from arrowfeed import DataError
-from arrowfeed.tasks.draft import dataset as draft_dataset
+from arrowfeed.hosts import specforge as draft_dataset
 from arrowfeed.trainers import specforge
 
 

@@ -10,20 +10,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from datasets import Dataset
 from datasets.utils import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
 from arrowfeed.engine.chain import lineage_of, token_stage
-from arrowfeed.engine.entry import Entry, Facts, read_tables
+from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report
-from arrowfeed.engine.steps import assembling, tokenizing, whole_window
+from arrowfeed.engine.steps import assembling, select_from, tokenizing, whole_window
 from arrowfeed.engine.stored import StoredDataset
+from arrowfeed.io.compat import positions_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.rows.lists import list_lengths
 from arrowfeed.tasks.mlm.corpus import Corpus
@@ -112,7 +113,7 @@ class Builder:
         while place is not None:
             address = [corpus.version, corpus.column, place, self._shard_texts]
             task = Task(address.copy, partial(self._download, Place(*place)))
-            [entry] = self._run.executor.run(token_stage(self._job, self._run), [0], [task].__getitem__)
+            entry = self._run.executor.run_one(token_stage(self._job, self._run), task)
             yield [(entry, (place := entry.facts["after"]) is None)]
 
     def _download(self, place: Place, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
@@ -126,9 +127,8 @@ class Builder:
     def _rows_task(self, tokens: Entry, is_last: bool, leftover: Leftover) -> Task:
         job = replace(self._job, leftover=leftover, is_last=is_last)
         texts = tokens.facts["counts"].get("totals", {}).get("rows_in", 0)
-        task = assembling(
-            job, lambda: whole_window(tokens.read(), texts), lambda: [tokens.name, leftover, is_last], None
-        )
+        select = partial(select_from, lambda: whole_window(tokens.read(), texts), job, None)
+        task = assembling(job, select, texts, lambda: [tokens.name, leftover, is_last])
 
         def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
             yield from task.build(facts, advance)
@@ -138,46 +138,26 @@ class Builder:
 
 
 class StoredRows:
-    """The rows of cache entries, memory-mapped. A pickle holds only their paths."""
+    """The rows of a Dataset as flat buffers, found without a copy. Its shards may lie in a bucket."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._files = files
-        batches = (batch for file in files for batch in read_tables(file)[0].to_batches())
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset, self._positions = dataset, positions_of(dataset)
+        batches = [] if isinstance(dataset, StoredDataset) else dataset.data.table.to_batches()
         self._parts = [UnmaskedRows.from_arrow(batch) for batch in batches if len(batch)]
         self._starts = list(accumulate(map(len, self._parts), initial=0))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._files,)
-
-    def __len__(self) -> int:
-        return self._starts[-1]
+        """A Dataset that is mapped from files is pickled as their paths."""
+        return type(self), (self.dataset,)
 
     def find(self, row: int) -> tuple[UnmaskedRows, int]:
-        part = bisect_right(self._starts, row) - 1
-        return self._parts[part], row - self._starts[part]
+        if isinstance(self.dataset, StoredDataset):
+            return UnmaskedRows.from_arrow(self.dataset.take_here([row], self.dataset.column_names)), 0
+        position = row if self._positions is None else self._positions[row]
+        part = bisect_right(self._starts, position) - 1
+        return self._parts[part], position - self._starts[part]
 
     def tokens_from(self, row: int) -> int:
-        pairs = zip(self._parts, self._starts, strict=False)
-        return sum(int(part.ids.lengths[max(0, row - start) :].sum()) for part, start in pairs)
-
-
-class FetchedRows:
-    """As `StoredRows`, for a Dataset of such rows. Its shards may lie in a bucket."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._rows = dataset, DatasetRows(dataset)
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def find(self, row: int) -> tuple[UnmaskedRows, int]:
-        if isinstance(dataset := self._dataset, StoredDataset):  # Read here, even if Ray has made them.
-            table = dataset.stored_shards.gather(dataset.positions_at([row]), dataset.column_names)
-        else:
-            table = self._rows.read(row, row + 1)
-        return UnmaskedRows.from_arrow(table), 0
-
-    def tokens_from(self, row: int) -> int:
-        rest = DatasetRows(self._dataset, ["input_ids"])
+        rest = DatasetRows(self.dataset, ["input_ids"])
         [tokens] = rest.each(lambda start: int(list_lengths(rest.read(start, len(rest))["input_ids"]).sum()), [row])
         return tokens

@@ -17,9 +17,9 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.folders import prepared_splits
+from arrowfeed.hosts.specforge import masked_batches
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.files import as_path
-from arrowfeed.tasks.draft.dataset import masked_batches
 
 STREAM_ROWS = 10_000
 

@@ -17,8 +17,11 @@ from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.store import open_store
 from arrowfeed.engine.stored import StoredDataset
+from arrowfeed.io.compat import shards_of
+from arrowfeed.io.origins import first_file
+from arrowfeed.tasks.mlm.corpus import TableCorpus
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
-from arrowfeed.tasks.mlm.shards import Builder, FetchedRows, StoredRows
+from arrowfeed.tasks.mlm.shards import Builder, StoredRows
 from arrowfeed.tasks.mlm.source import Source
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tokens.encoder import Encoder
@@ -34,7 +37,7 @@ class EpochIndex(NamedTuple):
 
 
 class BuiltRows(NamedTuple):
-    """In the place of texts, for rows that a mixture or Ray has made, or that a prepared folder holds."""
+    """In the place of texts, for rows that a mixture has made or that a prepared folder holds."""
 
     dataset: Any
     report: Report
@@ -123,23 +126,11 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
     def _build(self, source: Source, encoder: Encoder) -> None:
         self._tokens: list[Entry] = []
-        if isinstance(source.dataset, BuiltRows):
-            self._unmasked, report, name, self._entries = source.dataset
-        else:
-            job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
-            executor, corpus = Executor(open_store(self.cache_dir), self.num_workers), source.open()
-            run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
-            builder, name = Builder(corpus, job, run, shard_texts=self.batch_size), corpus.name
-            self._tokens, self._entries, report = builder.build(self.max_samples)
-            self._unmasked = None
-        self._rows: StoredRows | FetchedRows = (
-            StoredRows([entry.file for entry in self._entries])
-            if self._unmasked is None
-            else FetchedRows(self._unmasked)
-        )
-        self.report, self.data_source = report, name
-        self.total_examples = min(len(self._rows), self.max_samples or len(self._rows))
-        if beyond := len(self._rows) - self.total_examples:
+        built = source.dataset if isinstance(source.dataset, BuiltRows) else self._built_from_texts(source, encoder)
+        rows, report, name, self._entries = built
+        self._rows, self.report, self.data_source = StoredRows(rows), report, name
+        self.total_examples = min(len(rows), self.max_samples or len(rows))
+        if beyond := len(rows) - self.total_examples:
             report.dropped["beyond max_samples"], report.rows_out = beyond, self.total_examples
             report.tokens_out -= self._rows.tokens_from(self.total_examples)
         if report.skipped:
@@ -147,6 +138,18 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         if self.total_examples == 0:
             reasons = "".join(f" Dropped {amount:,}: {reason}." for reason, amount in report.dropped.items())
             raise DataError(f"{name} gives no rows.{reasons} Check the source and its text column.")
+
+    def _built_from_texts(self, source: Source, encoder: Encoder) -> BuiltRows:
+        """Texts that lie on a cluster are prepared there."""
+        corpus, shards = source.open(), shards_of(source.dataset)
+        if isinstance(corpus, TableCorpus) and shards is not None and shards.executor.is_remote:
+            executor, name = shards.executor, first_file(source.dataset) or corpus.name
+        else:
+            executor, name = Executor(open_store(self.cache_dir), self.num_workers), corpus.name
+        job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
+        run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
+        self._tokens, entries, report = Builder(corpus, job, run, shard_texts=self.batch_size).build(self.max_samples)
+        return BuiltRows(open_dataset(entries, executor=executor), report, name, entries)
 
     def __len__(self) -> int:
         return self.total_examples
@@ -214,13 +217,13 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
 def unmasked(dataset: StreamingMLMDataset) -> Any:
     """Its rows as a `datasets.Dataset`."""
-    rows = open_dataset(dataset._entries) if dataset._unmasked is None else dataset._unmasked
+    rows = dataset._rows.dataset
     return rows if len(rows) == len(dataset) else rows.select(range(len(dataset)))
 
 
 def in_a_bucket(dataset: StreamingMLMDataset) -> Any:
     """Its rows, if that is where they lie."""
-    return unmasked(dataset) if isinstance(dataset._unmasked, StoredDataset) else None
+    return unmasked(dataset) if isinstance(dataset._rows.dataset, StoredDataset) else None
 
 
 class EpochSampler(torch.utils.data.Sampler):

@@ -1,4 +1,4 @@
-"""SpecForge's dataset builder on the chain: one pass, no fork, and no torch until a row is read."""
+"""SpecForge's dataset builder on the driver for stored data: one pass, no fork, and no torch until a row is read."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -11,12 +11,14 @@ from datasets.utils import are_progress_bars_disabled
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.ragged import Ragged
-from arrowfeed.engine.chain import prepare
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.store import open_store
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.planning.parts import MixedSource, SourceJob
+from arrowfeed.planning.plan import SplitPlan
+from arrowfeed.planning.stored import run_stored
 from arrowfeed.schema.columns.unread import unread_columns
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
@@ -57,17 +59,17 @@ def build_eagle3_dataset(
     )
     job = _SpecForgeJob(tokenizer, _specforge_shape(dataset, settings), settings)
     run = Run(on_bad_row="skip", executor=Executor(open_store(cache_dir)))
-    prepared, report = prepare(job.rows_of(dataset), job, run, shuffled(dataset, shuffle_seed))
+    source = MixedSource(alias=run.name, dataset=dataset)
+    part = SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=DatasetRows(dataset).read(0, 0))
+    # Without a seed the order follows numpy's global one, so that ranks agree.
+    seed = np.random.randint(2**31) if shuffle_seed is None else shuffle_seed
+    outcome = run_stored(SplitPlan(parts=[part], run=run, shuffle_seed=seed))
+    prepared, report = outcome.dataset, outcome.report
     if loss_mask_filter is not None:
         prepared = _filtered(prepared, loss_mask_filter, report)
     _tell(report)
     prepared.set_format("torch")  # In place, because `with_format` copies the dataset.
     return prepared
-
-
-def shuffled(dataset: Dataset, seed: int | None) -> np.ndarray:
-    """The order of `dataset.shuffle(seed)`. Without a seed it follows numpy's global one, so that ranks agree."""
-    return np.random.default_rng(np.random.randint(2**31) if seed is None else seed).permutation(len(dataset))
 
 
 def masked_batches(dataset: Dataset) -> Iterator[tuple[Ragged, np.ndarray]]:
