@@ -32,7 +32,7 @@ HOMES = {
         for name in ("utils.chat_template_utils", "tokenization_utils_base", "modeling_utils", "training_args")
     ]
     + ["transformers.models.llava.processing_llava", "jinja2.compiler", "jinja2.runtime"],
-    "trainers/compat.py": ["transformers.trainer", "transformers.training_args"],
+    "trainers/compat.py": ["transformers.trainer", "transformers.training_args", "trl.trainer.grpo_trainer"],
     "hosts/compat.py": [*TRAINERS, "trl.trainer.grpo_trainer"],
 }
 # Names that only some of the supported releases have, and whether the installed one must.

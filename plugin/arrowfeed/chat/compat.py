@@ -9,8 +9,6 @@ from typing import Any
 
 from jinja2.compiler import CodeGenerator
 
-from arrowfeed.core.compat import replaced
-
 ENCODING_METHODS = ("__call__", "_encode_plus")
 """A tokenizer that overrides one of these encodes in a way of its own."""
 MACRO_BODY = "_func"
@@ -58,28 +56,6 @@ def _given_or_own_masks(module: Any, mask: Any, **options: Any) -> Any:
     if isinstance(mask, dict):
         return mask["full_attention"], mask["sliding_attention"]
     return type(module)._update_attention_mask(module, mask, **options)
-
-
-def mend_packed_image_masks(module: Any) -> None:
-    """For the module of a model that attends both ways within an image, such as Gemma 3. It lasts for the process.
-
-    In a packed row, transformers 5.27 looks up a sliding layer's images by a token's position in its document, and so
-    finds those of the row's first document. A sliding window needs no such positions, so there it gets the row's.
-    """
-    from transformers import masking_utils
-
-    create, remap = getattr(module, "create_causal_mask", None), "remap_positions_for_packed_sequence"
-    if not (create and hasattr(module, "blockwise_overlay") and hasattr(masking_utils, remap)):
-        return
-
-    def mended(*args: Any, **options: Any) -> Any:
-        if options.get("or_mask_function") is None:
-            return create(*args, **options)
-        with replaced(masking_utils, remap, lambda mask_function, position_ids: mask_function):
-            return create(*args, **options)
-
-    if create.__module__ != __name__:
-        module.create_causal_mask = mended
 
 
 def parsing_as_json(field: str) -> Callable[[Any], Any]:

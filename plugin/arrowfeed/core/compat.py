@@ -1,22 +1,26 @@
-"""Reaching into other libraries: the private names of torch and numba, and a way to replace any name for a while.
+"""Reaching into other libraries: the private names of torch and numba, and the one way to patch a library.
 
 The private names of `datasets`, transformers and TRL are in the compat modules of io/, chat/, trainers/ and hosts/.
 """
 
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
 
 
 def default_store(distributed: Any) -> Any:
-    """The key-value store of the process group. `distributed` is `torch.distributed`."""
+    """Return the key-value store of the process group. `distributed` is `torch.distributed`."""
     return distributed.distributed_c10d._get_default_store()
 
 
 def changes_to(tensor: Any) -> int:
-    """How often it has been changed in place."""
+    """Return how often the tensor has been changed in place."""
     return tensor._version
 
 
@@ -28,28 +32,82 @@ def hide_from_ddp(model: Any, names: list[str]) -> None:
     model._ddp_params_and_buffers_to_ignore = names
 
 
+_INHERITED = object()
+
+
+@dataclass(eq=False)
+class _Patch:
+    owner: Any
+    name: str
+    covered: Any
+    """The value that this patch hides, or `_INHERITED` if the owner had none of its own."""
+
+
+_PATCHES: list[_Patch] = []
+_PATCHING = threading.RLock()  # The garbage collector can end a patch on any thread.
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of a module, a class or an object has another value inside the block."""
-    is_own, original = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
+    """Give an attribute of a module, a class or an object another value inside the block.
+
+    The attribute must exist, but may be inherited. Patches of the same attribute may end in any order.
+    """
+    if not hasattr(owner, name):
+        raise RuntimeError(
+            f"arrowfeed has to replace `{name}` of {getattr(owner, '__name__', type(owner).__name__)}, "
+            "which the installed release does not have. Upgrade arrowfeed, or go back to an earlier release."
+        )
+    with _PATCHING:
+        patch = _Patch(owner, name, covered=vars(owner).get(name, _INHERITED))
+        setattr(owner, name, value)
+        _PATCHES.append(patch)
     try:
         yield
     finally:
-        setattr(owner, name, original) if is_own else delattr(owner, name)
+        with _PATCHING:
+            _undo(patch)
+
+
+def _undo(patch: _Patch) -> None:
+    same = [other for other in _PATCHES.copy() if other.owner is patch.owner and other.name == patch.name]
+    _PATCHES.remove(patch)
+    if later := same[same.index(patch) + 1 :]:
+        later[0].covered = patch.covered  # The later patch stays in force, and will put this value back.
+    elif patch.covered is _INHERITED:
+        delattr(patch.owner, patch.name)
+    else:
+        setattr(patch.owner, patch.name, patch.covered)
+
+
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a function by `wrapper`, which gets the function as its first argument. It is never wrapped twice."""
+    function = getattr(owner, name, None)
+    is_wrapped = isinstance(function, partial) and function.func is wrapper
+    return replaced(owner, name, function if is_wrapped else partial(wrapper, function))
+
+
+def keep_while_alive(holder: Any, patch: AbstractContextManager[None]) -> None:
+    """Apply a patch whose use no block encloses, and undo it when `holder` is freed."""
+    undoing = ExitStack()
+    undoing.enter_context(patch)
+    weakref.finalize(holder, undoing.close)
 
 
 @contextmanager
 def once_imported(module: str, changes: Callable[[Any], Iterable[tuple[Any, str, Any]]]) -> Iterator[None]:
-    """Replaces the attributes that `changes` finds in the module, as soon as someone else has imported that."""
+    """Replace the attributes that `changes` finds in the module, as soon as someone else has imported it."""
     import wrapt
 
     def change(imported: Any) -> None:
-        for owner, name, value in changes(imported) if is_open else ():
-            originals.enter_context(replaced(owner, name, value))
+        if is_open:  # wrapt cannot take a hook back, so it may be called after the block.
+            for owner, name, value in changes(imported):
+                patches.enter_context(replaced(owner, name, value))
 
-    is_open = [True]
-    with ExitStack() as originals:
-        originals.callback(is_open.clear)  # A hook cannot be taken back, so it is left with nothing to do.
-        wrapt.register_post_import_hook(change, module)
-        yield
+    is_open = True
+    with ExitStack() as patches:
+        try:
+            wrapt.register_post_import_hook(change, module)
+            yield
+        finally:
+            is_open = False

@@ -33,26 +33,39 @@ class Fold:
 
     @property
     def share(self) -> float:
+        """Return the share of the padded batch's tokens that a folded pass computes."""
         return len(self.sources) / self.places.size
 
 
 def plan_fold(ids: np.ndarray, mask: np.ndarray) -> Fold | None:
-    """None if a row has padding between its tokens, or the batch has no token."""
+    """Return the plan for a batch, or None if it has no token, or a row has padding between its tokens."""
     real, width = mask != 0, ids.shape[1]
-    firsts, counts = real.argmax(axis=1), real.sum(axis=1)
-    if not counts.any() or (width - real[:, ::-1].argmax(axis=1) - firsts != counts)[counts > 0].any():
+    counts = real.sum(axis=1)
+    firsts = real.argmax(axis=1)
+    stops = width - real[:, ::-1].argmax(axis=1)
+    filled = np.flatnonzero(counts)
+    if len(filled) == 0 or (stops - firsts != counts)[filled].any():
         return None
+
     rows = np.where(real, ids, -1)
-    places, segments, made, before = np.full(ids.shape, -1), [], 0, None
-    for row in sorted(np.flatnonzero(counts).tolist(), key=lambda row: rows[row].tobytes()):
-        first = start = int(firsts[row])
-        stop = first + int(counts[row])
-        if before is not None:
-            start = max(first, int(np.append(rows[row, :stop] != rows[before, :stop], True).argmax()))
-            places[row, first:start] = places[before, first:start]
-        places[row, start:stop] = np.arange(made, made := made + stop - start)
-        segments += [Segment(row, first, start, stop)] * (stop > start)
-        before = row
-    places[~real] = made
+    places = np.full(ids.shape, -1)
+    segments, folded_tokens, previous = [], 0, None
+    for row in sorted(filled.tolist(), key=lambda row: rows[row].tobytes()):
+        first, stop = int(firsts[row]), int(stops[row])
+        start = first
+        if previous is not None:
+            start = max(first, _common_length(rows[row, :stop], rows[previous, :stop]))
+            places[row, first:start] = places[previous, first:start]
+        if start < stop:
+            places[row, start:stop] = folded_tokens + np.arange(stop - start)
+            folded_tokens += stop - start
+            segments.append(Segment(row, first, start, stop))
+        previous = row
+    places[~real] = folded_tokens
     sources = [np.arange(start, stop) + row * width for row, _, start, stop in segments]
     return Fold(segments, np.concatenate([*sources, [width - 1]]), places)
+
+
+def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+    differences = np.flatnonzero(one != other)
+    return int(differences[0]) if len(differences) else len(one)

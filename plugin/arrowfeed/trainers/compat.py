@@ -14,6 +14,7 @@ from arrowfeed.training.shard_order import order_for
 
 LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
 TRAIN_SAMPLER = "_get_train_sampler"
+LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss")
 
 
 class TrainerHooks(Trainer):
@@ -80,19 +81,24 @@ def has_whole_weights(model: Any) -> bool:
 
 
 def will_be_sharded(args: Any) -> bool:
-    """By the config and the launcher, before there is a trainer."""
+    """Tell from the config and the launcher, before there is a trainer, whether the model will be sharded."""
     launched = any(
         parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED", "PARALLELISM_CONFIG")
     )
     return bool(launched or args.fsdp or args.deepspeed or getattr(args, "parallelism_config", None))
 
 
+def splits_rows(trainer: Any) -> bool:
+    """Return whether tensor or context parallelism divides the work of each row among several ranks."""
+    parallelism = trainer.accelerator.parallelism_config
+    return parallelism is not None and parallelism.non_data_parallel_size > 1
+
+
 def is_sharded(trainer: Any) -> bool:
-    """Also if it is yet to be. All ranks must then run the wrapped model together."""
-    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    """Return whether the model is sharded, or will be. All ranks must then run the wrapped model together."""
     return bool(
         trainer.is_deepspeed_enabled
         or trainer.is_fsdp_enabled
-        or getattr(parallelism, "non_data_parallel_size", 1) > 1
+        or splits_rows(trainer)
         or not has_whole_weights(trainer.model)
     )

@@ -26,7 +26,7 @@ MODULE = "specforge.data.preprocessing"
 
 def changes(module: ModuleType) -> list[tuple[Any, str, Any]]:
     functions: list[Any] = [build_eagle3_dataset, generate_vocab_mapping_file, process_token_dict_to_mappings]
-    return [(module, function.__name__, function) for function in functions if hasattr(module, function.__name__)]
+    return [(module, function.__name__, function) for function in functions]
 
 
 def generate_vocab_mapping_file(

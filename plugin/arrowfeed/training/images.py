@@ -8,16 +8,22 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers import MODEL_MAPPING
+from transformers import MODEL_MAPPING, masking_utils
 
-from arrowfeed.chat.compat import mend_packed_image_masks
+from arrowfeed.core.compat import keep_while_alive, replaced, wrapped
 from arrowfeed.core.names import IGNORED, IMAGE_REFS
 from arrowfeed.images.expansion import Expander
 from arrowfeed.images.pixels import BLANK, image_inputs
 
 Batch = dict[str, Any]
+
+_REMAP = "remap_positions_for_packed_sequence"
+# Early releases lack the function, and so its fault. If a later one lacks it, the patch must fail and not be skipped.
+_REMAPS_POSITIONS = hasattr(masking_utils, _REMAP) or Version(transformers.__version__).release >= (5, 27)
 
 
 @dataclass
@@ -32,10 +38,17 @@ class ImageCollator:
 
     def __post_init__(self) -> None:
         self._model_type = MODEL_MAPPING.get(type(self.config), None)
-        mend_packed_image_masks(inspect.getmodule(self._model_type))
+        model_file = inspect.getmodule(self._model_type)
+        # The patch lasts as long as the collator, because a user's own loop can run the model on its batches.
+        if _REMAPS_POSITIONS and hasattr(model_file, "blockwise_overlay"):
+            keep_while_alive(self, wrapped(model_file, "create_causal_mask", _mask_for_packed_images))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_positioner"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def __call__(self, rows: list[Any]) -> Batch:
         references = [list(row.get(IMAGE_REFS) or ()) for row in rows]
@@ -56,7 +69,7 @@ class ImageCollator:
 
     @cached_property
     def _positioner(self) -> Any:
-        """For M-RoPE, the model's own method that places tokens, on a copy without weights."""
+        """Return the method by which a model with M-RoPE places tokens, from a copy without weights."""
         if not hasattr(self._model_type, "get_rope_index"):
             return None
         with torch.device("meta"), torch.random.fork_rng([]):
@@ -87,15 +100,27 @@ class ImageCollator:
         return torch.cat([positions[None], axes[:, given["attention_mask"].bool()].view(-1, *positions.shape)])
 
 
+def _mask_for_packed_images(create: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Correct the mask of a model that attends both ways within an image, such as Gemma 3.
+
+    In a packed row, transformers 5.27 looks up a sliding layer's images by a token's position in its document, and so
+    finds those of the row's first document. A sliding window needs no such positions, so here it gets the row's.
+    """
+    if options.get("or_mask_function") is None or options.get("attention_mask") is not None:
+        return create(*args, **options)
+    with replaced(masking_utils, _REMAP, lambda mask_function, position_ids: mask_function):
+        return create(*args, **options)
+
+
 def _with(row: dict[str, Any], ids: list[int]) -> dict[str, Any]:
-    """No token sees those that follow it."""
+    """Append untrained tokens to a row. They change nothing, because no token sees those that follow it."""
     own = list(row["input_ids"])
     longer = {"input_ids": own + ids, "labels": [*row.get("labels", own), *[IGNORED] * len(ids)]}
     return row | longer | ({"seq_lengths": [*row["seq_lengths"], len(ids)]} if "seq_lengths" in row else {})
 
 
 def _pairs_with(batch: Batch, ids: list[int]) -> Batch:
-    """After both answers of the first pair, and after the collator's cut."""
+    """Append untrained tokens to both answers of the first pair, after the collator has cut them."""
     batch |= {name: pad(batch[name], (0, len(ids))) for name in ("input_ids", "attention_mask", "completion_mask")}
     for row in (0, len(batch["input_ids"]) // 2):
         places = int(batch["attention_mask"][row].sum()) + torch.arange(len(ids))

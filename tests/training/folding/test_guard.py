@@ -75,19 +75,6 @@ def test_positions_that_follow_the_padding_are_caught_though_the_first_batches_h
         assert_same_training("GRPO", small, tmp_path, "opt", model=opt, num_generations=4, folded=False)
 
 
-def test_a_loss_that_reads_a_layers_output_through_a_hook_gets_the_padded_shape(small, tmp_path):
-    class Regularized(arrowfeed.SFTTrainer):
-        def compute_loss(self, model, inputs, **_):
-            with model.model.layers[0].mlp.register_forward_hook(lambda *call: outputs.append(call[2])):
-                loss = model(**inputs).loss
-            assert [output.shape[:2] for output in outputs] == [inputs["input_ids"].shape]
-            return loss + outputs[0].mean()
-
-    package, outputs = type("Package", (), {"SFTTrainer": Regularized, "SFTConfig": arrowfeed.SFTConfig}), []
-    with pytest.warns(UserWarning, match="a layer has a forward hook"):
-        trainer_of(package, "SFT", small, tmp_path).train()
-
-
 def test_when_folding_is_required_a_failed_check_is_an_error(small, tmp_path, monkeypatch):
     leaking(monkeypatch, 1e-6)
     with pytest.raises(ValueError, match="fold_batches is True, but one answer reaches another"):

@@ -16,11 +16,18 @@ from tests.training.folding.models import FAMILIES, SIZES, WINDOW, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:Batches are not folded")
 
+ANSWERS = {
+    "SFT": ["completion"],
+    "KTO": ["completion"],
+    "DPO": ["chosen", "rejected"],
+    "Reward": ["chosen", "rejected"],
+}
+
 
 def rows_for(kind, count=8):
     rng = random.Random(0)
     prompts = [[{"role": "system", "content": "Be brief."}, user(sentence(rng, 8))] for _ in range(count)]
-    answers = {"SFT": ["completion"], "KTO": ["completion"], "GRPO": []}.get(kind, ["chosen", "rejected"])
+    answers = ANSWERS.get(kind, [])
     rows = [{"prompt": prompt} | {name: [assistant(sentence(rng, 8))] for name in answers} for prompt in prompts]
     return [row | {"label": number % 3 > 0} for number, row in enumerate(rows)] if kind == "KTO" else rows
 
@@ -44,21 +51,19 @@ def trainer_of(package, kind, tokenizer, folder, family="llama", *, model=None, 
     if kind in ("DPO", "KTO") and "peft_config" not in given:
         given["ref_model"] = tiny(family, seed=1, **model or {})
     usual = {"max_steps": 1, "per_device_train_batch_size": 4, "logging_steps": 1, "gradient_checkpointing": False}
-    if kind == "GRPO":
+    if kind in ("GRPO", "RLOO"):
         given["reward_funcs"], usual = by_length, usual | {"num_generations": 2, "max_completion_length": 6}
+    if kind == "RLOO":
+        usual["beta"] = 0.0  # A reference model would be loaded by name.
+    if kind == "Distillation":
+        given.setdefault("teacher_model", tiny(family, seed=1, **model or {}))
+        usual["max_completion_length"] = 6
     args = getattr(package, f"{kind}Config")(
         str(folder), **QUIET | usual | {"max_grad_norm": 0, "optim": "sgd"} | settings
     )
     data, model = Dataset.from_list(rows_for(kind)), tiny(family, scores=kind == "Reward", **model or {})
-    return getattr(package, f"{kind}Trainer")(
-        model=model,
-        args=args,
-        train_dataset=data,
-        eval_dataset=data,
-        processing_class=tokenizer,
-        callbacks=[Gradients()],
-        **given,
-    )
+    given = {"model": model, "train_dataset": data, "eval_dataset": data} | given
+    return getattr(package, f"{kind}Trainer")(args=args, processing_class=tokenizer, callbacks=[Gradients()], **given)
 
 
 def outcome(trainer):
@@ -68,9 +73,12 @@ def outcome(trainer):
 
 
 def assert_same_training(*args, folded=True, tolerance=1e-4, **settings):
-    (logs, gradients), (their_logs, theirs) = (
-        outcome(trainer_of(side, *args, **settings)) for side in (arrowfeed, trl)
-    )
+    ours, stock = (outcome(trainer_of(side, *args, **settings)) for side in (arrowfeed, trl))
+    assert_same_outcome(ours, stock, folded=folded, tolerance=tolerance)
+
+
+def assert_same_outcome(ours, stock, *, folded=True, tolerance=1e-4):
+    (logs, gradients), (their_logs, theirs) = ours, stock
     assert [entry["loss"] for entry in logs] == pytest.approx([entry["loss"] for entry in their_logs], abs=tolerance)
     assert (gradients - theirs).norm() < tolerance * theirs.norm()
     assert all((entry.get("computed_token_share", 1) < 0.9) == folded for entry in logs)
@@ -165,16 +173,23 @@ def test_left_padding(small, tmp_path, family, predicts_from_padding):
     )
 
 
+def prompts_in_each_micro_batch(trainer):
+    def counting(inputs):
+        batch = prepare(inputs)
+        counts.append(len(batch["prompt_ids"].unique(dim=0)))
+        return batch
+
+    counts, prepare = [], trainer._prepare_inputs
+    trainer._prepare_inputs = counting
+    trainer.train()
+    return counts
+
+
 @pytest.mark.parametrize("loss_type", ["dapo", "bnpo"])
 def test_grpo_puts_a_prompts_completions_together_where_the_loss_allows(small, tmp_path, loss_type):
     settings = {"num_generations": 4, "gradient_accumulation_steps": 4, "loss_type": loss_type, "max_steps": 2}
     assert_same_training("GRPO", small, tmp_path, **settings)
-    trainer, prompts = trainer_of(arrowfeed, "GRPO", small, tmp_path, **settings), []
-    compute = trainer.compute_loss
-    trainer.compute_loss = lambda model, inputs, **rest: (
-        prompts.append(len(inputs["prompt_ids"].unique(dim=0))) or compute(model, inputs, **rest)
-    )
-    trainer.train()
+    prompts = prompts_in_each_micro_batch(trainer_of(arrowfeed, "GRPO", small, tmp_path, **settings))
     assert (set(prompts) == {1}) == (loss_type == "dapo")
 
 

@@ -1,0 +1,127 @@
+"""Moves examples between the micro-batches of an optimizer step, where that leaves the step's gradient as it is.
+
+`balance_ranks` does so to give each rank the same work. GRPO and RLOO do so to fold the completions of one prompt.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch.utils.data import BatchSampler
+
+from arrowfeed.core.compat import wrapped
+from arrowfeed.core.errors import warn
+from arrowfeed.hosts import compat
+from arrowfeed.settings.options import read_setting
+from arrowfeed.trainers.compat import LOSS_METHODS
+from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
+
+# The losses of `trl.experimental` are as unknown to us as a user's.
+_KNOWN_TRAINERS = ("transformers.", "trl.trainer.", "arrowfeed.")
+# These are a sum over an optimizer step's examples, however the examples fall into micro-batches.
+_GRPO_SUMS = ("grpo", "sapo", "dr_grpo", "dapo", "cispo", "vespo", "luspo")
+_DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
+
+
+def has_own_loss(trainer: Any) -> bool:
+    """Return whether the user's code computes the loss, wherever it stands in the order of base classes."""
+    if callable(trainer.compute_loss_func) or any(name in vars(trainer) for name in LOSS_METHODS):
+        return True
+    for base in type(trainer).__mro__:
+        for name in vars(base).keys() & LOSS_METHODS:
+            # `functools.wraps` can give a user's method TRL's module, and a user can assign one to TRL's class.
+            modules = (base.__module__, getattr(vars(base)[name], "__module__", ""))
+            if not all(module.startswith(_KNOWN_TRAINERS) for module in modules):
+                return True
+    return False
+
+
+def check_balancing(trainer: Any) -> None:
+    """Raise if `balance_ranks` would change the gradient, and warn if it might."""
+    if not read_setting(trainer.args, "balance_ranks", False):
+        return
+    if reason := _obstacle_to_balancing(trainer):
+        raise ValueError(f"balance_ranks cannot be used here: {reason}. Change that, or turn balance_ranks off.")
+    if has_own_loss(trainer):
+        warn(
+            "balance_ranks moves examples between micro-batches. That changes the gradient if your own loss is a mean "
+            "over each micro-batch's tokens, or compares its examples."
+        )
+
+
+def _obstacle_to_balancing(trainer: Any) -> str | None:
+    args, dataset = trainer.args, trainer.train_dataset
+    has_tokens = isinstance(dataset, Dataset) and any(name in dataset.column_names for name in TOKEN_COLUMNS)
+    if compat.generates(trainer) or not has_tokens:
+        return "the lengths of a stream, or of rows that TRL makes while it trains, are not known ahead"
+    if getattr(trainer, "calculate_KL", False):
+        return 'the KL term depends on who shares a batch. loss_type="apo_zero_unpaired" has none'
+    if compat.is_a(trainer, "DPOTrainer"):
+        for loss_type in _DPO_LOSSES_BY_BATCH:
+            if loss_type in args.loss_type:
+                return f"loss_type {loss_type!r} depends on who shares a micro-batch"
+    if getattr(trainer, "aux_loss_enabled", False):
+        return "the router's auxiliary loss depends on who shares a micro-batch. router_aux_loss_coef=0 turns it off"
+    if compat.is_a(trainer, "SFTTrainer"):
+        if args.world_size > 1 and not args.average_tokens_across_devices:
+            return "without average_tokens_across_devices, a token's weight depends on its rank"
+        if not trainer.model_accepts_loss_kwargs:
+            return "this model's loss is a mean over each micro-batch"
+    return None
+
+
+def balance(trainer: Any, loader: Any) -> None:
+    """Make the training loader deal each step's examples by their cost, if `balance_ranks` asks for it."""
+    args = trainer.args
+    if not read_setting(args, "balance_ranks", False) or args.world_size == 1:
+        return
+    shard: Any = getattr(loader, "batch_sampler", None)
+    if type(getattr(shard, "batch_sampler", None)) is not BatchSampler or shard.split_batches:
+        raise ValueError(
+            "balance_ranks needs each rank to draw whole batches from the usual sampler. Turn it off, or leave out "
+            "split_batches, dispatch_batches and any batch sampler."
+        )
+    costs = example_costs(trainer.train_dataset, trainer.model.config, args.max_length)
+    ranks, accumulation = shard.num_processes, args.gradient_accumulation_steps
+    shard.batch_sampler = BalancedBatches(shard.batch_sampler, costs, ranks, accumulation, pads=shard.even_batches)
+
+
+def grouping_by_prompt(trainer: Any) -> AbstractContextManager[None]:
+    """TRL shuffles completions into micro-batches. In this block, a step's completions of a prompt stay together."""
+    args = trainer.args
+    has_groups = compat.generates(trainer) and getattr(args, "num_generations", 1) > 1
+    if not (has_groups and _is_a_sum_over_completions(trainer)):
+        return nullcontext()
+    # Each run of `fewer` micro-batches is generated together and trained in one step, if it divides `more`.
+    fewer, more = sorted((args.steps_per_generation, args.gradient_accumulation_steps))
+    if fewer == 1 or more % fewer != 0:
+        return nullcontext()
+    stock = next(base for base in type(trainer).__mro__ if base.__module__.startswith("trl.trainer."))
+    return wrapped(sys.modules[stock.__module__], "split_tensor_dict", partial(_split_by_prompt, fewer))
+
+
+def _is_a_sum_over_completions(trainer: Any) -> bool:
+    args = trainer.args
+    if trainer.aux_loss_enabled or has_own_loss(trainer):
+        return False
+    if compat.is_a(trainer, "GRPOTrainer"):  # RLOO has only one loss, a mean over micro-batches of equal size.
+        uses_entropy = args.top_entropy_quantile < 1 or args.entropy_coef or args.use_adaptive_entropy
+        return args.loss_type in _GRPO_SUMS and not uses_entropy
+    return True
+
+
+def _split_by_prompt(batches_in_step: int, split: Callable[..., Any], batch: dict[str, Any], count: int) -> Any:
+    """Sort each optimizer step's rows by their prompt, and then let TRL split them into `count` micro-batches."""
+    has_lists = any(value is not None and not torch.is_tensor(value) for value in batch.values())
+    if has_lists or "pixel_values" in batch:  # Images are not stored row by row.
+        return split(batch, count)
+    rows = len(batch["prompt_ids"])
+    _, prompts = batch["prompt_ids"].unique(dim=0, return_inverse=True)
+    steps = torch.arange(rows, device=prompts.device) // (rows // count * batches_in_step)
+    order = (steps * rows + prompts).argsort(stable=True)
+    by_row = {name: value[order] for name, value in batch.items() if value is not None and value.ndim > 0}
+    return split(batch | by_row, count)
