@@ -3,12 +3,16 @@
 import json
 
 import pytest
+from datasets import Dataset
 
+from arrowfeed import prepare_dataset
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows
+from arrowfeed.schema import repairs
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.schema.values import Reading
 from tests.schema.forms import FORMS, assistant, table_in, user
+from tests.support import SMOLLM
 
 ASK = user("Hi")
 
@@ -80,6 +84,24 @@ def test_a_part_with_a_flag_of_zero_is_not_trained(flag):
     assert flags_of(assistant(parts[1:])) == (None, True)
     assert flags_of(assistant(parts[:1])) == (None, False)
     assert flags_of(assistant(parts, weight=0)) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("answer", "counted"),
+    [
+        (assistant("Yo", weight=0), 1),
+        (assistant([text("No.", weight=0), text(" Yes.")]), 1),
+        (assistant("No. Yes.", train_detail=[{"begin_offset": 3, "end_offset": 7, "train": True}]), 1),
+        (assistant([text("", weight=0), text("Yes.")]), 0),
+    ],
+)
+def test_a_row_with_untrained_text_is_counted_once_under_one_label(answer, counted):
+    rows = [{"messages": [ASK, answer, ASK, assistant("Bye")]}, {"messages": [ASK, assistant("Bye")]}]
+    report = prepare_dataset(
+        Dataset.from_dict({"messages": [json.dumps(row["messages"]) for row in rows]}), SMOLLM
+    ).report
+    weights = {label: count for label, count in report.repaired.items() if "weight" in label}
+    assert weights == ({repairs.WEIGHT: 1} if counted else {})
 
 
 def test_flags_outlive_the_join_with_a_call():

@@ -11,6 +11,8 @@ from datasets import Dataset
 from arrowfeed import DataError, load_data
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.schema import repairs
+from arrowfeed.schema.dialects import FOREIGN
+from arrowfeed.schema.dialects.opentelemetry import OPENTELEMETRY
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from tests.schema.forms import FORMS, assistant, table_in, user
 from tests.schema.test_shapes import read
@@ -310,7 +312,7 @@ def test_a_span_is_a_bad_row_with_two_outputs_or_none():
 def test_opentelemetrys_parts_are_counted_under_its_own_name():
     thought, asks = {"type": "reasoning", "content": "Hm."}, {"type": "tool_call", "name": "f", "arguments": {"a": 1}}
     notes = outcome(parts("assistant", thought, "Wait.", asks))[1]
-    assert set(notes.counts["repaired"]) & set(repairs.FOREIGN) == {repairs.OPENTELEMETRY}
+    assert set(notes.counts["repaired"]) & set(FOREIGN) == {OPENTELEMETRY.label}
 
 
 def trajectory(*steps):

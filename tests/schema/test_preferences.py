@@ -10,6 +10,7 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.schema import repairs
 from arrowfeed.schema.clean_rows import clean_preferences
+from arrowfeed.schema.dialects import sharegpt
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.schema.shapes import ShapeSettings
 from tests.schema.forms import FORMS, assistant, table_in, user
@@ -38,7 +39,7 @@ CASES = {
         {"prompt": "", "chosen": "Yes ", "rejected": "No"},
         [repairs.COMMON_PREFIX],
     ),
-    "sharegpt": ("dpo", SHAREGPT, CHAT, [repairs.PROMPT_COLUMN, repairs.SHAREGPT, repairs.AS_MESSAGE]),
+    "sharegpt": ("dpo", SHAREGPT, CHAT, [repairs.PROMPT_COLUMN, sharegpt.SHAREGPT.label, repairs.AS_MESSAGE]),
     "prompt repeated as text": ("dpo", WHOLE | {"prompt": "Hi", "messages": [HI, YES]}, CHAT, [repairs.SPARE_COLUMN]),
     "chosen repeated as messages": ("dpo", WHOLE | {"messages": [HI, YES]}, CHAT, []),
     "text prompt for chat answers": ("dpo", CHAT | {"prompt": "Hi"}, CHAT, [repairs.AS_MESSAGE]),

@@ -10,6 +10,7 @@ from arrowfeed.core.tables import table_from_rows
 from arrowfeed.engine.load import load_data
 from arrowfeed.schema import messages, repairs, values
 from arrowfeed.schema.clean_rows import clean_rows
+from arrowfeed.schema.dialects.sharegpt import SHAREGPT
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from tests.schema.forms import ARROW_FORMS, EXACT_FORMS, FORMS, assistant, table_in, user
 
@@ -46,11 +47,11 @@ CASES = {
     "text field": ({"body": "a", "text": "b"}, {"text": "a"}, [], {"text_field": "body"}),
     "chat": ({"messages": CHAT}, {"messages": CHAT}, [], {}),
     "chat pair": (PAIR, PAIR, [], {}),
-    "sharegpt": ({"conversations": turns(("human", "Hi"), ("gpt", "Yo"))}, {"messages": CHAT}, [repairs.SHAREGPT], {}),
+    "sharegpt": ({"conversations": turns(("human", "Hi"), ("gpt", "Yo"))}, {"messages": CHAT}, [SHAREGPT.label], {}),
     "sharegpt in capitals, with a system column": (
         {"conversations": turns(("Human", "Hi"), ("GPT", "Yo")), "system": "Be brief."},
         {"messages": [SYSTEM, *CHAT]},
-        [repairs.SHAREGPT, repairs.SYSTEM_COLUMN],
+        [SHAREGPT.label, repairs.SYSTEM_COLUMN],
         {},
     ),
     "sharegpt tools": (
@@ -64,7 +65,7 @@ CASES = {
             "messages": [user("Hi"), call({"a": 0.7}), {"role": "tool", "content": "1"}],
             "tools": json.dumps(TOOLS, separators=(",", ":")),
         },
-        [repairs.SHAREGPT],
+        [SHAREGPT.label],
         {},
     ),
     "roles spelled otherwise": (

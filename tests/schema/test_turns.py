@@ -105,6 +105,12 @@ def test_media_is_never_trained_as_text_or_dropped(message):
     assert "without its data" in cause(message)
 
 
+def test_the_thought_before_a_sharegpt_call_may_mention_its_closing_tag():
+    thought = "I end with `</think>` and then call."
+    value = f"<think>\n{thought}\n</think>\n\n" + json.dumps({"name": "add", "arguments": ARGUMENTS})
+    assert outcome({"from": "function_call", "value": value})[0] == [call(ARGUMENTS) | {"reasoning_content": thought}]
+
+
 def test_a_results_text_part_without_its_text_is_refused():
     assert "text is null" in cause(tool([{"type": "text", "text": None}]))
 

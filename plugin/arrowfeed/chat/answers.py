@@ -11,7 +11,8 @@ from typing import NamedTuple
 from arrowfeed.chat.bound import BoundTemplate
 from arrowfeed.chat.outlines import Hole, Outline
 from arrowfeed.chat.probes import labels_in
-from arrowfeed.chat.template import CLOSING, OPENING, Message
+from arrowfeed.chat.template import Message
+from arrowfeed.schema.think_blocks import CLOSING, OPENING
 
 IN_A_ROW = (
     "two assistant turns stand in a row, so the model learns to stop and then to answer again. "

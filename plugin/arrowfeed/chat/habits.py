@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from arrowfeed.chat.compiler.symbols import Text
 from arrowfeed.chat.markers import Markers
 from arrowfeed.chat.probes import TOOLS, label
-from arrowfeed.chat.template import CLOSING, OPENING, Message, Template, Tools
+from arrowfeed.chat.template import Message, Template, Tools
 from arrowfeed.core import exact_json
 from arrowfeed.schema.examples import USUAL_ROLES
+from arrowfeed.schema.think_blocks import CLOSING, OPENING
 
 SWITCHES = {"enable_thinking": (True, False), "thinking": (True, False), "reasoning_effort": ("high", "none")}
 """The variables with which templates turn thinking on and off, and the value for each."""

@@ -9,8 +9,6 @@ from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Conversations
 
-PART_WEIGHT = "part of weight 0 not trained"
-
 
 def divided(
     texts: pa.LargeStringArray,
@@ -40,7 +38,6 @@ def divided(
         for start, stop in bounds:
             edges = [start, *(min(max(edge, start), stop) for edge in gaps or ()), stop]
             pieces += [(row, edges[at], edges[at + 1], at % 2 == 0) for at in range(len(edges) - 1)]
-    notes.mark("repaired", PART_WEIGHT, spans.rows[has_parts])
     whole = np.column_stack([spans.rows, spans.starts, spans.stops, trained])[~has_parts]
     table = np.concatenate([whole, np.array(pieces, np.int64).reshape(-1, 4)])
     table = table[table[:, 1] < table[:, 2]]

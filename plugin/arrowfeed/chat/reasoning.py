@@ -11,13 +11,12 @@ from arrowfeed.chat import kernels
 from arrowfeed.chat.habits import ThinkBlocks
 from arrowfeed.chat.kernels import PYTHON_WHITESPACE, Column
 from arrowfeed.chat.markers import KEPT_AS_TEXT
-from arrowfeed.chat.template import CLOSING, OPENING
-from arrowfeed.chat.think_blocks import never_ends, parted, with_broken_mentions, without_tags
 from arrowfeed.core.breaks import broken
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid, with_values_at
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.in_loss import answers_in_loss
+from arrowfeed.schema.think_blocks import CLOSING, OPENING, never_ends, parted, with_broken_mentions, without_tags
 from arrowfeed.schema.values import TEXT
 
 BLOCK_MOVED = "think block read as reasoning"

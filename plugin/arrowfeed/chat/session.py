@@ -19,13 +19,11 @@ from arrowfeed.chat.history import PROMPT_KEPT, SPLIT, Cut, cuts_of
 from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
 from arrowfeed.chat.markers import with_markers_as_text
 from arrowfeed.chat.outlines import Outlines
-from arrowfeed.chat.part_spans import PART_WEIGHT
 from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
 from arrowfeed.chat.selection import Templates
 from arrowfeed.chat.unread import account_for_template_inputs
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
-from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.values import TEXT
@@ -92,8 +90,6 @@ class Session:
         with notes.only_faults(rows) as own:
             batch = RenderBatch(self._templates, self._compiler, conversations.take(rows), own)
             _, spans, trained = batch.texts_and_answers(Goal.SPANS)
-        if conversations.part_flags is not None:
-            notes.mark("repaired", PART_WEIGHT, conversations.owners[is_valid(conversations.part_flags)])
         spans = spans.where(~trained)
         return replace(spans, rows=rows[spans.rows])
 

@@ -18,6 +18,7 @@ from jinja2.runtime import Context, str_join
 
 from arrowfeed.chat.compat import message_rewrites, template_environment
 from arrowfeed.chat.inlining import NodesByType, inline, nodes_by_type
+from arrowfeed.schema.think_blocks import CLOSING, OPENING
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -26,7 +27,6 @@ Tools = list[dict[str, Any]] | None
 _TRANSCRIPT, VISIT = "the transcript", "record visit"
 
 _CUTTING = ("split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "startswith", "endswith")
-OPENING, CLOSING = "<think>", "</think>"
 
 _DROPS_NONE, _with_aliases = message_rewrites()
 

@@ -34,6 +34,7 @@ from arrowfeed.core.tables import (
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import SPAN_INPUTS, is_wrapper, unquoted
 from arrowfeed.schema.dialects.atif import is_agent
+from arrowfeed.schema.dialects.sharegpt import SHAREGPT
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.parts import are_text_parts
@@ -137,7 +138,7 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversa
     if fields["from"].null_count < len(messages):
         speakers, respelled, speaker_calls = _roles(fields["from"], role_of_speaker)
         roles, calls = _first_valid(roles, speakers), calls | speaker_calls
-        reading.repair(repairs.SHAREGPT, owners[simple & respelled])
+        reading.repair(SHAREGPT.label, owners[simple & respelled])
     simple &= ~calls
     reading.repair(repairs.ROLE_NAME, owners[simple & renamed])
     reading.repair(repairs.NULL_PADDING, owners[simple & is_padded(messages)])

@@ -6,6 +6,7 @@ from typing import Any
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS
 from arrowfeed.schema.dialects.dialect import Parts, Piece, ReadPart, text, without_null_keys
+from arrowfeed.schema.dialects.opentelemetry import OPENTELEMETRY
 from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.loss_flags import LOSS_KEYS, take_loss_flags
 from arrowfeed.schema.media import ONLY_TEXT_AND_IMAGES, media_piece, name_of_part, without_its_data
@@ -119,7 +120,7 @@ def _read_part(part: Untaken, labels: set[str]) -> Piece:
         return media
     if reader := _reader_of(part):
         label, read = reader
-        if repairs.OPENTELEMETRY not in labels:  # It borrows the readers of other formats.
+        if OPENTELEMETRY.label not in labels:  # It borrows the readers of other formats.
             labels.add(label)
         part.take("type")
         return read(part)

@@ -104,7 +104,6 @@ class PreferenceShape(Shape):
         conversations = chats.conversations
         if conversations.trained is None and conversations.part_flags is None:
             return chats
-        reading.withdraw(repairs.WEIGHT)
         if self.method != "reward" and chats.prompt_lengths is not None:
             answers = conversations.after(chats.prompt_lengths)
             untrained = answers.owners[left_out_in_part(answers)]

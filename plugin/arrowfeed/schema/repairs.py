@@ -1,6 +1,5 @@
-"""The labels under which reading counts its repairs. The report and the docs print them as they are."""
+"""The labels under which the report counts repairs. Each dialect has one more, for the rows that it reads."""
 
-SHAREGPT = "ShareGPT turns"
 ROLE_NAME = "role renamed"
 CONVERSATIONS = "conversations column"
 ALPACA = "Alpaca columns"
@@ -21,18 +20,6 @@ PROMPT_COLUMN = "prompt read from another column"
 COMMON_PREFIX = "true common prefix as prompt"
 LAST_MESSAGE = "last message as completion"
 TEXT_LABEL = "label read from text"
-LEGACY_CALL = "legacy function calls"
-RESPONSES = "typed items and parts"
-ANTHROPIC = "Anthropic blocks"
-BEDROCK = "Bedrock blocks"
-GEMINI = "Gemini parts"
-SWIFT = "ms-swift turns"
-CALL_IN_CONTENT = "LLaMA-Factory parts"
-LANGCHAIN = "LangChain messages"
-OPENTELEMETRY = "OpenTelemetry parts"
-HARMONY = "Harmony channels"
-ATIF = "ATIF steps"
-RECORDS = "message read from a record"
 PIECES = "pieces of one reply joined"
 SUMMARY = "reasoning summary left out"
 EXIT = "closing exit message left out"
@@ -44,20 +31,3 @@ WRAPPER = "messages inside an object"
 HISTORY_COLUMN = "history column"
 REJECTED_ANSWER = "rejected answer after the shared prompt"
 IMAGE_MARKS = "image marks read as images"
-
-FOREIGN = (
-    SHAREGPT,
-    CONVERSATIONS,
-    LEGACY_CALL,
-    RESPONSES,
-    ANTHROPIC,
-    BEDROCK,
-    GEMINI,
-    SWIFT,
-    CALL_IN_CONTENT,
-    LANGCHAIN,
-    OPENTELEMETRY,
-    HARMONY,
-    ATIF,
-)
-"""Of the rows that are in another dialect than TRL's."""

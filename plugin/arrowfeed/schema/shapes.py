@@ -41,6 +41,7 @@ from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.columns.suggestions import with_suggestion
 from arrowfeed.schema.columns.unread import ends_with_questions, notice_quoted_messages, unread_columns
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
+from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.messages import as_messages, finished, join_conversations, read_messages, unwrap, with_system
 from arrowfeed.schema.placeholders import filling_columns, reject_placeholders
 from arrowfeed.schema.template_inputs import describes_tools
@@ -179,6 +180,8 @@ class ExampleShape(Shape):
         reading = self.start_reading(table, notes, takes_images)
         [examples] = self.finish_reading(reading, [self.read_into(reading)])
         reject_cut_off(reading, self.ending)
+        if isinstance(examples, Chats) and (left_out := left_out_in_part(examples.conversations)).any():
+            reading.repair(repairs.WEIGHT, examples.conversations.owners[left_out])
         reading.count()
         return examples
 

@@ -12,7 +12,7 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.exact_json import kind_of
 from arrowfeed.core.tables import is_json, is_list, is_padded, is_string, is_valid, lengths_of, plain, values_of
 from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects import DIALECTS
+from arrowfeed.schema.dialects import DIALECTS, FOREIGN
 from arrowfeed.schema.dialects.atif import is_agent
 from arrowfeed.schema.dialects.dialect import Object, without_null_keys
 from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_json, decoded, is_missing
@@ -34,7 +34,8 @@ def read_tools(reading: Reading, name: str) -> pa.LargeStringArray | None:
     tools = _read_json(reading, name, _tools, repairs.TOOL_SCHEMAS)
     if tools is None:
         return None
-    tools, changed = reshaped_tools(tools, reading.repaired(repairs.FOREIGN) | (name.lower() != "tools"), wrapped=True)
+    is_foreign = reading.repaired([*FOREIGN, repairs.CONVERSATIONS]) | (name.lower() != "tools")
+    tools, changed = reshaped_tools(tools, is_foreign, wrapped=True)
     reading.repair(repairs.TOOL_SCHEMAS, changed)
     return tools
 

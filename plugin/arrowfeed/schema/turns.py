@@ -193,7 +193,7 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
         return _with_parts(turn, content if isinstance(content, list) else [content], found)
     else:
         turn.content = checked_text(content, "a message's content")
-        _take_ranges(turn, labels)
+        _take_ranges(turn)
     return [turn]
 
 
@@ -242,7 +242,6 @@ def _take_loss_flags(turn: Turn, found: Findings) -> None:
         found.leave_out(Untaken({key: flag for key, flag in flags.items() if _asks_for_training(key, flag)}))
     elif not take_loss_flags(turn.others, "a message", found.labels):
         turn.trained = False
-        found.labels.add(repairs.WEIGHT)
 
 
 def _asks_for_training(key: str, flag: Any) -> bool:
@@ -252,12 +251,10 @@ def _asks_for_training(key: str, flag: Any) -> bool:
     return asks_for_loss(key, flag) is not False and key not in OPPOSITE_KEYS
 
 
-def _take_ranges(turn: Turn, labels: set[str]) -> None:
+def _take_ranges(turn: Turn) -> None:
     for key in RANGE_KEYS:
         if turn.role == "assistant" and turn.others.get(key):
             turn.flag_texts(flagged_ranges(turn.content or "", turn.others.pop(key), key))
-            if turn.flagged or not turn.trained:
-                labels.add(repairs.WEIGHT)
 
 
 def _take_reasoning(turn: Turn, labels: set[str]) -> None:
@@ -339,8 +336,8 @@ def _with_parts(turn: Turn, parts: list[Any], found: Findings) -> list[Turn]:
         given = turn.others.get("tool_calls", [])
         known = {call["id"] for call in given if isinstance(call.get("id"), str)}  # LangChain writes each call twice.
         turn.others["tool_calls"] = given + [call for call in calls if str(call.get("id")) not in known]
-    _flag_parts(turn, pieces, found.labels)
-    _take_ranges(turn, found.labels)
+    _flag_parts(turn, pieces)
+    _take_ranges(turn)
     answers = [each for result in results for each in _read_message(result, found)]
     if results and not (turn.content or turn.image_part or turn.reasoning or turn.others.get("tool_calls")):
         return answers
@@ -358,11 +355,10 @@ def _as_paragraphs(blocks: list[str], labels: set[str]) -> str:
     return text
 
 
-def _flag_parts(turn: Turn, pieces: list[Piece], labels: set[str]) -> None:
+def _flag_parts(turn: Turn, pieces: list[Piece]) -> None:
     if all(piece.trained for piece in pieces):
         return
     written = [piece for piece in pieces if piece.kind in ("text", "reasoning", "call") and piece.value]
-    labels.add(repairs.WEIGHT)
     if all(piece.trained or piece.kind == "text" for piece in written):
         turn.flag_texts([(piece.value, piece.trained) for piece in written if piece.kind == "text"])
     elif any(piece.trained for piece in written):

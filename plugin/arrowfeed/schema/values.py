@@ -61,9 +61,6 @@ class Reading:
         """Which rows have had any of these repairs."""
         return np.logical_or.reduce([self._mark("repaired", label) for label in labels])
 
-    def withdraw(self, label: str) -> None:
-        self._marked.pop(("repaired", label), None)
-
     def reject(self, rows: np.ndarray, column: str, cause: str, fix: str) -> None:
         """`rows` are positions or a mask."""
         self.notes.reject(np.flatnonzero(rows) if rows.dtype == bool else rows, column=column, cause=cause, fix=fix)
@@ -152,8 +149,10 @@ def checked_json(value: Any, what: str) -> bytes:
         raise BadValue(f"{what} is not JSON data ({error})", "use only strings, numbers, lists and objects") from None
 
 
-def decoded(text: str, what: str) -> Any:
-    """JSON, or what pandas writes for a list or a dict."""
+def decoded(text: Any, what: str) -> Any:
+    """Decode JSON, or what pandas writes for a list or a dict. A value that is no text is returned as it is."""
+    if not isinstance(text, str):
+        return text
     try:
         return exact_json.loads(text)
     except ValueError as error:

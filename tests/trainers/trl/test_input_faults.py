@@ -10,9 +10,10 @@ from trl.chat_template_utils import qwen2_5_chat_template, qwen3_chat_template
 
 import arrowfeed
 from arrowfeed import DataError
-from arrowfeed.chat import batch, fitting, history, markers, part_spans, reasoning
+from arrowfeed.chat import batch, fitting, history, markers, reasoning
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns import extras
+from arrowfeed.schema.dialects import DIALECTS
 from arrowfeed.tasks.images import encoding
 from tests.support import ROOT, fresh_tokenizer
 from tests.tokens.families import stand_in
@@ -280,7 +281,8 @@ def test_wrapped_packing_is_warned_of_with_the_setting_to_change(small):
 def test_every_repair_is_in_the_table_of_differences():
     table = (ROOT / "docs" / "differences.md").read_text()
     labels = [label for module in (repairs, fitting) for name, label in vars(module).items() if name.isupper()]
+    labels += [dialect.label for dialect in DIALECTS]
     labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT, history.PROMPT_KEPT, encoding.TOOLS_WRITTEN]
     labels += [markers.WRITTEN_ONCE, markers.KEPT_AS_TEXT, reasoning.BLOCK_MOVED, reasoning.THINKING_ON]
-    labels += [part_spans.PART_WEIGHT, extras.WEIGHT_ZERO, extras.VARIABLE_COLUMN, extras.REASONING_COLUMN]
+    labels += [extras.WEIGHT_ZERO, extras.VARIABLE_COLUMN, extras.REASONING_COLUMN]
     assert [label for label in labels if isinstance(label, str) and f"`{label}`" not in table] == []

@@ -14,18 +14,20 @@ from arrowfeed.schema.dialects import (
 )
 
 DIALECTS = (
-    langchain.LANGCHAIN_DIALECT,
-    atif.ATIF_DIALECT,
-    openai.CHAT_DIALECT,
-    openai.LEGACY_DIALECT,
-    openai.RESPONSES_DIALECT,
-    anthropic.ANTHROPIC_DIALECT,
-    bedrock.BEDROCK_DIALECT,
-    opentelemetry.OPENTELEMETRY_DIALECT,
-    gemini.GEMINI_DIALECT,
-    sharegpt.SHAREGPT_DIALECT,
-    sharegpt.LLAMA_FACTORY_DIALECT,
-    sharegpt.SWIFT_DIALECT,
-    records.RECORDS_DIALECT,
-    harmony.HARMONY_DIALECT,
+    langchain.LANGCHAIN,
+    atif.ATIF,
+    openai.CHAT,
+    openai.LEGACY,
+    openai.RESPONSES,
+    anthropic.ANTHROPIC,
+    bedrock.BEDROCK,
+    opentelemetry.OPENTELEMETRY,
+    gemini.GEMINI,
+    sharegpt.SHAREGPT,
+    sharegpt.LLAMA_FACTORY,
+    sharegpt.SWIFT,
+    records.RECORDS,
+    harmony.HARMONY,
 )
+FOREIGN = tuple(dialect.label for dialect in DIALECTS if dialect not in (openai.CHAT, records.RECORDS))
+"""The labels of rows that are in another dialect than TRL's."""

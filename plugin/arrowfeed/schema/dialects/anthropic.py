@@ -1,6 +1,5 @@
 """Anthropic's Messages format, in which calls and results are blocks of an assistant's or a user's content."""
 
-from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Object, Piece, call, reasoning, result, texts_of, tool
 from arrowfeed.schema.fields import Untaken
 
@@ -22,8 +21,8 @@ def _tools(schema: Object) -> list[Object] | None:
     return [tool(schema, schema["input_schema"])] if "input_schema" in schema else None
 
 
-ANTHROPIC_DIALECT = Dialect(
-    label=repairs.ANTHROPIC,
+ANTHROPIC = Dialect(
+    label="Anthropic blocks",
     typed_parts={
         "thinking": _thinking,
         "redacted_thinking": lambda block: Piece("encrypted"),

@@ -3,7 +3,6 @@
 from typing import Any
 
 from arrowfeed.core.names import step_role
-from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, call, objects_at, result, without_null_keys
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
@@ -60,4 +59,4 @@ def is_agent(value: Any) -> bool:
     return "tool_definitions" in keys or {"name", "version"} <= keys <= {"name", "version", "model_name", "extra"}
 
 
-ATIF_DIALECT = Dialect(label=repairs.ATIF, message=_step)
+ATIF = Dialect(label="ATIF steps", message=_step)

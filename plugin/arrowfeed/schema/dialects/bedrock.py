@@ -2,7 +2,6 @@
 
 import json
 
-from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import (
     Dialect,
     Object,
@@ -63,8 +62,8 @@ def _tools(entry: Object) -> list[Object] | None:
     return [tool(spec, object_at(spec, "inputSchema").get("json") if "inputSchema" in spec else None)]
 
 
-BEDROCK_DIALECT = Dialect(
-    label=repairs.BEDROCK,
+BEDROCK = Dialect(
+    label="Bedrock blocks",
     keyed_parts={
         "toolUse": _tool_use,
         "toolResult": _tool_result,

@@ -81,6 +81,15 @@ def call(function: Untaken, call_id: Any = None) -> Piece:
     return Piece("call", without_null_keys({"id": call_id, "type": "function", "function": taken}))
 
 
+def listed_call(given: Untaken, what: str) -> Piece:
+    """Read a call whose name and arguments stand either beside its id or under "function"."""
+    given.take("type")
+    function = given.open("function") if isinstance(given.get("function"), dict) else given
+    if "name" not in function:
+        raise BadValue(f"{what} names no function", 'write it as {"name": ..., "arguments": {...}}')
+    return call(function, given.take("id"))
+
+
 def arguments_key(function: Object) -> str:
     """Any dialect may spell it as another does. A call without one must hold nothing that could be its arguments."""
     given = [key for key in _ARGUMENT_KEYS if function.get(key) is not None]
@@ -109,8 +118,7 @@ def decoded_arguments(arguments: Any) -> Any:
 
 def objects_at(holder: Untaken, key: str) -> list[Untaken]:
     """Take the list of objects under this key, which a table may hold as JSON text."""
-    given = holder.take(key) or []
-    given = decoded(given, key) if isinstance(given, str) else given
+    given = decoded(holder.take(key) or [], key)
     if not isinstance(given, list):
         raise BadValue(f"{key!r} does not hold a list", "write it as the format defines it")
     return [holder.inner(key, each) for each in given]

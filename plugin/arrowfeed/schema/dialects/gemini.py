@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import (
     Dialect,
     Object,
@@ -67,8 +66,8 @@ def _json_schema(schema: Any) -> Any:
     }
 
 
-GEMINI_DIALECT = Dialect(
-    label=repairs.GEMINI,
+GEMINI = Dialect(
+    label="Gemini parts",
     message=_parts_as_content,
     keyed_parts={
         **{key: partial(_call, key) for key in ("functionCall", "function_call")},

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import FRAGMENT, PREAMBLE, Dialect, Object, Piece, call, text, texts_of
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue, checked_text
@@ -63,4 +62,4 @@ def _instructions(part: Untaken) -> Piece:
     return text(part.pop("instructions", ""))
 
 
-HARMONY_DIALECT = Dialect(label=repairs.HARMONY, message=_message, typed_parts={"developer_content": _instructions})
+HARMONY = Dialect(label="Harmony channels", message=_message, typed_parts={"developer_content": _instructions})

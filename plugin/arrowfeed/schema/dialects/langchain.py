@@ -1,8 +1,15 @@
 """LangChain's messages, as `model_dump`, `messages_to_dict` and `dumpd` write them. The role is the `type`."""
 
 from arrowfeed.core.names import langchain_role
-from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import ENDING_KEYS, REPLY, Dialect, Object, call, objects_at, without_null_keys
+from arrowfeed.schema.dialects.dialect import (
+    ENDING_KEYS,
+    REPLY,
+    Dialect,
+    Object,
+    listed_call,
+    objects_at,
+    without_null_keys,
+)
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.loss_flags import LOSS_KEYS
 from arrowfeed.schema.values import BadValue, is_filled
@@ -32,7 +39,7 @@ def _message(given: Untaken) -> list[Object] | None:
     if message.take("status") == "error":
         plain["is_error"] = True
     provider = message.open("additional_kwargs")
-    if calls := [_call(each) for each in objects_at(message, "tool_calls")]:
+    if calls := [listed_call(each, "a tool call").value for each in objects_at(message, "tool_calls")]:
         plain["tool_calls"] = calls
         provider.take("tool_calls")  # They are the same calls, before parsing.
     if message.get("tool_call_chunks"):
@@ -46,10 +53,4 @@ def _message(given: Untaken) -> list[Object] | None:
     return [others | without_null_keys(plain)]
 
 
-def _call(given: Untaken) -> Object:
-    given.take("type")
-    function = given.open("function") if "function" in given else given
-    return call(function, given.take("id")).value
-
-
-LANGCHAIN_DIALECT = Dialect(label=repairs.LANGCHAIN, message=_message)
+LANGCHAIN = Dialect(label="LangChain messages", message=_message)

@@ -51,7 +51,7 @@ def _custom_tool(custom: Object) -> Object:
     return tool(custom, {"type": "object", "properties": {"input": parameter}, "required": ["input"]})
 
 
-CHAT_DIALECT = Dialect(
+CHAT = Dialect(
     label=repairs.TEXT_PARTS,
     message=_refusal_as_content,
     typed_parts={"text": _text, "refusal": lambda part: text(part.take("refusal"))},
@@ -63,15 +63,14 @@ def _function_call_as_tool_call(message: Untaken) -> list[Object] | None:
     if not message.get("function_call") or message.get("tool_calls"):
         return None
     rest = message.take_rest()
-    function = rest.pop("function_call")
-    function = decoded(function, "function_call") if isinstance(function, str) else function
+    function = decoded(rest.pop("function_call"), "function_call")
     if not isinstance(function, dict):
         raise BadValue("function_call is not an object", 'write it as {"name": ..., "arguments": ...}')
     calls = [call(message.inner("function_call", function)).value] if function else []
     return [rest | {"content": rest.get("content", ""), "tool_calls": calls}]
 
 
-LEGACY_DIALECT = Dialect(label=repairs.LEGACY_CALL, message=_function_call_as_tool_call)
+LEGACY = Dialect(label="legacy function calls", message=_function_call_as_tool_call)
 
 
 def _item_as_message(item: Untaken) -> list[Object] | None:
@@ -133,8 +132,8 @@ def _in_namespace(namespace: Object, entry: Any) -> Object:
     return {"type": "function", "function": function | named}
 
 
-RESPONSES_DIALECT = Dialect(
-    label=repairs.RESPONSES,
+RESPONSES = Dialect(
+    label="typed items and parts",
     message=_item_as_message,
     typed_parts={
         "input_text": _text,

@@ -1,6 +1,5 @@
 """OpenTelemetry's messages for generative AI. Their texts, reasoning and calls are read as other formats' are."""
 
-from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, Piece, result
 from arrowfeed.schema.fields import Untaken
 
@@ -21,6 +20,4 @@ def _response(part: Untaken) -> Piece:
     return result(part.take("response", "result"), part.take("id"), name=part.take("name"))
 
 
-OPENTELEMETRY_DIALECT = Dialect(
-    label=repairs.OPENTELEMETRY, message=_message, typed_parts={"tool_call_response": _response}
-)
+OPENTELEMETRY = Dialect(label="OpenTelemetry parts", message=_message, typed_parts={"tool_call_response": _response})

@@ -1,7 +1,6 @@
 """Messages as applications log them: inside a record, or with another name for the speaker or the text."""
 
 from arrowfeed.core.names import is_message
-from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.dialects.dialect import CONTENT_KEYS, Dialect, Object
 from arrowfeed.schema.fields import Untaken
@@ -23,4 +22,4 @@ def _message(record: Untaken) -> list[Object] | None:
     return None
 
 
-RECORDS_DIALECT = Dialect(label=repairs.RECORDS, message=_message)
+RECORDS = Dialect(label="message read from a record", message=_message)

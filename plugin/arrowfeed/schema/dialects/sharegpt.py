@@ -4,13 +4,12 @@ import re
 from typing import Any
 
 from arrowfeed.core.names import EXCHANGE_KEYS
-from arrowfeed.schema import repairs
-from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, call
+from arrowfeed.schema.dialects.dialect import FRAGMENT, Dialect, Object, Piece, listed_call
 from arrowfeed.schema.examples import is_call_role, role_of_speaker, usual_role
 from arrowfeed.schema.fields import Untaken
-from arrowfeed.schema.values import BadValue, checked_text, decoded
+from arrowfeed.schema.think_blocks import CLOSING, OPENING, parted
+from arrowfeed.schema.values import checked_text, decoded
 
-_THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -33,8 +32,8 @@ def _calling_turn(message: Untaken, role: str) -> Object:
     if turn.get("tool_calls"):
         return turn | {"content": given or ""}
     if isinstance(given, str):
-        if thought := _THOUGHT.match(given):
-            turn["reasoning_content"], given = thought[1], given[thought.end() :]
+        if given.lstrip().startswith(OPENING) and CLOSING in given:
+            turn["reasoning_content"], given = parted(given)
         if not given.lstrip().startswith(("{", "[")) and (tagged := _TAGGED_CALL.findall(given)):
             turn["content"], given = _TAGGED_CALL.sub("", given).strip(), f"[{','.join(tagged)}]"
         given = decoded(given, what)
@@ -43,28 +42,17 @@ def _calling_turn(message: Untaken, role: str) -> Object:
 
 
 def _call_under(holder: Untaken, key: str, given: Any, what: str) -> Piece:
-    given = decoded(given, what) if isinstance(given, str) else given
-    return _call(holder.inner(key, given) if isinstance(given, dict) else Untaken(), what)
-
-
-def _call(given: Untaken, what: str) -> Piece:
-    given.take("type")
-    function = given.open("function") if isinstance(given.get("function"), dict) else given
-    if "name" not in function:
-        raise BadValue(f"{what} names no function", 'write it as {"name": ..., "arguments": {...}}')
-    return call(function, given.take("id"))
+    given = decoded(given, what)
+    return listed_call(holder.inner(key, given) if isinstance(given, dict) else Untaken(), what)
 
 
 def _call_part(part: Untaken) -> Piece:
     what = "a tool_call part"
-    return _call_under(part, "value", part.take("value"), what) if "value" in part else _call(part, what)
+    return _call_under(part, "value", part.take("value"), what) if "value" in part else listed_call(part, what)
 
 
-SHAREGPT_DIALECT = Dialect(label=repairs.SHAREGPT, message=_speaker_as_role)
-LLAMA_FACTORY_DIALECT = Dialect(
-    label=repairs.CALL_IN_CONTENT,
-    typed_parts={"tool_call": _call_part},
-)
+SHAREGPT = Dialect(label="ShareGPT turns", message=_speaker_as_role)
+LLAMA_FACTORY = Dialect(label="LLaMA-Factory parts", typed_parts={"tool_call": _call_part})
 
 
 def _swift_message(message: Untaken) -> list[Object] | None:
@@ -75,4 +63,4 @@ def _swift_message(message: Untaken) -> list[Object] | None:
     return [{"role": usual_role(key), "content": message.take(key)} for key in sorted(message, key="assistant".__eq__)]
 
 
-SWIFT_DIALECT = Dialect(label=repairs.SWIFT, message=_swift_message)
+SWIFT = Dialect(label="ms-swift turns", message=_swift_message)

@@ -2,8 +2,9 @@
 
 import re
 
-from arrowfeed.chat.template import CLOSING, OPENING
 from arrowfeed.core.breaks import broken
+
+OPENING, CLOSING = "<think>", "</think>"
 
 _TAG = re.compile(f"{OPENING}|{CLOSING}")
 _FENCE = "```"
