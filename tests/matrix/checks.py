@@ -1,6 +1,7 @@
 """What every cell of the matrix must give, wherever it ran."""
 
 import functools
+import json
 import re
 import tempfile
 from collections import Counter
@@ -16,6 +17,7 @@ from tests.support import ROOT
 _TOTALS = ("rows_in", "rows_added", "tokens_in", "tokens_out", "tokens_trained", "tokens_cut", "rows_cut", "images")
 _SECTIONS = ("dropped", "repaired", "noticed", "unused")
 _OF_A_SOURCE = ("rows_in", "duplicates", "contaminated", "held_out", "rows", "tokens", "trained_tokens")
+_BATCH_SIZE = 8
 _UNREADABLE = "unreadable line"
 
 
@@ -53,6 +55,9 @@ def check_cell(workspace, seen, way, route_name, name):
     check_paths(seen, route, name)
     check_counts(seen, way, route, name)
     check_same_reports(seen, baseline(workspace, name, route), way, route)
+    check_same_batches_and_cache(seen, baseline(workspace, name, route), route)
+    if name == "kto":
+        check_kl_completions(seen)
     assert set(seen.changed) <= set(workspace.changed_by_trl(name, route.is_streamed))
 
 
@@ -134,6 +139,24 @@ def check_same_reports(seen, expected, way, route):
         reports["train"]["dropped"] = {reason: rows for reason, rows in dropped.items() if reason != _UNREADABLE}
     for name, report in seen.reports.items():
         assert counts(report) == reports[name], name
+
+
+def check_same_batches_and_cache(seen, expected, route):
+    """Stored rows have one order, and each way in finds in the cache what another has stored."""
+    assert bool(seen.batch) == bool(expected.batch)
+    if route.is_streamed:
+        assert seen.batch.keys() <= expected.batch.keys()
+    else:
+        assert seen.train == expected.train
+        assert seen.batch.items() <= expected.batch.items()
+        assert set() < set(expected.stored) <= set(seen.stored)
+
+
+def check_kl_completions(seen):
+    """As in TRL, each row gets the completion of the row before it, and the first of a batch that of the last."""
+    completions = [json.loads(example)[1] for example in seen.train]
+    batches = [completions[start : start + _BATCH_SIZE] for start in range(0, len(completions), _BATCH_SIZE)]
+    assert seen.kl_completions == [completion for batch in batches for completion in (batch[-1], *batch[:-1])]
 
 
 def check_warnings(said, name):

@@ -35,6 +35,10 @@ def constant_reward(completions, **_):
     return [0.0] * len(completions)
 
 
+def digest(tensor):
+    return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
+
+
 def _documents(row, *columns):
     """Return the examples of a row, which is several if it is packed."""
     edges = pairwise(accumulate(row.get("seq_lengths") or [len(row[columns[0]])], initial=0))
@@ -53,6 +57,7 @@ class Kind:
 
     model = "llama"
     is_trls = True
+    generates = False
     has_prepare_method = True
     checks_a_sample = True
     reads_chats = True
@@ -141,8 +146,7 @@ class Images(Kind):
 
     def examples(self, row, collator):
         batch = collator([row])
-        pixels = hashlib.sha256(batch["pixel_values"].numpy().tobytes()).hexdigest()
-        return [[batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), pixels]]
+        return [[batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), digest(batch["pixel_values"])]]
 
 
 class Pairs(Kind):
@@ -189,6 +193,7 @@ class Labelled(Kind):
 class Prompts(Kind):
     """TRL tokenizes a prompt only when it generates, so the example is the prompt and what the rewards get."""
 
+    generates = True
     has_prepare_method = reports_unused = False
     table_settings = (("dataset_columns", {"prompt": "question"}), ("as_chat", True))
 

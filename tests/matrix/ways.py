@@ -14,7 +14,7 @@ import yaml
 
 import arrowfeed
 from arrowfeed.cli.main import main
-from tests.matrix.kinds import QUIET
+from tests.matrix.kinds import QUIET, digest
 from tests.matrix.routes import changed_settings, settings_of
 
 
@@ -25,10 +25,15 @@ class Seen:
     error: str | None = None
     rows: int = 0
     train: list[str] = field(default_factory=list)
+    kl_completions: list = field(default_factory=list)
+    batch: dict[str, str] = field(default_factory=dict)
+    """A hash of each tensor that the collator makes of the first two rows."""
     evaluation: dict[str, list[str]] = field(default_factory=dict)
     reports: dict[str, dict] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     """The settings in the user's own config that now have another value."""
+    stored: list[str] = field(default_factory=list)
+    """The entries of the cache."""
     said: str = ""
     """The warnings."""
 
@@ -39,8 +44,11 @@ def _read(kind, train, evaluation, reports, collator):
 
     rows = list(train)
     named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"eval": evaluation}
+    batch = {} if kind.generates else collator(rows[:2])
     return Seen(
         rows=len(rows),
+        kl_completions=[row["KL_completion_ids"] for row in rows if "KL_completion_ids" in row],
+        batch={name: digest(value) for name, value in batch.items() if torch.is_tensor(value)},
         train=examples(rows),
         evaluation={name: examples(dataset) for name, dataset in named.items()},
         reports={name: report.to_dict() for name, report in reports.items()},  # Last, since a stream's counts grow.
@@ -196,5 +204,6 @@ def observe(way, recipe, folder):
             seen = way(recipe, folder)
         except (ValueError, SystemExit) as error:
             seen = Seen(error=f"{type(error).__name__}: {error}")
+    seen.stored = [f"{file.parts[-3]}/{file.parts[-2]}" for file in folder.glob("cache/v1/*/*/entry.json")]
     seen.said = "\n".join([*(str(warning.message) for warning in caught), printed.getvalue()])
     return seen
