@@ -123,7 +123,7 @@ def test_the_steps_of_a_stream_have_the_names_that_are_looked_for():
 def test_a_model_without_attention_is_known_to_be_recurrent(family):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
-    assert transformers_compat.is_recurrent(model) == (family != "llama")
+    assert transformers_compat.has_only_attention(model) == (family == "llama")
 
 
 def test_the_product_uses_no_test_tools():

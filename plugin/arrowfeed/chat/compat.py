@@ -4,10 +4,11 @@ Jinja's private names are here too. tests/test_compat.py fails when one of them 
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from jinja2.compiler import CodeGenerator
+
+from arrowfeed.core.compat import keep_while_alive, wrapped
 
 ENCODING_METHODS = ("__call__", "_encode_plus")
 """A tokenizer that overrides one of these encodes in a way of its own."""
@@ -40,22 +41,29 @@ def attention_of(config: Any) -> str:
     return config._attn_implementation
 
 
-def is_recurrent(model: Any) -> bool:
-    """Earlier releases mark such models. Later ones list their layers, unless none of those is attention."""
-    return getattr(model, "_is_stateful", False) or not hasattr(model.config.get_text_config(), "num_attention_heads")
+def has_only_attention(model: Any) -> bool:
+    """Return whether the model has no recurrent or convolution layer.
+
+    Earlier releases mark a model that has one. Later ones list its layers, unless none of those is attention.
+    """
+    config = model.config.get_text_config()
+    if getattr(model, "_is_stateful", False) or not hasattr(config, "num_attention_heads"):
+        return False
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    return layer_types <= {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-def let_masks_through(model: Any) -> None:
-    """In transformers 5.0 ModernBERT makes its two masks itself, from a 2-D one, and has no way to be given them."""
+def let_masks_through(model: Any, holder: Any) -> None:
+    """Let ModernBERT take its two masks while `holder` exists. In transformers 5.0 it makes them from a 2-D one."""
     for module in model.modules():
-        if hasattr(type(module), "_update_attention_mask"):
-            module._update_attention_mask = partial(_given_or_own_masks, module)
+        if hasattr(module, "_update_attention_mask"):
+            keep_while_alive(holder, wrapped(module, "_update_attention_mask", _given_or_own_masks))
 
 
-def _given_or_own_masks(module: Any, mask: Any, **options: Any) -> Any:
+def _given_or_own_masks(make_masks: Callable[..., Any], mask: Any, **options: Any) -> Any:
     if isinstance(mask, dict):
         return mask["full_attention"], mask["sliding_attention"]
-    return type(module)._update_attention_mask(module, mask, **options)
+    return make_masks(mask, **options)
 
 
 def parsing_as_json(field: str) -> Callable[[Any], Any]:

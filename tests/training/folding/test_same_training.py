@@ -66,8 +66,8 @@ def trainer_of(package, kind, tokenizer, folder, family="llama", *, model=None, 
     return getattr(package, f"{kind}Trainer")(args=args, processing_class=tokenizer, callbacks=[Gradients()], **given)
 
 
-def outcome(trainer):
-    trainer.train()
+def outcome(trainer, checkpoint=None):
+    trainer.train(checkpoint)
     [gradients] = (each.steps for each in trainer.callback_handler.callbacks if isinstance(each, Gradients))
     return [entry for entry in trainer.state.log_history if "loss" in entry], torch.stack(gradients).cpu()
 

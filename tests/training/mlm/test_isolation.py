@@ -25,7 +25,8 @@ def test_packed_logits_equal_unpacked(tokenizer, family, attention):
     batch = default_collate(list(StreamingMLMDataset(tokenizer, 64, dataset=table(texts(9, 25)), packing=True)))
     ids, documents = batch["input_ids"], batch["document_ids"]
     assert documents.max() > 2 and (documents == 0).any()
-    packed = model.eval()(ids, **Isolation.for_model(model, 64).inputs(documents, model.dtype)).logits
+    isolation = Isolation.for_model(model, 64)
+    packed = model.eval()(ids, **isolation.inputs(documents, model.dtype)).logits
     leaking = model(ids, attention_mask=batch["attention_mask"]).logits
     assert packed.isfinite().all() and (packed - leaking)[documents > 0].abs().max() > 0.1
     for row, numbers in enumerate(documents):
@@ -43,7 +44,8 @@ def test_on_a_gpu_in_bfloat16_no_document_reaches_another(tokenizer, family, wei
     settings = {"model_type": family, **SIZES, "hidden_size": 128, **FAMILIES[family]}
     model = open_encoder(settings, tokenizer, 0, attn_implementation="sdpa").to("cuda", weights).eval()
     documents = torch.tensor([[1] * 20 + [2] * 30 + [0] * 14], device="cuda")
-    inputs = Isolation.for_model(model, 64).inputs(documents, model.dtype)
+    isolation = Isolation.for_model(model, 64)
+    inputs = isolation.inputs(documents, model.dtype)
     ids = torch.randint(6, len(tokenizer), (1, 64), device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
         first, second = (model(row, **inputs).logits for row in (ids, ids.where(documents == 2, 5)))

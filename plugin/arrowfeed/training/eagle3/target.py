@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PretrainedConfig, PreTrainedModel
 
-from arrowfeed.chat.compat import is_recurrent
+from arrowfeed.chat.compat import has_only_attention
 from arrowfeed.training.eagle3.attention import document_lengths
 from arrowfeed.training.eagle3.loss import TargetOutputs
 from arrowfeed.training.eagle3.sharding import ShardedLayers
@@ -126,7 +126,7 @@ class TargetSequence:
         self.ids: list[int] = []
         # A recurrent state cannot be wound back, so such a model reads the whole sequence each time.
         # Made without a config, the cache also keeps what has left a sliding window.
-        self.cache = DynamicCache() if _has_only_attention(target) else None
+        self.cache = DynamicCache() if has_only_attention(target.model) else None
         renamed = "cache" in inspect.signature(target.decoder.forward).parameters
         self.inputs = {"cache" if renamed else "past_key_values": self.cache, "use_cache": self.cache is not None}
 
@@ -183,11 +183,6 @@ def _pass_sizes(lengths: list[int], limit: int) -> list[int]:
         else:
             sizes.append(length)
     return sizes
-
-
-def _has_only_attention(target: Target) -> bool:
-    kinds = set(getattr(target.config, "layer_types", None) or ())
-    return not is_recurrent(target.model) and kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def checked_layers(layers: Sequence[int] | None, depth: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from arrowfeed.chat.compat import attention_of, is_recurrent
+from arrowfeed.chat.compat import attention_of, has_only_attention
 from arrowfeed.core.compat import forward_hooks_of, wrapped
 from arrowfeed.rows.folding import Fold
 from arrowfeed.training.folding.attention import FoldedMask, FoldOnDevice, accept_folded_masks
@@ -26,7 +26,6 @@ MASK_MAKERS = (
     "create_masks_for_generate",  # Models that take images use it for every pass.
 )
 _LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "trl.", "deepspeed.", "arrowfeed.")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _NOISE = ("dropout", "pdrop", "layerdrop", "jitter", "neftune")
 
 
@@ -41,8 +40,7 @@ class Decoder:
 
     def obstacle(self) -> str | None:
         """Return why this model cannot be folded, in words that follow its name, or None if it can."""
-        layer_types = set(getattr(self._config, "layer_types", None) or ())
-        if is_recurrent(self.model) or not layer_types <= _ATTENTION_LAYERS:
+        if not has_only_attention(self.model):
             return "has recurrent or convolution layers, in which no mask keeps rows apart"
         if getattr(self._config, "attn_temperature_tuning", False):
             return "scales its queries by their place in the row"

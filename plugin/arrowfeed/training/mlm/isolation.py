@@ -32,8 +32,9 @@ class Isolation:
         if config.model_type == "bert":
             return cls(first_position=0)
         if config.model_type == "modernbert":
-            let_masks_through(model)
-            return cls(first_position=0, sliding_window=config.local_attention // 2)
+            isolation = cls(first_position=0, sliding_window=config.local_attention // 2)
+            let_masks_through(model, holder=isolation)
+            return isolation
         if config.model_type in POSITIONS_AFTER_PAD_ID:
             return cls(first_position=_after_pad_id(config))
         return None
