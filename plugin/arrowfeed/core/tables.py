@@ -6,7 +6,7 @@ is JSON too, so a null field of a struct always means padding. The work is one C
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from operator import itemgetter
 from types import NoneType
@@ -198,6 +198,31 @@ def owners_of(lengths: np.ndarray) -> np.ndarray:
 
 def is_valid(array: pa.Array) -> np.ndarray:
     return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(len(array), bool)
+
+
+def as_mask(flags: pa.BooleanArray) -> np.ndarray:
+    """Return the flags for numpy, with a null as false."""
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+def has_match(texts: pa.Array, pattern: str) -> np.ndarray:
+    return as_mask(pc.match_substring_regex(texts, pattern))
+
+
+def distinct_values(column: pa.Array) -> tuple[list[Any], np.ndarray]:
+    """Return the column's values and each row's place among them. A text or a number that repeats is listed once."""
+    stored = plain(column.storage if is_json(column.type) else column)
+    if not (is_string(stored.type) or pa.types.is_primitive(stored.type)):
+        return values_of(column), np.arange(len(column))
+    distinct = stored.dictionary_encode(null_encoding="encode")
+    values = exact_json.loads_all(distinct.dictionary) if is_json(column.type) else distinct.dictionary.to_pylist()
+    return values, distinct.indices.to_numpy()
+
+
+def rows_where(column: pa.Array, test: Callable[[Any], bool]) -> np.ndarray:
+    """Return the rows whose value passes the test."""
+    values, places = distinct_values(column)
+    return np.flatnonzero(np.array(list(map(test, values)), bool)[places])
 
 
 def is_json(type: pa.DataType) -> bool:

@@ -35,8 +35,7 @@ def as_plain_text(prompts: Conversations) -> pa.LargeStringArray:
 def with_history(reading: Reading, conversations: Conversations, name: str) -> tuple[Conversations, np.ndarray]:
     """With the earlier turns after any system message, and which rows have some."""
     history = _read_history(reading, name)
-    opened = conversations.lengths > 0
-    opened[opened] = conversations.has_role("system")[conversations.offsets[:-1][opened]]
+    opened = conversations.starts_with_system()
     return join_conversations([conversations.first(opened), history, conversations.after(opened)]), history.lengths > 0
 
 

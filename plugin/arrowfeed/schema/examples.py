@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
-from arrowfeed.core.tables import is_valid
+from arrowfeed.core.tables import as_mask, is_valid, owners_of
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 STAND_INS = {"developer": "system", "observation": "tool", "ipython": "tool"}
@@ -28,7 +28,8 @@ _ROLE_OF_NAME = {
 KNOWN_NAMES = (*_ROLE_OF_NAME, *_CALL_ROLES)
 
 
-_MESSAGE_FIELDS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "cut_off", "trained", "scored")
+TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "cut_off")
+_MESSAGE_FIELDS = (*TEXT_COLUMNS, "trained", "scored")
 _ROW_FIELDS = ("tools", "template_kwargs")
 
 
@@ -73,10 +74,26 @@ class Conversations:
     @property
     def owners(self) -> np.ndarray:
         """The row of each message."""
-        return np.repeat(np.arange(len(self)), self.lengths)
+        return owners_of(self.lengths)
 
     def has_role(self, role: str) -> np.ndarray:
-        return pc.equal(self.roles, role).to_numpy(zero_copy_only=False)
+        return as_mask(pc.equal(self.roles, role))
+
+    def ends_with_reply(self, role: str) -> np.ndarray:
+        """Return for each row whether it has several messages, of which the last has this role."""
+        found = self.lengths > 1
+        found[found] = as_mask(pc.equal(self.roles.take(self.offsets[1:][found] - 1), role))
+        return found
+
+    def starts_with_system(self) -> np.ndarray:
+        found = self.lengths > 0
+        found[found] = self.has_role("system")[self.offsets[:-1][found]]
+        return found
+
+    def texts(self, column: str) -> pa.LargeStringArray:
+        """Return one of the `TEXT_COLUMNS`, which is all null if no message uses it."""
+        texts = getattr(self, column)
+        return pa.nulls(len(self.roles), pa.large_string()) if texts is None else texts
 
     def count_per_row(self, flags: np.ndarray) -> np.ndarray:
         """How many of each row's messages are flagged."""

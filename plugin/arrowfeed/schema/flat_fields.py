@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from arrowfeed.core.tables import is_json, is_list, is_string, is_valid, items_of, lengths_of, plain, values_of
+from arrowfeed.core.tables import (
+    has_match,
+    is_json,
+    is_list,
+    is_string,
+    is_valid,
+    items_of,
+    lengths_of,
+    plain,
+    values_of,
+)
 from arrowfeed.schema.columns.first_rows import unquoted
 from arrowfeed.schema.values import TEXT
 
@@ -34,7 +43,7 @@ class Field(NamedTuple):
         """Only the texts in which the pattern is found."""
         if not is_string(self.values.type):
             return self.where(np.zeros(len(self.rows), bool))
-        return self.where(_matches(self.values, pattern))
+        return self.where(has_match(self.values, pattern))
 
 
 def fields_of_column(path: str, values: pa.Array, rows: np.ndarray) -> Iterator[Field]:
@@ -50,9 +59,9 @@ def fields_of_column(path: str, values: pa.Array, rows: np.ndarray) -> Iterator[
     elif is_list(values.type) and not pa.types.is_primitive(values.type.value_type):
         yield from fields_of_column(path, items_of(values), np.repeat(rows, lengths_of(values)))
     elif is_string(values.type):
-        quoted = _matches(values, _QUOTED_CONTAINER)
+        quoted = has_match(values, _QUOTED_CONTAINER)
         yield from _fields_of_objects(path, values.filter(quoted), rows[quoted])
-        if (filled := ~quoted & _matches(values, r"\S")).any():
+        if (filled := ~quoted & has_match(values, r"\S")).any():
             yield Field(path, rows, values).where(filled)
     elif (filled := lengths_of(values) > 0 if is_list(values.type) else is_valid(values)).any():
         yield Field(path, rows, values).where(filled)
@@ -91,7 +100,3 @@ def _as_array(values: list[Any], kind: type) -> pa.Array:
         return pa.array([value.encode(errors="replace") for value in values], pa.large_binary()).view(TEXT)
     # Of a number, only 0 and 1 matter, and Arrow cannot hold every integer.
     return pa.array([min(max(value, -2), 2) for value in values] if kind is int else values)
-
-
-def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).fill_null(False).to_numpy(zero_copy_only=False)

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.ragged import offsets_of
-from arrowfeed.core.tables import is_json, is_string, is_valid, plain, rows_from_table, values_of
+from arrowfeed.core.tables import distinct_values, is_json, is_string, is_valid, plain, rows_from_table, values_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.columns.first_rows import folded, role_of
 from arrowfeed.schema.columns.logs import MessageColumns, plain_speakers
@@ -272,9 +272,8 @@ class ChatPlanner:
         if column is None and self._columns.speaker:
             column = self._column(self._columns.speaker)
         if column is not None and is_string(column.type) and not column.null_count:
-            distinct = column.dictionary_encode()
-            roles = [role_of({"role": name}) for name in distinct.dictionary.to_pylist()]
-            return np.array(roles, _ROLE)[distinct.indices.to_numpy()]
+            names, places = distinct_values(column)
+            return np.array([role_of({"role": name}) for name in names], _ROLE)[places]
         tables = (self._rows.read(*bounds) for bounds in self._rows.cut(_BYTES_AT_ONCE, 1))
         return np.array([self._columns.role_in(row) or "" for each in tables for row in rows_from_table(each)], _ROLE)
 

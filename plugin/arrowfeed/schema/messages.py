@@ -20,6 +20,8 @@ from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import (
     array_from_values,
+    as_mask,
+    has_match,
     is_json,
     is_padded,
     is_string,
@@ -35,16 +37,21 @@ from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.first_rows import SPAN_INPUTS, is_wrapper, unquoted
 from arrowfeed.schema.dialects.atif import is_agent
 from arrowfeed.schema.dialects.sharegpt import SHAREGPT
-from arrowfeed.schema.examples import USUAL_ROLES, Conversations, is_call_role, role_of_speaker, usual_role
+from arrowfeed.schema.examples import (
+    TEXT_COLUMNS,
+    USUAL_ROLES,
+    Conversations,
+    is_call_role,
+    role_of_speaker,
+    usual_role,
+)
 from arrowfeed.schema.fields import Findings, Untaken
 from arrowfeed.schema.parts import are_text_parts
-from arrowfeed.schema.template_inputs import read_template_kwargs, read_tools
 from arrowfeed.schema.turn import ALTERNATIVES
 from arrowfeed.schema.turns import NOTICES, REPLY_KEYS, read_plain_text, read_turns, take_usual
 from arrowfeed.schema.values import FILL_IT_IN, TEXT, BadValue, Reading, decoded, is_missing, read_lists
 
 _TEXT_KEYS = ("role", "content", "from", "value", "reasoning_content")
-_TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "cut_off")
 # A JSON string whose surrogate escapes all come in pairs.
 _STRING = r'"(?:[^"\\]|\\[^u]|\\u(?:[^dD]|[dD][0-7]|[dD][89abAB]..\\u[dD][c-fC-F]))*"'
 _ENTRY = rf'\s*"(?:{"|".join(_TEXT_KEYS)})"\s*:\s*{_STRING}\s*'
@@ -53,16 +60,6 @@ _QUOTED_PARTS = r"""^\s*\[?\s*\{\s*['"](text|parts|type|role)['"]\s*:.*['"]text[
 
 WRAPPED_INPUTS = {"messages": ("messages", "steps"), "system": ("system",), "tools": ("tools", "functions")}
 """For each part, its keys in an object that holds a whole conversation."""
-
-
-def finished(reading: Reading, conversations: Conversations, names: Mapping[str, str]) -> Conversations:
-    """With the template's other inputs, whose columns `names` gives, and with the rejected rows emptied."""
-    if "tools" in names:
-        conversations = replace(conversations, tools=read_tools(reading, names["tools"]))
-    if "chat_template_kwargs" in names:
-        kwargs = read_template_kwargs(reading, names["chat_template_kwargs"])
-        conversations = replace(conversations, template_kwargs=kwargs)
-    return conversations.first(conversations.lengths * reading.usable) if reading.notes.faults else conversations
 
 
 def unwrap(reading: Reading, name: str, given: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -114,17 +111,11 @@ def read_messages(reading: Reading, name: str) -> Conversations:
     reading.reject(lengths_of(column) == 0, name, "the list of messages is empty", FILL_IT_IN)
     if name.endswith(SPAN_INPUTS["completion"][0]):  # OpenTelemetry has one output message for each choice.
         reading.reject(lengths_of(column) > 1, name, *ALTERNATIVES)
-    return _without_exits(reading, read_message_lists(reading, name, column))
-
-
-def _without_exits(reading: Reading, conversations: Conversations) -> Conversations:
-    """mini-swe-agent ends a run with a message of the role "exit", which no model saw or wrote."""
-    exits = conversations.lengths > 1
-    exits[exits] = _mask(pc.equal(conversations.roles.take(conversations.offsets[1:][exits] - 1), "exit"))
-    if not exits.any():
-        return conversations
+    conversations = read_message_lists(reading, name, column)
+    # mini-swe-agent ends a run with a message of the role "exit", which no model saw or wrote.
+    exits = conversations.ends_with_reply("exit")
     reading.repair(repairs.EXIT, exits)
-    return conversations.first(conversations.lengths - exits)
+    return conversations.first(conversations.lengths - exits) if exits.any() else conversations
 
 
 def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversations:
@@ -151,28 +142,28 @@ def read_message_lists(reading: Reading, name: str, lists: pa.Array) -> Conversa
     left = ~simple
     if left.any():
         conversations, left = _with_usual(reading, conversations, messages, left)
-    left |= _neighbouring_answers(conversations.roles, owners)
-    if not left.any():
-        return conversations
-    chosen = _with_answers_beside(left, conversations.roles, owners)
-    with_ids = owners[left][_may_have_ids(messages.filter(left))]
-    chosen |= np.isin(owners, with_ids) & _mask(pc.equal(conversations.roles, "tool"))  # Pieces lie around results.
-    return _with_turns(reading, name, conversations, messages, chosen)
+    chosen = _with_other_pieces(left, conversations, messages)
+    return _with_turns(reading, name, conversations, messages, chosen) if chosen.any() else conversations
 
 
-def _neighbouring_answers(roles: pa.Array, owners: np.ndarray) -> np.ndarray:
-    """Which are an assistant's messages next to another, with which they may be one reply."""
-    answers = _mask(pc.equal(roles, "assistant"))
-    follows = answers[1:] & answers[:-1] & (owners[1:] == owners[:-1])
-    neighbours = np.zeros(len(answers), bool)
-    neighbours[1:] |= follows
-    neighbours[:-1] |= follows
-    return neighbours
+def _with_other_pieces(chosen: np.ndarray, conversations: Conversations, messages: pa.Array) -> np.ndarray:
+    """Also choose the messages that may be pieces of one reply, since those must be read together."""
+    owners, may_answer = conversations.owners, conversations.has_role("assistant")
+    if chosen.any():  # A call or reasoning that is a message of its own has no usual role.
+        may_answer |= chosen & ~as_mask(pc.is_in(conversations.roles, pa.array(USUAL_ROLES, TEXT)))
+    follows = may_answer[1:] & may_answer[:-1] & (owners[1:] == owners[:-1])
+    chosen = chosen.copy()
+    chosen[1:] |= follows
+    chosen[:-1] |= follows
+    if chosen.any():  # Pieces with an id may also lie around results.
+        with_ids = owners[chosen][_may_have_ids(messages.filter(chosen))]
+        chosen |= np.isin(owners, with_ids) & conversations.has_role("tool")
+    return chosen
 
 
 def _may_have_ids(messages: pa.Array) -> np.ndarray:
     if is_json(messages.type):
-        return _mask(pc.match_substring_regex(messages.storage, f'"({"|".join(REPLY_KEYS)})"'))
+        return has_match(messages.storage, f'"({"|".join(REPLY_KEYS)})"')
     return np.full(len(messages), pa.types.is_struct(messages.type) and bool({*REPLY_KEYS} & {*messages.type.names}))
 
 
@@ -194,7 +185,7 @@ def _text_fields(messages: pa.Array) -> tuple[dict[str, pa.LargeStringArray], np
 def _text_fields_of_json(
     messages: pa.LargeStringArray, nulls: dict[str, pa.LargeStringArray]
 ) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
-    simple = _mask(pc.match_substring_regex(messages, _ONLY_TEXT_KEYS))
+    simple = has_match(messages, _ONLY_TEXT_KEYS)
     text = Ragged.from_strings(messages if simple.all() else messages.filter(simple)).values
     try:
         table = pyarrow.json.read_json(
@@ -217,7 +208,7 @@ def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[p
     if usual == given and not any(calls):
         return names, np.zeros(len(names), bool), np.zeros(len(names), bool)
     roles = pa.array(usual, TEXT).take(distinct.indices)
-    return roles, _mask(pc.not_equal(roles, names)), _mask(pa.array(calls).take(distinct.indices))
+    return roles, as_mask(pc.not_equal(roles, names)), as_mask(pa.array(calls).take(distinct.indices))
 
 
 def _with_usual(
@@ -226,12 +217,6 @@ def _with_usual(
     """With those of the chosen messages that are calls and results in no need of repair. And which are left."""
     places = np.flatnonzero(chosen)
     values, padded = _values_at(messages, places)
-    if pa.types.is_struct(messages.type):  # A null content is the one null that templates expect to see.
-        kept = [
-            {key: item for key, item in (each or {}).items() if item is not None or key == "content"} for each in values
-        ]
-        padded |= np.array([len(each) for each in kept]) < messages.type.num_fields
-        values = kept
     taken = list(map(take_usual, values))
     usual = np.array([each is not None for each in taken], bool)
     if not usual.any():
@@ -245,27 +230,18 @@ def _with_usual(
     mask = np.zeros(len(chosen), bool)
     mask[places[usual]] = True
     filled: dict[str, Any] = {
-        name: pc.replace_with_mask(_column_or_nulls(conversations, name), mask, column)
-        for name, column in zip(_TEXT_COLUMNS, columns, strict=False)
+        name: pc.replace_with_mask(conversations.texts(name), mask, column)
+        for name, column in zip(TEXT_COLUMNS, columns, strict=False)
     }
     filled |= {name: _unless_all_null(filled[name]) for name in ("reasoning", "extras")}
     return replace(conversations, **filled), chosen & ~mask
-
-
-def _with_answers_beside(chosen: np.ndarray, roles: pa.Array, owners: np.ndarray) -> np.ndarray:
-    """A call or reasoning that is a message of its own joins the answer beside it, so that must be read with it."""
-    fragment = chosen & ~_mask(pc.is_in(roles, pa.array(USUAL_ROLES, TEXT)))
-    same_row, beside = owners[1:] == owners[:-1], np.zeros(len(chosen), bool)
-    beside[1:] |= fragment[:-1] & same_row
-    beside[:-1] |= fragment[1:] & same_row
-    return chosen | (beside & _mask(pc.equal(roles, "assistant")))
 
 
 def _with_turns(
     reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
 ) -> Conversations:
     """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
-    places, owners = np.flatnonzero(chosen), owners_of(conversations.lengths)
+    places, owners = np.flatnonzero(chosen), conversations.owners
     values, padded = _values_at(messages, places)
     reading.repair(repairs.NULL_PADDING, owners[places[padded]])
     starts = np.flatnonzero(np.diff(places + owners[places], prepend=-2) > 1)  # Also at the start of each row.
@@ -284,29 +260,28 @@ def _with_turns(
         for label in sorted(found.labels):
             (reading.notice if label in NOTICES else reading.repair)(label, owners[place])
     columns: dict[str, Any] = {
-        column: pa.concat_arrays([_column_or_nulls(conversations, column), pa.array([turn[at] for turn in read], TEXT)])
-        for at, column in enumerate(_TEXT_COLUMNS)
+        column: pa.concat_arrays([conversations.texts(column), pa.array([turn[at] for turn in read], TEXT)])
+        for at, column in enumerate(TEXT_COLUMNS)
     }
-    columns |= {column: _unless_all_null(columns[column]) for column in _TEXT_COLUMNS[2:]}
+    columns |= {column: _unless_all_null(columns[column]) for column in TEXT_COLUMNS[2:]}
     trained = np.concatenate([np.ones(len(chosen), bool), np.array([turn[-1] for turn in read], bool)])
     firsts = np.where(chosen, len(chosen) + offsets_of(counts * chosen)[:-1], np.arange(len(chosen)))
     both = replace(conversations, **columns, trained=None if trained.all() else trained)
     return both.with_messages(ranges(firsts, counts), np.diff(offsets_of(counts)[conversations.offsets]))
 
 
-def _values_at(messages: pa.Array, chosen: np.ndarray) -> tuple[list[Any], np.ndarray]:
-    """The chosen messages, with the null fields of a struct, and which were padded further down."""
+def _values_at(messages: pa.Array, places: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """Return these messages without the nulls that Arrow padded them with, and which of them had any."""
+    padded = np.zeros(len(places), bool)
     if not pa.types.is_struct(messages.type):
-        return values_of(messages.take(chosen)), np.zeros(len(chosen), bool)
-    fields = {
-        field.name: plain(column).take(chosen) for field, column in zip(messages.type, messages.flatten(), strict=True)
-    }
-    values: list[Any] = [{} if valid else None for valid in is_valid(messages)[chosen]]
-    padded = np.zeros(len(chosen), bool)
-    for key, column in fields.items():
-        padded |= is_padded(column)
+        return values_of(messages.take(places)), padded
+    values: list[Any] = [{} if valid else None for valid in is_valid(messages)[places]]
+    for key, field in zip(messages.type.names, messages.flatten(), strict=True):
+        column = plain(field).take(places)
+        keeps_null = key.lower() == "content"  # It is the one null that templates expect to see.
+        padded |= is_padded(column) | (~is_valid(column) & (not keeps_null))
         for message, value in zip(values, values_of(column), strict=True):
-            if message is not None:
+            if message is not None and (value is not None or keeps_null):
                 message[key] = value
     return values, padded
 
@@ -323,16 +298,12 @@ def as_messages(role: str, texts: pa.LargeStringArray, present: np.ndarray | Non
 def with_system(reading: Reading, conversations: Conversations, name: str) -> Conversations:
     """The column's text as the system message of every row that does not start with one."""
     texts = _read_system(reading, name)
-    wanted = _mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)
-    rows = np.flatnonzero(wanted)
-    firsts = conversations.offsets[rows]
-    has_one = _mask(pc.equal(conversations.roles.take(firsts), "system"))
-    differs = ~_mask(pc.equal(conversations.contents.take(firsts), texts.take(rows)))
-    reading.notice(
-        f"the column {name!r} is not read, because the messages start with another system message",
-        rows[has_one & differs],
-    )
-    wanted[rows[has_one]] = False
+    wanted = as_mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)
+    rows = np.flatnonzero(wanted & conversations.starts_with_system())
+    is_same = as_mask(pc.equal(conversations.contents.take(conversations.offsets[rows]), texts.take(rows)))
+    label = f"the column {name!r} is not read, because the messages start with another system message"
+    reading.notice(label, rows[~is_same])
+    wanted[rows] = False
     reading.repair(repairs.SYSTEM_COLUMN, wanted)
     return join_conversations([as_messages("system", texts, wanted), conversations]) if wanted.any() else conversations
 
@@ -349,7 +320,7 @@ def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
         return text
 
     column = reading.column(name)
-    if not is_string(column.type) or pc.any(pc.match_substring_regex(column, _QUOTED_PARTS)).as_py():
+    if not is_string(column.type) or has_match(column, _QUOTED_PARTS).any():
         column = pa.array(reading.each(name, list(enumerate(values_of(column))), range(reading.rows), read), TEXT)
     return column.cast(TEXT).fill_null("")
 
@@ -359,8 +330,8 @@ def join_conversations(parts: Sequence[Conversations]) -> Conversations:
     if len(parts) == 1:
         return parts[0]
     columns: dict[str, Any] = {
-        column: pa.concat_arrays([_column_or_nulls(part, column) for part in parts])
-        for column in _TEXT_COLUMNS
+        column: pa.concat_arrays([part.texts(column) for part in parts])
+        for column in TEXT_COLUMNS
         if any(getattr(part, column) is not None for part in parts)
     }
     if any(part.trained is not None for part in parts):
@@ -372,11 +343,6 @@ def join_conversations(parts: Sequence[Conversations]) -> Conversations:
     return replace(parts[0], **columns).with_messages(ranges(starts.ravel(), lengths.ravel()), lengths.sum(axis=1))
 
 
-def _column_or_nulls(conversations: Conversations, name: str) -> pa.LargeStringArray:
-    column = getattr(conversations, name)
-    return pa.nulls(len(conversations.roles), TEXT) if column is None else column
-
-
 def _first_valid(first: pa.Array, second: pa.Array) -> pa.Array:
     if first.null_count == len(first):
         return second
@@ -385,7 +351,3 @@ def _first_valid(first: pa.Array, second: pa.Array) -> pa.Array:
 
 def _unless_all_null(column: pa.Array) -> pa.Array | None:
     return None if column.null_count == len(column) else column
-
-
-def _mask(flags: pa.BooleanArray) -> np.ndarray:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)

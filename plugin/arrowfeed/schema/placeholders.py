@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.tables import has_match
 from arrowfeed.schema.columns.first_rows import folded
 from arrowfeed.schema.flat_fields import fields_of_column
 from arrowfeed.schema.values import Reading
@@ -76,5 +76,4 @@ def _stands_alone(mark: re.Match[str]) -> bool:
 
 def _places_with_marks(texts: pa.LargeStringArray) -> np.ndarray:
     places = Ragged.from_strings(texts).rows_with_any("<", _STARTS)
-    found = pc.match_substring_regex(texts.take(places), _MARK.pattern).fill_null(False)
-    return places[found.to_numpy(zero_copy_only=False)]
+    return places[has_match(texts.take(places), _MARK.pattern)]

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import is_valid, values_of
+from arrowfeed.core.tables import as_mask, is_valid, values_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.extras import reject_cut_off
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
@@ -74,8 +73,7 @@ class PreferenceShape(Shape):
         labels = None if self.is_paired else _read_labels(reading, self.names["label"])
         if labels is not None:
             reject_cut_off(reading, self.ending, labels)
-        if notes.faults:
-            answers = [_emptied(reading, each) for each in answers]
+        answers = [emptied(reading, each) for each in answers]  # A side does not know of the other side's faults.
         reading.count()
         return Preferred(*answers) if labels is None else Labelled(answers[0], labels & reading.usable)
 
@@ -123,11 +121,10 @@ def _with_other_answer(reading: Reading, whole: Conversations, answer: Conversat
 
 def _last_as_completion(reading: Reading, chats: Chats, column: str) -> Chats:
     conversations = chats.conversations
-    answered = conversations.lengths > 1
-    last_roles = conversations.roles.take(conversations.offsets[1:][answered] - 1)
-    answered[answered] = pc.equal(last_roles, "assistant").to_numpy(zero_copy_only=False)
     cause = "the messages are not a prompt followed by an assistant's answer"
-    reading.reject(~answered, column, cause, "end them with the answer that the label is about")
+    reading.reject(
+        ~conversations.ends_with_reply("assistant"), column, cause, "end them with the answer that the label is about"
+    )
     return Chats(conversations, np.maximum(conversations.lengths - 1, 0))
 
 
@@ -135,7 +132,7 @@ def _read_labels(reading: Reading, name: str) -> np.ndarray:
     column = reading.column(name)
     reading.reject(~is_valid(column), name, "the label is null", FILL_IT_IN)
     if pa.types.is_boolean(column.type):
-        return column.fill_null(False).to_numpy(zero_copy_only=False)
+        return as_mask(column)
     values = values_of(column)
     reading.repair(repairs.TEXT_LABEL, np.array([isinstance(value, str) for value in values], bool))
     return np.array(reading.each(name, values, range(reading.rows), _label), bool)
@@ -145,15 +142,3 @@ def _label(value: Any) -> bool:
     if (label := read_flag(value)) is None:
         raise BadValue(f"the label is {value!r:.40}", "use true for a desirable answer and false for another")
     return label
-
-
-def _emptied(reading: Reading, answers: Answers) -> Answers:
-    """A side does not know of the faults that were found after it was read."""
-    usable = reading.usable
-    match answers:
-        case TextPairs(prompts, completions):
-            return TextPairs(*emptied(reading, prompts, completions))
-        case Chats(conversations, prompt_lengths):
-            return Chats(conversations.first(conversations.lengths * usable), prompt_lengths * usable)
-        case Tokenized(ids):
-            return Tokenized(ids.slice_rows(0, ids.lengths * usable))

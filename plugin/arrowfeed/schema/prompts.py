@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
+from arrowfeed.core.tables import as_mask
 from arrowfeed.schema import repairs
 from arrowfeed.schema.examples import Conversations, TextPairs
-from arrowfeed.schema.values import TEXT, Reading
+from arrowfeed.schema.values import Reading
 
 _SPACE = ord(" ")
 
@@ -37,8 +38,8 @@ def shared_messages(chosen: Conversations, rejected: Conversations) -> np.ndarra
     first, second = (side.with_messages(ranges(side.offsets[:-1], shared), shared) for side in (chosen, rejected))
     differs = np.zeros(shared.sum(), bool)
     for name in ("roles", "contents", "reasoning"):
-        differs |= _differs(getattr(first, name), getattr(second, name), len(differs))
-    for place in np.flatnonzero(_differs(first.extras, second.extras, len(differs))).tolist():
+        differs |= _differs(first.texts(name), second.texts(name))
+    for place in np.flatnonzero(_differs(first.texts("extras"), second.texts("extras"))).tolist():
         differs[place] |= _extras(first, place) != _extras(second, place)  # The order of keys does not count.
     return _first_difference(differs, shared)
 
@@ -61,9 +62,8 @@ def _byte_at(texts: Ragged, positions: np.ndarray) -> np.ndarray:
     return found
 
 
-def _differs(first: pa.Array | None, second: pa.Array | None, length: int) -> np.ndarray:
-    left, right = (pa.nulls(length, TEXT) if column is None else column for column in (first, second))
-    return pc.coalesce(pc.not_equal(left, right), pc.xor(left.is_null(), right.is_null())).to_numpy(False)
+def _differs(left: pa.Array, right: pa.Array) -> np.ndarray:
+    return as_mask(pc.coalesce(pc.not_equal(left, right), pc.xor(left.is_null(), right.is_null())))
 
 
 def _extras(conversations: Conversations, place: int) -> object:

@@ -4,7 +4,7 @@ The first layout whose columns are all there wins, in stock TRL's order. Names a
 names in another letter case or of another dialect, so whatever TRL can read is read its way.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -40,11 +40,11 @@ from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, ColumnError, find_layo
 from arrowfeed.schema.columns.logs import refuse_logs
 from arrowfeed.schema.columns.suggestions import with_suggestion
 from arrowfeed.schema.columns.unread import ends_with_questions, notice_quoted_messages, unread_columns
-from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts
+from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.in_loss import left_out_in_part
-from arrowfeed.schema.messages import as_messages, finished, join_conversations, read_messages, unwrap, with_system
+from arrowfeed.schema.messages import as_messages, join_conversations, read_messages, unwrap, with_system
 from arrowfeed.schema.placeholders import filling_columns, reject_placeholders
-from arrowfeed.schema.template_inputs import describes_tools
+from arrowfeed.schema.template_inputs import describes_tools, read_template_kwargs, read_tools
 from arrowfeed.schema.tokenized import MASKS, read_tokenized
 from arrowfeed.schema.turns import read_plain_text
 from arrowfeed.schema.unused import account_for_left_out
@@ -195,20 +195,15 @@ class ExampleShape(Shape):
         if self.kind == "text":
             return Texts(self._texts(reading, "text"))
         if self.kind == "chat":
-            return Chats(self._finished(reading, self._opening(reading, names), names))
+            return _finished(reading, Chats(self._opening(reading, names)), names)
         answer = "output" if "output" in names else "completion"
         if self.kind == "text_pairs":
             alone = names.keys() == {"prompt", "completion"}
             prompts = self._texts(reading, "prompt") if alone else as_plain_text(self._opening(reading, names))
-            return TextPairs(*emptied(reading, prompts, self._texts(reading, answer)))
+            return emptied(reading, TextPairs(prompts, self._texts(reading, answer)))
         opening = self._opening(reading, names)
         whole = join_conversations([opening, self._messages(reading, names, answer, "assistant")])
-        return Chats(self._finished(reading, whole, names), opening.lengths * reading.usable)
-
-    def _finished(self, reading: Reading, conversations: Conversations, names: dict[str, str]) -> Conversations:
-        if "reasoning" in names:
-            conversations = with_reasoning(reading, conversations, names["reasoning"])
-        return finished(reading, conversations, names)
+        return _finished(reading, Chats(whole, opening.lengths), names)
 
     def _texts(self, reading: Reading, key: str) -> pa.LargeStringArray:
         notice_quoted_messages(reading, self.names[key])
@@ -232,9 +227,32 @@ class ExampleShape(Shape):
         return read_messages(reading, names[key])
 
 
-def emptied(reading: Reading, *columns: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
-    for texts in columns:
-        yield pc.if_else(reading.usable, texts, pa.scalar("", TEXT)) if reading.notes.faults else texts
+def _finished(reading: Reading, chats: Chats, names: dict[str, str]) -> Chats:
+    """Add the reasoning, the tools and the template variables that have columns of their own."""
+    conversations = chats.conversations
+    if "reasoning" in names:
+        conversations = with_reasoning(reading, conversations, names["reasoning"])
+    if "tools" in names:
+        conversations = replace(conversations, tools=read_tools(reading, names["tools"]))
+    if "chat_template_kwargs" in names:
+        kwargs = read_template_kwargs(reading, names["chat_template_kwargs"])
+        conversations = replace(conversations, template_kwargs=kwargs)
+    return emptied(reading, Chats(conversations, chats.prompt_lengths))
+
+
+def emptied(reading: Reading, examples: Any) -> Any:
+    """Return the examples with nothing in the rows that have been rejected so far."""
+    if not reading.notes.faults:
+        return examples
+    usable = reading.usable
+    match examples:
+        case TextPairs(prompts, completions):
+            return TextPairs(*(pc.if_else(usable, texts, pa.scalar("", TEXT)) for texts in (prompts, completions)))
+        case Chats(conversations, prompt_lengths):
+            kept = conversations.first(conversations.lengths * usable)
+            return Chats(kept, None if prompt_lengths is None else prompt_lengths * usable)
+        case Tokenized(ids):  # Only the sides of reward data get here, and those have no labels.
+            return Tokenized(ids.slice_rows(0, ids.lengths * usable))
 
 
 def detect_shape(table: pa.Table, settings: ShapeSettings) -> ExampleShape:

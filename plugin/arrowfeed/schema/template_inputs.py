@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.exact_json import kind_of
-from arrowfeed.core.tables import is_json, is_list, is_padded, is_string, is_valid, lengths_of, plain, values_of
+from arrowfeed.core.tables import distinct_values, is_padded, is_valid
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects import DIALECTS, FOREIGN
 from arrowfeed.schema.dialects.atif import is_agent
@@ -74,14 +74,8 @@ def read_template_kwargs(reading: Reading, name: str) -> pa.LargeStringArray | N
 
 def _read_json(reading: Reading, name: str, read: Read, label: str) -> pa.LargeStringArray | None:
     column = reading.column(name)
-    if is_string(column.type) or is_json(column.type):
-        distinct = plain(column.storage if is_json(column.type) else column).dictionary_encode()
-        values, indices = distinct.dictionary.to_pylist(), distinct.indices.fill_null(-1).to_numpy()
-        values = list(map(exact_json.loads, values)) if is_json(column.type) else values
-    else:
-        reading.repair(repairs.NULL_PADDING, is_padded(column))
-        filled = lengths_of(column) > 0 if is_list(column.type) else is_valid(column)
-        values, indices = values_of(column.take(np.flatnonzero(filled))), np.where(filled, np.cumsum(filled) - 1, -1)
+    reading.repair(repairs.NULL_PADDING, is_padded(column))
+    values, indices = distinct_values(column)
     results = []
     for index, value in enumerate(values):
         try:
@@ -89,9 +83,9 @@ def _read_json(reading: Reading, name: str, read: Read, label: str) -> pa.LargeS
         except BadValue as bad:
             reading.reject(indices == index, name, bad.cause, bad.fix)
             results.append((None, False))
-    texts, changed = zip(*results, (None, False), strict=True)  # Index -1 is for the rows without a value.
-    reading.repair(label, np.array(changed)[indices])
-    return pa.array(texts, TEXT).take(indices % len(texts)) if any(texts) else None
+    texts = [text for text, _ in results]
+    reading.repair(label, np.array([has_changed for _, has_changed in results], bool)[indices])
+    return pa.array(texts, TEXT).take(indices) if any(texts) else None
 
 
 def _tools(value: Any) -> tuple[bytes | None, bool]:

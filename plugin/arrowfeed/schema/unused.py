@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, groups_of, offsets_of
-from arrowfeed.core.tables import is_json, is_string
+from arrowfeed.core.tables import is_json, is_string, rows_where
 from arrowfeed.schema.examples import KNOWN_NAMES, Conversations
 from arrowfeed.schema.flat_fields import Field, fields_of_column, fields_of_values
 from arrowfeed.schema.values import TEXT, Reading, read_flag
@@ -206,9 +206,7 @@ def _rows_flagged_out(field: Field) -> np.ndarray:
         return field.rows if _ABOUT_LOSS.search(field.key) else field.rows[:0]
     if unwanted is None:
         return field.rows[:0]
-    distinct = field.values.dictionary_encode()
-    flagged = np.array([read_flag(value) in unwanted for value in distinct.dictionary.to_pylist()], bool)
-    return field.rows[flagged[distinct.indices.to_numpy()]]
+    return field.rows[rows_where(field.values, lambda value: read_flag(value) in unwanted)]
 
 
 def agrees_with_training(key: str, flag: bool) -> bool:

@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import is_json, is_string, plain, values_of
+from arrowfeed.core.tables import as_mask, is_string, plain, rows_where, values_of
 from arrowfeed.schema.columns.first_rows import folded, unquoted
 from arrowfeed.schema.dialects.dialect import ENDING_KEYS
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.turn import CUT_OFF
-from arrowfeed.schema.values import TEXT, BadValue, Reading, checked_json, is_filled, read_flag, read_texts
+from arrowfeed.schema.values import BadValue, Reading, checked_json, is_filled, read_flag, read_texts
 
 TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
 """A column with such a name sets that variable, if the chat template reads it."""
@@ -40,23 +40,16 @@ def drop_weightless(table: pa.Table, name: str, notes: Notes) -> None:
     if name not in table.column_names:
         return
     column = plain(table[name])
-    distinct = (column.storage if is_json(column.type) else column).dictionary_encode(null_encoding="encode")
-    values = exact_json.loads_all(distinct.dictionary) if is_json(column.type) else distinct.dictionary.to_pylist()
-    flags = [read_flag(value) if is_filled(value) else True for value in values]
-    codes = distinct.indices.to_numpy()
-    notes.drop(np.flatnonzero(np.array([flag is False for flag in flags], bool)[codes]), WEIGHT_ZERO)
-    notes.mark(
-        "noticed",
-        f"the column {name!r} is neither 0 nor 1, and it does not weight the loss",
-        np.flatnonzero(np.array([flag is None for flag in flags], bool)[codes]),
-    )
+    notes.drop(rows_where(column, lambda value: read_flag(value) is False), WEIGHT_ZERO)
+    others = rows_where(column, lambda value: is_filled(value) and read_flag(value) is None)
+    notes.mark("noticed", f"the column {name!r} is neither 0 nor 1, and it does not weight the loss", others)
 
 
 def reject_cut_off(reading: Reading, name: str | None, wanted: np.ndarray | bool = True) -> None:
     """`wanted` says in which rows the answer is one to learn."""
     if name is None or not is_string((column := reading.column(name)).type):
         return
-    is_cut_off = pc.is_in(pc.utf8_lower(column), pa.array(sorted(CUT_OFF), column.type)).to_numpy(zero_copy_only=False)
+    is_cut_off = as_mask(pc.is_in(pc.utf8_lower(column), pa.array(sorted(CUT_OFF), column.type)))
     cause = "the answer was cut off, so the model would learn to stop before it has finished"
     reading.reject(is_cut_off & wanted, name, cause, "remove the row, or complete its answer")
 
@@ -93,8 +86,8 @@ def with_reasoning(reading: Reading, conversations: Conversations, name: str) ->
     """The column's text as the reasoning of each row's last answer."""
     texts = read_texts(reading, name, required=False)
     last = conversations.offsets[1:] - 1
-    wanted = pc.not_equal(texts, "").to_numpy(zero_copy_only=False) & (conversations.lengths > 0)
-    reasoning = pa.nulls(len(conversations.roles), TEXT) if conversations.reasoning is None else conversations.reasoning
+    wanted = as_mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)
+    reasoning = conversations.texts("reasoning")
     has_room = conversations.has_role("assistant") & (pc.binary_length(reasoning).fill_null(0).to_numpy() == 0)
     rows = np.flatnonzero(wanted)
     cause = "the row does not end with an answer that lacks reasoning"

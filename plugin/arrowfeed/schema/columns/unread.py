@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from arrowfeed.core.names import PART_COLUMNS
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import is_string, plain, values_of
+from arrowfeed.core.tables import has_match, is_string, plain, rows_where
 from arrowfeed.schema.columns.first_rows import (
     QUOTED_MESSAGES,
     ROWS_LOOKED_AT,
@@ -88,7 +87,7 @@ def account_for_columns(table: pa.Table, shape: Any, notes: Notes, *, is_trained
         if is_trained:
             _notice_held_out(fields, notes)
         if shape.kind not in ("text", "preferences") and _is_verdict(table, name):  # A text's label is its class.
-            unwanted = np.flatnonzero([read_flag(value) is False for value in values_of(plain(table[name]))])
+            unwanted = rows_where(plain(table[name]), lambda value: read_flag(value) is False)
             label = f"the column {name!r} is false, but SFT trains the answer. Filter it, or use KTO"
             notes.mark("noticed", label, unwanted)
 
@@ -127,7 +126,7 @@ def _advice(name: str, part: str | None, holds: Holds, shape: Any) -> str:
 
 def notice_quoted_messages(reading: Reading, name: str) -> None:
     if is_string((column := reading.column(name)).type):
-        quoted = pc.match_substring_regex(column, QUOTED_MESSAGES).fill_null(False).to_numpy(zero_copy_only=False)
+        quoted = has_match(column, QUOTED_MESSAGES)
         reading.notice(
             f"the column {name!r} holds messages written as JSON or Python, and their brackets and quotes are trained. "
             "To read them as messages, set as_chat=True",

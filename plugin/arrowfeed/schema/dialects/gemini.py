@@ -3,17 +3,7 @@
 from functools import partial
 from typing import Any
 
-from arrowfeed.schema.dialects.dialect import (
-    Dialect,
-    Object,
-    Parts,
-    Piece,
-    call,
-    reasoning,
-    result,
-    text,
-    tool,
-)
+from arrowfeed.schema.dialects.dialect import Dialect, Object, Parts, Piece, call, reasoning, result, text, tool
 from arrowfeed.schema.fields import Untaken
 from arrowfeed.schema.values import BadValue
 
