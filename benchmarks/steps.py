@@ -161,7 +161,7 @@ def slowest_over_mean(file: str, kind: str, ranks: int) -> list[str]:
         file, workloads.TOKENIZER, kind, max_length=MAX_LENGTH, print_report=False, **settings
     )
     costs = example_costs(prepared.dataset, transformers.AutoConfig.from_pretrained(workloads.TOKENIZER), MAX_LENGTH)
-    steps = np.random.default_rng(0).choice(costs, (200, ranks * BATCH))
+    steps = np.random.default_rng(0).choice(costs(np.arange(len(prepared.dataset))), (200, ranks * BATCH))
     totals = [steps.reshape(-1, ranks, BATCH).sum(2), np.array([step[deal(step, ranks)].sum(1) for step in steps])]
     return [f"{(each.max(1) / each.mean(1)).mean():.3f}" for each in totals]
 

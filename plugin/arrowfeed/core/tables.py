@@ -186,7 +186,7 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
 
-def lengths_of(lists: pa.Array) -> np.ndarray:
+def lengths_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A null list has length 0."""
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
 

@@ -75,6 +75,17 @@ def read_tables(path: Path) -> list[pa.Table]:
     return [pa.ipc.open_stream(file).read_all() for _ in iter(lambda: file.tell() < file.size(), False)]
 
 
+def as_stream(table: pa.Table) -> pa.Buffer:
+    """Return the table in Arrow's stream format. Unlike its pickle, that holds nothing of what it was cut from."""
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def from_stream(stream: pa.Buffer) -> pa.Table:
+    return pa.ipc.open_stream(stream).read_all()
+
+
 def open_entry(folder: Path) -> Entry | None:
     try:
         record = json.loads((folder / ENTRY_FILE).read_bytes())

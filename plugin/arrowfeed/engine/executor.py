@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.parallel import cheap_allocation, map_in_threads, thread_count
-from arrowfeed.engine.entry import BuildEntry, Entry, Facts, write_entry
+from arrowfeed.engine.entry import BuildEntry, Entry, Facts, as_stream, from_stream, write_entry
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.store import Store, open_store
@@ -86,7 +86,7 @@ class Executor:
         """For small results that are not stored."""
         if not self.is_remote:
             return list(map_in_threads(function, items, min(len(items), self.threads)))
-        with _progress(len(items), label, " parts") as progress:
+        with progress_bar(len(items), label, " parts") as progress:
             return self._on_ray(function, items, lambda at: progress.update(1))
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -106,7 +106,7 @@ class Executor:
 
         On Ray it runs in the workers instead.
         """
-        with _progress(sum(rows), label, " rows") as progress, cheap_allocation(), WORKERS.kept():
+        with progress_bar(sum(rows), label, " rows") as progress, cheap_allocation(), WORKERS.kept():
             if self.is_remote:
                 build = partial(_stored_by_a_worker, self.store.for_a_cluster(), stage, task_of)
                 return self._on_ray(build, range(len(rows)), lambda at: progress.update(rows[at]))
@@ -125,7 +125,7 @@ class Executor:
         return map_in_threads(on_a_core, items, min(len(items), self.threads))
 
 
-def _progress(total: int, label: str, unit: str) -> Any:
+def progress_bar(total: int | None, label: str, unit: str) -> Any:
     from datasets.utils import are_progress_bars_disabled  # Workers seldom come here, and so need not import it.
     from tqdm.auto import tqdm
 
@@ -137,12 +137,8 @@ def _stored_by_a_worker(store: Store, stage: Stage, task_of: Callable[[int], Tas
 
 
 def _compact(result: Any) -> Any:
-    """The pickle of a slice holds all that it was cut from."""
-    if not isinstance(result, pa.Table) or not result.num_columns:
-        return result
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), result.schema) as writer:
-        writer.write_table(result)
-    return pa.ipc.open_stream(sink.getvalue()).read_all()
+    has_columns = isinstance(result, pa.Table) and result.num_columns
+    return from_stream(as_stream(result)) if has_columns else result
 
 
 def _alone(store: Store, threads: int) -> Executor:

@@ -26,6 +26,7 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError, printable
 from arrowfeed.engine.blobs import Blob
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
+from arrowfeed.engine.entry import as_stream
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.folders import description_of, highest_id
 from arrowfeed.engine.keys import key_of
@@ -206,10 +207,8 @@ def _write_shards(dataset: Dataset, folder: Path, executor: Executor, change: Ch
 
     def write(start: int) -> _Written:
         table = change(rows.read(start, min(start + step, len(rows)))).replace_schema_metadata(metadata)
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
-            # A copy, so that the bytes hold nothing of what the rows were cut from.
-            writer.write_table(table.combine_chunks().take(np.arange(len(table))))
-        blob = Blob.put(sink.getvalue(), folder)
+        # A copy, so that the bytes do not depend on how the rows were chunked or sliced.
+        blob = Blob.put(as_stream(table.combine_chunks().take(np.arange(len(table)))), folder)
         return _Written(blob.digest, blob.size, len(table), highest_id(table))
 
     return executor.gather(write, range(0, len(rows), step), "Writing")

@@ -19,20 +19,6 @@ import arrowfeed
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import items_of, without_nulls
 
-_DATA_LAYERS = (
-    "core",
-    "io",
-    "schema",
-    "chat",
-    "tokens",
-    "images",
-    "rows",
-    "engine",
-    "settings",
-    "tasks",
-    "planning",
-    "hosts",
-)
 _Streams = defaultdict[str, xxh3_128]
 
 
@@ -43,10 +29,10 @@ def key_of(*parts: Any) -> str:
 
 @cache
 def code_key() -> str:
-    """Of the code that makes rows, so that a correction anywhere in it reaches data that is already cached."""
+    """Return the key of arrowfeed's own code, so that a correction in it reaches data that is already cached."""
     digest, package = xxh3_128(arrowfeed.__version__.encode()), Path(arrowfeed.__file__).parent
-    for file in sorted(file for layer in _DATA_LAYERS for file in (package / layer).rglob("*.*")):
-        digest.update(file.read_bytes() if file.suffix in (".py", ".json") else b"")
+    for file in sorted([*package.rglob("*.py"), *package.rglob("*.json")]):
+        digest.update(file.read_bytes())
     return digest.hexdigest()
 
 

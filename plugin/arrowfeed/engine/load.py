@@ -1,12 +1,12 @@
 """Files, and entries of the store, as a `datasets.Dataset`."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, IterableDataset, concatenate_datasets
@@ -15,12 +15,13 @@ from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable,
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.entry import Entry
+from arrowfeed.engine.entry import Entry, as_stream
 from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.folders import listing_of, open_prepared
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse_extents, widen_shard
 from arrowfeed.engine.stored import ShardList, StoredDataset
+from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
 from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, is_url, listed, reaching
@@ -32,6 +33,8 @@ from arrowfeed.io.schemas import common_schema, conform
 MEMORY_BYTES = 2**20
 """Rows that take more than this go to the store and are mapped from there, so that no later run parses them again."""
 FILE_BYTES_PER_SHARD = 16 * 2**20
+
+Operation = Callable[[pa.Table], Iterable[pa.Table]]
 
 # On disk, each of many columns that are nearly all null takes room for every row.
 _SPARSE_FACTOR = 128
@@ -65,9 +68,13 @@ def _load(executor: Executor, names: list[Path], on_bad_row: str) -> Dataset:
     stage = Stage("loaded", {"on_bad_row": on_bad_row}, start_seconds=_START_SECONDS)
     is_stored = executor.is_remote or executor.store.find(stage.name_for(files.keys[0]))
     small = None if is_stored else _in_memory(files, on_bad_row)
-    table, contents = small or _through_the_store(files, stage, executor)
+    if small is None:
+        entries, schema, contents = _through_the_store(files, stage, executor)
+    else:
+        table, contents = small
+        schema = table.schema
     where = paths[0] if len(paths) == 1 else f"{paths[0]} and the files after it"
-    if not (schema := table.schema):
+    if not schema:
         skipped = f" that can be read. The first skipped is {contents.skipped[0]}" if contents.skipped else ""
         raise DataError(f"There are no rows in {where}{skipped}. Check that it is the right file.")
     BadLines(on_bad_row, contents.skipped).warn()
@@ -77,9 +84,10 @@ def _load(executor: Executor, names: list[Path], on_bad_row: str) -> Dataset:
         raise DataError(f"{where} has a column that a Dataset cannot hold ({error}). Convert or remove it.") from None
     info = DatasetInfo(features=features, download_checksums=listing_of(paths))
     fingerprint = key_of(code_key(), on_bad_row, files.keys)[:16]
-    if isinstance(table, _OnTheCluster):
-        return StoredDataset(table.shards, info, fingerprint)
-    return Dataset(table, info, fingerprint=fingerprint)
+    if executor.is_remote:
+        rows = [sum(count for _, _, count in entry.facts["files"]) for entry in entries]
+        return StoredDataset(ShardList(entries, rows, executor, contents=contents), info, fingerprint)
+    return Dataset(table if small else traced_table(entries, contents), info, fingerprint=fingerprint)
 
 
 def _joined(prepared: list[Dataset]) -> Dataset:
@@ -91,11 +99,6 @@ def _joined(prepared: list[Dataset]) -> Dataset:
     return joined
 
 
-class _OnTheCluster(NamedTuple):
-    shards: ShardList
-    schema: pa.Schema
-
-
 def sent_to_the_cluster(data: Any, executor: Executor) -> Any:
     """A Dataset of this machine's goes to the store, where Ray's workers can read it. Anything else stays."""
     if executor.is_remote and isinstance(data, StoredDataset) and not data.stored_shards.executor.is_remote:
@@ -104,17 +107,26 @@ def sent_to_the_cluster(data: Any, executor: Executor) -> Any:
     is_local = isinstance(data, Dataset) and not isinstance(data, StoredDataset) and data.format["type"] != "custom"
     if not (executor.is_remote and is_local and len(data)):
         return data
-    rows, here = DatasetRows(data), replace(executor, kind="threads")
+    rows, here = DatasetRows(data), replace(executor, kind="threads", store=executor.store.for_a_cluster())
     bounds = rows.cut(FILE_BYTES_PER_SHARD, 1)
 
-    def task_of(at: int) -> Task:
-        return Task(lambda: table_key(rows.read(*bounds[at])), lambda *_: [rows.read(*bounds[at])])
-
-    entries = replace(here, store=executor.store.for_a_cluster()).run(Stage("loaded", {}), [0] * len(bounds), task_of)
+    entries = store_tables(here, Stage("loaded", {}), [partial(rows.read, *own) for own in bounds])
     shards = ShardList(
         entries, [stop - start for start, stop in bounds], executor, contents=Contents([], skipped_lines(data))
     )
     return StoredDataset(shards, data.info.copy(), key_of([entry.name for entry in entries])[:16])
+
+
+def store_tables(
+    executor: Executor, stage: Stage, reads: Sequence[Callable[[], pa.Table]], change: Operation = lambda table: [table]
+) -> list[Entry]:
+    """Store what `change` makes of each table that is read, keyed by that table's content."""
+
+    def task_of(at: int) -> Task:
+        read = Lazy(reads[at])
+        return Task(lambda: table_key(read()), lambda *_: change(read()))
+
+    return executor.run(stage, [0] * len(reads), task_of)
 
 
 def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
@@ -171,7 +183,7 @@ def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | N
     return InMemoryTable(_traced(pa.concat_tables(conform(table, schema) for table in tables), contents)), contents
 
 
-def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> tuple[Any, Contents]:
+def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> tuple[list[Entry], pa.Schema, Contents]:
     """Each shard is read and stored alone. Those that lack a column of the others are then stored once more."""
 
     def reading(at: int) -> Task:
@@ -189,14 +201,15 @@ def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> t
     widened = dict(zip(odd, executor.run(stage, [0] * len(odd), widening), strict=True))
     entries = [widened.get(at, entry) for at, entry in enumerate(read)]
     contents = Contents(*([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped")))
-    if executor.is_remote:
-        rows = [sum(count for _, _, count in entry.facts["files"]) for entry in read]
-        shards = ShardList(entries, rows, executor, contents=contents)
-        return _OnTheCluster(shards, schema.remove(schema.get_field_index(PLACE))), contents
+    return entries, schema.remove(schema.get_field_index(PLACE)), contents
+
+
+def traced_table(entries: Sequence[Entry], contents: Contents) -> Table:
+    """Map the rows of entries that have a `PLACE` column, so that each row can be traced to its file and line."""
     paths = [str(entry.file) for entry in entries]
     tables = zip(open_traced(list(map(mapped, paths)), contents), paths, strict=True)
     blocks = [MemoryMappedTable(table, path, [("drop_columns", ([PLACE],), {})]) for table, path in tables]
-    return ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0], contents
+    return ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0]
 
 
 def _sparse_columns(table: pa.Table) -> list[str]:
@@ -207,14 +220,7 @@ def _sparse_columns(table: pa.Table) -> list[str]:
 def _traced(table: pa.Table, contents: Contents) -> pa.Table:
     """Tracing copies a column, so the sparse ones go without."""
     dense = table.drop_columns(sparse := _sparse_columns(table))
-
-    def write(sink: pa.NativeFile) -> int:
-        with pa.ipc.new_stream(sink, dense.schema) as writer:
-            writer.write_table(dense)
-        return sink.tell()
-
-    write(pa.FixedSizeBufferWriter(stream := pa.allocate_buffer(write(pa.MockOutputStream()))))
-    [traced], schema = open_traced([stream], contents), table.drop_columns([PLACE]).schema
+    [traced], schema = open_traced([as_stream(dense)], contents), table.drop_columns([PLACE]).schema
     return pa.table([(table if name in sparse else traced)[name] for name in schema.names], schema=schema)
 
 

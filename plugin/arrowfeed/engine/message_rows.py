@@ -13,17 +13,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features
-from datasets.table import ConcatenationTable, MemoryMappedTable
 
 from arrowfeed.core.errors import DataError, printable
-from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import owners_of, plain, values_of
-from arrowfeed.engine.executor import Executor, Stage, Task
-from arrowfeed.engine.keys import key_of, table_key
-from arrowfeed.engine.load import sent_to_the_cluster
+from arrowfeed.engine.executor import Executor, Stage
+from arrowfeed.engine.keys import key_of
+from arrowfeed.engine.load import sent_to_the_cluster, store_tables, traced_table
 from arrowfeed.io.dataset_rows import DatasetRows, cut
 from arrowfeed.io.features import exact_features
-from arrowfeed.io.origins import PLACE, Contents, locate_row, open_traced, places_of_rows, skipped_lines
+from arrowfeed.io.origins import PLACE, Contents, locate_row, places_of_rows, skipped_lines
 from arrowfeed.schema.columns.first_rows import ROWS_LOOKED_AT, folded
 from arrowfeed.schema.columns.logs import MessageColumns, message_columns
 from arrowfeed.schema.message_rows import ChatPlan, ChatPlanner
@@ -54,28 +52,19 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
     shared = [name for name in rows.columns if folded(name) in _ABOUT_THE_CHAT or name in (mapping or {}).values()]
     firsts = plan.rows[plan.offsets[:-1]]
     sizes = np.add.reduceat(rows.sizes(0, len(data), plan.rows), plan.offsets[:-1])
-    shards = cut(sizes, _SHARD_BYTES)
 
-    def table_of(at: int) -> pa.Table:
-        start, stop = shards[at]
+    def table_of(start: int, stop: int) -> pa.Table:
         table = _chats(rows, plan, range(start, stop), columns, shared)
         return table.append_column(PLACE, pa.array(places[firsts[start:stop]], pa.int64()))
 
-    def task_of(at: int) -> Task:
-        return Task(lambda: table_key(table_of(at)), lambda *_: [table_of(at)])
-
-    entries = replace(executor, kind="threads").run(Stage("loaded", {}), [0] * len(shards), task_of)
+    reads = [partial(table_of, *bounds) for bounds in cut(sizes, _SHARD_BYTES)]
+    entries = store_tables(replace(executor, kind="threads"), Stage("loaded", {}), reads)
     runs = [(files[number], len(list(run))) for number, run in groupby(numbers[firsts].tolist())]
     contents = Contents([(name, f"chat at {unit}", count) for (name, unit), count in runs], skipped_lines(data))
-    paths = [str(entry.file) for entry in entries]
-    tables = zip(open_traced(list(map(mapped, paths)), contents), paths, strict=True)
-    blocks = [MemoryMappedTable(table, path, [("drop_columns", ([PLACE],), {})]) for table, path in tables]
-    features = exact_features(Features.from_arrow_schema(blocks[0].schema))
-    chats = Dataset(
-        ConcatenationTable.from_blocks(blocks) if blocks[1:] else blocks[0],
-        DatasetInfo(features=features, download_checksums=data.info.download_checksums),
-        fingerprint=key_of([entry.name for entry in entries])[:16],
-    )
+    table = traced_table(entries, contents)
+    features = exact_features(Features.from_arrow_schema(table.schema))
+    info = DatasetInfo(features=features, download_checksums=data.info.download_checksums)
+    chats = Dataset(table, info, fingerprint=key_of([entry.name for entry in entries])[:16])
     return sent_to_the_cluster(chats, executor)
 
 

@@ -304,9 +304,6 @@ class UrlStore(Store):
 class _ClusterStore(UrlStore):
     """A machine keeps only its bounded folder of downloads, however many shards pass through it."""
 
-    def for_a_cluster(self) -> Store:
-        return self
-
     def find(self, name: str) -> Entry | None:
         return self._find_there(name)
 

@@ -25,6 +25,7 @@ import pyarrow as pa
 from arrowfeed.core import parallel
 from arrowfeed.core.machine import core_count, free_memory
 from arrowfeed.core.mapped import reference_to
+from arrowfeed.engine.entry import as_stream, from_stream
 
 _Value = TypeVar("_Value")
 
@@ -160,10 +161,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if (reference := reference_to(value)) is not None:
             return pickle.loads, (reference,)
-        # Arrow's own pickle of a slice holds all that it was cut from.
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), value.schema) as writer:
-            writer.write_table(value)
-        return _table_from, (sink.getvalue(),)
+        return from_stream, (as_stream(value),)
 
 
 class _Worker:
@@ -213,10 +211,6 @@ _kept: dict[str, Any] = {}
 
 def _kept_object(name: str) -> Any:
     return _kept[name]
-
-
-def _table_from(stream: pa.Buffer) -> pa.Table:
-    return pa.ipc.open_stream(stream).read_all()
 
 
 def _send(value: Any, pipe: IO[bytes]) -> None:

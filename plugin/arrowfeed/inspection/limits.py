@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from arrowfeed.core.names import IGNORED
 from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.report import Report
-from arrowfeed.rows.lists import list_lengths
 from arrowfeed.tokens.prefixes import common_lengths
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
@@ -29,9 +29,9 @@ def side_lengths(table: pa.Table) -> np.ndarray:
     if "seq_lengths" in table.column_names:
         return Ragged.from_arrow(table["seq_lengths"]).values[None].astype(np.int64)
     if "input_ids" in table.column_names:
-        return list_lengths(table["input_ids"])[None]
-    prompts = list_lengths(table["prompt_ids"]) if "prompt_ids" in table.column_names else 0
-    answers = [list_lengths(table[name]) for name in _ANSWERS if name in table.column_names]
+        return lengths_of(table["input_ids"])[None]
+    prompts = lengths_of(table["prompt_ids"]) if "prompt_ids" in table.column_names else 0
+    answers = [lengths_of(table[name]) for name in _ANSWERS if name in table.column_names]
     return prompts + np.array(answers or [np.zeros(len(table), np.int64)])
 
 
@@ -57,11 +57,11 @@ def _least_length(table: pa.Table, cutting: Cutting) -> np.ndarray:
         return _up_to_a_trained_token(table, cutting)
     is_pair = "chosen_ids" in table.column_names
     if not is_pair:
-        return np.ones(len(table), np.int64) if cutting.keeps_end else list_lengths(table["prompt_ids"]) + 1
+        return np.ones(len(table), np.int64) if cutting.keeps_end else lengths_of(table["prompt_ids"]) + 1
     chosen, rejected = (Ragged.from_arrow(table[name]) for name in ("chosen_ids", "rejected_ids"))
     if cutting.keeps_end:
         return common_lengths(_backwards(chosen), _backwards(rejected))[::-1] + 1
-    return list_lengths(table["prompt_ids"]) + common_lengths(chosen, rejected) + 1
+    return lengths_of(table["prompt_ids"]) + common_lengths(chosen, rejected) + 1
 
 
 def _up_to_a_trained_token(table: pa.Table, cutting: Cutting) -> np.ndarray:

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.core.tables import lengths_of
 from arrowfeed.rows.best_fit import plan_best_fit
-from arrowfeed.rows.lists import Items, list_lengths
+from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import row_blocks
 
 _FULL_ENOUGH = 0.995
@@ -58,7 +59,7 @@ def pack_with_images(
         block = plan.take(np.arange(first, last))
         table, documents = gather(filled[block.values]), lengths[filled[block.values]].astype(np.int32)
         packed = {
-            name: Items.of(column).in_rows(_sums(list_lengths(column), block))
+            name: Items.of(column).in_rows(_sums(lengths_of(column), block))
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
         yield pa.table({**packed, "seq_lengths": block.with_values(documents).to_arrow()})

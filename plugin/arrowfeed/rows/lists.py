@@ -11,17 +11,6 @@ from arrowfeed.core.names import IGNORED
 from arrowfeed.core.ragged import INT32_MAX, Ragged, offsets_of, ranges
 
 
-def list_lengths(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """A null row is empty."""
-    if isinstance(column, pa.ChunkedArray):
-        return np.concatenate([np.empty(0, np.int64), *map(list_lengths, column.chunks)])
-    if pa.types.is_fixed_size_list(column.type):
-        lengths = np.full(len(column), column.type.list_size, np.int64)
-    else:
-        lengths = np.diff(column.offsets.to_numpy()).astype(np.int64) if len(column) else np.empty(0, np.int64)
-    return lengths * column.is_valid().to_numpy(zero_copy_only=False) if column.null_count else lengths
-
-
 @dataclass(frozen=True)
 class Items:
     """The items of a list column, with the row boundaries taken away."""

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import offsets_of, ranges
-from arrowfeed.core.tables import is_list
+from arrowfeed.core.tables import is_list, lengths_of
 from arrowfeed.rows.best_fit import plan_best_fit
-from arrowfeed.rows.lists import Items, list_lengths
+from arrowfeed.rows.lists import Items
 from arrowfeed.rows.truncation import kept_range
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
@@ -115,9 +115,9 @@ def _common_lengths(table: pa.Table) -> np.ndarray:
     if others := [field.name for field in table.schema if not is_list(field.type)]:
         raise TypeError(f"Only list columns can be packed, and {others} are not. Remove them with `remove_columns`.")
     first, *rest = table.column_names
-    lengths = list_lengths(table[first])
+    lengths = lengths_of(table[first])
     for name in rest:
-        if not np.array_equal(list_lengths(table[name]), lengths):
+        if not np.array_equal(lengths_of(table[name]), lengths):
             raise DataError(
                 f"Columns {first!r} and {name!r} differ in length in some rows, so they cannot be packed together. "
                 "Keep only columns with one value per token."

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.ragged import Ragged, offsets_of
-from arrowfeed.core.tables import is_list
-from arrowfeed.rows.lists import Items, list_lengths
+from arrowfeed.core.tables import is_list, lengths_of
+from arrowfeed.rows.lists import Items
 
 MODES = ("keep_start", "keep_end")
 
@@ -33,7 +33,7 @@ def truncate_table(table: pa.Table, max_length: int, mode: str = "keep_start") -
 
 
 def _truncate_chunk(chunk: pa.Array, max_length: int, mode: str) -> pa.Array:
-    lengths = list_lengths(chunk)
+    lengths = lengths_of(chunk)
     fixed = pa.types.is_fixed_size_list(chunk.type)
     if (chunk.type.list_size if fixed else lengths.max(initial=0)) <= max_length:
         return chunk

@@ -1,8 +1,7 @@
 """`pack_dataset` and `truncate_dataset`: the operations of `rows/` on every kind of dataset."""
 
 import copy
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -10,9 +9,8 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from datasets.table import InMemoryTable
 
 from arrowfeed.core.parallel import map_in_threads
-from arrowfeed.engine.executor import Executor, Stage, Task
-from arrowfeed.engine.keys import table_key
-from arrowfeed.engine.load import open_dataset
+from arrowfeed.engine.executor import Executor, Stage
+from arrowfeed.engine.load import Operation, open_dataset, store_tables
 from arrowfeed.io.compat import fingerprint_of, format_type_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.features import features_of
@@ -20,7 +18,6 @@ from arrowfeed.rows.packing import TRL_BATCH_ROWS, check_packing, pack_table
 from arrowfeed.rows.truncation import check_truncation, truncate_table
 
 _Datasets = TypeVar("_Datasets", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
-Operation = Callable[[pa.Table], Iterable[pa.Table]]
 
 PACKING_WINDOW_BYTES = 128 * 2**20
 """Rows are packed within windows of this size. An on-disk dataset that needs several gets an on-disk result."""
@@ -94,13 +91,9 @@ def _on_dataset(dataset: Dataset, operation: Operation, stage: Stage, options: d
 
 
 def map_windows(rows: DatasetRows, windows: list[Bounds], operation: Operation, stage: Stage, on: Executor) -> Dataset:
-    """The result of each window is a shard in the store."""
-
-    def task_of(index: int) -> Task:
-        read = cache(partial(rows.read, *windows[index]))
-        return Task(lambda: table_key(read()), lambda *_: operation(read()))
-
-    return open_dataset(on.run(stage, [0] * len(windows), task_of), rows.dataset.features, executor=on)
+    """Apply the operation to each window of the rows. Each result is a shard in the store."""
+    entries = store_tables(on, stage, [partial(rows.read, *window) for window in windows], operation)
+    return open_dataset(entries, rows.dataset.features, executor=on)
 
 
 def _is_large(dataset: Dataset) -> bool:

@@ -57,16 +57,16 @@ def test_every_step_has_the_examples_that_accelerate_would_give_it(examples, dro
 
     rng = np.random.default_rng(0)
     plain = BatchSampler(rng.permutation(examples).tolist(), 2, drop_last)
-    assert steps(BalancedBatches(plain, rng.random(examples), 3, 2, pads=pads)) == steps(plain)
+    assert steps(BalancedBatches(plain, rng.random(examples).take, 3, 2, pads=pads)) == steps(plain)
 
 
 def test_costs_follow_documents_shared_prompts_and_the_models_sizes():
     config = tiny().config
     assert break_even(config) == 32 * (2 * 8 * 6 + 3 * 32) / 32
     packed = Dataset.from_dict({"input_ids": [[0] * 96] * 2, "seq_lengths": [[96], [48, 48]]})
-    assert example_costs(packed, config, None).tolist() == [96 + 48, 96 + 24]
+    assert example_costs(packed, config, None)(np.arange(2)).tolist() == [96 + 48, 96 + 24]
     pairs = Dataset.from_dict({"chosen_ids": [[1] * 48 + [2] * 48], "rejected_ids": [[1] * 48 + [3] * 48]})
-    assert example_costs(pairs, config, None).tolist() == [2 * (96 + 48) - (48 + 12)]
+    assert example_costs(pairs, config, None)(np.arange(1)).tolist() == [2 * (96 + 48) - (48 + 12)]
 
 
 REFUSED = {

@@ -17,6 +17,7 @@ from datasets import Dataset
 from datasets.utils import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
+from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.chain import lineage_of, token_stage
 from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task
@@ -26,7 +27,6 @@ from arrowfeed.engine.steps import assembling, select_from, tokenizing, whole_wi
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.io.compat import positions_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
-from arrowfeed.rows.lists import list_lengths
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import BLOCK_BYTES, Block, Place, Reader
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, UnmaskedRows
@@ -159,5 +159,5 @@ class StoredRows:
 
     def tokens_from(self, row: int) -> int:
         rest = DatasetRows(self.dataset, ["input_ids"])
-        [tokens] = rest.each(lambda start: int(list_lengths(rest.read(start, len(rest))["input_ids"]).sum()), [row])
+        [tokens] = rest.each(lambda start: int(lengths_of(rest.read(start, len(rest))["input_ids"]).sum()), [row])
         return tokens
