@@ -88,9 +88,8 @@ def test_balanced_ranks_download_only_the_shards_of_their_step(ready, small, dow
     step = slice(4 * steps_done, 4 * steps_done + 4)
     balanced = list(islice(batches(ready), step.start, step.stop))
     assert len(downloads) <= 3 * SHARDS_TOGETHER < len(ready.stored_shards.shards) / 2
-    assert (
-        balanced == list(batches(ready.downloaded))[step] != list(BatchSampler(batches(ready).sampler, 2, False))[step]
-    )
+    assert balanced == list(batches(ready.downloaded))[step]
+    assert balanced != list(BatchSampler(batches(ready).sampler, 2, False))[step]
 
 
 def seen_by(trainer):

@@ -1,4 +1,4 @@
-"""A corpus through the chain, a few shards at a time and no further than the rows that are wanted.
+"""Prepares a corpus a few shards at a time and no further than the rows that are wanted.
 
 A shard's tokens are keyed by its texts, so a rerun reads the source again but tokenizes nothing twice. Where the
 corpus has a version, that and the shard's place stand in for the texts, and finished shards are not even read.
@@ -6,7 +6,7 @@ corpus has a version, that and the shard's place stand in for the texts, and fin
 
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice
@@ -14,13 +14,11 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
-from datasets.utils import are_progress_bars_disabled
-from tqdm.auto import tqdm
 
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.chain import lineage_of, token_stage
 from arrowfeed.engine.entry import Entry, Facts
-from arrowfeed.engine.executor import Advance, Stage, Task
+from arrowfeed.engine.executor import Advance, Stage, Task, progress_bar
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.steps import assembling, select_from, tokenizing, whole_window
@@ -39,25 +37,27 @@ Tokenized = tuple[Entry, bool]
 
 
 class Builder:
+    """Unlike `run_stored`, it never sees the whole source, so each shard of tokens is a window of its own."""
+
     def __init__(self, corpus: Corpus, job: MLMJob, run: Run, *, shard_texts: int) -> None:
         self._corpus, self._job, self._run, self._shard_texts = corpus, job, run, shard_texts
+        self._token_stage = token_stage(job, run)
         self._blocks: Iterator[Block] = iter(())
         self._next_place: Place | None = None
 
     def build(self, most_rows: int | None) -> tuple[list[Entry], list[Entry], Report]:
-        """The shards of tokens and of rows. They may hold more than `most_rows`."""
-        started = time.perf_counter()
+        """Return the shards of tokens and of rows, which may hold more than `most_rows`, and their report."""
+        started, made = time.perf_counter(), 0
         report, tokens, rows = Report(name=self._run.name, row_capacity=self._job.layout.capacity), [], []
-        hidden = not self._run.label("Preparing") or are_progress_bars_disabled()
-        with tqdm(desc=self._run.label("Preparing"), unit=" rows", delay=0.5, disable=hidden) as progress:
-            made = 0
+        with progress_bar(None, self._run.label("Preparing"), " rows") as progress:
             for source, entry in self._assembled():
                 tokens.append(source)
                 rows.append(entry)
                 report.add(source.facts["counts"])
                 report.skipped += source.facts.get("skipped", [])
                 progress.update(count := entry.facts["counts"].get("totals", {}).get("rows_out", 0))
-                if most_rows is not None and (made := made + count) >= most_rows:
+                made += count
+                if most_rows is not None and made >= most_rows:
                     break
         report.add_shards(rows, tokens)
         report.skipped = list(dict.fromkeys(report.skipped + self._corpus.bad.skipped))
@@ -65,6 +65,7 @@ class Builder:
         return tokens, rows, report
 
     def _assembled(self) -> Iterator[tuple[Entry, Entry]]:
+        """Yield each shard of tokens with its shard of rows. Joined rows run on, so those are made one at a time."""
         stage, leftover = Stage(self._job.kind, self._job.row_settings()), None
         waves = self._at_a_version if self._corpus.version else self._by_content
         for wave in self._on_the_cluster() if self._run.executor.is_remote else waves():
@@ -77,33 +78,24 @@ class Builder:
     def _by_content(self) -> Iterator[list[Tokenized]]:
         blocks, size = Reader(self._corpus).blocks(Place(), self._shard_texts), self._run.executor.peers.size
         while wave := list(islice(blocks, min(size, _MOST_AT_ONCE))):
-            tasks = [tokenizing(self._job, self._run, partial(pa.table, {"text": texts}), None) for texts, _ in wave]
-            entries = self._run.executor.run(token_stage(self._job, self._run), [0] * len(tasks), tasks.__getitem__)
+            tasks = [self._tokens_task(block.texts) for block in wave]
+            entries = self._run.executor.run(self._token_stage, [0] * len(tasks), tasks.__getitem__)
             yield [(entry, block.after is None) for entry, block in zip(entries, wave, strict=True)]
 
     def _on_the_cluster(self) -> Iterator[list[Tokenized]]:
-        """The blocks of `_by_content`, each read by a worker. Waves grow, so that few are made beyond `most_rows`."""
+        """Each block of `_by_content` is read by a worker. Waves grow, so that few are made beyond `most_rows`."""
         corpus: Any = self._corpus
-        job, run, bounds, size = (
-            self._job,
-            self._run,
-            list(corpus.blocks(self._shard_texts, BLOCK_BYTES)),
-            _MOST_AT_ONCE,
-        )
+        bounds, size = list(corpus.blocks(self._shard_texts, BLOCK_BYTES)), _MOST_AT_ONCE
 
         def task_of(wave: list[Bounds], at: int) -> Task:
             known = len(corpus.bad.skipped)
-            task = tokenizing(job, run, partial(pa.table, {"text": corpus.texts(*wave[at])}), None)
-            skipped = corpus.bad.skipped[known:]
-
-            def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-                yield from task.build(facts, advance)
-                facts.update({"skipped": skipped} if skipped else {})
-
-            return Task((lambda: [task.parents(), skipped]) if skipped else task.parents, build)
+            task = self._tokens_task(corpus.texts(*wave[at]))
+            if skipped := corpus.bad.skipped[known:]:
+                return Task(lambda: [task.parents(), skipped], _noting(task, lambda: {"skipped": skipped}).build)
+            return task
 
         while wave := bounds[:size]:
-            entries = run.executor.run(token_stage(job, run), [0] * len(wave), partial(task_of, wave))
+            entries = self._run.executor.run(self._token_stage, [0] * len(wave), partial(task_of, wave))
             bounds, size = bounds[size:], 4 * size
             yield [(entry, not bounds and entry is entries[-1]) for entry in entries]
 
@@ -113,28 +105,37 @@ class Builder:
         while place is not None:
             address = [corpus.version, corpus.column, place, self._shard_texts]
             task = Task(address.copy, partial(self._download, Place(*place)))
-            entry = self._run.executor.run_one(token_stage(self._job, self._run), task)
-            yield [(entry, (place := entry.facts["after"]) is None)]
+            entry = self._run.executor.run_one(self._token_stage, task)
+            place = entry.facts["after"]
+            yield [(entry, place is None)]
 
     def _download(self, place: Place, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
         if place != self._next_place:
             self._blocks = Reader(self._corpus).blocks(place, self._shard_texts)
         known = len(self._corpus.bad.skipped)
         texts, self._next_place = next(self._blocks)
-        yield from tokenizing(self._job, self._run, partial(pa.table, {"text": texts}), None).build(facts, advance)
+        yield from self._tokens_task(texts).build(facts, advance)
         facts.update(after=self._next_place, skipped=self._corpus.bad.skipped[known:])
+
+    def _tokens_task(self, texts: pa.Array) -> Task:
+        return tokenizing(self._job, self._run, partial(pa.table, {"text": texts}), None)
 
     def _rows_task(self, tokens: Entry, is_last: bool, leftover: Leftover) -> Task:
         job = replace(self._job, leftover=leftover, is_last=is_last)
         texts = tokens.facts["counts"].get("totals", {}).get("rows_in", 0)
         select = partial(select_from, lambda: whole_window(tokens.read(), texts), job, None)
         task = assembling(job, select, texts, lambda: [tokens.name, leftover, is_last])
+        return _noting(task, lambda: {"leftover": job.leftover})
 
-        def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-            yield from task.build(facts, advance)
-            facts["leftover"] = job.leftover
 
-        return Task(task.parents, build)
+def _noting(task: Task, further: Callable[[], Facts]) -> Task:
+    """Return a task that also stores these facts, which are asked for once its rows are made."""
+
+    def build(facts: Facts, advance: Advance) -> Iterator[pa.Table]:
+        yield from task.build(facts, advance)
+        facts.update(further())
+
+    return Task(task.parents, build)
 
 
 class StoredRows:
