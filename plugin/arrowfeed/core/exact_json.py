@@ -35,7 +35,7 @@ def loads(text: str | bytes) -> Any:
 
 
 def loads_all(texts: pa.Array) -> list[Any]:
-    """`loads` of each text. A null gives None."""
+    """Return `loads` of each text, and None for a null."""
     texts = texts.cast(pa.large_string())
     given = texts.fill_null("null").view(pa.large_binary()).to_numpy(zero_copy_only=False)
     with suppress(orjson.JSONDecodeError):
@@ -47,7 +47,7 @@ def loads_all(texts: pa.Array) -> list[Any]:
 
 
 def needs_care(texts: Ragged) -> np.ndarray:
-    """Which texts may hold an integer beyond 64 bits, or be nested too deeply."""
+    """Return which texts may hold an integer beyond 64 bits, or be nested too deeply."""
     data = texts.values
     openings = np.flatnonzero(data | 0x20 == ord("{"))  # "[" differs from "{" in that one bit.
     delicate = np.diff(np.searchsorted(openings, texts.offsets)) > NESTING_LIMIT
@@ -69,7 +69,7 @@ def _parse(text: str | bytes, data: bytes, *, may_hold_long_integer: bool) -> An
 
 
 def is_container(text: str) -> bool:
-    """Whether the text is an object or a list in JSON."""
+    """Return whether the text is an object or a list in JSON."""
     try:
         return isinstance(loads(text), dict | list)
     except ValueError:
@@ -89,7 +89,7 @@ def is_too_deep(value: Any, openings: int) -> bool:
 
 
 def dumps(value: Any) -> bytes:
-    """UTF-8. Raises UnicodeEncodeError for a lone surrogate, and TypeError for what JSON cannot hold."""
+    """Return UTF-8. Raises UnicodeEncodeError for a lone surrogate, and TypeError for what JSON cannot hold."""
     try:
         data = orjson.dumps(value, option=_NO_DATES)
         if b"null" not in data:
@@ -100,7 +100,7 @@ def dumps(value: Any) -> bytes:
 
 
 def dumps_all(values: list[Any], dump: Callable[[Any], bytes] = dumps) -> pa.LargeStringArray:
-    """`dump`, which is `dumps` or `dumps_escaped`, of each value. None gives a null."""
+    """Write each value with `dump`, which is `dumps` or `dumps_escaped`. None gives a null."""
     try:
         texts = [None if value is None else orjson.dumps(value, option=_NO_DATES) for value in values]
     except orjson.JSONEncodeError:
@@ -116,7 +116,7 @@ def _as_array(texts: list[bytes | None]) -> pa.LargeStringArray:
 
 
 def dumps_escaped(value: Any) -> bytes:
-    """Like `dumps`, but a lone surrogate is kept, as an escape."""
+    """Write the value as `dumps` does, but keep a lone surrogate, as an escape."""
     try:
         return dumps(value)
     except UnicodeEncodeError:
@@ -124,7 +124,7 @@ def dumps_escaped(value: Any) -> bytes:
 
 
 def kind_of(value: Any) -> str:
-    """A value's type, in words for an error message."""
+    """Return a value's type, in words for an error message."""
     words = {
         type(None): "null",
         bool: "a boolean",

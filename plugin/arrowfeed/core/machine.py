@@ -22,7 +22,7 @@ def core_count() -> int:
 
 
 def free_memory() -> int:
-    """In bytes. Cached pages of files count as free."""
+    """Return the free bytes. Cached pages of files count as free."""
     free = psutil.virtual_memory().available
     for group in _groups("memory"):
         for file, own in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
@@ -37,7 +37,7 @@ def _local_ranks() -> int:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The process's control groups and all above them, of which any may set a limit."""
+    """Yield the process's control groups and all above them, of which any may set a limit."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)

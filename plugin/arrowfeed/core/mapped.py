@@ -33,7 +33,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(path: Path) -> Stamp | None:
-    """None for a URL, and for a file so new that another write could get the same time."""
+    """Return None for a URL, and for a file so new that another write could get the same time."""
     if not isinstance(status := path.stat(), os.stat_result):
         return None
     is_new = time.time_ns() - status.st_mtime_ns < (_TICK_NS if status.st_mtime_ns % 10**9 else _COARSE_TICK_NS)
@@ -41,13 +41,13 @@ def stamp_of(path: Path) -> Stamp | None:
 
 
 def backdate(path: Path) -> None:
-    """Gives a file that has just been finished a stamp at once."""
+    """Give a file that has just been finished a stamp at once."""
     with suppress(OSError):
         os.utime(path, ns=(then := time.time_ns() - 2 * _COARSE_TICK_NS, then))
 
 
 def reference_to(table: pa.Table) -> bytes | None:
-    """A pickle of the table that holds none of its data. None unless all of that is mapped from unchanged files."""
+    """Return a pickle of the table without its data, or None unless all of that is mapped from unchanged files."""
     with suppress(_NotMapped, OSError):  # Only Linux lists a process's maps.
         _References(file := io.BytesIO()).dump(table)
         return file.getvalue()
@@ -55,7 +55,7 @@ def reference_to(table: pa.Table) -> bytes | None:
 
 
 def places_in_files(buffers: Sequence[pa.Buffer]) -> list[tuple[str, int]] | None:
-    """The file that each is mapped from, and where in that it starts. None unless all are, and have bytes."""
+    """Return each buffer's file and its start in it, or None unless all are mapped and have bytes."""
     with suppress(_NotMapped, OSError):
         references = _References(io.BytesIO())
         return [(path, start) for path, _, start in map(references.place_of, buffers)]
@@ -90,7 +90,7 @@ class _References(pickle.Pickler):
         return path, stamp, value.address - origin
 
     def _file_at(self, index: int) -> tuple[int, int, str, Stamp]:
-        """The address that the file's first byte would have, the end of the map, and the file."""
+        """Return the address that the file's first byte would have, the end of the map, and the file."""
         if index < 0 or len(self._maps[index]) < 6:
             raise _NotMapped
         addresses, _, offset, _, inode, name = self._maps[index]

@@ -37,7 +37,7 @@ def is_message(value: Any) -> bool:
 
 
 def is_step(value: dict[str, Any]) -> bool:
-    """Whether this is a step of an ATIF trajectory."""
+    """Return whether this is a step of an ATIF trajectory."""
     return "step_id" in value and value.get("role") is None and step_role(value) is not None
 
 

@@ -57,7 +57,7 @@ class Notes:
         self.count(section, label, len(self._marked[section, label]) - len(known))
 
     def repaired(self, label: str, rows: int | np.integer) -> None:
-        """Rows for which the result differs from stock TRL's on purpose. docs/differences.md lists each label."""
+        """Count rows whose result differs from stock TRL's on purpose. docs/differences.md lists each label."""
         self.count("repaired", label, rows)
 
     def dropped(self, reason: str, rows: int | np.integer) -> None:
@@ -84,14 +84,14 @@ class Notes:
         return {row: fault for row, fault in sorted(self.faults.items()) if not fault.is_wanted}
 
     def usable(self, rows: int) -> np.ndarray:
-        """For a batch of this many rows, whether each has no fault."""
+        """Return for a batch of this many rows whether each has no fault."""
         usable = np.ones(rows, bool)
         usable[list(self.faults)] = False
         return usable
 
     @contextmanager
     def only_faults(self, rows: np.ndarray | None = None) -> Iterator["Notes"]:
-        """Notes for a second look at the batch, or at `rows` of it, which must not count the same rows again."""
+        """Give notes for a second look at the batch, or at `rows` of it, which must not count its rows again."""
         second = Notes()
         yield second
         for row, fault in second.faults.items():
@@ -99,7 +99,7 @@ class Notes:
 
     @contextmanager
     def of_pieces(self, owners: np.ndarray) -> Iterator["Notes"]:
-        """Notes for pieces that were made of the batch's rows. A piece's marks and its fault go to its owner."""
+        """Give notes for pieces that were made of the batch's rows. A piece's marks and fault go to its owner."""
         with self.only_faults(owners) as pieces:
             yield pieces
         for (section, label), rows in pieces._marked.items():

@@ -32,7 +32,7 @@ def thread_count() -> int:
 
 @contextmanager
 def cheap_allocation() -> Iterator[None]:
-    """For work that makes and frees the same buffers and objects again and again."""
+    """Speed up work that makes and frees the same buffers and objects again and again."""
     # glibc keeps freed memory up to twice the largest block that it has seen freed, and pages the rest in anew.
     np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
     # Parsed JSON is many objects without a cycle, and looking for cycles among them would take a fifth of the time.
@@ -47,7 +47,7 @@ def cheap_allocation() -> Iterator[None]:
 def map_in_threads(
     function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int | None = None, stop: Event | None = None
 ) -> Iterator[_Result]:
-    """Like `map`, a few items ahead. The threads end with the iterator, so a later fork inherits none.
+    """Work like `map`, a few items ahead. The threads end with the iterator, so a later fork inherits none.
 
     On an error or Ctrl-C, `stop` is set before the calls still running are waited for, so that long ones can give up.
     """

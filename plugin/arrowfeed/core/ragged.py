@@ -17,20 +17,20 @@ INT32_MAX = 2**31 - 1
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each row starts, followed by where the last one ends."""
+    """Return where each row starts, followed by where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`arange(start, start + length)` for each pair, joined."""
+    """Return `arange(start, start + length)` for each pair, joined."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
 def groups_of(owners: np.ndarray) -> dict[int, np.ndarray]:
-    """The places at which each value occurs, by ascending value."""
+    """Return the places at which each value occurs, by ascending value."""
     order = np.argsort(owners, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
     return {int(owners[group[0]]): group for group in groups if len(group)}
@@ -52,7 +52,7 @@ class Ragged:
 
     @classmethod
     def from_arrow(cls, array: pa.Array | pa.ChunkedArray) -> Ragged:
-        """From a list array of numbers, without a copy when it has one chunk. A null row is empty."""
+        """Read a list array of numbers, without a copy when it has one chunk. A null row is empty."""
         if isinstance(array, pa.ChunkedArray):
             return cls.concatenate([cls.from_arrow(chunk) for chunk in array.chunks or [array.combine_chunks()]])
         lengths = pc.list_value_length(array)
@@ -61,7 +61,7 @@ class Ragged:
 
     @classmethod
     def from_strings(cls, texts: pa.LargeStringArray) -> Ragged:
-        """The UTF-8 bytes of each text, without a copy. The bytes of a null text are arbitrary."""
+        """Return the UTF-8 bytes of each text, without a copy. The bytes of a null text are arbitrary."""
         _, offset_buffer, data = texts.buffers()
         if len(texts) == 0:
             return cls(np.empty(0, np.uint8), np.zeros(1, np.int64))
@@ -86,14 +86,14 @@ class Ragged:
         return np.diff(self.offsets)
 
     def with_values(self, values: np.ndarray) -> Ragged:
-        """Other values in the same rows."""
+        """Return other values in the same rows."""
         return Ragged(values, self.offsets)
 
     def take(self, rows: np.ndarray) -> Ragged:
         return self.gather(self.offsets[rows], self.offsets[rows + 1])
 
     def slice_rows(self, starts: np.ndarray | int, stops: np.ndarray | int) -> Ragged:
-        """`row[start:stop]` of every row, for bounds that are not negative."""
+        """Return `row[start:stop]` of every row, for bounds that are not negative."""
         lengths = self.lengths
         stops = np.minimum(stops, lengths)
         starts = np.minimum(starts, stops)
@@ -102,7 +102,7 @@ class Ragged:
         return self.gather(self.offsets[:-1] + starts, self.offsets[:-1] + stops)
 
     def gather(self, starts: np.ndarray, stops: np.ndarray) -> Ragged:
-        """One row for each stretch `values[start:stop]`, in any order. Adjoining stretches are not copied."""
+        """Return one row for each stretch `values[start:stop]`, in any order. Adjoining stretches are not copied."""
         offsets = offsets_of(stops - starts)
         if offsets[-1] == 0:
             return Ragged(self.values[:0], offsets)
@@ -120,7 +120,7 @@ class Ragged:
         return Ragged(np.frombuffer(taken.buffers()[2], self.values.dtype, offsets[-1]), offsets)
 
     def count_nonzero(self, starts: np.ndarray | None = None, stops: np.ndarray | None = None) -> np.ndarray:
-        """How many values are true in each row, or in each stretch `values[start:stop]`."""
+        """Return how many values are true in each row, or in each stretch `values[start:stop]`."""
         if starts is None or stops is None:
             starts, stops = self.offsets[:-1], self.offsets[1:]
         # A prefix sum over words of 64 flags, which is 64 times smaller than one over the flags.
@@ -135,7 +135,7 @@ class Ragged:
         return before(stops) - before(starts)
 
     def rows_with_any(self, first: str, followers: Sequence[str]) -> np.ndarray:
-        """Of rows of text, those in which this ASCII character is followed by one of these runs of three.
+        """Return the rows of text in which this ASCII character is followed by one of these runs of three.
 
         It is a quick sieve for a pattern that few rows have, and may give a row in which the run only begins.
         """
@@ -145,7 +145,7 @@ class Ragged:
         return np.unique(np.searchsorted(self.offsets, found, side="right") - 1)
 
     def to_arrow(self) -> pa.ListArray | pa.LargeListArray:
-        """A list array over the same values; a large one only when 32-bit offsets would overflow."""
+        """Return a list array over the same values. It is a large one only when 32-bit offsets would overflow."""
         if len(self.values) > INT32_MAX:
             return pa.LargeListArray.from_arrays(self.offsets, self.values)
         return pa.ListArray.from_arrays(self.offsets.astype(np.int32), self.values)
@@ -154,7 +154,7 @@ class Ragged:
         return self.to_strings().view(pa.large_binary()).to_pylist()
 
     def to_strings(self) -> pa.LargeStringArray:
-        """Rows of valid UTF-8 bytes as text, without a copy."""
+        """Return rows of valid UTF-8 bytes as text, without a copy."""
         buffers = [None, pa.py_buffer(np.ascontiguousarray(self.offsets)), pa.py_buffer(self.values)]
         return pa.Array.from_buffers(pa.large_string(), len(self), buffers)
 
@@ -174,6 +174,6 @@ class Spans:
         return Spans(self.rows[chosen], self.starts[chosen], self.stops[chosen])
 
     def of_rows(self, rows: np.ndarray) -> Spans:
-        """The spans for a batch of just these rows, which are in ascending order."""
+        """Return the spans for a batch of just these rows, which are in ascending order."""
         own = self.where(np.isin(self.rows, rows))
         return Spans(np.searchsorted(rows, own.rows), own.starts, own.stops)

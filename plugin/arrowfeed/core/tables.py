@@ -142,7 +142,7 @@ def _plain_object(value: Any) -> Any:
 
 
 def values_of(array: pa.Array) -> list[Any]:
-    """Like `to_pylist`, with JSON decoded and the null fields of structs left out."""
+    """Return the values as `to_pylist` does, with JSON decoded and the null fields of structs left out."""
     array = plain(array)
     if is_json(array.type):
         return exact_json.loads_all(array.storage)
@@ -165,7 +165,7 @@ def values_of(array: pa.Array) -> list[Any]:
 
 
 def is_padded(array: pa.Array) -> np.ndarray:
-    """For each value, whether `values_of` leaves a null field out of it."""
+    """Return for each value whether `values_of` leaves a null field out of it."""
     array = plain(array)
     padded = np.zeros(len(array), bool)
     if is_list(array.type):
@@ -178,7 +178,7 @@ def is_padded(array: pa.Array) -> np.ndarray:
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, without dictionary encoding or string views, which few kernels take."""
+    """Return one array, without dictionary encoding or string views, which few kernels take."""
     if isinstance(column, pa.ChunkedArray):
         column = as_one_array(column)
     if pa.types.is_dictionary(column.type):
@@ -192,7 +192,7 @@ def lengths_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def owners_of(lengths: np.ndarray) -> np.ndarray:
-    """For each item of rows with these lengths, its row."""
+    """Return the row of each item, for rows with these lengths."""
     return np.repeat(np.arange(len(lengths)), lengths)
 
 
@@ -239,28 +239,28 @@ def is_list(type: pa.DataType) -> bool:
 
 
 def items_of(lists: pa.Array) -> pa.Array:
-    """`lists.flatten()`."""
+    """Return `lists.flatten()`, also where that is empty, which Arrow cannot build for a type with JSON inside."""
     if (lists.null_count or len(lists) == 0) and not pc.sum(pc.list_value_length(lists)).as_py():
         return lists.values.slice(0, 0)
     return lists.flatten()
 
 
 def without_nulls(array: pa.Array) -> pa.Array:
-    """`array.drop_null()`."""
+    """Return `array.drop_null()`, also where that is empty, as `items_of` does."""
     if array.null_count == len(array):
         return array.slice(0, 0)
     return array.drop_null() if array.null_count else array
 
 
 def as_one_array(column: pa.ChunkedArray) -> pa.Array:
-    """`column.combine_chunks()`, with no copy of a single chunk."""
+    """Return `column.combine_chunks()`, with no copy of a single chunk."""
     if column.num_chunks == 0:
         return pa.nulls(0, column.type)
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def with_values_at(texts: pa.Array, values: dict[int, Any]) -> pa.Array:
-    """The column of texts with other values at these places."""
+    """Return the column of texts with other values at these places."""
     if not values:
         return texts
     places = np.zeros(len(texts), bool)

@@ -109,7 +109,7 @@ class Expander:
 
     @cached_property
     def blank_ids(self) -> list[int]:
-        """Of a message with an image of `BLANK_SIZE`. Some models know an image by what the template puts around it."""
+        """Return the ids of a message with a blank image. Some models know an image by the text around it."""
         processor, mark = self.processor, self.layout.mark
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}
         text = processor.apply_chat_template([message]) if processor.chat_template else mark

@@ -55,7 +55,7 @@ def pillow() -> Any:
 
 
 def header_of(reference: str) -> Header:
-    """Decodes only a file that does not end as its format does, to learn if it is cut short. Raises BadValue."""
+    """Raise BadValue for a bad image. Only a file that lacks its format's ending is decoded, to see if it is whole."""
     with _opened(reference) as (picture, file):
         file.seek(max(0, file.seek(0, os.SEEK_END) - (_PNG_TAIL_BYTES if picture.format == "PNG" else 2)))
         tail = file.read()
@@ -69,7 +69,7 @@ def header_of(reference: str) -> Header:
 
 
 def load(reference: str) -> Any:
-    """Upright and in RGB, as transformers loads a path. Raises BadValue."""
+    """Return the image upright and in RGB, as transformers loads a path. Raises BadValue."""
     with _opened(reference) as (picture, _):
         picture.load()
         pillow().ImageOps.exif_transpose(picture, in_place=True)
@@ -77,7 +77,7 @@ def load(reference: str) -> Any:
 
 
 def thumbnail(reference: str) -> str:
-    """As a data URL."""
+    """Return a small copy of the image as a data URL."""
     picture = load(reference).convert("RGB")
     picture.thumbnail(_THUMBNAIL)
     picture.save(data := io.BytesIO(), "JPEG")
@@ -85,14 +85,14 @@ def thumbnail(reference: str) -> str:
 
 
 def reference_to_object(picture: Any) -> str:
-    """For an image of Pillow's, without loss."""
+    """Return a reference that holds an image of Pillow's, without loss."""
     picture = picture if picture.mode in ("RGB", "RGBA", "LA", "P") else picture.convert("RGB")
     picture.save(data := io.BytesIO(), "PNG", compress_level=1)
     return data_url(data.getvalue())
 
 
 def portable(reference: str) -> str:
-    """One that does not point into another dataset's files."""
+    """Return a reference to the same image that does not point into another dataset's files."""
     if not SLICE.fullmatch(bare := reference.removeprefix(ALPHA)):
         return reference
     with _bytes_of(bare) as file:
@@ -100,7 +100,7 @@ def portable(reference: str) -> str:
 
 
 def name_of(reference: str) -> str:
-    """For a message."""
+    """Return what a message calls this image."""
     reference = reference.removeprefix(ALPHA)
     is_embedded = reference.startswith("data:") or SLICE.fullmatch(reference)
     return "an embedded image" if is_embedded else f"the image {printable(reference[:300])}"
@@ -150,7 +150,7 @@ def _bytes_of(reference: str) -> IO[bytes]:
 
 
 def with_slices(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A column of `datasets`' images, with the place of each in a mapped file instead of its bytes. None is read."""
+    """Replace the bytes of a column of `datasets`' images by their places in a mapped file. None is read."""
     return pa.chunked_array([_with_slices(chunk) for chunk in column.chunks], column.type)
 
 

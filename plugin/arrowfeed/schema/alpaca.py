@@ -28,12 +28,12 @@ def read_requests(reading: Reading, names: Mapping[str, str]) -> Conversations:
 
 
 def as_plain_text(prompts: Conversations) -> pa.LargeStringArray:
-    """For a tokenizer without a chat template: the messages with blank lines between them."""
+    """Return the messages with blank lines between them, for a tokenizer without a chat template."""
     return pc.binary_join(pa.LargeListArray.from_arrays(prompts.offsets, prompts.contents.fill_null("")), _BLANK_LINE)
 
 
 def with_history(reading: Reading, conversations: Conversations, name: str) -> tuple[Conversations, np.ndarray]:
-    """With the earlier turns after any system message, and which rows have some."""
+    """Put the earlier turns after any system message. Also return which rows have some."""
     history = _read_history(reading, name)
     opened = conversations.starts_with_system()
     return join_conversations([conversations.first(opened), history, conversations.after(opened)]), history.lengths > 0

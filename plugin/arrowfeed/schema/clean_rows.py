@@ -30,7 +30,7 @@ def clean_rows(examples: Examples, text_field: str = "text", spell: Spell = Conv
 
 
 def template_inputs(conversations: Conversations, row: int) -> Row:
-    """The row's tools and template variables, with a key only where some row of the batch has one."""
+    """Return the row's tools and template variables, with a key only where some row of the batch has one."""
     inputs: Row = {} if conversations.tools is None else {"tools": conversations.tools[row].as_py()}
     if conversations.template_kwargs is not None:
         inputs["chat_template_kwargs"] = conversations.template_kwargs_of(row)

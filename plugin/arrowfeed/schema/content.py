@@ -71,7 +71,7 @@ def turns_of(examples: Any) -> tuple[pa.LargeListArray, pa.LargeStringArray | No
 
 
 def questions_of(examples: Any) -> pa.LargeStringArray:
-    """Of a conversation, the user's first message."""
+    """Return what each example asks. Of a conversation, that is the user's first message."""
     if not isinstance(examples, Chats):
         return _parts(examples, core=True)[PROMPT]
     conversations = examples.conversations
@@ -82,7 +82,7 @@ def questions_of(examples: Any) -> pa.LargeStringArray:
 
 
 def switches_of(conversations: Conversations) -> pa.LargeStringArray | None:
-    """For each row, the template variables that choose how it is written, such as `enable_thinking`."""
+    """Return each row's template variables that choose how it is written, such as `enable_thinking`."""
     return _rewritten(conversations.template_kwargs, partial(_variables, are_switches=True))
 
 
@@ -91,7 +91,7 @@ def is_context(conversations: Conversations) -> np.ndarray:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a column or a key of this name only numbers or dates its row."""
+    """Return whether a column or a key of this name only numbers or dates its row."""
     return _BOOKKEEPING.fullmatch(name) is not None
 
 
@@ -139,7 +139,7 @@ def _as_words(ids: Ragged) -> pa.LargeStringArray:
 
 
 def _joined(conversations: Conversations, chosen: np.ndarray, core: bool) -> pa.LargeStringArray:
-    """For each row, the reasoning, the text and the calls of its chosen messages."""
+    """Return for each row the reasoning, the text and the calls of its chosen messages."""
     columns = (conversations.reasoning, conversations.contents, conversations.extras)
     reasoning, contents, extras = (None if column is None else column.filter(chosen) for column in columns)
     messages = _lines(reasoning, contents, _rewritten(extras, partial(_other_keys, core=core)))
@@ -148,7 +148,7 @@ def _joined(conversations: Conversations, chosen: np.ndarray, core: bool) -> pa.
 
 
 def _lines(*columns: Any) -> pa.LargeStringArray:
-    """For each row, those of its texts that are not empty."""
+    """Join those of each row's texts that are not empty."""
     first, *others = (column.fill_null("") for column in columns if column is not None)
     for other in others:
         if not pc.sum(pc.binary_length(other)).as_py():

@@ -73,7 +73,7 @@ class Conversations:
 
     @property
     def owners(self) -> np.ndarray:
-        """The row of each message."""
+        """Return the row of each message."""
         return owners_of(self.lengths)
 
     def has_role(self, role: str) -> np.ndarray:
@@ -96,11 +96,11 @@ class Conversations:
         return pa.nulls(len(self.roles), pa.large_string()) if texts is None else texts
 
     def count_per_row(self, flags: np.ndarray) -> np.ndarray:
-        """How many of each row's messages are flagged."""
+        """Return how many of each row's messages are flagged."""
         return np.diff(offsets_of(flags)[self.offsets])
 
     def messages(self, row: int) -> list[dict[str, Any]]:
-        """One row as `apply_chat_template` takes it."""
+        """Return one row as `apply_chat_template` takes it."""
         return self.flat_messages(slice(self.offsets[row], self.offsets[row + 1]))
 
     def flat_messages(self, places: slice = slice(None)) -> list[dict[str, Any]]:
@@ -123,23 +123,23 @@ class Conversations:
         return _parsed(self.template_kwargs, row) or {}
 
     def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Conversations:
-        """These rows, whole or cut to these lengths."""
+        """Return these rows, whole or cut to these lengths."""
         lengths = self.lengths[rows] if lengths is None else lengths
         chosen = self.with_messages(ranges(self.offsets[rows], lengths), lengths)
         return replace(chosen, **self._taken(_ROW_FIELDS, rows))
 
     def first(self, counts: np.ndarray) -> Conversations:
-        """Every row cut to its first `count` messages."""
+        """Return every row cut to its first `count` messages."""
         counts = np.minimum(counts, self.lengths)
         return self.with_messages(ranges(self.offsets[:-1], counts), counts)
 
     def after(self, counts: np.ndarray) -> Conversations:
-        """Every row without its first `count` messages."""
+        """Return every row without its first `count` messages."""
         lengths = np.maximum(self.lengths - counts, 0)
         return self.with_messages(ranges(self.offsets[1:] - lengths, lengths), lengths)
 
     def with_messages(self, messages: np.ndarray, lengths: np.ndarray) -> Conversations:
-        """The rows refilled with the messages at these flat positions, `lengths[i]` of them for row `i`."""
+        """Refill the rows with the messages at these flat positions, `lengths[i]` of them for row `i`."""
         return replace(self, offsets=offsets_of(lengths), **self._taken(_MESSAGE_FIELDS, messages))
 
     def _taken(self, fields: tuple[str, ...], positions: np.ndarray) -> dict[str, Any]:
@@ -189,12 +189,12 @@ def usual_role(role: str) -> str:
 
 
 def role_of_speaker(speaker: str) -> str:
-    """For ShareGPT's `from`, where an observation is always a tool's result."""
+    """Return the role for ShareGPT's `from`, where an observation is always a tool's result."""
     return "tool" if _plain(speaker) in TOOL_ROLES else usual_role(speaker)
 
 
 def is_call_role(role: str) -> bool:
-    """Whether the content of such a message is a tool call."""
+    """Return whether the content of such a message is a tool call."""
     return _plain(role) in _CALL_ROLES
 
 

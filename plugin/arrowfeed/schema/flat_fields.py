@@ -40,7 +40,7 @@ class Field(NamedTuple):
         return self if chosen.all() else Field(self.path, self.rows[chosen], self.values.filter(chosen))
 
     def matching(self, pattern: str) -> "Field":
-        """Only the texts in which the pattern is found."""
+        """Return only the texts in which the pattern is found."""
         if not is_string(self.values.type):
             return self.where(np.zeros(len(self.rows), bool))
         return self.where(has_match(self.values, pattern))

@@ -49,12 +49,12 @@ def image_columns(names: Sequence[str], mapping: Mapping[str, str] | None) -> li
 
 
 def other_media_columns(names: Sequence[str]) -> dict[str, str]:
-    """Those that cannot be trained, with what each holds."""
+    """Return the columns of media that cannot be trained, with what each holds."""
     return {name: _OTHER_MEDIA[folded(name)] for name in names if folded(name) in _OTHER_MEDIA}
 
 
 def images_in_cell(value: Any) -> list[tuple[str, bool]]:
-    """The reference of each image, and whether it is an object of `datasets`."""
+    """Return the reference of each image, and whether it is an object of `datasets`."""
     value = unquoted(value)
     if marks := marks_in_cell(value):
         value = [value[mark] for mark in marks]
@@ -78,7 +78,7 @@ def marks_in_cell(value: Any) -> list[str]:
 def read_with_images(
     shape: Any, table: pa.Table, given: Sequence[Given], notes: Notes
 ) -> tuple[Any, list[list[ImageSource]]]:
-    """The examples, and each row's images in order."""
+    """Return the examples, and each row's images in order."""
     examples = shape.read(table, notes, takes_images=True)
     if not isinstance(examples, Preferred):
         return _placed(examples, given, shape.columns[0], notes)
@@ -144,7 +144,7 @@ def _placed(examples: Any, given: Sequence[Given], column: str, notes: Notes) ->
 
 
 def _give_places(messages: list[list[Any]], roles: list[str], images: Given) -> bool:
-    """Gives the parts of these messages a place for each of so many images. Says whether marks were the places."""
+    """Give each image a place among the parts of these messages. Return whether marks were the places."""
     if isinstance(images, list):
         _give_named_places(messages, images)
         return True

@@ -12,20 +12,20 @@ _TURN_BYTES = 16  # A turn's markers take about as many tokens as so much text.
 
 
 def answers_in_loss(conversations: Conversations) -> np.ndarray:
-    """Which messages are answers that are trained."""
+    """Return which messages are answers that are trained."""
     scored = np.zeros(len(conversations.roles), bool) if conversations.scored is None else conversations.scored
     return scored if conversations.trained is None else scored & conversations.trained
 
 
 def left_out_in_part(conversations: Conversations) -> np.ndarray:
-    """Which messages are answers that are kept out of the loss, wholly or in part."""
+    """Return which messages are answers that are kept out of the loss, wholly or in part."""
     flags, trained = conversations.part_flags, conversations.trained
     left_out = np.zeros(len(conversations.roles), bool) if flags is None else is_valid(flags)
     return left_out if trained is None else left_out | (~trained & conversations.has_role("assistant"))
 
 
 def share_before_answer(conversations: Conversations) -> np.ndarray:
-    """For each row, about what share of its text precedes the first answer, by the bytes of its messages."""
+    """Estimate from the bytes of each row's messages what share of its text precedes the first answer."""
     texts = [
         each for each in (conversations.contents, conversations.reasoning, conversations.extras) if each is not None
     ]

@@ -38,7 +38,7 @@ def without_its_data(name: str, fix: str) -> BadValue:
 
 
 def media_piece(part: Untaken) -> Piece | None:
-    """None for a part of another kind. An image's value is the part's name, and any reference that it has."""
+    """Return None for a part that is no media. An image's value is the part's name and any reference that it has."""
     holder: Object = next((part[key] for key in _HOLDERS if isinstance(part.get(key), dict)), {})
     mimes = [str(holder[key]).partition("/")[0] for key in _MIME_KEYS if key in holder]
     names = [str(part["type"])] if "type" in part else mimes or [key for key in part if "text" not in part]
@@ -77,7 +77,7 @@ def reference_in(value: Any) -> str | None:
 
 
 def kind_of_media(value: Any) -> str | None:
-    """What a cell seems to hold: "image", "audio", "video", or "media" if it does not say which."""
+    """Return what a cell seems to hold: "image", "audio", "video", or "media" if it does not say which."""
     if isinstance(value, list):
         return next(filter(None, map(kind_of_media, value)), None)
     if isinstance(value, dict) and any(key.startswith("<image") for key in value):
@@ -94,5 +94,5 @@ def kind_of_media(value: Any) -> str | None:
 
 
 def data_url(data: bytes | str) -> str:
-    """Of bytes, or of their base64."""
+    """Return a data URL of these bytes, which may already be in base64."""
     return "data:;base64," + (data if isinstance(data, str) else base64.b64encode(data).decode())

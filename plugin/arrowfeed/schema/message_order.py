@@ -75,7 +75,7 @@ def order_with_ties(chats: np.ndarray, ranks: np.ndarray, roles: np.ndarray) -> 
 
 
 def _out_of_turn(owners: np.ndarray, roles: np.ndarray) -> np.ndarray:
-    """Which of these messages, in order, stand where they seldom do."""
+    """Return which of these messages, in order, stand where they seldom do."""
     opens = _opens(owners)
     before, after = np.where(opens, "", np.roll(roles, 1)), np.where(np.roll(opens, -1), "", np.roll(roles, -1))
     misplaced = {

@@ -149,7 +149,7 @@ class ChatPlanner:
             )
 
     def _divides_into_chats(self, name: str, chats: np.ndarray) -> bool:
-        """Whether it has several values in one file, each on both a question and an answer."""
+        """Return whether it has several values in one file, each on both a question and an answer."""
         column = self._column(name)
         is_order = folded(name).startswith(("turn", "step")) or _TIME.fullmatch(folded(name))
         if is_order or column.null_count or not _may_be_key(column):
@@ -283,7 +283,7 @@ def _may_be_key(column: pa.Array) -> bool:
 
 
 def _start_alike(values: np.ndarray, groups: np.ndarray) -> bool:
-    """Whether two groups of rows have the same value in their first rows."""
+    """Return whether two groups of rows have the same value in their first rows."""
     _, firsts = np.unique(groups, return_index=True)
     return len(np.unique(values[firsts])) < len(firsts)
 

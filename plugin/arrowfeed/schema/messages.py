@@ -99,7 +99,7 @@ def _leave_out(reading: Reading, row: int, name: str, keys: Iterable[tuple[str, 
 
 
 def read_messages(reading: Reading, name: str) -> Conversations:
-    """A column of lists of messages, or of single messages."""
+    """Read a column of lists of messages, or of single messages."""
     column = reading.column(name)
     if pa.types.is_struct(column.type):
         valid = is_valid(column)
@@ -168,7 +168,7 @@ def _may_have_ids(messages: pa.Array) -> np.ndarray:
 
 
 def _text_fields(messages: pa.Array) -> tuple[dict[str, pa.LargeStringArray], np.ndarray]:
-    """Each of the text keys as a column, and which messages have no other key."""
+    """Return each of the text keys as a column, and which messages have no other key."""
     fields = dict.fromkeys(_TEXT_KEYS, pa.nulls(len(messages), TEXT))
     if is_json(messages.type):
         return _text_fields_of_json(plain(messages.storage).cast(TEXT), fields)
@@ -201,7 +201,7 @@ def _text_fields_of_json(
 
 
 def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """The role of each name, whether it is spelled otherwise, and whether its message's text is a tool call."""
+    """Return the role of each name, whether it is spelled otherwise, and whether its message's text is a tool call."""
     distinct = names.dictionary_encode()
     given = distinct.dictionary.to_pylist()
     usual, calls = list(map(role_of, given)), list(map(is_call_role, given))
@@ -214,7 +214,7 @@ def _roles(names: pa.LargeStringArray, role_of: Callable[[str], str]) -> tuple[p
 def _with_usual(
     reading: Reading, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
 ) -> tuple[Conversations, np.ndarray]:
-    """With those of the chosen messages that are calls and results in no need of repair. And which are left."""
+    """Fill in those of the chosen messages that need no repair. Also return which are still left."""
     places = np.flatnonzero(chosen)
     values, padded = _values_at(messages, places)
     taken = list(map(take_usual, values))
@@ -240,7 +240,7 @@ def _with_usual(
 def _with_turns(
     reading: Reading, name: str, conversations: Conversations, messages: pa.Array, chosen: np.ndarray
 ) -> Conversations:
-    """With each run of the chosen messages replaced by its canonical messages, which may be more or fewer."""
+    """Replace each run of the chosen messages by its canonical messages, which may be more or fewer."""
     places, owners = np.flatnonzero(chosen), conversations.owners
     values, padded = _values_at(messages, places)
     reading.repair(repairs.NULL_PADDING, owners[places[padded]])
@@ -287,7 +287,7 @@ def _values_at(messages: pa.Array, places: np.ndarray) -> tuple[list[Any], np.nd
 
 
 def as_messages(role: str, texts: pa.LargeStringArray, present: np.ndarray | None = None) -> Conversations:
-    """One message per row, or none where `present` is false."""
+    """Return one message per row, or none where `present` is false."""
     lengths = np.ones(len(texts), np.int64) if present is None else present.astype(np.int64)
     contents = texts if present is None else texts.filter(present)
     return Conversations(
@@ -296,7 +296,7 @@ def as_messages(role: str, texts: pa.LargeStringArray, present: np.ndarray | Non
 
 
 def with_system(reading: Reading, conversations: Conversations, name: str) -> Conversations:
-    """The column's text as the system message of every row that does not start with one."""
+    """Make the column's text the system message of every row that does not start with one."""
     texts = _read_system(reading, name)
     wanted = as_mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)
     rows = np.flatnonzero(wanted & conversations.starts_with_system())
@@ -326,7 +326,7 @@ def _read_system(reading: Reading, name: str) -> pa.LargeStringArray:
 
 
 def join_conversations(parts: Sequence[Conversations]) -> Conversations:
-    """Row by row, the messages of the first part, then those of the second, and so on."""
+    """Return in each row the messages of the first part, then those of the second, and so on."""
     if len(parts) == 1:
         return parts[0]
     columns: dict[str, Any] = {

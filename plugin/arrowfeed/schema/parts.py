@@ -42,7 +42,7 @@ def read_parts(parts: list[Any], found: Findings, *, is_answer: bool) -> list[Pi
 
 
 def are_text_parts(value: Any) -> bool:
-    """Whether it is nothing but text parts, or a message of them."""
+    """Return whether it is nothing but text parts, or a message of them."""
     if isinstance(value, dict):
         keys = value.keys() - {"role"}
         value = value[min(keys)] if keys in ({"parts"}, {"content"}) else [value]
@@ -59,7 +59,7 @@ def _reader_of(part: Any) -> tuple[str, ReadPart] | None:
 
 
 def _is_text(part: Any) -> bool:
-    """Whether it is a text part and nothing more."""
+    """Return whether it is a text part and nothing more."""
     if not isinstance(part, dict) or part.get("type") not in (None, "text", "input_text", "output_text"):
         return False
     keys = without_null_keys(part).keys() - _REMARKS
@@ -69,7 +69,7 @@ def _is_text(part: Any) -> bool:
 
 
 def _is_media(part: Any) -> bool:
-    """Whether it embeds media, or is no more than a pointer to a picture or a sound."""
+    """Return whether it embeds media, or is no more than a pointer to a picture or a sound."""
     if not isinstance(part, dict) or not (kind := _MEDIA.fullmatch(str(part.get("type")))):
         return False
     keys, source = without_null_keys(part).keys() - _REMARKS, part.get("source")
@@ -79,7 +79,7 @@ def _is_media(part: Any) -> bool:
 
 
 def are_parts(content: Any) -> bool:
-    """Tells content parts from a tool's own records, which can have a `type` or a `text` too."""
+    """Tell content parts from a tool's own records, which can have a `type` or a `text` too."""
 
     def is_part(part: Any) -> bool:
         keys = without_null_keys(part).keys() if isinstance(part, dict) else set()

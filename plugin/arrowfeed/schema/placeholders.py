@@ -29,7 +29,7 @@ _FIXES = {
 
 
 def filling_columns(columns: Sequence[str]) -> tuple[str, ...]:
-    """Those that by their names hold what a mark stands for."""
+    """Return the columns that by their names hold what a mark stands for."""
     return tuple(name for name in columns if folded(name).startswith(tuple(_FIXES)))
 
 

@@ -1,14 +1,14 @@
 """Which columns hold preference data, and in what shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
 from arrowfeed.schema import repairs
-from arrowfeed.schema.columns.first_rows import first_roles, first_values, holds_messages, quotes_messages
+from arrowfeed.schema.columns.first_rows import first_roles, first_values, holds_messages, quotes_messages, unquoted
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS, LABELLED, PREFERRED, ColumnLayout, match_layout, no_layout
-from arrowfeed.schema.columns.unread import is_repeated
 from arrowfeed.schema.preferences import Method, PreferenceShape
 from arrowfeed.schema.shapes import (
     ExampleShape,
@@ -19,6 +19,7 @@ from arrowfeed.schema.shapes import (
     shape_of,
     with_other_columns,
 )
+from arrowfeed.schema.unused import STRUCTURE
 
 _SIDES = ("chosen", "rejected")
 _OPENINGS = ("prompt", "conversations", "messages", "instruction")
@@ -92,18 +93,28 @@ def _with_question(table: pa.Table, names: dict[str, str]) -> dict[str, str]:
         return names
     for name in questions * names.keys().isdisjoint(_OPENINGS):
         rows = zip(*(first_values(table, column) for column in (name, names["chosen"], names["rejected"])), strict=True)
-        new = [
-            not all(is_repeated(text, [each]) for each in answers)
-            for text, *answers in rows
-            if isinstance(text, str) and text
-        ]
+        new = [not _is_in_each(text, answers) for text, *answers in rows if isinstance(text, str) and text]
         if 2 * sum(new) > len(new):
             return {key: column for key, column in names.items() if column != name} | {"prompt": name}
     return names
 
 
+def _is_in_each(question: str, answers: list[Any]) -> bool:
+    texts, wholes = list(_texts(question)), [" ".join(_texts(answer)) for answer in answers]
+    return bool(texts) and all(text in whole for text in texts for whole in wholes)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    value = unquoted(value)
+    if isinstance(value, str):
+        yield " ".join(value.split())
+    elif isinstance(value, list | dict):
+        for item in value if isinstance(value, list) else (value[key] for key in value if key not in STRUCTURE):
+            yield from _texts(item)
+
+
 def _opening(table: pa.Table, names: dict[str, str], mapping: Mapping[str, str]) -> str | None:
-    """The part that holds the prompt, unless the answers do."""
+    """Return the part that holds the prompt, unless the answers do."""
     present = sorted((key for key in _OPENINGS if key in names), key=lambda key: key not in mapping)
     for key in present:
         if key == "prompt" and holds_messages(table, names[key]):
@@ -132,7 +143,7 @@ def _is_chat(table: pa.Table, name: str) -> bool:
 
 
 def _side_names(table: pa.Table, names: dict[str, str], opening: str | None, side: str) -> dict[str, str]:
-    """One answer's columns, by the names that supervised data has for them."""
+    """Return one answer's columns, by the names that supervised data has for them."""
     extras = {key: names[key] for key in CHAT_EXTRAS if key in names and key != "reasoning"}
     if opening == "instruction":
         return {key: names[key] for key in ("instruction", "input") if key in names} | {"output": names[side]} | extras

@@ -65,7 +65,7 @@ class PreferenceShape(Shape):
         return self.sides[0].could_be_chat
 
     def read(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> Preferred | Labelled:
-        """One entry per input row, empty where it was rejected."""
+        """Return one entry per input row, empty where it was rejected."""
         reading = self.start_reading(table, notes, takes_images)
         answers = self._with_prompts(reading, [side.read_into(reading) for side in self.sides])
         answers = [self._unweighted(reading, each) if isinstance(each, Chats) else each for each in answers]

@@ -33,7 +33,7 @@ def split_texts(reading: Reading, chosen: pa.LargeStringArray, rejected: pa.Larg
 
 
 def shared_messages(chosen: Conversations, rejected: Conversations) -> np.ndarray:
-    """How many messages of each row are the prompt. Each side keeps at least one."""
+    """Return how many messages of each row are the prompt. Each side keeps at least one."""
     shared = np.maximum(np.minimum(chosen.lengths, rejected.lengths) - 1, 0)
     first, second = (side.with_messages(ranges(side.offsets[:-1], shared), shared) for side in (chosen, rejected))
     differs = np.zeros(shared.sum(), bool)
@@ -45,7 +45,7 @@ def shared_messages(chosen: Conversations, rejected: Conversations) -> np.ndarra
 
 
 def _first_difference(differs: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """For rows of flags with these lengths, where the first true one is, or the length."""
+    """Return where the first true flag is in each row of these lengths, or else the row's length."""
     offsets = offsets_of(lengths)
     # Only the starts of runs are listed, since nearly every byte differs once two texts have parted.
     run_starts = np.append(np.flatnonzero(differs[1:] > differs[:-1]) + 1, len(differs))
@@ -55,7 +55,7 @@ def _first_difference(differs: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def _byte_at(texts: Ragged, positions: np.ndarray) -> np.ndarray:
-    """Zero for a position outside its row."""
+    """Return zero for a position outside its row."""
     inside = (positions >= 0) & (positions < texts.lengths)
     found = np.zeros(len(texts), np.uint8)
     found[inside] = texts.values[(texts.offsets[:-1] + positions)[inside]]

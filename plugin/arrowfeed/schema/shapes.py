@@ -108,7 +108,7 @@ class Shape:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The columns that can change a row's tokens, or whether it has any."""
+        """Return the columns that can change a row's tokens, or whether it has any."""
         return (
             *self.columns,
             *self.variables,
@@ -117,7 +117,7 @@ class Shape:
         )
 
     def settings(self) -> dict[str, Any]:
-        """All of it that can change the tokens, as JSON values."""
+        """Return all of the shape that can change the tokens, as JSON values."""
         return {name: value for name, value in asdict(self).items() if name != "unread"}
 
     def start_reading(self, table: pa.Table, notes: Notes, takes_images: bool) -> Reading:
@@ -148,7 +148,7 @@ class Shape:
 
 
 def with_other_columns(shape: Any, table: pa.Table, settings: ShapeSettings, used: Sequence[str] = ()) -> Any:
-    """The shape, told of the table's other columns. The trainer itself reads those that are `used`."""
+    """Tell the shape of the table's other columns. The trainer itself reads those that are `used`."""
     others = unread_columns(table.column_names, [*shape.columns, *used])
     variables = tuple(name for name in others if name in settings.template_variables and shape.is_conversational)
     weight = weight_column(table.select(others))
@@ -186,7 +186,7 @@ class ExampleShape(Shape):
         return examples
 
     def read_into(self, reading: Reading) -> Examples:
-        """For a caller that reads more of the same rows, and counts the repairs itself."""
+        """Read the examples for a caller that reads more of the same rows, and counts the repairs itself."""
         names = self.names
         for column in reversed(dict.fromkeys(self.wrappers)):
             names = unwrap(reading, column, names)
@@ -210,7 +210,7 @@ class ExampleShape(Shape):
         return read_texts(reading, self.names[key])
 
     def _opening(self, reading: Reading, names: dict[str, str]) -> Conversations:
-        """The prompt or the whole chat, after its system message and its history."""
+        """Return the prompt or the whole chat, after its system message and its history."""
         if "instruction" in names:
             messages = read_requests(reading, names)
         else:
@@ -263,7 +263,7 @@ def detect_shape(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
 def detected(
     table: pa.Table, settings: ShapeSettings, detect: Callable[..., Any], suggested: Sequence[tuple[str, ...]]
 ) -> Any:
-    """What `detect` finds. Its error gets a mapping to suggest, for one of the `suggested` sets of parts."""
+    """Return what `detect` finds. Its error gets a mapping to suggest, for one of the `suggested` sets of parts."""
     refuse_logs(table, settings.columns, settings.text_field)
     if settings.as_chat and not settings.has_chat_template:
         raise DataError("as_chat=True needs a chat template, but the tokenizer has none. Give it one, or turn it off.")
@@ -312,7 +312,7 @@ def _with_answer_column(table: pa.Table, names: dict[str, str]) -> dict[str, str
 
 
 def shape_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> ExampleShape:
-    """The shape of text or chats in these columns, whatever they are called and whatever others there are."""
+    """Return the shape of text or chats in these columns, whatever they are called and whatever others there are."""
     kind, plain_columns = _kind_of(table, names, settings)
     names = {key: name for key, name in names.items() if _is_read(table, key, names, kind, plain_columns, settings)}
     chats = [names[key] for key in _CHAT_KEYS if key in names and key not in plain_columns] * ("chat" in kind)
@@ -409,7 +409,7 @@ def is_renamed(names: dict[str, str], settings: ShapeSettings) -> bool:
 
 
 def _has_misleading_column(table: pa.Table, shape: ExampleShape, settings: ShapeSettings) -> bool:
-    """Whether a column that is not read would send stock TRL down the wrong branch."""
+    """Return whether a column that is not read would send stock TRL down the wrong branch."""
     spare = set(table.column_names) - set(shape.columns)
     if "prompt" in spare or (shape.kind == "text_pairs" and settings.text_field in spare):
         return True
@@ -417,5 +417,5 @@ def _has_misleading_column(table: pa.Table, shape: ExampleShape, settings: Shape
 
 
 def has_other_kind(table: pa.Table, shape: ExampleShape, spare: set[str]) -> bool:
-    """Whether stock TRL could take one of the spare columns for proof that chats are plain text, or the reverse."""
+    """Return whether a spare column could make stock TRL take chats for plain text, or the reverse."""
     return any(holds_messages(table, name) != shape.is_conversational for name in spare & set(_TRL_KEYS))

@@ -41,7 +41,7 @@ def read_tools(reading: Reading, name: str) -> pa.LargeStringArray | None:
 
 
 def describes_tools(value: Any) -> bool:
-    """Whether a cell holds the schema of a tool, rather than names or other facts about functions."""
+    """Return whether a cell holds the schema of a tool, rather than names or other facts about functions."""
     if is_agent(_unquoted(value)[0]):  # Later rows may have tools where the first have none.
         return True
     functions = [tool.get("function", tool) for tool in exact_json.loads(_tools(value)[0] or b"[]")]
@@ -51,7 +51,7 @@ def describes_tools(value: Any) -> bool:
 
 
 def reshaped_tools(tools: pa.LargeStringArray, rows: np.ndarray, *, wrapped: bool) -> tuple[pa.Array, np.ndarray]:
-    """In the rows of the mask, each schema in or out of {"type": "function", "function": ...}. And which changed."""
+    """Move the masked rows' schemas into or out of {"type": "function", ...}. Also return which rows changed."""
 
     def reshaped(tool: Object) -> Object:
         if wrapped:
@@ -131,7 +131,7 @@ def _template_kwargs(value: Any) -> tuple[bytes | None, bool]:
 
 
 def _unquoted(value: Any) -> tuple[Any, bool]:
-    """The value, and whether it was text that is not JSON."""
+    """Return the value, and whether it was text that is not JSON."""
     if not isinstance(value, str):
         return None if is_missing(value) else value, False
     try:

@@ -131,7 +131,7 @@ def _is_only_calls(turn: Turn) -> bool:
 
 
 def _continues(first: Turn, second: Turn, labels: set[str]) -> bool:
-    """Whether two neighbours are one reply. Calls belong to the answer before them, and reasoning to the one after."""
+    """Return whether two neighbours are one reply. Calls join the answer before them, and reasoning the one after."""
     if first.role != "assistant" or first.image_part:
         return False
     says_nothing = not first.content and "tool_calls" not in first.others

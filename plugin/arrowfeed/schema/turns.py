@@ -4,6 +4,7 @@ The canonical message is OpenAI's: a role, a text, `reasoning_content`, `tool_ca
 One given message can be several canonical ones, as when a user's content holds results, or a fragment of one.
 """
 
+from collections import defaultdict
 from typing import Any
 
 from arrowfeed.core import exact_json
@@ -80,7 +81,7 @@ def read_turns(messages: list[Any], found: Findings, *, takes_images: bool = Fal
 
 
 def take_usual(message: Any) -> tuple[str, str | None, str | None] | None:
-    """The role, content and reasoning of a message that is canonical as it is, which leaves its other keys in it.
+    """Take the role, content and reasoning out of a message that is already canonical, and return them.
 
     Any other message stays whole, for `read_turns`. Agent data has so many of these that they skip its many steps.
     """
@@ -158,7 +159,7 @@ def _in_chat_layout(message: Object, found: Findings) -> list[Object]:
 
 
 def _read_message(rest: Object, found: Findings) -> list[Turn]:
-    """Takes the keys that it knows out of `rest`."""
+    """Read a message in OpenAI's layout. The keys that are used are taken out of `rest`."""
     labels = found.labels
     if "role" not in rest and "type" in rest:
         fix = 'remove it, write it as a function call, or give it a "role"'
@@ -315,15 +316,18 @@ def _check_arguments(function: Object, labels: set[str]) -> None:
 def _with_parts(turn: Turn, parts: list[Any], found: Findings) -> list[Turn]:
     """Results become tool messages. They come before a user's own text, and after an assistant's."""
     pieces = read_parts(parts, found, is_answer=turn.role == "assistant")
-    texts, thoughts, calls, results, encrypted = (
-        [piece.value for piece in pieces if piece.kind == kind]
-        for kind in ("text", "reasoning", "call", "result", "encrypted")
-    )
-    found.labels.update([ENCRYPTED] * bool(encrypted), [repairs.TEXT_PARTS] * (not parts))
-    if any(piece.kind == "summary" for piece in pieces):
+    values = defaultdict(list)
+    for piece in pieces:
+        values[piece.kind].append(piece.value)
+    texts, thoughts, calls, results = values["text"], values["reasoning"], values["call"], values["result"]
+    if not parts:
+        found.labels.add(repairs.TEXT_PARTS)
+    if values["encrypted"]:
+        found.labels.add(ENCRYPTED)
+    if values["summary"]:
         found.labels.add(repairs.SUMMARY)
     turn.content = _as_paragraphs(texts, found.labels) if turn.role in ("system", "developer") else "".join(texts)
-    if images := [piece.value for piece in pieces if piece.kind == "image"]:
+    if images := values["image"]:
         shown = [
             {"image": value[1]} if kind == "image" else value for kind, value, _ in pieces if kind in ("text", "image")
         ]

@@ -70,7 +70,7 @@ _is_name_of_text = lru_cache(maxsize=1024)(_NAMES_TEXT.match)
 
 
 def names_text(key: str, value: Any) -> bool:
-    """Whether a message's key is one for text by its name, or holds such a key."""
+    """Return whether a message's key is one for text by its name, or holds such a key."""
     inner = value.items() if isinstance(value, dict) else ()
     return bool(_is_name_of_text(key)) or any(item and names_text(name, item) for name, item in inner)
 
@@ -102,7 +102,7 @@ class ExampleText:
 
     @cached_property
     def _joined(self) -> list[Ragged]:
-        """For each piece, all its bytes in each row."""
+        """Return for each piece all its bytes in each row."""
         joined = []
         for piece in self._pieces:
             data = Ragged.from_strings(piece.values.cast(TEXT))
@@ -135,7 +135,7 @@ class ExampleText:
 
 
 def _texts_in(path: str, column: Any, rows: np.ndarray) -> list[Field]:
-    """As `fields_of_column`, but JSON stays text, since parsing agent data once more would be slow."""
+    """Return the column's fields of text. JSON stays text, since parsing agent data once more would be slow."""
     values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if is_json(values.type):
         return [Field(path, rows, values.storage.fill_null(""))]
@@ -153,7 +153,7 @@ def _by_row(field: Field) -> Field:
 
 
 def _squeezed(text: bytes) -> bytes:
-    """Without white space and JSON's escapes of it."""
+    """Remove white space and JSON's escapes of it."""
     return text.replace(b"\\n", b"").replace(b"\\t", b"").replace(b"\\r", b"").translate(None, b" \n\t\r\\")
 
 
@@ -199,7 +199,7 @@ def _findings(field: Field, example: ExampleText, is_part: bool) -> dict[Holds, 
 
 
 def _rows_flagged_out(field: Field) -> np.ndarray:
-    """The rows in which the field, by its name and its value, may ask to be left out of the loss."""
+    """Return the rows in which the field, by its name and its value, may ask to be left out of the loss."""
     patterns = {_LEAVE_OUT: [True], _TAKE_IN: [False], _EITHER: [True, False]}
     unwanted = next((flags for pattern, flags in patterns.items() if pattern.fullmatch(field.key)), None)
     if pa.types.is_nested(field.values.type):  # A list of numbers, which may say which turns to train.
@@ -220,14 +220,14 @@ def _prefixes_of_messages(fields: Sequence[Field]) -> list[str]:
 
 
 def _prefixes_of_functions(fields: Sequence[Field], pattern: re.Pattern[str]) -> list[str]:
-    """The paths of the objects that have a name beside the parameters or arguments that the pattern finds."""
+    """Return the paths of the objects that have a name beside the parameters or arguments that the pattern finds."""
     paths = {field.path for field in fields}
     schemas = filter(None, map(pattern.match, paths))
     return sorted({schema[1] for schema in schemas if f"{schema[1]}{schema[2] or ''}.name" in paths})
 
 
 def account_for_left_out(reading: Reading, sides: Sequence[Conversations]) -> None:
-    """For the keys that the readers of messages dropped."""
+    """Account for the keys that the readers of messages dropped."""
     by_path: dict[str, list[tuple[int, str, Any]]] = {}
     for item in reading.left_out:
         by_path.setdefault(item[1], []).append(item)

@@ -41,7 +41,7 @@ class Reading:
         no indices, as in "messages.content.citations". A message's keys that go on to the template are not here."""
 
     def column(self, name: str) -> pa.Array:
-        """All null if this batch lacks it, as a batch of a stream may."""
+        """Return the column, which is all null if this batch lacks it, as a batch of a stream may."""
         if name in self.unwrapped:
             return self.unwrapped[name]
         return plain(self.table[name]) if name in self.table.column_names else pa.nulls(self.rows)
@@ -58,7 +58,7 @@ class Reading:
         return self._marked[section, label]
 
     def repaired(self, labels: Iterable[str]) -> np.ndarray:
-        """Which rows have had any of these repairs."""
+        """Return which rows have had any of these repairs."""
         return np.logical_or.reduce([self._mark("repaired", label) for label in labels])
 
     def reject(self, rows: np.ndarray, column: str, cause: str, fix: str) -> None:
@@ -66,7 +66,7 @@ class Reading:
         self.notes.reject(np.flatnonzero(rows) if rows.dtype == bool else rows, column=column, cause=cause, fix=fix)
 
     def each(self, column: str, values: list[Any], rows: np.ndarray | range, read: Callable[[Any], Any]) -> list[Any]:
-        """`read` of each value, or None where it finds a fault, which rejects that value's row."""
+        """Return `read` of each value. Where it finds a fault, the result is None and the value's row is rejected."""
         results = []
         for row, value in zip(rows, values, strict=True):
             try:
@@ -97,7 +97,7 @@ def read_texts(reading: Reading, name: str, *, required: bool = True) -> pa.Larg
 
 
 def read_lists(reading: Reading, name: str, items: str) -> pa.Array:
-    """A list array, from lists or from text such as a CSV cell. `items` says in words what the lists hold."""
+    """Read a list array from lists, or from text such as a CSV cell. `items` says in words what the lists hold."""
     array = reading.column(name)
     if is_list(array.type):
         return array
@@ -169,12 +169,12 @@ def decoded(text: Any, what: str) -> Any:
 
 
 def is_filled(value: Any) -> bool:
-    """Whether the value says anything. False and 0 do."""
+    """Return whether the value says anything. False and 0 do."""
     return bool(value) if isinstance(value, str | bytes | list | dict) else value is not None
 
 
 def read_flag(value: Any) -> bool | None:
-    """None for a value that is neither true nor false."""
+    """Return None for a value that is neither true nor false."""
     flag = _FLAG_OF_TEXT.get(value.strip().lower()) if isinstance(value, str) else value
     return bool(flag) if flag in (False, True) else None
 

@@ -83,7 +83,7 @@ _READERS = dict.fromkeys(TEMPLATE_VARIABLES, _data) | {"enable_thinking": _switc
 
 
 def with_reasoning(reading: Reading, conversations: Conversations, name: str) -> Conversations:
-    """The column's text as the reasoning of each row's last answer."""
+    """Make the column's text the reasoning of each row's last answer."""
     texts = read_texts(reading, name, required=False)
     last = conversations.offsets[1:] - 1
     wanted = as_mask(pc.not_equal(texts, "")) & (conversations.lengths > 0)

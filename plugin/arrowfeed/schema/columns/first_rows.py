@@ -25,7 +25,7 @@ SPAN_INPUTS = {
 
 
 def folded(name: str) -> str:
-    """A column's name, the same for `System Prompt`, `systemPrompt` and `system_prompt`."""
+    """Return a column's name, the same for `System Prompt`, `systemPrompt` and `system_prompt`."""
     return re.sub(r"(?<=[^\W_])[ _-](?=[^\W_])", "", name.strip()).casefold()
 
 
@@ -40,7 +40,7 @@ def holds_messages(table: pa.Table, name: str) -> bool:
 
 
 def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[Any]:
-    """Those of the first row that has any. With `quoted`, also of a row that has them as text."""
+    """Return the messages of the first row that has any. With `quoted`, a row may have them as text."""
     for value in first_values(table, name):
         value = unquoted(value) if quoted else value
         if is_span(value):
@@ -54,7 +54,7 @@ def first_messages(table: pa.Table, name: str, *, quoted: bool = False) -> list[
 
 
 def quotes_messages(table: pa.Table, name: str) -> bool:
-    """Also where the text is too broken to be read, so that its row is named rather than trained."""
+    """Return whether the cells spell messages. Broken text counts too, so that its row is named and not trained."""
     texts = [value for value in first_values(table, name) if isinstance(value, str) and value.strip()]
     quoted = [text for text in texts if re.match(QUOTED_MESSAGES, text)]
     return 2 * len(quoted) > len(texts) or bool(texts and any(map(_has_turn, first_messages(table, name, quoted=True))))
@@ -68,7 +68,7 @@ def _has_turn(message: Any) -> bool:
 
 
 def wraps_messages(table: pa.Table, name: str) -> bool:
-    """Whether the cells are objects such as {"messages": ..., "tools": ...}."""
+    """Return whether the cells are objects such as {"messages": ..., "tools": ...}."""
     return any(is_wrapper(unquoted(value)) for value in first_values(table, name))
 
 
@@ -87,7 +87,7 @@ def role_of(message: Any) -> str:
 
 
 def unquoted(value: Any) -> Any:
-    """The list or the object that a text spells, or else the value itself."""
+    """Return the list or the object that a text spells, or else the value itself."""
     try:
         return decoded(value, "") if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
     except BadValue:
@@ -95,7 +95,7 @@ def unquoted(value: Any) -> Any:
 
 
 def is_wrapper(value: Any) -> bool:
-    """Whether it is an object with a whole conversation inside, such as a request or an ATIF trajectory."""
+    """Return whether it is an object with a whole conversation inside, such as a request or an ATIF trajectory."""
     if not isinstance(value, dict):
         return False
     has_steps = isinstance(value.get("steps"), list) and any(map(is_message, value["steps"][:1]))
@@ -103,5 +103,5 @@ def is_wrapper(value: Any) -> bool:
 
 
 def is_span(value: Any) -> bool:
-    """Whether it holds the attributes of OpenTelemetry's span for a call of a model."""
+    """Return whether it holds the attributes of OpenTelemetry's span for a call of a model."""
     return isinstance(value, dict) and SPAN_INPUTS["prompt"][0] in value

@@ -77,7 +77,7 @@ _CHAT_EVIDENCE = {
 
 
 def find_layout(table: pa.Table, text_field: str, mapping: Mapping[str, str]) -> dict[str, str]:
-    """The user's column for each canonical name of the supervised layout that fits, the required ones first."""
+    """Return the user's column for each part of the supervised layout that fits, the required ones first."""
     expected = f"{text_field}; prompt and completion; messages; conversations; instruction and output; or input_ids"
     try:
         return match_layout(table, _by_precedence(table), mapping, expected, text_field)
@@ -95,7 +95,7 @@ def match_layout(
     expected: str,
     text_field: str = "text",
 ) -> dict[str, str]:
-    """Like `find_layout`, for the first of these layouts that fits. `expected` describes them."""
+    """Return the user's column for each part of the first layout that fits. `expected` describes the layouts."""
     found, parts = table.column_names, list(dict.fromkeys(key for layout in layouts for key in layout.parts))
     mapping = _checked_mapping(found, mapping, parts)
     # A column that the user mapped does not also play the part that its own name suggests.
@@ -124,7 +124,7 @@ def _counts(table: pa.Table, name: str) -> bool:
 
 
 def _by_precedence(table: pa.Table) -> list[ColumnLayout]:
-    """TRL's order, which depends on what the chat columns hold."""
+    """Return the layouts in TRL's order, which depends on what the chat columns hold."""
     layouts = list(_LAYOUTS)
     if any({"from", "value"} <= message.keys() for message in first_messages(table, "conversations")[:1]):
         layouts.insert(2, layouts.pop(3))

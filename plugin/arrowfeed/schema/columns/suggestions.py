@@ -99,7 +99,7 @@ def _messages_fit(roles: list[str], part: str) -> bool:
 
 
 def _texts_fit(texts: list[str], name: str, part: str) -> bool:
-    """Whether the cells could be what a model reads or writes, rather than facts about their rows."""
+    """Return whether the cells could be what a model reads or writes, rather than facts about their rows."""
     if _METADATA.fullmatch(name):
         return False
     if part == "text" and re.fullmatch(_WORDS["completion"], name, re.IGNORECASE):  # It lacks its question.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,9 @@ from arrowfeed.schema.columns.first_rows import (
     first_roles,
     first_values,
     folded,
-    unquoted,
 )
 from arrowfeed.schema.flat_fields import Field, fields_of_column
-from arrowfeed.schema.unused import STRUCTURE, ExampleText, Holds, account
+from arrowfeed.schema.unused import ExampleText, Holds, account
 from arrowfeed.schema.values import Reading, read_flag
 
 # The part that a column would play, by its `folded` name. Under these names even a word or a number matters.
@@ -46,13 +45,13 @@ def unread_columns(columns: Sequence[str], read: Sequence[str]) -> tuple[str, ..
 
 
 def columns_of_context(columns: Sequence[str], read: Sequence[str]) -> tuple[str, ...]:
-    """Those that belong to a prompt by their names. For a caller that hands all other columns on."""
+    """Return the columns that belong to a prompt by their names, for a caller that hands all others on."""
     others = (None, "completion", "chosen")
     return tuple(name for name in unread_columns(columns, read) if _PART_OF_NAME.get(folded(name)) not in others)
 
 
 def preference_columns(table: pa.Table, read: Sequence[str]) -> tuple[str, ...]:
-    """Those that show supervised data to be preference data."""
+    """Return the columns that show supervised data to be preference data."""
     names = unread_columns(table.column_names, read)
     return tuple(name for name in names if _PART_OF_NAME.get(folded(name)) == "chosen" or _is_verdict(table, name))
 
@@ -132,18 +131,3 @@ def notice_quoted_messages(reading: Reading, name: str) -> None:
             "To read them as messages, set as_chat=True",
             quoted,
         )
-
-
-def is_repeated(value: Any, example: Sequence[Any]) -> bool:
-    """Whether the value has texts, and the example holds them all."""
-    whole, texts = " ".join(_texts(list(example))), list(_texts(value))
-    return bool(texts) and all(text in whole for text in texts)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    value = unquoted(value)
-    if isinstance(value, str):
-        yield " ".join(value.split())
-    elif isinstance(value, list | dict):
-        for item in value if isinstance(value, list) else (value[key] for key in value if key not in STRUCTURE):
-            yield from _texts(item)

@@ -52,7 +52,7 @@ def _observed(given: Untaken, calls: list[Object]) -> Object:
 
 
 def is_agent(value: Any) -> bool:
-    """Whether this is a trajectory's `agent`, which may hold the tools."""
+    """Return whether this is a trajectory's `agent`, which may hold the tools."""
     if not isinstance(value, dict):
         return False
     keys = without_null_keys(value).keys()

@@ -104,13 +104,13 @@ def result(content: Any, call_id: Any = None, **others: Any) -> Piece:
 
 
 def tool(source: Object, parameters: Any) -> Object:
-    """The canonical schema of the function that `source` names and describes."""
+    """Return the canonical schema of the function that `source` names and describes."""
     function = {"name": source.get("name"), "description": source.get("description"), "parameters": parameters}
     return {"type": "function", "function": without_null_keys(function)}
 
 
 def decoded_arguments(arguments: Any) -> Any:
-    """Out of as many layers of JSON text as there are."""
+    """Take the arguments out of as many layers of JSON text as there are."""
     while isinstance(arguments, str):
         arguments = decoded(arguments, 'a tool call\'s "arguments"') if arguments.strip() else None
     return {} if arguments is None else arguments

@@ -25,7 +25,7 @@ def _speaker_as_role(message: Untaken) -> list[Object] | None:
 
 
 def _calling_turn(message: Untaken, role: str) -> Object:
-    """The assistant's message for one whose content is a call or a list of calls, perhaps after a thought."""
+    """Return the assistant's message for one whose content is one or more calls, perhaps after a thought."""
     key, what = "content" if "content" in message else "value", f"a {role.strip()} turn"
     given = message.take(key)
     turn = message.take_rest() | {"role": "assistant", "content": "", FRAGMENT: True}
