@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from arrowfeed.chat.batch import BY_TURN
 from arrowfeed.chat.compiler import planner
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.template import Template
@@ -161,7 +162,7 @@ def test_shared_tools_are_rendered_once_although_the_calls_differ(smollm, runs):
 def test_a_long_conversation_is_run_once_for_its_text_and_once_for_its_losses(smollm, runs, name):
     _, (spans,), _ = rendered(Renderer(smollm, shipped(name)), [chat("user: q", "assistant: a") * 110])
     assert len(spans) == 110
-    assert [length for length in runs if length > 10] == [220, 220]
+    assert [length for length in runs if length > 20] == [220, 220]
 
 
 def test_rows_that_each_have_their_own_shape_are_mostly_not_traced(smollm, runs):
@@ -169,8 +170,8 @@ def test_rows_that_each_have_their_own_shape_are_mostly_not_traced(smollm, runs)
     chats = [chat(*rng.choices(["user: q", "assistant: a"], k=20)) for _ in range(400)]
     texts, _, notes = rendered(Renderer(smollm, shipped("smollm2_training")), chats)
     assert texts == [expected_text(smollm, shipped("smollm2_training"), messages) for messages in chats]
-    assert notes.counts["template"]["Jinja: too few rows have this shape"] >= 360
-    assert Counter(runs)[20] == 2 * 400  # Each row and its outline.
+    assert notes.counts["template"][BY_TURN] >= 360
+    assert 2 * 400 <= Counter(runs)[20] <= 2 * 400 + 8  # Each row, its outline, and the guard's samples.
 
 
 def test_a_common_shape_is_compiled_when_the_ration_is_spent(smollm, monkeypatch):

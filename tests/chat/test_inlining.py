@@ -2,16 +2,30 @@
 
 import json
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils import chat_template_utils
 
-from arrowfeed.chat.batch import BY_TURN
+from arrowfeed.chat import inlining
+from arrowfeed.chat.batch import BY_TURN, FAILED_GUARD
+from arrowfeed.chat.compiler import planner
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.template import Template
+from arrowfeed.core.notes import Notes
 from tests.chat import awkward
-from tests.chat.reference import SHIPPED, chat, expected_spans, expected_text, rendered, shipped, trained_texts
+from tests.chat.reference import (
+    SHIPPED,
+    chat,
+    conversations_of,
+    expected_spans,
+    expected_text,
+    rendered,
+    shipped,
+    trained_texts,
+)
 
 VALUES = [
     *("", " a B ", 0, 1.5, None, True, [], ["b", "A"], {}),
@@ -78,9 +92,11 @@ def outcome(render, variables):
 
 @pytest.mark.parametrize("body", BODIES)
 def test_each_inlined_step_is_the_sandboxes_for_values_of_every_type(body):
-    ours, theirs = Template(body), chat_template_utils._compile_jinja_template(body)
+    plain, theirs = Template(body), chat_template_utils._compile_jinja_template(body)
     for variables in [{}, *({"x": value} for value in VALUES)]:
-        assert outcome(lambda given: ours.run([], given).text, variables) == outcome(theirs.render, variables)
+        for ours in (plain, plain.inlined):
+            text = outcome(lambda given, ours=ours: ours.run([], given).text, variables)
+            assert text == outcome(theirs.render, variables)
 
 
 def agent_rows(rng, count):
@@ -118,7 +134,7 @@ def test_agent_rows_ask_the_sandbox_under_a_tenth_as_often_as_in_transformers(sm
     for method in ("getattr", "getitem", "call"):
         monkeypatch.setattr(SandboxedEnvironment, method, counted(getattr(SandboxedEnvironment, method)))
     source, (chats, tools) = shipped(f"{name}_training"), agent_rows(random.Random(0), 10)
-    template = Template(source)
+    template = Template(source).inlined
     for messages, own in zip(chats, tools, strict=True):
         template.run(messages, {"tools": own})
     ours = len(asked)
@@ -140,8 +156,66 @@ def test_agent_rows_that_share_no_shape_get_the_text_and_spans_of_transformers(s
         assert spans[row] == expected_spans(smollm, template, aliased, tools=tools[row])
 
 
+def with_wrong_json(tojson):
+    return lambda value, *arguments, **keywords: tojson(value, True)
+
+
+def with_calls_unseen(self, key):
+    return "None" if key == "tool_calls" else f"environment.getitem({{0}}, {key!r})"
+
+
+FAULTS = {
+    "a filter writes other text": lambda patch: patch.setattr(inlining, "_with_one_encoder", with_wrong_json),
+    "a loop counts from 1": lambda patch: patch.setitem(inlining._LOOP_ATTRIBUTES, "index0", "{0}.index0 + 1"),
+    "calls vanish, so rows would be rejected": lambda patch: patch.setattr(
+        inlining._Generator, "_value_at", with_calls_unseen
+    ),
+    "the text is right, but not the spans": lambda patch: patch.setattr(
+        inlining._Generator, "visit_CallBlock", lambda self, node, frame: self.blockvisit(node.body, frame)
+    ),
+    "the code raises": lambda patch: patch.setitem(inlining._TESTS, "string", ("1 / 0", "dict")),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_inlining_is_caught_and_the_rows_get_the_result_of_plain_jinja(smollm, monkeypatch, fault):
+    template, (chats, tools) = shipped("qwen3_training"), agent_rows(random.Random(0), 60)
+    scored = np.array([message["role"] == "assistant" for messages in chats for message in messages])
+    conversations = replace(conversations_of(chats, tools), scored=scored)
+    FAULTS[fault](monkeypatch)
+    texts, spans = Renderer(smollm, template).render_with_spans(conversations, notes := Notes())
+    assert (notes.counts["template"], notes.faults) == ({FAILED_GUARD: 60}, {})
+    for row, (messages, text) in enumerate(zip(chats, texts.to_pylist(), strict=True)):
+        assert text == expected_text(smollm, template, messages, tools=tools[row])
+        own = spans.where(spans.rows == row)
+        trained = [text.encode()[start:stop].decode() for start, stop in zip(own.starts, own.stops, strict=True)]
+        assert trained == [text[slice(*span)] for span in expected_spans(smollm, template, messages, tools=tools[row])]
+
+
+def test_the_guard_samples_a_kind_of_message_that_only_a_late_batch_has_in_one_row(smollm, monkeypatch):
+    monkeypatch.setattr(inlining, "_with_one_encoder", with_wrong_json)
+    monkeypatch.setattr(planner, "FIRST_RATION", -1000)
+    renderer = Renderer(smollm, SHIPPED["qwen3"])
+    chats = [chat("user: q", "assistant: a") * turns for turns in range(1, 20)]
+    assert rendered(renderer, chats)[2].counts["template"] == {BY_TURN: 19}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"q": "é"}}}]}
+    chats[15] = [*chats[15], *chat("user: q", call)]
+    texts, _, notes = rendered(renderer, chats)
+    assert notes.counts["template"] == {FAILED_GUARD: 19}
+    assert texts == [expected_text(smollm, SHIPPED["qwen3"], messages) for messages in chats]
+
+
+@pytest.mark.parametrize(("body", "path"), [("", "compiled"), ("{{ messages[0].content | length }}", "Jinja: ")])
+def test_plans_and_the_fallback_use_no_inlined_code(smollm, monkeypatch, body, path):
+    monkeypatch.delattr("arrowfeed.chat.template.inline")
+    template, chats = body + SHIPPED["qwen3_training"], [chat("user: q", "assistant: a")] * 200
+    texts, _, notes = rendered(Renderer(smollm, template), chats)
+    assert texts == [expected_text(smollm, template, chats[0])] * 200
+    assert [label.startswith(path) for label in notes.counts["template"]] == [True]
+
+
 def test_one_batch_can_hold_rows_of_a_common_shape_and_rare_ones(smollm):
-    chats, tools = agent_rows(random.Random(0), 5)
+    chats, tools = agent_rows(random.Random(0), 30)
     chats, tools = (
         [*[chats[0]] * 40, *chats[1:], chat("user: q", "assistant: a")],
         [*[awkward.TOOLS] * 40, *tools[1:], None],
@@ -150,15 +224,15 @@ def test_one_batch_can_hold_rows_of_a_common_shape_and_rare_ones(smollm):
     assert texts == [
         expected_text(smollm, SHIPPED["qwen3"], row, tools=own) for row, own in zip(chats, tools, strict=True)
     ]
-    assert notes.counts["template"] == {"compiled": 41, BY_TURN: 4}
+    assert notes.counts["template"] == {"compiled": 41, BY_TURN: 29}
 
 
 def test_tools_that_rows_of_many_shapes_share_are_serialized_once(smollm, monkeypatch):
-    chats, tools = agent_rows(random.Random(0), 20)
+    chats, tools = agent_rows(random.Random(0), 60)
     written, encode = [], json.JSONEncoder.encode
     monkeypatch.setattr(json.JSONEncoder, "encode", lambda self, value: written.append(value) or encode(self, value))
-    texts, _, _ = rendered(Renderer(smollm, SHIPPED["qwen3"]), chats, tools=[tools[0]] * 20)
-    assert written.count(tools[0][0]) == 1
+    texts, _, _ = rendered(Renderer(smollm, SHIPPED["qwen3"]), chats, tools=[tools[0]] * 60)
+    assert written.count(tools[0][0]) <= 3  # Once for the rows, and twice for the guard's sample.
     assert texts == [expected_text(smollm, SHIPPED["qwen3"], messages, tools=tools[0]) for messages in chats]
 
 

@@ -157,8 +157,5 @@ def test_threads_that_share_a_renderer_get_what_one_thread_gets(smollm):
     assert together == [rendered(alone, chats)[:2] for chats in batches]
 
 
-def test_rendering_does_not_need_torch():
-    probe = "import sys, transformers.utils.chat_template_utils; print('torch' in sys.modules)"
-    if run_python("-c", probe).stdout.split()[-1] == "True":
-        pytest.skip("this release of transformers imports torch beside its Jinja environment")
-    run_python("-c", "import sys, arrowfeed.chat.batch, arrowfeed.chat.renderer; sys.exit('torch' in sys.modules)")
+def test_importing_the_renderer_does_not_import_torch():
+    run_python("-c", "import sys, arrowfeed.chat.renderer; sys.exit('torch' in sys.modules)")

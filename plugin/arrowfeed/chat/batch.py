@@ -1,8 +1,8 @@
 """One batch of conversations on its way to text: each row gets the plan of its shape, or one of its own."""
 
-from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,11 @@ from arrowfeed.chat.compiler.planner import Compiler, Group
 from arrowfeed.chat.compiler.plans import Plan, Written, write
 from arrowfeed.chat.compiler.shapes import ChatStructures, codes_of, has_rare_tool_use
 from arrowfeed.chat.derivation import NoSpans
+from arrowfeed.chat.inlining_guard import ENOUGH_MESSAGES, inlining_is_exact
 from arrowfeed.chat.kernels import Values
 from arrowfeed.chat.marks import UNKNOWN
 from arrowfeed.chat.part_spans import divided
-from arrowfeed.chat.selection import BadKwargs, Templates
+from arrowfeed.chat.selection import Templates
 from arrowfeed.chat.template import Message, Tools
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import printable
@@ -27,6 +28,7 @@ from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.values import TEXT
 
 BY_TURN = "compiled turn by turn"
+FAILED_GUARD = "Jinja: the faster code gave another result"
 DERIVED = "spans derived from the template"
 END_MARKER = "end marker added to the last answer"
 
@@ -61,51 +63,48 @@ class RenderBatch:
     def _write(self, goal: Goal) -> Written:
         conversations = self._conversations
         self._compiler.earn(len(conversations.roles))
-        varied = has_rare_tool_use(conversations, planner.ENOUGH_ROWS)
-        shapes = ChatStructures(conversations, ~varied)
-        values, left = Values(shapes.source), {BY_TURN: [np.flatnonzero(varied)]}
+        templates = self._templates.of_rows(conversations, self._notes)
+        usable = templates.astype(bool)
+        varied = usable & has_rare_tool_use(conversations, planner.ENOUGH_ROWS)
+        shapes = ChatStructures(conversations, usable & ~varied)
+        values, left = Values(shapes.source), {planner.TOO_FEW: [np.flatnonzero(varied)]}
         for shape, rows in shapes.groups():
-            if bound := self._template_for(shape.template_kwargs, shape.tools, rows):
-                group = Group(bound, conversations.tools_of(rows[0]), shape, goal, values, self._first_messages)
-                for outcome, alike in self._compiler.plan(group, rows):
-                    if isinstance(outcome, Plan):
-                        self._follow([outcome], alike, bound, goal, "compiled")
-                    else:
-                        left.setdefault(f"Jinja: {outcome}", []).append(alike)
-        for path, groups in left.items():
-            self._run_each(np.concatenate(groups), goal, path)
+            bound = templates[rows[0]]
+            group = Group(bound, conversations.tools_of(rows[0]), shape, goal, values, self._first_messages)
+            for outcome, alike in self._compiler.plan(group, rows):
+                if isinstance(outcome, Plan):
+                    self._follow([outcome], alike, bound, goal, "compiled")
+                else:
+                    left.setdefault(outcome, []).append(alike)
+        for reason, groups in left.items():
+            self._run_each(np.concatenate(groups), templates, goal, reason)
         for label, groups in self._repaired.items():
             self._notes.mark("repaired", label, np.concatenate(groups))
         return write(self._plans, self._chosen, self._first_messages, values)
 
-    def _template_for(self, kwargs: str | None, tools: str | None, rows: Iterable[int]) -> BoundTemplate | None:
-        try:
-            return self._templates.choose(kwargs, tools is not None)
-        except BadKwargs as error:
-            self._notes.reject(rows, column="chat_template_kwargs", cause=str(error), fix="remove it")
-            return None
-
-    def _run_each(self, rows: np.ndarray, goal: Goal, path: str) -> None:
-        """The template runs on each row. Their JSON is parsed in bulk, and each distinct list of tools once."""
+    def _run_each(self, rows: np.ndarray, templates: np.ndarray, goal: Goal, reason: str) -> None:
+        """Run the template on each row, given why there is no plan. Their JSON is parsed in bulk."""
         if len(rows) == 0:
             return
-        own = self._conversations.take(rows)
+        own, bounds = self._conversations.take(rows), templates[rows].tolist()
+        path = _path(own, bounds, goal, reason)
         messages, (codes, texts) = own.flat_messages(), codes_of(own.tools, len(own))
         tools = exact_json.loads_all(pa.array(texts, TEXT))
-        kwargs = repeat(None) if own.template_kwargs is None else own.template_kwargs.to_pylist()
         planned: dict[BoundTemplate, dict[int, Plan]] = {}
-        for row, code, given, bounds in zip(
-            rows.tolist(), codes.tolist(), kwargs, pairwise(own.offsets.tolist()), strict=False
+        for row, bound, code, (start, stop) in zip(
+            rows.tolist(), bounds, codes.tolist(), pairwise(own.offsets.tolist()), strict=True
         ):
-            bound = self._template_for(given, texts[code], [row])
-            if bound and (plan := self._plan_of(bound, tools[code], messages[slice(*bounds)], goal, row)):
+            if plan := self._plan_of(bound, tools[code], messages[start:stop], goal, row, inlined=path == BY_TURN):
                 planned.setdefault(bound, {})[row] = plan
         for bound, plans in planned.items():
             self._follow(list(plans.values()), np.array(list(plans)), bound, goal, path)
 
     def _plan_of(
-        self, bound: BoundTemplate, tools: Tools, messages: list[Message], goal: Goal, row: int
+        self, bound: BoundTemplate, tools: Tools, messages: list[Message], goal: Goal, row: int, *, inlined: bool
     ) -> Plan | None:
+        if inlined:
+            with suppress(Exception):  # Only plain Jinja decides that a row is bad.
+                return Plan.of_text(bound.inlined.parts(tools, messages, goal))
         try:
             return Plan.of_text(bound.parts(tools, messages, goal))
         except NoSpans as error:
@@ -146,3 +145,10 @@ class RenderBatch:
             fix=_MARK_IT,
         )
         return rows[~unmarked]
+
+
+def _path(conversations: Conversations, bounds: list[BoundTemplate], goal: Goal, reason: str) -> str:
+    """Return how rows without a plan are rendered. What the compiler does not understand is left to plain Jinja."""
+    if reason not in (planner.TOO_FEW, planner.SEVERAL_RUNS) or len(conversations.roles) < ENOUGH_MESSAGES:
+        return f"Jinja: {reason}"
+    return BY_TURN if inlining_is_exact(conversations, bounds, goal) else FAILED_GUARD

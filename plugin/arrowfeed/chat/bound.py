@@ -51,6 +51,12 @@ class BoundTemplate:
         self._probe_tools = probes.TOOLS if has_tools else None
         self._derivation = Derivation(partial(self.run, self._probe_tools), self.eos_token)
 
+    @cached_property
+    def inlined(self) -> BoundTemplate:
+        """The same on the template's inlined code. Use it only for rows that `inlining_is_exact` has passed."""
+        template = self.template.inlined
+        return type(self)(template, self._variables, self.habits, has_tools=self.has_tools, apply=self.apply)
+
     def spelled(self, messages: list[Message]) -> list[Message]:
         spelling = self.habits.spelling
         return messages if spelling == Spelling() else list(map(spelling.of, messages))
@@ -62,14 +68,14 @@ class BoundTemplate:
         return self.template.run(self.spelled(messages), variables, symbolic)
 
     def probe_text(self, messages: list[Message], *, prompt: bool = False) -> str:
-        """Of made-up messages, with made-up tools."""
+        """Render made-up messages, with made-up tools."""
         return self.parts(self._probe_tools, messages, Goal.PROMPT if prompt else Goal.TEXT)[0].text
 
     def prompts(self, goal: Goal) -> bool:
         return goal is Goal.PROMPT or bool(self._variables.get("add_generation_prompt"))
 
     def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
-        """One row, by Jinja."""
+        """Run the template on one row."""
         prompt = self.prompts(goal)
         own_text = self.apply(self.spelled(messages), tools=tools, add_generation_prompt=prompt) if self.apply else None
         if own_text is not None and not goal.has_spans:

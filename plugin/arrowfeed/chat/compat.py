@@ -4,8 +4,10 @@ Jinja's private names are here too. tests/test_compat.py fails when one of them 
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+from jinja2 import nodes
 from jinja2.compiler import CodeGenerator
 
 from arrowfeed.core.compat import keep_while_alive, wrapped
@@ -17,10 +19,15 @@ MACRO_BODY = "_func"
 
 
 class OutputThroughEnvironment(CodeGenerator):
-    """A template writes each value as `environment.text_of(value)`, and not as `str(value)`."""
+    """A template makes text with `environment.text_of` in the place of `str`, and `text_of_all` in that of `~`."""
 
     def _output_child_pre(self, node: Any, frame: Any, finalize: Any) -> None:
         self.write("environment.text_of(")
+
+    def visit_Concat(self, node: nodes.Concat, frame: Any) -> None:
+        self.write("environment.text_of_all(")
+        self.visit(nodes.Tuple(node.nodes, "load"), frame)
+        self.write(")")
 
 
 def template_environment() -> Any:
@@ -30,6 +37,7 @@ def template_environment() -> Any:
     return chat_template_utils._compile_jinja_template("").environment
 
 
+@cache
 def message_rewrites() -> tuple[bool, Callable[[list], list]]:
     """Whether `apply_chat_template` drops null fields, and how it renames reasoning. Earlier releases do neither."""
     from transformers.utils import chat_template_utils as utils

@@ -7,11 +7,17 @@ An answer can also rewrite its own prompt: gpt-oss drops the reasoning of tool c
 Such a row is written as the prompt, followed by the answer.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from arrowfeed.chat.bound import BoundTemplate
+import numpy as np
+
+from arrowfeed.chat.bound import AFTER_PROMPT, BoundTemplate
 from arrowfeed.chat.outlines import Outline
+from arrowfeed.chat.reasoning import with_variable
 from arrowfeed.chat.template import Message
+from arrowfeed.core.notes import Notes
+from arrowfeed.schema.examples import Conversations
 
 SPLIT = "conversation split where its history is rewritten"
 PROMPT_KEPT = "answer written after its prompt, which the template would rewrite"
@@ -64,6 +70,26 @@ def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -
         cuts[-1].answers.append(index)
     cuts = [cut for cut in reversed(cuts) if cut.answers]
     return cuts, notices + [TRAILING] * (cuts[-1].length < len(messages))
+
+
+def split_rows(
+    conversations: Conversations, plans: list[list[Cut]], spare_template: str | None, notes: Notes
+) -> tuple[Conversations, np.ndarray]:
+    """Return a row for each cut, and the row that it came from. `plans` has the cuts of each row."""
+    counts = np.array(list(map(len, plans)), np.int64)
+    owners, cuts = np.repeat(np.arange(len(plans)), counts), [cut for plan in plans for cut in plan]
+    notes.mark("repaired", SPLIT, np.flatnonzero(counts > 1))
+    pieces = conversations.take(owners, np.array([cut.length for cut in cuts], np.int64))
+    trained = ~pieces.has_role("assistant")
+    trained[[start + answer for start, cut in zip(pieces.offsets, cuts, strict=False) for answer in cut.answers]] = True
+    by_spare, after_prompt = (
+        np.flatnonzero([cut.by_spare for cut in cuts]),
+        np.flatnonzero([cut.after_prompt for cut in cuts]),
+    )
+    notes.mark("repaired", PROMPT_KEPT, owners[after_prompt])
+    pieces = with_variable(pieces, by_spare, "chat_template", spare_template)
+    pieces = with_variable(pieces, after_prompt, AFTER_PROMPT, True)
+    return replace(pieces, trained=None if trained.all() else trained), owners
 
 
 def _rewrites_its_prompt(history: str, prompt: str, turn: str) -> bool:

@@ -2,7 +2,9 @@
 
 Nine tenths of a sandboxed run go to deciding, again and again, that reading a key of a dict or stripping a string is
 allowed. Here each such step is written out behind a check of the value's exact type, so a turn costs a few microseconds
-whatever the conversation around it. Any other value, a symbol included, takes the sandbox's own way.
+whatever the conversation around it. Any other value takes the sandbox's own way.
+
+This code runs only on a batch for which `chat.inlining_guard` has compared it with plain Jinja.
 """
 
 from __future__ import annotations
@@ -15,11 +17,11 @@ from keyword import iskeyword
 from typing import Any
 
 from jinja2 import nodes
-from jinja2.compiler import Frame
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
-from arrowfeed.chat.compat import MACRO_BODY, OutputThroughEnvironment
+from arrowfeed.chat.compat import MACRO_BODY
 
 NodesByType = defaultdict[type, list[Any]]
 
@@ -110,7 +112,7 @@ def inline(environment: Any, found: NodesByType) -> None:
         environment.globals = {**environment.globals, "namespace": Fields}
 
 
-class _Generator(OutputThroughEnvironment):
+class _Generator(CodeGenerator):
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         found = self.environment.nodes_by_type  # type: ignore[attr-defined]
         macros = found[nodes.Macro]
@@ -208,11 +210,6 @@ class _Generator(OutputThroughEnvironment):
             self.write(f"{after})")
         else:
             super().visit_Test(node, frame)
-
-    def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:
-        self.write("environment.text_of_all(")
-        self.visit(nodes.Tuple(node.nodes, "load"), frame)
-        self.write(")")
 
     def _by_type(self, value: nodes.Node, frame: Frame, kind: str, direct: str, usual: str) -> None:
         """Writes `direct` for a value of exactly this type, and `usual` for any other. `{0}` stands for the value."""

@@ -42,13 +42,16 @@ class Losses(NamedTuple):
     """Why the row cannot be used, if so."""
 
 
-def losses_of(outline: Outline, bound: BoundTemplate, goal: Goal) -> Losses:
-    """For `Goal.TURNS`, answers that are not trained are history, which the template may shorten as at inference."""
+def losses_of(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, goal: Goal) -> Losses:
+    """Judge the outline, which is rendered by `runner`: either `bound` or its inlined form.
+
+    For `Goal.TURNS`, answers that are not trained are history, which the template may shorten as at inference.
+    """
     trained_only = goal is Goal.TURNS
     roles = dict.fromkeys(message["role"] for message in outline.messages)
     unknown = [role for role in roles if role not in USUAL_ROLES and not bound.habits.knows_role(role)]
     try:
-        text = bound.probe_text(outline.messages)
+        text = runner.probe_text(outline.messages)
     except Exception as error:
         for role in (*unknown, *(role for role in bound.habits.refused_roles if role in roles)):
             cause = f"the chat template does not know the role {_quoted(role)} ({printable(str(error))})"

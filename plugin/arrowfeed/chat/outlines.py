@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from xxhash import xxh3_128_intdigest
 
 from arrowfeed.chat import kernels
 from arrowfeed.chat.bound import BoundTemplate
 from arrowfeed.chat.kernels import Column
 from arrowfeed.chat.probes import label
 from arrowfeed.core import exact_json
-from arrowfeed.core.ragged import Ragged, offsets_of
+from arrowfeed.core.ragged import Ragged, groups_of, offsets_of
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import TOOL_ROLES, Conversations
 from arrowfeed.schema.unused import names_text
@@ -118,8 +119,8 @@ class Outlines:
             extras=_of_extras(conversations, bound, self.unread_keys),
         )
 
-    def groups(self) -> Iterator[tuple[str, np.ndarray]]:
-        """A key for each outline, and its rows."""
+    def groups(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield a hash of each outline, and its rows."""
         outlines = self._outlines
         columns = [outlines.roles, outlines.contents, outlines.reasoning, outlines.extras]
         for flags in (outlines.trained, outlines.scored):
@@ -129,9 +130,9 @@ class Outlines:
         keys = pc.binary_join(
             pa.LargeListArray.from_arrays(outlines.offsets, messages), _text("\1")
         ).dictionary_encode()
-        codes = keys.indices.to_numpy()
-        groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-        return zip(keys.dictionary.to_pylist(), groups, strict=False)
+        texts = keys.dictionary.to_pylist()
+        for code, rows in groups_of(keys.indices.to_numpy()).items():
+            yield xxh3_128_intdigest(texts[code].encode()), rows
 
     def __getitem__(self, row: int) -> Outline:
         return Outline(self._outlines, row)

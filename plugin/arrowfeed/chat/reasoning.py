@@ -1,7 +1,6 @@
 """Reasoning that the data writes in `<think>` tags, and the template variables that turn thinking on."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -122,8 +121,9 @@ def reasons(conversations: Conversations, *, in_text: bool) -> np.ndarray:
     return conversations.count_per_row(found & answers_in_loss(conversations)) > 0
 
 
-def with_variable(conversations: Conversations, rows: Sequence[int], name: str, value: object) -> Conversations:
+def with_variable(conversations: Conversations, rows: np.ndarray, name: str, value: object) -> Conversations:
+    """Give these rows a template variable, unless they have it."""
     given = conversations.template_kwargs
     kwargs = pa.nulls(len(conversations), TEXT) if given is None else given
-    merged = {row: json.dumps(conversations.template_kwargs_of(row) | {name: value}) for row in rows}
+    merged = {row: json.dumps({name: value} | conversations.template_kwargs_of(row)) for row in rows.tolist()}
     return replace(conversations, template_kwargs=with_values_at(kwargs, merged)) if merged else conversations

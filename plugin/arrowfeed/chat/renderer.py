@@ -1,33 +1,43 @@
 """Conversations to text, and to the byte spans that are trained."""
 
-from __future__ import annotations
-
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from itertools import pairwise
-from threading import Lock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jinja2
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from arrowfeed.chat.batch import RenderBatch
+from arrowfeed.chat.bound import BoundTemplate, Goal
 from arrowfeed.chat.compat import has_own_method, is_processor, tokenizer_of
+from arrowfeed.chat.compiler.planner import Compiler
+from arrowfeed.chat.fitting import fitted
+from arrowfeed.chat.habits import SWITCHES, Habits
+from arrowfeed.chat.history import Cut, cuts_of, split_rows
+from arrowfeed.chat.inlining_guard import ENOUGH_MESSAGES, inlining_is_exact
+from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
+from arrowfeed.chat.markers import with_markers_as_text
+from arrowfeed.chat.outlines import Outline, Outlines
+from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
+from arrowfeed.chat.selection import Templates
+from arrowfeed.chat.unread import account_for_template_inputs
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
 from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
 from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.in_loss import left_out_in_part
 
-if TYPE_CHECKING:
-    from arrowfeed.chat.session import Session
+_MOST_VERDICTS = 100_000
 
 
 def has_marks(template: str) -> bool:
     """Whether the template has a `{% generation %}` block. One that is only mentioned in a comment does not count."""
-    import jinja2
-
     try:
         tokens = [token for token in jinja2.Environment().lex(template) if token[1] != "whitespace"]
     except jinja2.TemplateSyntaxError:
@@ -47,13 +57,13 @@ class Renderer:
     `template` is a template or the name of one of the tokenizer's. Calls may come from several threads at once.
     """
 
-    def __init__(self, processing_class: Any, template: str | None = None) -> None:
-        self._owner, self._template, self._today = processing_class, template, date.today()
-        self._lock = Lock()
-        self._started: Session | None = None
+    def __init__(self, processing_class: Any, template: str | None = None, today: date | None = None) -> None:
+        self._owner, self._template, self._today = processing_class, template, today or date.today()
+        self._templates, self._compiler = Templates(processing_class, template, self._today), Compiler()
+        self._verdicts: dict[tuple[Any, ...], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self._owner, self._template), {"_today": self._today}
+        return Renderer, (self._owner, self._template, self._today)
 
     @property
     def identity(self) -> str:
@@ -74,50 +84,145 @@ class Renderer:
         return has_own_method(self._owner)
 
     def fit(self, conversations: Conversations, notes: Notes, *, decodes_arguments: bool = False) -> Conversations:
-        """Canonical conversations in the form that the template reads."""
-        return self._session.fit(conversations, notes, decodes_arguments)
+        """Return canonical conversations in the form that the template reads."""
+        for habits, mask in self._by_habits(conversations).items():
+            conversations = fitted(conversations, mask, habits, notes, decodes_arguments=decodes_arguments)
+        return conversations
 
     def with_thinking(self, sides: Sequence[Conversations], notes: Notes) -> Sequence[Conversations]:
         """Turn thinking on where the template has it off by default, and an answer in the loss has reasoning.
 
         The sides of a pair have one prompt, so they are changed alike.
         """
-        return self._session.with_thinking(sides, notes)
+        for bound, rows in list(self._templates.groups(sides[0])):
+            if (name := bound.thinking_switch) and not bound.switch_turned_off:
+                reasoning = np.logical_or.reduce([reasons(side, in_text=bound.habits.has_think_tags) for side in sides])
+                notes.mark("repaired", THINKING_ON, rows := rows[reasoning[rows]])
+                sides = [with_variable(side, rows, name, SWITCHES[name][0]) for side in sides]
+        return sides
 
     def with_markers_as_text(self, conversations: Conversations, notes: Notes) -> Conversations:
         """Break the template's markers inside messages. Only a `ChatEncoder` can encode the result."""
-        return self._session.with_markers_as_text(conversations, notes)
+        for habits, mask in self._by_habits(conversations).items():
+            conversations = with_markers_as_text(conversations, mask, habits.markers, notes)
+            if habits.has_think_tags:
+                conversations = with_mentions_as_text(conversations, mask[conversations.owners], notes)
+        return conversations
 
     def spelled(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
-        """One row of fitted conversations as the template is given it."""
-        return self._session.spelled(conversations, row)
+        """Return one row of fitted conversations as the template is given it."""
+        [bound] = self._templates.of_rows(conversations.take(np.array([row])), Notes())
+        return bound.spelled(conversations.messages(row)) if bound else conversations.messages(row)
 
     def split_turns(
         self, conversations: Conversations, notes: Notes, spare_template: str | None
     ) -> tuple[Conversations, np.ndarray]:
-        """Rows in which each trained answer has its context of inference, and the row that each came from."""
-        return self._session.split_turns(conversations, notes, spare_template)
+        """Return rows in which each trained answer has its context of inference, and the row that each came from."""
+
+        def find_cuts(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, row: int) -> Any:
+            if spare_template is None:
+                return cuts_of(outline, runner, None)
+            kwargs = json.dumps({"chat_template": spare_template} | conversations.template_kwargs_of(row))
+            return cuts_of(outline, runner, self._templates.choose(kwargs, bound.has_tools))
+
+        plans = [[Cut(length, [])] for length in conversations.lengths.tolist()]
+        noticed: dict[str, list[np.ndarray]] = {}
+        for (cuts, notices), rows in self._by_outline(conversations, ("cuts", spare_template), find_cuts):
+            for row in rows.tolist():
+                plans[row] = cuts
+            for label in notices:
+                noticed.setdefault(label, []).append(rows)
+        _mark(notes, noticed)
+        return split_rows(conversations, plans, spare_template, notes)
 
     def render(
         self, conversations: Conversations, notes: Notes, *, add_generation_prompt: bool = False
     ) -> pa.LargeStringArray:
-        return self._session.render(conversations, notes, add_generation_prompt)
+        if add_generation_prompt:  # A prompt's losses are found in its whole conversation.
+            return RenderBatch(self._templates, self._compiler, conversations, notes).texts(Goal.PROMPT)
+        texts = self._checked_batch(conversations, notes, Goal.TEXT).texts(Goal.TEXT)
+        self._notice_shortened(conversations, texts, notes)
+        return texts
 
     def render_with_spans(
         self, conversations: Conversations, notes: Notes, *, are_split: bool = False
     ) -> tuple[pa.LargeStringArray, Spans]:
-        """`are_split` is for the rows of `split_turns`."""
-        return self._session.render_with_spans(conversations, notes, are_split)
+        """Return the texts and their trained spans. `are_split` is for the rows of `split_turns`."""
+        goal = Goal.TURNS if are_split else Goal.SPANS
+        texts, spans, trained = self._checked_batch(conversations, notes, goal).texts_and_answers(goal)
+        self._notice_shortened(conversations, texts, notes)
+        return texts, spans.where(trained)
 
     def spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
-        """Where the answers and the parts of weight 0 lie in the texts that `render` gives."""
-        return self._session.spans_left_out(conversations, notes)
+        """Return where the answers and the parts of weight 0 lie in the texts that `render` gives."""
+        rows = np.flatnonzero(conversations.count_per_row(left_out_in_part(conversations)))
+        with notes.only_faults(rows) as own:
+            batch = RenderBatch(self._templates, self._compiler, conversations.take(rows), own)
+            _, spans, trained = batch.texts_and_answers(Goal.SPANS)
+        spans = spans.where(~trained)
+        return replace(spans, rows=rows[spans.rows])
 
-    @property
-    def _session(self) -> Session:
-        # Imported late, because a run that finds its data in the cache renders nothing.
-        from arrowfeed.chat.session import Session
+    def _by_habits(self, conversations: Conversations) -> dict[Habits, np.ndarray]:
+        """Return the mask of the rows for each template."""
+        masks: dict[Habits, np.ndarray] = {}
+        for bound, rows in self._templates.groups(conversations):
+            masks.setdefault(bound.habits, np.zeros(len(conversations), bool))[rows] = True
+        return masks
 
-        with self._lock:
-            self._started = self._started or Session(self._owner, self._template, self._today)
-        return self._started
+    def _checked_batch(self, conversations: Conversations, notes: Notes, goal: Goal) -> RenderBatch:
+        def find_losses(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, row: int) -> Any:
+            return losses_of(outline, bound, runner, goal)
+
+        kept = np.ones(len(conversations), bool)
+        noticed: dict[str, list[np.ndarray]] = {}
+        for losses, rows in self._by_outline(conversations, ("losses", goal), find_losses, notes):
+            if losses.wrong:
+                notes.reject(rows, column=None, cause=losses.wrong.cause, fix=losses.wrong.fix)
+                kept[rows] = False
+            for label in losses.notices:
+                noticed.setdefault(label, []).append(rows)
+        _mark(notes, noticed)
+        conversations = conversations if kept.all() else conversations.first(conversations.lengths * kept)
+        return RenderBatch(self._templates, self._compiler, conversations, notes)
+
+    def _notice_shortened(self, conversations: Conversations, texts: pa.LargeStringArray, notes: Notes) -> None:
+        for bound, rows in self._templates.groups(conversations):
+            if roles := bound.habits.shortened_roles:
+                shortened = shortened_rows(conversations.take(rows), texts.take(rows).to_pylist(), roles)
+                notes.mark("noticed", TEXT_LEFT_OUT, rows[shortened])
+
+    def _by_outline(
+        self, conversations: Conversations, question: Any, judge: Callable[..., Any], notes: Notes | None = None
+    ) -> Iterator[tuple[Any, np.ndarray]]:
+        """Yield the verdict on each outline, which is kept for later batches, and its rows.
+
+        `judge` gets the outline, its template, the form of that template with which to render it, and one of its rows.
+        `notes` is given the keys and the variables that the template does not read.
+        """
+        if len(self._verdicts) >= _MOST_VERDICTS:
+            self._verdicts.clear()
+        for bound, rows in self._templates.groups(conversations):
+            own = conversations if len(rows) == len(conversations) else conversations.take(rows)
+            outlines = Outlines(own, bound)
+            if notes is not None:
+                with notes.of_pieces(rows) as own_notes:
+                    account_for_template_inputs(own, outlines.unread_keys, bound, own_notes)
+            groups = {(question, bound, digest): alike for digest, alike in outlines.groups()}
+            new_rows = np.array([alike[0] for key, alike in groups.items() if key not in self._verdicts], np.int64)
+            runner = _runner_for(own, new_rows, bound)
+            for key, alike in groups.items():
+                if (verdict := self._verdicts.get(key)) is None:
+                    verdict = self._verdicts[key] = judge(outlines[alike[0]], bound, runner, rows[alike[0]])
+                yield verdict, rows[alike]
+
+
+def _runner_for(conversations: Conversations, rows: np.ndarray, bound: BoundTemplate) -> BoundTemplate:
+    """Return the form of the template that renders the outlines of these rows. In agent data, most have their own."""
+    if bound.apply or conversations.lengths[rows].sum() < ENOUGH_MESSAGES:
+        return bound
+    return bound.inlined if inlining_is_exact(conversations.take(rows), [bound] * len(rows), Goal.TEXT) else bound
+
+
+def _mark(notes: Notes, noticed: dict[str, list[np.ndarray]]) -> None:
+    for label, rows in noticed.items():
+        notes.mark("noticed", label, np.concatenate(rows))

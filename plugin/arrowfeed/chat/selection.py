@@ -15,6 +15,8 @@ from arrowfeed.chat.compiler.shapes import codes_of
 from arrowfeed.chat.habits import Habits
 from arrowfeed.chat.template import Template
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import groups_of
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Conversations
 
@@ -35,18 +37,31 @@ class Templates:
         self._habits = cache(self._new_habits)
         self.choose = lru_cache(maxsize=1024)(self._choose)
 
-    def groups(self, conversations: Conversations) -> Iterator[tuple[BoundTemplate, np.ndarray]]:
-        """Each template with its rows. Rows without messages, and rows with kwargs that are refused, are left out."""
+    def of_rows(self, conversations: Conversations, notes: Notes) -> np.ndarray:
+        """Return each row's template. It is None for a row without messages, and for one whose kwargs are rejected."""
+        templates = np.full(len(conversations), None)
+        for bound, rows in self.groups(conversations, notes):
+            templates[rows] = bound
+        return templates
+
+    def groups(
+        self, conversations: Conversations, notes: Notes | None = None
+    ) -> Iterator[tuple[BoundTemplate, np.ndarray]]:
+        """Yield each template with its rows. Rows without messages, and rows whose kwargs are refused, are left out."""
         codes, kwargs = codes_of(conversations.template_kwargs, len(conversations))
         keys = 2 * codes + (0 if conversations.tools is None else is_valid(conversations.tools))
-        chosen: dict[BoundTemplate, list[int]] = {}
-        for key in np.unique(keys[conversations.lengths > 0]).tolist():
+        filled = np.flatnonzero(conversations.lengths > 0)
+        chosen: dict[BoundTemplate, list[np.ndarray]] = {}
+        for key, places in groups_of(keys[filled]).items():
             try:
-                chosen.setdefault(self.choose(kwargs[key // 2], bool(key % 2)), []).append(key)
-            except BadKwargs:
+                bound = self.choose(kwargs[key // 2], bool(key % 2))
+            except BadKwargs as error:
+                if notes is not None:
+                    notes.reject(filled[places], column="chat_template_kwargs", cause=str(error), fix="remove it")
                 continue
-        for bound, own in chosen.items():
-            yield bound, np.flatnonzero(np.isin(keys, own) & (conversations.lengths > 0))
+            chosen.setdefault(bound, []).append(filled[places])
+        for bound, rows in chosen.items():
+            yield bound, np.sort(np.concatenate(rows))
 
     def _choose(self, template_kwargs: str | None, has_tools: bool) -> BoundTemplate:
         kwargs = json.loads(template_kwargs or "{}")

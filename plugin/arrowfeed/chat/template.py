@@ -10,13 +10,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
 from jinja2.runtime import Context, str_join
 
-from arrowfeed.chat.compat import message_rewrites, template_environment
+from arrowfeed.chat.compat import OutputThroughEnvironment, message_rewrites, template_environment
 from arrowfeed.chat.inlining import NodesByType, inline, nodes_by_type
 from arrowfeed.schema.think_blocks import CLOSING, OPENING
 
@@ -27,8 +28,6 @@ Tools = list[dict[str, Any]] | None
 _TRANSCRIPT, VISIT = "the transcript", "record visit"
 
 _CUTTING = ("split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "startswith", "endswith")
-
-_DROPS_NONE, _with_aliases = message_rewrites()
 
 
 # Plain tuples, because a run makes some for each turn.
@@ -62,17 +61,23 @@ class Transcript:
 
 
 class Template:
-    def __init__(self, source: str) -> None:
+    """Unless `is_inlined`, every step of a run is taken by Jinja's own code."""
+
+    def __init__(self, source: str, *, is_inlined: bool = False) -> None:
         self.source = source
         environment: Any = template_environment().overlay()
-        environment.intercepted_binops = frozenset("%")
         environment.filters = {**environment.filters, VISIT: _record_visit}
-        environment.record_mark, environment.text_of, environment.text_of_all = _record_mark, str, str_join
+        environment.record_mark = _record_mark
         tree = environment.parse(source)
         found = nodes_by_type(tree)
         self.escapes = bool(found[nodes.EvalContextModifier] or found[nodes.ScopedEvalContextModifier])
-        if not self.escapes:
+        if is_inlined:
             inline(environment, found)
+        elif not self.escapes:
+            environment.code_generator_class, environment.intercepted_binops = OutputThroughEnvironment, frozenset("%")
+            environment.text_of, environment.text_of_all = str, str_join
+        self.failed_guard = False
+        """Whether the inlined form has been seen to give another result."""
         self._words = frozenset(re.findall(r"\w+", source))
         self.markers = _markers(found, source)
         """What it may look for in a text, such as `</think>`."""
@@ -82,7 +87,12 @@ class Template:
         tree.body = _with_visits(tree.body)
         self.has_marks, self.environment = bool(marks), environment
         self._code = environment.compile(tree.set_environment(environment))
-        self._plain = self.bound_to(environment)
+        self._bound = self.bound_to(environment)
+
+    @cached_property
+    def inlined(self) -> Template:
+        """The same template as faster code, which is made from the source again and so shares nothing with this."""
+        return self if self.escapes else Template(self.source, is_inlined=True)
 
     def mentions(self, name: str) -> bool:
         """Whether its source has this word. It can read no variable that it does not mention."""
@@ -94,7 +104,7 @@ class Template:
     def run(
         self, messages: list[Message], variables: dict[str, Any], bound: jinja2.Template | None = None
     ) -> Transcript:
-        bound = bound or self._plain
+        bound = bound or self._bound
         transcript = Transcript(messages := _rewritten(messages), bound.environment.concat)
         context = bound.new_context({**bound.globals, **variables, "messages": messages, _TRANSCRIPT: transcript}, True)
         transcript.blocks.extend(bound.root_render_func(context))  # One at a time, so visits can count them.
@@ -104,11 +114,12 @@ class Template:
 
 def _rewritten(messages: list[Message]) -> list[Message]:
     """As `apply_chat_template` hands them to the template. A role and a text alone stay as they are."""
+    drops_none, with_aliases = message_rewrites()
     places = [at for at, each in enumerate(messages) if len(each) != 2 or each.get("content") is None]
     messages, others = list(messages), [messages[at] for at in places]
-    if _DROPS_NONE:
+    if drops_none:
         others = [{key: item for key, item in each.items() if item is not None} for each in others]
-    for at, message in zip(places, _with_aliases(others), strict=True):
+    for at, message in zip(places, with_aliases(others), strict=True):
         messages[at] = message
     return messages
 

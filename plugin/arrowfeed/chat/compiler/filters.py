@@ -65,6 +65,12 @@ def _join(real: Real, values: Any, d: Any = "", attribute: Any = None) -> Any:
     return text_of_all([part for value in values for part in (d, value)][1:])
 
 
+def _dictsort(real: Real, value: Any, *arguments: Any, **keywords: Any) -> Any:
+    if type(value) is not dict or arguments or keywords:
+        return real(value, *arguments, **keywords)
+    return [(key, value[key]) for key, _ in real(dict.fromkeys(value))]
+
+
 def _tojson(real: Real, value: Any, ensure_ascii: Any = False, *arguments: Any, **keywords: Any) -> Any:
     """The real filter lays the value out with a hole for each symbol, which is then filled."""
     fillings: list[Text] = []
@@ -97,6 +103,7 @@ def _quoted(text: str, ensure_ascii: bool) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     "capitalize": _by_value(str.capitalize),
     "count": _length,
+    "dictsort": _dictsort,
     "join": _join,
     "length": _length,
     "lower": _by_value(str.lower),

@@ -35,6 +35,8 @@ MOST_TRACED, TOOL_BYTES_PER_MESSAGE = 100_000, 500
 # Each formula costs a pass over every batch that uses it.
 MOST_FORMULAS = 512
 
+TOO_FEW, SEVERAL_RUNS = "too few rows have this shape", "the spans need a run for each answer"
+
 PlanOrReason = Plan | str
 """A plan, or the reason why there is none."""
 
@@ -101,7 +103,7 @@ class Compiler:
             if key not in branches:
                 rare = len(rows) < ENOUGH_ROWS
                 if (rare and self._ration <= 0) or self._traced >= MOST_TRACED // (1 + rare):
-                    return "too few rows have this shape"
+                    return TOO_FEW
                 self._ration -= rare * len(group.shape.messages)
                 self._traced += len(group.shape.messages) + len(group.shape.tools or "") // TOOL_BYTES_PER_MESSAGE
                 guards: dict[View, bool] = {}
@@ -131,7 +133,7 @@ class Compiler:
                 group.tools, messages, group.bound.prompts(group.goal), self._symbolic[template]
             )
             if (parts := group.bound.parts_of(transcript, group.goal)) is None:
-                return "the spans need a run for each answer"
+                return SEVERAL_RUNS
             plan = Plan.of(parts)
             for piece in plan.pieces:
                 if isinstance(piece, View):
