@@ -4,7 +4,7 @@ import torch
 
 from arrowfeed import build_eagle3_dataset
 from arrowfeed.cli.main import main
-from arrowfeed.training.eagle3.vocabulary import read_vocabulary
+from arrowfeed.training.eagle3.vocabulary import read_draft_vocabulary
 from tests.servers.environments import run_in
 from tests.training.eagle3.chats import dataset_of, random_chats
 
@@ -20,5 +20,5 @@ def test_speculators_reads_the_rows_and_would_count_the_same_tokens(small, model
     torch.testing.assert_close(theirs["rows"], rows)
     assert theirs["lengths"] == [len(row["input_ids"]) for row in rows]
     assert theirs["counts"] == torch.load(folder / "token_freq.pt")
-    tokens = read_vocabulary(str(folder / "token_freq.pt"), 20, 2048)
+    tokens = read_draft_vocabulary(str(folder / "token_freq.pt"), 20, 2048)
     assert (theirs["d2t"] + torch.arange(20)).tolist() == tokens.tolist()

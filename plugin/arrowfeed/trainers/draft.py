@@ -30,7 +30,7 @@ from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
 from arrowfeed.training.eagle3.export import load_draft, save_draft, warn_of_misread_layers
 from arrowfeed.training.eagle3.loading import TargetSource
 from arrowfeed.training.eagle3.model import Eagle3Draft
-from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS, count_tokens, read_vocabulary
+from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS, count_tokens, read_draft_vocabulary
 
 _NOTHING_LEARNED = (
     "The loss is 0, because the draft's vocabulary lacks every token that the target chose. "
@@ -177,7 +177,7 @@ class DraftTrainer(StreamResumeMixin):
     def _vocabulary(self, dataset: Any, vocab_size: int) -> np.ndarray:
         args, size = self.args, min(self.args.draft_vocab_size, vocab_size)
         if args.vocab_mapping_path is not None:
-            tokens = read_vocabulary(args.vocab_mapping_path, size, vocab_size)
+            tokens = read_draft_vocabulary(args.vocab_mapping_path, size, vocab_size)
             tell(args, f"  {'vocabulary':<10} {len(tokens):,} tokens from {args.vocab_mapping_path}")
             return tokens
         rows = args.draft_vocab_rows

@@ -19,7 +19,7 @@ from arrowfeed.core.names import IGNORED, IMAGE_REFS
 from arrowfeed.images.expansion import Expander
 from arrowfeed.images.pixels import BLANK, image_inputs
 
-Batch = dict[str, Any]
+ModelInputs = dict[str, Any]
 
 _REMAP = "remap_positions_for_packed_sequence"
 # Early releases lack the function, and so its fault. If a later one lacks it, the patch must fail and not be skipped.
@@ -28,7 +28,7 @@ _REMAPS_POSITIONS = hasattr(masking_utils, _REMAP) or Version(transformers.__ver
 
 @dataclass
 class ImageCollator:
-    collate: Callable[[list[Any]], Batch]
+    collate: Callable[[list[Any]], ModelInputs]
     """TRL's collator for text."""
     expander: Expander
     config: Any
@@ -50,7 +50,7 @@ class ImageCollator:
         vars(self).update(state)
         self.__post_init__()
 
-    def __call__(self, rows: list[Any]) -> Batch:
+    def __call__(self, rows: list[Any]) -> ModelInputs:
         references = [list(row.get(IMAGE_REFS) or ()) for row in rows]
         if IMAGE_REFS not in rows[0] and any(self.expander.token in row.get("input_ids", ()) for row in rows):
             raise ValueError(f"The rows have image tokens, but no {IMAGE_REFS!r}. Set remove_unused_columns=False.")
@@ -75,7 +75,7 @@ class ImageCollator:
         with torch.device("meta"), torch.random.fork_rng([]):
             return self._model_type(copy.deepcopy(self.config)).get_rope_index
 
-    def _packed_positions(self, batch: Batch) -> torch.Tensor:
+    def _packed_positions(self, batch: ModelInputs) -> torch.Tensor:
         """M-RoPE takes four rows: the one that parts the documents, and the three axes that each has alone."""
         positions = batch["position_ids"]
         if self.config is None and ("image_grid_thw" in batch or "mm_token_type_ids" in batch):
@@ -119,7 +119,7 @@ def _with(row: dict[str, Any], ids: list[int]) -> dict[str, Any]:
     return row | longer | ({"seq_lengths": [*row["seq_lengths"], len(ids)]} if "seq_lengths" in row else {})
 
 
-def _pairs_with(batch: Batch, ids: list[int]) -> Batch:
+def _pairs_with(batch: ModelInputs, ids: list[int]) -> ModelInputs:
     """Append untrained tokens to both answers of the first pair, after the collator has cut them."""
     batch |= {name: pad(batch[name], (0, len(ids))) for name in ("input_ids", "attention_mask", "completion_mask")}
     for row in (0, len(batch["input_ids"]) // 2):

@@ -32,7 +32,7 @@ O200K = "|".join(
 )
 
 _CLASSES = [regex.compile(each) for each in (_PREFIX, _UPPER, _LOWER, _SYMBOL, r"\p{N}", r"\s", r"[\r\n]", r"[\r\n/]")]
-PREFIX, UPPER, LOWER, SYMBOL, NUMBER, SPACE, NEWLINE, TRAILER = (1 << bit for bit in range(len(_CLASSES)))
+PREFIX, UPPER, LOWER, SYMBOL, NUMBER, WHITE_SPACE, NEWLINE, TRAILER = (1 << bit for bit in range(len(_CLASSES)))
 
 _BLANK, _APOSTROPHE = b" '"
 _ONE_LETTER = tuple(b"stmd")
@@ -123,7 +123,7 @@ def _word_end(data: np.ndarray, classes: np.ndarray, start: int, stop: int) -> i
 
 @inlined
 def _space_end(data: np.ndarray, classes: np.ndarray, start: int, stop: int) -> int:
-    end = _skip(classes, start + _size(data[start]), stop, SPACE)
+    end = _skip(classes, start + _size(data[start]), stop, WHITE_SPACE)
     for at in range(end, start, -1):
         if classes[at - 1] & NEWLINE:
             return at

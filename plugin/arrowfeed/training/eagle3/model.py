@@ -23,7 +23,7 @@ from arrowfeed.training.eagle3.target import Target
 from arrowfeed.training.eagle3.vocabulary import vocabulary_map
 from arrowfeed.training.kernels import kernels_for_any_shape
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+DraftAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 Rotation = tuple[Tensor, Tensor]
 
 
@@ -57,7 +57,7 @@ class Eagle3Draft(nn.Module):
         """The target's id for each of the draft's tokens."""
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def step(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def step(self, embeddings: Tensor, states: Tensor, positions: Tensor, attend: DraftAttention) -> Tensor:
         rotation = self.rotary(states, positions[None])
         with kernels_for_any_shape():
             return self.midlayer(embeddings.to(self.norm.weight.dtype), states, rotation, attend)
@@ -98,7 +98,7 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = LlamaMLP(config)
 
-    def forward(self, embeddings: Tensor, states: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+    def forward(self, embeddings: Tensor, states: Tensor, rotation: Rotation, attend: DraftAttention) -> Tensor:
         joined = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], dim=-1)
         states = states + self.self_attn(joined, rotation, attend)
         return states + self.mlp(self.post_attention_layernorm(states))
@@ -113,7 +113,7 @@ class _Attention(nn.Module):
         self.v_proj = nn.Linear(2 * config.hidden_size, config.num_key_value_heads * self.head_size, bias=False)
         self.o_proj = nn.Linear(self.heads * self.head_size, config.hidden_size, bias=False)
 
-    def forward(self, inputs: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+    def forward(self, inputs: Tensor, rotation: Rotation, attend: DraftAttention) -> Tensor:
         query, key, value = (self._by_head(linear(inputs)) for linear in (self.q_proj, self.k_proj, self.v_proj))
         cos, sin = rotation
         query, key = (part * cos + rotate_half(part) * sin for part in (query, key))

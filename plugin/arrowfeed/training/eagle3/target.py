@@ -19,7 +19,7 @@ from arrowfeed.chat.compat import has_only_attention
 from arrowfeed.training.eagle3.attention import document_lengths
 from arrowfeed.training.eagle3.loss import TargetOutputs
 from arrowfeed.training.eagle3.sharding import ShardedLayers
-from arrowfeed.training.eagle3.vocabulary import check_highest_id
+from arrowfeed.training.eagle3.vocabulary import check_fits_target
 from arrowfeed.training.kernels import kernels_for_any_shape
 
 PASS_TOKENS = 4096
@@ -45,7 +45,7 @@ class Target:
     def outputs_for(self, input_ids: Tensor, position_ids: Tensor, loss_mask: Tensor) -> TargetOutputs:
         """For documents laid end to end. One starts wherever the position is 0."""
         ids, positions = input_ids.flatten(), position_ids.flatten()
-        check_highest_id(int(ids.max()), self.vocab_size)
+        check_fits_target(int(ids.max()), self.vocab_size)
         sizes = _pass_sizes(document_lengths(positions), PASS_TOKENS if self.isolates_documents else 0)
         passes = zip(ids[None].split(sizes, dim=1), positions[None].split(sizes, dim=1), strict=True)
         with self.together():

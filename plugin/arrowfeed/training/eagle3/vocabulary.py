@@ -51,7 +51,7 @@ class TokenCounts:
         return counts
 
     def _add(self, ids: Ragged, trained: np.ndarray) -> None:
-        check_highest_id(ids.values.max(initial=0), len(self.counts))
+        check_fits_target(ids.values.max(initial=0), len(self.counts))
         tokens = ids.values[trained]
         self.counts += np.bincount(tokens, minlength=len(self.counts))
         rows = np.repeat(np.arange(self._rows, self._rows + len(ids)), ids.with_values(trained).count_nonzero())
@@ -86,7 +86,7 @@ def count_tokens(dataset: Any, vocab_size: int, rows: int | None) -> TokenCounts
         saved = counts_in(dataset, vocab_size, shards.executor)
     if not saved:
         return TokenCounts.of(masked_batches(dataset), vocab_size)
-    check_highest_id(max(token for token, _ in saved), vocab_size)
+    check_fits_target(max(token for token, _ in saved), vocab_size)
     return TokenCounts.from_counter(dict(saved), vocab_size)
 
 
@@ -97,7 +97,7 @@ def _streamed_batches(stream: IterableDataset, rows: int | None) -> Iterator[tup
         yield ids, mask.values == 1
 
 
-def read_vocabulary(path: str, draft_vocab_size: int, vocab_size: int) -> np.ndarray:
+def read_draft_vocabulary(path: str, draft_vocab_size: int, vocab_size: int) -> np.ndarray:
     """The tokens of SpecForge's map, whatever their number, or the most frequent in speculators' counts."""
     try:
         with as_path(path).open("rb") as file:
@@ -116,7 +116,7 @@ def read_vocabulary(path: str, draft_vocab_size: int, vocab_size: int) -> np.nda
             f"{path} holds no vocabulary. Set vocab_mapping_path to SpecForge's vocab_mapping.pt or to speculators' "
             "token_freq.pt. `arrowfeed prepare` writes either."
         )
-    check_highest_id(max(saved), vocab_size)
+    check_fits_target(max(saved), vocab_size)
     return TokenCounts.from_counter(dict(sorted(saved.items())), vocab_size).most_frequent(draft_vocab_size)
 
 
@@ -136,7 +136,7 @@ def counts_in(dataset: Dataset, vocab_size: int, executor: Executor) -> list[tup
     return list(zip(met, counts[met].tolist(), strict=True))
 
 
-def check_highest_id(highest: int, vocab_size: int) -> None:
+def check_fits_target(highest: int, vocab_size: int) -> None:
     if highest >= vocab_size:
         raise DataError(
             f"The data holds token id {highest}, but the target has {vocab_size} tokens. "

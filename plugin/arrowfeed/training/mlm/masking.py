@@ -80,7 +80,7 @@ def row_keys(rows: np.ndarray, *context: int) -> np.ndarray:
     return scramble(scramble(rows.astype(np.uint64)) ^ salt)
 
 
-def content_of(ids: np.ndarray) -> np.ndarray:
+def row_seeds(ids: np.ndarray) -> np.ndarray:
     """A number for each row of a padded batch, made from its tokens. It stands in where rows have no index."""
     return (ids.view(np.uint64) * scramble(np.arange(ids.shape[1], dtype=np.uint64))).sum(axis=1)
 

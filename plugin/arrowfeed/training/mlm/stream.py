@@ -28,7 +28,7 @@ from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.training.mlm.dataset import check_positive
 from arrowfeed.training.mlm.items import Item, ItemMaker
-from arrowfeed.training.mlm.masking import MaskRate, content_of, row_keys
+from arrowfeed.training.mlm.masking import MaskRate, row_keys, row_seeds
 from arrowfeed.training.mlm.positions import STATE_VERSION, keys_of_version_1, position_key
 
 _ROWS_MASKED_AT_ONCE = 64
@@ -199,7 +199,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
 
     def _rest_of_buffer(self, rows: UnmaskedRows, at: _Position, reader: Reader) -> Iterator[Item]:
         def keys_of(ids: np.ndarray) -> np.ndarray:
-            return row_keys(content_of(ids), self.seed, at.epoch)
+            return row_keys(row_seeds(ids), self.seed, at.epoch)
 
         at.ids = self._checked_hash(rows, at)
         order = np.arange(len(rows))
