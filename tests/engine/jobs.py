@@ -24,7 +24,7 @@ def texts(count=4000):
     return Dataset.from_dict({"text": [sentence(rng) for _ in range(count)]})
 
 
-def prepared(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetRows, columns=None, **lengths):
+def plan_for(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetRows, columns=None, **lengths):
     job_rows = rows(data, columns) if columns else rows(data)
     shape = detect_shape(job_rows.read(0, 1), ShapeSettings())
     job = SFTJob(
@@ -33,5 +33,9 @@ def prepared(data, tokenizer, *, cache=None, threads=2, loss=None, rows=DatasetR
     run = Run(executor=Executor(open_store(cache), threads))
     source = MixedSource(alias="train", dataset=data)
     part = SourceJob(source=source, job=job, run=run, inputs=job_rows, head=job_rows.read(0, 1))
-    outcome = run_stored(SplitPlan(parts=[part], run=run))
+    return SplitPlan(parts=[part], run=run)
+
+
+def prepared(data, tokenizer, **settings):
+    outcome = run_stored(plan_for(data, tokenizer, **settings))
     return outcome.dataset, outcome.report

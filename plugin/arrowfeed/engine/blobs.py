@@ -55,14 +55,14 @@ class Blob:
         return self.digest
 
     def tables(self) -> list[pa.Table]:
-        """Memory-mapped."""
+        """Return its tables, memory-mapped."""
         while True:
             file = self.file()
             with suppress(FileNotFoundError):  # Another process has just made room.
                 return read_tables(file)
 
     def file(self) -> Path:
-        """On this machine, and checked."""
+        """Return a file on this machine whose content has been checked."""
         if not is_url(self.folder):
             return self._checked_here()
         if not self._is_at(file := _downloads() / self.digest / _FILE):
@@ -74,7 +74,7 @@ class Blob:
         return file
 
     def keep(self, data: bytes | pa.Buffer) -> None:
-        """As this machine's copy."""
+        """Keep these bytes as this machine's copy."""
         _make_room(self.size)
         with explaining_no_room(f"The cache at {local_cache()}", f"lower {_LIMIT}"), suppress(FileNotFoundError):
             write_object(_downloads() / self.digest / _FILE, memoryview(data))

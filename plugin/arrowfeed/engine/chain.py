@@ -26,7 +26,7 @@ from arrowfeed.engine.steps import assemble, tokenizing, whole_window
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
-from arrowfeed.io.origins import locate_row, skipped_lines
+from arrowfeed.io.origins import locate_row
 from arrowfeed.rows.best_fit import fill_of
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 
@@ -72,7 +72,6 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
 
     stage = replace(token_stage(job, run), start_seconds=START_SECONDS)
     entries = run.executor.run(stage, counts(shards), task_of, run.label("Tokenizing"))
-    report.list_unreadable(skipped_lines(inputs.dataset))
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
         faults = [(row, Fault(**fault)) for row, fault in entry.facts["faults"]]
@@ -90,7 +89,10 @@ def lineage_of(job: Job, tokens: Sequence[Entry]) -> Lineage:
 
 
 def prepare_sample(table: pa.Table, job: Any, run: Run) -> tuple[list[dict[str, Any]], Report, np.ndarray]:
-    """A few rows as Python values, their report, and which were usable. Cached, so a warm start loads no engine."""
+    """Return a few prepared rows as Python values, their report, and which of the input rows were usable.
+
+    Their tokens are cached, so a warm start loads no engine.
+    """
     # A row that stops the run is left for the run itself, which can say where it came from.
     task = tokenizing(job, run, lambda: table.select(list(dict.fromkeys(job.inputs))), locate=None)
     here = replace(run.executor, kind="threads") if run.executor.is_remote else run.executor
@@ -120,7 +122,7 @@ def _shard_bytes(total: int) -> int:
 def plan_windows(
     job: Job, cut: Callable[..., list[Bounds]], total_bytes: int, tokens: int, lengths: Callable[[Bounds], np.ndarray]
 ) -> list[Bounds]:
-    """Runs of input rows. For packing they are whole batches of TRL's, and grow as needed.
+    """Divide the input rows into windows. For packing they are whole batches of TRL's, and grow as needed.
 
     `cut` is as that of `DatasetRows`, and `lengths` gives those of a run's examples, as they are cut.
     """

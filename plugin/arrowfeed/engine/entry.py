@@ -70,7 +70,7 @@ def data_file(folder: Path) -> Path:
 
 
 def read_tables(path: Path) -> list[pa.Table]:
-    """Memory-mapped. There is one, unless the builder's tables changed their schema."""
+    """Map the file's tables. There is one, unless the builder's tables changed their schema."""
     file = pa.BufferReader(mapped(path))
     return [pa.ipc.open_stream(file).read_all() for _ in iter(lambda: file.tell() < file.size(), False)]
 
@@ -153,7 +153,7 @@ def removed_error(folder: Path) -> FileNotFoundError:
 
 
 def _checksum(folder: Path, facts: Facts) -> str:
-    """Also what catches a file that a power cut left incomplete, which is why commits need no fsync.
+    """Hash an entry. This also catches a file that a power cut left incomplete, so commits need no fsync.
 
     Such a file may keep its stamp, so it is read once more after each boot.
     """

@@ -79,18 +79,18 @@ class Executor:
 
     @property
     def is_remote(self) -> bool:
-        """Then functions are pickled with all that they hold, and this process is to read no more than it must."""
+        """On Ray, functions are pickled with all that they hold, and this process reads no more than it must."""
         return self.kind == "ray"
 
     def gather(self, function: Callable[[Any], Any], items: Sequence[Any], label: str = "") -> list[Any]:
-        """For small results that are not stored."""
+        """Apply the function to each item, for small results that are not stored."""
         if not self.is_remote:
             return list(map_in_threads(function, items, min(len(items), self.threads)))
         with progress_bar(len(items), label, " parts") as progress:
             return self._on_ray(function, items, lambda at: progress.update(1))
 
     def call(self, function: Callable[[], Any]) -> Any:
-        """Where the shards are."""
+        """Call the function where the shards are."""
         return self.gather(lambda _: _compact(function()), [None])[0] if self.is_remote else function()
 
     def _on_ray(self, function: Callable[[Any], Any], items: Sequence[Any], on_done: Callable[[int], Any]) -> list[Any]:
@@ -102,9 +102,9 @@ class Executor:
         return results
 
     def run(self, stage: Stage, rows: Sequence[int], task_of: Callable[[int], Task], label: str = "") -> list[Entry]:
-        """An entry for each shard. `rows` and `label` are for the progress bar, and `task_of` runs on this thread.
+        """Return an entry for each shard. `rows` and `label` are for the progress bar.
 
-        On Ray it runs in the workers instead.
+        `task_of` runs on this thread, and on Ray in the workers.
         """
         with progress_bar(sum(rows), label, " rows") as progress, cheap_allocation(), WORKERS.kept():
             if self.is_remote:
@@ -116,7 +116,7 @@ class Executor:
         return self.run(stage, [0], lambda _: task)[0]
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-        """For the chunks of one shard. The shards in flight share the threads."""
+        """Apply the function to the chunks of one shard. The shards in flight share the threads."""
 
         def on_a_core(item: Any) -> Any:
             with self._cores.setdefault(os.getpid(), threading.Semaphore(self.threads)):
@@ -212,7 +212,7 @@ class _Pass:
         return facts
 
     def _workers_would_win(self) -> bool:
-        """By the time that the shards so far took, less the first, which also loaded the tokenizer."""
+        """Judge by the time that the shards have taken, without the first, which also loaded the tokenizer."""
         # Shards that run side by side also end together, so whole rounds are compared.
         if (shards := (len(self._clocks) - 1) // self._at_once * self._at_once) == 0:
             return False

@@ -86,15 +86,15 @@ class Job(Shared, ABC):
 
     @abstractmethod
     def token_settings(self) -> dict[str, Any]:
-        """All that changes the result of `tokenize`, as JSON values under names that a user would recognise."""
+        """Return all that changes the result of `tokenize`, as JSON values under names that a user would know."""
 
     @abstractmethod
     def row_settings(self) -> dict[str, Any]:
-        """The same for `select` and `arrange`."""
+        """Return all that changes the result of `select` and `arrange`, in the same form."""
 
     @abstractmethod
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        """Gives each example's row in the chunk, and the examples' uncut tokens. Runs on several threads at once.
+        """Return each example's row in the chunk, and the examples' uncut tokens. Several threads call it at once.
 
         The chain leaves out the examples of the rows that are rejected in `notes`.
         """
@@ -104,7 +104,7 @@ class Job(Shared, ABC):
         """Drop and cut, by the tokens alone. A row that it rejects stops the run."""
 
     def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
-        """The training rows, as one table or more. The selection may be of several sources."""
+        """Return the training rows, as one table or more. The selection may be of several sources."""
         if self.row_capacity is None or self.packing is None:
             return [selection.gather(np.arange(len(selection.rows)))]
         if selection.images is not None:
@@ -134,15 +134,15 @@ class Job(Shared, ABC):
             drop_weightless(chunk, self.shape.weight, notes)
 
     def examples(self, chunk: pa.Table, notes: Notes) -> Any:
-        """What the rows say, before any template."""
+        """Return what the rows say, before any template."""
         return self.shape.read(chunk, notes)
 
     def image_keys(self, chunk: pa.Table) -> np.ndarray | None:
-        """A hash of each row's images, or 0 for a row without any."""
+        """Return a hash of each row's images, or 0 for a row without any."""
         return None
 
     def chunks(self, shard: pa.Table) -> Sequence[Bounds]:
-        """Each costs some milliseconds of Python, so where few threads share a shard they are larger."""
+        """Divide a shard. Each chunk costs some milliseconds of Python, so few threads get larger ones."""
         sizes = row_sizes(shard)
         return cut(sizes, int(np.clip(sizes.sum() // max(2, thread_count()), CHUNK_BYTES, 4 * CHUNK_BYTES)))
 
@@ -151,7 +151,7 @@ class Job(Shared, ABC):
 
 
 def carried(source: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
-    """The user's own columns, for the rows that are kept."""
+    """Return the user's own columns, for the rows that are kept."""
     table = source.select([name for name in source.column_names if name not in without])
     table = table if np.array_equal(rows, np.arange(len(source))) or not table.num_columns else table.take(rows)
     return dict(zip(table.column_names, table.columns, strict=True))
@@ -177,5 +177,5 @@ class Run:
     executor: Executor = field(default_factory=Executor)
 
     def label(self, activity: str) -> str:
-        """Of a progress bar, which only the first rank of each node shows."""
+        """Return the label of a progress bar, which only the first rank of each node shows."""
         return f"{activity} {self.name}" if self.progress and os.environ.get("LOCAL_RANK", "0") in ("0", "-1") else ""

@@ -23,7 +23,7 @@ _Streams = defaultdict[str, xxh3_128]
 
 
 def key_of(*parts: Any) -> str:
-    """The key of some JSON values, which may be other keys."""
+    """Return the key of some JSON values, which may be other keys."""
     return xxh3_128(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -37,7 +37,7 @@ def code_key() -> str:
 
 
 def table_key(table: pa.Table) -> str:
-    """Equal for tables of equal schema and values, however they are chunked or sliced."""
+    """Return a key that is equal for tables of equal schema and values, however they are chunked or sliced."""
     # Each buffer role has a running hash of its own, so chunk boundaries leave no trace.
     streams: _Streams = defaultdict(xxh3_128)
     for index, column in enumerate(table.columns):

@@ -144,7 +144,7 @@ def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
 
 
 def loaded_if_paths(data: Any, load: Callable[[Paths], Dataset]) -> Any:
-    """What a trainer was given for a dataset: loaded if it is a path or a list of them, and otherwise as it is."""
+    """Load a path or a list of paths, and return any other data as it is."""
     paths = data if isinstance(data, list | tuple) and data else [data]
     return load(paths) if are_paths(paths) else data
 
@@ -155,7 +155,10 @@ def open_dataset(
     aliases: Mapping[str, str] | None = None,
     executor: Executor | None = None,
 ) -> Dataset:
-    """Loader workers reopen it by path. Each of `aliases` is a further column that shares a stored one's bytes."""
+    """Return the entries as one Dataset, which loader workers reopen by path.
+
+    Each of `aliases` is a further column that shares a stored one's bytes.
+    """
     fingerprint = key_of([entry.name for entry in entries], aliases)[:16]
     if executor is not None and is_url(entries[0].folder):
         schema = entries[0].schemas[0]
@@ -170,7 +173,7 @@ def open_dataset(
 
 
 def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | None:
-    """None if the rows are too large for that, which a compressed file shows only when it is read."""
+    """Parse the files into memory. Return None if the rows are too large, which a compressed file shows only when it is read."""
     contents, tables, size, limit = Contents(), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
     for table in parse_extents(files.files, on_bad_row, contents) if files.size <= limit else ():
         tables.append(table)
@@ -213,7 +216,7 @@ def traced_table(entries: Sequence[Entry], contents: Contents) -> Table:
 
 
 def _sparse_columns(table: pa.Table) -> list[str]:
-    """Beyond the first few, those that are nearly all null. In memory they share their buffers."""
+    """Return the columns that are nearly all null, except the first few. In memory they share their buffers."""
     return [name for name in table.column_names if 16 * table[name].null_count > 15 * len(table)][16:]
 
 

@@ -124,7 +124,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], name: str) -> Report:
-        """Of rows that an earlier run prepared."""
+        """Return the report of rows that an earlier run prepared."""
         known = {item.name: saved[item.name] for item in fields(cls) if item.name in saved}
         sources = {alias: SourceReport(**source) for alias, source in saved.get("sources", {}).items()}
         own: dict[str, Any] = {
@@ -138,7 +138,7 @@ class Report:
         return cls(**known | own)
 
     def add_source(self, source: Report) -> None:
-        """All but what comes out, of which a mixture takes more or less."""
+        """Add a source's counts, except those of what comes out, of which a mixture takes more or less."""
         self.add({"totals": {name: getattr(source, name) for name in _TOTALS_IN}})
         self.add({section: getattr(source, section) for section in _SECTIONS})
         self.skipped = list(dict.fromkeys(self.skipped + source.skipped))
@@ -180,12 +180,12 @@ class Report:
                 target[label] = target.get(label, 0) + amount
 
     def list_unreadable(self, lines: list[str]) -> None:
-        """The lines that `load_data` skipped."""
+        """Add the lines that `load_data` skipped."""
         if lines:
             self.skipped[:0], self.dropped[UNREADABLE] = lines, len(lines)
 
     def warning_of(self, label: str) -> str:
-        """The sentence for one of the things that were noticed."""
+        """Return the sentence for one of the things that were noticed."""
         return f"For {self.noticed[label]:,} rows of the {self.name} dataset, {label}."
 
     @property
@@ -218,7 +218,7 @@ class Report:
         return "\n".join([f"arrowfeed: {printable(self.name)}", *lines])
 
     def lines(self) -> dict[str, list[str]]:
-        """The lines of the table, under their labels."""
+        """Return the lines of the table, under their labels."""
         filled = {label: [value for value in values if value] for label, values in self._lines().items()}
         return {label: values for label, values in filled.items() if values}
 
@@ -251,7 +251,7 @@ class Report:
         }
 
     def _source_lines(self) -> list[str]:
-        """A table, without the columns that are empty."""
+        """Return a table of the sources, without the columns that are empty."""
         rows = [{"": alias} | source.cells() for alias, source in self.sources.items()]
         names = [name for name in (rows[0] if rows else ()) if any(row[name] not in _NOTHING for row in rows)]
         table = [{name: name for name in names}, *rows]
@@ -289,7 +289,7 @@ _MOST_NOTICES = 20
 
 
 def warn_of_losses(report: Report) -> None:
-    """Of what was noticed, and of a large share of dropped rows."""
+    """Warn of what was noticed, and of a large share of dropped rows."""
     for label in list(report.noticed)[:_MOST_NOTICES]:
         warn(report.warning_of(label))
     dropped = {reason: rows for reason, rows in report.dropped.items() if reason != PIECE_WITHOUT_TARGET}

@@ -25,7 +25,10 @@ Select = Callable[[Notes], Selection]
 def tokenizing(
     job: Job, run: Run, read: Callable[[], pa.Table], locate: Locate | None, key: Callable[[], str] | None = None
 ) -> Task:
-    """Without `locate`, every bad row is skipped. `key` is a quicker way to the `table_key` of what is read."""
+    """Return the task that makes a shard of tokens. Without `locate`, every bad row is skipped.
+
+    `key` is a quicker way to the `table_key` of what is read.
+    """
     content = Lazy(key or (lambda: table_key(read())))
     return Task(content, partial(_build_tokens, job, run, read, content, locate))
 
@@ -66,7 +69,7 @@ def select_from(window: Callable[[], Window], job: Job, locate: Locate | None, n
 def tokenize(
     table: pa.Table, job: Job, run: Run, notes: Notes, locate: Locate | None, advance: Advance = lambda rows: None
 ) -> pa.Table:
-    """A shard of tokens. Afterwards `notes` holds the counts, and the faults of the rows that were skipped."""
+    """Return a shard of tokens. Afterwards `notes` holds the counts, and the faults of the rows that were skipped."""
 
     def convert(bounds: Bounds) -> tuple[Tokens, Notes]:
         chunk = table.slice(bounds[0], bounds[1] - bounds[0])
@@ -108,5 +111,5 @@ def arrange(selection: Selection, job: Job, notes: Notes) -> Iterator[pa.Table]:
 
 
 def whole_window(tokens: pa.Table, rows: int, source: pa.Table | None = None) -> Window:
-    """A window on all of one shard. `rows` is the number of input rows that the shard was made from."""
+    """Return a window on all of one shard. `rows` is the number of input rows that the shard was made from."""
     return Window([Shard(tokens)], np.zeros(rows, np.int64), np.arange(rows), lambda: source)

@@ -89,7 +89,7 @@ class Store:
         return self
 
     def find(self, name: str) -> Entry | None:
-        """The entry, unless it is missing or damaged."""
+        """Return the entry, unless it is missing or damaged."""
         return open_entry(self._folder(name))
 
     def get(
@@ -105,7 +105,7 @@ class Store:
         return entry
 
     def try_get(self, name: str, build: BuildEntry, write: Write = write_entry) -> Entry | None:
-        """Like `get`, but None while another process is building the entry."""
+        """Find or build the entry, but return None while another process is building it."""
         if entry := self.find(name):
             return entry
         if not self._is_writable(self._folder(name).parent):
@@ -116,14 +116,14 @@ class Store:
             return self.find(name) or self._commit(name, build, write, locked=lock is Lock.HELD)
 
     def has_any(self, kind: str) -> bool:
-        """On this machine."""
+        """Return whether this machine has an entry of this kind."""
         return any(self._folder(kind).glob(f"*/{ENTRY_FILE}"))
 
     def lock(self, name: str) -> AbstractContextManager[Lock]:
         return trying_lock(self._folder(f"{name}.lock"))
 
     def stored(self) -> list[Stored]:
-        """Least recently used first. Only names that arrowfeed itself makes are seen, and links are never followed."""
+        """List the entries, the least recently used first. Links and names that are not arrowfeed's are left out."""
         found = []
         for folder in self.location.glob(f"v{ENTRY_FORMAT}/*/*"):
             name = _OWN_NAME.fullmatch(folder.name)
@@ -140,7 +140,7 @@ class Store:
         return sorted(found, key=lambda item: item.last_used)
 
     def remove(self, item: Stored) -> bool:
-        """False if a process is building it."""
+        """Remove the entry and return True, unless a process is building it."""
         with self.lock(item.name) as lock:
             if lock is not Lock.BUSY:
                 with suppress(FileNotFoundError):  # Renamed first, so that no reader finds half an entry.

@@ -69,7 +69,7 @@ class ShardList:
         return np.searchsorted(self.starts, positions, side="right") - 1
 
     def gather(self, positions: np.ndarray, columns: Sequence[str]) -> pa.Table:
-        """On this machine."""
+        """Read the rows at these positions on this machine."""
         groups = groups_of(self.owners(positions)) or {0: positions}
         tables = [
             self.opened(at).gather(positions[own] - self.starts[at]).select(columns) for at, own in groups.items()
@@ -89,7 +89,7 @@ class ShardList:
         return lru_cache(2)(lambda at: self.executor.call(lambda: self.opened(at).table[PLACE].to_numpy()))
 
     def sizes(self, start: int, stop: int, columns: Sequence[str]) -> np.ndarray:
-        """As `row_sizes`, from a few bytes for each row that are stored beside the shards."""
+        """Return the `row_sizes`, from a few bytes for each row that are stored beside the shards."""
         first, last = self.owners(np.array([start, max(start, min(stop, len(self)) - 1)])).clip(0, len(self.shards) - 1)
 
         def summed(entry: Any) -> np.ndarray:
@@ -156,11 +156,11 @@ class StoredDataset(Dataset):
         return StoredDataset, (self.stored_shards, self.info, self.identity, self.positions)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Dataset:
-        """With which a Dataset begins each change of its columns or its format."""
+        """A Dataset begins each change of its columns or its format with such a copy."""
         return copy.deepcopy(self.downloaded, memo)
 
     def __del__(self) -> None:
-        """Dataset's would download the rows in order to free them."""
+        """Dataset's own method would download the rows in order to free them."""
 
     def __repr__(self) -> str:
         return f"StoredDataset(features={self.column_names}, num_rows={len(self)})"

@@ -28,7 +28,7 @@ _FEW_SHARDS, _SHARDS_IN_A_BLOCK = 64, 4
 
 
 def narrowed(rows: np.ndarray, tokens: Tokens, kept: np.ndarray) -> Tokens:
-    """The examples that are `kept`, ready to be stored. Most vocabularies need only two bytes for an id."""
+    """Return the examples that are `kept`, ready to be stored. Most vocabularies need only two bytes for an id."""
 
     def narrow(column: Ragged | np.ndarray) -> Ragged | np.ndarray:
         column = column if kept.all() else column.take(np.flatnonzero(kept))
@@ -84,7 +84,7 @@ class Window:
         return name in self._shards[0]
 
     def numbers(self, name: str) -> np.ndarray:
-        """A column with one number for each example. Of a column of lists, their lengths."""
+        """Return a column with one number for each example, or the lengths of a column of lists."""
         numbers = np.empty(len(self.rows), np.int64)
         for owner, at in self._groups.items():
             column, own = self._shards[owner][name], self._examples[at]
@@ -92,7 +92,7 @@ class Window:
         return numbers
 
     def lists(self, name: str, pieces: Pieces | None = None) -> Ragged:
-        """Pieces of a column of lists, by default all of it. Ids are int32."""
+        """Return pieces of a column of lists, by default all of it. Ids are int32."""
         pieces = Pieces.whole(self.numbers(name)) if pieces is None else pieces
         parts, groups = [], groups_of(self._owners[pieces.rows]) or {0: pieces.rows}
         for owner, at in groups.items():
@@ -104,7 +104,7 @@ class Window:
         return lists.with_values(lists.values.astype(np.int32)) if lists.values.dtype == np.uint16 else lists
 
     def count_set(self, name: str, pieces: Pieces, in_whole: np.ndarray) -> np.ndarray:
-        """How many flags are set in each piece, given how many are in each example. Reads only where it has to."""
+        """Count the set flags of each piece, given those of each example. Flags are read only where that is needed."""
         lengths, counts = self.numbers(name)[pieces.rows], in_whole[pieces.rows]
         unknown = np.flatnonzero((pieces.lengths < lengths) & (counts > 0) & (counts < lengths))
         counts = np.minimum(counts, pieces.lengths)

@@ -73,7 +73,7 @@ def build_eagle3_dataset(
 
 
 def masked_batches(dataset: Dataset) -> Iterator[tuple[Ragged, np.ndarray]]:
-    """The ids of prepared rows, in either shape, with the loss mask of their values."""
+    """Yield the ids of prepared rows, in either shape, with the loss mask of their values."""
     rows = DatasetRows(dataset, ["input_ids", "loss_mask"])
     for start in range(0, len(rows), _ROWS_PER_BATCH):
         ids, mask = map(Ragged.from_arrow, unnested(rows.read(start, min(start + _ROWS_PER_BATCH, len(rows)))).columns)

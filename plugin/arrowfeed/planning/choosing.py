@@ -18,7 +18,7 @@ from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.report import CUT_TOTALS, DUPLICATE, Report, SourceReport
 from arrowfeed.engine.unread import account_for_unread
 from arrowfeed.engine.window import StoredTokens
-from arrowfeed.io.origins import locate_row
+from arrowfeed.io.origins import skipped_lines
 from arrowfeed.planning.parts import MixedSource, SourceJob
 from arrowfeed.planning.plan import SplitPlan, naming_source
 from arrowfeed.planning.removals import IN_EVALUATION, Removals, Screened
@@ -89,6 +89,8 @@ def choose(plan: SplitPlan) -> Choice:
 
 
 def _tokenized(part: SourceJob, plan: SplitPlan, report: Report) -> StoredTokens:
+    if not part.source.is_held_out:
+        report.list_unreadable(skipped_lines(part.inputs.dataset))
     is_in_order = plan.takes_one_source_whole and plan.shuffle_seed is None
     tokens = chain.tokenized(part.inputs, part.job, part.run, report, scattered=not is_in_order)
     account_for_unread(part.inputs.dataset, part.job, part.run, report, is_trained=plan.run.name == "train")
@@ -135,7 +137,7 @@ class _Stock:
 def _draw(
     stocks: Sequence[_Stock], tokens: Sequence[StoredTokens], options: MixOptions, seed: int
 ) -> tuple[list[np.ndarray], Any]:
-    """The rows of each source, and the order in which they all follow one another."""
+    """Return the rows of each source, and the order in which they all follow one another."""
     if not options.total_tokens and all(each.source.share is None and each.source.max_repeats == 1 for each in stocks):
         # The rows that will be dropped stay in, so that the batches which are packed are TRL's.
         return [np.flatnonzero(stock.is_left) for stock in stocks], slice(None)
@@ -152,14 +154,11 @@ def _draw(
 def _sizes(part: SourceJob, tokens: StoredTokens, report: Report) -> Sizes:
     def build(index: int, facts: Facts, advance: Advance) -> list[pa.Table]:
         rows, notes = np.arange(*tokens.bounds[index]), Notes()
-        kept = steps.select(
-            tokens.window(rows), part.job, notes, lambda row: locate_row(part.source.dataset, rows[row])
-        )
+        kept = steps.select(tokens.window(rows), part.job, notes, chain.RowPlaces(part.inputs.dataset, rows))
         facts.update(counts=notes.counts)
         sums = [np.bincount(kept.rows, own, len(rows)).astype(np.int32) for own in (kept.tokens, kept.trained)]
-        return [
-            pa.table([np.isin(rows - rows[0], kept.rows).astype(np.int8), *sums], ["rows", "tokens", "trained_tokens"])
-        ]
+        is_kept = np.isin(rows - rows[0], kept.rows).astype(np.int8)
+        return [pa.table([is_kept, *sums], ["rows", "tokens", "trained_tokens"])]
 
     def task_of(index: int) -> Task:
         return Task(lambda: tokens.entries[index].name, partial(build, index))

@@ -25,6 +25,8 @@ class MixedSource:
     share: float | None = None
     max_repeats: float = 1
     settings: Mapping[str, Any] = field(default_factory=dict)
+    is_held_out: bool = False
+    """Whether its rows were held out of a source, whose report lists the lines that could not be read."""
 
 
 @dataclass(frozen=True, kw_only=True)

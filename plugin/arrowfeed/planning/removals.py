@@ -78,11 +78,8 @@ class Removals:
 
     def _in_order_of_preference(self, rows: np.ndarray) -> np.ndarray:
         """Evaluation rows always stay. A source with a share of 0 is not trained on, so its copy is the last choice."""
-        is_unused = self._for_each_row([source.share == 0 for source in self._sources])[rows]
+        is_unused = np.repeat([source.share == 0 for source in self._sources], np.diff(self._firsts))[rows]
         return rows[np.lexsort((is_unused, rows < self._training_rows))]
-
-    def _for_each_row(self, flags: Sequence[bool]) -> np.ndarray:
-        return np.repeat(flags, np.diff(self._firsts))
 
     @property
     def in_evaluation(self) -> int:
@@ -90,7 +87,7 @@ class Removals:
         return int(np.count_nonzero(self._originals >= self._training_rows))
 
     def of_source(self, owner: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its duplicates and its contaminated rows, counted from its first."""
+        """Return a source's duplicates and its contaminated rows, counted from its first row."""
         first, stop = self._firsts[owner : owner + 2]
         repeats, found = (
             rows[(first <= rows) & (rows < stop)] - first for rows in (self._duplicates, self._contaminated)

@@ -109,7 +109,7 @@ def _windows(rows: DatasetRows, window_rows: int | None) -> list[Bounds]:
 
 
 def formatted_like(source: Dataset, result: Dataset) -> Dataset:
-    """With the source's format, which then also shows the columns that are new."""
+    """Give the result the source's format, which then also shows the columns that are new."""
     layout = source.format
     if layout["type"] is not None or layout["columns"] != source.column_names:
         shown = [name for name in result.column_names if name in layout["columns"] or name not in source.column_names]

@@ -62,7 +62,7 @@ def example_costs(dataset: Dataset, config: Any, max_length: int | None) -> Cost
 
 
 def break_even(config: Any) -> float:
-    """The length at which a layer's attention takes as many multiplications as its weights do."""
+    """Return the length at which a layer's attention takes as many multiplications as its weights do."""
     config = config.get_text_config()
     heads, hidden = config.num_attention_heads, config.hidden_size
     width = getattr(config, "head_dim", None) or hidden // heads

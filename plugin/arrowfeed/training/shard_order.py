@@ -64,7 +64,7 @@ class ShardOrder(Sampler):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _groups_from(self, first_pass: int) -> Iterator[tuple[int, list[int], list[int]]]:
-        """How many rows all passes have before each group, its shards, and its seed."""
+        """Yield for each group how many rows all passes have before it, its shards and its seed."""
         place, numbers = first_pass * self._rows, list(self._in_shard)
         for turn in count(first_pass):
             order = (
@@ -80,7 +80,7 @@ class ShardOrder(Sampler):
 
 
 def global_batch(args: Any) -> int:
-    """The examples of one optimizer step."""
+    """Return how many examples one optimizer step has."""
     parallelism = getattr(args, "parallelism_config", None)
     ranks = args.world_size // getattr(parallelism, "non_data_parallel_size", 1)
     ranks = 1 if args.accelerator_config.split_batches else ranks
@@ -88,7 +88,7 @@ def global_batch(args: Any) -> int:
 
 
 def order_for(trainer: Any, dataset: Any) -> ShardOrder | None:
-    """None for rows that are on this machine, and for an order by length, which needs them all."""
+    """Return None for rows that are on this machine, and for an order by length, which needs them all."""
     by_length = getattr(trainer.args, "train_sampling_strategy", "random") not in ("random", "sequential")
     if not isinstance(dataset, StoredDataset) or by_length or getattr(trainer.args, "group_by_length", False):
         return None

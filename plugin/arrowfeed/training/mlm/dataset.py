@@ -158,7 +158,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int | EpochIndex]) -> list[Item]:
-        """What a DataLoader calls, so that a batch is masked in one piece."""
+        """A DataLoader calls this, so that a batch is masked in one piece."""
         rows = [self._row(index.row if isinstance(index, EpochIndex) else index) for index in indices]
         positions = np.array([index.position if isinstance(index, EpochIndex) else 0 for index in indices])
         epoch = 0 if self.fixed_masks else self.epoch
@@ -183,7 +183,7 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         self._epoch.fill_(epoch)
 
     def with_fixed_masks(self) -> "StreamingMLMDataset":
-        """The same rows, with the same masks in every epoch, as evaluation needs."""
+        """Return the same rows, with the same masks in every epoch, as evaluation needs."""
         fixed = copy.copy(self)
         fixed.fixed_masks, fixed._epoch = True, self._epoch.clone()
         return fixed
@@ -216,13 +216,13 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
 
 
 def unmasked(dataset: StreamingMLMDataset) -> Any:
-    """Its rows as a `datasets.Dataset`."""
+    """Return its rows as a `datasets.Dataset`."""
     rows = dataset._rows.dataset
     return rows if len(rows) == len(dataset) else rows.select(range(len(dataset)))
 
 
 def in_a_bucket(dataset: StreamingMLMDataset) -> Any:
-    """Its rows, if that is where they lie."""
+    """Return its rows if they lie in a bucket, and otherwise None."""
     return unmasked(dataset) if isinstance(dataset._rows.dataset, StoredDataset) else None
 
 
