@@ -29,7 +29,7 @@ from tests.support import small_tokenizer
 
 chain.SHARD_BYTES = SHARD_BYTES
 tokenizer, data = small_tokenizer(), texts()
-STEPS = {"writing": (entry, "_write_rows"), "summing": (entry, "_checksum"), "renaming": (store, "publish")}
+STEPS = {"writing": (entry, "_write_rows"), "summing": (entry, "_checksum"), "renaming": (store, "commit_entry")}
 for moment, (owner, name) in STEPS.items():
     if os.fork() == 0:  # Only to spare each victim the imports.
         original, calls = getattr(owner, name), []

@@ -173,7 +173,7 @@ def open_dataset(
 
 
 def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | None:
-    """Parse the files into memory. Return None if the rows are too large, which a compressed file shows only when it is read."""
+    """Return None if the rows are too large for memory, which a compressed file shows only when it is read."""
     contents, tables, size, limit = Contents(), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
     for table in parse_extents(files.files, on_bad_row, contents) if files.size <= limit else ():
         tables.append(table)

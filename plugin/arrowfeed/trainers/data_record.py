@@ -141,7 +141,8 @@ def _order_of(trainer: Any) -> Record:
     """Return the settings that decide in which order the trainer draws the rows. A stream has an order of its own."""
     args = trainer.args
     if compat.generates(trainer):
-        order = {name: getattr(args, name) for name in ("shuffle_dataset", "num_generations", "num_iterations")}
+        names = ("shuffle_dataset", "num_generations", "num_iterations")
+        order = {name: getattr(args, name) for name in names if hasattr(args, name)}  # Distillation has only the first.
         return order | ({"seed": args.seed} if args.shuffle_dataset else {})
     strategy = getattr(args, "train_sampling_strategy", "random")
     if strategy == "group_by_length" or getattr(args, "group_by_length", False):
