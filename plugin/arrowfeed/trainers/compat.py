@@ -16,6 +16,9 @@ LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
 TRAIN_SAMPLER = "_get_train_sampler"
 LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss")
 
+# The methods of `trl.experimental` are as unknown to us as a user's.
+_KNOWN_TRAINERS = ("transformers.", "trl.trainer.", "arrowfeed.")
+
 
 class TrainerHooks(Trainer):
     """Calls methods of our own from those of Trainer that have no public counterpart."""
@@ -28,14 +31,14 @@ class TrainerHooks(Trainer):
         """Called on every rank, while a checkpoint is written."""
 
     def _write_model(self, folder: str, *, to_resume: bool) -> bool:
-        """False leaves it to Trainer."""
+        """Write the model and return True, or return False to leave that to Trainer."""
         return False
 
     def _sampler_for(self, dataset: Any) -> Any:
-        """None leaves it to Trainer."""
+        """Return the sampler for this training set, or None for Trainer's own."""
 
     def _batching(self) -> tuple[int, Any]:
-        """The size of a training batch, and its collator."""
+        """Return the size of a training batch, and its collator."""
         return self._train_batch_size, self._get_collator_with_removed_columns(self.data_collator, "Training")
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -60,6 +63,17 @@ class TrainerHooks(Trainer):
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
         self._signature_columns.extend(name for name in self._kept_columns if name not in self._signature_columns)
+
+
+def overrides(trainer: Any, *names: str) -> bool:
+    """Return whether the user has their own version of one of these methods, anywhere among the base classes."""
+    for base in type(trainer).__mro__:
+        for name in vars(base).keys() & names:
+            # `functools.wraps` can give a user's method TRL's module, and a user can assign one to TRL's class.
+            modules = (base.__module__, getattr(vars(base)[name], "__module__", ""))
+            if not all(module.startswith(_KNOWN_TRAINERS) for module in modules):
+                return True
+    return False
 
 
 def restore_batch_size(trainer: Any) -> None:

@@ -19,12 +19,12 @@ from arrowfeed.training.images import ImageCollator
 
 # The swap then moves a document by 32 places. Kernels sum in tiles, and round alike only at like places in a tile.
 _DOCUMENT_TOKENS = 16
-# Of the change that the same swap makes when nothing is packed. Rounding stays far below it.
+# This is a share of the change that the same swap makes when nothing is packed. Rounding stays far below it.
 _LEAK_SHARE = 0.05
 
 
 def refuse_leaky_packing(trainer: Any) -> None:
-    """At once if the model is whole and on its device, and otherwise as soon as the trainer has put it there."""
+    """Probe the model now if it is whole and on its device, and otherwise once the trainer has put it there."""
     was_probed = isinstance(trainer.data_collator, ImageCollator) and not will_be_sharded(trainer.args)
     if was_probed or not checks_packing(trainer.args):
         return
@@ -63,7 +63,7 @@ def _probe(trainer: Any) -> None:
 
 
 def _setting_that_packs(args: Any) -> str | None:
-    """Wrapped rows are one long document by design."""
+    """Return the setting that asks for isolated documents, or None. Wrapped rows are one document by design."""
     if args.packing_strategy == "wrapped" and args.packing:
         return None
     if args.packing_strategy != "wrapped" and (args.packing or args.eval_packing):
@@ -104,7 +104,7 @@ def _warn_unchecked(reason: str) -> None:
 
 
 def _change(trainer: Any, *, packed: bool) -> float:
-    """How far a document's logits move when its two neighbours change places."""
+    """Return how far a document's logits move when its two neighbours change places."""
     vocabulary = trainer.model.config.get_text_config().vocab_size  # Sharded embeddings do not have their shape.
     shape = (3, _DOCUMENT_TOKENS)
     documents = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)).tolist()

@@ -26,19 +26,19 @@ from arrowfeed.engine.store import open_store
 from arrowfeed.hosts.compat import PRECOMPUTE
 from arrowfeed.io.compat import fingerprint_of, indices_of, set_fingerprint, without_dataset_caching
 from arrowfeed.settings.options import read_setting
+from arrowfeed.trainers.compat import overrides
 from arrowfeed.trainers.trl.steps import folding_batches
 
-_TRL_METHODS = (PRECOMPUTE, "compute_ref_log_probs")
 _SETTINGS = ("ld_alpha", "loss_type", "max_length", "truncation_mode", "bf16", "fp16", "tf32")
 
 
 def cache_reference_logps(trainer: Any, prepared: Dataset) -> None:
     """Call with each prepared dataset, before the trainer runs its reference on it."""
-    methods = [getattr(type(trainer), name, None) for name in _TRL_METHODS]
-    if all(getattr(method, "__module__", "").startswith("trl.") for method in methods):
-        setattr(trainer, PRECOMPUTE, partial(_with_reference_logps, trainer))
-    else:  # No key describes what another method computes, so no later run may find its values.
+    if overrides(trainer, PRECOMPUTE, "compute_ref_log_probs"):
+        # No key describes what the user's method computes, so no later run may find its values.
         set_fingerprint(prepared, uuid.uuid4().hex[:16])
+    else:
+        setattr(trainer, PRECOMPUTE, partial(_with_reference_logps, trainer))
 
 
 def _with_reference_logps(trainer: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def _from_rank_0(table: pa.Table | None) -> pa.Table | None:
 
 
 def _computed(compute: Callable[[], Dataset], old_columns: list[str], is_main: bool) -> pa.Table | None:
-    """The columns that TRL adds. None on the ranks above 0."""
+    """Return the columns that TRL adds. A rank above 0 may return None."""
     try:
         with without_dataset_caching():
             table = compute().data.table
@@ -80,7 +80,7 @@ def _computed(compute: Callable[[], Dataset], old_columns: list[str], is_main: b
 
 
 def _key(trainer: Any, dataset: Dataset) -> str | None:
-    """None if the values may not be reused."""
+    """Return the key of the values in the cache, or None if they may not be reused."""
     reference = trainer.model if trainer.ref_model is None else trainer.ref_model
     digests, absent = zip(*gather_object([_local_weights(reference)]), strict=True)
     collator = trainer.data_collator
@@ -96,14 +96,14 @@ def _key(trainer: Any, dataset: Dataset) -> str | None:
 
 
 def _adapters(model: Any) -> list[Any]:
-    """What the weights do not show: how PEFT applies them, and which of them are in use."""
+    """Return what the weights do not show: how PEFT applies them, and which of them are in use."""
     configs = {name: vars(config) for name, config in getattr(model, "peft_config", {}).items()}
     layers = [layer for layer in model.modules() if hasattr(type(layer), "adapter_layer_names")]
     return [configs, [(layer.active_adapters, layer.disable_adapters) for layer in layers]]
 
 
 def _local_weights(model: Any) -> tuple[str, set[str]]:
-    """A digest of this rank's part of the weights, and the names of those of which it can read nothing."""
+    """Return a digest of this rank's part of the weights, and the names of those of which it can read nothing."""
     digest, absent = xxh3_128(), set()
     for name, weight in chain(model.named_parameters(), model.named_buffers()):
         if content := _local_bytes(weight):

@@ -17,27 +17,19 @@ from arrowfeed.core.compat import wrapped
 from arrowfeed.core.errors import warn
 from arrowfeed.hosts import compat
 from arrowfeed.settings.options import read_setting
-from arrowfeed.trainers.compat import LOSS_METHODS
+from arrowfeed.trainers.compat import LOSS_METHODS, overrides
 from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
 
-# The losses of `trl.experimental` are as unknown to us as a user's.
-_KNOWN_TRAINERS = ("transformers.", "trl.trainer.", "arrowfeed.")
 # These are a sum over an optimizer step's examples, however the examples fall into micro-batches.
 _GRPO_SUMS = ("grpo", "sapo", "dr_grpo", "dapo", "cispo", "vespo", "luspo")
 _DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
 
 
 def has_own_loss(trainer: Any) -> bool:
-    """Return whether the user's code computes the loss, wherever it stands in the order of base classes."""
-    if callable(trainer.compute_loss_func) or any(name in vars(trainer) for name in LOSS_METHODS):
+    """Return whether the user's code computes the loss."""
+    if callable(trainer.compute_loss_func):  # TRL sets it to a string, as a flag for Trainer.
         return True
-    for base in type(trainer).__mro__:
-        for name in vars(base).keys() & LOSS_METHODS:
-            # `functools.wraps` can give a user's method TRL's module, and a user can assign one to TRL's class.
-            modules = (base.__module__, getattr(vars(base)[name], "__module__", ""))
-            if not all(module.startswith(_KNOWN_TRAINERS) for module in modules):
-                return True
-    return False
+    return overrides(trainer, *LOSS_METHODS) or any(name in vars(trainer) for name in LOSS_METHODS)
 
 
 def check_balancing(trainer: Any) -> None:
