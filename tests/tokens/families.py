@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Spans
-from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.encoder import Encoded, Encoder
 from arrowfeed.tokens.sweep import FAMILIES
 from benchmarks import pipelines
 from tests.support import fresh_tokenizer
@@ -217,7 +217,7 @@ def checked_prefixes(tokenizer, prompts, rows, add_special_tokens=False):
     """Assert that `shared_prefix` agrees with encoding each whole prompt."""
     encoder, options = Encoder(tokenizer), {"add_special_tokens": add_special_tokens}
     ids = encoder.encode(strings(rows), Notes(), **options)
-    found = zip(*encoder.shared_prefix(strings(prompts), strings(rows), ids, Notes(), **options), strict=True)
+    found = zip(*encoder.shared_prefix(Encoded(strings(prompts), strings(rows), ids), Notes(), **options), strict=True)
     alone, whole = (tokenizer(column, verbose=False, **options).input_ids for column in (prompts, rows))
     for prompt, text, own, other, lengths in zip(prompts, rows, alone, whole, found, strict=True):
         shared = next((at for at, token in enumerate(own) if other[at : at + 1] != [token]), len(own))

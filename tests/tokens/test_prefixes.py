@@ -4,7 +4,7 @@ import pytest
 from tokenizers import AddedToken
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.encoder import Encoded, Encoder
 from tests.tokens.families import PLAIN, backend, checked_prefixes, customised, stand_in, strings, texts, wrapped
 
 FAMILIES = ["gpt2", "llama3", "qwen2", "llama2", "metaspace-first", "wordpiece"]
@@ -48,9 +48,7 @@ def test_encode_like_equals_encode_and_skips_what_is_known(family, add_special_t
     rows[::5] = [row.replace("e", "é") for row in rows[::5]]
     encoder = Encoder(tokenizer)
     known_ids = encoder.encode(strings(known), Notes(), **options)
-    ids = encoder.encode_like(
-        strings(rows), notes, prompts=strings(prompts), known_texts=strings(known), known_ids=known_ids, **options
-    )
+    ids = encoder.encode_like(strings(rows), Encoded(strings(prompts), strings(known), known_ids), notes, **options)
     assert ids.to_arrow().to_pylist() == tokenizer(rows, **options).input_ids
     assert notes.counts["tokenizer"].total() == 200
     assert add_special_tokens or encoded[-1] != rows

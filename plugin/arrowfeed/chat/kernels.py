@@ -93,6 +93,14 @@ def contains(column: Column, needle: str) -> np.ndarray:
     return _first(column, needle) < column.stops
 
 
+def occurrences(column: Column, needle: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the number of the value and the place in the buffer of each occurrence, for values that are in order."""
+    places = column.buffer.find_all(needle.encode())
+    owners = np.searchsorted(column.starts, places, side="right") - 1
+    inside = places + len(needle.encode()) <= column.stops[owners]
+    return owners[inside], places[inside]
+
+
 def count(column: Column, needle: str) -> np.ndarray:
     """`text.count(needle)`, for a needle that cannot overlap itself."""
     found = column.buffer.find_all(needle.encode())

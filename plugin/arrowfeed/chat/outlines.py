@@ -158,10 +158,8 @@ def _stretches(column: Column, markers: Sequence[str]) -> tuple[np.ndarray, ...]
     """The texts cut at their markers: each stretch's text, its bounds, and the number of the marker that ends it."""
     ends = [(np.arange(len(column.stops)), column.stops, column.stops, np.full(len(column.stops), len(markers)))]
     for kind, marker in enumerate(markers):
-        found, size = column.buffer.find_all(marker.encode()), len(marker.encode())
-        owners = np.searchsorted(column.starts, found, side="right") - 1
-        inside = found + size <= column.stops[owners]
-        ends.append((owners[inside], found[inside], found[inside] + size, np.full(inside.sum(), kind)))
+        owners, found = kernels.occurrences(column, marker)
+        ends.append((owners, found, found + len(marker.encode()), np.full(len(found), kind)))
     owners, stops, resumes, kinds = map(np.concatenate, zip(*ends, strict=True))
     if len(owners) == len(column.stops):
         return owners, column.starts, stops, kinds

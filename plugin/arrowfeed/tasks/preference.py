@@ -17,8 +17,9 @@ from arrowfeed.rows.packing import TRL_BATCH_ROWS
 from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.schema.examples import Tokenized
 from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
-from arrowfeed.tasks.answers import reject_empty, scored
+from arrowfeed.tasks.scoring import reject_empty, scored
 from arrowfeed.tasks.tokenizing import Tokenizing
+from arrowfeed.tokens.encoder import Encoded
 from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
@@ -123,10 +124,15 @@ class PreferenceJob(Job):
 class DPOJob(PreferenceJob):
     kind = "dpo"
 
-    def _tokens(self, examples: Preferred, notes: Notes) -> Tokens:
-        (chosen, rejected), shared = _encoded(examples, self.tokenizing, notes)
+    def _tokens(self, examples: Any, notes: Notes) -> Tokens:
+        tokenizing = self.tokenizing
+        prompts, texts = tokenizing.prompts(examples.chosen, notes), tokenizing.texts(examples.chosen, notes)
+        chosen, others = tokenizing.ids(texts, notes), tokenizing.texts(examples.rejected, notes)
+        rejected = tokenizing.ids_like(others, Encoded(prompts, texts, chosen), notes)
+        # Both sides must start with the same prompt ids.
+        shared = np.minimum(tokenizing.prompt_tokens(prompts, texts, chosen, notes), common_lengths(chosen, rejected))
         for ids in (chosen, rejected):
-            self.tokenizing.reject_image_tokens(ids, notes)
+            tokenizing.reject_image_tokens(ids, notes)
         return {"chosen": chosen, "rejected": rejected, "prompt": shared}
 
     def _fitting(self, window: Window, notes: Notes) -> np.ndarray:
@@ -191,8 +197,8 @@ class KTOJob(PreferenceJob):
     def _side(self, name: str, answers: Any, notes: Notes) -> Tokens:
         tokenizing = self.tokenizing
         texts, prompts = tokenizing.texts(answers, notes), tokenizing.prompts(answers, notes)
-        (ids,), prompt_tokens = tokenizing.with_one_prompt(prompts, texts, [tokenizing.ids(texts, notes)], notes)
-        return {name: ids, f"{name} prompt": prompt_tokens}
+        ids = tokenizing.ids(texts, notes)
+        return {name: ids, f"{name} prompt": tokenizing.prompt_tokens(prompts, texts, ids, notes)}
 
     def select(self, window: Window, notes: Notes) -> Selection:
         sides = ("chosen", "rejected") if self.shape.is_paired else ("answer",)
@@ -213,14 +219,6 @@ class KTOJob(PreferenceJob):
             return pa.table(carried(window.source, rows[at], without=pair) | columns)
 
         return self._selection(rows, [ids], prompt_tokens, kept, table, notes)
-
-
-def _encoded(pairs: Any, tokenizing: Tokenizing, notes: Notes) -> tuple[Sequence[Ragged], np.ndarray]:
-    """The ids of both sides, and how many of them are the prompt."""
-    prompts, texts = tokenizing.prompts(pairs.chosen, notes), tokenizing.texts(pairs.chosen, notes)
-    chosen, others = tokenizing.ids(texts, notes), tokenizing.texts(pairs.rejected, notes)
-    rejected = tokenizing.ids_like(others, notes, prompts=prompts, known_texts=texts, known_ids=chosen)
-    return tokenizing.with_one_prompt(prompts, texts, [chosen, rejected], notes)
 
 
 def _same(first: Ragged, second: Ragged) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Supervised examples to token ids and labels, before any length limit."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.rows.lists import after_prefix
 from arrowfeed.schema.examples import Chats, Examples, TextPairs, Texts, Tokenized
-from arrowfeed.schema.in_loss import answers_in_loss, left_out_in_part
+from arrowfeed.schema.in_loss import left_out_in_part
 from arrowfeed.schema.shapes import ExampleShape
-from arrowfeed.tasks.answers import reject_empty, scored
+from arrowfeed.tasks.scoring import reject_empty, scored, trained_where_scored
 from arrowfeed.tasks.tokenizing import NEWEST, Rules, Tokenizing
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.reference import Offsets
@@ -62,9 +62,7 @@ class Labeller:
         """The examples to label, and if they were split, the row that each came from."""
         if not (self.loss.as_served and isinstance(examples, Chats)):
             return examples, None
-        conversations = examples.conversations
-        trained = answers_in_loss(conversations) | ~conversations.has_role("assistant")
-        conversations = replace(conversations, trained=trained)
+        conversations = trained_where_scored(examples.conversations)
         pieces, owners = self.tokenizing.renderer.split_turns(conversations, notes, self._spare_template)
         return Chats(pieces), owners
 

@@ -17,7 +17,7 @@ from arrowfeed.schema.messages import as_messages
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.plain_text import TextEnds, joined_texts
 from arrowfeed.tokens.buffers import joined as joined_ids
-from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.encoder import Encoded, Encoder
 from arrowfeed.tokens.literal import ChatEncoder
 from arrowfeed.tokens.prefixes import common_lengths
 
@@ -135,54 +135,28 @@ class Tokenizing:
     def ids(self, texts: pa.LargeStringArray, notes: Notes) -> Ragged:
         return self._with_single_ends(self.encoder.encode(texts, notes, add_special_tokens=self._adds_specials), notes)
 
-    def ids_like(
-        self,
-        texts: pa.LargeStringArray,
-        notes: Notes,
-        *,
-        prompts: pa.LargeStringArray,
-        known_texts: pa.LargeStringArray,
-        known_ids: Ragged,
-    ) -> Ragged:
-        """As `ids`, without encoding again what `known_texts` start with too."""
-        known = {"prompts": prompts, "known_texts": known_texts, "known_ids": known_ids}
-        return self._with_single_ends(
-            self.encoder.encode_like(texts, notes, add_special_tokens=self._adds_specials, **known), notes
-        )
+    def ids_like(self, texts: pa.LargeStringArray, known: Encoded, notes: Notes) -> Ragged:
+        """As `ids`, without encoding again what the known texts start with too."""
+        ids = self.encoder.encode_like(texts, known, notes, add_special_tokens=self._adds_specials)
+        return self._with_single_ends(ids, notes)
 
     def prompt_tokens(
         self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
     ) -> np.ndarray:
         """How many of each row's ids are its prompt: those that the prompt alone starts with too, as a rule."""
-        if self._adds_bos:
-            own = self._prompt_ids(prompts, texts, ids, notes)
+        adds = self._adds_specials
+        if self._plain and self._ends.added_bos_id is not None:
+            with notes.only_faults() as uncounted:
+                own = self._ends.with_one_bos(
+                    self.encoder.encode(prompts, uncounted, add_special_tokens=adds), uncounted
+                )
             shared, alone = common_lengths(own, ids), own.lengths
         else:
-            adds = self._adds_specials
-            shared, alone = self.encoder.shared_prefix(prompts, texts, ids, notes, add_special_tokens=adds)
+            shared, alone = self.encoder.shared_prefix(Encoded(prompts, texts, ids), notes, add_special_tokens=adds)
         closing = self._plain and self._ends.added_eos_id is not None
         notes.count("noticed", PROMPT_DIVERGES, (shared < alone - closing).sum())
         # An EOS that the tokenizer adds to the prompt alone can match the completion's own, if that is all there is.
         return np.minimum(shared, alone - closing)
-
-    def with_one_prompt(
-        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, sides: Sequence[Ragged], notes: Notes
-    ) -> tuple[Sequence[Ragged], np.ndarray]:
-        """Ids that all start with the same prompt ids, and how many those are. `texts` are the first side's."""
-        shared = [common_lengths(sides[0], other) for other in sides[1:]]
-        return sides, np.minimum.reduce([self.prompt_tokens(prompts, texts, sides[0], notes), *shared])
-
-    @property
-    def _adds_bos(self) -> bool:
-        return self._plain and self._ends.added_bos_id is not None
-
-    def _prompt_ids(
-        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
-    ) -> Ragged:
-        with notes.only_faults() as uncounted:
-            known = {"prompts": prompts, "known_texts": texts, "known_ids": ids}
-            alone = self.encoder.encode_like(prompts, uncounted, add_special_tokens=self._adds_specials, **known)
-            return self._ends.with_one_bos(alone, uncounted) if self._plain else alone
 
     def _with_single_ends(self, ids: Ragged, notes: Notes) -> Ragged:
         return self._ends.with_one_eos(self._ends.with_one_bos(ids, notes), notes) if self._plain else ids

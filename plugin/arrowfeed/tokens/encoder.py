@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,14 @@ _loading: dict[int, threading.Lock] = {}
 @lru_cache(maxsize=4)
 def _shared_engine(snapshot: Snapshot, process: int) -> Engine:
     return engine_for(snapshot)
+
+
+class Encoded(NamedTuple):
+    """Texts that as a rule start with their prompts, and the ids of those texts."""
+
+    prompts: pa.LargeStringArray
+    texts: pa.LargeStringArray
+    ids: Ragged
 
 
 class Encoder:
@@ -78,50 +86,33 @@ class Encoder:
         """The characters that each token covers, at the reference's speed."""
         return self._engine().offsets(text)
 
-    def shared_prefix(
-        self,
-        prompts: pa.LargeStringArray,
-        texts: pa.LargeStringArray,
-        ids: Ragged,
-        notes: Notes,
-        *,
-        add_special_tokens: bool,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, how many leading ids its prompt alone shares with `ids`, and how many it has in all.
+    def shared_prefix(self, known: Encoded, notes: Notes, *, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, return how many leading ids its prompt alone shares with its text, and how many it has in all.
 
-        `ids` are those of `texts`, under the same `add_special_tokens`. Each row was counted when they were made.
+        Each row was counted when its text was encoded, under the same `add_special_tokens`.
         """
-        known_bytes, known = self._settled(prompts, texts, ids, add_special_tokens)
+        size, count = self._settled(known, add_special_tokens)
         with notes.only_faults() as uncounted:
-            tails = self.encode(after_bytes(prompts, known_bytes), uncounted, add_special_tokens=add_special_tokens)
-        return known + common_lengths(tails, ids.slice_rows(known, known + tails.lengths)), known + tails.lengths
+            tails = self.encode(after_bytes(known.prompts, size), uncounted, add_special_tokens=add_special_tokens)
+        return count + common_lengths(tails, known.ids.slice_rows(count, count + tails.lengths)), count + tails.lengths
 
     def encode_like(
-        self,
-        texts: pa.LargeStringArray,
-        notes: Notes,
-        *,
-        prompts: pa.LargeStringArray,
-        known_texts: pa.LargeStringArray,
-        known_ids: Ragged,
-        add_special_tokens: bool,
+        self, texts: pa.LargeStringArray, known: Encoded, notes: Notes, *, add_special_tokens: bool
     ) -> Ragged:
-        """The same as `encode`, reusing ids from `known_texts` in rows where both texts start with the prompt."""
-        known_bytes, known = self._settled(prompts, known_texts, known_ids, add_special_tokens)
-        if not known.any():
+        """The same as `encode`, reusing the known ids in rows where both texts start with the prompt."""
+        size, count = self._settled(known, add_special_tokens)
+        if not count.any():
             return self.encode(texts, notes, add_special_tokens=add_special_tokens)
-        reusable = has_prefix(texts, prompts)
-        tails = self.encode(after_bytes(texts, known_bytes * reusable), notes, add_special_tokens=add_special_tokens)
-        return joined(known_ids.slice_rows(0, known * reusable), tails)
+        reusable = has_prefix(texts, known.prompts)
+        tails = self.encode(after_bytes(texts, size * reusable), notes, add_special_tokens=add_special_tokens)
+        return joined(known.ids.slice_rows(0, count * reusable), tails)
 
-    def _settled(
-        self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, add_special_tokens: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        snapshot, nothing = self._snapshot(), np.zeros(len(prompts), np.int64)
+    def _settled(self, known: Encoded, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
+        snapshot, nothing = self._snapshot(), np.zeros(len(known.prompts), np.int64)
         # A tail encoded alone would get the text's opening tokens again.
         if snapshot is None or snapshot.frame is None or (add_special_tokens and any(snapshot.frame)):
             return nothing, nothing
-        return settled(snapshot, prompts, texts, ids)
+        return settled(snapshot, *known)
 
     def _snapshot(self) -> Snapshot | None:
         """None for a tokenizer that only its own code can run."""

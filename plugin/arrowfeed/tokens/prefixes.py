@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from arrowfeed.chat.kernels import Column, occurrences
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.tokens.buffers import has_prefix
 from arrowfeed.tokens.guards import can_hide
@@ -36,7 +37,8 @@ def settled(
         return known_bytes, known_ids
     data, prompt_bytes = Ragged.from_strings(texts), pc.binary_length(prompts).to_numpy()
     spelling = anchor["content"].encode()
-    in_text, in_ids = _occurrences(data, spelling), np.flatnonzero(ids.values == anchor["id"])
+    _, in_text = occurrences(Column.of(texts), anchor["content"])
+    in_ids = np.flatnonzero(ids.values == anchor["id"])
     first_in_text, first_in_ids = np.searchsorted(in_text, data.offsets), np.searchsorted(in_ids, ids.offsets)
     in_prompt = np.searchsorted(in_text, data.offsets[:-1] + prompt_bytes - len(spelling), "right") - first_in_text[:-1]
 
@@ -67,11 +69,3 @@ def _always_matches(token: Json, snapshot: Snapshot) -> bool:
     others = [other["content"] for other in snapshot.pipeline["added_tokens"] if not other["normalized"]]
     others.remove(content)
     return not can_hide([*others, content[1:]], [content])
-
-
-def _occurrences(data: Ragged, spelling: bytes) -> np.ndarray:
-    """Where `spelling` starts in the flat bytes."""
-    found = np.flatnonzero(data.values[: len(data.values) - len(spelling) + 1] == spelling[0])
-    for index in range(1, len(spelling)):
-        found = found[data.values[found + index] == spelling[index]]
-    return found[found + len(spelling) <= data.offsets[np.searchsorted(data.offsets, found, "right")]]

@@ -6,21 +6,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.chat.kernels import Column
+from arrowfeed.chat.markers import Markers, with_markers_as_text
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged, Spans, offsets_of, ranges
+from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Chats, Conversations, Examples, Texts
+from arrowfeed.schema.in_loss import answers_in_loss
 from arrowfeed.schema.shapes import ExampleShape
-from arrowfeed.tasks.answers import scored
-from arrowfeed.tasks.draft import markers
-from arrowfeed.tasks.draft.answers import own_markers, render_with_markers
 from arrowfeed.tasks.draft.delegation import SpecForgeParser
+from arrowfeed.tasks.draft.scanning import own_markers, spans_between, spans_trained, spans_without
+from arrowfeed.tasks.draft.specforge_rules import as_specforge_reads
 from arrowfeed.tasks.draft.templates import NamedTemplate
-from arrowfeed.tasks.draft.turns import as_specforge_reads
+from arrowfeed.tasks.scoring import scored, trained_where_scored
 from arrowfeed.tasks.sft_labels import Labeller, Loss
 from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.tokens.literal import ChatEncoder
 
 NO_ANSWER_FOUND = "no answer found by the template's markers"
 
@@ -29,7 +32,10 @@ Masked = tuple[Ragged, np.ndarray]
 
 
 class AnswerMasker:
-    """For conversations and preformatted text, in which only the answers are trained."""
+    """For conversations and preformatted text, in which only the answers are trained.
+
+    A conversation takes the steps that it takes in fine-tuning, and so gets the same checks and repairs.
+    """
 
     def __init__(
         self, tokenizer: Any, template: NamedTemplate | None, *, preformatted: bool, last_turn_only: bool
@@ -39,7 +45,7 @@ class AnswerMasker:
                 "The tokenizer has no chat template, so the answers cannot be found. "
                 "Set `tokenizer.chat_template`, or install SpecForge and set chat_template to one of its names."
             )
-        self._encoder, self._renderer = Encoder(tokenizer), Renderer(tokenizer)
+        self._encoder, self._renderer = (Encoder if preformatted else ChatEncoder)(tokenizer), Renderer(tokenizer)
         self._has_template = bool(tokenizer.chat_template)
         self.runs_own_code = self._renderer.runs_own_code
         self._template, self._preformatted, self._last_turn_only = template, preformatted, last_turn_only
@@ -51,41 +57,62 @@ class AnswerMasker:
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
         assert isinstance(examples, Chats | Texts)
-        scored(examples, notes, only_last=self._last_turn_only)  # It rejects the answers that were cut off.
-        if isinstance(examples, Chats) and self._has_template:
-            # SpecForge decodes arguments, whatever the template does with their text.
-            conversations = self._renderer.fit(examples.conversations, notes, decodes_arguments=bool(self._template))
-            examples = replace(examples, conversations=conversations)
-        if isinstance(examples, Chats) and self._template and (flags := examples.conversations.part_flags) is not None:
-            cause = "a part of an answer is not to be trained, but SpecForge's templates mark whole answers"
-            fix = "leave chat_template out, or keep the whole message out of the loss"
-            notes.reject(examples.conversations.owners[is_valid(flags)], column=None, cause=cause, fix=fix)
+        if isinstance(examples, Chats):
+            examples = Chats(self._fitted(examples, notes))
         if self._parser:
             return self._parser.encode(examples, notes)
-        if isinstance(examples, Chats) and self._template is None:
-            conversations = _with_trained_answers(examples, self._last_turn_only)
-            return self._encoder.encode_with_spans(*self._renderer.render_with_spans(conversations, notes), notes)
-        texts, spans = self._by_markers(examples, notes)
-        spans = markers.last_of_each_row(spans) if self._last_turn_only else spans
-        for ignored in self._template.ignored if self._template else ():
-            spans = markers.without(spans, Ragged.from_strings(texts), ignored)
+        if isinstance(examples, Texts):
+            texts, spans = examples.texts, self._scanned(examples.texts, None, notes)
+        elif self._template is None:
+            [conversations] = self._renderer.with_thinking([examples.conversations], notes)
+            conversations = self._renderer.with_markers_as_text(trained_where_scored(conversations), notes)
+            texts, spans = self._renderer.render_with_spans(conversations, notes)
+        else:
+            conversations = as_specforge_reads(examples.conversations, self._template, notes)
+            conversations = self._with_markers_as_text(conversations, self._template, notes)
+            texts = self._renderer.render(conversations, notes)
+            spans = self._scanned(texts, conversations, notes)
         return self._encoder.encode_with_spans(texts, spans, notes)
 
-    def _by_markers(self, examples: Chats | Texts, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
-        template = self._template
-        if isinstance(examples, Texts):
-            texts, scanned = examples.texts, Ragged.from_strings(examples.texts)
-            header, end = (template.header, template.end) if template else own_markers(self._renderer)
-            spans, expected = markers.answers(scanned, header, end), scanned.lengths > 0
+    def _fitted(self, chats: Chats, notes: Notes) -> Conversations:
+        """Return the conversations with their answers marked, in the form that the template reads."""
+        # The answers in a prompt are never trained. Of the others, a scan finds the last in the rendered text.
+        chats = replace(chats, conversations=trained_where_scored(scored(chats, Notes()).conversations))
+        conversations = scored(chats, notes, only_last=self._last_turn_only).conversations
+        if self._has_template:
+            # SpecForge decodes arguments, whatever the template does with their text.
+            conversations = self._renderer.fit(conversations, notes, decodes_arguments=bool(self._template))
+        if self._template and conversations.part_flags is not None:
+            cause = "a part of an answer is not to be trained, but SpecForge's templates mark whole answers"
+            fix = "leave chat_template out, or keep the whole message out of the loss"
+            notes.reject(conversations.owners[is_valid(conversations.part_flags)], column=None, cause=cause, fix=fix)
+        return conversations
+
+    def _with_markers_as_text(
+        self, conversations: Conversations, template: NamedTemplate, notes: Notes
+    ) -> Conversations:
+        """The scan must not find its markers inside a message, even where they are no tokens of their own."""
+        conversations = self._renderer.with_markers_as_text(conversations, notes)
+        scanned = Markers(tokens=tuple(marker.strip() or marker for marker in (template.header, template.end)))
+        return with_markers_as_text(conversations, np.ones(len(conversations), bool), scanned, notes)
+
+    def _scanned(self, texts: pa.LargeStringArray, conversations: Conversations | None, notes: Notes) -> Spans:
+        """Find the answers by the markers around them. Preformatted text has no `conversations`."""
+        template, column = self._template, Column.of(texts)
+        header, end = (template.header, template.end) if template else own_markers(self._renderer)
+        spans = spans_between(column, header, end)
+        if conversations is None:
+            is_missed = column.sizes > 0
         else:
-            assert template is not None
-            conversations = as_specforge_reads(_with_trained_answers(examples), template, notes)
-            texts, spans = render_with_markers(conversations, self._renderer, template, notes)
-            trained = True if conversations.trained is None else conversations.trained
-            expected = conversations.count_per_row(conversations.has_role("assistant") & trained) > 0
-        expected[spans.rows] = False
-        notes.count("noticed", NO_ANSWER_FOUND, np.count_nonzero(expected & notes.usable(len(expected))))
-        return texts, spans
+            spans = spans_trained(spans, conversations, notes)
+            is_missed = conversations.count_per_row(answers_in_loss(conversations)) > 0
+        is_missed[spans.rows] = False
+        notes.count("noticed", NO_ANSWER_FOUND, np.count_nonzero(is_missed & notes.usable(len(texts))))
+        if self._last_turn_only:
+            spans = spans.where(np.diff(spans.rows, append=-1) != 0)
+        for marker in template.ignored if template else ():
+            spans = spans_without(spans, column, marker)
+        return spans
 
 
 class PlainMasker:
@@ -100,19 +127,5 @@ class PlainMasker:
         return self._labeller.settings()
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
-        ids, trained = self._labeller.label(examples, notes)
+        ids, trained = self._labeller.label(self._labeller.fit(examples, notes), notes)
         return ids, np.ones(len(ids.values), bool) if trained is None else trained
-
-
-def _with_trained_answers(chats: Chats, last_only: bool = False) -> Conversations:
-    """Answers inside the prompt of a prompt-completion row are not trained."""
-    conversations = chats.conversations
-    answers = conversations.has_role("assistant")
-    left_out = np.zeros(len(answers), bool)
-    if chats.prompt_lengths is not None:
-        left_out[ranges(conversations.offsets[:-1], chats.prompt_lengths)] = True
-    if last_only:
-        seen = offsets_of(answers)
-        left_out |= seen[1:] < np.repeat(seen[conversations.offsets[1:]], conversations.lengths)
-    trained = ~(left_out & answers) & (True if conversations.trained is None else conversations.trained)
-    return conversations if trained.all() else replace(conversations, trained=trained)

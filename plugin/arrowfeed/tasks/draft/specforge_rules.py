@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.schema.examples import Conversations
+from arrowfeed.schema.in_loss import answers_in_loss
 from arrowfeed.schema.messages import as_messages, join_conversations
 from arrowfeed.schema.values import TEXT
 from arrowfeed.tasks.draft.templates import NamedTemplate
@@ -31,11 +32,10 @@ def as_specforge_reads(conversations: Conversations, template: NamedTemplate, no
     if not template.system_prompt or not lacking.any():
         return conversations
     system = as_messages("system", pa.repeat(pa.scalar(template.system_prompt, TEXT), len(lacking)), lacking)
-    return replace(
-        join_conversations([system, conversations]),
-        tools=conversations.tools,
-        template_kwargs=conversations.template_kwargs,
-    )
+    joined = join_conversations([system, conversations])
+    scored = joined.has_role("assistant")
+    scored[scored] = answers_in_loss(conversations)[conversations.has_role("assistant")]
+    return replace(joined, scored=scored, tools=conversations.tools, template_kwargs=conversations.template_kwargs)
 
 
 def _in_valid_order(conversations: Conversations, notes: Notes) -> Conversations:

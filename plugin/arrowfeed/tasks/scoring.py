@@ -43,6 +43,12 @@ def scored(
     return replace(examples, conversations=conversations)
 
 
+def trained_where_scored(conversations: Conversations) -> Conversations:
+    """Keep every answer that `scored` has not marked out of the loss."""
+    trained = answers_in_loss(conversations) | ~conversations.has_role("assistant")
+    return replace(conversations, trained=None if trained.all() else trained)
+
+
 def _reject_cut_off(conversations: Conversations, notes: Notes) -> None:
     """A template ends every answer, so training one that was cut off would teach the model to stop there."""
     if conversations.cut_off is None:
