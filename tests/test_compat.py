@@ -27,6 +27,7 @@ HOMES = {
         "torch.autograd.graph",
     ],
     "io/compat.py": ["datasets.arrow_dataset", "datasets.iterable_dataset", "datasets.packaged_modules"],
+    "planning/compat.py": ["datasets.iterable_dataset"],
     "chat/compat.py": [
         f"transformers.{name}"
         for name in ("utils.chat_template_utils", "tokenization_utils_base", "modeling_utils", "training_args")
@@ -74,7 +75,7 @@ def mentioned(tree):
             yield node.arg
 
 
-HOOKS = {"_kept_columns", "_in_checkpoint", "_write_rank_state", "_write_model", "_sampler_for", "_batching"}
+HOOKS = {"_kept_columns", "_in_checkpoint", "_write_model", "_sampler_for"}
 OURS = HOOKS | {name for file, tree in TREES.items() if file not in HOMES for name in defined(tree)}
 
 

@@ -15,7 +15,7 @@ from arrowfeed import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.images.files import load
 from arrowfeed.planning import look_ahead
-from arrowfeed.planning.streams import NOT_EVALUATED
+from arrowfeed.planning.stream_source import NOT_EVALUATED
 from arrowfeed.rows.held_out import draws_of
 from arrowfeed.rows.identity import openings_of
 from arrowfeed.schema.examples import Texts

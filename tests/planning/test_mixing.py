@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import trl
 from datasets import Dataset, concatenate_datasets
-from torch.utils.data import DataLoader
 
 from arrowfeed import DataError
 from arrowfeed.hosts.sample_check import Mismatch
@@ -263,13 +262,6 @@ def test_a_tiny_stream_does_not_spoil_packing(small):
     prepared = prepare(entries, small, packing=True, max_length=512)
     assert len(list(prepared.dataset)) > 50
     assert prepared.report.fill > 0.97
-
-
-@pytest.mark.filterwarnings("ignore:.*worker")
-def test_loader_workers_read_all_shards_of_each_stream(small):
-    entries = [entry | {"path": entry["path"].to_iterable_dataset(4)} for entry in three(40)]
-    dataset = prepare(entries, small).dataset
-    assert tags(DataLoader(dataset, batch_size=None, num_workers=2), small) == tags(dataset, small)
 
 
 def test_a_file_without_examples_is_skipped_only_if_bad_rows_are(small, tmp_path):

@@ -143,19 +143,17 @@ class Report:
         self.add({section: getattr(source, section) for section in _SECTIONS})
         self.skipped = list(dict.fromkeys(self.skipped + source.skipped))
 
-    def recount(self, sources: Sequence[Report], out: Mapping[str, Mapping[str, int]]) -> None:
-        """For a mixture of streams, from what its sources have read and what has come out."""
-        empty = Report(name=self.name)
+    def clear_counts(self) -> None:
+        """Start again from nothing, when a stream is read anew."""
+        empty, self.removed = Report(name=self.name), []
         vars(self).update({name: getattr(empty, name) for name in (*_TOTALS_IN, *_TOTALS_OUT, *_SECTIONS, "skipped")})
-        for source in sources:
-            self.add_source(source)
-        self.add(out)
-        for alias, drawn in self.sources.items():
-            self.add_drawn(alias, drawn)
 
     def add_drawn(self, alias: str, drawn: SourceReport) -> None:
         self.sources[alias], removed = drawn, {DUPLICATE: drawn.duplicates, CONTAMINATED: drawn.contaminated}
         self.add({"dropped": {reason: rows for reason, rows in removed.items() if rows}})
+        self.update_shares()
+
+    def update_shares(self) -> None:
         total = sum(getattr(source, str(self.share_of)) for source in self.sources.values())
         for source in self.sources.values():
             source.share_got = getattr(source, str(self.share_of)) / max(1, total)

@@ -22,6 +22,7 @@ _ROW_BY_ROW = {
     "FilteredExamplesIterable",
 }
 _SEEKABLE = {*_ROW_BY_ROW, "StepExamplesIterable", "VerticallyConcatenatedMultiSourcesExamplesIterable"}
+_SHUFFLING = {"InterleavedShardsExamplesIterable", "BufferShuffledExamplesIterable"}
 
 
 FORMAT_TYPE = "_format_type"
@@ -104,9 +105,14 @@ def can_split(stream: IterableDataset) -> bool:
     return _has_only(_ROW_BY_ROW, stream._ex_iterable)
 
 
+def can_shard(stream: IterableDataset) -> bool:
+    """Return whether its shards together give the rows of the whole, though perhaps in another order."""
+    return _has_only(_ROW_BY_ROW | _SHUFFLING, stream._ex_iterable)
+
+
 def can_seek(stream: IterableDataset) -> bool:
     """Whether its `state_dict` holds all it knows. A shuffle buffer's, for one, leaves out the rows in the buffer."""
-    return _has_only(_SEEKABLE, stream._ex_iterable)
+    return _has_only({*_SEEKABLE, "PreparedRows"}, stream._ex_iterable)
 
 
 def reader_of(stream: IterableDataset) -> tuple[Any, dict[str, Any]]:

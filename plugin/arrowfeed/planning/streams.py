@@ -1,57 +1,86 @@
-"""A mixture with a stream among its sources, made a window at a time.
+"""The driver for streams. It makes their rows a window at a time, while they are read, and stores nothing.
 
-It gives the same rows each time it is read, so a run resumes by reading up to where it was.
+A position says where each source's current window begins, and how many rows have been given since. Resuming therefore
+costs one seek and one window of tokenizing for each source. Each loader worker mixes a portion of every source.
 """
 
+import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import IterableDataset, concatenate_datasets
 
-from arrowfeed.core.errors import DataError, warn
-from arrowfeed.core.notes import Locate, Notes
+from arrowfeed.core.errors import warn
+from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.job import CHUNK_BYTES, Selection
 from arrowfeed.engine.keys import key_of, table_key
-from arrowfeed.engine.report import CONTAMINATED, Lineage, Removal, Report, SourceReport
+from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import arrange
-from arrowfeed.engine.streams import StreamStep, head_of, prepare_stream, window_rows
-from arrowfeed.io.compat import stream_of
+from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.dataset_rows import cut, row_sizes
+from arrowfeed.io.origins import locate_row
+from arrowfeed.planning.compat import Portion, stream_from
 from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
-from arrowfeed.planning.stream_openings import HeldOutRows, marked_batches
+from arrowfeed.planning.stream_source import Cursor, StreamSource
 from arrowfeed.rows.mixing import places_of
-from arrowfeed.settings.options import MixOptions
 
-NOT_EVALUATED = "held out, but beyond the rows that the evaluation set is taken from"
+_DIVIDED = "divided between loader workers"
 
 
 def run_streamed(plan: SplitPlan) -> Outcome:
     """Prepare sources that are all streams, a window at a time, while they are read."""
-    parts = [_shuffled(part, plan.shuffle_seed) for part in plan.parts]
-    if plan.takes_one_source_whole:
-        [part] = parts
-        stream, report = prepare_stream(part.inputs, part.head, part.job, plan.run, part.detect)
-        return Outcome(dataset=stream, report=report)
-    screen, found = Screen.of(plan.options), []
-    for part in parts:
+    plan = _joined(plan) if _is_joined_by_trl(plan) else plan
+    for part in plan.parts:
+        if part.source.max_repeats % 1:
+            raise ValueError(f"A stream repeats only whole, so give {part.source.alias!r} a whole max_repeats.")
+    if plan.options.total_tokens and plan.parts[1:] and plan.parts[0].source.share is None:
+        raise ValueError("With total_tokens, streams would be taken from the first alone. Give each a `share`.")
+    screen = Screen.of(plan.options)
+    for part in plan.parts:
         screen.check(part.job)
+    driver, held_out = StreamDriver(plan, screen), {}
     if size := plan.options.test_split_size:
-        # The rows that the job reads must line up with the user's own, so they are not shuffled here.
-        readers = {part.source.alias: partial(marked_batches, part, screen) for part in plan.parts}
-        found = split_streams([part.source.dataset for part in parts], readers, size, plan.seed)
-    held_out = [HeldOutRows(split, len(rows or ())) for split, rows in found]
-    mixed = MixedStream(parts, [part.locate for part in parts], plan.options, plan.run.name, screen, held_out)
-    evaluated = {at: rows for at, (_, rows) in enumerate(found) if rows is not None}
-    return Outcome(dataset=stream_of(mixed), report=mixed.report, held_out=evaluated)
+        # The rows that the job reads must line up with the user's own, so these sources are not shuffled.
+        readers = {part.source.alias: StreamSource(part, screen, driver.report).marked_batches for part in plan.parts}
+        found = split_streams([part.source.dataset for part in plan.parts], readers, size, plan.seed)
+        for source, (split, rows) in zip(driver.sources, found, strict=True):
+            source.split, source.evaluated = split, len(rows or ())
+        held_out = {at: rows for at, (_, rows) in enumerate(found) if rows is not None}
+    driver.start_counting()
+    return Outcome(dataset=stream_from(driver), report=driver.report, held_out=held_out)
+
+
+def _is_joined_by_trl(plan: SplitPlan) -> bool:
+    """Return whether the plan is a mixture that TRL also takes: streams of text that are alike, with no settings."""
+    first = plan.parts[0]
+    if len(plan.parts) == 1 or plan.options.change_rows or first.job.kind not in ("sft", "dpo", "kto", "reward"):
+        return False
+    for part in plan.parts:
+        was_stored = getattr(part.locate, "func", None) is locate_row
+        if was_stored or part.source.settings or part.source.share is not None or part.source.max_repeats != 1:
+            return False
+        if part.head.schema != first.head.schema or part.job.image_keys(part.head) is not None:
+            return False
+    return True
+
+
+def _joined(plan: SplitPlan) -> SplitPlan:
+    """Make one source of all, which has TRL's rows in TRL's order, and keeps their shards for ranks and workers."""
+    streams = [part.inputs for part in plan.parts]
+    inputs = concatenate_datasets(streams)
+    if not any(stream.features for stream in streams):
+        inputs.info.features = None  # They were guessed from a few rows, and would drop any key that comes later.
+    head = head_of(inputs, plan.run.name)
+    return replace(plan, parts=[replace(plan.parts[0], inputs=inputs, head=head, run=plan.run, locate=in_stream)])
 
 
 def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:
@@ -63,173 +92,175 @@ def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:
 
 @dataclass(frozen=True)
 class _Examples:
-    """Of one source, each with its place on the mixture's scale."""
+    """Some examples of one window of a source, each with its place on the mixture's scale."""
 
-    owner: int
+    start: Cursor
     selection: Selection
+    objects: dict[str, dict[int, Any]]
     places: np.ndarray
 
     def take(self, flags: np.ndarray) -> "_Examples":
-        return _Examples(self.owner, self.selection.take(np.flatnonzero(flags)), self.places[flags])
+        return replace(self, selection=self.selection.take(np.flatnonzero(flags)), places=self.places[flags])
 
 
-class MixedStream:
-    """Call it for the numbered rows. `report` counts those of the latest reading in this process."""
+_Position = dict[str, Any]
+_Windows = Iterator[tuple[_Position, list[_Examples]]]
+"""The examples that are arranged together, each time with the position from which they can be made again."""
 
-    def __init__(
-        self,
-        parts: Sequence[SourceJob],
-        locates: Sequence[Locate],
-        options: MixOptions,
-        name: str,
-        screen: Screen,
-        held_out: Sequence[HeldOutRows],
-    ) -> None:
-        """`held_out` is empty, or has an item for each part."""
-        self._steps = [StreamStep.of(part.head, part.job, part.run, part.detect) for part in parts]
-        # As their steps have it: a process group cannot be pickled for loader workers.
-        self._parts = [replace(part, run=step.run) for part, step in zip(parts, self._steps, strict=True)]
-        self._locates, self._options, self._held_out = locates, options, held_out
-        self._screen = replace(screen, holds_out=False)
-        for part in parts:
-            if part.source.max_repeats % 1:
-                raise ValueError(f"A stream repeats only whole, so give {part.source.alias!r} a whole max_repeats.")
-        if options.total_tokens and parts[1:] and parts[0].source.share is None:
-            raise ValueError("With total_tokens, streams would be taken from the first alone. Give each a `share`.")
-        job = parts[0].job
-        self.report = Report(name=name, streamed=True, row_capacity=job.row_capacity, share_of=options.share_of)
-        shares = {f"share_asked of {part.source.alias}": part.source.share for part in parts}
-        mixing = {"share_of": options.share_of, "total_tokens": options.total_tokens, **shares}
-        inputs = key_of(
-            [table_key(part.head) for part in parts], self._screen.benchmarks and self._screen.benchmarks.key
-        )
-        self.report.lineage = Lineage(inputs, job.token_settings() | job.row_settings() | mixing)
-        self._merger = ColumnMerger(
-            parts,
-            [step.select(part.head, 0, locate) for part, step, locate in zip(parts, self._steps, locates, strict=True)],
-        )
-        self._start()
 
-    def _start(self) -> None:
-        self._removed: list[Removal] = []
-        self._out = Notes()
-        self.report.removed = self._removed
-        for part, step in zip(self._parts, self._steps, strict=True):
-            vars(step.report).update(vars(Report(name=step.report.name)))
-            self.report.sources[part.source.alias] = SourceReport(share_asked=part.source.share)
-        for source, held_out in zip(self.report.sources.values(), self._held_out, strict=False):
-            source.held_out = held_out.evaluated
+class StreamDriver:
+    """`report` counts the latest reading in this process."""
 
-    def __call__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        self._start()
-        aliases, numbers, left = self._merger.aliases, count(), self._options.total_tokens or np.inf
+    def __init__(self, plan: SplitPlan, screen: Screen) -> None:
+        parts, job = [_shuffled(part, plan.shuffle_seed) for part in plan.parts], plan.parts[0].job
+        self.is_mixture, self.has_one_reader, self._options = not plan.takes_one_source_whole, False, plan.options
+        self.report = Report(name=plan.run.name, streamed=True, row_capacity=job.row_capacity)
+        self.sources = [StreamSource(part, screen, self.report) for part in parts]
+        inputs, settings = table_key(parts[0].head), job.token_settings() | job.row_settings()
+        if self.is_mixture:
+            ColumnMerger(parts, [source.first_examples() for source in self.sources])  # It refuses unlike forms.
+            self.report.share_of = plan.options.share_of
+            inputs = key_of([table_key(part.head) for part in parts], screen.benchmarks and screen.benchmarks.key)
+            settings |= {"share_of": plan.options.share_of, "total_tokens": plan.options.total_tokens, _DIVIDED: True}
+            settings |= {f"share_asked of {part.source.alias}": part.source.share for part in parts}
+        self.report.lineage, self._settings = Lineage(inputs, settings), settings
+
+    def follow(self, saved_settings: dict[str, Any] | None) -> None:
+        """Read a mixture as the run with these recorded settings did, or as a new run does.
+
+        In 0.2.0 one loader worker read it, in the same order in each epoch. A run that began so has to go on so.
+        """
+        self.has_one_reader = saved_settings is not None and not saved_settings.get(_DIVIDED)
+        self._settings[_DIVIDED] = not self.has_one_reader
+
+    def start_counting(self) -> None:
+        self.report.clear_counts()
+        for source in self.sources:
+            source.start_counting()
+            if self.is_mixture:
+                self.report.sources[source.part.source.alias] = source.counts
+
+    def rows(self, streams: Sequence[IterableDataset], portion: Portion, state: dict[str, Any]) -> Iterator[dict]:
+        """Yield a reader's rows from `state` on, and keep that up to date."""
+        if portion.readers == 1:
+            self.start_counting()
+        start, given = json.loads(state["window"] or "{}"), state["rows"]
+        has_shares = self.is_mixture and self.sources[0].part.source.share is not None
+        windows = (self._by_share if has_shares else self._in_turn)(streams, portion, start)
+        firsts = [source.first_examples() for source in self.sources] if self.sources[1:] else []
+        tokens, most = start.get("tokens", 0), (self._options.total_tokens or np.inf) / portion.readers
         started = time.perf_counter()
-        for window in self._in_turn() if self._parts[0].source.share is None else self._by_share():
-            window = _at_most(window, left)
-            left -= sum(each.selection.tokens.sum() for each in window)
-            tables = self._arranged(window)
+        for position, window in windows:
+            window = _at_most(window, most - tokens)
+            table, aliases = self._arranged(window, firsts)
             self.report.seconds += time.perf_counter() - started
-            for table in tables:
-                for bounds in cut(row_sizes(table), CHUNK_BYTES):
-                    for row in rows_from_table(table[slice(*bounds)]):
-                        yield next(numbers), row | {alias: row[stored] for alias, stored in aliases.items()}
-            if left <= 0:
+            state.update(window=json.dumps(position | {"tokens": tokens}), rows=given)
+            for row in _as_rows(table[given:], window):
+                state["rows"] += 1
+                yield row | {alias: row[stored] for alias, stored in aliases.items()}
+            tokens += sum(int(each.selection.tokens.sum()) for each in window)
+            if tokens >= most:
                 return
-            started = time.perf_counter()
-        if left < np.inf:
+            given, started = 0, time.perf_counter()
+        if most < np.inf:
             warn(
                 f"total_tokens is {self._options.total_tokens:,}, but the streams allow only "
-                f"{self.report.tokens_out:,}. A trainer that needs more reads the mixture again from its start."
+                f"{tokens * portion.readers:,}. A trainer that needs more reads the mixture again from its start."
             )
 
-    def _arranged(self, window: Sequence[_Examples]) -> list[pa.Table]:
-        ends = np.cumsum([len(each.places) for each in window])[:-1]
-        ranks = np.argsort(np.argsort(np.concatenate([each.places for each in window]), kind="stable"))
-        selection = self._merger.merged([(each.owner, each.selection) for each in window], np.split(ranks, ends))
-        selection.count(self._out)
-        tables = list(arrange(selection, self._parts[0].job, self._out))
+    def _arranged(self, window: Sequence[_Examples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
+        """Return the training rows of a window, and the names of the columns that repeat one of theirs."""
+        job, notes = self.sources[0].part.job, Notes()
+        selection, aliases = window[0].selection, job.aliases
+        if self.is_mixture:
+            # A source that has no example in this window still has its say in which columns are kept.
+            owned = [(each.start.owner, each.selection) for each in window]
+            owned += [(owner, first) for owner, first in enumerate(firsts) if owner not in dict(owned)]
+            merger = ColumnMerger([self.sources[owner].part for owner, _ in owned], [own for _, own in owned])
+            ends = np.cumsum([len(each.places) for each in window])[:-1]
+            ranks = np.argsort(np.argsort(np.concatenate([each.places for each in window]), kind="stable"))
+            selection = merger.merged(list(enumerate(each.selection for each in window)), np.split(ranks, ends))
+            aliases = merger.aliases
+        selection.count(notes)
+        table = pa.concat_tables(list(arrange(selection, job, notes)) or [pa.table({})])
+        self.report.add(notes.counts)
         for each in window:
-            source = self.report.sources[self._parts[each.owner].source.alias]
-            source.rows += len(np.unique(each.selection.rows))
-            source.tokens += int(each.selection.tokens.sum())
-            source.trained_tokens += int(each.selection.trained.sum())
-        self.report.recount([step.report for step in self._steps], self._out.counts)
-        return tables
+            counts = self.sources[each.start.owner].counts
+            counts.rows += len(np.unique(each.selection.rows))
+            counts.tokens += int(each.selection.tokens.sum())
+            counts.trained_tokens += int(each.selection.trained.sum())
+        self.report.update_shares()
+        return table, aliases
 
-    def _in_turn(self) -> Iterator[list[_Examples]]:
-        return ([examples] for owner in range(len(self._parts)) for examples in self._read(owner, 1))
+    def _in_turn(self, streams: Sequence[IterableDataset], portion: Portion, start: _Position) -> _Windows:
+        first = Cursor(*start["cursors"][0]) if start else Cursor(0)
+        for cursor in (first, *map(Cursor, range(first.owner + 1, len(streams)))):
+            for examples in self._read(streams[cursor.owner], portion, cursor, 1):
+                yield {"cursors": [examples.start]}, [examples]
 
-    def _by_share(self) -> Iterator[list[_Examples]]:
+    def _by_share(self, streams: Sequence[IterableDataset], portion: Portion, start: _Position) -> _Windows:
         """Each window is an equal stretch of the scale. The last one ends where a source does."""
-        shares = {owner: part.source.share for owner, part in enumerate(self._parts) if part.source.share}
-        readers = {owner: self._read(owner, share) for owner, share in shares.items()}
-        waiting = [next(reader) for reader in readers.values()]
-        reached = {each.owner: each.places[-1] for each in waiting}
-        stretch, end = max(reached[owner] * share for owner, share in shares.items()), np.inf
-        for stop in (stretch * number for number in count(1)):
-            for owner, reader in readers.items():
-                while reached[owner] < min(stop, end):
-                    if (more := next(reader, None)) is None:
-                        end = reached[owner]
+        shares = {owner: share for owner, source in enumerate(self.sources) if (share := source.part.source.share)}
+        cursors = [Cursor(*saved) for saved in start["cursors"]] if start else map(Cursor, shares)
+        readers = {at.owner: self._read(streams[at.owner], portion, at, shares[at.owner]) for at in cursors}
+        # It has each source's latest window, in the order in which they were read, since that decides ties.
+        latest = {owner: examples for owner, reader in readers.items() if (examples := next(reader, None))}
+        if len(latest) < len(shares):  # A source is so short that the other readers have all of it.
+            return
+        stretch = start.get("stretch") or max(each.places[-1] * shares[owner] for owner, each in latest.items())
+        for number in count(start.get("number", 0)):
+            position = {"cursors": [each.start for each in latest.values()], "stretch": stretch, "number": number}
+            begin, stop, end = stretch * number if number else -np.inf, stretch * (number + 1), np.inf
+            window = [each.take(each.places > begin) for each in latest.values() if each.places[-1] > begin]
+            for owner in shares:
+                while latest[owner].places[-1] < min(stop, end):
+                    if (more := next(readers[owner], None)) is None:
+                        end = latest[owner].places[-1]
                     else:
-                        reached[owner] = more.places[-1]
-                        waiting.append(more)
-            if waiting:
-                yield [each.take(each.places <= min(stop, end)) for each in waiting]
+                        del latest[owner]
+                        latest[owner] = more
+                        window.append(more)
+            if window:
+                yield position, [each.take(each.places <= min(stop, end)) for each in window]
             if end <= stop:
                 return
-            waiting = [each.take(each.places > stop) for each in waiting if each.places[-1] > stop]
 
-    def _read(self, owner: int, share: float) -> Iterator[_Examples]:
-        """At least one window, and none that is empty."""
-        part, before, unit = self._parts[owner], 0.0, self._options.share_of
-        for repeat in range(int(part.source.max_repeats)):
-            self.report.sources[part.source.alias].repeats = repeat + 1
-            for selection in self._windows(owner, is_first_pass=repeat == 0):
+    def _read(self, stream: IterableDataset, portion: Portion, start: Cursor, share: float) -> Iterator[_Examples]:
+        """Yield the windows of a source that are not empty, through all its repeats."""
+        source, drawn = self.sources[start.owner], start.drawn
+        unit = self._options.share_of if self.is_mixture else "rows"
+        for repeat in range(start.repeat, int(source.part.source.max_repeats)):
+            source.counts.repeats = repeat + 1
+            # The readers swap portions in each pass, so that each has rows of a source that has very few.
+            own = portion._replace(reader=(portion.reader + repeat) % portion.readers) if self.is_mixture else Portion()
+            first = start if repeat == start.repeat else Cursor(start.owner, repeat)
+            for cursor, selection, objects in source.windows(stream, own, first):
                 by_unit = {"tokens": selection.tokens, "trained_tokens": selection.trained}
                 amounts = by_unit[unit] if unit in by_unit else 1 / np.bincount(selection.rows)[selection.rows]
                 if amounts.any():
-                    yield _Examples(owner, selection, places_of(amounts, share, before))
-                before += amounts.sum()
-            if not before:
-                part.job.review(self._steps[owner].report)
-                raise DataError(f"The source {part.source.alias!r} gives no {unit.replace('_', ' ')}. Remove it.")
-
-    def _windows(self, owner: int, *, is_first_pass: bool) -> Iterator[Selection]:
-        part, step, locate = self._parts[owner], self._steps[owner], self._locates[owner]
-        step = step if is_first_pass else replace(step, report=Report(name=step.report.name))
-        size, source = window_rows(part.head, part.job), self.report.sources[part.source.alias]
-        evaluated = source.held_out  # How many of the held-out rows to come are in the evaluation set.
-        # Unlike plain iteration, `iter` does not split the source between loader workers. Only one reads the mixture.
-        for first, batch in zip(count(0, size), part.inputs.with_format(None).iter(size)):
-            table, _ = step.table_of(batch)
-            selection = step.select(table, first, locate)
-            if is_first_pass:
-                step.review(len(table))
-                source.rows_in += len(table)
-            if benchmarks := self._screen.benchmarks:
-                questions = self._screen.marks(table, step.job_for(table, first))["question"].to_numpy()
-                selection = selection.take(np.flatnonzero(questions[selection.rows] < 0))
-                for row in np.flatnonzero(questions >= 0).tolist() * is_first_pass:
-                    matched = benchmarks.locate(questions[row])
-                    self._removed.append(Removal(part.source.alias, locate(first + row), CONTAMINATED, matched))
-                    source.contaminated += 1
-            if self._held_out:
-                is_held = self._held_out[owner].among(table, step.job_for(table, first))[selection.rows]
-                rows = len(np.unique(selection.rows[is_held]))
-                selection = selection.take(np.flatnonzero(~is_held))
-                if is_first_pass:
-                    self._out.dropped(NOT_EVALUATED, max(0, rows - evaluated))
-                    evaluated = max(0, evaluated - rows)
-            yield selection
+                    yield _Examples(cursor._replace(drawn=drawn), selection, objects, places_of(amounts, share, drawn))
+                drawn += float(amounts.sum())
+            if self.is_mixture and not drawn and portion.readers == 1:
+                source.refuse_as_empty(unit)
+            elif self.is_mixture and not drawn:
+                next(self._read(stream, Portion(), Cursor(start.owner), share))  # It raises if no reader has any.
 
 
 def _at_most(window: list[_Examples], tokens: float) -> list[_Examples]:
-    """Up to the example that reaches this many tokens."""
-    places, sizes = (
-        np.concatenate([each.places for each in window]),
-        np.concatenate([each.selection.tokens for each in window]),
-    )
+    """Cut the window after the example that reaches this many tokens."""
+    places = np.concatenate([each.places for each in window])
+    sizes = np.concatenate([each.selection.tokens for each in window])
     order = np.argsort(places)
     last = int(np.searchsorted(np.cumsum(sizes[order]), tokens))
     return window if last == len(order) else [each.take(each.places <= places[order[last]]) for each in window]
+
+
+def _as_rows(table: pa.Table, window: Sequence[_Examples]) -> Iterator[dict[str, Any]]:
+    """Make Python values a block at a time, since a list of ids takes ten times the room of their buffer."""
+    objects: dict[str, dict[int, Any]] = {}
+    for each in window:
+        for name in each.objects.keys() & set(table.column_names):
+            objects.setdefault(name, {}).update(each.objects[name])
+    for bounds in cut(row_sizes(table), CHUNK_BYTES) if len(table) else ():
+        for row in rows_from_table(table[slice(*bounds)]):
+            yield row | {name: by_id.get(row[name], row[name]) for name, by_id in objects.items()}

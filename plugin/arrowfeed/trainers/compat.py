@@ -15,6 +15,7 @@ from arrowfeed.training.shard_order import order_for
 LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
 TRAIN_SAMPLER = "_get_train_sampler"
 LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss")
+SAVE_RANDOM_STATE = "_save_rng_state"
 
 # The methods of `trl.experimental` are as unknown to us as a user's.
 _KNOWN_TRAINERS = ("transformers.", "trl.trainer.", "arrowfeed.")
@@ -27,25 +28,12 @@ class TrainerHooks(Trainer):
     """Trainer hides the columns that the model does not take from the collator, but for these."""
     _in_checkpoint = False
 
-    def _write_rank_state(self, folder: str) -> None:
-        """Called on every rank, while a checkpoint is written."""
-
     def _write_model(self, folder: str, *, to_resume: bool) -> bool:
         """Write the model and return True, or return False to leave that to Trainer."""
         return False
 
     def _sampler_for(self, dataset: Any) -> Any:
         """Return the sampler for this training set, or None for Trainer's own."""
-
-    def _batching(self) -> tuple[int, Any]:
-        """Return the size of a training batch, and its collator."""
-        return self._train_batch_size, self._get_collator_with_removed_columns(self.data_collator, "Training")
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self._write_rank_state(output_dir)
-        # That was each rank's last file. Trainer's state comes next, and so shows that the checkpoint is complete.
-        self.accelerator.wait_for_everyone()
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with replaced(self, "_in_checkpoint", True):
@@ -74,6 +62,11 @@ def overrides(trainer: Any, *names: str) -> bool:
             if not all(module.startswith(_KNOWN_TRAINERS) for module in modules):
                 return True
     return False
+
+
+def batching_of(trainer: Any) -> tuple[int, Any]:
+    """Return the size of a training batch, and its collator."""
+    return trainer._train_batch_size, trainer._get_collator_with_removed_columns(trainer.data_collator, "Training")
 
 
 def restore_batch_size(trainer: Any) -> None:

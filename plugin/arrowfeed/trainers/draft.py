@@ -22,7 +22,7 @@ from arrowfeed.planning.sources import as_mixture, evaluated_beside, with_held_o
 from arrowfeed.settings.options import loader_for, tell
 from arrowfeed.trainers.compat import use_one_gpu
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
-from arrowfeed.trainers.packed_stream import ResumableStream, own_rows
+from arrowfeed.trainers.stream_loader import ResumableStream
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
 from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig, prepare_split
@@ -172,7 +172,7 @@ class DraftTrainer(StreamResumeMixin):
 
     def _train_stream(self) -> Any:
         is_stream = isinstance(self.train_dataset, IterableDataset)
-        return ResumableStream(own_rows(self.train_dataset, self.args)) if is_stream else None
+        return ResumableStream(self.train_dataset, self.args.process_index, self.args.world_size) if is_stream else None
 
     def _vocabulary(self, dataset: Any, vocab_size: int) -> np.ndarray:
         args, size = self.args, min(self.args.draft_vocab_size, vocab_size)

@@ -1,200 +1,174 @@
-"""Exact resume for a Trainer that reads a stream, by seeking instead of reading the stream again from its start.
+"""Exact resume for a Trainer that reads a stream.
 
-A stream is a torch IterableDataset with a JSON-able `state_dict()` and a `load_state_dict()`. It gives each rank and
-each loader worker its own rows. Workers read ahead, so every batch carries the position just after it, and the loader
-keeps the position of the last batch it handed over from each worker. A stream that ends starts its next epoch inside
-the loader: Trainer sees a single endless epoch, and no rank runs out before another.
+A stream that `StreamLoader` reads seeks to the position that each rank saves in every checkpoint. Any other is left to
+Trainer's loader, so that each rank gets the batches of stock TRL, and is read again up to the checkpoint's step.
 """
 
 import json
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count, cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from accelerate import skip_first_batches
+from datasets import IterableDataset
 from packaging.version import Version
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from arrowfeed.core.compat import replaced
-from arrowfeed.core.errors import DataError, printable
-from arrowfeed.trainers.compat import TrainerHooks, restore_batch_size
+from arrowfeed.core.errors import printable
+from arrowfeed.planning.compat import mixture_behind
+from arrowfeed.trainers.compat import SAVE_RANDOM_STATE, TrainerHooks, batching_of, restore_batch_size
+from arrowfeed.trainers.stream_loader import ResumableStream, StreamLoader
 
 STATE_VERSION = 1
 _START_OVER = "or pass ignore_data_skip=True to start the stream from its beginning"
 
-Position = dict[str, Any]
+
+def train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    checkpoint = args[0] if args else kwargs.pop("resume_from_checkpoint", None)
+    if checkpoint is True and (checkpoint := last_complete_checkpoint(trainer.args.output_dir)) is None:
+        raise ValueError(f"{printable(str(trainer.args.output_dir))} holds no complete checkpoint to resume from.")
+    trainer._resumed_checkpoint = Path(checkpoint) if checkpoint else None
+    with _seeking_instead_of_skipping():
+        return method(checkpoint, *args[1:], **kwargs)
 
 
-class StreamLoader:
-    """Endless batches from a stream, with a `state_dict` that is exact whatever the workers have read ahead."""
-
-    def __init__(self, dataset: Any, batch_size: int, collate_fn: Callable[[list], Any], **loader_options: Any) -> None:
-        self.dataset, self.batch_size, self.collate_fn = dataset, batch_size, collate_fn
-        self.loader_options = loader_options
-        self.positions: list[Position | None] = [None] * max(1, loader_options.get("num_workers", 0))
-        self.next_worker = 0
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = _WorkerBatches(self.dataset, self.batch_size, self.collate_fn, list(self.positions))
-        # With a generator of its own, starting the workers does not move the one that dropout draws from.
-        loader = DataLoader(batches, None, collate_fn=_unchanged, generator=torch.Generator(), **self.loader_options)
-        arrivals, workers = iter(loader), len(self.positions)
-        # DataLoader always asks worker 0 first, but a resumed run may have stopped in the middle of a round.
-        waiting: list[deque] = [deque() for _ in range(workers)]
-        idle: set[int] = set()
-        for worker in islice(cycle(range(workers)), self.next_worker, None):
-            if worker in idle:
-                continue
-            while not waiting[worker]:
-                sender, *message = next(arrivals)
-                waiting[sender].append(message)
-            batch, position = waiting[worker].popleft()
-            if position is not None:
-                self.positions[worker], self.next_worker = json.loads(position), (worker + 1) % workers
-                yield batch
-                continue
-            idle.add(worker)
-            if len(idle) == workers:
-                raise DataError("The stream gives this process no rows. Use more data, or fewer processes.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "next_worker": self.next_worker, "workers": list(self.positions)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"The stream position has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}. "
-                f"Resume with the release that saved it, {_START_OVER}."
-            )
-        if len(state["workers"]) != len(self.positions):
-            raise ValueError(
-                f"The stream was read by {len(state['workers'])} loader worker(s), and now by {len(self.positions)}. "
-                f"Resume with the same dataloader_num_workers, {_START_OVER}."
-            )
-        self.positions, self.next_worker = list(state["workers"]), state["next_worker"]
+def get_train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    config, checkpoint = trainer.args, getattr(trainer, "_resumed_checkpoint", None)
+    saved: Any = json.loads((checkpoint / TRAINER_STATE_NAME).read_text()) if checkpoint else None
+    goes_on = checkpoint is not None and not config.ignore_data_skip
+    if checkpoint is not None:
+        restore_batch_size(trainer)
+    if mixture := mixture_behind(trainer.train_dataset):
+        mixture.follow(saved["stateful_callbacks"].get("arrowfeed", {}).get("settings", {}) if goes_on else None)
+    if isinstance(trainer, StreamResumeMixin):
+        stream = trainer._train_stream()
+    else:
+        stream = _stream_of_trl(trainer, checkpoint if goes_on else None)
+    if stream is None:
+        trainer._stream_loader, loader = None, method(*args, **kwargs)
+        if goes_on and not has_length(loader):
+            return ReplayedLoader(loader, saved["global_step"], config.gradient_accumulation_steps)
+        return loader
+    trainer._stream_loader = loader = StreamLoader(
+        stream,
+        *batching_of(trainer),
+        num_workers=config.dataloader_num_workers,
+        prefetch_factor=config.dataloader_prefetch_factor,
+        pin_memory=config.dataloader_pin_memory and config.device.type != "cpu",
+        multiprocessing_context=getattr(config, "dataloader_multiprocessing_context", None),
+    )
+    if checkpoint is not None and saved["global_step"] >= config.max_steps > 0:
+        return iter(())  # Trainer would take one step more than max_steps.
+    if goes_on:
+        loader.load_state_dict(_saved_position(checkpoint, config))
+    return loader
 
 
-class _WorkerBatches(IterableDataset):
-    """(worker, batch, position after it as JSON). A worker that the stream gives no rows says so with None."""
-
-    def __init__(self, stream: Any, batch_size: int, collate_fn: Callable, starts: list[Position | None]) -> None:
-        self.stream, self.batch_size, self.collate_fn, self.starts = stream, batch_size, collate_fn, starts
-
-    def __iter__(self) -> Iterator[tuple[int, Any, str | None]]:
-        worker = info.id if (info := get_worker_info()) else 0
-        rows = []
-        for epoch, row in self._endless_rows(self.starts[worker]):
-            rows.append(row)
-            if len(rows) == self.batch_size:
-                yield worker, self.collate_fn(rows), json.dumps({"epoch": epoch, "stream": self.stream.state_dict()})
-                rows = []
-        yield worker, None, None
-
-    def _endless_rows(self, start: Position | None) -> Iterator[tuple[int, Any]]:
-        for epoch in count(start["epoch"] if start else 0):
-            if hasattr(self.stream, "set_epoch"):
-                self.stream.set_epoch(epoch)
-            if start:
-                self.stream.load_state_dict(start["stream"])
-            had_rows, start = start is not None, None
-            for row in self.stream:
-                had_rows = True
-                yield epoch, row
-            if not had_rows:
-                return
+def get_resumed_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    loader = args[0] if args else kwargs["dataloader"]
+    is_in_place = getattr(trainer, "_stream_loader", None) is not None or isinstance(loader, ReplayedLoader)
+    return loader if is_in_place else method(*args, **kwargs)
 
 
-def _unchanged(message: Any) -> Any:
-    return message
+def save_position(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+    """Trainer saves the random state on every rank, so each rank's position is saved with it."""
+    method(*args, **kwargs)
+    if (loader := getattr(trainer, "_stream_loader", None)) is not None:
+        state = {"version": STATE_VERSION, **loader.state_dict(), "ranks": trainer.args.world_size}
+        folder = Path(args[0] if args else kwargs["output_dir"])
+        _position_file(folder, trainer.args).write_text(json.dumps(state))
+    # That was each rank's last file. Trainer's state comes next, and so shows that the checkpoint is complete.
+    trainer.accelerator.wait_for_everyone()
+
+
+HOOKS: dict[str, Callable[..., Any]] = {
+    "train": train,
+    "get_train_dataloader": get_train_dataloader,
+    "get_resumed_dataloader": get_resumed_dataloader,
+    SAVE_RANDOM_STATE: save_position,
+}
+"""For each method of a trainer, what runs in its place. That gets the trainer, the method itself and its arguments."""
+
+
+def install(owner: type, hooks: dict[str, Callable[..., Any]]) -> None:
+    """Give a class a method for each hook, which passes the hook the method of the next base class."""
+
+    def hooked(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return hooks[name](self, getattr(super(owner, self), name), args, kwargs)  # type: ignore[arg-type]
+
+        return method
+
+    for name in hooks:
+        setattr(owner, name, hooked(name))
 
 
 class StreamResumeMixin(TrainerHooks):
-    """Saves each rank's stream position in every checkpoint, and seeks to it on resume. Other streams are replayed."""
-
-    _stream_loader: StreamLoader | None = None
-    _resumed_checkpoint: str | None = None
+    """For the trainers that are not TRL's."""
 
     def _train_stream(self) -> Any:
-        """The stream of this rank's own rows, or None to leave `train_dataset` to Trainer."""
+        """Return the stream of this rank's own rows, or None to leave `train_dataset` to Trainer."""
         raise NotImplementedError
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
-            if resume_from_checkpoint is None:
-                raise ValueError(f"{printable(str(self.args.output_dir))} holds no complete checkpoint to resume from.")
-        self._resumed_checkpoint = resume_from_checkpoint or None
-        with _seeking_instead_of_skipping():
-            return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def get_train_dataloader(self) -> Any:
-        if self._resumed_checkpoint is not None:
-            restore_batch_size(self)
-        if (stream := self._train_stream()) is None:
-            return self._replaying_if_resumed(super().get_train_dataloader())
-        args = self.args
-        self._stream_loader = StreamLoader(
-            stream,
-            *self._batching(),
-            num_workers=args.dataloader_num_workers,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
-            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
+install(StreamResumeMixin, HOOKS)
+
+
+def _stream_of_trl(trainer: Any, checkpoint: Path | None) -> ResumableStream | None:
+    """Return this rank's rows of a stream that is packed or mixed. Stock TRL has no such rows to agree with."""
+    report, stream = trainer.prepare_reports.get("train"), trainer.train_dataset
+    if report is None or not isinstance(stream, IterableDataset):
+        return None
+    mixture = mixture_behind(stream)
+    if not report.row_capacity and (mixture is None or mixture.has_one_reader):
+        return None
+    bases = [base for base in type(trainer).mro() if issubclass(base, Trainer)]
+    if any(base.get_train_dataloader.__module__.startswith("trl.") for base in bases):
+        return None  # A trainer that generates has a loader that repeats its prompts.
+    is_stock = not any(base.__module__.startswith("arrowfeed.") for base in bases)
+    if is_stock and checkpoint is not None and not any(checkpoint.glob("stream_state_*.json")):
+        return None  # Under `enable()`, 0.2.0 left every stream to Trainer, and such a run has to go on so.
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        return None  # Several ranks must get the same rows, which accelerate's loader sees to.
+    return ResumableStream(stream, trainer.args.process_index, trainer.args.world_size)
+
+
+def _saved_position(checkpoint: Any, config: Any) -> dict[str, Any]:
+    file, workers = _position_file(checkpoint, config), max(1, config.dataloader_num_workers)
+    try:
+        state = json.loads(file.read_text())
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{printable(str(file))} is missing or damaged. Resume with the same number of processes from a "
+            f"checkpoint that has it, {_START_OVER}."
+        ) from error
+    if state.get("version") != STATE_VERSION:
+        raise ValueError(
+            f"The stream position has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}. "
+            f"Resume with the release that saved it, {_START_OVER}."
         )
-        if self._resumed_checkpoint is None:
-            return self._stream_loader
-        checkpoint = Path(self._resumed_checkpoint)
-        if _steps_of(checkpoint) >= args.max_steps > 0:
-            return iter(())  # Trainer would take one step more than max_steps.
-        if not args.ignore_data_skip:
-            self._stream_loader.load_state_dict(self._saved_position(checkpoint))
-        return self._stream_loader
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if self._stream_loader is not None or isinstance(dataloader, ReplayedLoader):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)
-
-    def _replaying_if_resumed(self, loader: Any) -> Any:
-        if self._resumed_checkpoint is None or self.args.ignore_data_skip or has_length(loader):
-            return loader
-        return ReplayedLoader(loader, _steps_of(Path(self._resumed_checkpoint)), self.args.gradient_accumulation_steps)
-
-    def _write_rank_state(self, folder: str) -> None:
-        if self._stream_loader is not None:
-            state = {**self._stream_loader.state_dict(), "ranks": self.args.world_size}
-            self._position_file(Path(folder)).write_text(json.dumps(state))
-
-    def _saved_position(self, checkpoint: Path) -> dict[str, Any]:
-        file = self._position_file(checkpoint)
-        try:
-            state = json.loads(file.read_text())
-        except (OSError, ValueError) as error:
-            raise ValueError(
-                f"{printable(str(file))} is missing or damaged. Resume with the same number of processes from a "
-                f"checkpoint that has it, {_START_OVER}."
-            ) from error
-        if state["ranks"] != self.args.world_size:
-            raise ValueError(
-                f"{printable(str(checkpoint))} was saved by {state['ranks']} process(es), and this run has "
-                f"{self.args.world_size}. Resume with the same number, {_START_OVER}."
-            )
-        return state
-
-    def _position_file(self, checkpoint: Path) -> Path:
-        return checkpoint / f"stream_state_{self.args.process_index}.json"
+    if state["ranks"] != config.world_size:
+        raise ValueError(
+            f"{printable(str(checkpoint))} was saved by {state['ranks']} process(es), and this run has "
+            f"{config.world_size}. Resume with the same number, {_START_OVER}."
+        )
+    if len(state["workers"]) != workers:
+        raise ValueError(
+            f"The stream was read by {len(state['workers'])} loader worker(s), and now by {workers}. "
+            f"Resume with the same dataloader_num_workers, {_START_OVER}."
+        )
+    return state
 
 
-def _steps_of(checkpoint: Path) -> int:
-    return json.loads((checkpoint / TRAINER_STATE_NAME).read_text())["global_step"]
+def _position_file(checkpoint: Path, config: Any) -> Path:
+    return checkpoint / f"stream_state_{config.process_index}.json"
 
 
 def _seeking_instead_of_skipping() -> AbstractContextManager[Any]:

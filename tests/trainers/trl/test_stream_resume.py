@@ -1,10 +1,16 @@
 """Streams resume from a checkpoint with the batches that an unbroken run gets."""
 
+import json
+
 import pytest
+import trl
 from datasets import Dataset
 
 import arrowfeed
-from tests.trainers.trl.both import ours, rows_of
+from arrowfeed.planning.streams import StreamDriver
+from arrowfeed.tasks.sft import SFTJob
+from tests.support import run_ranks
+from tests.trainers.trl.both import build, ours, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
 
@@ -13,10 +19,20 @@ def stream(shards):
     return Dataset.from_list(rows_of("text_pairs", 24)).to_iterable_dataset(shards)
 
 
-def batches_seen(data, tokenizer, output, *, steps, resume_at=None, steps_before=None, save_steps=1, **settings):
+def mixture(rows=30):
+    sources = {"text_pairs": 0.6, "text": 0.4}
+    return tuple(
+        {"path": Dataset.from_list(rows_of(shape, rows)).to_iterable_dataset(2), "alias": shape, "share": share}
+        for shape, share in sources.items()
+    )
+
+
+def batches_seen(
+    data, tokenizer, output, *, steps, resume_at=None, steps_before=None, save_steps=1, base=None, **settings
+):
     seen = []
 
-    class Recording(arrowfeed.SFTTrainer):
+    class Recording(base or arrowfeed.SFTTrainer):
         def training_step(self, model, inputs, *args):
             seen.append(inputs["input_ids"].tolist())
             if steps_before is not None:
@@ -25,7 +41,8 @@ def batches_seen(data, tokenizer, output, *, steps, resume_at=None, steps_before
 
     saving = {"save_strategy": "no" if resume_at else "steps", "save_steps": save_steps, "output_dir": str(output)}
     settings = {"packing": True, "max_length": 96, "per_device_train_batch_size": 1, "max_steps": steps} | settings
-    trainer = ours(data, tokenizer, trainer=Recording, **saving, **settings)
+    trainer = build(arrowfeed, data, tokenizer, trainer=Recording, **saving | settings)
+    assert trainer.prepare_reports["train"].path == "fast"
     trainer.train(resume_from_checkpoint=resume_at and f"{output}/checkpoint-{resume_at}")
     return seen
 
@@ -87,3 +104,78 @@ def test_another_number_of_workers_is_refused(small, tmp_path):
     batches_seen(stream(2), small, tmp_path, steps=1)
     with pytest.raises(ValueError, match="same dataloader_num_workers"):
         batches_seen(stream(2), small, tmp_path, steps=2, resume_at=1, dataloader_num_workers=2)
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_looped_stream_resumes_under_enable_as_in_our_trainer(small, tmp_path, packing):
+    settings = {"steps": 12, "save_steps": 9, "packing": packing, "per_device_train_batch_size": 5}
+    whole = batches_seen(stream(2), small, tmp_path / "ours", **settings)
+    settings |= {"base": trl.SFTTrainer, "config": trl.SFTConfig, "dataset_kwargs": {"fast_prepare": True}}
+    arrowfeed.enable()
+    try:
+        assert batches_seen(stream(2), small, tmp_path, **settings) == whole
+        assert batches_seen(stream(2), small, tmp_path, resume_at=9, **settings) == whole[9:]
+    finally:
+        arrowfeed.disable()
+
+
+def test_a_run_that_enable_left_to_trainers_loader_goes_on_with_that(small, tmp_path, monkeypatch):
+    settings = {"steps": 12, "save_steps": 9, "per_device_train_batch_size": 5, "base": trl.SFTTrainer}
+    settings |= {"config": trl.SFTConfig, "dataset_kwargs": {"fast_prepare": True}}
+    arrowfeed.enable()
+    try:
+        with monkeypatch.context() as released:
+            released.setattr("arrowfeed.trainers.stream_resume._stream_of_trl", lambda *_: None)
+            whole = batches_seen(stream(2), small, tmp_path, **settings)
+        assert batches_seen(stream(2), small, tmp_path, resume_at=9, **settings) == whole[9:]
+    finally:
+        arrowfeed.disable()
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_mixture_seeks_instead_of_tokenizing_the_earlier_rows_again(small, tmp_path, monkeypatch, packing):
+    monkeypatch.setattr("arrowfeed.engine.streams.TRL_BATCH_ROWS", 7)
+    settings = {"steps": 12, "save_steps": 11, "packing": packing, "per_device_train_batch_size": 16}
+    tokenize, windows = SFTJob.tokenize, []
+    monkeypatch.setattr(SFTJob, "tokenize", lambda *call: windows.append(len(call[1])) or tokenize(*call))
+    whole = batches_seen(mixture(400), small, tmp_path, **settings)
+    before, windows[:] = windows.count(7), []
+    assert batches_seen(mixture(400), small, tmp_path, resume_at=11, **settings) == whole[11:]
+    assert windows.count(7) < before / 2
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.filterwarnings("ignore:.*worker")
+def test_a_mixture_that_began_with_one_reader_goes_on_so_through_every_resume(small, tmp_path, monkeypatch, packing):
+    settings = {"steps": 12, "packing": packing, "per_device_train_batch_size": 5, "dataloader_num_workers": 2}
+    settings |= {"save_steps": 4, "save_strategy": "steps"}
+    with monkeypatch.context() as released:
+        released.setattr(StreamDriver, "follow", lambda driver, _, follow=StreamDriver.follow: follow(driver, {}))
+        whole = batches_seen(mixture(), small, tmp_path, **settings)
+    state = json.loads((file := tmp_path / "checkpoint-4" / "trainer_state.json").read_text())
+    del state["stateful_callbacks"]["arrowfeed"]["settings"]["divided between loader workers"]
+    file.write_text(json.dumps(state))
+    for step in (4, 8):
+        assert batches_seen(mixture(), small, tmp_path, resume_at=step, **settings) == whole[step:]
+    assert batches_seen(mixture(), small, tmp_path, **settings) != whole
+
+
+@pytest.mark.filterwarnings("ignore:.*worker")
+def test_workers_go_on_after_an_epoch_in_which_their_shard_has_no_rows(small, tmp_path):
+    data = Dataset.from_dict({"text": ["A row to train on.", "gone"]}).to_iterable_dataset(2)
+    data = data.filter(lambda row: row["text"] != "gone")
+    assert len(batches_seen(data, small, tmp_path, steps=12, save_strategy="no", dataloader_num_workers=2)) == 12
+
+
+def test_two_ranks_with_workers_take_equal_steps_and_resume_after_a_kill(tmp_path):
+    def run(phase, **options):
+        run_ranks(2, "-m", "tests.trainers.trl.stream_ranks_script", tmp_path, phase, **options)
+        return [json.loads((tmp_path / f"{phase}-{rank}.json").read_text()) for rank in range(2)]
+
+    whole = run("killed", check=False)
+    assert not (tmp_path / "mixture" / "checkpoint-12").exists()
+    for own, resumed in zip(whole, run("resumed"), strict=True):
+        assert resumed.keys() == own.keys() == {"one row", "an empty shard", "mixture"}
+        assert {case: batches[5:] for case, batches in own.items()} == resumed
+        assert {len(batches) for batches in own.values()} == {12}
+    assert not any(batch in whole[1]["mixture"][:4] for batch in whole[0]["mixture"][:4])

@@ -164,9 +164,20 @@ def test_a_position_holds_while_the_ids_are_the_same(tokenizer, monkeypatch):
         resumed_from(state, changed)
 
 
-def test_a_reader_without_rows_fails_instead_of_spinning(tokenizer):
-    with pytest.raises(DataError, match="no rows to reader 2 of 3"):
-        next(iter(IterableMLMDataset(tokenizer, dataset=table(texts(2)), rank=2, world_size=3)))
+def test_a_reader_without_rows_of_its_own_shares_those_of_the_others_and_resumes(tokenizer):
+    stream, resumed = (IterableMLMDataset(tokenizer, dataset=table(texts(2)), rank=2, world_size=3) for _ in range(2))
+    with pytest.warns(UserWarning, match="too short to give each reader rows"):
+        items = iter(stream)
+        assert len(list(islice(items, 3))) == 3
+        resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
+        expected, found = ([item["labels"].tolist() for item in islice(each, 5)] for each in (items, resumed))
+    assert found == expected
+
+
+@pytest.mark.filterwarnings("ignore:The stream is too short")
+def test_a_stream_without_rows_fails_instead_of_spinning(tokenizer):
+    with pytest.raises(DataError, match="gives no rows"):
+        next(iter(IterableMLMDataset(tokenizer, dataset=table(["a", "b"]), rank=2, world_size=3)))
 
 
 def test_skipped_rows_are_warned_of_and_listed(tokenizer):

@@ -31,6 +31,7 @@ from arrowfeed.io.files import are_paths
 from arrowfeed.planning.sources import as_mixture
 from arrowfeed.settings.options import loader_for, options_of, publish, read_setting
 from arrowfeed.tokens.encoder import loading_meanwhile
+from arrowfeed.trainers import stream_resume
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.trl import folders, renamed_weights, steps
@@ -256,6 +257,11 @@ def train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs:
     return order or method(*args, **kwargs)
 
 
+def get_train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Streams are resumed, and stored rows are balanced."""
+    return stream_resume.get_train_dataloader(trainer, steps.get_train_dataloader, (trainer, method, args, kwargs), {})
+
+
 def prepare_inputs(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """GRPO reads rows that were left to TRL only now."""
     try:
@@ -291,6 +297,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     LOAD_BEST_MODEL: renamed_weights.load_best_model,
     TRAIN_SAMPLER: train_sampler,
     "get_batch_samples": steps.get_batch_samples,
-    "get_train_dataloader": steps.get_train_dataloader,
+    **stream_resume.HOOKS,
+    "get_train_dataloader": get_train_dataloader,
 }
 """For each method of a trainer, what runs in its place. That gets the trainer, the method itself and its arguments."""

@@ -3,10 +3,10 @@
 from typing import Any
 
 import trl
+from transformers import Trainer
 
 from arrowfeed.engine.report import Report
-from arrowfeed.trainers.packed_stream import resumable_if_packed
-from arrowfeed.trainers.stream_resume import StreamResumeMixin
+from arrowfeed.trainers.stream_resume import install
 from arrowfeed.trainers.trl import construction
 
 # Earlier checkpoints name the configs by this module.
@@ -16,7 +16,7 @@ from arrowfeed.trainers.trl.configs import RewardConfig as RewardConfig
 from arrowfeed.trainers.trl.configs import SFTConfig as SFTConfig
 
 
-class FastPrepareMixin(StreamResumeMixin):
+class FastPrepareMixin(Trainer):
     """List it before TRL's trainer: `class MyTrainer(FastPrepareMixin, trl.SFTTrainer)`.
 
     Its datasets, and those given to `evaluate` and `predict`, may then also be paths or URLs, which `load_data` reads.
@@ -34,19 +34,8 @@ class FastPrepareMixin(StreamResumeMixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         construction.construct(self, super().__init__, args, kwargs)
 
-    def _train_stream(self) -> Any:
-        return resumable_if_packed(self)
 
-
-def _hooked(name: str, hook: Any) -> Any:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return hook(self, getattr(super(FastPrepareMixin, self), name), args, kwargs)
-
-    return method
-
-
-for _name, _hook in construction.HOOKS.items():
-    setattr(FastPrepareMixin, _name, _hooked(_name, _hook))
+install(FastPrepareMixin, construction.HOOKS)
 
 
 class SFTTrainer(FastPrepareMixin, trl.SFTTrainer):

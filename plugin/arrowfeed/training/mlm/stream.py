@@ -45,6 +45,8 @@ class _Position:
     """Rows of all buffers and epochs."""
     ids: str | None = None
     """A hash of the rows of the buffer, once some are used."""
+    reads_all: bool = False
+    """Whether the reader takes the whole corpus in this epoch, because its own share gave no row."""
 
 
 class IterableMLMDataset(torch.utils.data.IterableDataset):
@@ -179,15 +181,19 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             for item in self._rest_of_epoch(at):
                 had_rows = True
                 yield item
-            if not had_rows and (self.epochs is None or self._reader()[1] == 1):
-                raise DataError(
-                    "{} gives no rows to reader {} of {}. Check its text column, or use more data, fewer processes or "
-                    "fewer loader workers.".format(self.data_source, *self._reader())
-                )
-            at.epoch, at.place, at.leftover, at.used = at.epoch + 1, Place(), None, 0
+            if not had_rows and (at.reads_all or self._reader()[1] == 1):
+                raise DataError(f"{self.data_source} gives no rows. Check its text column, or use more data.")
+            # An endless stream must give every rank rows, or the others would wait for it.
+            at.reads_all = not had_rows and self.epochs is None
+            if at.reads_all:
+                warn_on_this_rank("The stream is too short to give each reader rows of its own, so some share rows.")
+            else:
+                at.epoch += 1
+            at.place, at.leftover, at.used = Place(), None, 0
 
     def _rest_of_epoch(self, at: _Position) -> Iterator[Item]:
-        reader = Reader(self._corpus, *self._reader(), (self.seed, at.epoch) if self.shuffle else None)
+        index, readers = (0, 1) if at.reads_all else self._reader()
+        reader = Reader(self._corpus, index, readers, (self.seed, at.epoch) if self.shuffle else None)
         for texts, after in reader.blocks(at.place, self.shuffle_buffer):
             job, notes = replace(self._job, leftover=at.leftover, is_last=after is None), Notes()
             tokens = tokenize(pa.table({"text": texts}), job, Run(), notes, locate=None)
@@ -207,7 +213,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             np.random.default_rng([self.seed, at.epoch, reader.index, *at.place]).shuffle(order)
         for start in range(at.used, len(rows), _ROWS_MASKED_AT_ONCE):
             picks = [(rows, row) for row in order[start : start + _ROWS_MASKED_AT_ONCE].tolist()]
-            rates = self.rate.after((at.seen + np.arange(len(picks))) * reader.readers)
+            rates = self.rate.after((at.seen + np.arange(len(picks))) * self._reader()[1])
             for item in self._items.items(picks, keys_of, rates):
                 at.used, at.seen = at.used + 1, at.seen + 1
                 yield item

@@ -1,0 +1,194 @@
+"""One streamed source, read a window at a time: tokenized, cut and screened."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from datasets import IterableDataset
+
+from arrowfeed.core.errors import DataError, warn_on_this_rank
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ranks import reading_own_rows
+from arrowfeed.engine.job import Job, Selection
+from arrowfeed.engine.peers import Peers
+from arrowfeed.engine.report import CONTAMINATED, Removal, Report, SourceReport
+from arrowfeed.engine.steps import select, tokenize, whole_window
+from arrowfeed.engine.streams import Batch, table_of_batch, window_rows
+from arrowfeed.io.compat import can_seek
+from arrowfeed.planning.compat import Portion, portion_of
+from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
+from arrowfeed.planning.parts import SourceJob
+from arrowfeed.planning.screening import Screen, task_columns
+from arrowfeed.planning.stream_rows import undecoded
+from arrowfeed.rows.held_out import Split
+from arrowfeed.rows.identity import task_hashes, with_added
+from arrowfeed.schema.columns.unread import account_for_columns
+
+NOT_EVALUATED = "held out, but beyond the rows that the evaluation set is taken from"
+
+# A stream may start with rows that are all dropped. After this many, it is taken to have no others.
+_BARREN_ROWS = 100_000
+
+
+class Cursor(NamedTuple):
+    """Where a window of a source begins, as JSON values."""
+
+    owner: int
+    repeat: int = 0
+    row: int = 0
+    state: Any = None
+    """The stream's own `state_dict`, if it can seek."""
+    drawn: float = 0.0
+    """What the earlier windows count towards the source's share."""
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Input rows, with the job that reads them."""
+
+    table: pa.Table
+    stand_ins: list[str]
+    job: Job
+    numbers: range
+
+
+class StreamSource:
+    def __init__(self, part: SourceJob, screen: Screen, report: Report) -> None:
+        """`report` is that of all sources together."""
+        # The source is pickled for loader workers, and a process group cannot be.
+        self.part = replace(part, run=replace(part.run, executor=replace(part.run.executor, peers=Peers())))
+        self.split: Split | None = None
+        self.evaluated = 0
+        """How many of its held-out rows are in the evaluation set."""
+        self._screen, self._report, self._size = screen, report, window_rows(part.head, part.job)
+        self._warned: set[str] | None = None
+        self.start_counting()
+
+    def start_counting(self) -> None:
+        self.counts = SourceReport(share_asked=self.part.source.share, held_out=self.evaluated)
+        self._own = Report(name=self.part.run.name, streamed=True, row_capacity=self.part.job.row_capacity)
+        self._evaluated_to_come = self.evaluated
+
+    def windows(
+        self, stream: IterableDataset, portion: Portion, start: Cursor
+    ) -> Iterator[tuple[Cursor, Selection, dict[str, dict[int, Any]]]]:
+        """Yield the windows of one pass. Objects that Arrow cannot hold come beside them, by column and by `id`."""
+        stream, numbers = portion_of(stream, portion)
+        stream.load_state_dict(start.state)
+        # Unlike plain iteration, `iter` does not divide the rows between loader workers once more.
+        batches, seeks = stream.iter(self._size), can_seek(stream)
+        for batch in islice(batches, 0 if start.state else start.row // self._size, None):
+            after = start._replace(row=start.row + self._size, state=stream.state_dict() if seeks else None)
+            rows, notes = self._rows_of(batch, numbers[start.row :]), Notes()
+            table, objects = rows.table, {}
+            for name in rows.stand_ins:
+                objects[name] = {id(value): value for value in batch[name]}
+                table = table.set_column(table.column_names.index(name), name, [list(map(id, batch[name]))])
+            selection = self._select(replace(rows, table=table), notes)
+            if start.repeat == 0:
+                self._count(rows, notes)
+            yield start, self._screened(rows, selection, counts=start.repeat == 0), objects
+            start = after
+
+    def first_examples(self) -> Selection:
+        """Return the examples of the first rows, which show the source's columns. They are not counted."""
+        head = self.part.head
+        return self._select(_Rows(head, [], self.part.job, range(len(head))), Notes())
+
+    def marked_batches(self) -> Iterator[MarkedBatch]:
+        """Read the source from its start, to decide which rows are held out."""
+        given, read, size = self.part.source.dataset, self.part.inputs, min(BATCH_ROWS, self._size)
+        # The job may read other values than the user gave: formatted rows, or the images that were found.
+        for_the_job = None if read is given else read.with_format(None).iter(size)
+        for first, batch in zip(count(0, size), undecoded(given).iter(size)):
+            rows = self._rows_of(batch if for_the_job is None else next(for_the_job), range(first, first + size))
+            marks = self._screen.marks(rows.table, rows.job, notes := Notes())
+            usable = notes.usable(len(rows.table))
+            if self._screen.benchmarks:
+                usable &= marks["question"].to_numpy() < 0
+            yield batch, _openings(rows, marks), usable
+
+    def refuse_as_empty(self, unit: str) -> None:
+        self.part.job.review(self._own)
+        raise DataError(f"The source {self.part.source.alias!r} gives no {unit.replace('_', ' ')}. Remove it.")
+
+    def _rows_of(self, batch: Batch, numbers: range) -> _Rows:
+        """Give the batch all the columns of the first rows. If it has further ones, find its shape again."""
+        part, nulls = self.part, [None] * len(next(iter(batch.values())))
+        table, stand_ins = table_of_batch(dict.fromkeys(part.head.column_names, nulls) | batch)
+        job: Any = part.job
+        if part.detect is not None and table.num_columns > part.head.num_columns:
+            job = copy.copy(job)
+            vars(job)["shape"] = part.detect(table)
+            if not part.job.shape.names.items() <= job.shape.names.items():
+                raise DataError(
+                    f"From row {numbers[0]} on, the stream has rows with examples in {list(job.shape.columns)}, where "
+                    f"its first rows have them in {list(part.job.shape.columns)}. Give all rows one shape, or set "
+                    "dataset_columns."
+                )
+        return _Rows(table, stand_ins, job, numbers)
+
+    def _select(self, rows: _Rows, notes: Notes) -> Selection:
+        def locate(row: int) -> str:
+            return self.part.locate(rows.numbers[row])
+
+        tokens = tokenize(rows.table, rows.job, self.part.run, notes, locate)
+        return select(whole_window(tokens, len(rows.table), rows.table), rows.job, notes, locate)
+
+    @reading_own_rows()
+    def _count(self, rows: _Rows, notes: Notes) -> None:
+        """The first window speaks for the stream. After it, only what is noticed for the first time is warned of."""
+        if rows.job.unread:
+            account_for_columns(rows.table, rows.job.shape, notes, is_trained=self._report.name == "train")
+        skipped = [fault.describe(self.part.locate(rows.numbers[row])) for row, fault in notes.bad_rows().items()]
+        window, own = Report(name=self._own.name, skipped=skipped), self._own
+        window.add(notes.counts)
+        self._report.add_source(window)
+        own.add(notes.counts)
+        own.skipped += skipped
+        self.counts.rows_in += len(rows.table)
+        if own.tokens_trained == 0 and own.rows_in >= _BARREN_ROWS:
+            self.part.job.review(own)
+        elif self._warned is None:
+            try:
+                self.part.job.review(own)
+            except DataError as nothing_yet:
+                warn_on_this_rank(f"So far: {nothing_yet}")
+        else:
+            for label in own.noticed.keys() - self._warned:
+                warn_on_this_rank(own.warning_of(label))
+        self._warned = {*(self._warned or ()), *own.noticed}
+
+    def _screened(self, rows: _Rows, selection: Selection, *, counts: bool) -> Selection:
+        """Take out the rows that contain a test question, and those that are held out."""
+        if not self._screen.is_needed:
+            return selection
+        marks, notes = self._screen.marks(rows.table, rows.job), Notes()
+        if benchmarks := self._screen.benchmarks:
+            questions = marks["question"].to_numpy()
+            selection = selection.take(np.flatnonzero(questions[selection.rows] < 0))
+            for row in np.flatnonzero(questions >= 0).tolist() if counts else ():
+                place, matched = self.part.locate(rows.numbers[row]), benchmarks.locate(questions[row])
+                self._report.removed.append(Removal(self.part.source.alias, place, CONTAMINATED, matched))  # type: ignore[attr-defined]
+                self.counts.contaminated += 1
+                notes.dropped(CONTAMINATED, 1)
+        if self.split is not None:
+            is_held = self.split.holds_out(_openings(rows, marks))[selection.rows]
+            held = len(np.unique(selection.rows[is_held])) if counts else 0
+            selection = selection.take(np.flatnonzero(~is_held))
+            notes.dropped(NOT_EVALUATED, max(0, held - self._evaluated_to_come))
+            self._evaluated_to_come = max(0, self._evaluated_to_come - held)
+        self._report.add(notes.counts)
+        return selection
+
+
+def _openings(rows: _Rows, marks: pa.Table) -> Ragged:
+    """They equal those that the rows have when stored. A stand-in only numbers its row, so it does not count."""
+    names = [name for name in task_columns(rows.job, rows.table.column_names) if name not in rows.stand_ins]
+    hashes = task_hashes({name: rows.table[name] for name in names}, len(rows.table))
+    return with_added(Ragged.from_arrow(marks["openings"]), hashes)
