@@ -52,8 +52,9 @@ def passing_on(kind, name):
     return {name: method}
 
 
-def squared_loss(self, model, inputs, **_):
-    return model(**inputs).loss.square()
+def loss_with_hidden_states(self, model, inputs, **_):
+    outputs = model(**inputs, output_hidden_states=True)
+    return outputs.loss + (outputs.hidden_states[1].mean(-1) * inputs["attention_mask"]).mean()
 
 
 def loss_with_a_hook(self, model, inputs, **_):
@@ -67,7 +68,9 @@ def loss_with_a_hook(self, model, inputs, **_):
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_folded_and_gives_the_gradient_that_it_gives_in_trl(small, tmp_path, way):
     stock, ours = (
-        outcome(trainer_of(package_with(side, "SFT", {"compute_loss": squared_loss}), "SFT", small, tmp_path))
+        outcome(
+            trainer_of(package_with(side, "SFT", {"compute_loss": loss_with_hidden_states}), "SFT", small, tmp_path)
+        )
         for side in ("stock", way)
     )
     assert_same_outcome(ours, stock)
