@@ -116,7 +116,7 @@ def run_ranks(ranks, *args, **options):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     env = {"GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
-    return run_python(*launcher, *address, *args, env=env, **options)
+    return run_python(*launcher, *address, "-m", "tests.as_rank", *args, env=env, **options)
 
 
 def is_at_least(package, *release):

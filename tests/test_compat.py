@@ -38,12 +38,13 @@ HOMES = {
 }
 # Names that only some of the supported releases have, and whether the installed one must.
 EXPECTED = {
+    "_run_exitfuncs": False,  # It has no Python source. tests/core/test_ending.py fails without it.
     "_update_attention_mask": False,
     "_is_stateful": not is_at_least("transformers", 5, 1),
     "_normalize_chat_messages": is_at_least("transformers", 5, 27),
     "_alias_reasoning_fields": is_at_least("transformers", 5, 27),
 }
-NOT_PRIVATE = {"_replace", "_make", "_asdict", "_fields"}  # Of a named tuple.
+NOT_PRIVATE = {"_replace", "_make", "_asdict", "_fields", "_exit"}  # Of a named tuple, and of `os`.
 # Endings of column and metric names, and keys of a saved Dataset's state.json and of MCP's content.
 NOT_NAMES = {"_ids", "_token", "_loss", "_masked_accuracy", "_data_files", "_meta"}
 

@@ -66,7 +66,7 @@ def test_prepare_on_ray_then_train_from_the_bucket(
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    command = [sys.executable, *launch, SCRIPT, *flags, "--per_device_train_batch_size", "2"]
+    command = [sys.executable, *launch, "-m", "tests.as_rank", SCRIPT, *flags, "--per_device_train_batch_size", "2"]
     two = subprocess.Popen(command, env=os.environ | {"STALL": "3", "GLOO_SOCKET_IFNAME": "lo"}, cwd=ROOT)
     try:
         expected = arrowfeed.prepare_dataset(sources, small, prepare_cache_dir=tmp_path / "threads", **settings).dataset

@@ -38,7 +38,6 @@ def main(workspace, output):
             seen[key] = asdict(observe(WAYS[way], workspace.recipe(name, ROUTES[route], skips=skips), folder))
     (output / f"{distributed.get_rank()}.json").write_text(json.dumps(seen))
     gc.collect()  # A model that outlives the group can hang as it frees it.
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -4,14 +4,16 @@ import difflib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from arrowfeed import __version__
 from arrowfeed.cli.training import check_early
+from arrowfeed.core.ending import whole_program
 from arrowfeed.core.errors import printable
-from arrowfeed.core.ranks import leave_the_group
 from arrowfeed.engine.peers import Peers, RankError, announcing_failure
 
 COMMANDS = {
@@ -44,17 +46,21 @@ _INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> None:
-    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in ("--help", "-h", "--version"):
-        print(__version__ if name == "--version" else _help())
-        return
     is_program = argv is None and _is_the_program()
+    with whole_program() if is_program else nullcontext(), _errors_in_one_line():
+        name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+        if name in ("--help", "-h", "--version"):
+            print(__version__ if name == "--version" else _help())
+        else:
+            _run(name, arguments, is_program=is_program)
+
+
+@contextmanager
+def _errors_in_one_line() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), announcing_failure():
             warnings.showwarning = _show_warning
-            _run(name, arguments, is_program=is_program)
-        if is_program:
-            leave_the_group()
+            yield
     except KeyboardInterrupt:
         print("\narrowfeed: interrupted. Finished shards, checkpoints and answers are kept.", file=sys.stderr)
         raise SystemExit(_INTERRUPTED) from None

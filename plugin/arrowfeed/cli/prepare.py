@@ -35,9 +35,9 @@ def main(argv: list[str]) -> None:
     if kind in ("mlm", "draft"):
         from arrowfeed.cli.prepare_others import prepared_for
 
-        prepared, names, args = prepared_for(kind, take_flag(argv, "--format")[1], output)
+        prepared, names, _ = prepared_for(kind, take_flag(argv, "--format")[1], output)
     else:
-        prepared, names, args = _prepared_for_trl(argv, output)
+        prepared, names, _ = _prepared_for_trl(argv, output)
     from arrowfeed.training.saving import save
 
     peers = Peers.of_process_group()
@@ -45,7 +45,6 @@ def main(argv: list[str]) -> None:
         if output is not None and peers.rank == 0:
             save(prepared, output, names)
             print(f"Wrote {printable(output)}")
-    args.distributed_state.destroy_process_group()
 
 
 def _prepared_for_trl(argv: list[str], output: str | None) -> tuple[Any, dict[str, str], Any]:

@@ -16,7 +16,6 @@ from arrowfeed.settings.written import mark_written
 _STREAM_ROWS = 10_000
 _SPLIT = "test_split_size"
 _WITHOUT_WEIGHTS = ("inspect", "prepare", "compare")
-_kept_until_exit: list[Any] = []
 _HELP = """\
 usage: arrowfeed {command} [--config FILE.yaml] [--FLAG VALUE ...]
 
@@ -196,16 +195,6 @@ def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool) ->
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_name)
     trainer.accelerator.print(f"Saved to {printable(args.output_dir)}")
-    _keep_process_group()
-    getattr(trainer, "end", trainer.accelerator.end_training)()
-
-
-def _keep_process_group() -> None:
-    """Were DDP the last to hold it, it would wait with the GIL for gloo's threads, which may need the GIL to finish."""
-    from torch import distributed
-
-    if distributed.is_available() and distributed.is_initialized():
-        _kept_until_exit.append(distributed.group.WORLD)
 
 
 def at_most(dataset: Any) -> Any:

@@ -3,6 +3,7 @@
 The private names of `datasets`, transformers and TRL are in the compat modules of io/, chat/, trainers/ and hosts/.
 """
 
+import atexit
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,11 @@ NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
 def default_store(distributed: Any) -> Any:
     """Return the key-value store of the process group. `distributed` is `torch.distributed`."""
     return distributed.distributed_c10d._get_default_store()
+
+
+def run_exit_handlers() -> None:
+    """Call all that was registered with `atexit`, as Python does when it ends."""
+    atexit._run_exitfuncs()
 
 
 def changes_to(tensor: Any) -> int:

@@ -1,6 +1,5 @@
-"""Lets the ranks of a job agree on which of them shows a message, without waiting for each other, and end cleanly."""
+"""Lets the ranks of a job agree on which of them shows a message, without waiting for each other."""
 
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -35,38 +34,27 @@ def speaks_for_all(message: str) -> bool:
 
 def is_first_to_say(message: str) -> bool:
     """Return False if a rank has said this already. A process that cannot ask the others counts as the first."""
-    if _has_parents_connection or (store := _store()) is None:
+    if _has_parents_connection or (distributed := distributed_if_in_a_group()) is None:
         return True
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # An elastic restart keeps the store.
     digest = xxh3_128_hexdigest(message.encode(errors="replace"))
     try:
-        return store.add(f"arrowfeed/{attempt}/said/{digest}", 1) == 1
+        return default_store(distributed).add(f"arrowfeed/{attempt}/said/{digest}", 1) == 1
     except RuntimeError:  # The rank that holds the store has ended.
         return True
 
 
-def leave_the_group() -> None:
-    """End this rank's part in its process group, if it has one.
-
-    torch asks for this before a process ends, which the group's threads may otherwise abort.
-    """
-    if _store() is not None:
-        gc.collect()  # A DDP model that outlives the group can hang as it frees it.
-        sys.modules["torch.distributed"].destroy_process_group()
-
-
-def _store() -> Any:
-    """Return the key-value store of the process group, or None if there is no group."""
-    distributed = sys.modules.get("torch.distributed")
-    # A build without distribution lacks the function.
-    is_in_a_group = getattr(distributed, "is_initialized", lambda: False)()
-    return default_store(distributed) if is_in_a_group else None
+def distributed_if_in_a_group() -> Any:
+    """Return `torch.distributed` if this process is in a group, and otherwise None. It never imports torch."""
+    module = sys.modules.get("torch.distributed")
+    # A module whose import Ctrl-C broke off, or a build without distribution, lacks the function.
+    return module if getattr(module, "is_initialized", lambda: False)() else None
 
 
 def _after_fork() -> None:
     """A loader's worker must not talk on the connection that it shares with its rank."""
     global _has_parents_connection
-    _has_parents_connection = _store() is not None
+    _has_parents_connection = distributed_if_in_a_group() is not None
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from typing import Any
 
 from arrowfeed.core.compat import default_store
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.ranks import distributed_if_in_a_group
 
 _POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 0.25
@@ -79,7 +79,7 @@ class Peers:
     @classmethod
     def of_process_group(cls) -> Peers:
         """Every rank must make this call, equally often."""
-        if (distributed := _distributed()) is None:
+        if (distributed := distributed_if_in_a_group()) is None:
             return cls()
         job, patience = _job_store(distributed), default_store(distributed).timeout.total_seconds()
         keys = distributed.PrefixStore(str(next(_block_numbers)), job)
@@ -166,7 +166,7 @@ def announcing_failure() -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if (distributed := _distributed()) is not None and not hasattr(error, "announced"):
+        if (distributed := distributed_if_in_a_group()) is not None and not hasattr(error, "announced"):
             job = _SharedKeys(_job_store(distributed))
             _announce(error, distributed.get_rank(), job)
             with suppress(RankError):
@@ -176,7 +176,7 @@ def announcing_failure() -> Iterator[None]:
 
 def set_patience(seconds: float) -> None:
     """How long ranks wait for a silent one. transformers passes `ddp_timeout` on only for a group on accelerators."""
-    if (distributed := _distributed()) is not None:
+    if (distributed := distributed_if_in_a_group()) is not None:
         default_store(distributed).set_timeout(timedelta(seconds=seconds))
 
 
@@ -190,13 +190,6 @@ def _announce(error: BaseException, rank: int, keys: _SharedKeys) -> None:
     vars(error)["announced"] = True
     with suppress(RankError):  # This rank's own error says more than that the store is gone.
         keys.post_failure({"bad_data": isinstance(error, DataError), "message": message})
-
-
-def _distributed() -> Any:
-    """`torch.distributed`, if this process is in a group."""
-    module = sys.modules.get("torch.distributed")
-    # A module whose import Ctrl-C broke off, or a build without distribution, lacks the function.
-    return module if getattr(module, "is_initialized", lambda: False)() else None
 
 
 def _job_store(distributed: Any) -> Any:

@@ -4,7 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 
 from tests.images import image_chats, model_of, processor_of
@@ -38,4 +37,3 @@ if __name__ == "__main__":
         trainer.train()
         if trainer.args.process_index == 0:
             save_file(model.state_dict(), folder / f"{name}.safetensors")
-    torch.distributed.destroy_process_group()

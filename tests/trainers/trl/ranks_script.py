@@ -92,5 +92,3 @@ seen = {
     "streams": [resumed(shards) for shards in (1, 2)],
 }
 (folder / f"{rank}.json").write_text(json.dumps(seen))
-gc.collect()  # A DDP model that outlives the group can hang as it frees it.
-distributed.destroy_process_group()

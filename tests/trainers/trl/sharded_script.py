@@ -95,5 +95,3 @@ seen |= {name: decoder(name) for name in ("jamba", "rwkv", "recurrent_gemma", "q
 seen["unchecked"] = decoder("qwen3", check_packing=False)
 seen |= {name: encoder(name) for name in ("electra", "camembert", "convbert")}
 (folder / f"{rank}.json").write_text(json.dumps(seen))
-gc.collect()  # A wrapped model that outlives the group can hang as it frees it.
-torch.distributed.destroy_process_group()

@@ -82,5 +82,3 @@ for case in CASES:
     shown[case.__name__] = [str(each.message) for each in caught if "arrowfeed" in Path(each.filename).parts]
     distributed.barrier()
 (folder / f"{rank}.json").write_text(json.dumps(shown))
-gc.collect()  # A DDP model that outlives the group can hang as it frees it.
-distributed.destroy_process_group()

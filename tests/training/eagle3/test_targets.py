@@ -171,4 +171,3 @@ if __name__ == "__main__":
     assert trainer_for(Path(sys.argv[1]), own, draft_vocab_size=1).model.target_tokens.tolist() == [50]
     if os.environ["RANK"] == "0":
         Path(sys.argv[1], "scores.json").write_text(json.dumps(scores))
-    os._exit(0)

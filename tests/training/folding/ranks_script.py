@@ -94,5 +94,3 @@ seen = {
     "sharded": [sharded(package) for package in (arrowfeed, trl)],
 }
 (folder / f"{rank}.json").write_text(json.dumps(seen))
-gc.collect()  # A DDP model that outlives the group can hang as it frees it.
-torch.distributed.destroy_process_group()

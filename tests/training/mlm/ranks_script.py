@@ -42,4 +42,3 @@ if __name__ == "__main__":
         results[kind] = [run(folder / kind, resume, dataset_type=kind) for resume in (None, "checkpoint-2")]
     (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
