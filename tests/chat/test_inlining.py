@@ -244,21 +244,12 @@ BY_INDEX = (
 
 
 @pytest.mark.parametrize("numbered", [False, True])
-def test_spans_by_prefixes_cost_no_more_for_each_turn_of_a_longer_row_unless_turns_are_numbered(
-    smollm, monkeypatch, numbered
-):
-    seen, run = [], Template.run
-    monkeypatch.setattr(Template, "run", lambda self, given, *rest: seen.append(len(given)) or run(self, given, *rest))
+def test_a_template_that_loops_over_indices_gets_its_spans_from_prefixes(smollm, numbered):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
-    costs = []
-    for turns in (20, 80):
-        messages = chat("user: q", *[call, "tool: r"] * turns)
-        seen.clear()
-        (text,), (spans,), _ = rendered(Renderer(smollm, BY_INDEX.replace("NUMBER", "{{ i }}" * numbered)), [messages])
-        answer = '[{"function": {"name": "f", "arguments": {}}}]<end>'
-        assert [text[slice(*span)] for span in spans] == [str(2 * at + 1) * numbered + answer for at in range(turns)]
-        costs.append(sum(seen) / turns)
-    assert (costs[1] < 1.1 * costs[0]) != numbered
+    messages = chat("user: q", *[call, "tool: r"] * 20)
+    trained = trained_texts(Renderer(smollm, BY_INDEX.replace("NUMBER", "{{ i }}" * numbered)), messages)
+    answer = '[{"function": {"name": "f", "arguments": {}}}]<end>'
+    assert trained == [str(2 * at + 1) * numbered + answer for at in range(20)]
 
 
 @pytest.mark.parametrize("turns", [5, 7])

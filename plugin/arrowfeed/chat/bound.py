@@ -71,6 +71,12 @@ class BoundTemplate:
         """Render made-up messages, with made-up tools."""
         return self.parts(self._probe_tools, messages, Goal.PROMPT if prompt else Goal.TEXT)[0].text
 
+    def text_if_accepted(self, messages: list[Message], *, prompt: bool = False) -> str | None:
+        try:
+            return self.probe_text(messages, prompt=prompt)
+        except Exception:
+            return None
+
     def prompts(self, goal: Goal) -> bool:
         return goal is Goal.PROMPT or bool(self._variables.get("add_generation_prompt"))
 
@@ -106,19 +112,15 @@ class BoundTemplate:
     def thinking_switch(self) -> str | None:
         """The variable that would turn thinking on, if the prompt has it off and the template can write reasoning."""
 
-        def prompt(**variables: Any) -> str | None:
-            given = {"tools": self._probe_tools, "documents": None, **self._variables, "add_generation_prompt": True}
-            try:
-                return self.template.run(self.spelled([{"role": "user", "content": "x"}]), given | variables).text
-            except Exception:
-                return None
+        def prompt(**switch: Any) -> str:
+            return self.habits.text([probes.say("user", 1)], self._variables | {"add_generation_prompt": True} | switch)
 
         names = [name for name in SWITCHES if self.template.mentions(name)]
         if not names or self.habits.think_blocks is ThinkBlocks.FOREIGN:
             return None
         for name in sorted(names, key=lambda name: name not in self._variables):
             on, off = (prompt(**{name: value}) for value in SWITCHES[name])
-            if on is not None and prompt() == off != on:
+            if on and prompt() == off != on:
                 return name
         return None
 

@@ -29,7 +29,6 @@ _LEADS: dict[str | None, tuple[str, ...]] = {
     "assistant": ("user", "assistant"),
     "tool": ("user", CALL, "tool"),
 }
-_RECENT_ANSWERS = 2
 _NOT_LAST = ("assistant", "user", "assistant")
 # Templates open a turn differently when it is not the last, reasons or calls a tool.
 _ENDINGS = (("assistant",), _NOT_LAST, (REASONED,), (CALL,))
@@ -186,61 +185,19 @@ class Derivation:
 
 def parts_by_prefixes(run: Render, messages: list[Message], text: str) -> list[Part]:
     """Each answer is what it adds to the prompt before it, provided that later messages change neither."""
-    answers = [index for index, message in enumerate(messages) if is_answer(message)]
-    if len(answers) > 2 * _RECENT_ANSWERS and (parts := _parts_by_recent_turns(run, messages, answers, text)):
-        return parts
     parts, done = [], 0
-    for index in answers:
-        start, stop = _bounds_of_answer(run, messages, index, text, done)
-        parts += [Part(text[done:start]), Part(text[start:stop], index)]
-        done = stop
+    for index, message in enumerate(messages):
+        if not is_answer(message):
+            continue
+        try:
+            prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
+        except Exception as error:
+            raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
+        if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
+            raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
+        parts += [Part(text[done : len(prompt)]), Part(text[len(prompt) : len(answered)], index)]
+        done = len(answered)
     return [*parts, Part(text[done:])]
-
-
-def _bounds_of_answer(run: Render, messages: list[Message], index: int, text: str, done: int) -> tuple[int, int]:
-    try:
-        prompt, answered = run(messages[:index], True).text, run(messages[: index + 1], False).text
-    except Exception as error:
-        raise NoSpans(f"it fails on the conversation up to message {index + 1} ({error})") from error
-    if not (done <= len(prompt) < len(answered) and answered.startswith(prompt) and text.startswith(answered)):
-        raise NoSpans(f"what it writes for message {index + 1} does not simply continue the prompt before it")
-    return len(prompt), len(answered)
-
-
-def _parts_by_recent_turns(run: Render, messages: list[Message], answers: list[int], text: str) -> list[Part] | None:
-    """In linear time: each answer follows only the opening and the latest turns.
-
-    None unless these pieces make up the text without a gap, and the last answer lies where its whole prefix puts it.
-    """
-    parts, start, done = [], 0, 0
-    try:
-        for number, index in enumerate(answers):
-            if number <= _RECENT_ANSWERS:
-                start, stop = _bounds_of_answer(run, messages, index, text, done)
-            else:
-                recent = messages[: answers[0]] + messages[answers[number - _RECENT_ANSWERS] : index + 1]
-                added = _added_by_last(run, recent, index - answers[number - 1])
-                if added is None or not text.startswith("".join(added), done):
-                    return None
-                start, stop = done + len(added[0]), done + sum(map(len, added))
-            parts += [Part(text[done:start]), Part(text[start:stop], index)]
-            done = stop
-        is_confirmed = _bounds_of_answer(run, messages, answers[-1], text, 0) == (start, done)
-    except NoSpans:
-        return None
-    return [*parts, Part(text[done:])] if is_confirmed else None
-
-
-def _added_by_last(run: Render, messages: list[Message], count: int) -> tuple[str, str] | None:
-    """What the last `count` messages add to the text: up to the prompt for the final one, and from there on."""
-    try:
-        before, prompt, whole = (
-            run(*given).text for given in ((messages[:-count], False), (messages[:-1], True), (messages, False))
-        )
-    except Exception:
-        return None
-    is_continued = prompt.startswith(before) and whole.startswith(prompt) and whole != prompt
-    return (prompt[len(before) :], whole[len(prompt) :]) if is_continued else None
 
 
 def _is_reply(message: Message) -> bool:

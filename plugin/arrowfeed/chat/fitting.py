@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.chat.habits import CallForm, Habits, result_shape, text_parts
+from arrowfeed.chat.habits import Habits, result_shape, text_parts
 from arrowfeed.chat.markers import without_doubled
+from arrowfeed.chat.probes import CallForm
 from arrowfeed.chat.reasoning import with_blocks_fitted
 from arrowfeed.chat.template import Message
 from arrowfeed.core import exact_json

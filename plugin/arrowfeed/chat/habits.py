@@ -6,7 +6,7 @@ writes it rightly, so such data gets the text that stock TRL gives it.
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import cached_property, lru_cache
 from itertools import pairwise, product
@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from arrowfeed.chat.compiler.symbols import Text
 from arrowfeed.chat.markers import Markers
-from arrowfeed.chat.probes import TOOLS, label
-from arrowfeed.chat.template import Message, Template, Tools
+from arrowfeed.chat.probes import TOOLS, CallForm, call_of, exchange, label, say
+from arrowfeed.chat.template import Message, Template
 from arrowfeed.core import exact_json
 from arrowfeed.schema.examples import USUAL_ROLES
 from arrowfeed.schema.think_blocks import CLOSING, OPENING
@@ -70,16 +70,6 @@ def result_shape(value: Any, depth: int = 0) -> str:
     return f"{{{','.join(entries)}}}"
 
 
-class CallForm(NamedTuple):
-    """How an answer with tool calls is written."""
-
-    content: str | None
-    """None, empty, or any other text to stand for one."""
-    arguments_are_text: bool
-    is_wrapped: bool
-    """Whether each call has a `type` and a `function`."""
-
-
 class ThinkBlocks(Enum):
     """What a template makes of an answer that starts with reasoning in `<think>` tags."""
 
@@ -101,8 +91,8 @@ class Habits:
         prefers_parts: bool,
         added_tokens: Callable[[], Collection[str]],
     ) -> None:
-        self._template, self._tools = template, TOOLS if has_tools else None
-        self._variables = variables | {"documents": None, "add_generation_prompt": False}
+        self._template, tools = template, TOOLS if has_tools else None
+        self._variables = variables | {"tools": tools, "documents": None, "add_generation_prompt": False}
         self.prefers_parts, self._added_tokens = prefers_parts, added_tokens
         self.reads_key = lru_cache(maxsize=1024)(self._reads_key)
         self.knows_role = lru_cache(maxsize=1024)(self._knows_role)
@@ -110,13 +100,11 @@ class Habits:
         self.writes_result = lru_cache(maxsize=4096)(self._writes_result)
         self.separates_parts = lru_cache(maxsize=1024)(self._separates_parts)
 
-    def _text(
-        self, messages: list[Message], spelling: Spelling | None = None, tools: Tools = None, **variables: Any
-    ) -> str:
-        """Empty if the template refuses the messages."""
+    def text(self, messages: list[Message], variables: Mapping[str, Any] = {}, spelling: Spelling | None = None) -> str:
+        """Render made-up messages. The text is empty if the template refuses them."""
         try:
-            variables = self._variables | {"tools": tools or self._tools} | variables
-            return self._template.run(list(map((spelling or self.spelling).of, messages)), variables).text
+            spelled = list(map((spelling or self.spelling).of, messages))
+            return self._template.run(spelled, {**self._variables, **variables}).text
         except Exception:
             return ""
 
@@ -125,26 +113,28 @@ class Habits:
         def choose(roles: tuple[str, ...], *probes: list[Message]) -> Spelling:
             options = [Spelling(chosen.roles_in_parts.union(roles)), Spelling(chosen.roles_in_parts.difference(roles))]
             options = options if in_parts else options[::-1]
-            writing = (each for each in options for probe in probes if _is_plain(self._text(probe, each), label(0)))
+            writing = (
+                each for each in options for probe in probes if _is_plain(self.text(probe, spelling=each), label(0))
+            )
             return next(writing, options[0])
 
         chosen, in_parts = Spelling(), self.prefers_parts
-        chosen = choose(("user", "assistant"), [_say("user", 0), _say("assistant", 1)])
+        chosen = choose(("user", "assistant"), [say("user", 0), say("assistant", 1)])
         in_parts = "user" in chosen.roles_in_parts
-        chosen = choose(("system",), [_say("system", 0), _say("user", 1), _say("assistant", 2)])
-        chosen = choose(("tool",), *(_exchange(CallForm("", is_text, True), label(0)) for is_text in (False, True)))
-        reasoned = [_say("user", 1), _say("assistant", 2) | {"reasoning_content": label(0)}]
+        chosen = choose(("system",), [say("system", 0), say("user", 1), say("assistant", 2)])
+        chosen = choose(("tool",), *(exchange(CallForm("", is_text, True), label(0)) for is_text in (False, True)))
+        reasoned = [say("user", 1), say("assistant", 2) | {"reasoning_content": label(0)}]
         options = (chosen._replace(reasoning=form) for form in _REASONING_FORMS)
-        return next((each for each in options if _is_plain(self._text(reasoned, each), label(0))), chosen)
+        return next((each for each in options if _is_plain(self.text(reasoned, spelling=each), label(0))), chosen)
 
     @cached_property
     def markers(self) -> Markers:
-        chat = [_say(role, number) for number, role in enumerate(("user", "assistant") * 2, 1)]
-        asked, prompted = (self._text(chat[:1], add_generation_prompt=prompt) for prompt in (False, True))
+        chat = [say(role, number) for number, role in enumerate(("user", "assistant") * 2, 1)]
+        asked, prompted = (self.text(chat[:1], {"add_generation_prompt": prompt}) for prompt in (False, True))
         return Markers.of(
-            chat=self._text(chat),
-            system=self._text([_say("system", 0), *chat[:2]]),
-            exchange=self._text(_exchange(self._usual_call, label(0))),
+            chat=self.text(chat),
+            system=self.text([say("system", 0), *chat[:2]]),
+            exchange=self.text(self._exchange),
             cue=prompted[len(commonprefix([asked, prompted])) :],  # noqa: RUF071
             added=self._added_tokens(),
             ends=[self._variables.get(name) for name in ("bos_token", "eos_token")],
@@ -154,9 +144,9 @@ class Habits:
     @cached_property
     def think_blocks(self) -> ThinkBlocks:
         thinking = {name: on for name, (on, _) in SWITCHES.items() if isinstance(on, bool)}
-        question, answer = _say("user", 1), _say("assistant", 2)
+        question, answer = say("user", 1), say("assistant", 2)
         apart, inside = (
-            self._text([question, answer | own], None, None, **thinking)
+            self.text([question, answer | own], thinking)
             for own in ({"reasoning_content": label(0)}, {"content": f"{OPENING}\n{label(0)}\n{CLOSING}\n\n{label(2)}"})
         )
         if label(0) in apart:
@@ -170,20 +160,19 @@ class Habits:
 
     def _reads_key(self, role: str, key: str, value: str) -> bool:
         """Whether the text changes with this key of a message. `value` is JSON."""
-        call = _exchange(self._usual_call, label(0))
-        chat = {"system": [_say(role, 0), call[0], call[3]], "tool": call}.get(role, [call[0], call[3]])
-        for messages in (chat, call) if role == "assistant" else (chat,):
+        chats = [self._chat_with(role), self._exchange] if role == "assistant" else [self._chat_with(role)]
+        for messages in chats:
             own = [each | {key: exact_json.loads(value)} if each["role"] == role else each for each in messages]
             without = [{name: item for name, item in each.items() if name != key} for each in messages]
-            if self._text(own) != self._text(without):
+            if self.text(own) != self.text(without):
                 return True
         return False
 
     def _knows_role(self, role: str) -> bool:
         """Whether it treats the role as it would not treat any other word, or the role has a token of its own."""
-        call = _exchange(self._usual_call, label(0))[:2]
-        for before, after in (([], [_say("user", 1)]), (call, []), ([_say("user", 1), _say("assistant", 2)], [])):
-            own, other = (self._text([*before, _say(name, 0), *after]).lower() for name in (role, _MADE_UP_ROLE))
+        call = self._exchange[:2]
+        for before, after in (([], [say("user", 1)]), (call, []), ([say("user", 1), say("assistant", 2)], [])):
+            own, other = (self.text([*before, say(name, 0), *after]).lower() for name in (role, _MADE_UP_ROLE))
             if label(0) in own and (own != other.replace(_MADE_UP_ROLE, role.lower()) or self._has_token(role, own)):
                 return True
         return False
@@ -191,9 +180,8 @@ class Habits:
     @cached_property
     def refused_roles(self) -> tuple[str, ...]:
         """Those of the usual roles that it has no place for, and says so."""
-        chat = [_say("user", 1), _say("assistant", 2)]
-        probes = {"system": [_say("system", 0), *chat], "tool": _exchange(self._usual_call, label(0))}
-        return tuple(role for role, messages in probes.items() if self._text(chat) and not self._text(messages))
+        accepted = [role for role in USUAL_ROLES if self.text(self._chat_with(role))]
+        return tuple(role for role in USUAL_ROLES if "user" in accepted and role not in accepted)
 
     def _has_token(self, role: str, text: str) -> bool:
         return any(token.strip("<|>[]") == role and token.lower() in text for token in self._added_tokens())
@@ -210,8 +198,18 @@ class Habits:
     def _usual_call(self) -> CallForm:
         return self.call_form(CallForm("", False, True))
 
+    @cached_property
+    def _exchange(self) -> list[Message]:
+        """A question, a call in the template's usual form, its result and an answer."""
+        return exchange(self._usual_call, label(0))
+
+    def _chat_with(self, role: str) -> list[Message]:
+        """Return the shortest conversation that has a message of this role."""
+        chat = [say("user", 1), say("assistant", 2)]
+        return {"system": [say(role, 0), *chat], "tool": self._exchange}.get(role, chat)
+
     def _call_text(self, form: CallForm, arguments: Any = None) -> str:
-        return self._text(_exchange(form, label(0), arguments)[:2])
+        return self.text(exchange(form, label(0), arguments)[:2])
 
     def _writes_call(self, form: CallForm) -> bool:
         text = self._call_text(form)
@@ -239,7 +237,7 @@ class Habits:
         first, *rest = shape.split(_GAP)
         labels = [label(20 + index) for index in range(len(rest))]
         result = exact_json.loads(first + "".join(map(add, labels, rest)))
-        text, plain = (self._text(_exchange(self._usual_call, each)) for each in (result, label(0)))
+        text, plain = (self.text(exchange(self._usual_call, each)) for each in (result, label(0)))
         if isinstance(result, str) or text.count("'") > plain.count("'") + shape.count("'"):
             return False
         # A template may take a record's `type` for that of a part, and write only a marker for it.
@@ -248,11 +246,10 @@ class Habits:
 
     def _separates_parts(self, role: str) -> bool:
         """Whether it writes several text parts otherwise than their texts joined, such as with a blank line."""
-        call = _exchange(self._usual_call, label(0))
-        messages = {"system": [_say(role, 0), call[0], call[3]], "tool": call}.get(role, [call[0], call[3]])
+        messages = self._chat_with(role)
         texts = (label(20) + " ", label(21))
         apart, joined = (
-            self._text([each | {"content": content} if each["role"] == role else each for each in messages])
+            self.text([each | {"content": content} if each["role"] == role else each for each in messages])
             for content in (text_parts(*texts), "".join(texts))
         )
         return apart != joined and all(_is_plain(apart, text.strip()) for text in texts)
@@ -260,9 +257,9 @@ class Habits:
     @cached_property
     def reasons_or_speaks(self) -> bool:
         """Whether it takes reasoning beside a call, but refuses it together with a text."""
-        question, answer, *_ = _exchange(self._usual_call, label(0))
+        question, answer, *_ = self._exchange
         alone, both = (answer | {"reasoning_content": label(0), "content": text} for text in ("", label(2)))
-        return label(0) in self._text([question, alone]) and not self._text([question, both])
+        return label(0) in self.text([question, alone]) and not self.text([question, both])
 
     @cached_property
     def links_results(self) -> bool:
@@ -278,29 +275,29 @@ class Habits:
     @cached_property
     def needs_type(self) -> bool:
         """Whether a wrapped call needs its `type`."""
-        question, answer, *_ = _exchange(self._usual_call, label(0))
+        question, answer, *_ = self._exchange
         untyped = {key: value for key, value in answer["tool_calls"][0].items() if key != "type"}
-        return self._text([question, answer | {"tool_calls": [untyped]}]) != self._text([question, answer])
+        return self.text([question, answer | {"tool_calls": [untyped]}]) != self.text([question, answer])
 
     @cached_property
     def needs_short_ids(self) -> bool:
         return bool(self._two_calls("call0000")) and not self._two_calls("toolu_0123456789-")
 
     def _two_calls(self, id_prefix: str | None, answered: tuple[int, int] = (1, 2)) -> str:
-        question, answer, _, end = _exchange(self._usual_call, label(0))
+        question, answer, _, end = self._exchange
         calls, results = [], []
         for number, own in enumerate(answered, 1):
-            calls.append(_call(self._usual_call, label(10 + number), None, id_prefix and f"{id_prefix}{number}"))
+            calls.append(call_of(self._usual_call, label(10 + number), None, id_prefix and f"{id_prefix}{number}"))
             link = {"tool_call_id": f"{id_prefix}{own}", "name": label(10 + own)} if id_prefix else {}
-            results.append(_say("tool", 20 + number) | link)
-        return self._text([question, answer | {"tool_calls": calls}, *results, end])
+            results.append(say("tool", 20 + number) | link)
+        return self.text([question, answer | {"tool_calls": calls}, *results, end])
 
     @cached_property
     def wraps_tools(self) -> bool | None:
         """None if it writes schemas with and without the wrapper, or writes neither."""
         schema = {**TOOLS[0]["function"], "name": label(0)}
         wrapped, bare = (
-            label(0) in self._text([_say("user", 1), _say("assistant", 2)], tools=[tool])
+            label(0) in self.text([say("user", 1), say("assistant", 2)], {"tools": [tool]})
             for tool in ({"type": "function", "function": schema}, schema)
         )
         return None if wrapped == bare else wrapped
@@ -309,12 +306,12 @@ class Habits:
     def shortened_roles(self) -> frozenset[str]:
         """The roles of which it writes short texts, but not the whole of a long one."""
         roles = set()
-        chat = [_say(role, number) for number, role in enumerate(("system", *("user", "assistant") * 2))]
-        for messages in (chat, chat[1:], _exchange(self._usual_call, label(0))):
-            short = self._text(messages)
+        chat = [say(role, number) for number, role in enumerate(("system", *("user", "assistant") * 2))]
+        for messages in (chat, chat[1:], self._exchange):
+            short = self.text(messages)
             written = [index for index, message in enumerate(messages) if (message["content"] or "\0") in short]
             texts = {index: f"{label(20 + index)} {_LONG_TEXT}{label(30 + index)}" for index in written}
-            long = self._text([each | {"content": texts.get(at, each["content"])} for at, each in enumerate(messages)])
+            long = self.text([each | {"content": texts.get(at, each["content"])} for at, each in enumerate(messages)])
             for index in written if long else ():
                 if label(20 + index) not in long or label(30 + index) not in long:
                     roles.add(messages[index]["role"])
@@ -326,25 +323,3 @@ def _is_plain(text: str, written: str) -> bool:
     return written in text and not re.search(
         rf"""'(text|thinking|arguments|q)': |"(text|thinking)": ?"{written}""", text
     )
-
-
-def _say(role: str, number: int) -> Message:
-    return {"role": role, "content": label(number)}
-
-
-def _call(form: CallForm, name: str, arguments: Any, call_id: str | None) -> dict[str, Any]:
-    arguments = arguments or {"q": label(4)}
-    function = {"name": name, "arguments": json.dumps(arguments) if form.arguments_are_text else arguments}
-    return ({"id": call_id} if call_id else {}) | (
-        {"type": "function", "function": function} if form.is_wrapped else function
-    )
-
-
-def _exchange(form: CallForm, result: Any, arguments: Any = None) -> list[Message]:
-    calls = [_call(form, label(3), arguments, "call00001")]
-    return [
-        _say("user", 1),
-        {"role": "assistant", "content": form.content, "tool_calls": calls},
-        {"role": "tool", "content": result, "tool_call_id": "call00001", "name": label(3)},
-        _say("assistant", 2),
-    ]

@@ -15,7 +15,6 @@ import numpy as np
 from arrowfeed.chat.bound import AFTER_PROMPT, BoundTemplate
 from arrowfeed.chat.outlines import Outline
 from arrowfeed.chat.reasoning import with_variable
-from arrowfeed.chat.template import Message
 from arrowfeed.core.notes import Notes
 from arrowfeed.schema.examples import Conversations
 
@@ -47,18 +46,21 @@ def cuts_of(outline: Outline, own: BoundTemplate, spare: BoundTemplate | None) -
     answers = [
         index for index, message in enumerate(messages) if message["role"] == "assistant" and outline.trained[index]
     ]
-    text = _text(own, messages)
+    text = own.text_if_accepted(messages)
     if not answers or text is None:
         return [Cut(len(messages), answers)], []
     cuts = [Cut(len(messages), [])]
     for index in reversed(answers):
-        prompt, turn = _text(own, messages[:index], prompt=True) or "", _text(own, messages[: index + 1]) or text
+        prompt, turn = (
+            own.text_if_accepted(messages[:index], prompt=True) or "",
+            own.text_if_accepted(messages[: index + 1]) or text,
+        )
         by_spare = False
         if not turn.startswith(prompt):
-            other = _text(spare, messages[: index + 1]) if spare else None
+            other = spare.text_if_accepted(messages[: index + 1]) if spare else None
             if other is not None and other.startswith(prompt):
                 turn, by_spare = other, True
-            elif _rewrites_its_prompt(_text(own, messages[:index]) or "", prompt, turn):
+            elif _rewrites_its_prompt(own.text_if_accepted(messages[:index]) or "", prompt, turn):
                 cuts.append(Cut(index + 1, [index], after_prompt=True))
                 text = prompt
                 continue
@@ -94,13 +96,6 @@ def split_rows(
 
 def _rewrites_its_prompt(history: str, prompt: str, turn: str) -> bool:
     return prompt.startswith(history) and not turn.startswith(history) and prompt.removeprefix(history) in turn
-
-
-def _text(bound: BoundTemplate, messages: list[Message], *, prompt: bool = False) -> str | None:
-    try:
-        return bound.probe_text(messages, prompt=prompt)
-    except Exception:
-        return None
 
 
 def _without_closing(text: str, eos_token: str | None) -> str:

@@ -113,10 +113,7 @@ def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str
 
 @lru_cache(maxsize=4096)
 def _writes_as_last(bound: BoundTemplate, answer: str, label: str) -> bool:
-    try:
-        return label in bound.probe_text([{"role": "user", "content": "x"}, json.loads(answer)])
-    except Exception:
-        return False
+    return label in (bound.text_if_accepted([{"role": "user", "content": "x"}, json.loads(answer)]) or "")
 
 
 def _quoted(name: str) -> str:

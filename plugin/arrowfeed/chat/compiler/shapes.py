@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.chat.kernels import Column
 from arrowfeed.chat.template import Message
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, groups_of
 from arrowfeed.schema.examples import Conversations
 
 SlotSource = str | int
@@ -42,7 +42,6 @@ class MessageShape(NamedTuple):
 class ChatStructure(NamedTuple):
     messages: tuple[MessageShape, ...]
     tools: str | None
-    template_kwargs: str | None
 
 
 class ChatStructures:
@@ -69,25 +68,17 @@ class ChatStructures:
 
     def groups(self) -> Iterator[tuple[ChatStructure, np.ndarray]]:
         """Each shape with its rows, the commonest first. Rows without messages are left out."""
-        conversations, rows = self._conversations, len(self._conversations)
-        if not self._chosen.any():
+        conversations, rows = self._conversations, np.flatnonzero(self._chosen)
+        if len(rows) == 0:
             return
         codes, kinds = self._message_shapes()
-        sequences = _sequences(codes, conversations)
-        (tools, tools_texts), (kwargs, kwargs_texts) = (
-            codes_of(column, rows) for column in (conversations.tools, conversations.template_kwargs)
-        )
-        keys = (sequences * len(tools_texts) + tools) * len(kwargs_texts) + kwargs
-        order = np.argsort(keys, kind="stable")
-        order = order[self._chosen[order]]
-        groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-        for group in sorted(groups, key=len, reverse=True):
-            row = group[0]
+        tools, tools_texts = codes_of(conversations.tools, len(conversations))
+        kwargs, kwargs_texts = codes_of(conversations.template_kwargs, len(conversations))
+        keys = (_sequences(codes, conversations) * len(tools_texts) + tools) * len(kwargs_texts) + kwargs
+        for places in sorted(groups_of(keys[rows]).values(), key=len, reverse=True):
+            row = rows[places[0]]
             own = codes[conversations.offsets[row] : conversations.offsets[row + 1]].tolist()
-            yield (
-                ChatStructure(tuple(kinds[code] for code in own), tools_texts[tools[row]], kwargs_texts[kwargs[row]]),
-                group,
-            )
+            yield ChatStructure(tuple(kinds[code] for code in own), tools_texts[tools[row]]), rows[places]
 
     def _message_shapes(self) -> tuple[np.ndarray, list[MessageShape]]:
         conversations, count = self._conversations, len(self._extras)
