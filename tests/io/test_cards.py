@@ -6,7 +6,7 @@ import pytest
 
 from arrowfeed import DataError, StreamingMLMDataset, load_data
 from arrowfeed.cli.splits import DataArguments, named_splits
-from arrowfeed.io.files import is_read_here, splits_of
+from arrowfeed.io.listing import is_read_here, splits_of
 from arrowfeed.settings.options import PrepareOptions
 from tests.io.downloads import downloaded, rows_in, write_card
 from tests.training.mlm.tiny import wordpiece

@@ -17,7 +17,8 @@ from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine import load, parsing
 from arrowfeed.engine.load import load_data
 from arrowfeed.io import json_files, origins, raw
-from arrowfeed.io.files import is_path, splits_of
+from arrowfeed.io.files import is_path
+from arrowfeed.io.listing import splits_of
 from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.io.reader import DataFile, iter_batches
 from tests.schema.forms import assistant, user, write_jsonl

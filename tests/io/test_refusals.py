@@ -54,7 +54,7 @@ def only_loopback(monkeypatch):
     real_resolve, real_connect = socket.getaddrinfo, socket.socket.connect
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setattr(socket.socket, "connect", connect)
-    monkeypatch.setattr("arrowfeed.io.hub.RETRY_SECONDS", (0,))
+    monkeypatch.setattr("arrowfeed.io.retries.RETRY_SECONDS", (0,))
     for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "GCSFS_NO_TELEMETRY"):  # Nothing asks a metadata service.
         monkeypatch.setenv(name, "true")
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # It would ask Google about the bucket, by gRPC.

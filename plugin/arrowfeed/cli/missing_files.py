@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from arrowfeed.io.files import as_path, find_files, is_path
+from arrowfeed.io.files import as_path, is_path
+from arrowfeed.io.listing import find_files
 
 _OF_DATA = ("dataset_name", "datasets", "eval_dataset_name", "eval_strategy", "decontaminate")
 _OF_TRAINING = ("resume_from_checkpoint", "draft_path", "vocab_mapping_path")

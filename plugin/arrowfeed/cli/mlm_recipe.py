@@ -7,7 +7,8 @@ from typing import Any
 from arrowfeed.cli.splits import DataArguments
 from arrowfeed.cli.training import check_evaluation, holds_out, load_splits
 from arrowfeed.engine.folders import is_prepared_folder
-from arrowfeed.io.files import as_path, is_read_here, splits_of
+from arrowfeed.io.files import as_path
+from arrowfeed.io.listing import is_read_here, splits_of
 from arrowfeed.settings.options import setting
 from arrowfeed.training.mlm.config import MLMConfig, json_object
 

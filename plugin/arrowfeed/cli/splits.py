@@ -13,8 +13,9 @@ import trl
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.folders import is_prepared_folder
 from arrowfeed.engine.load import stream_data
-from arrowfeed.io.files import as_path, find_files, is_path, reaching
+from arrowfeed.io.files import as_path, is_path, reaching
 from arrowfeed.io.hub import find_splits
+from arrowfeed.io.listing import find_files
 from arrowfeed.io.manifest import read_record
 from arrowfeed.planning.sources import Mixture
 from arrowfeed.settings.options import loader_for

@@ -20,7 +20,8 @@ from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.io.compat import positions_of, shards_of
 from arrowfeed.io.features import exact_features
-from arrowfeed.io.files import are_paths, as_path, format_of, is_path, is_url, listed, reaching, refuse_unfinished
+from arrowfeed.io.files import are_paths, as_path, format_of, is_path, is_url, listed, reaching
+from arrowfeed.io.listing import refuse_unfinished
 from arrowfeed.io.manifest import RECORD_FILE, SHARD_NAME, Record, read_record, shard_names
 
 ID_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")

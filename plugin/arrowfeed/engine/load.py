@@ -24,7 +24,8 @@ from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
-from arrowfeed.io.files import Paths, are_paths, find_files, is_saved_dataset, is_url, listed, reaching
+from arrowfeed.io.files import Paths, are_paths, is_url, listed, reaching
+from arrowfeed.io.listing import find_files, is_saved_dataset
 from arrowfeed.io.origins import PLACE, Contents, open_traced, skipped_lines
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import iter_batches

@@ -33,6 +33,10 @@ class RankError(RuntimeError):
     """Another rank has failed, or can no longer be reached."""
 
 
+class PeerDataError(DataError):
+    """Bad input that another rank has found. Its message already says where."""
+
+
 class _SharedKeys:
     """Some keys of the store, which lives in rank 0 or its launcher."""
 
@@ -50,7 +54,7 @@ class _SharedKeys:
     def raise_failure(self) -> None:
         if self._call("check", ["failure"]):
             failure = json.loads(self._call("get", "failure"))
-            raise (DataError if failure["bad_data"] else RankError)(failure["message"])
+            raise (PeerDataError if failure["bad_data"] else RankError)(failure["message"])
 
     def _call(self, method: str, *args: Any) -> Any:
         if not self._lost:  # Each call on a broken connection logs a C++ stack.

@@ -12,7 +12,7 @@ from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.report import Report
 from arrowfeed.tokens.prefixes import common_lengths
 
-_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
+ANSWER_COLUMNS = ("chosen_ids", "rejected_ids", "completion_ids")
 _ROWS_AT_ONCE = 1000
 
 
@@ -31,7 +31,7 @@ def side_lengths(table: pa.Table) -> np.ndarray:
     if "input_ids" in table.column_names:
         return lengths_of(table["input_ids"])[None]
     prompts = lengths_of(table["prompt_ids"]) if "prompt_ids" in table.column_names else 0
-    answers = [lengths_of(table[name]) for name in _ANSWERS if name in table.column_names]
+    answers = [lengths_of(table[name]) for name in ANSWER_COLUMNS if name in table.column_names]
     return prompts + np.array(answers or [np.zeros(len(table), np.int64)])
 
 

@@ -12,11 +12,10 @@ from datasets import Dataset
 from arrowfeed.core.names import IGNORED, IMAGE_REFS, IMAGE_TOKENS
 from arrowfeed.engine.report import Report
 from arrowfeed.images.files import name_of, thumbnail
-from arrowfeed.inspection.limits import Cutting, limits_of, side_lengths
+from arrowfeed.inspection.limits import ANSWER_COLUMNS, Cutting, limits_of, side_lengths
 from arrowfeed.schema.values import BadValue
 
-_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
-_COLUMNS = ("input_ids", "labels", "loss_mask", "seq_lengths", "prompt_ids", *_ANSWERS, "label")
+_COLUMNS = ("input_ids", "labels", "loss_mask", "seq_lengths", "prompt_ids", *ANSWER_COLUMNS, "label")
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,9 @@ def _documents(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
 
 def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
     prompt = np.asarray(row.get("prompt_ids", []), np.int64)
-    if row.keys().isdisjoint(_ANSWERS):
+    if row.keys().isdisjoint(ANSWER_COLUMNS):
         yield TokenSequence(number, "prompt", prompt, np.full(len(prompt), IGNORED))
-    for name in _ANSWERS:
+    for name in ANSWER_COLUMNS:
         if name in row:
             answer = np.asarray(row[name], np.int64)
             title = name.removesuffix("_ids") if name != "completion_ids" else "good" if row["label"] else "bad"

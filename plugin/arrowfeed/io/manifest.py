@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.io.objects import read_object
 
 FORMAT = 2
 RECORD_FILE = "arrowfeed.json"
@@ -22,11 +23,8 @@ Record = dict[str, Any]
 
 def read_record(folder: Path) -> Record:
     """Return the folder's manifest, or an empty one if it has none. Any path may be asked, such as a file's parent."""
-    if not (file := folder / RECORD_FILE).is_file():
-        return {}
-    from arrowfeed.io.objects import read_object  # It imports this module.
-
-    if (text := read_object(file)) is None:
+    file = folder / RECORD_FILE
+    if not file.is_file() or (text := read_object(file)) is None:
         return {}
     try:
         record = json.loads(text)

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from arrowfeed.core.errors import printable
 from arrowfeed.io.files import is_url
-from arrowfeed.io.hub import retrying
 from arrowfeed.io.refusals import Unsupported, refusal
+from arrowfeed.io.retries import retrying
 
 _Value = TypeVar("_Value")
 
@@ -129,6 +129,6 @@ def objects_under(url: Path) -> dict[str, dict[str, Any]]:
 def time_of(info: dict[str, Any]) -> float:
     """When the object was written. One of a scheme that does not say counts as new."""
     for value in filter(None, map(info.get, ("LastModified", "last_modified", "mtime", "updated", "created"))):
-        value = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else value
+        value = datetime.fromisoformat(value) if isinstance(value, str) else value
         return value.timestamp() if isinstance(value, datetime) else float(value)
     return time.time()

@@ -26,8 +26,9 @@ from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.core.tables import plain
 from arrowfeed.io import raw
 from arrowfeed.io.csv_files import read_csv
-from arrowfeed.io.files import FORMAT_OF_SUFFIX, Paths, find_files, format_of, is_url
+from arrowfeed.io.files import FORMAT_OF_SUFFIX, Paths, format_of, is_url
 from arrowfeed.io.json_files import read_json, read_json_lines
+from arrowfeed.io.listing import find_files
 from arrowfeed.io.raw import NOT_UTF8, BadLines, FileBatch
 
 PART_BYTES = 2**20

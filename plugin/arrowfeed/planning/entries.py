@@ -13,8 +13,9 @@ from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.load import stream_data
-from arrowfeed.io.files import are_paths, as_path, is_read_here
+from arrowfeed.io.files import are_paths, as_path
 from arrowfeed.io.hub import explaining_a_refusal, find_splits
+from arrowfeed.io.listing import is_read_here
 from arrowfeed.settings.options import loader_for
 
 LOADING = ("path", "name", "data_dir", "data_files", "split", "columns", "revision")

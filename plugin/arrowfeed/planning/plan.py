@@ -10,6 +10,7 @@ from datasets import Dataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.job import Run
+from arrowfeed.engine.peers import PeerDataError
 from arrowfeed.engine.report import Report
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.settings.options import MixOptions
@@ -48,6 +49,8 @@ def naming_source(alias: str, sources: int) -> Iterator[None]:
     """Inside the block, an error in the data says which of several sources has it."""
     try:
         yield
+    except PeerDataError:
+        raise
     except DataError as error:
         if sources == 1:
             raise

@@ -75,7 +75,7 @@ def test_a_gated_dataset_says_at_once_how_to_get_access(hub):
 
 
 def test_a_break_in_the_middle_of_a_part_is_mended_and_other_errors_are_not_retried(tokenizer, monkeypatch):
-    monkeypatch.setattr("arrowfeed.io.hub.RETRY_SECONDS", (0,))
+    monkeypatch.setattr("arrowfeed.io.retries.RETRY_SECONDS", (0,))
     monkeypatch.setattr("arrowfeed.tasks.mlm.remote.PART_ROWS", 7)
 
     class Breaking:

@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 
 from arrowfeed.core.tables import array_from_values
 from arrowfeed.io.compat import can_split, is_split_between_ranks, reader_of
-from arrowfeed.io.hub import explaining_a_refusal, retrying
+from arrowfeed.io.hub import explaining_a_refusal
+from arrowfeed.io.retries import retrying
 from arrowfeed.tasks.mlm.corpus import PART_ROWS, Corpus
 
 _AT_A_COMMIT = re.compile(r"hf://datasets/(?P<dataset>[^@]+)@(?P<commit>[0-9a-f]{40})/")

@@ -10,16 +10,8 @@ import datasets
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.load import load_data
-from arrowfeed.io.files import (
-    are_paths,
-    as_path,
-    find_files,
-    is_path,
-    is_read_here,
-    is_saved_dataset,
-    listed,
-    splits_of,
-)
+from arrowfeed.io.files import are_paths, as_path, is_path, listed
+from arrowfeed.io.listing import find_files, is_read_here, is_saved_dataset, splits_of
 from arrowfeed.tasks.mlm.corpus import Corpus, FileCorpus, TableCorpus
 from arrowfeed.tasks.mlm.remote import StreamCorpus, open_stream
 
