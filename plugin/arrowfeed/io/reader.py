@@ -34,6 +34,9 @@ from arrowfeed.io.raw import NOT_UTF8, BadLines, FileBatch
 PART_BYTES = 2**20
 """Of a file of lines. The saved position of an MLM stream counts in these parts."""
 
+LINES_SKIPPED_IN: dict[str, list[str]] = {}
+"""For each file, the unreadable lines that `iter_batches` met in its latest reading. A stream's report lists them."""
+
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _FORMAT_OF_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\x00": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _NOT_DATA_OF_MAGIC = {
@@ -185,6 +188,7 @@ def iter_batches(
     """Files, folders and patterns, a few MB at a time. Each table has the columns and types of its own rows."""
     for path in find_files(paths):
         bad = BadLines(on_bad_row)
+        LINES_SKIPPED_IN[str(path.absolute())] = bad.skipped
         try:
             yield from ((path, batch) for batch in DataFile(path).read(bad, column=column))
         finally:  # Also for a reader that stops early.
