@@ -19,6 +19,7 @@ from arrowfeed.core.ragged import Ragged
 
 # What `str.strip()` removes. Arrow's own idea of whitespace is different.
 PYTHON_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
+_BLOCK = 2**18
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Buffer:
         """Every position at which `needle` starts, in order, overlaps included."""
         if needle not in self._found:
             if len(needle) == 1:
-                found = np.flatnonzero(self.data == needle[0])
+                found = places_of(self.data, needle[0])
             else:
                 found = self.find_all(needle[:1])
                 found = found[found <= len(self.data) - len(needle)]
@@ -41,11 +42,21 @@ class Buffer:
     def matching(self, positions: np.ndarray, needle: bytes) -> np.ndarray:
         """The indices of the positions at which `needle` starts. It must fit at all of them."""
         matching = np.arange(len(positions))
-        for offset, byte in enumerate(needle):
-            if len(matching) == 0:
-                break
-            matching = matching[self.data[positions[matching] + offset] == byte]
+        if len(positions) == 0 or not needle:
+            return matching
+        # Several bytes are compared as one number, and the last such word may overlap the one before.
+        width = next(width for width in (8, 4, 2, 1) if width <= len(needle))
+        words = np.ndarray(len(self.data) - width + 1, f"<u{width}", self.data, strides=1)
+        for offset in (*range(0, len(needle) - width, width), len(needle) - width):
+            word = int.from_bytes(needle[offset : offset + width], "little")
+            matching = matching[words[positions[matching] + offset] == word]
         return matching
+
+
+def places_of(values: np.ndarray, value: int) -> np.ndarray:
+    """Return where the value occurs. It goes block by block, so that the flags stay in the processor's cache."""
+    starts = range(0, max(1, len(values)), _BLOCK)
+    return np.concatenate([start + np.flatnonzero(values[start : start + _BLOCK] == value) for start in starts])
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from tokenizers.models import WordLevel
 
+from arrowfeed.chat.kernels import Column, contains
 from arrowfeed.core.breaks import BREAK, broken
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
-from arrowfeed.tokens.buffers import rows_matching
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.reference import Copy, Offsets
 from arrowfeed.tokens.snapshot import Snapshot
@@ -50,7 +50,7 @@ class ChatEncoder(Encoder):
 
     def _divided(self, texts: pa.LargeStringArray, notes: Notes) -> tuple[np.ndarray, np.ndarray, Copy | None]:
         """The rows with a break, the others, and what encodes the first. Rejects those that cannot be encoded."""
-        rows = rows_matching(texts, BREAK, Ragged.from_strings(texts).rows_with_any(BREAK[0], [BREAK[1:4]]))
+        rows = np.flatnonzero(contains(Column.of(texts), BREAK))
         if len(rows) == 0:
             return rows, rows, None
         snapshot = self._snapshot()
