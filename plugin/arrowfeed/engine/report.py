@@ -148,6 +148,11 @@ class Report:
         empty, self.removed = Report(name=self.name), []
         vars(self).update({name: getattr(empty, name) for name in (*_TOTALS_IN, *_TOTALS_OUT, *_SECTIONS, "skipped")})
 
+    def take_inputs_from(self, mixture: Report) -> None:
+        """For rows that are made of a mixture's texts: what came in is what the mixture has read."""
+        vars(self).update({name: getattr(mixture, name) for name in (*_TOTALS_IN, "sources", "share_of", "removed")})
+        self.dropped, self.skipped = self.dropped | mixture.dropped, list(mixture.skipped)
+
     def add_drawn(self, alias: str, drawn: SourceReport) -> None:
         self.sources[alias], removed = drawn, {DUPLICATE: drawn.duplicates, CONTAMINATED: drawn.contaminated}
         self.add({"dropped": {reason: rows for reason, rows in removed.items() if rows}})

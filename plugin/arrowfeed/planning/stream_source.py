@@ -1,7 +1,7 @@
 """One streamed source, read a window at a time: tokenized, cut and screened."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -16,10 +16,12 @@ from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.engine.job import Job, Selection
 from arrowfeed.engine.peers import Peers
-from arrowfeed.engine.report import CONTAMINATED, Removal, Report, SourceReport
-from arrowfeed.engine.steps import select, tokenize, whole_window
+from arrowfeed.engine.report import CONTAMINATED, CUT_TOTALS, UNREADABLE, Removal, Report, SourceReport
+from arrowfeed.engine.steps import select, tokenize
 from arrowfeed.engine.streams import Batch, table_of_batch, window_rows
+from arrowfeed.engine.window import Shard, Window
 from arrowfeed.io.compat import can_seek
+from arrowfeed.io.reader import LINES_SKIPPED_IN
 from arrowfeed.planning.compat import Portion, portion_of
 from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
 from arrowfeed.planning.parts import SourceJob
@@ -48,6 +50,29 @@ class Cursor(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Examples:
+    """Some examples of one window of a source."""
+
+    start: Cursor
+    selection: Selection
+    objects: dict[str, dict[int, Any]]
+    """The values that Arrow cannot hold, by column and by the `id` that stands in for them."""
+    select_again: Callable[[np.ndarray, Notes], Selection] | None
+    """Counts what is cut from some of the input rows. It is None if nothing is."""
+    places: np.ndarray
+    """Where each example lies on the mixture's scale."""
+
+    def take(self, flags: np.ndarray) -> "Examples":
+        return replace(self, selection=self.selection.take(np.flatnonzero(flags)), places=self.places[flags])
+
+    def cuts(self) -> dict[str, int]:
+        notes = Notes()
+        if self.select_again is not None:
+            self.select_again(np.unique(self.selection.rows), notes)
+        return {name: notes.counts["totals"].get(name, 0) for name in CUT_TOTALS}
+
+
+@dataclass(frozen=True)
 class _Rows:
     """Input rows, with the job that reads them."""
 
@@ -73,11 +98,10 @@ class StreamSource:
         self.counts = SourceReport(share_asked=self.part.source.share, held_out=self.evaluated)
         self._own = Report(name=self.part.run.name, streamed=True, row_capacity=self.part.job.row_capacity)
         self._evaluated_to_come = self.evaluated
+        self._unreadable: set[str] = set()
 
-    def windows(
-        self, stream: IterableDataset, portion: Portion, start: Cursor
-    ) -> Iterator[tuple[Cursor, Selection, dict[str, dict[int, Any]]]]:
-        """Yield the windows of one pass. Objects that Arrow cannot hold come beside them, by column and by `id`."""
+    def windows(self, stream: IterableDataset, portion: Portion, start: Cursor) -> Iterator[Examples]:
+        """Yield the windows of one pass, whose examples have no places yet. Only the first pass is counted."""
         stream, numbers = portion_of(stream, portion)
         stream.load_state_dict(start.state)
         # Unlike plain iteration, `iter` does not divide the rows between loader workers once more.
@@ -89,16 +113,21 @@ class StreamSource:
             for name in rows.stand_ins:
                 objects[name] = {id(value): value for value in batch[name]}
                 table = table.set_column(table.column_names.index(name), name, [list(map(id, batch[name]))])
-            selection = self._select(replace(rows, table=table), notes)
+            select_from = self._tokenized(replace(rows, table=table), notes)
+            selection = select_from(np.arange(len(table)), notes)
+            is_cut = any(notes.counts["totals"].get(name) for name in CUT_TOTALS)
             if start.repeat == 0:
+                self._count_unreadable()
                 self._count(rows, notes)
-            yield start, self._screened(rows, selection, counts=start.repeat == 0), objects
+            selection = self._screened(rows, selection, counts=start.repeat == 0)
+            yield Examples(start, selection, objects, select_from if is_cut else None, np.empty(0))
             start = after
+        self._count_unreadable()
 
     def first_examples(self) -> Selection:
         """Return the examples of the first rows, which show the source's columns. They are not counted."""
-        head = self.part.head
-        return self._select(_Rows(head, [], self.part.job, range(len(head))), Notes())
+        rows = _Rows(self.part.head, [], self.part.job, range(len(self.part.head)))
+        return self._tokenized(rows, Notes())(np.arange(len(rows.table)), Notes())
 
     def marked_batches(self) -> Iterator[MarkedBatch]:
         """Read the source from its start, to decide which rows are held out."""
@@ -133,12 +162,30 @@ class StreamSource:
                 )
         return _Rows(table, stand_ins, job, numbers)
 
-    def _select(self, rows: _Rows, notes: Notes) -> Selection:
+    def _tokenized(self, rows: _Rows, notes: Notes) -> Callable[[np.ndarray, Notes], Selection]:
+        """Return a function that drops and cuts the examples of some of these rows."""
+
         def locate(row: int) -> str:
             return self.part.locate(rows.numbers[row])
 
-        tokens = tokenize(rows.table, rows.job, self.part.run, notes, locate)
-        return select(whole_window(tokens, len(rows.table), rows.table), rows.job, notes, locate)
+        def select_from(at: np.ndarray, notes: Notes) -> Selection:
+            def source() -> pa.Table:
+                return rows.table if len(at) == len(rows.table) else rows.table.take(at)
+
+            return select(Window([tokens], np.zeros_like(at), at, source), rows.job, notes, locate)
+
+        tokens = Shard(tokenize(rows.table, rows.job, self.part.run, notes, locate))
+        return select_from
+
+    def _count_unreadable(self) -> None:
+        """Count the lines that have been skipped in the stream's files since the last call."""
+        files = self.part.inputs.info.download_checksums or ()
+        lines = [line for file in files for line in LINES_SKIPPED_IN.get(file, ()) if line not in self._unreadable]
+        if lines:
+            self._unreadable.update(lines)
+            for report in (self._own, self._report):
+                report.skipped += lines
+                report.add({"dropped": {UNREADABLE: len(lines)}})
 
     @reading_own_rows()
     def _count(self, rows: _Rows, notes: Notes) -> None:
@@ -148,6 +195,7 @@ class StreamSource:
         skipped = [fault.describe(self.part.locate(rows.numbers[row])) for row, fault in notes.bad_rows().items()]
         window, own = Report(name=self._own.name, skipped=skipped), self._own
         window.add(notes.counts)
+        vars(window).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
         self._report.add_source(window)
         own.add(notes.counts)
         own.skipped += skipped

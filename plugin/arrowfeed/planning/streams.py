@@ -6,8 +6,9 @@ costs one seek and one window of tokenizing for each source. Each loader worker 
 
 import json
 import time
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -30,7 +31,7 @@ from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
-from arrowfeed.planning.stream_source import Cursor, StreamSource
+from arrowfeed.planning.stream_source import Cursor, Examples, StreamSource
 from arrowfeed.rows.mixing import places_of
 
 _DIVIDED = "divided between loader workers"
@@ -79,6 +80,7 @@ def _joined(plan: SplitPlan) -> SplitPlan:
     inputs = concatenate_datasets(streams)
     if not any(stream.features for stream in streams):
         inputs.info.features = None  # They were guessed from a few rows, and would drop any key that comes later.
+    inputs.info.download_checksums = dict(ChainMap(*(stream.info.download_checksums or {} for stream in streams)))
     head = head_of(inputs, plan.run.name)
     return replace(plan, parts=[replace(plan.parts[0], inputs=inputs, head=head, run=plan.run, locate=in_stream)])
 
@@ -90,21 +92,8 @@ def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:
     return replace(part, inputs=inputs, head=head_of(inputs, part.run.name))
 
 
-@dataclass(frozen=True)
-class _Examples:
-    """Some examples of one window of a source, each with its place on the mixture's scale."""
-
-    start: Cursor
-    selection: Selection
-    objects: dict[str, dict[int, Any]]
-    places: np.ndarray
-
-    def take(self, flags: np.ndarray) -> "_Examples":
-        return replace(self, selection=self.selection.take(np.flatnonzero(flags)), places=self.places[flags])
-
-
 _Position = dict[str, Any]
-_Windows = Iterator[tuple[_Position, list[_Examples]]]
+_Windows = Iterator[tuple[_Position, list[Examples]]]
 """The examples that are arranged together, each time with the position from which they can be made again."""
 
 
@@ -168,7 +157,7 @@ class StreamDriver:
                 f"{tokens * portion.readers:,}. A trainer that needs more reads the mixture again from its start."
             )
 
-    def _arranged(self, window: Sequence[_Examples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
+    def _arranged(self, window: Sequence[Examples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
         """Return the training rows of a window, and the names of the columns that repeat one of theirs."""
         job, notes = self.sources[0].part.job, Notes()
         selection, aliases = window[0].selection, job.aliases
@@ -185,6 +174,7 @@ class StreamDriver:
         table = pa.concat_tables(list(arrange(selection, job, notes)) or [pa.table({})])
         self.report.add(notes.counts)
         for each in window:
+            self.report.add({"totals": each.cuts()})
             counts = self.sources[each.start.owner].counts
             counts.rows += len(np.unique(each.selection.rows))
             counts.tokens += int(each.selection.tokens.sum())
@@ -225,7 +215,7 @@ class StreamDriver:
             if end <= stop:
                 return
 
-    def _read(self, stream: IterableDataset, portion: Portion, start: Cursor, share: float) -> Iterator[_Examples]:
+    def _read(self, stream: IterableDataset, portion: Portion, start: Cursor, share: float) -> Iterator[Examples]:
         """Yield the windows of a source that are not empty, through all its repeats."""
         source, drawn = self.sources[start.owner], start.drawn
         unit = self._options.share_of if self.is_mixture else "rows"
@@ -234,11 +224,12 @@ class StreamDriver:
             # The readers swap portions in each pass, so that each has rows of a source that has very few.
             own = portion._replace(reader=(portion.reader + repeat) % portion.readers) if self.is_mixture else Portion()
             first = start if repeat == start.repeat else Cursor(start.owner, repeat)
-            for cursor, selection, objects in source.windows(stream, own, first):
+            for examples in source.windows(stream, own, first):
+                selection, cursor = examples.selection, examples.start._replace(drawn=drawn)
                 by_unit = {"tokens": selection.tokens, "trained_tokens": selection.trained}
                 amounts = by_unit[unit] if unit in by_unit else 1 / np.bincount(selection.rows)[selection.rows]
                 if amounts.any():
-                    yield _Examples(cursor._replace(drawn=drawn), selection, objects, places_of(amounts, share, drawn))
+                    yield replace(examples, start=cursor, places=places_of(amounts, share, drawn))
                 drawn += float(amounts.sum())
             if self.is_mixture and not drawn and portion.readers == 1:
                 source.refuse_as_empty(unit)
@@ -246,7 +237,7 @@ class StreamDriver:
                 next(self._read(stream, Portion(), Cursor(start.owner), share))  # It raises if no reader has any.
 
 
-def _at_most(window: list[_Examples], tokens: float) -> list[_Examples]:
+def _at_most(window: list[Examples], tokens: float) -> list[Examples]:
     """Cut the window after the example that reaches this many tokens."""
     places = np.concatenate([each.places for each in window])
     sizes = np.concatenate([each.selection.tokens for each in window])
@@ -255,7 +246,7 @@ def _at_most(window: list[_Examples], tokens: float) -> list[_Examples]:
     return window if last == len(order) else [each.take(each.places <= places[order[last]]) for each in window]
 
 
-def _as_rows(table: pa.Table, window: Sequence[_Examples]) -> Iterator[dict[str, Any]]:
+def _as_rows(table: pa.Table, window: Sequence[Examples]) -> Iterator[dict[str, Any]]:
     """Make Python values a block at a time, since a list of ids takes ten times the room of their buffer."""
     objects: dict[str, dict[int, Any]] = {}
     for each in window:

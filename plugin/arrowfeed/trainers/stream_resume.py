@@ -134,7 +134,7 @@ def _stream_of_trl(trainer: Any, checkpoint: Path | None) -> ResumableStream | N
     is_stock = not any(base.__module__.startswith("arrowfeed.") for base in bases)
     if is_stock and checkpoint is not None and not any(checkpoint.glob("stream_state_*.json")):
         return None  # Under `enable()`, 0.2.0 left every stream to Trainer, and such a run has to go on so.
-    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    parallelism = trainer.accelerator.parallelism_config
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
         return None  # Several ranks must get the same rows, which accelerate's loader sees to.
     return ResumableStream(stream, trainer.args.process_index, trainer.args.world_size)

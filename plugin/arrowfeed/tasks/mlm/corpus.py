@@ -1,7 +1,7 @@
 """Texts at known addresses. A corpus has shards, such as files, and each has parts that can be read alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from arrowfeed.io.origins import locate_row, skipped_lines
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import DataFile
 from arrowfeed.schema.values import TEXT, Reading, read_texts
+from arrowfeed.tasks.mlm.rows import BAD_ROW
 
 PART_ROWS = 1000
 
@@ -39,17 +40,22 @@ class Corpus(ABC):
 
     def __init__(self, column: str, on_bad_row: str) -> None:
         self.column, self.bad = column, BadLines(on_bad_row)
+        self._bad_rows: set[str] = set()
 
     @abstractmethod
     def part_count(self, shard: int) -> int: ...
 
     @abstractmethod
     def read(self, shard: int, part: int) -> Iterator[pa.LargeStringArray]:
-        """One text for each row. It is null where the row has none, or is bad and skipped."""
+        """One text for each row. It is null where the row has none, and `BAD_ROW` where it is bad and skipped."""
 
     def at_commit(self, commit: str) -> "Corpus | None":
         """The same corpus as it was at another commit of its `origin`, if it can be opened again."""
         return None
+
+    def count_unreadable(self, skipped: Iterable[str]) -> int:
+        """Return how many of these entries of `bad.skipped` are lines that gave no row at all."""
+        return len(set(skipped) - self._bad_rows)
 
     def _texts(self, table: pa.Table, locate: Callable[[int], str]) -> pa.LargeStringArray:
         if self.column not in table.column_names:
@@ -60,8 +66,10 @@ class Corpus(ABC):
             if self.bad.policy == "error":
                 raise fault.error(locate(row))
             self.bad.skipped.append(fault.describe(locate(row)))
-        present = reading.usable & is_valid(reading.column(self.column))
-        return texts if present.all() else pc.if_else(present, texts, pa.scalar(None, TEXT))
+            self._bad_rows.add(self.bad.skipped[-1])
+        present = is_valid(reading.column(self.column))
+        texts = texts if present.all() else pc.if_else(present, texts, pa.scalar(None, TEXT))
+        return pc.if_else(reading.usable, texts, pa.scalar(BAD_ROW, TEXT)) if reading.notes.faults else texts
 
     def _no_column(self, where: str, columns: list[str]) -> DataError:
         return DataError(

@@ -23,6 +23,8 @@ from arrowfeed.tokens.buffers import framed
 from arrowfeed.tokens.encoder import Encoder
 
 SHORTEST_TEXT = 11
+BAD_ROW = "\0bad row"
+"""Stands for the text of a bad row that is skipped. It is too short to be trained on."""
 
 Leftover = list[int] | None
 """When joining, the tokens that did not fill a row. None before the first text, which needs no separator."""
@@ -120,8 +122,12 @@ class MLMJob(Job):
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         stripped = pc.utf8_trim_whitespace(as_one_array(chunk["text"]))
         rows = np.flatnonzero(pc.utf8_length(stripped).fill_null(0).to_numpy() >= SHORTEST_TEXT)
-        notes.dropped("no text", stripped.null_count)
-        notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(chunk) - stripped.null_count - len(rows))
+        # The chain counts the rows that a mixture's job has rejected.
+        usable = stripped.filter(notes.usable(len(chunk))) if notes.faults else stripped
+        bad = pc.equal(usable, BAD_ROW).true_count
+        notes.dropped("bad row", bad)
+        notes.dropped("no text", usable.null_count)
+        notes.dropped(f"text is under {SHORTEST_TEXT} characters", len(usable) - usable.null_count - bad - len(rows))
         ids = self.encoder.encode(stripped.take(rows), notes, add_special_tokens=False)
         notes.dropped("text gives no tokens", np.sum(ids.lengths == 0))
         return rows[ids.lengths > 0], {"ids": Ragged(ids.values, np.unique(ids.offsets))}

@@ -20,7 +20,7 @@ from arrowfeed.engine.chain import lineage_of, token_stage
 from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Stage, Task, progress_bar
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.report import Report
+from arrowfeed.engine.report import UNREADABLE, Report
 from arrowfeed.engine.steps import assembling, select_from, tokenizing, whole_window
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.io.compat import positions_of
@@ -61,6 +61,8 @@ class Builder:
                     break
         report.add_shards(rows, tokens)
         report.skipped = list(dict.fromkeys(report.skipped + self._corpus.bad.skipped))
+        if unreadable := self._corpus.count_unreadable(self._corpus.bad.skipped):
+            report.dropped[UNREADABLE] = unreadable
         report.lineage, report.seconds = lineage_of(self._job, tokens), time.perf_counter() - started
         return tokens, rows, report
 

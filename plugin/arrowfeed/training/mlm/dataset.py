@@ -19,6 +19,7 @@ from arrowfeed.engine.store import open_store
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.origins import first_file
+from arrowfeed.planning.compat import mixture_behind
 from arrowfeed.tasks.mlm.corpus import TableCorpus
 from arrowfeed.tasks.mlm.rows import MLMJob, RowFormat
 from arrowfeed.tasks.mlm.shards import Builder, StoredRows
@@ -149,6 +150,8 @@ class StreamingMLMDataset(torch.utils.data.Dataset):
         job = MLMJob(encoder, self.layout, self.max_batch_in_memory, self.num_workers, self.parallel_chunksize)
         run = Run(name=source.split, on_bad_row=source.on_bad_row, executor=executor)
         self._tokens, entries, report = Builder(corpus, job, run, shard_texts=self.batch_size).build(self.max_samples)
+        if mixture := mixture_behind(source.dataset):
+            report.take_inputs_from(mixture.report)
         return BuiltRows(open_dataset(entries, executor=executor), report, name, entries)
 
     def __len__(self) -> int:

@@ -18,8 +18,9 @@ from xxhash import xxh3_64
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.job import Run
-from arrowfeed.engine.report import Lineage, Report
+from arrowfeed.engine.report import UNREADABLE, Lineage, Report
 from arrowfeed.engine.steps import assemble, tokenize, whole_window
+from arrowfeed.planning.compat import mixture_behind
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import Place, Reader
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, RowFormat, UnmaskedRows
@@ -109,7 +110,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             column=dataset_text_field,
             on_bad_row=on_bad_row,
         )
-        self._corpus = source.open()
+        self._corpus, self._mixture = source.open(), mixture_behind(dataset)
         self._key = self._key_of(self._corpus)
         self.data_source = self._corpus.name
         self.report = Report(name=split, streamed=True, row_capacity=self.layout.capacity)
@@ -231,12 +232,15 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
         return digest.hexdigest()
 
     def _record(self, notes: Notes) -> None:
-        self.report.add(notes.counts)
         known, skipped = set(self.report.skipped), self._corpus.bad.skipped
         if new := [problem for problem in skipped if problem not in known]:
             warn_on_this_rank(f"Bad rows skipped: {len(new)}. The first is {new[0]}")
             self.report.skipped += new
+            notes.dropped(UNREADABLE, self._corpus.count_unreadable(new))
         skipped.clear()
+        self.report.add(notes.counts)
+        if self._mixture is not None:
+            self.report.take_inputs_from(self._mixture.report)
 
 
 def _rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
