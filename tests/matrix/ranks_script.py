@@ -37,7 +37,6 @@ def main(workspace, output):
             distributed.barrier()
             seen[key] = asdict(observe(WAYS[way], workspace.recipe(name, ROUTES[route], skips=skips), folder))
     (output / f"{distributed.get_rank()}.json").write_text(json.dumps(seen))
-    gc.collect()  # A model that outlives the group can hang as it frees it.
 
 
 if __name__ == "__main__":
