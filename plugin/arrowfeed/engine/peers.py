@@ -48,7 +48,7 @@ class _SharedKeys:
         return self._call("add", key, amount)
 
     def post_failure(self, failure: dict[str, Any]) -> None:
-        """The first stays."""
+        """Tell the other ranks of a failure, unless one has been posted already."""
         self._call("compare_set", "failure", "", json.dumps(failure))
 
     def raise_failure(self) -> None:
@@ -91,11 +91,11 @@ class Peers:
 
     @classmethod
     def current(cls) -> Peers:
-        """Those of the `together` block that the caller is in, if any."""
+        """Return the peers of the `together` block that the caller is in, if any."""
         return _current.get() or cls()
 
     def rotated(self, count: int) -> list[int]:
-        """`range(count)` from this rank's own starting point, so that ranks seldom want the same shard."""
+        """Return `range(count)` from this rank's own starting point, so that ranks seldom want the same shard."""
         start = count * self.rank // self.size % max(count, 1)
         return [*range(start, count), *range(start)]
 
@@ -179,7 +179,7 @@ def announcing_failure() -> Iterator[None]:
 
 
 def set_patience(seconds: float) -> None:
-    """How long ranks wait for a silent one. transformers passes `ddp_timeout` on only for a group on accelerators."""
+    """Set how long ranks wait for a silent one. transformers passes `ddp_timeout` on only for accelerators."""
     if (distributed := distributed_if_in_a_group()) is not None:
         default_store(distributed).set_timeout(timedelta(seconds=seconds))
 

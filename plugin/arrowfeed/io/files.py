@@ -43,7 +43,7 @@ def as_path(name: Any) -> Path:
 
 
 def local_path(name: Any, setting: str) -> Path:
-    """For output that only a file system can take. Taken for a path, a URL would become a folder such as `s3:`."""
+    """Return the path of an output that must be local. Taken for a path, a URL would become a folder such as `s3:`."""
     if is_url(path := as_path(name)):
         raise ValueError(f"{setting} is {str(name)!r}, but must be a local path. Write it locally, and copy it there.")
     return path
@@ -69,20 +69,20 @@ def reaching(paths: Sequence[Any]) -> Iterator[None]:
 
 
 def is_path(name: str | os.PathLike[str]) -> bool:
-    """Whether the name is meant as a path or a URL, even a mistyped one, and not as a dataset of the Hub."""
+    """Return whether the name is meant as a path or a URL, even a mistyped one, and not as a dataset of the Hub."""
     text = str(name)
     looks_like_path = text.startswith((".", "/", "~")) or text.count("/") > 1 or bool(set(text) & set("*?[\\"))
     return looks_like_path or format_of(Path(text)) is not None or os.path.lexists(text)
 
 
 def format_of(path: Path) -> str | None:
-    """As the name gives it, under any compression."""
+    """Return the format that the file's name gives, under any compression."""
     name = path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path
     return FORMAT_OF_SUFFIX.get(name.suffix.lower())
 
 
 def are_paths(data: object) -> bool:
-    """Whether this is a path or a list of them. Strings in a list are paths and never texts."""
+    """Return whether this is a path or a list of them. Strings in a list are paths and never texts."""
     items = data if isinstance(data, list | tuple) else [data]
     return all(isinstance(item, str | os.PathLike) or is_url(item) for item in items)
 

@@ -20,7 +20,7 @@ _REFUSALS = {
 def find_splits(
     name: str, config: str | None, wanted: Collection[str], read: Callable[[Paths], Any], **hub_options: Any
 ) -> dict[str, Any]:
-    """What `read` makes of each wanted split of files, or what `datasets` makes of any other name."""
+    """Return what `read` makes of each wanted split of files, or what `datasets` makes of any other name."""
     if not is_read_here(name, config):
         with explaining_a_refusal(name):
             return dict(datasets.load_dataset(name, config, **hub_options))

@@ -31,7 +31,7 @@ _NOT_DATA = re.compile(
 
 
 def find_files(paths: Paths) -> list[Path]:
-    """In the order given, and by name within a folder or a pattern."""
+    """Return the data files in the order given, and by name within a folder or a pattern."""
     files = [file for name in listed(paths) for file in _files_named(name)]
     if not files:
         raise DataError("No data file was given. Pass a file, a folder or a glob pattern.")
@@ -39,7 +39,7 @@ def find_files(paths: Paths) -> list[Path]:
 
 
 def is_read_here(name: str, config: str | None) -> bool:
-    """Whether `load_data` reads this dataset. The Hub, and folders of images or audio, are left to `datasets`."""
+    """Return whether `load_data` reads this dataset. `datasets` reads the Hub, and folders of images or audio."""
     if not is_path(name):
         return False
     folder = as_path(name)
@@ -52,7 +52,7 @@ def is_read_here(name: str, config: str | None) -> bool:
 
 
 def is_saved_dataset(path: Path) -> bool:
-    """Whether `Dataset.save_to_disk` wrote this folder."""
+    """Return whether `Dataset.save_to_disk` wrote this folder."""
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
@@ -62,7 +62,7 @@ def refuse_unfinished(folder: Path) -> None:
 
 
 def splits_of(folder: Path, config: str | None = None) -> dict[str, list[Path]]:
-    """A folder's data by split, as its card or else its names give. All is "train" unless the names give several."""
+    """Return a folder's data by split, as its manifest, its card or else the names of its files say."""
     if record := read_record(folder):
         return {split: [folder / split] for split in record["splits"]}
     refuse_unfinished(folder)

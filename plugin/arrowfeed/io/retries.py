@@ -42,7 +42,7 @@ def retrying(
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Whether another attempt may succeed. It will not where the server has found fault with the request."""
+    """Return whether another attempt may succeed. It will not if the server has found fault with the request."""
     if (status := http_status_of(error)) is not None and 400 <= status < 500:
         return status in (_TIMEOUT, _TOO_MANY_REQUESTS)
     return any(_is_from_http(cause) or isinstance(cause, ConnectionError | TimeoutError) for cause in _causes(error))

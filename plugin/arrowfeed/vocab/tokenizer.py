@@ -19,6 +19,7 @@ import pyarrow as pa
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.io.files import local_path
+from arrowfeed.io.objects import write_object
 from arrowfeed.vocab.corpus import WordCounts
 from arrowfeed.vocab.engine import Merger
 from arrowfeed.vocab.export import build_config, build_tokenizer
@@ -119,11 +120,8 @@ class TrainedTokenizer:
             "tokenizer.json": build_tokenizer(self._vocabulary, self._specials, word_pattern).to_str(pretty=True),
             "tokenizer_config.json": json.dumps(build_config(self._specials), indent=1),
         }
-        (folder := local_path(folder, "The folder")).mkdir(parents=True, exist_ok=True)
         for name, contents in files.items():
-            partial = Path(folder, f".{name}.{os.getpid()}")
-            partial.write_text(contents + "\n", encoding="utf-8")
-            partial.replace(Path(folder, name))
+            write_object(local_path(folder, "The folder") / name, f"{contents}\n".encode())
 
     @classmethod
     def from_pretrained(

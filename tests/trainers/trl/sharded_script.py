@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
-from transformers import Trainer
+from transformers import AutoConfig, Trainer
 
 from arrowfeed import MLMConfig, MLMTrainer
 from arrowfeed.trainers import compat
@@ -82,7 +82,8 @@ def decoder(name, **settings):
 
 
 def encoder(name):
-    untied = {"tie_word_embeddings": False}  # accelerate would put CamemBERT's tied bias into two FSDP groups.
+    # accelerate would put CamemBERT's tied bias into two FSDP groups. In transformers 5.0, it is never tied.
+    untied = {"tie_word_embeddings": False} if hasattr(AutoConfig.for_model(name), "tie_word_embeddings") else {}
     model = loaded_on_rank_0(open_encoder({"model_type": name, **SIZES, **untied}, wordpiece(), 0))
     args = MLMConfig(OUTPUT.name, **QUIET, **STEPS)
     trainer = MLMTrainer(model, args, train_dataset=table(texts(40)), processing_class=wordpiece())

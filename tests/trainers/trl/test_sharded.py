@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import run_ranks
+from tests.support import is_at_least, run_ranks
 from tests.trainers.trl.both import stock
 from tests.trainers.trl.test_reference_logps import precomputed
 
@@ -44,4 +44,8 @@ def test_an_encoder_packs_on_ranks_that_start_without_weights(ranks, name, first
 
 
 def test_every_rank_refuses_a_sharded_encoder_that_leaks(ranks):
-    assert all("one document changes the states of another" in error for error, _ in ranks["convbert"])
+    # Earlier releases of transformers fail on the mask, so the model is refused before it can leak.
+    reason = (
+        "one document changes the states of another" if is_at_least("transformers", 5, 27) else "cannot be isolated"
+    )
+    assert all(reason in error for error, _ in ranks["convbert"])
