@@ -148,9 +148,9 @@ class BoundTemplate:
 class AfterPrompt(BoundTemplate):
     """Writes the last answer after the prompt that it has at inference, whatever the template then makes of that."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._plain = BoundTemplate(*args, **kwargs)
+    @cached_property
+    def _plain(self) -> BoundTemplate:
+        return BoundTemplate(self.template, self._variables, self.habits, has_tools=self.has_tools, apply=self.apply)
 
     def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
         if not goal.has_spans:

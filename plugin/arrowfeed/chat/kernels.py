@@ -31,7 +31,7 @@ class Buffer:
         """Every position at which `needle` starts, in order, overlaps included."""
         if needle not in self._found:
             if len(needle) == 1:
-                found = places_of(self.data, needle[0])
+                found = where_equal(self.data, needle[0])
             else:
                 found = self.find_all(needle[:1])
                 found = found[found <= len(self.data) - len(needle)]
@@ -53,7 +53,7 @@ class Buffer:
         return matching
 
 
-def places_of(values: np.ndarray, value: int) -> np.ndarray:
+def where_equal(values: np.ndarray, value: int) -> np.ndarray:
     """Return where the value occurs. It goes block by block, so that the flags stay in the processor's cache."""
     starts = range(0, max(1, len(values)), _BLOCK)
     return np.concatenate([start + np.flatnonzero(values[start : start + _BLOCK] == value) for start in starts])

@@ -16,7 +16,7 @@ from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts
 from arrowfeed.schema.messages import as_messages
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.plain_text import TextEnds, joined_texts
-from arrowfeed.tokens.buffers import joined as joined_ids
+from arrowfeed.tokens.buffers import framed
 from arrowfeed.tokens.encoder import Encoded, Encoder
 from arrowfeed.tokens.literal import ChatEncoder
 from arrowfeed.tokens.prefixes import common_lengths
@@ -105,14 +105,10 @@ class Tokenizing:
         ids, mask = self.encoder.encode_with_spans(texts, spans, notes)
         if not self._adds_specials:
             return ids, mask
-        before, after = (
-            Ragged.from_lengths(np.tile(np.array(end, np.int32), len(ids)), np.full(len(ids), len(end)))
-            for end in self._frame
-        )
-        framed = joined_ids(joined_ids(before, ids), after)
-        inside = np.zeros(len(framed.values), bool)
-        inside[ranges(framed.offsets[:-1] + before.lengths, ids.lengths)] = mask
-        return framed, inside
+        whole = framed(ids, *self._frame)
+        inside = np.zeros(len(whole.values), bool)
+        inside[ranges(whole.offsets[:-1] + len(self._frame[0]), ids.lengths)] = mask
+        return whole, inside
 
     def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         match examples:

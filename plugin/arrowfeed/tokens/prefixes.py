@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.chat.kernels import Column, occurrences, places_of
+from arrowfeed.chat.kernels import Column, occurrences, where_equal
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.tokens.buffers import has_prefix
 from arrowfeed.tokens.guards import can_hide
@@ -38,7 +38,7 @@ def settled(
     data, prompt_bytes = Ragged.from_strings(texts), pc.binary_length(prompts).to_numpy()
     spelling = anchor["content"].encode()
     _, in_text = occurrences(Column.of(texts), anchor["content"])
-    in_ids = places_of(ids.values, anchor["id"])
+    in_ids = where_equal(ids.values, anchor["id"])
     first_in_text, first_in_ids = np.searchsorted(in_text, data.offsets), np.searchsorted(in_ids, ids.offsets)
     in_prompt = np.searchsorted(in_text, data.offsets[:-1] + prompt_bytes - len(spelling), "right") - first_in_text[:-1]
 
