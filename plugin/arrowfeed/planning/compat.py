@@ -10,13 +10,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from datasets import IterableDataset
-from datasets.iterable_dataset import (
-    DataSourcesShufflingDisallowed,
-    StepExamplesIterable,
-    _BaseExamplesIterable,
-    shift_ex_examples_rngs,
-)
+from datasets import IterableDataset, iterable_dataset
+from datasets.iterable_dataset import StepExamplesIterable, _BaseExamplesIterable, shift_ex_examples_rngs
 
 from arrowfeed.io.compat import can_shard
 
@@ -24,6 +19,8 @@ _SHARDS_IN_A_WORKER = 1009
 """It exceeds any number of loader workers. As it is a prime, ranks take turns by row, as they do without workers."""
 _SHARDS_FOR_EACH = 16
 """With fewer shards for each reader, one that is shorter than the others would end that reader's mixture early."""
+_KEEPS_ITS_ORDER: Any = getattr(iterable_dataset, "DataSourcesShufflingDisallowed", ())
+"""Later releases raise it for a source that was cut with `skip` or `take`. A mixture still shuffles the others."""
 
 
 class Portion(NamedTuple):
@@ -83,10 +80,8 @@ class PreparedRows(_BaseExamplesIterable):
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "PreparedRows":
         steps = list(self.steps)
-        # A source that was cut with `skip` or `take` keeps its order, which need not stop the others of a mixture.
-        refusals = [DataSourcesShufflingDisallowed] if self.driver.is_mixture else []
         for at, step in enumerate(steps):
-            with suppress(*refusals):
+            with suppress(_KEEPS_ITS_ORDER if self.driver.is_mixture else ()):
                 steps[at] = step.shuffle_data_sources(generator)
         return PreparedRows(self.driver, steps, self.portion)
 

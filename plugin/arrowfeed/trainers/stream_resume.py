@@ -101,7 +101,7 @@ def install(owner: type, hooks: dict[str, Callable[..., Any]]) -> None:
 
     def hooked(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return hooks[name](self, getattr(super(owner, self), name), args, kwargs)  # type: ignore[arg-type]
+            return hooks[name](self, getattr(super(owner, self), name), args, kwargs)
 
         return method
 
@@ -128,7 +128,7 @@ def _stream_of_trl(trainer: Any, checkpoint: Path | None) -> ResumableStream | N
     mixture = mixture_behind(stream)
     if not report.row_capacity and (mixture is None or mixture.has_one_reader):
         return None
-    bases = [base for base in type(trainer).mro() if issubclass(base, Trainer)]
+    bases: list[Any] = [base for base in type(trainer).mro() if issubclass(base, Trainer)]
     if any(base.get_train_dataloader.__module__.startswith("trl.") for base in bases):
         return None  # A trainer that generates has a loader that repeats its prompts.
     is_stock = not any(base.__module__.startswith("arrowfeed.") for base in bases)
