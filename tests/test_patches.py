@@ -28,6 +28,12 @@ from tests.training.folding.test_same_training import outcome, trainer_of
 
 # The targets whose owner or name is worked out while the program runs. The others are read from the source.
 FOUND_AT_RUN_TIME = {
+    "trl.trainer.sft_trainer": [
+        "is_conversational",
+        "is_conversational_from_value",
+        "get_training_chat_template",
+        "is_chat_template_stop_token_trained",
+    ],
     "trl.trainer.grpo_trainer": ["split_tensor_dict"],
     "trl.trainer.rloo_trainer": ["split_tensor_dict"],
     "transformers.models.llama.modeling_llama": ["eager_attention_forward", "create_causal_mask"],

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from arrowfeed import DataError, StreamingMLMDataset, load_data
-from arrowfeed.cli.splits import DataArguments, named_splits
+from arrowfeed.cli.splits import DataArguments, load_splits
 from arrowfeed.io.listing import is_read_here, splits_of
 from arrowfeed.settings.options import PrepareOptions
 from tests.io.downloads import downloaded, rows_in, write_card
@@ -17,7 +17,7 @@ def test_the_card_gives_the_files_and_no_value_is_changed(tmp_path, config, spli
     folder = downloaded(tmp_path / "set")
     flags = DataArguments(dataset_name=str(folder), dataset_config=config, dataset_train_split=split)
     expected = rows_in(f"{config or 'main'}/{split}")
-    assert json.dumps(list(named_splits(flags, "sft", PrepareOptions())[split])) == json.dumps(expected)
+    assert json.dumps(list(load_splits(flags, "sft", PrepareOptions())[0])) == json.dumps(expected)
     masked = StreamingMLMDataset(wordpiece(), dataset=str(folder), dataset_config=config, split=split)
     assert len(masked) == len(expected)
 

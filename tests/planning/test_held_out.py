@@ -149,7 +149,7 @@ TASKS = {
 
 @pytest.mark.parametrize("case", TASKS)
 def test_grpo_tasks_with_few_prompts_fall_one_by_one_on_every_way(small, case):
-    from arrowfeed.planning.host_split import HostOpenings, split_for_host
+    from arrowfeed.hosts.held_out import HostOpenings, split_for_host
 
     data = [TASKS[case](at) | {"id": at} for at in range(300)]
     held = held_ids(stored(data), small, "grpo")
@@ -336,7 +336,7 @@ def test_a_row_with_a_test_question_is_on_neither_side(small):
 
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_images_that_are_left_to_trl_tell_rows_apart(is_stream):
-    from arrowfeed.planning.host_split import HostOpenings, split_for_host
+    from arrowfeed.hosts.held_out import HostOpenings, split_for_host
     from tests.images import picture
 
     if is_stream:

@@ -10,7 +10,7 @@ from datasets import Dataset, concatenate_datasets
 
 from arrowfeed import DataError
 from arrowfeed.hosts.sample_check import Mismatch
-from arrowfeed.hosts.sft import SFTAdapter
+from arrowfeed.hosts.sft import SFTHost
 from arrowfeed.tasks.sft import SFTJob
 from tests.planning.sources import SUMS, prepare, rows, source, tags, written
 from tests.trainers.trl.both import documents, examples, stock
@@ -290,7 +290,7 @@ def test_after_a_failed_sample_check_trl_prepares_the_same_choice(small, monkeyp
         raise Mismatch("made up")
 
     expected = sorted(examples(prepare(three(40), small).dataset))
-    monkeypatch.setattr(SFTAdapter, "check", check)
+    monkeypatch.setattr(SFTHost, "compare", check)
     with pytest.warns(UserWarning, match="made up"):
         prepared = prepare(three(40), small)
     assert (prepared.report.path, sorted(examples(prepared.dataset))) == ("host", expected)

@@ -19,7 +19,7 @@ from arrowfeed import DataError
 from arrowfeed.cli.main import main
 from arrowfeed.engine import blobs
 from arrowfeed.engine.stored import StoredDataset
-from arrowfeed.hosts import preparation
+from arrowfeed.hosts import trl as trl_host
 from arrowfeed.training.balancing import BalancedBatches, example_costs
 from arrowfeed.training.shard_order import SHARDS_TOGETHER, ShardOrder
 from tests.schema.forms import write_jsonl
@@ -258,9 +258,9 @@ def test_an_altered_download_is_fetched_again(ready, bucket, cache_dir):
 
 
 def test_large_data_is_shuffled_in_blocks_wherever_it_lies(ready, monkeypatch):
-    monkeypatch.setattr(preparation, "_RUN_BYTES", 150)
-    monkeypatch.setattr(preparation, "_FEW_RUNS", 8)
-    there, here = (preparation.shuffled(rows, 1) for rows in (ready, ready.downloaded))
+    monkeypatch.setattr(trl_host, "_RUN_BYTES", 150)
+    monkeypatch.setattr(trl_host, "_FEW_RUNS", 8)
+    there, here = (trl_host.shuffled_as_trl(rows, 1) for rows in (ready, ready.downloaded))
     assert list(there) == here.to_list()
     assert sorted(there.positions) == list(range(203)) != list(there.positions)
     assert len(set(ready.stored_shards.owners(there.positions[:60]))) < 36

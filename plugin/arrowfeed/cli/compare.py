@@ -23,21 +23,21 @@ def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("compare", _ABOUT, _EXAMPLE))
 
     from arrowfeed.cli.recipe import read_recipe
-    from arrowfeed.cli.training import at_most
-    from arrowfeed.planning.sources import Mixture
+    from arrowfeed.cli.splits import first_rows_if_streamed
+    from arrowfeed.route.kinds import KINDS
 
-    recipe = read_recipe(argv, "compare")
-    if recipe.kind == "grpo":
+    recipe = read_recipe(argv, "compare", [name for name, kind in KINDS.items() if kind.is_trls])
+    if recipe.kind.generates:
         raise ValueError(
-            "TRL prepares nothing for GRPO, so there is nothing to compare. `arrowfeed inspect` shows the prompts."
+            f"TRL prepares nothing for {recipe.kind.title}, so there is nothing to compare. "
+            "`arrowfeed inspect` shows the prompts."
         )
-    train = at_most(recipe.datasets()[0])
-    differs = False
-    for source in train.sources if isinstance(train, Mixture) else [None]:
-        if source is not None and train.sources[1:]:
+    split, differs = recipe.training_split(first_rows_if_streamed(recipe.datasets()[0])), False
+    for source in split.sources:
+        if len(split.sources) > 1:
             print(f"\nThe source {source.alias}")
-        differs |= _differs(recipe, train if source is None else train.alone(source, recipe.args))
-    if isinstance(train, Mixture) and train.sources[1:]:
+        differs |= _differs(recipe, split.alone(source))
+    if len(split.sources) > 1:
         print("\nA source differs, as shown above." if differs else "\nNo source differs.")
     if differs:
         raise SystemExit(1)
@@ -67,9 +67,11 @@ def _differs(recipe: Any, train: Any) -> bool:
 
 def _differs_from_the_collator(recipe: Any, train: Any, processor: Any) -> bool:
     """TRL prepares images only while it trains, so there is no time to compare."""
-    from arrowfeed.hosts.standalone import Standalone
-
-    compared, lines = Standalone(recipe.kind, processor, recipe.args).image_differences(train, _IMAGE_ROWS)
+    split = recipe.training_split(train).changed(fast_prepare=True)
+    [source] = split.sources
+    compared, lines = recipe.kind.host_of(source, split.settings_of(source), processor, "train").differences(
+        _IMAGE_ROWS
+    )
     print(*map(printable, lines), sep="\n", end="\n" * bool(lines))
     print(f"Differences from TRL's collator: {len(lines):,} in {compared:,} whole examples.")
     return bool(lines)

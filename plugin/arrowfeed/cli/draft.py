@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrowfeed.cli.training import check_evaluation, help_if_asked, load_splits, parse, train_and_save, usage
+from arrowfeed.cli.training import help_if_asked, parse, train_and_save, usage
 
 _ABOUT = """\
 Train an EAGLE-3 draft for speculative decoding, and save it in the layout that SGLang and vLLM read.
@@ -54,7 +54,7 @@ class TargetArguments(ModelArguments):
 
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("draft", _ABOUT, _EXAMPLE))
-    from arrowfeed.cli.splits import DataArguments
+    from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits
     from arrowfeed.training.eagle3.config import DraftConfig
 
     data, args, target = parse(argv, "draft", DataArguments, DraftConfig, TargetArguments)

@@ -1,11 +1,10 @@
 """`arrowfeed prepare --format specforge` and `--format speculators`: files for other trainers of drafts."""
 
 import shlex
-import sys
 from dataclasses import dataclass, field
 
 from arrowfeed.cli.draft import ModelArguments
-from arrowfeed.cli.training import help_if_asked, load_splits, parse, usage
+from arrowfeed.cli.training import help_if_asked, parse, usage
 from arrowfeed.core.errors import printable
 
 _WRITES = {
@@ -40,12 +39,16 @@ def main(kind: str, argv: list[str]) -> None:
     help_if_asked(argv, usage(command, _WRITES[kind] + _FLAGS, _EXAMPLE.format(kind=kind)))
     from transformers import AutoConfig, AutoTokenizer
 
-    from arrowfeed.cli.splits import DataArguments
+    from arrowfeed.cli.splits import DataArguments, load_splits
     from arrowfeed.engine.disk import explaining_no_room
     from arrowfeed.hosts.specforge import masked_batches
     from arrowfeed.io.files import local_path
+    from arrowfeed.route.kinds import KINDS
+    from arrowfeed.route.prepare import prepare_splits
+    from arrowfeed.route.resolve import resolve
+    from arrowfeed.settings.resolved import Settings
     from arrowfeed.trainers import specforge, speculators
-    from arrowfeed.training.eagle3.config import DraftDataOptions, prepare_split
+    from arrowfeed.training.eagle3.config import DraftDataOptions
     from arrowfeed.training.eagle3.vocabulary import TokenCounts
 
     data, options, target, output = parse(argv, command, DataArguments, DraftDataOptions, ModelArguments, _Output)
@@ -60,12 +63,11 @@ def main(kind: str, argv: list[str]) -> None:
     # The map is as long as the target's head, which is often longer than its tokenizer.
     vocab_size = AutoConfig.from_pretrained(target.model_name_or_path, **target.loading).get_text_config().vocab_size
     dataset, _ = load_splits(data, "draft", options)
-    prepared, report = prepare_split(dataset, tokenizer, options, "train")
+    request = resolve(KINDS["draft"], dataset, None, Settings.of(options))
+    prepared = prepare_splits(request, tokenizer, {}).splits[0].dataset
     if "seq_lengths" in prepared.column_names:
         raise ValueError(f"{data.dataset_name} is packed, and {kind} takes one example to a row. Give the source data.")
     prepared = prepared.shuffle(output.shuffle_seed, keep_in_memory=True)
-    if options.print_report:
-        print(report, file=sys.stderr)
 
     counts = TokenCounts.of(masked_batches(prepared), vocab_size)
     size = min(options.draft_vocab_size, vocab_size)

@@ -6,14 +6,14 @@ import sys
 import warnings
 from typing import Any
 
-from arrowfeed.cli.training import at_most, help_if_asked, take_flag, usage
+from arrowfeed.cli.training import help_if_asked, take_flag, usage
 from arrowfeed.core.errors import printable
 
 _ABOUT = """\
 Show what a training recipe will learn: the report, the lengths, and sample rows with the trained tokens marked.
 It takes the recipe's own flags and YAML, and loads the tokenizer alone.
 
-  --format KIND  sft (the default), dpo, kto, reward, grpo or draft
+  --format KIND  sft (the default), dpo, kto, reward, grpo, rloo, distill or draft
   --samples N    how many rows to show (default 3), or of each source of a mixture (default 1)
   --full         show long passages whole
   --json         print JSON instead, for scripts
@@ -31,25 +31,29 @@ def main(argv: list[str]) -> None:
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
     from arrowfeed.chat.compat import image_token_of, tokenizer_of
+    from arrowfeed.cli.recipe import read_recipe
+    from arrowfeed.cli.splits import first_rows_if_streamed
     from arrowfeed.inspection.summary import summarize
     from arrowfeed.inspection.views import as_page, as_text
     from arrowfeed.io.files import local_path
-    from arrowfeed.planning.sources import Mixture
+    from arrowfeed.route.kinds import KINDS
     from arrowfeed.settings.options import NO_MIXING
 
     page = None if page_file is None else local_path(page_file, "--html")
     removed = None if removed_file is None else local_path(removed_file, "--removed")
-    recipe = _recipe([flag for flag in argv if flag not in ("--json", "--full")])
-    train = at_most(recipe.datasets()[0])
+    flags = [flag for flag in argv if flag not in ("--json", "--full")]
+    recipe = read_recipe(flags, "inspect", [name for name in KINDS if name != "mlm"])
+    train, test = recipe.datasets()
+    train = first_rows_if_streamed(train)
+    test = test if recipe.args.dedup != "off" else None  # It then decides which training rows are left.
     quiet = {"print_report": False} | ({"total_tokens": None} if recipe.data.is_streamed else {})
-    prepared, unpacked = recipe.prepare(train, **quiet), quiet | {"packing": False, "shuffle_dataset": False}
+    prepared, unpacked = recipe.prepare(train, test, **quiet), quiet | {"packing": False, "shuffle_dataset": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The first preparation gave them.
-        whole = recipe.prepare(train, max_length=None, max_images=None, **unpacked)
-        alone = {
-            source.alias: recipe.prepare(train.alone(source, recipe.args), **unpacked | NO_MIXING).dataset
-            for source in (train.sources if isinstance(train, Mixture) and train.sources[1:] else ())
-        }
+        whole = recipe.prepare(train, test, max_length=None, max_images=None, **unpacked)
+        split, alone = recipe.training_split(train), {}
+        for source in split.sources if len(split.sources) > 1 else ():
+            alone[source.alias] = recipe.prepare(split.alone(source), **unpacked | NO_MIXING).dataset
     report = prepared.report
     summary = summarize(
         prepared.dataset,
@@ -88,24 +92,13 @@ def _cutting(recipe: Any, train: Any, prepared: Any) -> Any:
     from arrowfeed.settings.options import read_setting
 
     args = prepared.args
-    # GRPO has no max_length, and the examples of a prepared folder have been cut already.
-    if recipe.kind == "grpo" or prepared_splits(train):
+    # Prompts are not cut, and the examples of a prepared folder have been cut already.
+    if recipe.kind.generates or prepared_splits(train):
         return None
-    if recipe.kind == "draft":
+    if recipe.kind.name == "draft":
         return Cutting(keeps_end=prepared.processing_class.truncation_side == "left")
-    if recipe.kind == "reward" or read_setting(args, "on_too_long", "truncate") != "truncate":
+    if recipe.kind.name == "reward" or read_setting(args, "on_too_long", "truncate") != "truncate":
         return Cutting(drops=True)
     if getattr(args, "packing", False):  # Only "bfd" cuts, and it keeps the start.
         return Cutting() if args.packing_strategy == "bfd" else None
     return Cutting(keeps_end=getattr(args, "truncation_mode", None) == "keep_end")
-
-
-def _recipe(argv: list[str]) -> Any:
-    kind, others = take_flag(argv, "--format")
-    if kind == "draft":
-        from arrowfeed.cli.prepare_others import DraftRecipe
-
-        return DraftRecipe.read(others, "inspect")
-    from arrowfeed.cli.recipe import read_recipe
-
-    return read_recipe(argv, "inspect")

@@ -22,6 +22,8 @@ COMMANDS = {
     "kto": ("train:kto", "train on examples labelled good or bad"),
     "reward": ("train:reward", "train a reward model"),
     "grpo": ("train:grpo", "train by reinforcement, with reward functions or a reward model"),
+    "rloo": ("train:rloo", "the same, with each completion's baseline from the others of its prompt"),
+    "distill": ("train:distill", "train a student on its own completions, as a teacher scores them"),
     "mlm": ("mlm:main", "pre-train or adapt an encoder"),
     "draft": ("draft:main", "train an EAGLE-3 draft model"),
     "try-draft": ("try_draft:main", "generate with a target and its draft, and print the accepted length"),

@@ -4,13 +4,13 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from arrowfeed.cli.splits import DataArguments
-from arrowfeed.cli.training import check_evaluation, holds_out, load_splits
+from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits, was_held_out
 from arrowfeed.engine.folders import is_prepared_folder
 from arrowfeed.io.files import as_path
 from arrowfeed.io.listing import is_read_here, splits_of
-from arrowfeed.settings.options import setting
-from arrowfeed.training.mlm.config import MLMConfig, json_object
+from arrowfeed.route.prepare import NO_DEDUP_FOR_STREAMS
+from arrowfeed.settings.options import json_object, setting
+from arrowfeed.training.mlm.config import MLMConfig
 
 
 @dataclass
@@ -55,9 +55,11 @@ class EncoderArguments:
 def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
     """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is streamed."""
     name = data.dataset_name
+    if data.is_streamed and args.dedup != "off":
+        raise ValueError(NO_DEDUP_FOR_STREAMS)
     if name is not None and is_prepared_folder(name):
         train, test = load_splits(data, "mlm", args)
-        if args.eval_strategy == "no" and holds_out(args, train):
+        if args.eval_strategy == "no" and was_held_out(args, train):
             return train, test
     elif data.datasets or name is None or not is_read_here(name, data.dataset_config):
         own, is_lazy = copy.copy(data), not data.datasets or args.dataset_type == "iterable_mlm"

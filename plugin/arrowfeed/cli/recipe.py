@@ -4,30 +4,34 @@ import copy
 import difflib
 import inspect
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 import trl
 
 import arrowfeed
-from arrowfeed.cli.splits import DataArguments
-from arrowfeed.cli.training import check_evaluation, holds_out, load_splits, parse, take_flag
+from arrowfeed.cli.draft import TargetArguments
+from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
+from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits, was_held_out
+from arrowfeed.cli.training import parse, take_flag
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers
-from arrowfeed.hosts import standalone
-from arrowfeed.planning.sources import Mixture
-from arrowfeed.settings.options import read_setting, setting
-from arrowfeed.settings.written import settings_of
+from arrowfeed.route.configs import config_type_of
+from arrowfeed.route.examine import examined
+from arrowfeed.route.kinds import KINDS, Kind
+from arrowfeed.route.public import prepare_without_a_trainer
+from arrowfeed.route.request import DataSplit
+from arrowfeed.route.resolve import resolve, split_of_data
+from arrowfeed.route.saving import Prepared
+from arrowfeed.settings.options import setting
+from arrowfeed.settings.resolved import Settings
 from arrowfeed.training.folding.prediction import predicted_share
 
-if TYPE_CHECKING:
-    from arrowfeed.training.prepare import Prepared
-
-NAMES = standalone.NAMES | {"grpo": "GRPO"}
 # Settings that do not change the data, but need hardware or packages that a preparing machine may lack.
 _WITHOUT_DEVICES = {
     **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"), False),
@@ -61,57 +65,54 @@ class RewardArguments(DataArguments):
 
 @dataclass(frozen=True)
 class Recipe:
-    kind: str
+    kind: Kind
     data: Any
     args: Any
-    model: trl.ModelConfig
+    model: Any
 
     @property
     def trainer_type(self) -> Any:
-        return getattr(arrowfeed, f"{NAMES[self.kind]}Trainer")
+        return getattr(arrowfeed, f"{self.kind.title}Trainer")
 
     def datasets(self) -> tuple[Any, Any]:
-        """The training data, and the evaluation data if the recipe evaluates."""
-        train, test = load_splits(self.data, self.kind, self.args)
+        """Return the training data, and the evaluation data if the recipe evaluates."""
+        train, test = load_splits(self.data, self.kind.name, self.args)
         check_evaluation(self.data, self.args, test)
-        is_held_out = holds_out(self.args, train) and not isinstance(train, Mixture)  # By `prepare`, into its folder.
-        if self.args.eval_strategy != "no" or is_held_out:
+        if self.args.eval_strategy != "no" or was_held_out(self.args, train):
             return train, test
         if self.data.eval_dataset_name:
             warn("--eval_dataset_name has no effect without --eval_strategy steps or epoch.")
         return train, None
 
-    def prepare(self, train: Any, test: Any = None, **settings: Any) -> "Prepared":
-        """What the trainer would train on, with `settings` changed in its config. Loads no weights."""
-        from arrowfeed.training.prepare import prepare_dataset  # Not before the flags have been checked.
-
-        own = settings_of(self.args)
-        if own.get("dataset_kwargs"):  # Its keys would override the settings.
-            own["dataset_kwargs"] = {
-                name: value for name, value in own["dataset_kwargs"].items() if name not in settings
-            }
-        own |= {name: value for name, value in settings.items() if name in own}
+    def prepare(self, train: Any, test: Any = None, **settings: Any) -> Prepared:
+        """Return what the trainer would train on, with `settings` changed in its config. It loads no weights."""
         with Peers.of_process_group().together():
-            return prepare_dataset(train, self._for_preparing, self.kind, eval_dataset=test, **own)
+            request = resolve(self.kind, train, test, Settings.of(self.args).changed(**settings))
+            return prepare_without_a_trainer(request, self.for_preparing)
 
-    def predict_folding(self, prepared: "Prepared") -> dict[str, Any] | None:
-        """None where no batch is folded, or where that depends on completions."""
-        args, size = copy.copy(self.args), self.args.per_device_train_batch_size
-        is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
-        has_dropout = self.kind == "sft" and self.model.use_peft and self.model.lora_dropout > 0
-        if self.kind == "grpo" or is_packed or has_dropout or read_setting(args, "fold_batches", "auto") is False:
+    def training_split(self, train: Any) -> DataSplit:
+        """Return the data with the sources that a preparation finds in it."""
+        return examined(split_of_data(train, self.kind, Settings.of(self.args), "train"), self.kind)
+
+    def predict_folding(self, prepared: Prepared) -> dict[str, Any] | None:
+        """Return None where no batch is folded, or where that depends on completions."""
+        args = copy.copy(self.args)
+        if not self.kind.is_trls or self.kind.generates or Settings.of(args).fold_batches is False:
             return None
-        if prepared.report.images:
+        is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
+        has_dropout = self.kind.name == "sft" and self.model.use_peft and self.model.lora_dropout > 0
+        if is_packed or has_dropout or prepared.report.images:
             return None
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None
-        return {"batch_size": size, "computed_token_share": predicted_share(prepared.dataset, self.kind, args)}
+        share = predicted_share(prepared.dataset, self.kind.name, args)
+        return {"batch_size": args.per_device_train_batch_size, "computed_token_share": share}
 
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""
-        sides = dict.fromkeys(("padding_side", "truncation_side"), "left") if self.kind == "grpo" else {}
+        sides = dict.fromkeys(("padding_side", "truncation_side"), "left") if self.kind.generates else {}
         config = self._model_config()
-        if self.data.text_only or self.kind == "reward" or not hasattr(config, "vision_config"):
+        if self.data.text_only or self.kind.name == "reward" or not hasattr(config, "vision_config"):
             return self._load(transformers.AutoTokenizer, config=config, **sides)
         try:
             processor = self._load(transformers.AutoProcessor, **sides | self.data.processor_options())
@@ -128,7 +129,7 @@ class Recipe:
         return self._load(transformers.AutoTokenizer, config=config, **sides)
 
     @cached_property
-    def _for_preparing(self) -> Any:
+    def for_preparing(self) -> Any:
         """Loaded once for all preparations, since each makes the same changes to it."""
         return self.processing_class(or_tokenizer=True)
 
@@ -145,6 +146,23 @@ class Recipe:
         )
 
 
+class _DraftRecipe(Recipe):
+    def datasets(self) -> tuple[Any, Any]:
+        """A draft is evaluated at the end of any run that has an evaluation set."""
+        return load_splits(self.data, "draft", self.args)
+
+    def processing_class(self, *, or_tokenizer: bool = False) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(self.model.model_name_or_path, **self.model.loading)
+
+
+class _MLMRecipe(Recipe):
+    def datasets(self) -> tuple[Any, Any]:
+        return find_texts(self.data, self.args)
+
+    def processing_class(self, *, or_tokenizer: bool = False) -> Any:
+        return self.model.tokenizer()
+
+
 def _check_spelling(options: dict[str, Any], processor: Any) -> None:
     """A processor takes any argument, and ignores those that it does not know."""
     images = getattr(processor, "image_processor", None)
@@ -154,21 +172,22 @@ def _check_spelling(options: dict[str, Any], processor: Any) -> None:
             raise ValueError(f"processor_kwargs has {name!r}, which the processor does not know. Did you mean {close}?")
 
 
-def read_recipe(argv: list[str], command: str, kind: str | None = None) -> Recipe:
-    """Without `kind`, the command only prepares, and `--format` says for which trainer."""
-    trains = kind is not None
-    if kind is None:
+def read_recipe(argv: list[str], command: str, formats: Collection[str] = KINDS) -> Recipe:
+    """A command that is not a kind of training only prepares, and `--format` says for which of the `formats`."""
+    name, trains = command, command in KINDS
+    if not trains:
         given, argv = take_flag(argv, "--format")
-        kind = given or "sft"
-    if kind not in NAMES:
-        raise ValueError(f"--format is {kind!r}, but must be one of {', '.join(NAMES)}.")
-    config_type = getattr(arrowfeed, f"{NAMES[kind]}Config")
-    types = (
-        RewardArguments if kind == "grpo" else DataArguments,
-        config_type if trains else without_devices(config_type),
-        trl.ModelConfig,
-    )
-    recipe = Recipe(kind, *parse(argv, command, *types))
+        name = given or "sft"
+    if name not in formats:
+        raise ValueError(f"--format is {name!r}, but must be one of {', '.join(formats)}.")
+    kind = KINDS[name]
+    data_type = RewardArguments if kind.takes_rewards else DataArguments
+    config_type = config_type_of(kind) if trains else without_devices(config_type_of(kind))
+    if name == "mlm":
+        return _MLMRecipe(kind, *parse(argv, command, data_type, config_type, EncoderArguments))
+    if name == "draft":
+        return _DraftRecipe(kind, *parse(argv, command, data_type, config_type, TargetArguments))
+    recipe = Recipe(kind, *parse(argv, command, data_type, config_type, trl.ModelConfig))
     if recipe.model.model_name_or_path is None:
         raise ValueError("Say which model with --model_name_or_path: a folder, or a name on the Hub.")
     return recipe

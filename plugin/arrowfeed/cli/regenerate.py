@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from arrowfeed.cli.training import help_if_asked, load_splits, parse, usage
+from arrowfeed.cli.training import help_if_asked, parse, usage
 from arrowfeed.core.errors import printable
 
 _ABOUT = """\
@@ -62,10 +62,14 @@ def main(argv: list[str]) -> None:
 
 def load_chats(data: Any, args: ChatArguments) -> tuple[Iterator[Any], int | None]:
     """What `read_chats` gives for the first rows, and their number if it is known."""
+    from arrowfeed.cli.splits import load_splits
     from arrowfeed.io.origins import skipped_lines
-    from arrowfeed.planning.sources import Mixture
     from arrowfeed.regenerate.chats import read_chats
+    from arrowfeed.route.examine import examined
+    from arrowfeed.route.kinds import KINDS
+    from arrowfeed.route.resolve import split_of_data
     from arrowfeed.settings.options import check_at_least, column_mapping
+    from arrowfeed.settings.resolved import Settings
 
     if data.datasets or data.eval_dataset_name:
         raise ValueError(
@@ -74,7 +78,8 @@ def load_chats(data: Any, args: ChatArguments) -> tuple[Iterator[Any], int | Non
     if args.max_rows is not None:
         check_at_least(args, max_rows=1)
     dataset, _ = load_splits(data, "draft", args)
-    parts = [source.dataset for source in dataset.sources] if isinstance(dataset, Mixture) else [dataset]
+    split = examined(split_of_data(dataset, KINDS["draft"], Settings.of(args), "train"), KINDS["draft"])
+    parts = [source.dataset for source in split.sources]
     chats = chain(*(read_chats(part, column_mapping(args.dataset_columns), args.on_bad_row) for part in parts))
     if data.is_streamed:
         return islice(chats, args.max_rows), args.max_rows

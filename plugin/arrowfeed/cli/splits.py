@@ -1,24 +1,33 @@
 """The data that a command names: files through `load_data`, anything else through `datasets`."""
 
 import json
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import trl
+from datasets import IterableDataset
 
 from arrowfeed.core.errors import warn
-from arrowfeed.engine.folders import is_prepared_folder
+from arrowfeed.engine.folders import is_prepared_folder, prepared_splits
 from arrowfeed.engine.load import stream_data
+from arrowfeed.engine.peers import Peers
+from arrowfeed.hosts.prepared_labels import note_entries
 from arrowfeed.io.files import as_path, is_path, reaching
 from arrowfeed.io.hub import find_splits
 from arrowfeed.io.listing import find_files
 from arrowfeed.io.manifest import read_record
-from arrowfeed.planning.sources import Mixture
-from arrowfeed.settings.options import loader_for
+from arrowfeed.planning.stream_rows import dataset_of, undecoded
+from arrowfeed.route.kinds import KINDS, Kind
+from arrowfeed.route.mixtures import checked_entries, load_mixture
+from arrowfeed.route.request import Mixture
+from arrowfeed.settings.resolved import Settings
+
+_STREAM_ROWS = 10_000
 
 
 @dataclass
@@ -85,11 +94,50 @@ class DataArguments(trl.ScriptArguments):
         return {name: read(value) for name, value in paths.items()} if given is named else read(paths[""])
 
 
-def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
+def load_splits(data: DataArguments, kind: str, args: Any) -> tuple[Any, Any]:
+    """Return the training split, and the test split, the named evaluation sets or None."""
+    with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
+        splits = all_splits(data, KINDS[kind], Settings.of(args))
+    if data.dataset_train_split not in splits:
+        raise ValueError(
+            f"The dataset has no split {data.dataset_train_split!r}, only {list(splits)}. "
+            "Choose one with --dataset_train_split."
+        )
+    train = splits[data.dataset_train_split]
+    if data.datasets and not isinstance(train, Mixture):
+        note_entries(args, checked_entries(data.datasets, KINDS[kind], "`datasets`"), kind)
+    return train, splits.get(data.dataset_test_split)
+
+
+def was_held_out(args: Any, train: Any) -> bool:
+    """Return whether this is a prepared folder whose evaluation set was held out of it."""
+    splits = prepared_splits(train)
+    return any(args.test_split_size or "test_split_size" in split.record.get("mixing", ()) for split in splits)
+
+
+def check_evaluation(data: Any, args: Any, test: Any) -> None:
+    if args.eval_strategy != "no" and test is None and not args.test_split_size:
+        raise ValueError(
+            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
+            "Give --eval_dataset_name, --dataset_test_split or --test_split_size."
+        )
+
+
+def first_rows_if_streamed(data: Any) -> Any:
+    if isinstance(data, Mixture):
+        sources = (replace(source, dataset=first_rows_if_streamed(source.dataset)) for source in data.sources)
+        return replace(data, sources=tuple(sources))
+    if not isinstance(data, IterableDataset):
+        return data
+    print(f"The data is a stream, so only its first {_STREAM_ROWS:,} rows are read.", file=sys.stderr)
+    return dataset_of(list(undecoded(data).take(_STREAM_ROWS)), data)
+
+
+def all_splits(data: DataArguments, kind: Kind, settings: Settings) -> dict[str, Any]:
     splits = {}
     if data.dataset_name is not None and (not data.datasets or is_prepared_folder(data.dataset_name)):
         streaming, wanted = data.dataset_streaming, (data.dataset_train_split, data.dataset_test_split)
-        read = partial(stream_data, on_bad_row=args.on_bad_row) if streaming else loader_for(args)
+        read = partial(stream_data, on_bad_row=settings.on_bad_row) if streaming else settings.loader()
         options = {"revision": data.dataset_revision, "streaming": streaming}
         splits = find_splits(data.dataset_name, data.dataset_config, wanted, read, **options)
         if data.dataset_test_split == "test" and (own := _evaluation_sets(data.dataset_name)):
@@ -101,12 +149,12 @@ def named_splits(data: DataArguments, kind: str, args: Any) -> dict[str, Any]:
                 find_files(path)  # A mistyped prepared folder must not start a preparation of all the sources.
         if data.dataset_name is not None:
             warn("The recipe has `datasets`, so dataset_name is not used.")
-        mixture = Mixture.of(data.datasets, kind, args, streaming=data.is_streamed, where="`datasets`")
+        mixture = load_mixture(data.datasets, kind, settings, streaming=data.is_streamed, where="`datasets`")
         splits = {data.dataset_train_split: mixture}
     else:
         raise ValueError("Say what to train on with --dataset_name: a file, a glob, a folder or a dataset on the Hub.")
     if data.eval_dataset_name:
-        splits[data.dataset_test_split] = data.evaluation_data(loader_for(args))
+        splits[data.dataset_test_split] = data.evaluation_data(settings.loader())
     return splits
 
 

@@ -1,10 +1,9 @@
 """What the training commands share: TRL's flags and YAML, and data from local files or the Hub."""
 
 import difflib
-import sys
 import textwrap
 from collections.abc import Iterable
-from dataclasses import field, fields, make_dataclass, replace
+from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +12,6 @@ from arrowfeed.core.errors import printable
 from arrowfeed.engine.peers import Peers, set_patience
 from arrowfeed.settings.written import mark_written
 
-_STREAM_ROWS = 10_000
 _SPLIT = "test_split_size"
 _WITHOUT_WEIGHTS = ("inspect", "prepare", "compare")
 _HELP = """\
@@ -142,45 +140,6 @@ def _device_defaults() -> dict[str, bool]:
     return {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
 
 
-def load_splits(script_args: Any, kind: str, args: Any) -> tuple[Any, Any]:
-    """The training split, and the test split, named evaluation sets or None, from the flags or a YAML mixture."""
-    from arrowfeed.cli.splits import named_splits
-    from arrowfeed.hosts.prepared_labels import note_entries
-    from arrowfeed.planning.sources import Mixture, as_mixture, evaluated_beside
-
-    with Peers.of_process_group().together():  # A file may be missing, or slow to read, on one node only.
-        splits = named_splits(script_args, kind, args)
-    if script_args.dataset_train_split not in splits:
-        raise ValueError(
-            f"The dataset has no split {script_args.dataset_train_split!r}, only {list(splits)}. "
-            "Choose one with --dataset_train_split."
-        )
-    train = splits[script_args.dataset_train_split]
-    if script_args.datasets and not isinstance(train, Mixture):
-        note_entries(args, script_args.datasets, kind)
-    train, test = as_mixture(train, kind, args, "train"), splits.get(script_args.dataset_test_split)
-    # `inspect` prepares the training split alone, and must show the rows that the run will have.
-    is_evaluated = kind == "draft" or getattr(args, "eval_strategy", "no") != "no"
-    return evaluated_beside(train, test if is_evaluated else None), test
-
-
-def holds_out(args: Any, train: Any) -> bool:
-    """Return whether rows are held out, by this run or by the one that prepared the folder that it trains on."""
-    from arrowfeed.engine.folders import prepared_splits
-
-    return bool(args.test_split_size) or any(
-        _SPLIT in split.record.get("mixing", ()) for split in prepared_splits(train)
-    )
-
-
-def check_evaluation(data: Any, args: Any, test: Any) -> None:
-    if args.eval_strategy != "no" and test is None and not args.test_split_size:
-        raise ValueError(
-            f"eval_strategy asks for evaluation, but the dataset has no split {data.dataset_test_split!r}. "
-            "Give --eval_dataset_name, --dataset_test_split or --test_split_size."
-        )
-
-
 def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool) -> None:
     """`evaluate` asks for an evaluation at the end, if there is a set for it."""
     args = trainer.args
@@ -195,18 +154,3 @@ def train_and_save(trainer: Any, dataset_name: str | None, *, evaluate: bool) ->
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_name)
     trainer.accelerator.print(f"Saved to {printable(args.output_dir)}")
-
-
-def at_most(dataset: Any) -> Any:
-    """A Dataset whole, and of a stream only its first rows."""
-    from datasets import Dataset
-
-    from arrowfeed.planning.sources import Mixture
-    from arrowfeed.planning.stream_rows import dataset_of, undecoded
-
-    if isinstance(dataset, Dataset):
-        return dataset
-    if isinstance(dataset, Mixture):
-        return replace(dataset, sources=[replace(own, dataset=at_most(own.dataset)) for own in dataset.sources])
-    print(f"The data is a stream, so only its first {_STREAM_ROWS:,} rows are read.", file=sys.stderr)
-    return dataset_of(list(undecoded(dataset).take(_STREAM_ROWS)), dataset)

@@ -94,6 +94,11 @@ class Peers:
         """Return the peers of the `together` block that the caller is in, if any."""
         return _current.get() or cls()
 
+    @property
+    def are_waited_for(self) -> bool:
+        """Whether all ranks are known to be making the same calls."""
+        return self._keys is not None
+
     def rotated(self, count: int) -> list[int]:
         """Return `range(count)` from this rank's own starting point, so that ranks seldom want the same shard."""
         start = count * self.rank // self.size % max(count, 1)

@@ -5,7 +5,7 @@ tests/test_compat.py fails when one of the names goes.
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
@@ -14,6 +14,7 @@ from typing import Any
 from packaging.version import Version
 
 from arrowfeed.core.compat import replaced
+from arrowfeed.settings.resolved import Settings
 from arrowfeed.tasks.tokenizing import Rules
 
 
@@ -29,17 +30,41 @@ MASKS_BESIDE_IMAGES = not _before((5, 18), "transformers")
 PREPARE = "_prepare_dataset"
 PRECOMPUTE = "_precompute_ref_logps"
 LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
+TOKENIZE_PROMPTS = "_tokenize_prompts"
 PREPARE_INPUTS = "_prepare_inputs"
 
 
-class WithoutTrainer(SimpleNamespace):
-    """The few attributes that TRL's preparation reads from its trainer. Its helper methods come from the class."""
+def stock_method(trainer: str, name: str, tokenizer: Any, attributes: Mapping[str, Any]) -> Any:
+    """Return a method of one of TRL's trainers, bound to a stand-in that has only these attributes."""
+    import trl
 
-    def __init__(self, trainer_type: type, tokenizer: Any, **attributes: Any) -> None:
-        super().__init__(trainer_type=trainer_type, _tokenizer=tokenizer, prepare_reports={}, **attributes)
+    return getattr(getattr(trl, trainer), name).__get__(SimpleNamespace(_tokenizer=tokenizer, **attributes))
 
-    def __getattr__(self, name: str) -> Any:
-        return inspect.getattr_static(vars(self).get("trainer_type"), name).__get__(self)
+
+def for_tokenizing_prompts(processing_class: Any, is_processor: bool) -> dict[str, Any]:
+    """Return the attributes of a trainer that generates without tools."""
+    unset = dict.fromkeys(("environment_factories", "tools", "chat_template"))
+    model = SimpleNamespace(config=SimpleNamespace(model_type=None))
+    return unset | {
+        "processing_class": processing_class,
+        "_is_vlm": is_processor,
+        "chat_template_kwargs": {},
+        "model": model,
+    }
+
+
+def call_of_prepare(
+    signature: inspect.Signature, dataset: Any, processing_class: Any, settings: Settings, name: str
+) -> dict[str, Any]:
+    """Return the arguments of a `_prepare_dataset` that has this signature, by name and in order."""
+    known = {"dataset": dataset, "processing_class": processing_class, "args": settings.config, "dataset_name": name}
+    known |= {"packing": settings.packs(name), "formatting_func": settings.formatting_func}
+    if unknown := signature.parameters.keys() - known.keys():
+        raise RuntimeError(
+            f"This release of TRL passes {min(unknown)!r} to _prepare_dataset, which arrowfeed does not know. "
+            "Upgrade arrowfeed, or use TRL's own trainer."
+        )
+    return {parameter: known[parameter] for parameter in signature.parameters}
 
 
 @contextmanager
@@ -57,8 +82,8 @@ def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
         yield
 
 
-def has_images(trainer: Any) -> bool:
-    """Then its collator prepares the data."""
+def uses_vision_collator(trainer: Any) -> bool:
+    """Return whether TRL's collator prepares the data, as it does for rows with a column of images."""
     return getattr(trainer, "_is_vision_dataset", False)
 
 
@@ -80,7 +105,7 @@ def counting_tokens_once(trainer: Any, positions: Any) -> Iterator[None]:
 
 
 def generates(trainer: Any) -> bool:
-    return is_a(trainer, "GRPOTrainer")
+    return hasattr(trainer, TOKENIZE_PROMPTS)
 
 
 def is_a(trainer: Any, name: str) -> bool:
@@ -91,7 +116,3 @@ def is_a(trainer: Any, name: str) -> bool:
 def add_metric(trainer: Any, mode: str, name: str, value: float) -> None:
     """TRL logs the mean of the values since its last log."""
     trainer._metrics[mode][name].append(value)
-
-
-def formatting_func_of(trainer: Any) -> Any:
-    return getattr(trainer, "_formatting_func", None)

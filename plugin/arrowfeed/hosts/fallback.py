@@ -1,12 +1,14 @@
-"""The dataset to give TRL after a failed sample check: with the input's faults repaired, as on the fast path."""
+"""Leaving rows to TRL's own preparation: the repairs that they get first, and the errors if it cannot read them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
+from jinja2 import UndefinedError
 
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.engine.report import Report
@@ -14,9 +16,49 @@ from arrowfeed.engine.streams import Batch, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
 from arrowfeed.schema.columns.unread import account_for_columns
+from arrowfeed.settings.options import NO_MIXING, SFTOptions
 
 Clean = Callable[[Any], list[dict[str, Any]]]
 """From what a job reads to one plain row for each input row."""
+
+
+_OF_ANOTHER_LAYOUT = (KeyError, AttributeError, TypeError, UndefinedError)
+_NOT_ABOUT_ROWS = (
+    *("fast_prepare", "prepare_cache_dir", "executor", "print_report"),
+    *("check_packing", "fold_batches", "balance_ranks", *NO_MIXING),
+)
+
+
+def warn_of_ignored(options: SFTOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
+    settings = [item for item in fields(SFTOptions) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
+    if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
+        warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.")
+
+
+def prepared_by_trl(stock: Callable[..., Any], call: dict[str, Any], reason: str) -> Any:
+    """Call TRL's `_prepare_dataset`, and explain a failure to read the rows."""
+    if call.get("formatting_func") is not None:  # The error may be that function's own.
+        return stock(**call)
+    try:
+        prepared = stock(**call)
+        if isinstance(prepared, IterableDataset):  # It would otherwise fail only at the first step.
+            next(iter(prepared), None)
+    except _OF_ANOTHER_LAYOUT as error:
+        columns = getattr(call["dataset"], "column_names", None)
+        raise unreadable_for_trl(str(call["dataset_name"]), columns, reason, error) from error
+    return prepared
+
+
+def unreadable_for_trl(name: str, columns: list[str] | None, reason: str, error: Exception) -> DataError:
+    problem = f"{type(error).__name__}: {error}"
+    if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
+        problem = f"it looks for {error.args[0]!r}"
+    found = f", whose columns are {columns}" if columns else ""
+    fix = "Leave fast_prepare on, or write" if reason == "fast_prepare=False" else "Write"
+    return DataError(
+        f"TRL's own preparation is used ({reason}), and it cannot read the {name} dataset{found}: {problem}. "
+        f"Only arrowfeed's preparation reads other layouts, such as Alpaca's. {fix} the rows in one of TRL's layouts."
+    )
 
 
 def repaired_for_trl(

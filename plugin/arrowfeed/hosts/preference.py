@@ -15,14 +15,15 @@ from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Run, carried
-from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import Detect
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean
-from arrowfeed.hosts.preparation import Adapter, AnyDataset, shuffled
+from arrowfeed.hosts.prepared import needs_no_change
 from arrowfeed.hosts.sample_check import Row, SampleCheck, require_equal, with_single_ends
+from arrowfeed.hosts.trl import TRLHost, shuffled_as_trl
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.planning.plan import Outcome
 from arrowfeed.schema.clean_rows import clean_preferences
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.tasks.packing import map_windows
@@ -34,33 +35,33 @@ _TEXT_COLUMNS = ("prompt", "completion", "KL_completion_ids")
 _BALANCED = (1, 4 / 3)
 
 
-class _PreferenceAdapter(Adapter):
+class _PreferenceHost(TRLHost):
     job_type: ClassVar[Any]
     columns: ClassVar[tuple[str, ...]]
 
     def detector(self, job: PreferenceJob | None = None) -> Detect:
-        settings = self.shape_settings(template_variables=variables_read(self.tokenizer))
+        settings = self.shape_settings(template_variables=variables_read(self.processing_class))
         return partial(detect_preferences, settings=settings, method=self.job_type.kind)
 
     def job_for(self, head: pa.Table) -> PreferenceJob:
         shape = self.detector()(head)
-        limit = Limit(self.args.max_length, getattr(self.args, "truncation_mode", "keep_start"))
-        tokenizing = Tokenizing(self.tokenizer, shape.sides[0], rules=compat.RULES)
+        limit = Limit(self.settings.max_length, self.settings.truncation_mode)
+        tokenizing = Tokenizing(self.processing_class, shape.sides[0], rules=compat.RULES)
         tokenizing.refuse_token(self.image_token)
         return self.job_type(shape, tokenizing, limit)
 
     def clean(self, job: PreferenceJob) -> Clean:
         return partial(clean_preferences, spell=job.tokenizing.spell)
 
-    def check(self, sample: pa.Table, job: PreferenceJob, run: Run) -> str:
+    def compare(self, sample: pa.Table, job: PreferenceJob, run: Run) -> str:
         check = SampleCheck(sample, job, run, self.clean(job))
         settings: dict[str, Any] = {}
         if check.tokens_repaired:
             job, settings = job.without_limit(), {"max_length": None}
-        theirs = check.through_trl(self.stock, self.call, [*self.columns, *_TEXT_COLUMNS], **settings)
+        theirs = check.through_trl(self.stock, self.stock_call(), [*self.columns, *_TEXT_COLUMNS], **settings)
         ours, theirs = check.through(job), self._kept_by_us(theirs, job.limit)
         if check.tokens_repaired:
-            ours, theirs = (with_single_ends(rows, self.tokenizer) for rows in (ours, theirs))
+            ours, theirs = (with_single_ends(rows, self.processing_class) for rows in (ours, theirs))
         require_equal(ours, theirs, self.columns)
         return check.passed("ids")
 
@@ -68,8 +69,8 @@ class _PreferenceAdapter(Adapter):
         return rows
 
 
-class DPOAdapter(_PreferenceAdapter):
-    kind, job_type = "dpo", DPOJob
+class DPOHost(_PreferenceHost):
+    kind, trainer_name, job_type = "dpo", "DPOTrainer", DPOJob
     columns = ("prompt_ids", "chosen_ids", "rejected_ids")
 
     def _kept_by_us(self, rows: list[Row], limit: Limit) -> list[Row]:
@@ -80,35 +81,51 @@ class DPOAdapter(_PreferenceAdapter):
         return [row for row in rows if seen(row, "chosen_ids") != seen(row, "rejected_ids")]
 
 
-class RewardAdapter(_PreferenceAdapter):
-    kind, job_type = "reward", RewardJob
+class RewardHost(_PreferenceHost):
+    kind, trainer_name, job_type = "reward", "RewardTrainer", RewardJob
     columns = ("chosen_ids", "rejected_ids")
+    image_columns = frozenset()
+
+    def prepares_again(self) -> bool:
+        return shards_of(self.dataset) is None and not needs_no_change(self.dataset, self.settings.config)
 
 
-class KTOAdapter(_PreferenceAdapter):
-    kind, job_type = "kto", KTOJob
+class KTOHost(_PreferenceHost):
+    kind, trainer_name, job_type = "kto", "KTOTrainer", KTOJob
     columns = ("prompt_ids", "completion_ids", "label")
 
-    def prepare(self) -> tuple[AnyDataset, Report]:
-        if record_of(self.dataset) and self.trainer.calculate_KL and "KL_completion_ids" not in self.dataset.features:
-            raise DataError("This loss_type has a KL term, which the folder was prepared without. Prepare it again.")
-        return super().prepare()
+    @property
+    def has_kl_term(self) -> bool:
+        return self.settings.config.loss_type != "apo_zero_unpaired"
 
-    def finish(self, prepared: AnyDataset, job: KTOJob, run: Run) -> AnyDataset:
+    def trainer_attributes(self) -> dict[str, Any]:
+        weights = {name: getattr(self.settings.config, name) for name in ("desirable_weight", "undesirable_weight")}
+        return weights | {"calculate_KL": self.has_kl_term}
+
+    def ready(self) -> Outcome | None:
+        if record_of(self.dataset) and self.has_kl_term and "KL_completion_ids" not in self.dataset.features:
+            raise DataError("This loss_type has a KL term, which the folder was prepared without. Prepare it again.")
+        return super().ready()
+
+    def last_steps(self, prepared: Any, run: Run) -> Any:
         if self.name == "train" and isinstance(prepared, Dataset):
             self._warn_if_unbalanced(prepared)
-            prepared = shuffled(prepared, self.args.seed)
-        batch_size = self.args.per_device_train_batch_size
-        return _with_kl_completions(prepared, batch_size, run) if self.trainer.calculate_KL else prepared
+            prepared = shuffled_as_trl(prepared, self.settings.seed)
+        batch_size = self.settings.config.per_device_train_batch_size
+        return _with_kl_completions(prepared, batch_size, run) if self.has_kl_term else prepared
 
     def _warn_if_unbalanced(self, dataset: Dataset) -> None:
         shards, labels = shards_of(dataset), DatasetRows(dataset, ["label"])
         bounds = list(pairwise(shards.starts.tolist())) if shards else [(0, len(dataset))]
         good = sum(labels.each(lambda own: int(labels.read(*own)["label"].to_numpy().sum()), bounds))
         bad = len(dataset) - good
-        ratio = max(good, 1) * self.args.desirable_weight / (max(bad, 1) * self.args.undesirable_weight)
+        ratio = (
+            max(good, 1)
+            * self.settings.config.desirable_weight
+            / (max(bad, 1) * self.settings.config.undesirable_weight)
+        )
         if good != bad and not _BALANCED[0] <= round(ratio, 2) <= _BALANCED[1]:
-            low, high = (self.args.desirable_weight * bound / ratio for bound in _BALANCED)
+            low, high = (self.settings.config.desirable_weight * bound / ratio for bound in _BALANCED)
             warn(
                 f"The data has {good:,} desirable and {bad:,} undesirable examples. To balance them, set "
                 f"desirable_weight between {low:.2f} and {high:.2f}."

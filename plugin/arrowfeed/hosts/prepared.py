@@ -4,7 +4,6 @@ A setting that the user did not write is the folder's. A config that asks for ot
 that is possible, and otherwise a warning.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from arrowfeed.engine.report import TOO_LONG, Report
 from arrowfeed.hosts.prepared_labels import check_labels, loss_in_words, loss_to_follow
 from arrowfeed.hosts.prepared_tokens import check_template, check_tokenizer
 from arrowfeed.io.compat import shards_of
-from arrowfeed.settings.options import read_setting
 from arrowfeed.settings.written import written_in
 
 _CUTTING = ("max_length", "truncation_mode")
@@ -70,14 +68,6 @@ def _settings_in(record: Mapping[str, Any]) -> Mapping[str, Any]:
         return record["settings"]
     capacity = record.get("reports", {}).get(record["splits"][0], {}).get("row_capacity")
     return {"max_length": capacity} if capacity else {}
-
-
-def following(data: Any, args: Any, kind: str, defaults: Any) -> Any:
-    """Return the config, or a copy of it that has taken settings from a prepared folder."""
-    if read_setting(args, "fast_prepare", True) and (followed := settings_to_follow(data, args, kind, defaults)):
-        args = copy.copy(args)
-        vars(args).update(followed)
-    return args
 
 
 def check_prepared(

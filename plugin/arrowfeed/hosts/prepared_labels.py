@@ -9,9 +9,7 @@ from typing import Any
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.folders import PreparedSplit, prepared_splits
-from arrowfeed.planning import entries
-from arrowfeed.planning.sources import MixedSource, Mixture
-from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, read_setting
+from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, entry_settings, read_setting, with_settings
 from arrowfeed.settings.written import RECIPE_ENTRIES, written_in
 
 _ASSISTANT_ONLY, _COMPLETION_ONLY = "assistant_only_loss", "completion_only_loss"
@@ -28,19 +26,13 @@ _FOR_SHAPE = {
 Source = dict[str, Any]
 
 
-def describe_sources(data: Any, args: Any, kind: str, shapes: Mapping[str | None, str]) -> list[Source]:
-    """Return the record of each source. `shapes` has their kinds by alias, which is None outside a mixture."""
-    parts: list[tuple[str | None, Any, Any]] = [(None, data, args)]
-    if isinstance(data, Mixture):
-        parts = [(source.alias, source.dataset, data.args_of(source, args)) for source in data.sources]
-    described = []
-    for alias, dataset, own in parts:
-        settings = _loss_of(own, kind) | _text_settings_of(own, kind)
-        settings = {name: settings[name] for name in _FOR_SHAPE.get(shapes.get(alias, ""), settings)}
-        # Rows that were prepared before keep their labels, whatever this config says.
-        earlier = [source for split in prepared_splits(dataset) for source in sources_of(split, kind)]
-        described += [source | {"alias": alias or source.get("alias")} for source in earlier or [settings]]
-    return described
+def describe_source(dataset: Any, args: Any, kind: str, shape: str | None, alias: str | None) -> list[Source]:
+    """Return the record of a source, whose alias is None outside a mixture. A prepared one may have several."""
+    settings = _loss_of(args, kind) | _text_settings_of(args, kind)
+    settings = {name: settings[name] for name in _FOR_SHAPE.get(shape or "", settings)}
+    # Rows that were prepared before keep their labels, whatever this config says.
+    earlier = [source for split in prepared_splits(dataset) for source in sources_of(split, kind)]
+    return [source | {"alias": alias or source.get("alias")} for source in earlier or [settings]]
 
 
 def sources_of(split: PreparedSplit, kind: str) -> list[Source]:
@@ -100,14 +92,11 @@ def _entries_of(args: Any) -> dict[str, dict[str, Any]]:
     return getattr(args, RECIPE_ENTRIES, None) or {}
 
 
-def note_entries(args: Any, given: Sequence[Any], kind: str) -> None:
+def note_entries(args: Any, entries: Mapping[str, Mapping[str, Any]], kind: str) -> None:
     """For a recipe that names a prepared folder in the place of its `datasets`, which are then not read."""
-    known = (*entries.LOADING, *entries.MIXING, *entries.SETTINGS[kind])
-    named = [entries.checked(each, known, f"entry {number} of `datasets`") for number, each in enumerate(given, 1)]
     names = (*_LOSS_SETTINGS.get(kind, ()), *_TEXT_SETTINGS)
     vars(args)[RECIPE_ENTRIES] = {
-        alias: {name: entry[name] for name in names if entry.get(name) is not None}
-        for alias, entry in zip(entries.aliases_of(named), named, strict=True)
+        alias: {name: entry[name] for name in names if entry.get(name) is not None} for alias, entry in entries.items()
     }
 
 
@@ -167,7 +156,7 @@ def _configs_for(alias: str | None, args: Any, *, is_training: bool) -> list[Any
     if not by_alias or (alias is None and not is_training):
         return [args]
     fitting = [by_alias[alias]] if alias in by_alias else by_alias.values()
-    return [Mixture([]).args_of(MixedSource(alias="", dataset=None, settings=own), args) for own in fitting]
+    return [with_settings(args, entry_settings(own)) for own in fitting]
 
 
 def _check_source(split: PreparedSplit, source: Source, choices: Sequence[Mapping[str, Any]]) -> None:

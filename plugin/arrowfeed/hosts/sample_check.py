@@ -5,7 +5,8 @@ Rows that needed no repair go to TRL as they are. Repaired rows go in their clea
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -17,7 +18,7 @@ from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.chat.fitting import NOT_IN_PARTS, PROCESSOR_ROLE
 from arrowfeed.chat.history import PROMPT_KEPT
 from arrowfeed.chat.markers import KEPT_AS_TEXT
-from arrowfeed.core.errors import printable
+from arrowfeed.core.errors import printable, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import Row, rows_from_table
 from arrowfeed.engine.chain import prepare_sample
@@ -42,6 +43,28 @@ class NothingToCompare(Exception):
 
 class TRLFails(Exception):
     """TRL raises on a sample that it should be able to prepare."""
+
+
+@contextmanager
+def calling_trl() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TRLFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
+
+
+def outcome_of(compare: Callable[[], str], name: str) -> str:
+    """Return the report's line for a comparison, also if it could not be made. `Mismatch` is passed on."""
+    try:
+        return compare()
+    except NothingToCompare as reason:
+        return f"skipped, because {reason}"
+    except TRLFails as error:
+        warn(
+            f"TRL fails on a sample of the {name} dataset ({error}), so arrowfeed's result could not be "
+            "compared with TRL's. `arrowfeed inspect` shows what will be trained."
+        )
+        return f"skipped, because TRL fails on the sample: {error}"
 
 
 def sample_rows(sizes: np.ndarray) -> np.ndarray:
@@ -79,11 +102,8 @@ class SampleCheck:
         args = copy.copy(call["args"])
         vars(args).update(settings)
         stream = stream_of(lambda: enumerate(copy.deepcopy(self.given)))  # It spares TRL its slow fingerprinting.
-        try:
-            with alone(sys.modules[stock.__module__], quiet=True):
-                theirs = list(stock(**call | {"dataset": stream, "args": args}))
-        except Exception as error:
-            raise TRLFails(printable(f"{type(error).__name__}: {str(error)[:200]}")) from error
+        with calling_trl(), alone(sys.modules[stock.__module__], quiet=True):
+            theirs = list(stock(**call | {"dataset": stream, "args": args}))
         if theirs and (new := theirs[0].keys() - self.given[0].keys() - set(known_columns)):
             raise Mismatch(f"TRL adds the columns {sorted(new)}")
         return theirs

@@ -15,9 +15,10 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import offsets_of
 from arrowfeed.core.tables import is_string, values_of
 from arrowfeed.engine.keys import key_of, table_key
+from arrowfeed.engine.load import load_data
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row, rows_by_file
-from arrowfeed.planning.entries import LOADING, checked, load_entry
+from arrowfeed.planning.entries import LOADING, checked_entry, load_entry
 from arrowfeed.rows.contamination import Questions
 from arrowfeed.schema.columns.first_rows import holds_messages
 from arrowfeed.schema.content import questions_of
@@ -37,8 +38,8 @@ class Benchmarks:
         self._places: list[tuple[str, Dataset, int]] = []
         """For each run of texts, the benchmark's name, its rows and the row at which the run starts."""
         for number, each in enumerate(given, 1):
-            entry = checked(each, LOADING, where := f"entry {number} of `decontaminate`")
-            dataset = load_entry(entry, "error", usual=_SPLITS)
+            entry = checked_entry(each, LOADING, where := f"entry {number} of `decontaminate`")
+            dataset = load_entry(entry, load_data, usual=_SPLITS)
             if not isinstance(dataset, Dataset):
                 raise ValueError(f"There is a stream in {where}. Load the benchmark whole.")
             name = entry["path"] if isinstance(entry["path"], str) else where

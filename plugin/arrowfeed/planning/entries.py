@@ -3,8 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -12,35 +11,19 @@ import datasets
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.load import stream_data
-from arrowfeed.io.files import are_paths, as_path
+from arrowfeed.io.files import Paths, are_paths, as_path
 from arrowfeed.io.hub import explaining_a_refusal, find_splits
 from arrowfeed.io.listing import is_read_here
-from arrowfeed.settings.options import loader_for
 
 LOADING = ("path", "name", "data_dir", "data_files", "split", "columns", "revision")
 MIXING = ("alias", "share", "max_repeats", "fraction")
-_ANY_SHAPE = ("dataset_columns", "as_chat", "on_bad_row")
-SETTINGS = {
-    "sft": (
-        *_ANY_SHAPE,
-        *("dataset_text_field", "formatting_func", "on_too_long", "image_dir", "fetch_images"),
-        *("assistant_only_loss", "completion_only_loss", "last_turn_only", "split_turns"),
-    ),
-    "dpo": (*_ANY_SHAPE, "image_dir", "fetch_images"),
-    **dict.fromkeys(("kto", "reward", "grpo"), _ANY_SHAPE),
-    "draft": (*_ANY_SHAPE, "is_preformatted", "train_only_last_turn"),
-    "mlm": ("dataset_text_field", "on_bad_row"),
-}
-"""Those of each kind's config that a source can have for itself."""
-
 _TAKEN = ("train", "test", "eval", "all")
 _SWITCH = re.compile(r"as_chat|fetch_images|is_preformatted|.*_(loss|only|turns?)")
 
-Entry = dict[str, Any]
+MixtureEntry = dict[str, Any]
 
 
-def checked(given: Any, known: Sequence[str], where: str) -> Entry:
+def checked_entry(given: Any, known: Sequence[str], where: str) -> MixtureEntry:
     """A path or a dataset alone is an entry too."""
     is_entry = isinstance(given, Mapping) and not isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict)
     entry = {str(key): value for key, value in given.items()} if is_entry else {"path": given}
@@ -61,7 +44,7 @@ def checked(given: Any, known: Sequence[str], where: str) -> Entry:
     return entry | {key: _number(entry, key, where) for key in MIXING[1:] if entry.get(key) is not None}
 
 
-def _number(entry: Entry, key: str, where: str) -> float:
+def _number(entry: MixtureEntry, key: str, where: str) -> float:
     try:
         number = float(entry[key])  # YAML reads 1e-3 as text.
     except (TypeError, ValueError):
@@ -72,7 +55,7 @@ def _number(entry: Entry, key: str, where: str) -> float:
     return number
 
 
-def weights_of(entries: Sequence[Entry], key: str) -> list[float] | None:
+def weights_of(entries: Sequence[MixtureEntry], key: str) -> list[float] | None:
     """The entries' `share` or `fraction`, scaled to add up to 1."""
     values: list[Any] = [entry.get(key) for entry in entries]
     if all(value is None for value in values):
@@ -84,7 +67,7 @@ def weights_of(entries: Sequence[Entry], key: str) -> list[float] | None:
     return [value / sum(values) for value in values]
 
 
-def aliases_of(entries: Sequence[Entry]) -> Iterator[str]:
+def aliases_of(entries: Sequence[MixtureEntry]) -> Iterator[str]:
     """They name metrics and splits, so they are plain words."""
     given = [str(entry["alias"]) for entry in entries if entry.get("alias") is not None]
     for alias in given:
@@ -111,17 +94,16 @@ def unused_alias(name: str, taken: set[str]) -> str:
     return alias
 
 
-def _stem_of(entry: Entry) -> str:
+def _stem_of(entry: MixtureEntry) -> str:
     path = entry["data_files"] if isinstance(entry.get("data_files"), str) else entry["path"]
     return str(path[0] if isinstance(path, list | tuple) else path) if are_paths(path) else "data"
 
 
 def load_entry(
-    entry: Entry, on_bad_row: str, args: Any = None, *, streaming: bool = False, usual: Iterable[str] = ("train",)
+    entry: MixtureEntry, read: Callable[[Paths], Any], *, streaming: bool = False, usual: Iterable[str] = ("train",)
 ) -> Any:
     """Without a `split`, it is the first of the `usual` ones that the dataset has."""
     path, wanted = entry["path"], entry.get("split")
-    read = partial(stream_data, on_bad_row=on_bad_row) if streaming else loader_for(args, on_bad_row)
     names = [*usual] if wanted is None else [wanted.partition("[")[0]]
     if not isinstance(path, str | os.PathLike):
         splits = path if isinstance(path, Mapping) else {names[0]: read(path) if are_paths(path) else path}

@@ -1,7 +1,7 @@
 """What the two drivers are given, and what they give back. A single dataset is a plan with one source."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,13 +45,15 @@ class Outcome:
 
 
 @contextmanager
-def naming_source(alias: str, sources: int) -> Iterator[None]:
-    """Inside the block, an error in the data says which of several sources has it."""
+def naming_place(place: str) -> Iterator[None]:
+    """Inside the block, an error in the data says where it is. One that another rank has found says so already."""
     try:
         yield
     except PeerDataError:
         raise
     except DataError as error:
-        if sources == 1:
-            raise
-        raise DataError(f"In the source {alias!r}: {error}") from None
+        raise DataError(f"In {place}: {error}") from None
+
+
+def naming_source(alias: str, sources: int) -> AbstractContextManager[None]:
+    return naming_place(f"the source {alias!r}") if sources > 1 else nullcontext()

@@ -17,7 +17,6 @@ from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table, values_of
 from arrowfeed.engine.streams import in_stream, table_of_batch
-from arrowfeed.hosts.grpo import detect_prompts
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
 from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
@@ -28,6 +27,7 @@ from arrowfeed.schema.examples import STAND_INS, TOOL_ROLES, USUAL_ROLES, Chats
 from arrowfeed.schema.images import image_columns, other_media_columns
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.schema.template_inputs import reshaped_tools
+from arrowfeed.tasks.prompts import detect_prompts
 
 _ROWS_AT_ONCE = 1000
 _NOT_ASKING = ("system", "developer", "assistant")

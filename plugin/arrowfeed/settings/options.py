@@ -10,22 +10,18 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from datasets import Dataset
-
 from arrowfeed.core.errors import warn
-from arrowfeed.engine.executor import EXECUTORS, Executor
-from arrowfeed.engine.job import BAD_ROW_POLICIES, Run
-from arrowfeed.engine.load import load_with
+from arrowfeed.engine.executor import EXECUTORS
+from arrowfeed.engine.job import BAD_ROW_POLICIES
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.engine.store import open_store
-from arrowfeed.io.files import Paths, local_path
+from arrowfeed.io.files import local_path
 
 Options = TypeVar("Options", bound="MixOptions")
 
@@ -165,19 +161,25 @@ def without_split_flag(config: type[Options]) -> type[Options]:
     return config
 
 
-def options_of(args: Any, kind: type[Options]) -> Options:
+def warn_of_mistyped_keys(config: Any) -> None:
+    """Other keys of `dataset_kwargs` may be TRL's or a user's, so only those close to a setting get a warning."""
     known = [item.name for item in fields(SFTOptions)]
-    for name in (getattr(args, "dataset_kwargs", None) or {}).keys() - known:  # Other keys may be TRL's, or a user's.
+    for name in (getattr(config, "dataset_kwargs", None) or {}).keys() - known:
         for close in difflib.get_close_matches(str(name), known, n=1, cutoff=0.8):
             warn(f"`dataset_kwargs` has {name!r}, which is not a setting. Did you mean {close!r}?")
-    return kind(**{item.name: read_setting(args, item.name, item.default) for item in fields(kind)})
+
+
+def entry_settings(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a mixture's entry changes. Turning `assistant_only_loss` off also turns off what implies it."""
+    implied = dict.fromkeys(IMPLY_ASSISTANT_ONLY, False) if entry.get("assistant_only_loss") is False else {}
+    return {**implied, **entry}
 
 
 def read_setting(args: Any, name: str, default: Any) -> Any:
     given = getattr(args, "dataset_kwargs", None) or {}
     if name in given:
         return given[name]
-    return default if _is_users_field(args.__class__, name) else getattr(args, name, default)
+    return default if is_users_field(args.__class__, name) else getattr(args, name, default)
 
 
 def with_settings(args: Any, settings: Mapping[str, Any]) -> Any:
@@ -187,7 +189,7 @@ def with_settings(args: Any, settings: Mapping[str, Any]) -> Any:
         name: value for name, value in (getattr(args, "dataset_kwargs", None) or {}).items() if name not in settings
     }
     for name, value in settings.items():
-        if _is_users_field(args.__class__, name):
+        if is_users_field(args.__class__, name):
             given[name] = value
         else:
             vars(own)[name] = value
@@ -197,7 +199,7 @@ def with_settings(args: Any, settings: Mapping[str, Any]) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _is_users_field(config_type: type, name: str) -> bool:
+def is_users_field(config_type: type, name: str) -> bool:
     """Return whether a user's class declares this name, and no class of arrowfeed's or TRL's that it derives from."""
     if name == "fast_prepare":  # A config asks for arrowfeed by it, and a field gives it a flag.
         return False
@@ -212,34 +214,17 @@ def _declared_by(config_type: type) -> frozenset[str]:
     return frozenset((*own, *(inspect.signature(constructor).parameters if inspect.isfunction(constructor) else ())))
 
 
-def run_for(args: Any, name: str) -> Run:
-    options = options_of(args, PrepareOptions)
-    executor = executor_for(args)
-    return Run(
-        name=name, on_bad_row=options.on_bad_row, progress=not getattr(args, "disable_tqdm", False), executor=executor
-    )
-
-
-def loader_for(args: Any, on_bad_row: str | None = None) -> Callable[[Paths], Dataset]:
-    """`load_data`, with the config's cache, executor and policy for bad rows."""
-    policy = on_bad_row or read_setting(args, "on_bad_row", "error")
-    return lambda paths: load_with(executor_for(args), paths, on_bad_row=policy)
-
-
-def executor_for(args: Any) -> Executor:
-    store = open_store(read_setting(args, "prepare_cache_dir", None))
-    return Executor(store, kind=read_setting(args, "executor", "auto"))
-
-
 def tell(args: Any, message: Any) -> None:
     """Print a report, or a line of one, on the first rank."""
     if read_setting(args, "print_report", True) and getattr(args, "process_index", Peers().rank) == 0:
         print(message, file=sys.stderr)
 
 
-def publish(reports: dict[str, Report], report: Report, args: Any) -> None:
-    if report.name == "train" and "train" in reports:  # An evaluation set under that key.
-        report.name = "eval_train"
+def publish(reports: dict[str, Report], report: Report, name: str, args: Any) -> None:
+    """Keep a report and print it. A dataset that has its own keeps the name under which that was first shown."""
+    if any(report is shown for shown in reports.values()):
+        return
+    report.name = "eval_train" if name == "train" and "train" in reports else name
     reports[report.name] = report
     tell(args, report)
 
@@ -285,3 +270,13 @@ def column_mapping(given: Any) -> dict[str, str] | None:
         f"`dataset_columns` is {given!r}, but must name your column for each part, as in "
         '{"prompt": "question", "completion": "answer"} or prompt=question,completion=answer.'
     )
+
+
+def json_object(name: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f'`{name}` is {text!r}, but must be a JSON object, as in {{"key": 1}}.')
+    return value

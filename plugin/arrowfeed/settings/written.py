@@ -1,7 +1,6 @@
 """Which settings of a config the user wrote, since a prepared folder may fill in only the others."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any
 
 WRITTEN = "arrowfeed_written"
@@ -34,9 +33,3 @@ def mark_written(args: Any, names: Iterable[str]) -> None:
 def written_in(args: Any) -> list[str] | None:
     """Return the names, or None for a config that cannot tell them from its defaults, such as TRL's own."""
     return getattr(args, WRITTEN, None)
-
-
-def settings_of(args: Any) -> dict[str, Any]:
-    """Return a command's config as the keywords of `prepare_dataset`, with what is known of where they came from."""
-    marks = {name: getattr(args, name, None) for name in (WRITTEN, RECIPE_ENTRIES)}
-    return {item.name: getattr(args, item.name) for item in fields(args)} | marks

@@ -13,19 +13,21 @@ from transformers import PreTrainedModel, set_seed
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IGNORED
-from arrowfeed.engine.folders import named_splits
-from arrowfeed.engine.load import loaded_if_paths
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.hosts.prepared import following
-from arrowfeed.planning.sources import as_mixture, evaluated_beside, with_held_out
-from arrowfeed.settings.options import loader_for, tell
+from arrowfeed.route.kinds import KINDS
+from arrowfeed.route.prepare import PreparedRequest, prepare_splits
+from arrowfeed.route.request import Request
+from arrowfeed.route.resolve import resolve
+from arrowfeed.settings.options import tell
+from arrowfeed.settings.resolved import Settings
 from arrowfeed.trainers.compat import use_one_gpu
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
+from arrowfeed.trainers.override import override_of
 from arrowfeed.trainers.stream_loader import ResumableStream
 from arrowfeed.trainers.stream_resume import StreamResumeMixin
 from arrowfeed.training.eagle3.batches import COLUMNS, accuracies, collate, mean_loss, tally_by_row
-from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig, prepare_split
+from arrowfeed.training.eagle3.config import UNSHARDED, DraftConfig
 from arrowfeed.training.eagle3.decoding import prompt_of, speculative_decode
 from arrowfeed.training.eagle3.export import load_draft, save_draft, warn_of_misread_layers
 from arrowfeed.training.eagle3.loading import TargetSource
@@ -59,8 +61,9 @@ class DraftTrainer(StreamResumeMixin):
     ) -> None:
         args = args or DraftConfig("draft")
         _check(args, train_dataset)
-        train_dataset, eval_dataset = named_splits(train_dataset, eval_dataset)
-        args = following(train_dataset, args, "draft", DraftConfig)
+        with Peers.of_process_group().together():
+            request = resolve(KINDS["draft"], train_dataset, eval_dataset, Settings.of(args))
+        args = request.settings.config
         self.args, self.prepare_reports = args, {}
         # The target's config first and its weights last, so that no fault waits for minutes of loading to show.
         draft = None if args.draft_path is None else load_draft(args.draft_path)
@@ -69,11 +72,10 @@ class DraftTrainer(StreamResumeMixin):
         if args.shard_target:
             source.check_sharding()
         self.processing_class = processing_class or source.tokenizer()
-        given = evaluated_beside(self._opened(train_dataset, "train"), eval_dataset)
-        train_dataset = self._prepared(given, "train")
-        if isinstance(train_dataset, IterableDataset) and args.max_steps <= 0:
+        if request.train is not None and request.train.is_streamed and args.max_steps <= 0:
             raise ValueError("A stream has no length, so say how long to train with `max_steps`.")
-        eval_dataset = self._prepared(with_held_out(given, eval_dataset), "eval")
+        prepared = self._prepared(request)
+        train_dataset, eval_dataset = prepared.train and prepared.train.dataset, prepared.eval_dataset
         tokens = self._vocabulary(train_dataset, source.text_config.vocab_size) if draft is None else np.empty(0)
         self.target = (
             source.load_sharded(args) if args.shard_target and args.world_size > 1 else source.load(args.device)
@@ -89,12 +91,9 @@ class DraftTrainer(StreamResumeMixin):
     def _prepare_dataset(
         self, dataset: Dataset, processing_class: Any, args: DraftConfig, dataset_name: str
     ) -> Dataset:
-        if dataset_name != "train" and (isinstance(dataset, IterableDataset) or getattr(dataset, "is_streamed", False)):
-            raise DataError(f"The {dataset_name} dataset is a stream, but a draft is evaluated on a Dataset or a file.")
-        with Peers.of_process_group().together():
-            prepared, self.prepare_reports[dataset_name] = prepare_split(dataset, processing_class, args, dataset_name)
-        tell(args, self.prepare_reports[dataset_name])
-        return prepared
+        """A subclass may override this, as it may in TRL's trainers."""
+        request = resolve(KINDS["draft"], None, dataset, Settings.of(args), name=dataset_name)
+        return prepare_splits(request, processing_class, self.prepare_reports).eval_dataset
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -126,14 +125,14 @@ class DraftTrainer(StreamResumeMixin):
         """Data that `evaluate` is given is prepared like the constructor's."""
         is_own = isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict)
         if eval_dataset is not None and eval_dataset is not self.eval_dataset and not is_own:
-            eval_dataset = self._prepared(eval_dataset, "eval")
+            eval_dataset = self._prepared_later(eval_dataset, "eval")
         return super().get_eval_dataloader(eval_dataset)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         return with_mixed_metrics(self, super().evaluate(*args, **kwargs))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return super().get_test_dataloader(self._prepared(test_dataset, "test"))
+        return super().get_test_dataloader(self._prepared_later(test_dataset, "test"))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._eval_tally = torch.zeros_like(self._eval_tally)
@@ -160,15 +159,18 @@ class DraftTrainer(StreamResumeMixin):
             save_draft(self.model, self.target, folder, to_resume=to_resume)
         return True
 
-    def _prepared(self, data: Any, name: str) -> Any:
-        if data is None:
-            return None
-        if isinstance(data, dict) and name != "train":
-            return {key: self._prepared(part, "eval_train" if key == "train" else key) for key, part in data.items()}
-        return self._prepare_dataset(self._opened(data, name), self.processing_class, self.args, name)
+    def _prepared(self, request: Request) -> PreparedRequest:
+        for split in request.evaluation.values():
+            if split.is_streamed:
+                raise DataError(
+                    f"The {split.name} dataset is a stream, but a draft is evaluated on a Dataset or a file."
+                )
+        override = override_of(self, DraftTrainer, self.processing_class)
+        with Peers.of_process_group().together():
+            return prepare_splits(request, self.processing_class, self.prepare_reports, override)
 
-    def _opened(self, data: Any, name: str) -> Any:
-        return as_mixture(loaded_if_paths(data, loader_for(self.args)), "draft", self.args, name)
+    def _prepared_later(self, data: Any, name: str) -> Any:
+        return self._prepared(resolve(KINDS["draft"], None, data, Settings.of(self.args), name=name)).eval_dataset
 
     def _train_stream(self) -> Any:
         is_stream = isinstance(self.train_dataset, IterableDataset)

@@ -59,9 +59,8 @@ def test_the_mixin_does_not_bypass_a_subclass_with_its_own_preparation(small):
         def _prepare_dataset(self, dataset, *args):
             return super()._prepare_dataset(dataset.select([0]), *args)
 
-    with pytest.warns(UserWarning, match="Own._prepare_dataset is not TRL's own"):
-        trainer = build(trl, rows_of("text"), small, trainer=type("Fast", (arrowfeed.FastPrepareMixin, Own), {}))
-    assert (len(trainer.train_dataset), trainer.prepare_reports["train"].path) == (1, "host")
+    trainer = build(trl, rows_of("text"), small, trainer=type("Fast", (arrowfeed.FastPrepareMixin, Own), {}))
+    assert (len(trainer.train_dataset), trainer.prepare_reports["train"].path) == (1, "fast")
 
 
 def test_the_mixin_after_the_trainer_is_an_error():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import warn
 from arrowfeed.core.names import IMAGE_REFS
@@ -35,15 +35,20 @@ from arrowfeed.schema.images import IMAGE_PARTS, count_images, image_columns, ot
 from arrowfeed.schema.media import kind_of_media
 from arrowfeed.schema.messages import read_messages, unwrap
 from arrowfeed.schema.values import Reading
-from arrowfeed.settings.options import column_mapping, read_setting, run_for
+from arrowfeed.settings.resolved import Settings
 
 _STREAM_ROWS, _FIRST_ROWS = 256, 16
 _WORDS = "(input_)?image(_url|_path|_binary|s)?|(inline|file)(Data|_data)"
 
 
-def has_images(dataset: Any, args: Any) -> bool:
+def holds_images(dataset: Any, settings: Settings) -> bool:
     """Also if chats have audio or video beside them, which is then refused. Of a stream, the first rows are read."""
-    mapping = column_mapping(read_setting(args, "dataset_columns", None)) or {}
+    is_plain = isinstance(dataset, IterableDataset) or (
+        isinstance(dataset, Dataset) and dataset.format["type"] != "custom"
+    )
+    if not is_plain:  # What a transform makes of a row is not known ahead.
+        return False
+    mapping = settings.columns or {}
     if {*IMAGE_PARTS, IMAGE_REFS} & {*mapping, *(set(dataset.column_names or ()) - set(mapping.values()))}:
         return True
     if record_of(dataset):
@@ -63,8 +68,8 @@ def has_images(dataset: Any, args: Any) -> bool:
     if named and any(_media_by_column(dataset, named).values()):
         return True
     if isinstance(dataset, Dataset):
-        return _first_with_a_part(dataset, chats, args) is not None
-    return bool(read_setting(args, "image_dir", None) or _with_parts(table.select(chats)).any())
+        return _first_with_a_part(dataset, chats, settings) is not None
+    return bool(settings.image_dir or _with_parts(table.select(chats)).any())
 
 
 def warn_of_unread_images(dataset: Any, mapping: dict[str, str] | None, name: str) -> None:
@@ -95,20 +100,20 @@ def _filled(rows: DatasetRows) -> np.ndarray:
     return np.flatnonzero(rows.sizes() > 1 + len("[]"))
 
 
-def first_image_row(dataset: Dataset, args: Any) -> int:
+def first_image_row(dataset: Dataset, settings: Settings) -> int:
     """Or 0."""
-    columns = image_columns(dataset.column_names, column_mapping(read_setting(args, "dataset_columns", None)))
+    columns = image_columns(dataset.column_names, settings.columns)
     filled = _filled(DatasetRows(dataset, columns)) if columns else np.empty(0)
     chats = _chat_columns(DatasetRows(dataset).read(0, min(len(dataset), _FIRST_ROWS)))
-    return int(filled[0]) if len(filled) else _first_with_a_part(dataset, chats, args) or 0
+    return int(filled[0]) if len(filled) else _first_with_a_part(dataset, chats, settings) or 0
 
 
 def _chat_columns(head: pa.Table) -> list[str]:
     return [name for name in head.column_names if holds_messages(head, name) or quotes_messages(head, name)]
 
 
-def _first_with_a_part(dataset: Dataset, chats: list[str], args: Any) -> int | None:
-    rows, seen = DatasetRows(dataset, chats), run_for(args, "").executor.store.seen
+def _first_with_a_part(dataset: Dataset, chats: list[str], settings: Settings) -> int | None:
+    rows, seen = DatasetRows(dataset, chats), settings.open_executor().store.seen
 
     def search() -> int | None:
         bounds = rows.cut(8 * CHUNK_BYTES, 1) if chats else []

@@ -4,17 +4,16 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import datasets
-import torch
 from torch.utils.data import Subset
 from transformers import AutoTokenizer, TrainerCallback
 
-from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
-from arrowfeed.hosts.prepared import following
-from arrowfeed.planning.sources import as_mixture, evaluated_beside, with_held_out
-from arrowfeed.settings.options import tell
+from arrowfeed.route.kinds import KINDS
+from arrowfeed.route.prepare import PreparedRequest, prepare_splits
+from arrowfeed.route.request import Request
+from arrowfeed.route.resolve import resolve
+from arrowfeed.settings.resolved import Settings
 from arrowfeed.trainers.compat import has_whole_weights, is_sharded
 from arrowfeed.trainers.data_record import DataRecord, with_mixed_metrics
 from arrowfeed.trainers.mlm.scores import MaskedScoresMixin
@@ -23,7 +22,6 @@ from arrowfeed.training.mlm.config import MLMConfig, data_seed
 from arrowfeed.training.mlm.dataset import EpochSampler, StreamingMLMDataset, in_a_bucket
 from arrowfeed.training.mlm.isolation import Isolation
 from arrowfeed.training.mlm.items import collate_trimmed
-from arrowfeed.training.mlm.mixture import build_dataset
 from arrowfeed.training.mlm.model import check_fit, open_encoder
 from arrowfeed.training.mlm.stream import IterableMLMDataset
 from arrowfeed.training.shard_order import order_for
@@ -62,8 +60,9 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         checkpoint = model if isinstance(model, str) else getattr(model, "name_or_path", None)
         if processing_class is None and checkpoint:
             processing_class = AutoTokenizer.from_pretrained(checkpoint)
-        train_dataset, eval_dataset = named_splits(train_dataset, eval_dataset)
-        args = following(train_dataset, args, "mlm", MLMConfig)
+        with Peers.of_process_group().together():
+            request = resolve(KINDS["mlm"], train_dataset, eval_dataset, Settings.of(args))
+        args = request.settings.config
         self.args, self.processing_class = args, processing_class
         self.prepare_reports: dict[str, Report] = {}
         self._isolation: Isolation | None = None
@@ -72,15 +71,13 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
             self._isolation = Isolation.known_for(self.model)
             if self._isolation is None and has_whole_weights(self.model):
                 self._isolation = Isolation.for_model(self.model, args.max_length)
-        given = evaluated_beside(as_mixture(train_dataset, "mlm", args, "train"), eval_dataset)
-        train_dataset = None if given is None else self._prepared(given, "train")
-        eval_dataset = with_held_out(given, eval_dataset)
+        prepared = self._prepared(request)
         super().__init__(
             self.model,
             args,
             data_collator or collate_trimmed,
-            train_dataset,
-            None if eval_dataset is None else self._for_evaluation(eval_dataset),
+            prepared.train and prepared.train.dataset,
+            prepared.eval_dataset,
             processing_class,
             **kwargs | {"compute_loss_func": kwargs.get("compute_loss_func") or self._masked_loss},
         )
@@ -90,31 +87,16 @@ class MLMTrainer(MaskedScoresMixin, StreamResumeMixin):
         self.add_callback(_FreshMasks())
         self.add_callback(DataRecord(self))
 
-    def _prepared(self, data: Any, name: str) -> Any:
-        if not isinstance(data, torch.utils.data.Dataset) or isinstance(data, datasets.IterableDataset):
-            if self.processing_class is None:
-                raise ValueError("Texts need a tokenizer. Pass one as processing_class.")
-            with Peers.of_process_group().together():
-                data = build_dataset(as_mixture(data, "mlm", self.args, name), self.processing_class, self.args, name)
-        if isinstance(data, _OUR_DATASETS):
-            if hasattr(self.model, "config"):
-                check_fit(self.model.config, data.tokenizer, data.layout.length)
-            self._show(data.report, name)
-        return data
-
-    def _show(self, report: Report, name: str) -> None:
-        if not any(report is shown for shown in self.prepare_reports.values()):
-            report.name, self.prepare_reports[name] = name, report
-            tell(self.args, report)
+    def _prepared(self, request: Request) -> PreparedRequest:
+        with Peers.of_process_group().together():
+            prepared = prepare_splits(request, self.processing_class, self.prepare_reports)
+        for rows in prepared.splits:
+            if isinstance(rows.dataset, _OUR_DATASETS) and hasattr(self.model, "config"):
+                check_fit(self.model.config, rows.dataset.tokenizer, rows.dataset.layout.length)
+        return prepared
 
     def _for_evaluation(self, data: Any, name: str = "eval") -> Any:
-        if isinstance(data, dict):
-            return {
-                key: self._for_evaluation(part, "eval_train" if key == "train" else key) for key, part in data.items()
-            }
-        if isinstance(data, IterableMLMDataset):
-            raise ValueError("Evaluation needs fixed rows. Pass the texts, or a StreamingMLMDataset with max_samples.")
-        return _with_fixed_masks(self._prepared(data, name))
+        return self._prepared(resolve(KINDS["mlm"], None, data, Settings.of(self.args), name=name)).eval_dataset
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_own = (
@@ -177,9 +159,3 @@ class _FreshMasks(TrainerCallback):
             data = data.dataset
         if hasattr(data, "set_epoch"):
             data.set_epoch(int(state.epoch or 0))
-
-
-def _with_fixed_masks(data: Any) -> Any:
-    if isinstance(data, Subset):
-        return Subset(_with_fixed_masks(data.dataset), data.indices)
-    return data.with_fixed_masks() if isinstance(data, StreamingMLMDataset) else data

@@ -36,3 +36,15 @@ class RewardConfig(TRLOptions, RemembersWritten, trl.RewardConfig):
 @dataclass
 class GRPOConfig(TRLOptions, RemembersWritten, trl.GRPOConfig):
     """`trl.GRPOConfig` with arrowfeed's settings."""
+
+
+@without_split_flag
+@dataclass
+class RLOOConfig(TRLOptions, RemembersWritten, trl.RLOOConfig):
+    """`trl.RLOOConfig` with arrowfeed's settings."""
+
+
+@without_split_flag
+@dataclass
+class DistillationConfig(TRLOptions, RemembersWritten, trl.DistillationConfig):
+    """`trl.DistillationConfig` with arrowfeed's settings."""

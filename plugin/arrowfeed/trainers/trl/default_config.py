@@ -1,4 +1,4 @@
-"""The config of a trainer that is given none. It is needed before TRL's constructor would make it, to read the data."""
+"""The config that TRL's constructor would make. It is needed sooner, to load the data."""
 
 from typing import Any
 
@@ -11,9 +11,13 @@ from arrowfeed.settings.written import mark_written
 _ON_THE_CPU = {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
 
 
-def default_config(stock: type, model: Any) -> Any:
-    """Return the config that this trainer of TRL's makes for the model, or one for the CPU if that cannot be made."""
+def config_for(stock: type, args: Any, model: Any) -> Any:
+    """Return `args` if it is one of TRL's configs. A default one is for the CPU if there is no accelerator."""
     method = stock.__name__.removesuffix("Trainer")
+    if hasattr(args, "model_init_kwargs"):
+        return args
+    if args is not None:  # Plain `TrainingArguments`.
+        return getattr(trl, f"{method}Config")(**args.to_dict() | {"hub_token": args.hub_token})
     name = model.config.name_or_path if hasattr(model, "config") else model
     config_type, output_dir = getattr(trl, f"{method}Config"), f"{str(name).split('/')[-1]}-{method}"
     try:

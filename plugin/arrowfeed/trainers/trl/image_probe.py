@@ -19,6 +19,7 @@ from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.images.expansion import BLANK_SIZE, Expander, UnknownProcessor
 from arrowfeed.images.files import pillow, reference_to_object
 from arrowfeed.images.pixels import image_inputs
+from arrowfeed.route.request import Request
 from arrowfeed.trainers.compat import will_be_sharded
 from arrowfeed.trainers.trl.saved_adapter import loaded_model
 from arrowfeed.training.collators import trl_collator
@@ -29,14 +30,17 @@ _TEXT = "A probe reads these few words, and then one picture."
 _SHARE_IN_FLOAT32, _SHARE_IN_HALF = 0.02, 0.2
 
 
-def with_probed_packing(call: dict[str, Any], args: Any, processor: Any) -> dict[str, Any]:
-    """The constructor's arguments, with the model loaded. Turns packing off in the config if the model cannot."""
+UNPACKED = {"packing": False, "eval_packing": False, "padding_free": False}
+
+
+def can_pack_images(call: dict[str, Any], request: Request, processor: Any) -> bool:
+    """Return False, with a warning, if the model cannot. It is loaded into `call`, the constructor's arguments."""
+    args = call["args"]
     if will_be_sharded(args):  # It cannot run yet. `refuse_leaky_packing` waits until it can.
-        return call
+        return True
     if getattr(call.get("peft_config"), "is_prompt_learning", False):
-        return _unpacked(call, args, "Adapters with virtual tokens let packed documents see each other")
+        return _cannot_pack(request, "Adapters with virtual tokens let packed documents see each other")
     if isinstance(call["model"], str):
-        call = dict(call)
         call["model"] = loaded_model(call["model"], call)
     model = call["model"]
     if model.device.type == "cpu" and not getattr(model, "hf_device_map", None):
@@ -47,23 +51,19 @@ def with_probed_packing(call: dict[str, Any], args: Any, processor: Any) -> dict
         collator = ImageCollator(trl_collator("sft", processor.tokenizer, unpadded), Expander(processor), model.config)
         collator.expander.layout  # noqa: B018
     except UnknownProcessor:  # The preparation says so.
-        return call
+        return True
     with evaluating(model, args), torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16):
         problems = gather_object([packing_problem(model, collator, args)])
     problem = next(filter(None, problems), None)
-    return _unpacked(call, args, f"{model.config.model_type} models {problem}") if problem else call
+    return _cannot_pack(request, f"{model.config.model_type} models {problem}") if problem else True
 
 
-def _unpacked(call: dict[str, Any], args: Any, problem: str) -> dict[str, Any]:
-    if "seq_lengths" in (getattr(call.get("train_dataset"), "column_names", None) or ()):
+def _cannot_pack(request: Request, problem: str) -> bool:
+    sources = request.train.sources if request.train else ()
+    if any("seq_lengths" in (getattr(source.dataset, "column_names", None) or ()) for source in sources):
         raise ValueError(f"{problem}, and the data is packed already. Prepare it again with packing=False.")
     warn(f"{problem}, so this run trains unpacked.")
-    stop_packing(args)
-    return call
-
-
-def stop_packing(args: Any) -> None:
-    args.packing = args.eval_packing = args.padding_free = False
+    return False
 
 
 def packing_problem(model: Any, collator: ImageCollator, args: Any) -> str | None:

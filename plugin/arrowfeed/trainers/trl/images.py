@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from transformers import PretrainedConfig, PreTrainedTokenizerBase, TrainerCallback
 from transformers.utils import cached_file
@@ -13,10 +14,10 @@ from arrowfeed.chat.compat import attention_of, takes_images
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.hosts import compat
-from arrowfeed.hosts.standalone import WITH_IMAGES
+from arrowfeed.hosts.trl import TRL_IMAGE_COLUMNS
 from arrowfeed.images.expansion import Expander
+from arrowfeed.route.request import Request
 from arrowfeed.schema.examples import USUAL_ROLES
-from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import is_sharded
 from arrowfeed.trainers.trl.steps import HAS_IMAGES
 from arrowfeed.training.images import ImageCollator
@@ -26,42 +27,45 @@ _EXAMPLE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def may_prepare_images(trainer: Any, kind: str, call: dict[str, Any]) -> bool:
-    """A user's own collator or preparation expects the rows as they were given."""
-    preparer = getattr(type(trainer), compat.PREPARE, None)
-    if kind not in WITH_IMAGES or call.get("data_collator") is not None:
+def are_ours_to_prepare(request: Request, call: dict[str, Any]) -> bool:
+    """Return whether the data has images that arrowfeed prepares. `call` has the constructor's arguments by name."""
+    settings = request.settings
+    if settings.has_own_collator or settings.skip_prepare_dataset or not settings.fast_prepare:
         return False
-    if not getattr(preparer, "__module__", "").startswith(("arrowfeed.", "trl.")):
+    if request.kind.image_host is None or not _model_takes_images(call):
         return False
+    found = request.holds_images()
+    if any(split.is_streamed for split in request.splits) and len(set(gather_object([found]))) > 1:
+        raise DataError(
+            "The first rows of the stream have images on some ranks only. Set image_dir to say that all may."
+        )
+    return found
+
+
+def _model_takes_images(call: dict[str, Any]) -> bool:
     if call.get("processing_class") is not None:
         return takes_images(call["processing_class"])
-    if not isinstance(model := call.get("model"), str):
+    if not isinstance(model := call["model"], str):
         return hasattr(getattr(model, "config", None), "vision_config")
     with suppress(OSError):  # The constructor says what is wrong with the name.
-        revision = (getattr(call.get("args"), "model_init_kwargs", None) or {}).get("revision")
+        revision = (call["args"].model_init_kwargs or {}).get("revision")
         return "vision_config" in PretrainedConfig.get_config_dict(model, revision=revision)[0]
     return False
 
 
-def expect_prepared_images(trainer: Any, call: dict[str, Any], *, fast: bool) -> None:
-    """Rows that were prepared elsewhere must not reach a collator for text, which would train them without pixels."""
-    state, given = trainer._arrowfeed, call.get("eval_dataset")
-    datasets = [call.get("train_dataset"), *(given.values() if isinstance(given, dict) else [given])]
-    if state.has_images or not any(IMAGE_REFS in (getattr(each, "column_names", None) or ()) for each in datasets):
-        return
-    if (collator := call.get("data_collator")) is not None:
-        state.has_images = isinstance(collator, ImageCollator)
-    elif read_setting(call.get("args"), "skip_prepare_dataset", False) and not isinstance(
-        call.get("processing_class"), PreTrainedTokenizerBase
-    ):
-        state.has_images = True
-    else:
-        fix = (
-            "Give the trainer the model's processor"
-            if fast
-            else "Leave fast_prepare on, and give the model's processor"
-        )
-        raise DataError(f"The data was prepared with images, which would be trained without their pixels. {fix}.")
+def were_prepared_elsewhere(request: Request, call: dict[str, Any]) -> bool:
+    """Such rows must not reach a collator for text, which would train them without their pixels."""
+    datasets = [source.dataset for split in request.splits for source in split.sources]
+    if not any(IMAGE_REFS in (getattr(each, "column_names", None) or ()) for each in datasets):
+        return False
+    if request.settings.has_own_collator:
+        return isinstance(call["data_collator"], ImageCollator)
+    if request.settings.skip_prepare_dataset and not isinstance(call.get("processing_class"), PreTrainedTokenizerBase):
+        return True
+    raise DataError(
+        "The data was prepared with images, which would be trained without their pixels. Give the trainer the model's "
+        "processor, and leave fast_prepare on."
+    )
 
 
 def collate_images(trainer: Any) -> None:
@@ -86,17 +90,22 @@ def collate_images(trainer: Any) -> None:
         steps.stop_folding(HAS_IMAGES)
 
 
-def is_vision_data(dataset: Any, collator: Any) -> bool:
-    """As TRL decides it. Without the user's own collator, raises for rows that TRL's would fail on or misread."""
+def go_to_trls_collator(request: Request, *, every_source: bool = False) -> bool:
+    """Return whether the training rows have a column of images, by which TRL decides that."""
+    found = [_is_vision_data(source.dataset, request) for source in (request.train.sources if request.train else ())]
+    return all(found) if every_source else any(found)
+
+
+def _is_vision_data(dataset: Any, request: Request) -> bool:
+    """Raises for rows that TRL's collator would fail on or misread."""
     if not isinstance(dataset, Dataset | IterableDataset):
         return False
-    columns = dataset.column_names
-    if columns is not None and not {"image", "images"} & set(columns):
+    if dataset.column_names is not None and TRL_IMAGE_COLUMNS.isdisjoint(dataset.column_names):
         return False
     row: dict[str, Any] = next(iter(dataset), {})
-    if (column := next((name for name in ("images", "image") if name in row), None)) is None:
+    if (column := max(TRL_IMAGE_COLUMNS.intersection(row), default=None)) is None:
         return False
-    if collator is not None:
+    if request.settings.has_own_collator or request.kind.generates or not request.settings.fast_prepare:
         return True
     has_layout = any(all(name in row for name in layout) for layout in _LAYOUTS)
     if not (has_layout and all(_is_readable(row[name]) for name in _EXAMPLE_COLUMNS if name in row)):

@@ -20,17 +20,15 @@ def is_saved_adapter(model: Any) -> bool:
 
 
 def loaded_model(name: str, call: dict[str, Any]) -> Any:
-    """As the constructor would load it. The settings for that are taken out of its arguments."""
+    """As the constructor would load it. `quantization_config` is taken out of its arguments."""
     from trl.trainer.utils import create_model_from_path
 
-    args = call.get("args")
-    loading = dict(getattr(args, "model_init_kwargs", None) or {})
+    args = call["args"]
+    loading = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
     if (quantization := call.pop("quantization_config", None)) is not None:
         loading["quantization_config"] = quantization
-    if args is not None:
-        loading.setdefault("trust_remote_code", args.trust_remote_code)
-        loading |= {"device_map": None} if args.world_size > 1 or args.use_cpu else {}
-        args.model_init_kwargs = None
+    if args.world_size > 1 or args.use_cpu:
+        loading["device_map"] = None
     return create_model_from_path(name, **loading)
 
 

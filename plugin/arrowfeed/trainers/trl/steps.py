@@ -89,7 +89,7 @@ def _obstacle_in_settings(trainer: Any, setting: bool | str) -> str | None:
         return "fast_prepare=False"
     if getattr(args, "packing", False) or getattr(trainer, "padding_free", False):
         return "packed rows have no padding to spare"
-    if compat.has_images(trainer) or trainer._arrowfeed.has_images:
+    if compat.uses_vision_collator(trainer) or trainer._arrowfeed.has_images:
         return HAS_IMAGES
     if any(config.is_prompt_learning for config in getattr(trainer.model, "peft_config", {}).values()):
         return "the adapter adds virtual tokens"

@@ -8,8 +8,9 @@ from typing import Any
 from arrowfeed.core.compat import once_imported
 from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers import specforge
-from arrowfeed.trainers.trl import construction
-from arrowfeed.trainers.trl.trainers import FastPrepareMixin
+from arrowfeed.trainers.trl.construction import arguments_of, construct
+from arrowfeed.trainers.trl.state import TRL_KINDS
+from arrowfeed.trainers.trl.trainers import METHOD_HOOKS, FastPrepareMixin
 
 _patches = ExitStack()
 
@@ -21,10 +22,8 @@ def enable() -> None:
     `config.fast_prepare = True`. Other trainers stay as they are.
     """
     disable()
-    for name in construction.TRAINERS:
-        _patches.enter_context(
-            once_imported(f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer", partial(_changes, name))
-        )
+    for name, kind in TRL_KINDS.items():
+        _patches.enter_context(once_imported(f"trl.trainer.{kind.title.lower()}_trainer", partial(_changes, name)))
     _patches.enter_context(once_imported(specforge.MODULE, specforge.changes))
 
 
@@ -35,7 +34,7 @@ def disable() -> None:
 
 def _changes(name: str, module: Any) -> list[tuple[Any, str, Any]]:
     stock = getattr(module, name)
-    hooks = {method: hook for method, hook in construction.HOOKS.items() if hasattr(stock, method)}
+    hooks = {method: hook for method, hook in METHOD_HOOKS.items() if hasattr(stock, method)}
     methods = {method: _hooked(getattr(stock, method), hook) for method, hook in hooks.items()}
     return [(stock, *item) for item in (methods | {"__init__": _constructing(stock.__init__)}).items()]
 
@@ -43,12 +42,11 @@ def _changes(name: str, module: Any) -> list[tuple[Any, str, Any]]:
 def _constructing(original: Any) -> Callable[..., None]:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        bound = original.__get__(self)
-        asked = read_setting(construction.argument(bound, "args", args, kwargs), "fast_prepare", False)
-        if asked and not isinstance(self, FastPrepareMixin):
-            construction.construct(self, bound, args, kwargs)
+        call = arguments_of(original, self, args, kwargs)
+        if read_setting(call.get("args"), "fast_prepare", False) and not isinstance(self, FastPrepareMixin):
+            construct(self, original, call)
         else:
-            bound(*args, **kwargs)
+            original(self, *args, **kwargs)
 
     return __init__
 
@@ -56,7 +54,7 @@ def _constructing(original: Any) -> Callable[..., None]:
 def _hooked(original: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(self, "prepare_reports") and not isinstance(self, FastPrepareMixin):
+        if "_arrowfeed" in vars(self) and not isinstance(self, FastPrepareMixin):
             return hook(self, original.__get__(self), args, kwargs)
         return original(self, *args, **kwargs)
 

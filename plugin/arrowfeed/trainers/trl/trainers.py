@@ -1,19 +1,48 @@
-"""TRL's trainers and their configs, with arrowfeed's preparation and cheaper steps."""
+"""TRL's trainers, with arrowfeed's preparation and cheaper steps."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import trl
 from transformers import Trainer
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.engine.report import Report
+from arrowfeed.hosts import compat
+from arrowfeed.trainers import stream_resume
+from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.stream_resume import install
-from arrowfeed.trainers.trl import construction
+from arrowfeed.trainers.trl import datasets, renamed_weights, steps
+from arrowfeed.trainers.trl.construction import arguments_of, construct
+from arrowfeed.trainers.trl.state import trl_class
+from arrowfeed.training.shard_order import order_for
 
-# Earlier checkpoints name the configs by this module.
-from arrowfeed.trainers.trl.configs import DPOConfig as DPOConfig
-from arrowfeed.trainers.trl.configs import KTOConfig as KTOConfig
-from arrowfeed.trainers.trl.configs import RewardConfig as RewardConfig
-from arrowfeed.trainers.trl.configs import SFTConfig as SFTConfig
+
+def _train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A trainer that generates repeats each prompt, in an order of its own."""
+    order = None if compat.generates(trainer) else order_for(trainer, trainer.train_dataset)
+    return order or method(*args, **kwargs)
+
+
+def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A stream that resumes has a loader of its own. Any other loader may be balanced."""
+    return stream_resume.get_train_dataloader(trainer, steps.get_train_dataloader, (trainer, method, args, kwargs), {})
+
+
+METHOD_HOOKS: dict[str, Callable[..., Any]] = {
+    **steps.HOOKS,
+    **stream_resume.HOOKS,
+    "get_train_dataloader": _train_dataloader,
+    compat.PREPARE: datasets.prepare_dataset_hook,
+    compat.PREPARE_INPUTS: datasets.explaining_unread_prompts,
+    "evaluate": datasets.evaluate_hook,
+    "predict": datasets.predict_hook,
+    LOAD_CHECKPOINT: renamed_weights.load_checkpoint,
+    LOAD_BEST_MODEL: renamed_weights.load_best_model,
+    TRAIN_SAMPLER: _train_sampler,
+}
+"""For each method of a trainer, what runs in its place. That gets the trainer, the method itself and its arguments."""
 
 
 class FastPrepareMixin(Trainer):
@@ -32,10 +61,22 @@ class FastPrepareMixin(Trainer):
             raise TypeError(f"FastPrepareMixin must come before TRL's trainer in the base classes of {cls.__name__}.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        construction.construct(self, super().__init__, args, kwargs)
+        stock = trl_class(type(self))
+        original = stock.__init__
+
+        # A class between this one and TRL's may change the arguments, so they are taken where they reach TRL.
+        @wraps(original)
+        def constructor(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            if trainer is self:
+                construct(self, original, arguments_of(original, self, args, kwargs))
+            else:
+                original(trainer, *args, **kwargs)
+
+        with replaced(stock, "__init__", constructor):
+            super().__init__(*args, **kwargs)
 
 
-install(FastPrepareMixin, construction.HOOKS)
+install(FastPrepareMixin, METHOD_HOOKS)
 
 
 class SFTTrainer(FastPrepareMixin, trl.SFTTrainer):

@@ -1,39 +1,20 @@
 """The settings of draft training, and of the data that it shares with `arrowfeed prepare --format specforge`."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import pyarrow as pa
-from datasets import Dataset, IterableDataset
 from transformers import TrainingArguments
 
 from arrowfeed.chat.compat import parsing_as_json
-from arrowfeed.core.errors import DataError
-from arrowfeed.engine.folders import record_of
-from arrowfeed.engine.job import Run
-from arrowfeed.engine.report import Report, review_outcome
-from arrowfeed.engine.streams import head_of
-from arrowfeed.hosts.prepared import check_prepared, taken_as_prepared
-from arrowfeed.planning.parts import SourceJob
-from arrowfeed.planning.plan import SplitPlan
-from arrowfeed.planning.prepare import Mixing
-from arrowfeed.planning.sources import MixedSource, Mixture, unwrapped
-from arrowfeed.planning.stored import run_stored
-from arrowfeed.planning.streams import run_streamed
-from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.settings.options import (
     AS_CHAT,
     PrepareOptions,
     check_at_least,
     column_mapping,
-    options_of,
-    run_for,
     setting,
     without_split_flag,
 )
 from arrowfeed.settings.written import RemembersWritten
-from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
 from arrowfeed.training.eagle3.vocabulary import STREAM_ROWS
 
 
@@ -54,47 +35,6 @@ class DraftDataOptions(PrepareOptions):
         self.dataset_columns = column_mapping(self.dataset_columns)
         check_at_least(self, max_length=2, draft_vocab_size=1)
         super().__post_init__()
-
-    def part(self, source: MixedSource, tokenizer: Any, run: Run, *, packing: bool) -> SourceJob:
-        dataset = source.dataset
-        if not isinstance(dataset, Dataset | IterableDataset):
-            raise DataError(
-                f"The {run.name} dataset is a {type(dataset).__name__}, but must be a Dataset or an IterableDataset. "
-                "Give one split."
-            )
-        head = head_of(dataset, run.name)
-        if "seq_lengths" in head.column_names:
-            raise DataError(f"The {run.name} dataset is already packed. Give its examples one to a row.")
-        reading = ShapeSettings(
-            columns=column_mapping(self.dataset_columns),
-            is_evaluation=run.name != "train",
-            as_chat=self.as_chat,
-            has_chat_template=bool(tokenizer.chat_template),
-        )
-        settings = DraftSettings(
-            chat_template=self.chat_template,
-            max_length=self.max_length,
-            is_preformatted=self.is_preformatted,
-            train_only_last_turn=self.train_only_last_turn,
-            minimum_valid_tokens=1,
-            packing=packing,
-        )
-        detect = partial(_shape_of, reading)
-        job = _ReviewedJob(tokenizer, detect(head), settings)
-        if isinstance(dataset, Dataset):
-            return SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=unnested(head))
-        job.take_variables(head.column_names)
-        return SourceJob(source=source, job=job, run=run, inputs=dataset, head=head, detect=detect)
-
-
-def _shape_of(reading: ShapeSettings, head: pa.Table) -> ExampleShape:
-    return detect_shape(unnested(head), reading)
-
-
-class _ReviewedJob(DraftJob):
-    def review(self, report: Report) -> None:
-        super().review(report)
-        review_outcome(report, self._settings.max_length, "Raise `max_length` to train on them")
 
 
 @parsing_as_json("model_init_kwargs")
@@ -141,26 +81,6 @@ class DraftConfig(DraftDataOptions, RemembersWritten, TrainingArguments):
     @property
     def step_weights(self) -> list[float]:
         return [self.ttt_decay**step for step in range(self.ttt_length)]
-
-
-def prepare_split(data: Any, tokenizer: Any, args: Any, name: str) -> tuple[Any, Report]:
-    """Rows of `input_ids` and `loss_mask`, from data of any supervised shape. Only training rows are packed."""
-    data, args = unwrapped(data, args, name)
-    packing = getattr(args, "packing", False) and name == "train"
-    check_prepared(data, tokenizer, args, "draft")
-    if record_of(data).get("kind") == "draft":
-        return taken_as_prepared(data, args, name)
-
-    def open_part(source: MixedSource, args: Any) -> SourceJob:
-        if isinstance(data, Mixture):
-            check_prepared(source.dataset, tokenizer, args, "draft", source_settings=source.settings)
-        return options_of(args, DraftDataOptions).part(source, tokenizer, run_for(args, name), packing=packing)
-
-    if isinstance(data, Mixture):
-        return Mixing(data, open_part, args, name).prepare()
-    part = open_part(MixedSource(alias=name, dataset=data), args)
-    outcome = (run_streamed if isinstance(data, IterableDataset) else run_stored)(SplitPlan(parts=[part], run=part.run))
-    return outcome.dataset, outcome.report
 
 
 UNSHARDED = (

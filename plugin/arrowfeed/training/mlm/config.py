@@ -1,6 +1,5 @@
 """The settings of masked language modelling, and the kinds of dataset that they choose from."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -8,7 +7,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from arrowfeed.settings.options import PrepareOptions, setting, without_split_flag
+from arrowfeed.settings.options import PrepareOptions, json_object, setting, without_split_flag
 from arrowfeed.settings.written import RemembersWritten
 from arrowfeed.training.mlm.dataset import StreamingMLMDataset
 from arrowfeed.training.mlm.stream import IterableMLMDataset
@@ -40,16 +39,6 @@ class MLMConfig(PrepareOptions, RemembersWritten, TrainingArguments):
         if isinstance(self.dataset_kwargs, str):
             self.dataset_kwargs = json_object("dataset_kwargs", self.dataset_kwargs)
         super().__post_init__()
-
-
-def json_object(name: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise ValueError(f'`{name}` is {text!r}, but must be a JSON object, as in {{"key": 1}}.')
-    return value
 
 
 Build = Callable[[Any, Any, Any, bool], Any]

@@ -1,7 +1,8 @@
-"""Writes what `prepare_dataset` made as a prepared folder."""
+"""What `prepare_dataset` returns, and how that is written as a prepared folder."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
@@ -9,16 +10,40 @@ from datasets import Dataset
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.export import check_split_names, export
+from arrowfeed.engine.report import Report
 from arrowfeed.hosts.prepared import recorded_settings, shuffle_seed
 from arrowfeed.hosts.prepared_labels import has_chats
 from arrowfeed.hosts.prepared_tokens import describe_template, describe_tokenizer
 from arrowfeed.images.files import portable
 from arrowfeed.io.files import as_path
-from arrowfeed.settings.options import executor_for
+from arrowfeed.settings.resolved import Settings
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer
+from arrowfeed.training.eagle3.vocabulary import counts_in
+from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
 
-if TYPE_CHECKING:
-    from arrowfeed.training.prepare import Prepared
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    kind: str
+    dataset: Any
+    eval_datasets: dict[str, Any]
+    """By name. A single one is "eval"."""
+    reports: dict[str, Report]
+    """Under "train", and the name of each evaluation set."""
+    collator: Callable[[list[Any]], dict[str, Any]]
+    processing_class: Any
+    args: Any = field(repr=False)
+    """The settings, with their defaults."""
+    labels: dict[str, list[dict[str, Any]]] = field(repr=False)
+    """Under the names of `reports`, the settings with which each source was labelled."""
+
+    @property
+    def report(self) -> Report:
+        return self.reports["train"]
+
+    def save(self, path_or_url: Any) -> None:
+        """Write a folder for arrowfeed's trainers, and for `datasets`. The set "eval" is its split "test"."""
+        save(self, path_or_url, {"eval": "test"})
 
 
 def _with_portable_images(table: pa.Table) -> pa.Table:
@@ -29,11 +54,11 @@ def _with_portable_images(table: pa.Table) -> pa.Table:
     return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
 
 
-def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str]) -> None:
+def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
     splits: dict[str, list[Dataset]] = {}
     reports, labels = {}, {}
     for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
-        data, split = _unmasked(data) if prepared.kind == "mlm" else data, split_names.get(name, name)
+        data, split = unmasked(data) if isinstance(data, StreamingMLMDataset) else data, split_names.get(name, name)
         if not isinstance(data, Dataset):
             raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
         check_split_names([*splits, split])
@@ -50,7 +75,10 @@ def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str])
         ]
         splits["test"] = [own.select_columns(shared) for own in held_out]
         labels["test"] = [source for alias in aliases for source in labels[alias]]
-    tokenizer, executor = open_tokenizer(tokenizer_of(prepared.processing_class)), executor_for(prepared.args)
+    tokenizer, executor = (
+        open_tokenizer(tokenizer_of(prepared.processing_class)),
+        Settings.of(prepared.args).open_executor(),
+    )
     facts = {
         "kind": prepared.kind,
         **describe_tokenizer(tokenizer),
@@ -62,13 +90,11 @@ def save(prepared: "Prepared", destination: Any, split_names: Mapping[str, str])
         "reports": reports,
     }
     if prepared.kind == "draft":  # So that its trainer need not read all rows before the first step.
-        from arrowfeed.training.eagle3.vocabulary import counts_in
-
         facts["token_counts"] = counts_in(prepared.dataset, len(tokenizer), executor)
     export(splits, as_path(destination), facts, executor, _with_portable_images)
 
 
-def _rendering_of(prepared: "Prepared") -> dict[str, Any]:
+def _rendering_of(prepared: Prepared) -> dict[str, Any]:
     """Return what the rows owe to the tokenizer besides its vocabulary."""
     if prepared.kind == "mlm":
         return {}
@@ -78,9 +104,3 @@ def _rendering_of(prepared: "Prepared") -> dict[str, Any]:
         return facts
     source = getattr(prepared.args, "chat_template_path", None)
     return facts | {"template": describe_template(prepared.processing_class), "chat_template_path": source}
-
-
-def _unmasked(data: Any) -> Any:
-    from arrowfeed.training.mlm.dataset import StreamingMLMDataset, unmasked
-
-    return unmasked(data) if isinstance(data, StreamingMLMDataset) else data

@@ -1,0 +1,123 @@
+"""What is to be prepared. Every dataset is a split with one source or more, each under its own settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from arrowfeed.engine.report import Report
+from arrowfeed.planning.parts import MixedSource
+from arrowfeed.route.kinds import Kind
+from arrowfeed.settings.options import entry_settings
+from arrowfeed.settings.resolved import Settings
+from arrowfeed.tasks.images.detection import holds_images
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """Loaded sources."""
+
+    sources: tuple[MixedSource, ...]
+    fractions: tuple[float, ...] | None = None
+    """TRL's shares, which count rows, until they have been applied."""
+    is_listed: bool = True
+    """Whether the user has named the sources, and has not just given a dataset."""
+
+    @property
+    def is_streamed(self) -> bool:
+        return any(isinstance(source.dataset, IterableDataset) for source in self.sources)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSplit(Mixture):
+    """The training set or an evaluation set."""
+
+    name: str
+    settings: Settings
+    processing_class: Any = None
+    """It is known only when the split is prepared, and an override may give each split another."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is just a dataset, as TRL itself could be given it."""
+        return self.takes_one_source_whole and not self.is_listed
+
+    @property
+    def takes_one_source_whole(self) -> bool:
+        return len(self.sources) == 1 and self.sources[0].max_repeats == 1 and not self.settings.change_rows
+
+    def settings_of(self, source: MixedSource) -> Settings:
+        """Return the source's settings. The config's `dataset_columns` is for the sources that have those columns."""
+        own = entry_settings(source.settings)
+        if mapped := set((self.settings.columns or {}).values()):
+            fitting = [each for each in self.sources if _may_have(each.dataset, mapped)]
+            if fitting and not any(each is source for each in fitting):
+                own.setdefault("dataset_columns", None)
+        return self.settings.changed(**own) if own else self.settings
+
+    def alone(self, source: MixedSource) -> Mixture:
+        """Return one source with the settings under which it is read here."""
+        settings = dict(source.settings)
+        if (columns := self.settings_of(source).columns) != self.settings.columns:
+            settings["dataset_columns"] = columns
+        return Mixture(sources=(MixedSource(alias=source.alias, dataset=source.dataset, settings=settings),))
+
+    def held_out(self, number: int, rows: Dataset) -> "DataSplit":
+        """Return the evaluation set for rows that are held out of one source."""
+        source = replace(self.alone(self.sources[number]).sources[0], dataset=rows, is_held_out=True)
+        return replace(
+            self, name=source.alias, sources=(source,), is_listed=True, settings=self.settings.without_mixing()
+        )
+
+    def with_sources(self, sources: list[MixedSource]) -> "DataSplit":
+        return replace(self, sources=tuple(sources))
+
+    def changed(self, **settings: Any) -> "DataSplit":
+        return replace(self, settings=self.settings.changed(**settings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    kind: Kind
+    settings: Settings
+    train: DataSplit | None
+    evaluation: Mapping[str | None, DataSplit]
+    """By the keys that the trainer gives its sets. A single set has the key None."""
+
+    @property
+    def splits(self) -> list[DataSplit]:
+        return [split for split in (self.train, *self.evaluation.values()) if split is not None]
+
+    def holds_images(self) -> bool:
+        return any(
+            holds_images(each.dataset, split.settings_of(each)) for split in self.splits for each in split.sources
+        )
+
+    def changed(self, **settings: Any) -> "Request":
+        return replace(
+            self,
+            settings=self.settings.changed(**settings),
+            train=self.train and self.train.changed(**settings),
+            evaluation={key: split.changed(**settings) for key, split in self.evaluation.items()},
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitResult:
+    """One split, prepared."""
+
+    name: str
+    dataset: Any
+    report: Report
+    held_out: dict[str, DataSplit]
+    """The raw rows that were held out of it, by the alias of their source."""
+    labels: list[dict[str, Any]]
+    """For a prepared folder, the settings with which each source was labelled."""
+    completion_only: bool | None
+    """Whether it has only completions trained, if that holds for the evaluation sets too."""
+
+
+def _may_have(dataset: Any, columns: set[str]) -> bool:
+    """A stream may not know its columns."""
+    return columns <= set(getattr(dataset, "column_names", None) or columns)
