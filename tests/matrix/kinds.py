@@ -283,6 +283,3 @@ KINDS = {
     "draft": Draft("draft", "Draft", _CUT | {"packing": True, "chat_template": "qwen", "draft_vocab_size": 64}),
     "mlm": Masked("mlm", "MLM", _CUT),
 }
-KINDS = {
-    name: kind for name, kind in KINDS.items() if hasattr(__import__("arrowfeed"), f"{kind.prefix}Config")
-}  # TEMPORARY
