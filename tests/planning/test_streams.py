@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from arrowfeed import DataError
 from tests.planning.sources import prepare, rows, tags
+from tests.support import skip_before
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*worker")
 
@@ -67,6 +68,7 @@ def test_a_stream_goes_on_from_its_state_at_any_row_again_and_again(small, form,
 
 
 def test_a_mixture_reads_none_of_its_earlier_shards_again(small):
+    skip_before("datasets", 5, 2, because="a source's state is not exact")
     read = []
     entries = mixed("many shards", 200, 200, 1)
     entries[0]["path"] = entries[0]["path"].map(lambda row: read.append(row["text"]) or row)
@@ -130,6 +132,7 @@ def test_streams_that_are_alike_give_the_rows_and_shards_of_their_concatenation(
 
 
 def test_streams_that_are_alike_keep_a_key_that_comes_late(small):
+    skip_before("datasets", 5, 2, because="a concatenation needs one Arrow type for all rows")
     chats = rows("chat", 40)
     chats[-1]["messages"][1]["weight"] = 0
     chats[-1]["messages"] += rows("chat", 1)[0]["messages"]

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any, NamedTuple
 
+import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import IterableDataset
+from packaging.version import Version
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.notes import Notes
@@ -35,6 +37,8 @@ NOT_EVALUATED = "held out, but beyond the rows that the evaluation set is taken 
 
 # A stream may start with rows that are all dropped. After this many, it is taken to have no others.
 _BARREN_ROWS = 100_000
+# In 4.7, a batch that spans shards leaves a state that loses rows. This is the first release that is known to be right.
+_HAS_EXACT_STATES = Version(datasets.__version__).release >= (5, 2)
 
 
 class Cursor(NamedTuple):
@@ -105,7 +109,7 @@ class StreamSource:
         stream, numbers = portion_of(stream, portion)
         stream.load_state_dict(start.state)
         # Unlike plain iteration, `iter` does not divide the rows between loader workers once more.
-        batches, seeks = stream.iter(self._size), can_seek(stream)
+        batches, seeks = stream.iter(self._size), _HAS_EXACT_STATES and can_seek(stream)
         for batch in islice(batches, 0 if start.state else start.row // self._size, None):
             after = start._replace(row=start.row + self._size, state=stream.state_dict() if seeks else None)
             rows, notes = self._rows_of(batch, numbers[start.row :]), Notes()

@@ -9,7 +9,7 @@ from datasets import Dataset
 import arrowfeed
 from arrowfeed.planning.streams import StreamDriver
 from arrowfeed.tasks.sft import SFTJob
-from tests.support import run_ranks
+from tests.support import run_ranks, skip_before
 from tests.trainers.trl.both import build, ours, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_length=")
@@ -89,6 +89,7 @@ def test_an_unpacked_stream_resumes_in_any_pass(small, tmp_path, settings):
 
 
 def test_resuming_seeks_instead_of_preparing_the_earlier_rows_again(small, tmp_path):
+    skip_before("datasets", 5, 2, because="a source's state is not exact")
     read = []
     data = Dataset.from_list(rows_of("text_pairs", 200)).add_column("number", range(200)).to_iterable_dataset()
     data = data.map(lambda row: read.append(row["number"]) or row)
