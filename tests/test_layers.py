@@ -1,7 +1,7 @@
 """Imports go one way, and the layers that only handle data stay clear of torch and TRL."""
 
 import ast
-from collections import Counter
+from collections import defaultdict
 
 import pytest
 
@@ -46,7 +46,21 @@ def test_the_data_layers_load_without_torch_and_trl(layer):
     assert offending(layer, ["torch", "trl", "accelerate"], lambda module: module.body) == []
 
 
-def test_no_two_public_classes_share_a_name():
-    trees = (ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py"))
-    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+def names_defined_in(nodes):
+    """Yield what these statements of a module define, also under an `if`, a `try` or a `with`."""
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, ast.comprehension | ast.Lambda):
+            yield from names_defined_in(ast.iter_child_nodes(node))
+
+
+def test_no_public_name_is_defined_in_two_modules():
+    homes = defaultdict(list)
+    for file in sorted(PACKAGE.rglob("*.py")):
+        for name in set(names_defined_in(ast.parse(file.read_bytes()).body)):
+            homes[name].append(str(file.relative_to(PACKAGE)))
+    del homes["main"]  # Each command has one.
+    assert {name: files for name, files in homes.items() if len(files) > 1 and not name.startswith("_")} == {}

@@ -84,7 +84,7 @@ def test_every_other_target_exists_and_its_library_still_uses_it(module):
 
 def test_every_hook_has_a_method_to_stand_in_for():
     assert [
-        name for name in steps.HOOKS if not (hasattr(trl.GRPOTrainer, name) and hasattr(trl.RLOOTrainer, name))
+        name for name in steps.STEP_HOOKS if not (hasattr(trl.GRPOTrainer, name) and hasattr(trl.RLOOTrainer, name))
     ] == []
 
 

@@ -15,11 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, where_equal
 
 # What `str.strip()` removes. Arrow's own idea of whitespace is different.
 PYTHON_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
-_BLOCK = 2**18
 
 
 @dataclass(eq=False)
@@ -51,12 +50,6 @@ class Buffer:
             word = int.from_bytes(needle[offset : offset + width], "little")
             matching = matching[words[positions[matching] + offset] == word]
         return matching
-
-
-def where_equal(values: np.ndarray, value: int) -> np.ndarray:
-    """Return where the value occurs. It goes block by block, so that the flags stay in the processor's cache."""
-    starts = range(0, max(1, len(values)), _BLOCK)
-    return np.concatenate([start + np.flatnonzero(values[start : start + _BLOCK] == value) for start in starts])
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 INT32_MAX = 2**31 - 1
+_BLOCK = 2**18
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -27,6 +28,12 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return `arange(start, start + length)` for each pair, joined."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def where_equal(values: np.ndarray, value: int) -> np.ndarray:
+    """Return where the value occurs. It goes block by block, so that the flags stay in the processor's cache."""
+    starts = range(0, max(1, len(values)), _BLOCK)
+    return np.concatenate([start + np.flatnonzero(values[start : start + _BLOCK] == value) for start in starts])
 
 
 def groups_of(owners: np.ndarray) -> dict[int, np.ndarray]:
@@ -133,16 +140,6 @@ class Ragged:
             return before_word[positions // 64] + np.bitwise_count(words[positions // 64] & lower_bits)
 
         return before(stops) - before(starts)
-
-    def rows_with_any(self, first: str, followers: Sequence[str]) -> np.ndarray:
-        """Return the rows of text in which this ASCII character is followed by one of these runs of three.
-
-        It is a quick sieve for a pattern that few rows have, and may give a row in which the run only begins.
-        """
-        found = np.flatnonzero(self.values[:-3] == ord(first))
-        following = sum(self.values[found + 1 + at].astype(np.int64) << (8 * at) for at in range(3))
-        found = found[np.isin(following, [int.from_bytes(each.encode(), "little") for each in followers])]
-        return np.unique(np.searchsorted(self.offsets, found, side="right") - 1)
 
     def to_arrow(self) -> pa.ListArray | pa.LargeListArray:
         """Return a list array over the same values. It is a large one only when 32-bit offsets would overflow."""

@@ -23,10 +23,10 @@ _FOR_SHAPE = {
     "chat_pairs": (*_FOR_CHATS, _COMPLETION_ONLY),
 }
 
-Source = dict[str, Any]
+LabelSettings = dict[str, Any]
 
 
-def describe_source(dataset: Any, args: Any, kind: str, shape: str | None, alias: str | None) -> list[Source]:
+def describe_source(dataset: Any, args: Any, kind: str, shape: str | None, alias: str | None) -> list[LabelSettings]:
     """Return the record of a source, whose alias is None outside a mixture. A prepared one may have several."""
     settings = _loss_of(args, kind) | _text_settings_of(args, kind)
     settings = {name: settings[name] for name in _FOR_SHAPE.get(shape or "", settings)}
@@ -35,14 +35,14 @@ def describe_source(dataset: Any, args: Any, kind: str, shape: str | None, alias
     return [source | {"alias": alias or source.get("alias")} for source in earlier or [settings]]
 
 
-def sources_of(split: PreparedSplit, kind: str) -> list[Source]:
+def sources_of(split: PreparedSplit, kind: str) -> list[LabelSettings]:
     sources = split.record.get("labels", {}).get(split.name) or [_as_earlier_releases_tell(split)]
     if kind == "draft" and split.record.get("kind", "sft") == "sft":
         return [{"train_only_last_turn": source.get("last_turn_only", False)} | source for source in sources]
     return sources
 
 
-def _as_earlier_releases_tell(split: PreparedSplit) -> Source:
+def _as_earlier_releases_tell(split: PreparedSplit) -> LabelSettings:
     """They recorded at most some of the config's settings, which the entries of a mixture may have overridden."""
     record, report = split.record, split.report
     is_mixed = any(len(own.get("sources", ())) > 1 for own in record.get("reports", {}).values())
@@ -57,7 +57,7 @@ def _as_earlier_releases_tell(split: PreparedSplit) -> Source:
     return source
 
 
-def has_chats(sources: Sequence[Source]) -> bool:
+def has_chats(sources: Sequence[LabelSettings]) -> bool:
     """Return whether any of these sources for SFT may be conversations."""
     return any(_ASSISTANT_ONLY in source for source in sources)
 
@@ -100,7 +100,7 @@ def note_entries(args: Any, entries: Mapping[str, Mapping[str, Any]], kind: str)
     }
 
 
-def _unusual(source: Source, kind: str) -> dict[str, bool]:
+def _unusual(source: LabelSettings, kind: str) -> dict[str, bool]:
     """Return the source's settings of the loss that are not those of a config at its defaults."""
     usual = _loss_of(None, kind)
     return {name: source[name] for name in usual if source.get(name) not in (None, usual[name])}
@@ -159,7 +159,7 @@ def _configs_for(alias: str | None, args: Any, *, is_training: bool) -> list[Any
     return [with_settings(args, entry_settings(own)) for own in fitting]
 
 
-def _check_source(split: PreparedSplit, source: Source, choices: Sequence[Mapping[str, Any]]) -> None:
+def _check_source(split: PreparedSplit, source: LabelSettings, choices: Sequence[Mapping[str, Any]]) -> None:
     """The source has to agree with one of the `choices`."""
     where = f"The source {source['alias']!r} of {split.folder}" if source.get("alias") else split.folder
     asked = min(choices, key=lambda choice: len(_differences(split, source, choice)))
@@ -177,7 +177,7 @@ def _check_source(split: PreparedSplit, source: Source, choices: Sequence[Mappin
         )
 
 
-def _differences(split: PreparedSplit, source: Source, asked: Mapping[str, Any]) -> list[str]:
+def _differences(split: PreparedSplit, source: LabelSettings, asked: Mapping[str, Any]) -> list[str]:
     known = [name for name in asked if name in source and (source[name] is not None or name in _TEXT_SETTINGS)]
     if split.report.get("share_trained") == 1 and asked.get(_COMPLETION_ONLY) is False:
         known = [name for name in known if name != _COMPLETION_ONLY]

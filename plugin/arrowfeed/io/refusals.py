@@ -24,26 +24,28 @@ _CHECK_CREDENTIALS = "Check that this machine has credentials for it, and that t
 _CHECK_NAME = "Check the name of the bucket, its region and the endpoint."
 
 
-class Answer(NamedTuple):
+class ServerResponse(NamedTuple):
     status: int
     code: str = ""
     """The store's own word for it, such as InvalidToken."""
 
 
-def answer_in(error: BaseException) -> Answer | None:
+def answer_in(error: BaseException) -> ServerResponse | None:
     """Return what the server answered, if the error comes from an answer."""
     for cause in _causes(error):
         response, library = getattr(cause, "response", None), type(cause).__module__.partition(".")[0]
         if isinstance(response, dict) and (status := response.get("ResponseMetadata", {}).get("HTTPStatusCode")):
-            return Answer(status, _word(response.get("Error", {}).get("Code")))
+            return ServerResponse(status, _word(response.get("Error", {}).get("Code")))
         if library == "azure" and (status := getattr(cause, "status_code", None)):
-            return Answer(status, _word(getattr(cause, "error_code", None)))
+            return ServerResponse(status, _word(getattr(cause, "error_code", None)))
         if library == "gcsfs" and str(status := getattr(cause, "code", None)).isdecimal():
-            return Answer(int(str(status)))
+            return ServerResponse(int(str(status)))
         if library == "aiohttp" and (status := getattr(cause, "status", None)):
-            return Answer(status)
+            return ServerResponse(status)
     if type(error) in (OSError, ValueError):
-        return next((Answer(status) for words, status in _OPENINGS.items() if str(error).startswith(words)), None)
+        return next(
+            (ServerResponse(status) for words, status in _OPENINGS.items() if str(error).startswith(words)), None
+        )
     return None
 
 
@@ -79,7 +81,7 @@ class Unsupported(OSError):
     """The store finds fault with the request itself."""
 
 
-def _is_final(answer: Answer) -> bool:
+def _is_final(answer: ServerResponse) -> bool:
     if answer.status in _BUSY or answer.code in _PASSING_CODES:
         return False
     return 400 <= answer.status < 500 or answer.status in (HTTPStatus.MOVED_PERMANENTLY, HTTPStatus.NOT_IMPLEMENTED)

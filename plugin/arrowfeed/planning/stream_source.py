@@ -54,7 +54,7 @@ class Cursor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Examples:
+class WindowExamples:
     """Some examples of one window of a source."""
 
     start: Cursor
@@ -66,7 +66,7 @@ class Examples:
     places: np.ndarray
     """Where each example lies on the mixture's scale."""
 
-    def take(self, flags: np.ndarray) -> "Examples":
+    def take(self, flags: np.ndarray) -> "WindowExamples":
         return replace(self, selection=self.selection.take(np.flatnonzero(flags)), places=self.places[flags])
 
     def cuts(self) -> dict[str, int]:
@@ -104,7 +104,7 @@ class StreamSource:
         self._evaluated_to_come = self.evaluated
         self._unreadable: set[str] = set()
 
-    def windows(self, stream: IterableDataset, portion: Portion, start: Cursor) -> Iterator[Examples]:
+    def windows(self, stream: IterableDataset, portion: Portion, start: Cursor) -> Iterator[WindowExamples]:
         """Yield the windows of one pass, whose examples have no places yet. Only the first pass is counted."""
         stream, numbers = portion_of(stream, portion)
         stream.load_state_dict(start.state)
@@ -124,7 +124,7 @@ class StreamSource:
                 self._count_unreadable()
                 self._count(rows, notes)
             selection = self._screened(rows, selection, counts=start.repeat == 0)
-            yield Examples(start, selection, objects, select_from if is_cut else None, np.empty(0))
+            yield WindowExamples(start, selection, objects, select_from if is_cut else None, np.empty(0))
             start = after
         self._count_unreadable()
 

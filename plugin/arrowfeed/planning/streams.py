@@ -31,7 +31,7 @@ from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
-from arrowfeed.planning.stream_source import Cursor, Examples, StreamSource
+from arrowfeed.planning.stream_source import Cursor, StreamSource, WindowExamples
 from arrowfeed.rows.mixing import places_of
 
 _DIVIDED = "divided between loader workers"
@@ -93,7 +93,7 @@ def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:
 
 
 _Position = dict[str, Any]
-_Windows = Iterator[tuple[_Position, list[Examples]]]
+_Windows = Iterator[tuple[_Position, list[WindowExamples]]]
 """The examples that are arranged together, each time with the position from which they can be made again."""
 
 
@@ -157,7 +157,7 @@ class StreamDriver:
                 f"{tokens * portion.readers:,}. A trainer that needs more reads the mixture again from its start."
             )
 
-    def _arranged(self, window: Sequence[Examples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
+    def _arranged(self, window: Sequence[WindowExamples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
         """Return the training rows of a window, and the names of the columns that repeat one of theirs."""
         job, notes = self.sources[0].part.job, Notes()
         selection, aliases = window[0].selection, job.aliases
@@ -215,7 +215,7 @@ class StreamDriver:
             if end <= stop:
                 return
 
-    def _read(self, stream: IterableDataset, portion: Portion, start: Cursor, share: float) -> Iterator[Examples]:
+    def _read(self, stream: IterableDataset, portion: Portion, start: Cursor, share: float) -> Iterator[WindowExamples]:
         """Yield the windows of a source that are not empty, through all its repeats."""
         source, drawn = self.sources[start.owner], start.drawn
         unit = self._options.share_of if self.is_mixture else "rows"
@@ -237,7 +237,7 @@ class StreamDriver:
                 next(self._read(stream, Portion(), Cursor(start.owner), share))  # It raises if no reader has any.
 
 
-def _at_most(window: list[Examples], tokens: float) -> list[Examples]:
+def _at_most(window: list[WindowExamples], tokens: float) -> list[WindowExamples]:
     """Cut the window after the example that reaches this many tokens."""
     places = np.concatenate([each.places for each in window])
     sizes = np.concatenate([each.selection.tokens for each in window])
@@ -246,7 +246,7 @@ def _at_most(window: list[Examples], tokens: float) -> list[Examples]:
     return window if last == len(order) else [each.take(each.places <= places[order[last]]) for each in window]
 
 
-def _as_rows(table: pa.Table, window: Sequence[Examples]) -> Iterator[dict[str, Any]]:
+def _as_rows(table: pa.Table, window: Sequence[WindowExamples]) -> Iterator[dict[str, Any]]:
     """Make Python values a block at a time, since a list of ids takes ten times the room of their buffer."""
     objects: dict[str, dict[int, Any]] = {}
     for each in window:

@@ -21,7 +21,7 @@ MISMATCH = "the sample check found a difference"
 _TOKEN_COLUMN = re.compile(r".*_(ids|masks?)|labels?|seq_lengths|margin")
 
 
-def joined(split: DataSplit, reason: str) -> DataSplit:
+def with_sources_joined(split: DataSplit, reason: str) -> DataSplit:
     """Return the split with its sources joined into one, as TRL would join them."""
     if split.takes_one_source_whole:
         return split
@@ -48,7 +48,7 @@ def _beyond_joining(split: DataSplit) -> list[str]:
 
 
 def left_to_the_host(split: DataSplit, kind: Kind, reason: str) -> Outcome:
-    """Prepare a split that has been `joined`. Its rows are still held out by their content."""
+    """Prepare a split whose sources are joined. Its rows are still held out by their content."""
     [source], held_out = split.sources, {}
     settings, report = split.settings_of(source), Report(name=split.name, path="host", reason=reason)
     if size := settings.test_split_size:

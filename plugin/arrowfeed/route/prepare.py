@@ -26,7 +26,7 @@ from arrowfeed.planning.stored import run_stored
 from arrowfeed.planning.streams import run_streamed
 from arrowfeed.route.compared import parts_to_compare
 from arrowfeed.route.examine import examined, with_turn_losses_for_chats
-from arrowfeed.route.fallback import MISMATCH, joined, left_to_the_host, mixed_by_the_host
+from arrowfeed.route.fallback import MISMATCH, left_to_the_host, mixed_by_the_host, with_sources_joined
 from arrowfeed.route.kinds import Kind
 from arrowfeed.route.override import Override
 from arrowfeed.route.request import DataSplit, Request, SplitResult
@@ -112,7 +112,7 @@ def _prepared(split: DataSplit, kind: Kind, compared: Sequence[DataSplit]) -> Sp
     started = time.perf_counter()
 
     def by_the_host(reason: str) -> SplitResult:
-        one = joined(split, reason)
+        one = with_sources_joined(split, reason)
         return _rows(one, hosts, left_to_the_host(one, kind, reason), started)
 
     hosts: list[Host] = []

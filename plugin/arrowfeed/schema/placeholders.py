@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, where_equal
 from arrowfeed.core.tables import has_match
 from arrowfeed.schema.columns.first_rows import folded
 from arrowfeed.schema.flat_fields import fields_of_column
@@ -75,5 +75,10 @@ def _stands_alone(mark: re.Match[str]) -> bool:
 
 
 def _places_with_marks(texts: pa.LargeStringArray) -> np.ndarray:
-    places = Ragged.from_strings(texts).rows_with_any("<", _STARTS)
+    """Few texts have a mark, so the pattern is run only on those with "<" and a mark's next three bytes."""
+    data = Ragged.from_strings(texts)
+    found = where_equal(data.values[:-3], ord("<"))
+    following = sum(data.values[found + 1 + at].astype(np.int64) << (8 * at) for at in range(3))
+    found = found[np.isin(following, [int.from_bytes(start.encode(), "little") for start in _STARTS])]
+    places = np.unique(np.searchsorted(data.offsets, found, side="right") - 1)
     return places[has_match(texts.take(places), _MARK.pattern)]

@@ -50,7 +50,7 @@ from arrowfeed.schema.turns import read_plain_text
 from arrowfeed.schema.unused import account_for_left_out
 from arrowfeed.schema.values import TEXT, BadValue, Reading, read_texts
 
-Kind = Literal["text", "text_pairs", "chat", "chat_pairs", "tokenized"]
+ExampleKind = Literal["text", "text_pairs", "chat", "chat_pairs", "tokenized"]
 _CHAT_KEYS = ("messages", "conversations", "prompt", "completion", "output")
 # TRL decides whether data is conversational by looking at one of these, whichever a set yields first.
 _TRL_KEYS = ("prompt", "completion", "chosen", "rejected", "messages")
@@ -160,7 +160,7 @@ def with_other_columns(shape: Any, table: pa.Table, settings: ShapeSettings, use
 
 @dataclass(frozen=True, kw_only=True)
 class ExampleShape(Shape):
-    kind: Kind
+    kind: ExampleKind
     plain_columns: tuple[str, ...] = ()
     """The side of a conversational pair that is only text."""
     wrappers: tuple[str, ...] = ()
@@ -343,7 +343,7 @@ def _is_read(
     table: pa.Table,
     key: str,
     names: dict[str, str],
-    kind: Kind,
+    kind: ExampleKind,
     plain_columns: tuple[str, ...],
     settings: ShapeSettings,
 ) -> bool:
@@ -370,7 +370,7 @@ def _parses(table: pa.Table, name: str, read: Callable[[Any], Any]) -> bool:
     return not values
 
 
-def _kind_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> tuple[Kind, tuple[str, ...]]:
+def _kind_of(table: pa.Table, names: dict[str, str], settings: ShapeSettings) -> tuple[ExampleKind, tuple[str, ...]]:
     if "instruction" in names:
         if holds_messages(table, names["output"]):
             return "chat_pairs", ()

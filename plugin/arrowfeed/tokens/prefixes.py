@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowfeed.chat.kernels import Column, occurrences, where_equal
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.chat.kernels import Column, occurrences
+from arrowfeed.core.ragged import Ragged, where_equal
 from arrowfeed.tokens.buffers import has_prefix
 from arrowfeed.tokens.guards import can_hide
 from arrowfeed.tokens.snapshot import Json, Snapshot

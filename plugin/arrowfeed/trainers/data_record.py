@@ -24,7 +24,7 @@ from arrowfeed.io.compat import fingerprint_of, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.training.shard_order import global_batch
 
-Record = dict[str, Any]
+DataDescription = dict[str, Any]
 
 VERSION = 1
 _NAME = "arrowfeed"
@@ -90,7 +90,7 @@ class DataRecord(TrainerCallback):
             warn(f"{problem}. {_CONSEQUENCE}.")
 
 
-def _problem_with(saved: Record, now: Record, *, is_judged_by_rows: bool) -> str | None:
+def _problem_with(saved: DataDescription, now: DataDescription, *, is_judged_by_rows: bool) -> str | None:
     """Return why the resumed run will not get the batches that an unbroken one would, or None if it will."""
     problems = []
     if saved["version"] == VERSION and saved["key"] != now["key"]:
@@ -113,12 +113,12 @@ def _problem_with(saved: Record, now: Record, *, is_judged_by_rows: bool) -> str
     return ". ".join(problems) or None
 
 
-def _holds_out_other_rows(saved: Record, now: Record) -> bool:
+def _holds_out_other_rows(saved: DataDescription, now: DataDescription) -> bool:
     """Release 0.2.0 chose them by another rule, and recorded neither setting."""
     return "test_split_size" in now and any(saved.get(name) != now.get(name) for name in _OF_HELD_OUT_ROWS)
 
 
-def _record_of(trainer: Any, lineage: Lineage) -> Record:
+def _record_of(trainer: Any, lineage: Lineage) -> DataDescription:
     """Settings count only where the rows cannot be looked at, since many leave the rows as they were."""
     dataset, args = trainer.train_dataset, trainer.args
     rows, settings = len(dataset) if hasattr(dataset, "__len__") else None, lineage.settings
@@ -137,7 +137,7 @@ def _record_of(trainer: Any, lineage: Lineage) -> Record:
     }
 
 
-def _order_of(trainer: Any) -> Record:
+def _order_of(trainer: Any) -> DataDescription:
     """Return the settings that decide in which order the trainer draws the rows. A stream has an order of its own."""
     args = trainer.args
     if compat.generates(trainer):
@@ -170,7 +170,7 @@ def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
     return [table_key(table), lineage.input if step > 1 else None]
 
 
-def _changes(saved: Record, now: Record) -> list[str]:
+def _changes(saved: DataDescription, now: DataDescription) -> list[str]:
     changes = _changed_settings(saved["settings"], now["settings"])
     if saved["input"] != now["input"] and "" not in (saved["input"], now["input"]):
         changes.append("the input data has changed")
@@ -179,7 +179,7 @@ def _changes(saved: Record, now: Record) -> list[str]:
     return sorted(changes)
 
 
-def _changed_settings(saved: Record, now: Record) -> list[str]:
+def _changed_settings(saved: DataDescription, now: DataDescription) -> list[str]:
     changes = []
     for name in sorted(saved.keys() & now.keys()):
         old, new = saved[name], now[name]

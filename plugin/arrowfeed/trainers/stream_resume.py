@@ -38,7 +38,7 @@ def train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[st
         return method(checkpoint, *args[1:], **kwargs)
 
 
-def get_train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+def stream_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     config, checkpoint = trainer.args, getattr(trainer, "_resumed_checkpoint", None)
     saved: Any = json.loads((checkpoint / TRAINER_STATE_NAME).read_text()) if checkpoint else None
     goes_on = checkpoint is not None and not config.ignore_data_skip
@@ -87,9 +87,9 @@ def save_position(trainer: Any, method: Callable[..., Any], args: tuple, kwargs:
     trainer.accelerator.wait_for_everyone()
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
+STREAM_HOOKS: dict[str, Callable[..., Any]] = {
     "train": train,
-    "get_train_dataloader": get_train_dataloader,
+    "get_train_dataloader": stream_dataloader,
     "get_resumed_dataloader": get_resumed_dataloader,
     SAVE_RANDOM_STATE: save_position,
 }
@@ -117,7 +117,7 @@ class StreamResumeMixin(TrainerHooks):
         raise NotImplementedError
 
 
-install(StreamResumeMixin, HOOKS)
+install(StreamResumeMixin, STREAM_HOOKS)
 
 
 def _stream_of_trl(trainer: Any, checkpoint: Path | None) -> ResumableStream | None:

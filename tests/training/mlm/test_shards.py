@@ -73,7 +73,7 @@ def test_equal_shards_in_other_places_do_not_mislead_the_reading(tokenizer):
 
 
 def test_very_long_texts_end_a_shard_early(tokenizer, monkeypatch):
-    monkeypatch.setattr("arrowfeed.tasks.mlm.reading.BLOCK_BYTES", 100)
+    monkeypatch.setattr("arrowfeed.tasks.mlm.reading.CORPUS_BLOCK_BYTES", 100)
     dataset = StreamingMLMDataset(tokenizer, 32, dataset=table(["the cat " * 5] * 10))
     assert (len(dataset), dataset.get_stats()["completed_batches"]) == (10, 4)
 

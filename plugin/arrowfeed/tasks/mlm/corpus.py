@@ -133,7 +133,7 @@ class TableCorpus(Corpus):
         return self._texts(self._rows.read(start, stop), lambda row: locate_row(self._dataset, start + row))
 
     def blocks(self, most_rows: int, most_bytes: int) -> Iterator[Bounds]:
-        """Those that a `Reader` would make, found without reading a text."""
+        """Those that a `CorpusReader` would make, found without reading a text."""
         rows, start = DatasetRows(self._dataset, [self.column]), 0
         while start < len(rows):
             ends = np.cumsum(rows.sizes(start, start + most_rows) - 1)

@@ -17,7 +17,7 @@ from arrowfeed.tasks.mlm.corpus import Corpus
 
 # With fewer than this many each, one shard or part more or less would make a reader's share clearly uneven.
 SHARDS_PER_READER, PARTS_PER_READER = 4, 16
-BLOCK_BYTES = 128 * 2**20
+CORPUS_BLOCK_BYTES = 128 * 2**20
 
 
 class Place(NamedTuple):
@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class CorpusReader:
     corpus: Corpus
     index: int = 0
     readers: int = 1
@@ -45,7 +45,7 @@ class Reader:
     def blocks(self, start: Place, size: int) -> Iterator[Block]:
         """Every `size` rows, or fewer where they are very long. The last block may be empty."""
         held: list[pa.Array] = []
-        rows, room = size, BLOCK_BYTES
+        rows, room = size, CORPUS_BLOCK_BYTES
         for texts, first, step in self._runs(start):
             while len(texts):
                 ends = Ragged.from_strings(texts[:rows]).offsets[1:]
@@ -54,7 +54,7 @@ class Reader:
                 texts, rows, room = texts[count:], rows - count, room - int(ends[count - 1])
                 if rows == 0 or room <= 0:
                     yield Block(pa.concat_arrays(held), first._replace(row=first.row + (count - 1) * step + 1))
-                    held, rows, room = [], size, BLOCK_BYTES
+                    held, rows, room = [], size, CORPUS_BLOCK_BYTES
                 first = first._replace(row=first.row + count * step)
         yield Block(pa.concat_arrays([pa.array([], pa.large_string()), *held]), None)
 

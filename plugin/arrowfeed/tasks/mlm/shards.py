@@ -26,13 +26,13 @@ from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.io.compat import positions_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.tasks.mlm.corpus import Corpus
-from arrowfeed.tasks.mlm.reading import BLOCK_BYTES, Block, Place, Reader
+from arrowfeed.tasks.mlm.reading import CORPUS_BLOCK_BYTES, Block, CorpusReader, Place
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, UnmaskedRows
 
 # Ranks divide this many shards between them at most, since each holds the texts of all.
 _MOST_AT_ONCE = 8
 
-Tokenized = tuple[Entry, bool]
+TokenShard = tuple[Entry, bool]
 """A shard of tokens, and whether it is the corpus's last."""
 
 
@@ -77,17 +77,17 @@ class Builder:
                 leftover = entries[-1].facts["leftover"]
                 yield from zip((tokens for tokens, _ in shards), entries, strict=True)
 
-    def _by_content(self) -> Iterator[list[Tokenized]]:
-        blocks, size = Reader(self._corpus).blocks(Place(), self._shard_texts), self._run.executor.peers.size
+    def _by_content(self) -> Iterator[list[TokenShard]]:
+        blocks, size = CorpusReader(self._corpus).blocks(Place(), self._shard_texts), self._run.executor.peers.size
         while wave := list(islice(blocks, min(size, _MOST_AT_ONCE))):
             tasks = [self._tokens_task(block.texts) for block in wave]
             entries = self._run.executor.run(self._token_stage, [0] * len(tasks), tasks.__getitem__)
             yield [(entry, block.after is None) for entry, block in zip(entries, wave, strict=True)]
 
-    def _on_the_cluster(self) -> Iterator[list[Tokenized]]:
+    def _on_the_cluster(self) -> Iterator[list[TokenShard]]:
         """Each block of `_by_content` is read by a worker. Waves grow, so that few are made beyond `most_rows`."""
         corpus: Any = self._corpus
-        bounds, size = list(corpus.blocks(self._shard_texts, BLOCK_BYTES)), _MOST_AT_ONCE
+        bounds, size = list(corpus.blocks(self._shard_texts, CORPUS_BLOCK_BYTES)), _MOST_AT_ONCE
 
         def task_of(wave: list[Bounds], at: int) -> Task:
             known = len(corpus.bad.skipped)
@@ -101,7 +101,7 @@ class Builder:
             bounds, size = bounds[size:], 4 * size
             yield [(entry, not bounds and entry is entries[-1]) for entry in entries]
 
-    def _at_a_version(self) -> Iterator[list[Tokenized]]:
+    def _at_a_version(self) -> Iterator[list[TokenShard]]:
         """Only a shard tells where the next begins. One process downloads it, and the others wait."""
         corpus, place = self._corpus, list(Place())
         while place is not None:
@@ -113,7 +113,7 @@ class Builder:
 
     def _download(self, place: Place, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
         if place != self._next_place:
-            self._blocks = Reader(self._corpus).blocks(place, self._shard_texts)
+            self._blocks = CorpusReader(self._corpus).blocks(place, self._shard_texts)
         known = len(self._corpus.bad.skipped)
         texts, self._next_place = next(self._blocks)
         yield from self._tokens_task(texts).build(facts, advance)

@@ -179,7 +179,7 @@ def get_train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, 
     return loader
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
+STEP_HOOKS: dict[str, Callable[..., Any]] = {
     "training_step": with_folding,
     "prediction_step": with_folding,
     "compute_loss": compute_loss,

@@ -27,12 +27,12 @@ def _train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs
 
 def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """A stream that resumes has a loader of its own. Any other loader may be balanced."""
-    return stream_resume.get_train_dataloader(trainer, steps.get_train_dataloader, (trainer, method, args, kwargs), {})
+    return stream_resume.stream_dataloader(trainer, steps.get_train_dataloader, (trainer, method, args, kwargs), {})
 
 
 METHOD_HOOKS: dict[str, Callable[..., Any]] = {
-    **steps.HOOKS,
-    **stream_resume.HOOKS,
+    **steps.STEP_HOOKS,
+    **stream_resume.STREAM_HOOKS,
     "get_train_dataloader": _train_dataloader,
     compat.PREPARE: datasets.prepare_dataset_hook,
     compat.PREPARE_INPUTS: datasets.explaining_unread_prompts,

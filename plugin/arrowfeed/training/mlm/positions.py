@@ -13,13 +13,13 @@ from arrowfeed.hosts.prepared_tokens import digest_of, tokens_of
 from arrowfeed.tokens.reference import identity_of_original
 from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 
-STATE_VERSION = 2
+POSITION_VERSION = 2
 _OLDEST_MINOR, _MOST_PATCHES = 22, 16
 
 
 def position_key(tokenizer: Any, layout: dict[str, Any], reading: Sequence[Any]) -> str:
     """Only the vocabulary stands for the tokenizer, since a position also holds a hash of the ids that it lies in."""
-    return key_of([STATE_VERSION, digest_of(tokens_of(tokenizer)), layout], *reading)
+    return key_of([POSITION_VERSION, digest_of(tokens_of(tokenizer)), layout], *reading)
 
 
 def keys_of_version_1(tokenizer: Any, layout: dict[str, Any], reading: Sequence[Any]) -> Iterator[str]:

@@ -22,7 +22,7 @@ from arrowfeed.engine.report import UNREADABLE, Lineage, Report
 from arrowfeed.engine.steps import assemble, tokenize, whole_window
 from arrowfeed.planning.compat import mixture_behind
 from arrowfeed.tasks.mlm.corpus import Corpus
-from arrowfeed.tasks.mlm.reading import Place, Reader
+from arrowfeed.tasks.mlm.reading import CorpusReader, Place
 from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, RowFormat, UnmaskedRows
 from arrowfeed.tasks.mlm.source import Source
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
@@ -30,7 +30,7 @@ from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.training.mlm.dataset import check_positive
 from arrowfeed.training.mlm.items import Item, ItemMaker
 from arrowfeed.training.mlm.masking import MaskRate, row_keys, row_seeds
-from arrowfeed.training.mlm.positions import STATE_VERSION, keys_of_version_1, position_key
+from arrowfeed.training.mlm.positions import POSITION_VERSION, keys_of_version_1, position_key
 
 _ROWS_MASKED_AT_ONCE = 64
 
@@ -126,12 +126,14 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
     def state_dict(self) -> dict[str, Any]:
         """This reader's position, as JSON values. Each loader worker has its own."""
         at = vars(self._position) | {"place": list(self._position.place)}
-        state = {"version": STATE_VERSION, "key": self._key, "reader": list(self._reader()), "position": at}
+        state = {"version": POSITION_VERSION, "key": self._key, "reader": list(self._reader()), "position": at}
         return state | {"origin": self._corpus.origin}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") not in (1, STATE_VERSION):
-            raise ValueError(f"The state has format {state.get('version')}, and this arrowfeed reads {STATE_VERSION}.")
+        if state.get("version") not in (1, POSITION_VERSION):
+            raise ValueError(
+                f"The state has format {state.get('version')}, and this arrowfeed reads {POSITION_VERSION}."
+            )
         self._return_to_commit(state)
         if not self._is_saved_for(state, self._corpus):
             raise ValueError(
@@ -194,7 +196,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
 
     def _rest_of_epoch(self, at: _Position) -> Iterator[Item]:
         index, readers = (0, 1) if at.reads_all else self._reader()
-        reader = Reader(self._corpus, index, readers, (self.seed, at.epoch) if self.shuffle else None)
+        reader = CorpusReader(self._corpus, index, readers, (self.seed, at.epoch) if self.shuffle else None)
         for texts, after in reader.blocks(at.place, self.shuffle_buffer):
             job, notes = replace(self._job, leftover=at.leftover, is_last=after is None), Notes()
             tokens = tokenize(pa.table({"text": texts}), job, Run(), notes, locate=None)
@@ -204,7 +206,7 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             if after is not None:
                 at.place, at.leftover, at.used = after, job.leftover, 0
 
-    def _rest_of_buffer(self, rows: UnmaskedRows, at: _Position, reader: Reader) -> Iterator[Item]:
+    def _rest_of_buffer(self, rows: UnmaskedRows, at: _Position, reader: CorpusReader) -> Iterator[Item]:
         def keys_of(ids: np.ndarray) -> np.ndarray:
             return row_keys(row_seeds(ids), self.seed, at.epoch)
 
