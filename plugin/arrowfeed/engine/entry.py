@@ -77,9 +77,16 @@ def read_tables(path: Path) -> list[pa.Table]:
 
 def as_stream(table: pa.Table) -> pa.Buffer:
     """Return the table in Arrow's stream format. Unlike its pickle, that holds nothing of what it was cut from."""
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
+
+    def write(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return sink.tell()
+
+    # It is measured first, because a buffer that grows may end up twice as large.
+    stream = pa.allocate_buffer(write(pa.MockOutputStream()))
+    write(pa.FixedSizeBufferWriter(stream))
+    return stream
 
 
 def from_stream(stream: pa.Buffer) -> pa.Table:

@@ -5,6 +5,7 @@ none of which has to change when the rows do.
 """
 
 import json
+import os
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -30,9 +31,12 @@ def key_of(*parts: Any) -> str:
 @cache
 def code_key() -> str:
     """Return the key of arrowfeed's own code, so that a correction in it reaches data that is already cached."""
-    digest, package = xxh3_128(arrowfeed.__version__.encode()), Path(arrowfeed.__file__).parent
-    for file in sorted([*package.rglob("*.py"), *package.rglob("*.json")]):
-        digest.update(file.read_bytes())
+    digest = xxh3_128(arrowfeed.__version__.encode())
+    # `Path.rglob` takes several times as long, and every preparation waits for this.
+    for folder, subfolders, names in os.walk(Path(arrowfeed.__file__).parent):
+        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        for name in sorted(name for name in names if name.endswith((".py", ".json"))):
+            digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
 
 

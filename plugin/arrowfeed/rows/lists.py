@@ -39,7 +39,10 @@ class Items:
 
 
 def labels_from(ids: np.ndarray, trained: np.ndarray) -> np.ndarray:
-    return np.where(trained, ids, ids.dtype.type(IGNORED))
+    """Return the ids, with `IGNORED` where the boolean `trained` is false. This is faster than `np.where`."""
+    labels = np.full(len(ids), IGNORED, ids.dtype)
+    np.copyto(labels, ids, where=trained)
+    return labels
 
 
 def after_prefix(rows: Ragged, prefix_lengths: np.ndarray) -> np.ndarray:
