@@ -50,5 +50,3 @@ else:
 (folder / f"{phase}-{distributed.get_rank()}.json").write_text(json.dumps(seen))
 if phase == "killed":
     train("mixture", "mixture", save_steps=5, given={"callbacks": [Kill()]})
-gc.collect()  # A DDP model that outlives the group can hang as it frees it.
-distributed.destroy_process_group()
