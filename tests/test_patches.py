@@ -18,11 +18,12 @@ import trl
 
 import arrowfeed
 from arrowfeed.core.compat import replaced, wrapped
+from arrowfeed.hosts.compat import LOG_PROBABILITIES, PREPARE
 from arrowfeed.trainers import specforge
-from arrowfeed.trainers.trl import steps
+from arrowfeed.trainers.trl.trainers import METHOD_HOOKS
 from arrowfeed.training.folding.decoder import MASK_MAKERS
 from arrowfeed.training.images import ImageCollator
-from tests.support import skip_before
+from tests.support import is_at_least, skip_before
 from tests.test_compat import TREES
 from tests.training.folding.test_same_training import outcome, trainer_of
 
@@ -83,9 +84,14 @@ def test_every_other_target_exists_and_its_library_still_uses_it(module):
 
 
 def test_every_hook_has_a_method_to_stand_in_for():
-    assert [
-        name for name in steps.STEP_HOOKS if not (hasattr(trl.GRPOTrainer, name) and hasattr(trl.RLOOTrainer, name))
-    ] == []
+    def lacking(trainer):
+        hooks = METHOD_HOOKS.keys() - (set() if is_at_least("transformers", 5, 27) else {"get_resumed_dataloader"})
+        return {name for name in hooks if not hasattr(trainer, name)}
+
+    assert lacking(trl.GRPOTrainer) == lacking(trl.RLOOTrainer) == {PREPARE}
+    assert lacking(trl.DistillationTrainer) == {PREPARE, LOG_PROBABILITIES}
+    for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.KTOTrainer, trl.RewardTrainer):
+        assert lacking(trainer) == {LOG_PROBABILITIES}
 
 
 def test_specforge_has_the_functions_that_enable_replaces():

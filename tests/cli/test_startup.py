@@ -3,15 +3,12 @@
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import transformers
 
-import arrowfeed
 from arrowfeed.cli.main import COMMANDS
-from arrowfeed.training.folding.prediction import padded_passes
-from tests.support import SMOLLM, run_python
+from tests.support import run_python
 
 
 def program(*argv, check=True, **env):
@@ -20,26 +17,6 @@ def program(*argv, check=True, **env):
     result.modules = set(re.findall(r"^import time:.*\| +(\S+)$", result.stderr, re.MULTILINE))
     result.stderr = re.sub(r"import time:.*\n", "", result.stderr)
     return result
-
-
-@pytest.mark.parametrize(
-    ("kind", "file", "settings"),
-    [
-        ("sft", "chat", {"max_length": 60, "pad_to_multiple_of": 8}),
-        ("dpo", "preferences", {"max_length": None}),
-        ("dpo", "preferences", {"max_length": 90, "truncation_mode": "keep_end"}),
-        ("kto", "kto", {"max_length": 90, "pad_to_multiple_of": 7, "per_device_train_batch_size": 4}),
-        ("reward", "preferences", {}),
-    ],
-)
-def test_folding_is_predicted_on_the_batches_of_trls_collator(kind, file, settings):
-    prepared = arrowfeed.prepare_dataset(f"examples/data/{file}.jsonl", SMOLLM, kind, **settings)
-    rows = prepared.dataset.to_list()[:5]
-    batch = prepared.collator(rows)
-    masks = {name: batch[name.replace("input_ids", "attention_mask")] for name in batch if name.endswith("input_ids")}
-    theirs = [((batch[name] * mask).tolist(), mask.tolist()) for name, mask in masks.items()]
-    passes = padded_passes(rows, kind, SimpleNamespace(**{"pad_to_multiple_of": None} | settings))
-    assert [(ids.tolist(), mask.tolist()) for ids, mask in passes] == theirs
 
 
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("train-tokenizer", "cache", "env")])

@@ -15,6 +15,7 @@ import transformers
 import trl
 
 import arrowfeed
+from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.cli.draft import TargetArguments
 from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
 from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits, was_held_out
@@ -105,8 +106,10 @@ class Recipe:
             return None
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None
-        share = predicted_share(prepared.dataset, self.kind.name, args)
-        return {"batch_size": args.per_device_train_batch_size, "computed_token_share": share}
+        collator = self.kind.collator(tokenizer_of(prepared.processing_class), args)
+        size = args.per_device_train_batch_size
+        share = predicted_share(prepared.dataset, collator, size, shuffles=self.kind.name != "kto")
+        return {"batch_size": size, "computed_token_share": share}
 
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""

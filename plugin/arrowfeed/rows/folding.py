@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# A batch that would keep more than this share of its tokens runs as it is.
+_MOST_SHARE = 0.9
+
 
 class Segment(NamedTuple):
     """Columns `first` up to `stop` of the row hold its tokens, and those from `start` on are new."""
@@ -32,9 +35,8 @@ class Fold:
     """For each token of the batch, its place among the folded ones."""
 
     @property
-    def share(self) -> float:
-        """Return the share of the padded batch's tokens that a folded pass computes."""
-        return len(self.sources) / self.places.size
+    def saves_enough(self) -> bool:
+        return len(self.sources) / self.places.size <= _MOST_SHARE
 
 
 def plan_fold(ids: np.ndarray, mask: np.ndarray) -> Fold | None:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import arrowfeed
 from arrowfeed.cli.main import main
 from tests.schema.forms import write_jsonl
-from tests.support import run_ranks
+from tests.support import is_at_least, run_ranks
 from tests.trainers.trl.both import QUIET, assistant
 from tests.training.folding.models import tiny
 from tests.training.folding.test_same_training import assert_same_outcome, outcome, rows_for, trainer_of
@@ -92,13 +92,20 @@ def assert_the_command_trains_as_trl(command, kind, tokenizer, folder, flags, gi
     assert errors.norm() < 1e-3 * changes.norm()
 
 
-def assert_a_resumed_run_goes_on_as_trls_whole_run(kind, tokenizer, folder):
+def assert_a_resumed_run_goes_on_as_in_trl(kind, tokenizer, folder):
     settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
-    their_logs, their_gradients = outcome(build(trl, kind, tokenizer, folder / "stock", **settings))
-    given = {"train_dataset": mixture(folder, kind)}
-    build(arrowfeed, kind, tokenizer, folder / "ours", given=given, **settings).train()
-    resumed = build(arrowfeed, kind, tokenizer, folder / "ours", given=given, **settings)
-    assert_same_outcome(outcome(resumed, str(folder / "ours/checkpoint-2")), (their_logs, their_gradients[2:]))
+
+    def whole_and_resumed(package, **given):
+        output = folder / package.__name__
+        whole = outcome(build(package, kind, tokenizer, output, given=given, **settings))
+        trainer = build(package, kind, tokenizer, output, given=given, **settings)
+        return whole, outcome(trainer, str(output / "checkpoint-2"))
+
+    (their_logs, their_gradients), their_resumed = whole_and_resumed(trl)
+    _, resumed = whole_and_resumed(arrowfeed, train_dataset=mixture(folder, kind))
+    assert_same_outcome(resumed, their_resumed)
+    if is_at_least("transformers", 5, 27):  # In earlier releases, TRL's own resumed run can differ from its whole one.
+        assert_same_outcome(resumed, (their_logs, their_gradients[2:]))
 
 
 def assert_two_ranks_train_as_trl(kind, folder):

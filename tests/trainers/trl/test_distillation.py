@@ -44,7 +44,7 @@ def test_through_enable(small, tmp_path, request):
 
 
 def test_through_a_resume(small, tmp_path):
-    generating.assert_a_resumed_run_goes_on_as_trls_whole_run(KIND, small, tmp_path)
+    generating.assert_a_resumed_run_goes_on_as_in_trl(KIND, small, tmp_path)
 
 
 def test_on_two_ranks_also_with_a_teacher_that_one_of_them_skips(tmp_path):
@@ -68,7 +68,9 @@ def test_each_row_gets_its_own_teacher_also_if_two_names_share_one(small, tmp_pa
         rows = [row | {"teacher_id": list(teachers)[number % 3]} for number, row in enumerate(rows_for(KIND))]
         return {"teacher_model": teachers, "train_dataset": Dataset.from_list(rows)}
 
-    assert_as_in_trl(KIND, small, tmp_path, given=given, per_device_train_batch_size=8, gradient_accumulation_steps=1)
+    chats = [{"messages": row["prompt"], "teacher_id": row["teacher_id"]} for row in given()["train_dataset"]]
+    settings = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    assert_as_in_trl(KIND, small, tmp_path, data=Dataset.from_list(chats), given=given, **settings)
 
 
 def test_lora_with_gradient_checkpointing(small, tmp_path):

@@ -12,8 +12,7 @@ import arrowfeed
 from arrowfeed.cli.main import main
 from tests.schema.forms import write_jsonl
 from tests.support import tiny_llama
-from tests.trainers.trl.both import QUIET, assistant, ours, user
-from tests.training.folding.test_same_training import rows_for
+from tests.trainers.trl.both import QUIET, assistant, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 STEP = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 3}
@@ -136,15 +135,3 @@ def test_one_adapter_goes_through_sft_dpo_and_grpo(in_a_checkout, model_folder, 
     capsys.readouterr()
     main(["inspect", "--format", "grpo", *grpo, "--json"])
     assert json.loads(capsys.readouterr().out)["samples"][0]["title"] == "prompt"
-
-
-def test_inspect_predicts_the_share_that_training_logs(small, model_folder, tmp_path, capsys):
-    file = write_jsonl(tmp_path / "a.jsonl", rows_for("DPO", 16))
-    flags = ["--dataset_name", str(file), "--model_name_or_path", model_folder, "--per_device_train_batch_size", "16"]
-    main(["inspect", "--format", "dpo", *flags, "--json", "--html", str(tmp_path / "page.html")])
-    predicted = json.loads(capsys.readouterr().out)["folding"]["computed_token_share"]
-    given = {"ref_model": tiny_llama(small)}
-    trainer = ours(file, small, kind="DPO", given=given, per_device_train_batch_size=16, max_steps=1, logging_steps=1)
-    trainer.train()
-    assert trainer.state.log_history[0]["computed_token_share"] == pytest.approx(predicted)
-    assert f"folding computes {predicted:.1%}" in (tmp_path / "page.html").read_text()

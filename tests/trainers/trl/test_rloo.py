@@ -47,7 +47,7 @@ def test_through_enable(small, tmp_path, request):
 
 
 def test_through_a_resume(small, tmp_path):
-    generating.assert_a_resumed_run_goes_on_as_trls_whole_run("RLOO", small, tmp_path)
+    generating.assert_a_resumed_run_goes_on_as_in_trl("RLOO", small, tmp_path)
 
 
 def test_on_two_ranks(tmp_path):

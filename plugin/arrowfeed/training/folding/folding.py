@@ -20,7 +20,6 @@ from arrowfeed.core.names import IGNORED
 from arrowfeed.rows.folding import Fold, plan_fold
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.guard import briefly, problem_with
-from arrowfeed.training.folding.prediction import MOST_SHARE
 
 _CHECKED_STEPS = 2
 # A pass is folded only if it has no other argument that is set, such as images, positions or a cache.
@@ -113,7 +112,7 @@ class Folding:
         is_trusted = bool(self._checked_steps[decoder]) and not self._has_stopped
         tokens = 0 if ids is None else ids.numel()
         passes.padded += tokens
-        if is_trusted and fold is not None and fold.share <= MOST_SHARE:
+        if is_trusted and fold is not None and fold.saves_enough:
             try:
                 outputs = decoder.folded(forward, fold, ids, mask, **given)
             except Exception as error:
