@@ -131,6 +131,13 @@ def test_streams_that_are_alike_give_the_rows_and_shards_of_their_concatenation(
     assert (joined.num_shards, list(joined)) == (6, list(expected))
 
 
+def test_a_stream_beside_stored_rows_that_are_alike_stays_a_source_of_its_own(small):
+    stored = Dataset.from_list(rows("text", 20))
+    prepared = prepare([{"path": stored, "alias": "a"}, {"path": stored.to_iterable_dataset(), "alias": "b"}], small)
+    assert len(list(prepared.dataset)) == 40
+    assert {alias: source.rows for alias, source in prepared.report.sources.items()} == {"a": 20, "b": 20}
+
+
 def test_streams_that_are_alike_keep_a_key_that_comes_late(small):
     skip_before("datasets", 5, 2, because="a concatenation needs one Arrow type for all rows")
     chats = rows("chat", 40)

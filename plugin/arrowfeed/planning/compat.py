@@ -80,8 +80,9 @@ class PreparedRows(_BaseExamplesIterable):
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "PreparedRows":
         steps = list(self.steps)
+        refusal: Any = _KEEPS_ITS_ORDER if self.driver.is_mixture else ()
         for at, step in enumerate(steps):
-            with suppress(_KEEPS_ITS_ORDER if self.driver.is_mixture else ()):
+            with suppress(refusal):
                 steps[at] = step.shuffle_data_sources(generator)
         return PreparedRows(self.driver, steps, self.portion)
 

@@ -42,6 +42,8 @@ class SourceJob:
     detect: Detect | None = None
     locate: Locate = in_stream
     """Says where a row of a stream came from."""
+    was_stored: bool = False
+    """Whether it is a Dataset that is read as a stream, because another source is one."""
 
 
 class ColumnMerger:

@@ -25,7 +25,6 @@ from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import arrange
 from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.dataset_rows import cut, row_sizes
-from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.compat import Portion, stream_from
 from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
@@ -66,8 +65,7 @@ def _is_joined_by_trl(plan: SplitPlan) -> bool:
     if len(plan.parts) == 1 or plan.options.change_rows or first.job.kind not in ("sft", "dpo", "kto", "reward"):
         return False
     for part in plan.parts:
-        was_stored = getattr(part.locate, "func", None) is locate_row
-        if was_stored or part.source.settings or part.source.share is not None or part.source.max_repeats != 1:
+        if part.was_stored or part.source.settings or part.source.share is not None or part.source.max_repeats != 1:
             return False
         if part.head.schema != first.head.schema or part.job.image_keys(part.head) is not None:
             return False

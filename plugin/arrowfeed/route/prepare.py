@@ -160,13 +160,14 @@ def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequenc
     for host in hosts:
         alias, rows = host.source.alias, host.dataset
         locate: Any = in_stream if is_one else partial(in_stream, name=alias)
-        if split.is_streamed and isinstance(rows, Dataset):
+        if was_stored := split.is_streamed and isinstance(rows, Dataset):
             # A share may use only the first rows, which are then a fair sample.
             rows = rows if host.source.share is None else rows.shuffle(settings.mixing_seed, keep_in_memory=True)
             host.source, locate = replace(host.source, dataset=rows.to_iterable_dataset()), partial(locate_row, rows)
         with naming_source(alias, len(hosts)):
             part = host.part()
-        parts.append(replace(part, locate=locate, run=replace(part.run, name=split.name if is_one else alias)))
+        run = replace(part.run, name=split.name if is_one else alias)
+        parts.append(replace(part, locate=locate, run=run, was_stored=was_stored))
     return SplitPlan(
         parts=parts,
         run=parts[0].run if is_one else settings.run(split.name),
