@@ -126,6 +126,8 @@ def check_counts(seen, way, route, name):
         assert removed == {"table": (0, 0), "chats": (2 * route.dedup, 1)}
         held_out = {alias: source["held_out"] for alias, source in report["sources"].items()}
         assert held_out == {alias: len(seen.evaluation[alias]) for alias in held_out}
+    else:
+        assert sum(report["dropped"].values()) == rows + opens_the_file - len(seen.train)
 
 
 def check_same_reports(seen, expected, way, route):

@@ -146,8 +146,7 @@ def _run_command(recipe, folder, *words):
         content |= {"eval_dataset_name": recipe.evaluation, "eval_strategy": "epoch"}
     file = folder / f"recipe-{_rank()}.yaml"
     file.write_text(yaml.safe_dump(content))
-    with mock.patch("torch.distributed.destroy_process_group"):  # The next cell needs the group.
-        main([*words, "--config", str(file)])
+    main([*words, "--config", str(file)])
 
 
 def _rank():
