@@ -124,6 +124,8 @@ def check_counts(seen, way, route, name):
     if route.is_mixed:
         removed = {alias: (source["duplicates"], source["contaminated"]) for alias, source in report["sources"].items()}
         assert removed == {"table": (0, 0), "chats": (2 * route.dedup, 1)}
+        reasons = ("duplicate", "duplicate of an evaluation row", "contains a test question")
+        assert [report["dropped"].get(reason, 0) for reason in reasons] == [route.dedup, route.dedup, 1]
         held_out = {alias: source["held_out"] for alias, source in report["sources"].items()}
         assert held_out == {alias: len(seen.evaluation[alias]) for alias in held_out}
     else:

@@ -360,22 +360,6 @@ def test_grpo_compares_with_the_tasks_of_an_evaluation_set_on_the_columns_that_b
     assert kept([{"prompt": "Play.", "game": at} for at in range(3)], [{"prompt": "Play.", "game": 2}]) == [0, 1]
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO", "Draft", "MLM"])
-def test_each_trainer_compares_with_its_evaluation_set(model_folder, tmp_path, kind):
-    data = Dataset.from_list(rows({"DPO": "pairs", "KTO": "pairs", "MLM": "text"}.get(kind, "chat"), 12))
-    model, given = model_folder, {"eval_dataset": written(tmp_path / "test.jsonl", data.to_list()[8:])}
-    if kind == "MLM":
-        from tests.support import fresh_tokenizer
-
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        model, given["processing_class"] = (
-            {"model_type": "bert", **sizes},
-            fresh_tokenizer("google-bert/bert-base-uncased"),
-        )
-    trainer = trainer_of(kind, model, data, tmp_path, given, dedup="exact")
-    assert trainer.prepare_reports["train"].dropped == {"duplicate of an evaluation row": 4}
-
-
 @pytest.mark.usefixtures("in_a_checkout")
 def test_inspect_lists_the_rows_that_the_evaluation_set_takes(model_folder, tmp_path):
     from arrowfeed.cli.main import main

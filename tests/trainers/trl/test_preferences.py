@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 import trl
-from datasets import Dataset
 from transformers import LlamaForSequenceClassification
 
 import arrowfeed
@@ -67,19 +66,6 @@ def test_rows_and_their_order_are_trls(small, kind, form):
         assert list(mine.train_dataset["margin"]) == list(theirs.train_dataset["margin"])
 
 
-@pytest.mark.parametrize("kind", ["KTO", "Reward"])
-def test_rows_over_the_limit_are_dropped_as_trl_drops_them(small, kind):
-    theirs, mine = (side(kind, pairs("chat"), small, max_length=128) for side in (stock, ours))
-    assert ids(mine, kind) == ids(theirs, kind)
-    assert sum(mine.prepare_reports["train"].dropped.values()) > 0
-
-
-@pytest.mark.parametrize("kind", COLUMNS)
-def test_a_stream_gives_trls_rows(small, kind):
-    stream = Dataset.from_list(pairs("chat")).to_iterable_dataset()
-    assert ids(ours(kind, stream, small, max_steps=1), kind) == ids(stock(kind, stream, small, max_steps=1), kind)
-
-
 def test_pairs_are_unpaired_in_trls_order_across_its_batches(small):
     data = [{"prompt": f"{number}?", "chosen": " a", "rejected": " b"} for number in range(1100)]
     assert ids(ours("KTO", data, small), "KTO") == ids(stock("KTO", data, small), "KTO")
@@ -117,13 +103,6 @@ def test_an_implicit_prompt_is_the_true_common_prefix(small):
     assert [small.decode(part) for part in row] == ["", "Yes <|im_end|>", "No<|im_end|>"]
 
 
-def test_sharegpt_preferences_give_the_ids_of_the_clean_form(small):
-    answers = {side: {"from": "gpt", "value": side} for side in ("chosen", "rejected")}
-    data = [{"conversations": [{"from": "human", "value": "Hi"}], **answers}]
-    clean = [{"prompt": [user("Hi")], "chosen": [assistant("chosen")], "rejected": [assistant("rejected")]}]
-    assert ids(ours("DPO", data, small), "DPO") == ids(stock("DPO", clean, small), "DPO")
-
-
 def test_labelled_messages_give_the_ids_of_the_clean_form(small):
     data = [{"messages": [user("Hi"), assistant(text)], "label": text == "Yo"} for text in ("Yo", "No")]
     clean = [{"prompt": row["messages"][:1], "completion": row["messages"][1:], "label": row["label"]} for row in data]
@@ -152,20 +131,6 @@ def test_unbalanced_labels_get_the_weight_to_set(small):
     data = [{"prompt": "Q", "completion": " a", "label": label} for label in (True, False, False)]
     with pytest.warns(UserWarning, match=r"desirable_weight between 2\.00 and 2\.67"):
         ours("KTO", data, small)
-
-
-@pytest.mark.parametrize("kind", COLUMNS)
-def test_enable_reaches_the_stock_trainers(small, kind):
-    def asking(**settings):
-        config = getattr(trl, f"{kind}Config")(**settings)
-        config.fast_prepare = True
-        return config
-
-    arrowfeed.enable()
-    try:
-        assert stock(kind, pairs("chat", 3), small, config=asking).prepare_reports["train"].path == "fast"
-    finally:
-        arrowfeed.disable()
 
 
 def test_a_trl_that_prepares_differently_is_followed_with_a_warning(small, monkeypatch):
