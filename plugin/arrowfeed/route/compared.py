@@ -9,11 +9,13 @@ from datasets import Dataset, IterableDataset
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.load import sent_to_the_cluster
+from arrowfeed.io.files import are_paths
 from arrowfeed.planning.parts import MixedSource, SourceJob
 from arrowfeed.planning.plan import naming_place
 from arrowfeed.planning.screening import is_tokenized
 from arrowfeed.planning.stream_rows import dataset_of, undecoded
 from arrowfeed.route.kinds import Kind
+from arrowfeed.route.mixtures import load_mixture
 from arrowfeed.route.request import DataSplit
 
 _STREAM_ROWS = 100_000
@@ -25,6 +27,10 @@ def parts_to_compare(splits: Sequence[DataSplit], kind: Kind, training: Sequence
     for split in splits:
         for source in split.sources:
             alias = split.name if len(split.sources) == 1 else f"{split.name}_{source.alias}"
+            if are_paths(source.dataset):  # MLM reads its files only when it prepares them.
+                source = replace(
+                    source, dataset=load_mixture([source.dataset], kind, split.settings).sources[0].dataset
+                )
             if obstacle := _obstacle(source):
                 _warn_of_no_comparison(alias, obstacle)
                 continue

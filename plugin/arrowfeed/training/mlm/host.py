@@ -9,7 +9,7 @@ from torch.utils.data import Subset
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.folders import record_of
-from arrowfeed.engine.report import Report
+from arrowfeed.engine.report import UNREADABLE, Report
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import check_prepared, taken_as_prepared
 from arrowfeed.io.dataset_rows import DatasetRows
@@ -110,6 +110,9 @@ class MLMHost(Host):
         if not self._trains and isinstance(dataset, IterableMLMDataset):
             raise ValueError("Evaluation needs fixed rows. Pass the texts, or a StreamingMLMDataset with max_samples.")
         report = getattr(dataset, "report", None) or otherwise
+        if self.source.is_held_out:  # The lines that its source lost have been counted for the training set.
+            report.skipped.clear()
+            report.dropped.pop(UNREADABLE, None)
         return Outcome(dataset=dataset if self._trains else _with_fixed_masks(dataset), report=report)
 
     @property
