@@ -202,7 +202,8 @@ def observe(way, recipe, folder):
         try:
             seen = way(recipe, folder)
         except (ValueError, SystemExit) as error:
-            seen = Seen(error=f"{type(error).__name__}: {error}")
+            name = "DataError" if isinstance(error, arrowfeed.DataError) else type(error).__name__
+            seen = Seen(error=f"{name}: {error}")
     seen.stored = [f"{file.parts[-3]}/{file.parts[-2]}" for file in folder.glob("cache/v1/*/*/entry.json")]
     seen.said = "\n".join([*(str(warning.message) for warning in caught), printed.getvalue()])
     return seen
