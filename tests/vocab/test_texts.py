@@ -58,7 +58,7 @@ def test_files_are_read_in_the_order_given(tmp_path):
     assert read(str(tmp_path / "*.jsonl"), "body") == TEXTS
 
 
-@pytest.mark.parametrize(("value", "fault"), [(None, "found None"), (5, "found 5"), ("a\ud800", "lone surrogate")])
+@pytest.mark.parametrize(("value", "fault"), [(None, "is null"), (5, "is a number"), ("a\ud800", "lone surrogate")])
 def test_a_row_without_text_is_located_or_skipped_with_a_count(value, fault, tmp_path):
     file = tmp_path / "rows.jsonl"
     file.write_text(f'{{"text": "a"}}\n\n{json.dumps({"text": value})}\n{{"text": "b"}}\n{{"id": 1}}\n')

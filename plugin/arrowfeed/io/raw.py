@@ -151,7 +151,10 @@ class BadLines:
             raise ValueError(f"`on_bad_row` is {self.policy!r}, but must be 'error' or 'skip'.")
 
     def reject(self, path: Path, line: int, cause: str, fix: str) -> None:
-        problem = printable(f"{path} line {self.lines_before() + line}: {cause}")
+        self.reject_row(f"{path} line {self.lines_before() + line}", cause, fix)
+
+    def reject_row(self, place: str, cause: str, fix: str) -> None:
+        problem = printable(f"{place}: {cause}")
         if self.policy == "error":
             raise DataError(f'{problem}. {fix[0].upper()}{fix[1:]}, or skip such rows with on_bad_row="skip".')
         self.skipped.append(problem)

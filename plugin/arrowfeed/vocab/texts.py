@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,10 @@ from arrowfeed.core.notes import Locate
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.core.tables import is_string, plain, values_of
 from arrowfeed.io.files import format_of, is_url
+from arrowfeed.io.origins import locate_row
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import iter_batches
+from arrowfeed.schema.values import TEXT, BadValue, checked_text
 
 BATCH_BYTES = 1 << 21
 TEXT_BATCH_ROWS = 8192
@@ -25,19 +26,20 @@ TEXT_BATCH_ROWS = 8192
 TextSource = Iterable[Any] | str | os.PathLike[str]
 
 _ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
+_Values = pa.Array | list[Any]
 
 
 def text_batches(
     texts: TextSource, text_field: str = "text", on_bad_row: str = "error"
 ) -> Iterator[pa.LargeStringArray]:
-    """One string for each row, in order."""
-    bad = _BadRows(skip=BadLines(on_bad_row).policy == "skip")
+    """Yield one string for each row, in order."""
+    bad = BadLines(on_bad_row)
     try:
-        for source, locate in _sources(texts, text_field, on_bad_row):
-            yield from _read(source, text_field, locate, bad)
-    finally:  # also for a reader that stops early
+        for values, locate in _located(texts, text_field, on_bad_row):
+            yield from _in_batches(_as_strings(values, locate, bad))
+    finally:  # Also for a reader that stops early.
         if bad.skipped:
-            warn(f"Rows without usable text skipped: {bad.skipped}. The first is {bad.first}.")
+            warn(f"Rows without usable text skipped: {len(bad.skipped)}. The first is {bad.skipped[0]}.")
 
 
 def check_not_file_names(texts: TextSource) -> None:
@@ -53,39 +55,6 @@ def byte_count(texts: pa.LargeStringArray) -> int:
     return len(Ragged.from_strings(texts).values)
 
 
-@dataclass
-class _BadRows:
-    skip: bool
-    skipped: int = 0
-    first: str = ""
-
-    def reject(self, row: int, fault: str, locate: Locate) -> None:
-        self.first = self.first or f"{locate(row)}: {fault}"
-        if not self.skip:
-            raise DataError(f'{self.first}. Fix the row, or skip such rows with on_bad_row="skip".')
-        self.skipped += 1
-
-
-class _NoColumn(Exception):
-    """Holds the columns that there are."""
-
-
-def _read(source: Any, text_field: str, locate: Locate, bad: _BadRows) -> Iterator[pa.LargeStringArray]:
-    first_row = 0
-    try:
-        for values in _columns(source, text_field):
-            strings, faults = _as_strings(values)
-            for row, fault in faults:
-                bad.reject(first_row + row, fault, locate)
-            first_row += len(values)
-            yield from _in_batches(strings)
-    except _NoColumn as error:
-        raise DataError(
-            f"{locate(first_row)}: there is no column {text_field!r}, only {error.args[0]}. "
-            "Set text_field (--dataset_text_field) to the one with the text."
-        ) from None
-
-
 def _is_data_file(text: Any) -> bool:
     # Unlike Path.is_file, this takes a name of any length.
     return isinstance(text, str) and os.path.isfile(text) and format_of(Path(text)) is not None  # noqa: PTH113
@@ -97,41 +66,45 @@ def _names_files(texts: TextSource) -> bool:
     return isinstance(texts, str | os.PathLike) or is_url(texts)
 
 
-def _is_dataset(source: Any) -> bool:
-    return hasattr(source, "with_format") and hasattr(source, "__len__")
-
-
-def _sources(texts: Any, text_field: str, on_bad_row: str) -> Iterator[tuple[Any, Locate]]:
+def _located(texts: Any, text_field: str, on_bad_row: str) -> Iterator[tuple[_Values, Locate]]:
+    """Yield the values of the text column, a run at a time, each with a function that says where its rows are."""
     if _names_files(texts):
-        yield from (
-            (batch.table, partial(batch.locate, path)) for path, batch in iter_batches(texts, on_bad_row, text_field)
-        )
-    elif _is_dataset(texts):
-        from arrowfeed.io.origins import locate_row  # imports datasets, which strings can do without
+        for path, batch in iter_batches(texts, on_bad_row, text_field):
+            _check_field(text_field, batch.table.column_names, batch.locate(path, 0))
+            yield plain(batch.table[text_field]), partial(batch.locate, path)
+        return
+    first_row = 0
+    for values in _columns(texts, text_field):
+        yield values, partial(_place_of, texts, first_row)
+        first_row += len(values)
 
-        yield texts, lambda row: locate_row(texts, row) if row < len(texts) else "the dataset"
-    else:
-        yield texts, "row {}".format
+
+def _place_of(texts: Any, first_row: int, row: int) -> str:
+    return locate_row(texts, first_row + row) if _is_dataset(texts) else f"row {first_row + row}"
 
 
-def _columns(source: Any, text_field: str) -> Iterator[pa.Array | list[Any]]:
+def _is_dataset(source: Any) -> bool:
+    """The class is not asked, since strings can do without importing `datasets`."""
+    return hasattr(source, "with_format") and hasattr(source, "__len__") and source.format["type"] != "custom"
+
+
+def _columns(source: Any, text_field: str) -> Iterator[_Values]:
     if isinstance(source, Mapping):
         raise DataError(f"Expected texts, but got a mapping with the keys {list(source)[:8]}. Pass one of its values.")
-    if isinstance(source, pa.Table | pa.RecordBatch):
-        source = source[_checked_field(text_field, source.column_names)]
-    elif hasattr(source, "columns"):  # a data frame, which would iterate over its columns
-        source = source[_checked_field(text_field, source.columns)]
+    if hasattr(source, "columns"):  # A table or a data frame, which would iterate over its columns.
+        _check_field(text_field, source.column_names if isinstance(source, _ARROW) else source.columns)
+        source = source[text_field]
     if isinstance(source, pa.Array | pa.ChunkedArray):
-        yield from getattr(source, "chunks", [source])
-    elif _is_dataset(source) and source.format["type"] != "custom":
-        column = source.with_format("arrow", columns=[_checked_field(text_field, source.column_names)])
-        for table in column.iter(TEXT_BATCH_ROWS):
+        yield from map(plain, getattr(source, "chunks", [source]))
+    elif _is_dataset(source):
+        _check_field(text_field, source.column_names)
+        for table in source.with_format("arrow", columns=[text_field]).iter(TEXT_BATCH_ROWS):
             yield from _columns(table.combine_chunks(), text_field)
     else:
         yield from _from_items(source, text_field)
 
 
-def _from_items(items: Iterable[Any], text_field: str) -> Iterator[pa.Array | list[Any]]:
+def _from_items(items: Iterable[Any], text_field: str) -> Iterator[_Values]:
     """An item is a text, a row, or a batch of either in Arrow."""
     values: list[Any] = []
     size = 0
@@ -143,7 +116,9 @@ def _from_items(items: Iterable[Any], text_field: str) -> Iterator[pa.Array | li
                 values, size = [], 0
                 continue
             if isinstance(item, Mapping):
-                item = item.get(text_field if number else _checked_field(text_field, item))
+                if number == 0:
+                    _check_field(text_field, item)
+                item = item.get(text_field)
         values.append(item)
         size += len(item) + 1 if isinstance(item, str) else BATCH_BYTES // TEXT_BATCH_ROWS
         if size >= BATCH_BYTES:
@@ -152,24 +127,27 @@ def _from_items(items: Iterable[Any], text_field: str) -> Iterator[pa.Array | li
     yield values
 
 
-def _checked_field(text_field: str, fields: Iterable[str]) -> str:
+def _check_field(text_field: str, fields: Iterable[str], place: str = "row 0") -> None:
     if text_field not in fields:
-        raise _NoColumn(list(fields))
-    return text_field
+        raise DataError(
+            f"{place}: there is no column {text_field!r}, only {list(fields)}. "
+            "Set text_field (--dataset_text_field) to the one with the text."
+        )
 
 
-def _as_strings(values: pa.Array | list[Any]) -> tuple[pa.LargeStringArray, list[tuple[int, str]]]:
-    """The values that are text, and the row and the fault of each other one."""
-    if isinstance(values, pa.Array):
-        values = plain(values)
-        if is_string(values.type):
-            _check_utf8(values)
-            nulls = np.flatnonzero(values.is_null()).tolist() if values.null_count else []
-            return values.drop_null().cast(pa.large_string()), [(row, _fault_of(None)) for row in nulls]
-        values = values_of(values)
-    faults = {row: fault for row, value in enumerate(values) if (fault := _fault_of(value))}
-    texts = [value for row, value in enumerate(values) if row not in faults]
-    return pa.array(texts, pa.large_string()), list(faults.items())
+def _as_strings(values: _Values, locate: Locate, bad: BadLines) -> pa.LargeStringArray:
+    """Return the values that are text, and reject the others."""
+    if isinstance(values, pa.Array) and is_string(values.type):
+        _check_utf8(values)
+        if not values.null_count:
+            return values.cast(TEXT)
+    texts = []
+    for row, value in enumerate(values_of(values) if isinstance(values, pa.Array) else values):
+        try:
+            texts.append(checked_text(value, "the text"))
+        except BadValue as fault:
+            bad.reject_row(locate(row), fault.cause, fault.fix)
+    return pa.array(texts, TEXT)
 
 
 def _check_utf8(strings: pa.Array) -> None:
@@ -178,16 +156,6 @@ def _check_utf8(strings: pa.Array) -> None:
         strings.validate(full=True)
     except pa.ArrowInvalid as error:
         raise DataError(f"The texts are not sound Arrow strings ({error}). Decode them as UTF-8 first.") from None
-
-
-def _fault_of(value: Any) -> str:
-    if not isinstance(value, str):
-        return f"expected a string, but found {value!r:.60}"
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        return f"the text holds the lone surrogate {value[error.start]!r}, which has no UTF-8 form"
-    return ""
 
 
 def _in_batches(texts: pa.LargeStringArray) -> Iterator[pa.LargeStringArray]:
