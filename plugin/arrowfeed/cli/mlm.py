@@ -1,6 +1,6 @@
 """`arrowfeed mlm`."""
 
-from arrowfeed.cli.training import help_if_asked, usage
+from arrowfeed.cli.training import help_if_asked, train_and_save, usage
 
 _ABOUT = """\
 Pre-train or adapt an encoder by masked language modelling. It takes the flags of transformers' TrainingArguments.
@@ -21,17 +21,13 @@ arrowfeed mlm --model_name_or_path google-bert/bert-base-uncased \\
 
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("mlm", _ABOUT, _EXAMPLE))
-    from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
-    from arrowfeed.cli.splits import DataArguments
-    from arrowfeed.cli.training import parse, train_and_save
-    from arrowfeed.training.mlm.config import MLMConfig
+    from arrowfeed.cli.recipe import read_recipe
 
-    data, args, encoder = parse(argv, "mlm", DataArguments, MLMConfig, EncoderArguments)
-    if data.is_streamed and args.dataset_type == "streaming_mlm":
+    recipe = read_recipe(argv, "mlm")
+    args = recipe.args
+    if recipe.data.is_streamed and args.dataset_type == "streaming_mlm":
         args.dataset_type = "iterable_mlm"
-    train, test = find_texts(data, args)
-    from arrowfeed.trainers.mlm.trainer import MLMTrainer  # Last, so that a mistake above is reported sooner.
-
-    model, tokenizer = encoder.open(args.seed)
-    trainer = MLMTrainer(model, args, train_dataset=train, eval_dataset=test, processing_class=tokenizer)
-    train_and_save(trainer, data.dataset_name, evaluate=args.eval_strategy == "no")
+    train, test = recipe.datasets()
+    model, tokenizer = recipe.model.open(args.seed)
+    trainer = recipe.trainer_type(model, args, train_dataset=train, eval_dataset=test, processing_class=tokenizer)
+    train_and_save(trainer, recipe.data.dataset_name, evaluate=args.eval_strategy == "no")

@@ -17,7 +17,7 @@ import trl
 import arrowfeed
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.cli.draft import TargetArguments
-from arrowfeed.cli.mlm_recipe import EncoderArguments, find_texts
+from arrowfeed.cli.encoder import EncoderArguments
 from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits, was_held_out
 from arrowfeed.cli.training import parse, take_flag
 from arrowfeed.core.errors import warn
@@ -159,9 +159,6 @@ class _DraftRecipe(Recipe):
 
 
 class _MLMRecipe(Recipe):
-    def datasets(self) -> tuple[Any, Any]:
-        return find_texts(self.data, self.args)
-
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         return self.model.tokenizer()
 

@@ -13,17 +13,17 @@ import trl
 from datasets import IterableDataset
 
 from arrowfeed.core.errors import warn
-from arrowfeed.engine.folders import is_prepared_folder, prepared_splits
+from arrowfeed.engine.folders import is_prepared_folder, named_splits, prepared_splits
 from arrowfeed.engine.load import stream_data
 from arrowfeed.engine.peers import Peers
 from arrowfeed.hosts.prepared_labels import note_entries
 from arrowfeed.io.files import as_path, is_path, reaching
 from arrowfeed.io.hub import find_splits
 from arrowfeed.io.listing import find_files
-from arrowfeed.io.manifest import read_record
 from arrowfeed.planning.stream_rows import dataset_of, undecoded
 from arrowfeed.route.kinds import KINDS, Kind
 from arrowfeed.route.mixtures import checked_entries, load_mixture
+from arrowfeed.route.prepare import NO_DEDUP_FOR_STREAMS
 from arrowfeed.route.request import Mixture
 from arrowfeed.settings.resolved import Settings
 
@@ -134,34 +134,29 @@ def first_rows_if_streamed(data: Any) -> Any:
 
 
 def all_splits(data: DataArguments, kind: Kind, settings: Settings) -> dict[str, Any]:
-    splits = {}
-    if data.dataset_name is not None and (not data.datasets or is_prepared_folder(data.dataset_name)):
+    """A kind that reads its files itself gets their paths, and a stream of a dataset on the Hub."""
+    if kind.reads_files and data.is_streamed and settings.dedup != "off":
+        raise ValueError(NO_DEDUP_FOR_STREAMS)
+    name, is_lazy = data.dataset_name, kind.reads_files and not settings.need_all_rows
+    if name is not None and (not data.datasets or is_prepared_folder(name)):
         streaming, wanted = data.dataset_streaming, (data.dataset_train_split, data.dataset_test_split)
-        read = partial(stream_data, on_bad_row=settings.on_bad_row) if streaming else settings.loader()
-        options = {"revision": data.dataset_revision, "streaming": streaming}
-        splits = find_splits(data.dataset_name, data.dataset_config, wanted, read, **options)
-        if data.dataset_test_split == "test" and (own := _evaluation_sets(data.dataset_name)):
-            found = find_splits(data.dataset_name, None, own, read)
-            splits[data.dataset_test_split] = {name: found[name] for name in own}
+        read: Any = partial(stream_data, on_bad_row=settings.on_bad_row) if streaming else settings.loader()
+        read = list if kind.reads_files and not is_prepared_folder(name) else read
+        options = {"revision": data.dataset_revision, "streaming": streaming or is_lazy}
+        splits = find_splits(name, data.dataset_config, wanted, read, **options)
+        if data.dataset_test_split == "test" and isinstance(own := named_splits(name, None)[1], dict):
+            splits["test"] = {split: read([path]) for split, path in own.items()}
     elif data.datasets:
-        if data.dataset_name is not None and is_path(data.dataset_name):
-            with reaching([path := as_path(data.dataset_name)]):
+        if name is not None and is_path(name):
+            with reaching([path := as_path(name)]):
                 find_files(path)  # A mistyped prepared folder must not start a preparation of all the sources.
-        if data.dataset_name is not None:
+        if name is not None:
             warn("The recipe has `datasets`, so dataset_name is not used.")
-        mixture = load_mixture(data.datasets, kind, settings, streaming=data.is_streamed, where="`datasets`")
+        streaming = data.is_streamed or (is_lazy and settings.config.dataset_type == "iterable_mlm")
+        mixture = load_mixture(data.datasets, kind, settings, streaming=streaming, where="`datasets`")
         splits = {data.dataset_train_split: mixture}
     else:
         raise ValueError("Say what to train on with --dataset_name: a file, a glob, a folder or a dataset on the Hub.")
     if data.eval_dataset_name:
-        splits[data.dataset_test_split] = data.evaluation_data(settings.loader())
+        splits[data.dataset_test_split] = data.evaluation_data(list if kind.reads_files else settings.loader())
     return splits
-
-
-def _evaluation_sets(name: str) -> list[str]:
-    """Of a folder that was mixed or had rows held out, the splits on which the recipe that prepared it evaluates."""
-    record = read_record(as_path(name)) if is_path(name) else {}
-    reports = record.get("reports", {})
-    names = [split for split in reports if split != "train"]
-    is_mixed = bool(reports.get("train", {}).get("sources"))
-    return names if is_mixed and names != ["test"] else []

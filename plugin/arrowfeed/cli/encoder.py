@@ -1,16 +1,9 @@
-"""The model and the texts that the flags of `arrowfeed mlm` name."""
+"""The encoder and the tokenizer that the flags of `arrowfeed mlm` name."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
-from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits, was_held_out
-from arrowfeed.engine.folders import is_prepared_folder
-from arrowfeed.io.files import as_path
-from arrowfeed.io.listing import is_read_here, splits_of
-from arrowfeed.route.prepare import NO_DEDUP_FOR_STREAMS
 from arrowfeed.settings.options import json_object, setting
-from arrowfeed.training.mlm.config import MLMConfig
 
 
 @dataclass
@@ -50,33 +43,3 @@ class EncoderArguments:
             model = AutoConfig.from_pretrained(model, **trust)
         loading = {"attn_implementation": self.attn_implementation, "dtype": self.dtype, **trust}
         return open_encoder(model, tokenizer, seed, **loading), tokenizer
-
-
-def find_texts(data: DataArguments, args: MLMConfig) -> tuple[Any, Any]:
-    """For training, and for evaluation if the recipe evaluates. Files stay paths, and the Hub is streamed."""
-    name = data.dataset_name
-    if data.is_streamed and args.dedup != "off":
-        raise ValueError(NO_DEDUP_FOR_STREAMS)
-    if name is not None and is_prepared_folder(name):
-        train, test = load_splits(data, "mlm", args)
-        if args.eval_strategy == "no" and was_held_out(args, train):
-            return train, test
-    elif data.datasets or name is None or not is_read_here(name, data.dataset_config):
-        own, is_lazy = copy.copy(data), not data.datasets or args.dataset_type == "iterable_mlm"
-        own.dataset_streaming, own.eval_dataset_name = data.is_streamed or (is_lazy and not args.need_all_rows), None
-        train, test = load_splits(own, "mlm", args)
-    else:
-        folder = as_path(name)
-        splits: dict[str, Any] = (
-            splits_of(folder, data.dataset_config) if folder.is_dir() else {data.dataset_train_split: name}
-        )
-        if data.dataset_train_split not in splits:
-            raise ValueError(
-                f"{name} has no split {data.dataset_train_split!r}, only {list(splits)}. "
-                "Choose one with --dataset_train_split."
-            )
-        train, test = splits[data.dataset_train_split], splits.get(data.dataset_test_split)
-    if args.eval_strategy == "no":
-        return train, None
-    check_evaluation(data, args, data.eval_dataset_name or test)
-    return train, test if data.eval_dataset_name is None else data.evaluation_data(list)
