@@ -29,10 +29,10 @@ CASES = {
     "sound": {},
     "missing file": {1: lambda: Path("data.jsonl").unlink()},
     "output in the way": {1: lambda: Path("out").write_text("mine")},
-    "interrupted": {1: lambda: signalled(splits, "loader_for", signal.SIGINT)},
+    "interrupted": {1: lambda: signalled(splits, "all_splits", signal.SIGINT)},
     "interrupted between steps": {1: lambda: signalled(recipe.Recipe, "processing_class", signal.SIGINT)},
-    "rank 1 killed": {1: lambda: signalled(splits, "loader_for", signal.SIGKILL)},
-    "rank 0 killed": {0: lambda: signalled(splits, "loader_for", signal.SIGKILL)},
+    "rank 1 killed": {1: lambda: signalled(splits, "all_splits", signal.SIGKILL)},
+    "rank 0 killed": {0: lambda: signalled(splits, "all_splits", signal.SIGKILL)},
 }
 
 

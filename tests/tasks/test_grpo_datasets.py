@@ -3,6 +3,8 @@
 import pytest
 from datasets import ClassLabel, Dataset
 
+import arrowfeed
+from arrowfeed.tasks import prompts
 from tests.planning.test_training import trainer_of
 from tests.trainers.trl.both import assistant, user
 
@@ -49,3 +51,13 @@ def test_a_stream_keeps_its_features_and_gives_the_rows_of_the_dataset(trainer, 
     stream, stored = (trainer(dataset(rows, own), None, **settings).train_dataset for own in (True, False))
     assert stream.features["level"] == LEVELS
     assert (list(stream), set(stream.features)) == (list(stored), set(stored.features))
+
+
+def test_a_prompt_that_differs_from_the_given_one_is_found_by_the_sample_check(small, monkeypatch):
+    given = Dataset.from_list([{"prompt": [{"role": "user", "content": f"Count to {number}."}]} for number in range(9)])
+    assert arrowfeed.prepare_dataset(given, small, "grpo").report.check.startswith("same ids as TRL")
+    original = prompts.json_array
+    monkeypatch.setattr(prompts, "json_array", lambda chats: original([[*chat, *chat] for chat in chats]))
+    with pytest.warns(UserWarning, match="the prompts differ"):
+        prepared = arrowfeed.prepare_dataset(given.select(range(8)), small, "grpo")
+    assert (prepared.report.path, prepared.dataset.to_list()) == ("host", given.to_list()[:8])

@@ -216,7 +216,9 @@ def _declared_by(config_type: type) -> frozenset[str]:
 
 def tell(args: Any, message: Any) -> None:
     """Print a report, or a line of one, on the first rank."""
-    if read_setting(args, "print_report", True) and getattr(args, "process_index", Peers().rank) == 0:
+    # The tasks of a Slurm job may have no process group, and then each has the `process_index` 0.
+    is_first = Peers().rank == 0 and getattr(args, "process_index", 0) == 0
+    if is_first and read_setting(args, "print_report", True):
         print(message, file=sys.stderr)
 
 

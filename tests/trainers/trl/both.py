@@ -34,7 +34,7 @@ def ours(data, tokenizer, **settings):
     trainer = build(arrowfeed, data, tokenizer, **settings)
     for report in trainer.prepare_reports.values():
         assert report.path == "fast", report
-        assert report.check.startswith("same ids"), report
+        assert all("same ids" in line for line in report.check.splitlines()), report
     return trainer
 
 

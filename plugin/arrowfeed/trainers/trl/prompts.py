@@ -1,6 +1,5 @@
 """Prepared prompts as the trainers that generate take them, which hand every column on to the reward functions."""
 
-import copy
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -57,11 +56,9 @@ def _with_columns(rows: SplitResult, columns: list[str]) -> SplitResult:
 def _has_same_prompts(given: Any, prepared: Any) -> bool:
     """Return whether preparing has changed no row. A stream is read to find out, and a long one counts as changed."""
     is_stream = not isinstance(given, Dataset)
-    if is_stream:
-        prepared = copy.deepcopy(prepared)  # A copy has a report of its own, so no row is counted twice.
-    elif len(given) != len(prepared) or set(given.column_names) != set(prepared.column_names):
-        return False
-    else:
+    if not is_stream:
+        if len(given) != len(prepared) or set(given.column_names) != set(prepared.column_names):
+            return False
         given, prepared = given.select_columns("prompt"), prepared.select_columns("prompt")
     for number, (row, ours) in enumerate(zip_longest(given.with_format(None), prepared.with_format(None))):
         if row is None or ours is None or row.keys() != ours.keys() or row["prompt"] != ours["prompt"]:
