@@ -76,7 +76,7 @@ def test_it_is_kept_anywhere_else(kind, row, settings, tokenizer):
 def test_a_draft_is_not_trained_on_it(last_turn_only, bad, tokenizer):
     table, notes = table_from_rows([CONTINUED, {"messages": [ASK, CUT]}]), Notes()
     chats = detect_shape(table, ShapeSettings()).read(table, notes)
-    AnswerMasker(tokenizer, None, preformatted=False, last_turn_only=last_turn_only).encode(chats, notes)
+    AnswerMasker(tokenizer, None, preformatted=False, last_turn_only=last_turn_only).fit(chats, notes)
     assert list(notes.bad_rows()) == bad
 
 

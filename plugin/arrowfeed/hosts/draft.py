@@ -1,6 +1,8 @@
 """The host of draft training. Its rows have `input_ids` and `loss_mask`, from data of any supervised shape."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
@@ -8,10 +10,13 @@ from datasets import Dataset, IterableDataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.report import Report, review_outcome
+from arrowfeed.hosts.draft_check import check_draft
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import taken_as_prepared
 from arrowfeed.planning.parts import SourceJob
-from arrowfeed.planning.plan import Outcome
+from arrowfeed.planning.plan import Outcome, SplitPlan
+from arrowfeed.planning.stored import run_stored
+from arrowfeed.planning.streams import run_streamed
 from arrowfeed.schema.shapes import ExampleShape, ShapeSettings, detect_shape
 from arrowfeed.tasks.draft.job import DraftJob, DraftSettings, unnested
 
@@ -57,6 +62,21 @@ class DraftHost(Host):
         job.take_variables(self.head.column_names)
         return SourceJob(source=self.source, job=job, run=run, inputs=dataset, head=self.head, detect=detect)
 
+    def check(self, part: SourceJob) -> str:
+        return check_draft(part)
+
+    def fall_back(self, report: Report, part: SourceJob | None = None) -> Any:
+        """SpecForge's parser makes the ids and the masks, which are then cut and packed as usual."""
+        part = part or self.part()
+        assert isinstance(part.job, DraftJob)
+        is_named = part.job.is_named  # In a mixture, the source that differed may be another one.
+        plan = SplitPlan(
+            parts=[replace(part, job=part.job.by_specforge(str(report.reason))) if is_named else part], run=part.run
+        )
+        outcome = run_stored(plan) if isinstance(self.dataset, Dataset) else run_streamed(plan)
+        vars(report).update(vars(outcome.report), path=report.path, reason=report.reason)
+        return outcome.dataset
+
 
 def _shape_of(reading: ShapeSettings, head: pa.Table) -> ExampleShape:
     return detect_shape(unnested(head), reading)
@@ -65,4 +85,4 @@ def _shape_of(reading: ShapeSettings, head: pa.Table) -> ExampleShape:
 class _ReviewedJob(DraftJob):
     def review(self, report: Report) -> None:
         super().review(report)
-        review_outcome(report, self._settings.max_length, "Raise `max_length` to train on them")
+        review_outcome(report, self.settings.max_length, "Raise `max_length` to train on them")

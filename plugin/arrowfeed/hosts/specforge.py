@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report, warn_of_losses
 from arrowfeed.engine.store import open_store
+from arrowfeed.hosts.draft_check import check_draft
+from arrowfeed.hosts.sample_check import Mismatch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.planning.parts import MixedSource, SourceJob
 from arrowfeed.planning.plan import SplitPlan
@@ -61,10 +64,19 @@ def build_eagle3_dataset(
     run = Run(on_bad_row="skip", executor=Executor(open_store(cache_dir)))
     source = MixedSource(alias=run.name, dataset=dataset)
     part = SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=DatasetRows(dataset).read(0, 0))
+    try:
+        check = check_draft(part)
+    except Mismatch as mismatch:
+        warn(
+            f"arrowfeed and this release of SpecForge prepare a sample differently ({mismatch}), so SpecForge's own, "
+            "slower parser is used. A newer arrowfeed may know this release."
+        )
+        check, part = None, replace(part, job=job.by_specforge("the sample check found a difference"))
     # Without a seed the order follows numpy's global one, so that ranks agree.
     seed = np.random.randint(2**31) if shuffle_seed is None else shuffle_seed
     outcome = run_stored(SplitPlan(parts=[part], run=run, shuffle_seed=seed))
     prepared, report = outcome.dataset, outcome.report
+    report.check = check
     if loss_mask_filter is not None:
         prepared = _filtered(prepared, loss_mask_filter, report)
     _tell(report)

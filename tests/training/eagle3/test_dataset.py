@@ -19,6 +19,8 @@ from tests.training.eagle3.chats import (
     turns,
 )
 
+pytestmark = pytest.mark.filterwarnings("error:.*prepare a sample")
+
 END = "<|im_end|>\n"
 THINK = ("<think>", "</think>")
 CALL = {"id": "1", "type": "function", "spare": 1, "function": {"name": "add", "arguments": '{"a": 1}'}}
@@ -196,7 +198,7 @@ def test_the_cache_follows_the_content_and_not_the_key(small, tmp_path, key):
         dataset = dataset_of(random_chats(4, seed))
         ours = build_eagle3_dataset(dataset, small, "qwen", max_length, cache_dir=str(tmp_path / "own"), cache_key=key)
         assert rows_of(ours) == rows_of(specforges(dataset, small, "qwen", max_length=max_length))
-    assert len(list((tmp_path / "own").rglob("*.arrow"))) == 3
+    assert len(list((tmp_path / "own").rglob("specforge/*/*.arrow"))) == 3
 
 
 @pytest.mark.parametrize("name", [None, "qwen"])

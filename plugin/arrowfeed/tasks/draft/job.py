@@ -1,5 +1,6 @@
 """Draft training data as a job of the chain: rows of `input_ids` and `loss_mask`, packed or not."""
 
+import copy
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -53,32 +54,63 @@ class DraftJob(Job):
                 f"is_preformatted=True reads a column of text, but {shape.columns[0]!r} holds something else. "
                 "Leave the setting out."
             )
-        self._tokenizer, self.shape, self._settings = tokenizer, shape, settings
-        self._template = resolve_template(settings.chat_template, tokenizer)
+        self.tokenizer, self.shape, self.settings = tokenizer, shape, settings
+        self.template = resolve_template(settings.chat_template, tokenizer)
         self._variables: list[str] = []
-        self._masker: AnswerMasker | PlainMasker
-        if shape.is_conversational or settings.is_preformatted:
-            choices = {"preformatted": settings.is_preformatted, "last_turn_only": settings.train_only_last_turn}
-            self._masker = AnswerMasker(tokenizer, self._template, **choices)
-        else:
-            self._masker = PlainMasker(tokenizer, shape)
-        self.runs_own_code = self._masker.runs_own_code
+        self._choose_masker()
         self._truncation = "keep_end" if tokenizer.truncation_side == "left" else "keep_start"
         self.packing, self.row_capacity = ("bfd", settings.max_length) if settings.packing else (None, None)
 
+    def _choose_masker(self) -> None:
+        settings = self.settings
+        self._masker: AnswerMasker | PlainMasker
+        if self.shape.is_conversational or settings.is_preformatted:
+            choices = {"preformatted": settings.is_preformatted, "last_turn_only": settings.train_only_last_turn}
+            self._masker = AnswerMasker(self.tokenizer, self.template, **choices)
+        else:
+            self._masker = PlainMasker(self.tokenizer, self.shape)
+        self.runs_own_code = self._masker.runs_own_code
+
+    @property
+    def is_named(self) -> bool:
+        """Whether one of SpecForge's templates says where the answers are."""
+        return self.template is not None and isinstance(self._masker, AnswerMasker)
+
+    def uncut(self) -> "DraftJob":
+        """Return the job that gives each example whole, as a row of flat lists."""
+        job = DraftJob.__new__(DraftJob)
+        vars(job).update(vars(self), packing=None, row_capacity=None)
+        job.settings = replace(self.settings, max_length=None, minimum_valid_tokens=0, packing=False)
+        return job
+
+    def by_specforge(self, reason: str) -> "DraftJob":
+        """Return the job that leaves every row to SpecForge's parser."""
+        assert self.template is not None
+        job = copy.copy(self)
+        job.template = replace(self.template, delegated=reason)
+        job._choose_masker()
+        return job
+
+    def fitted(self, chunk: pa.Table, notes: Notes) -> Examples:
+        return self._masker.fit(self.examples(chunk, notes), notes)
+
     def take_variables(self, columns: Sequence[str]) -> None:
         """As in SpecForge, a further column sets the template variable of its name."""
-        variables = template_variables(self._tokenizer) if self.shape.is_conversational else set()
+        variables = template_variables(self.tokenizer) if self.shape.is_conversational else set()
         self._variables = [name for name in columns if name in variables - set(self.shape.columns)]
         self.shape = replace(self.shape, unread=tuple(name for name in self.shape.unread if name not in variables))
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*self.shape.inputs, *self._variables)
+
     def rows_of(self, dataset: Dataset) -> DatasetRows:
         self.take_variables(dataset.column_names)
-        return DatasetRows(dataset, [name for name in dataset.column_names if name in (*self.inputs, *self._variables)])
+        return DatasetRows(dataset, [name for name in dataset.column_names if name in self.inputs])
 
     def review(self, report: Report) -> None:
         if NO_ANSWER_FOUND in report.noticed and not report.tokens_trained:
-            marker = f"The header of {self._template.name!r} is {self._template.header!r}. " if self._template else ""
+            marker = f"The header of {self.template.name!r} is {self.template.header!r}. " if self.template else ""
             raise DataError(
                 f"No answer was found in any row of the {report.name} dataset, so nothing would be trained. {marker}"
                 "Set chat_template to the name that fits this tokenizer, or leave it out to use the tokenizer's own."
@@ -86,26 +118,26 @@ class DraftJob(Job):
 
     def token_settings(self) -> dict[str, Any]:
         masking = {
-            name: getattr(self._settings, name) for name in ("chat_template", "is_preformatted", "train_only_last_turn")
+            name: getattr(self.settings, name) for name in ("chat_template", "is_preformatted", "train_only_last_turn")
         }
         return {"shape": self.shape.settings(), "tokenizer or template": self._masker.identity(), **masking}
 
     def row_settings(self) -> dict[str, Any]:
-        return asdict(self._settings) | {"truncation_side": self._truncation}
+        return asdict(self.settings) | {"truncation_side": self._truncation}
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
-        ids, trained = self._masker.encode(self.examples(chunk, notes), notes)
+        ids, trained = self._masker.encode(self.fitted(chunk, notes), notes)
         notes.count("totals", "tokens_in", ids.lengths[notes.usable(len(chunk))].sum())
         return np.arange(len(chunk)), with_mask(ids, trained)
 
     def select(self, window: Window, notes: Notes) -> Selection:
-        lengths, minimum = window.numbers("input_ids"), self._settings.minimum_valid_tokens
-        pieces = Pieces.limited(lengths, self._settings.max_length, None, self._truncation)
+        lengths, minimum = window.numbers("input_ids"), self.settings.minimum_valid_tokens
+        pieces = Pieces.limited(lengths, self.settings.max_length, None, self._truncation)
         counts, cut = window.count_set("trained", pieces, window.numbers("targets")), lengths - pieces.lengths
         kept = np.ones(len(lengths), bool)
         for reason, rows in (
             ("empty", lengths == 0),
-            (NO_TARGET_LEFT, (counts == 0) & (cut > 0) & (minimum > 0 or self._settings.train_only_last_turn)),
+            (NO_TARGET_LEFT, (counts == 0) & (cut > 0) & (minimum > 0 or self.settings.train_only_last_turn)),
             (NO_TARGET if minimum == 1 else f"fewer than {minimum} tokens to train on", counts < minimum),
         ):
             notes.dropped(reason, np.count_nonzero(kept & rows))
@@ -133,7 +165,7 @@ class DraftJob(Job):
                 notes.faults.pop(row, None)
         if not isinstance(examples, Chats):
             return examples
-        fixed = {"enable_thinking": True} if self._template and self._template.enables_thinking else {}
+        fixed = {"enable_thinking": True} if self.template and self.template.enables_thinking else {}
         return _with_variables(examples, chunk, self._variables, fixed)
 
 

@@ -1,5 +1,6 @@
 """Examples of every shape to token ids and a loss mask. Each text is rendered once and tokenized once."""
 
+import copy
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -49,7 +50,9 @@ class AnswerMasker:
         self._has_template = bool(tokenizer.chat_template)
         self.runs_own_code = self._renderer.runs_own_code
         self._template, self._preformatted, self._last_turn_only = template, preformatted, last_turn_only
-        self._parser = SpecForgeParser(tokenizer, template, last_turn_only) if template and template.delegated else None
+        self._parser = None
+        if template and template.delegated:
+            self._parser = SpecForgeParser(copy.deepcopy(tokenizer), template, last_turn_only)
 
     def identity(self) -> Any:
         stages = [stage and stage.identity for stage in (self._encoder, self._renderer, self._parser)]
@@ -57,15 +60,12 @@ class AnswerMasker:
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
         assert isinstance(examples, Chats | Texts)
-        if isinstance(examples, Chats):
-            examples = Chats(self._fitted(examples, notes))
         if self._parser:
             return self._parser.encode(examples, notes)
         if isinstance(examples, Texts):
             texts, spans = examples.texts, self._scanned(examples.texts, None, notes)
         elif self._template is None:
-            [conversations] = self._renderer.with_thinking([examples.conversations], notes)
-            conversations = self._renderer.with_markers_as_text(trained_where_scored(conversations), notes)
+            conversations = self._renderer.with_markers_as_text(trained_where_scored(examples.conversations), notes)
             texts, spans = self._renderer.render_with_spans(conversations, notes)
         else:
             conversations = as_specforge_reads(examples.conversations, self._template, notes)
@@ -74,8 +74,10 @@ class AnswerMasker:
             spans = self._scanned(texts, conversations, notes)
         return self._encoder.encode_with_spans(texts, spans, notes)
 
-    def _fitted(self, chats: Chats, notes: Notes) -> Conversations:
-        """Return the conversations with their answers marked, in the form that the template reads."""
+    def fit(self, chats: Examples, notes: Notes) -> Examples:
+        """Return chats with their answers marked, in the form that the template reads. `encode` takes these."""
+        if not isinstance(chats, Chats):
+            return chats
         # The answers in a prompt are never trained. Of the others, a scan finds the last in the rendered text.
         chats = replace(chats, conversations=trained_where_scored(scored(chats, Notes()).conversations))
         conversations = scored(chats, notes, only_last=self._last_turn_only).conversations
@@ -86,7 +88,9 @@ class AnswerMasker:
             cause = "a part of an answer is not to be trained, but SpecForge's templates mark whole answers"
             fix = "leave chat_template out, or keep the whole message out of the loss"
             notes.reject(conversations.owners[is_valid(conversations.part_flags)], column=None, cause=cause, fix=fix)
-        return conversations
+        if self._template is None:
+            [conversations] = self._renderer.with_thinking([conversations], notes)
+        return Chats(conversations)
 
     def _with_markers_as_text(
         self, conversations: Conversations, template: NamedTemplate, notes: Notes
@@ -126,6 +130,9 @@ class PlainMasker:
     def identity(self) -> Any:
         return self._labeller.settings()
 
+    def fit(self, examples: Examples, notes: Notes) -> Examples:
+        return self._labeller.fit(examples, notes)
+
     def encode(self, examples: Examples, notes: Notes) -> Masked:
-        ids, trained = self._labeller.label(self._labeller.fit(examples, notes), notes)
+        ids, trained = self._labeller.label(examples, notes)
         return ids, np.ones(len(ids.values), bool) if trained is None else trained

@@ -19,6 +19,8 @@ from arrowfeed.schema.messages import as_messages, join_conversations
 from arrowfeed.schema.values import TEXT
 from arrowfeed.tasks.draft.templates import NamedTemplate
 
+ANSWER_KEPT = "answer after an answer kept"
+
 
 def as_specforge_reads(conversations: Conversations, template: NamedTemplate, notes: Notes) -> Conversations:
     if conversations.reasoning is not None and not template.keeps_reasoning:
@@ -57,7 +59,7 @@ def _in_valid_order(conversations: Conversations, notes: Notes) -> Conversations
     kept = ~early & ~ended
     note("noticed", "messages before the first user message are left out", early)
     note("noticed", "the conversation is ended at a message out of place", ended)
-    note("repaired", "answer after an answer kept", kept & assistant & np.roll(assistant, 1))
+    note("repaired", ANSWER_KEPT, kept & assistant & np.roll(assistant, 1))
     if kept.all():
         return conversations
     return conversations.with_messages(np.flatnonzero(kept), conversations.count_per_row(kept))
