@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrowfeed.cli.training import help_if_asked, parse, train_and_save, usage
+from arrowfeed.cli.training import help_if_asked, train_and_save, usage
 
 _ABOUT = """\
 Train an EAGLE-3 draft for speculative decoding, and save it in the layout that SGLang and vLLM read.
@@ -54,14 +54,13 @@ class TargetArguments(ModelArguments):
 
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("draft", _ABOUT, _EXAMPLE))
-    from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits
-    from arrowfeed.training.eagle3.config import DraftConfig
+    from arrowfeed.cli.recipe import read_recipe
+    from arrowfeed.cli.splits import check_evaluation
 
-    data, args, target = parse(argv, "draft", DataArguments, DraftConfig, TargetArguments)
+    recipe = read_recipe(argv, "draft")
+    args, target = recipe.args, recipe.model
     args.model_init_kwargs = target.options() | (args.model_init_kwargs or {})
-    train, test = load_splits(data, "draft", args)
-    check_evaluation(data, args, test)
-    from arrowfeed.trainers.draft import DraftTrainer  # Last, so that a mistake above is reported sooner.
-
-    trainer = DraftTrainer(target.model_name_or_path, args, train, test)
-    train_and_save(trainer, data.dataset_name, evaluate=test is not None or args.eval_strategy == "no")
+    train, test = recipe.datasets()
+    check_evaluation(recipe.data, args, test)
+    trainer = recipe.trainer_type(target.model_name_or_path, args, train, test)
+    train_and_save(trainer, recipe.data.dataset_name, evaluate=True)

@@ -37,16 +37,14 @@ class _Output:
 def main(kind: str, argv: list[str]) -> None:
     command = f"prepare --format {kind}"
     help_if_asked(argv, usage(command, _WRITES[kind] + _FLAGS, _EXAMPLE.format(kind=kind)))
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
-    from arrowfeed.cli.splits import DataArguments, load_splits
+    from arrowfeed.cli.recipe import DraftRecipe
+    from arrowfeed.cli.splits import DataArguments
     from arrowfeed.engine.disk import explaining_no_room
     from arrowfeed.hosts.specforge import masked_batches
     from arrowfeed.io.files import local_path
     from arrowfeed.route.kinds import KINDS
-    from arrowfeed.route.prepare import prepare_splits
-    from arrowfeed.route.resolve import resolve
-    from arrowfeed.settings.resolved import Settings
     from arrowfeed.trainers import specforge, speculators
     from arrowfeed.training.eagle3.config import DraftDataOptions
     from arrowfeed.training.eagle3.vocabulary import TokenCounts
@@ -59,12 +57,10 @@ def main(kind: str, argv: list[str]) -> None:
     folder = local_path(output.output_dir, "--output_dir").absolute()
     if kind == "speculators":
         speculators.check_unused(folder)
-    tokenizer = AutoTokenizer.from_pretrained(target.model_name_or_path, **target.loading)
     # The map is as long as the target's head, which is often longer than its tokenizer.
     vocab_size = AutoConfig.from_pretrained(target.model_name_or_path, **target.loading).get_text_config().vocab_size
-    dataset, _ = load_splits(data, "draft", options)
-    request = resolve(KINDS["draft"], dataset, None, Settings.of(options))
-    prepared = prepare_splits(request, tokenizer, {}).splits[0].dataset
+    recipe = DraftRecipe(KINDS["draft"], data, options, target)
+    prepared = recipe.prepare(recipe.datasets()[0]).dataset
     if "seq_lengths" in prepared.column_names:
         raise ValueError(f"{data.dataset_name} is packed, and {kind} takes one example to a row. Give the source data.")
     prepared = prepared.shuffle(output.shuffle_seed, keep_in_memory=True)

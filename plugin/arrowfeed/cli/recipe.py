@@ -149,7 +149,7 @@ class Recipe:
         )
 
 
-class _DraftRecipe(Recipe):
+class DraftRecipe(Recipe):
     def datasets(self) -> tuple[Any, Any]:
         """A draft is evaluated at the end of any run that has an evaluation set."""
         return load_splits(self.data, "draft", self.args)
@@ -186,7 +186,7 @@ def read_recipe(argv: list[str], command: str, formats: Collection[str] = KINDS)
     if name == "mlm":
         return _MLMRecipe(kind, *parse(argv, command, data_type, config_type, EncoderArguments))
     if name == "draft":
-        return _DraftRecipe(kind, *parse(argv, command, data_type, config_type, TargetArguments))
+        return DraftRecipe(kind, *parse(argv, command, data_type, config_type, TargetArguments))
     recipe = Recipe(kind, *parse(argv, command, data_type, config_type, trl.ModelConfig))
     if recipe.model.model_name_or_path is None:
         raise ValueError("Say which model with --model_name_or_path: a folder, or a name on the Hub.")

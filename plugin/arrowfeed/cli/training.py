@@ -46,9 +46,8 @@ def check_early(command: str, argv: list[str]) -> None:
         refuse_missing_files(config | flags, trains=not command.startswith(_WITHOUT_WEIGHTS))
 
 
-def parse(argv: list[str], command: str, *dataclass_types: Any, about: str = "", example: str = "") -> tuple[Any, ...]:
+def parse(argv: list[str], command: str, *dataclass_types: Any) -> tuple[Any, ...]:
     """An instance of each dataclass, from flags and `--config`. An unknown flag or key is an error."""
-    help_if_asked(argv, usage(command, about, example))
     from trl import TrlParser
 
     from arrowfeed.settings.options import MixOptions
