@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -25,6 +25,7 @@ from arrowfeed.route.kinds import KINDS, Kind
 from arrowfeed.route.mixtures import checked_entries, load_mixture
 from arrowfeed.route.prepare import NO_DEDUP_FOR_STREAMS
 from arrowfeed.route.request import Mixture
+from arrowfeed.settings.options import setting
 from arrowfeed.settings.resolved import Settings
 
 _STREAM_ROWS = 10_000
@@ -32,26 +33,16 @@ _STREAM_ROWS = 10_000
 
 @dataclass
 class DataArguments(trl.ScriptArguments):
-    dataset_revision: str | None = field(
-        default=None, metadata={"help": "The branch, tag or commit of a dataset on the Hub."}
+    dataset_revision: str | None = setting(None, "The branch, tag or commit of a dataset on the Hub.")
+    eval_dataset_name: str | None = setting(
+        None,
+        "A file, glob or folder to evaluate on, in place of the dataset's test split. For several sets, a name for "
+        'each: {"math": "math.jsonl", "chat": "chat.jsonl"}.',
     )
-    eval_dataset_name: str | None = field(
-        default=None,
-        metadata={
-            "help": "A file, glob or folder to evaluate on, in place of the dataset's test split. For several sets, a "
-            'name for each: {"math": "math.jsonl", "chat": "chat.jsonl"}.'
-        },
-    )
-    text_only: bool = field(
-        default=False, metadata={"help": "For a model that also takes images: use its tokenizer, not its processor."}
-    )
-    processor_kwargs: str | None = field(
-        default=None, metadata={"help": 'Settings for loading the processor, as in {"max_pixels": 200704}.'}
-    )
-    datasets: str | None = field(
-        default=None, metadata={"help": "The sources of a mixture, in place of dataset_name. As a flag, their JSON."}
-    )
-    streaming: bool = field(default=False, metadata={"help": "Stream the sources of `datasets`."})
+    text_only: bool = setting(False, "For a model that also takes images: use its tokenizer, not its processor.")
+    processor_kwargs: str | None = setting(None, 'Settings for loading the processor, as in {"max_pixels": 200704}.')
+    datasets: str | None = setting(None, "The sources of a mixture, in place of dataset_name. As a flag, their JSON.")
+    streaming: bool = setting(False, "Stream the sources of `datasets`.")
 
     @property
     def is_streamed(self) -> bool:

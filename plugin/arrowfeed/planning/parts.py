@@ -37,8 +37,6 @@ class SourceJob:
     inputs: Any
     """The `DatasetRows` that the job reads, or a stream."""
     head: pa.Table
-    check: str | None = None
-    """The outcome of comparing a sample with the trainer's own preparation."""
     detect: Detect | None = None
     locate: Locate = in_stream
     """Says where a row of a stream came from."""

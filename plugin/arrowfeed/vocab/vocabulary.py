@@ -51,6 +51,7 @@ _spare = count(0x100)
 CHARACTER_OF = "".join(
     chr(byte if chr(byte).isprintable() and not chr(byte).isspace() else next(_spare)) for byte in range(256)
 )
+"""The character for each byte in a byte-level vocabulary. Visible bytes stand for themselves."""
 
 
 def spell(token: bytes) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from arrowfeed.tasks.mlm.vocabulary import is_sentencepiece
+from arrowfeed.vocab.vocabulary import CHARACTER_OF
 
 LETTER, OTHER, INSIDE, SPACE = range(4)
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -60,7 +61,8 @@ def _classes_by_id(tokenizer: Any) -> dict[int, tuple[int, int]]:
     if suffix := pipeline.get("model", {}).get("end_of_word_suffix"):
         return {index: (LETTER, OTHER if token.endswith(suffix) else LETTER) for token, index in vocabulary}
     if '"ByteLevel"' in steps:
-        byte_of, added = _byte_level_alphabet(), tokenizer.get_added_vocab()
+        byte_of = {character: byte for byte, character in enumerate(CHARACTER_OF)}
+        added = tokenizer.get_added_vocab()
         return {
             index: _classes(token.encode() if token in added else bytes(byte_of.get(char, 0) for char in token))
             for token, index in vocabulary
@@ -71,13 +73,6 @@ def _classes_by_id(tokenizer: Any) -> dict[int, tuple[int, int]]:
         f"whole_word_masking cannot tell where words start in {type(tokenizer).__name__}: it needs a WordPiece, "
         "byte-level or SentencePiece vocabulary. Turn it off for this tokenizer."
     )
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Visible bytes stand for themselves, and the rest take the code points from 256 up."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + place): byte for place, byte in enumerate(hidden)}
 
 
 def _piece_bytes(piece: str) -> bytes:
