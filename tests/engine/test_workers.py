@@ -176,7 +176,7 @@ def test_a_script_without_a_guard_runs_once_and_ctrl_c_leaves_no_worker(tmp_path
 
 def test_a_worker_ends_when_its_parent_is_gone():
     worker = workers._Worker(0)
-    worker._connection.close()
+    worker._process.stdin.close()
     assert worker._process.wait(30) == 0
     worker.stop()
 

@@ -15,10 +15,10 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 import pyarrow as pa
 
@@ -41,7 +41,7 @@ _ENVIRONMENT = {
 # Libraries import these if they can, at a cost of seconds and hundreds of megabytes to each worker. Work that does need
 # one, as a processor may, gets workers that hide less.
 _HIDDEN = ("torch pandas", "torch", "")
-_STDERR = 2
+_READY = b"arrowfeed's worker is ready\n"
 _MOST_SHARED = 2
 _POLL_SECONDS = 0.1
 
@@ -166,28 +166,33 @@ class _Pickler(pickle.Pickler):
 
 class _Worker:
     def __init__(self, level: int) -> None:
-        self.level = level
+        self.level, self._is_ready = level, False
         self._known: list[str] = []
         command = [sys.executable, "-c", _START, _HIDDEN[level], *map(str, sys.path)]
         try:
-            self._connection, its_end = Pipe()
-            with its_end:
-                self._process = subprocess.Popen(
-                    command, stdin=its_end.fileno(), stdout=_STDERR, env=os.environ | _ENVIRONMENT
-                )
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | _ENVIRONMENT
+            )
         except OSError as error:
             raise WorkerError(f"no process can be started: {error}") from error
+        self._pipes = ThreadPoolExecutor(1, thread_name_prefix="arrowfeed-worker")
 
     def call(self, function: bytes, shared: dict[str, bytes], on_wait: Callable[[], None]) -> tuple[str, Any]:
         new = {name: data for name, data in shared.items() if name not in self._known}
         self._known = [*[name for name in self._known if name not in shared][-_MOST_SHARED:], *shared]
-        with suppress(ConnectionError):  # A worker that has ended is noticed below.
-            self._connection.send((function, new, self._known))
-        while not self._connection.poll(_POLL_SECONDS):
+        reply = self._pipes.submit(self._exchange, (function, new, self._known))
+        while not wait([reply], _POLL_SECONDS).done:
             on_wait()
+        return reply.result()
+
+    def _exchange(self, request: Any) -> tuple[str, Any]:
+        assert self._process.stdin and self._process.stdout
         try:
-            return self._connection.recv()
-        except (OSError, EOFError):
+            while not self._is_ready:  # Python's start-up files and imports may have printed something first.
+                self._is_ready = next(self._process.stdout).endswith(_READY)
+            _send(request, self._process.stdin)
+            return pickle.load(self._process.stdout)
+        except (OSError, EOFError, StopIteration, pickle.UnpicklingError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_SECONDS)
             raise WorkerError(
@@ -196,8 +201,9 @@ class _Worker:
 
     def stop(self) -> None:
         self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        self._pipes.shutdown()
+        with suppress(OSError), self._process:  # Closes the pipes, and waits.
+            pass
 
 
 _kept: dict[str, Any] = {}
@@ -207,14 +213,23 @@ def _kept_object(name: str) -> Any:
     return _kept[name]
 
 
+def _send(value: Any, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe)
+    pipe.flush()
+
+
 def serve(hidden: str) -> None:
-    """Answer the calls that come through the standard input, until the parent closes that or ends."""
+    """A worker's whole life."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     _hide(hidden.split())
     parallel.MOST_THREADS = 1
-    with suppress(EOFError, OSError), Connection(sys.stdin.fileno()) as parent, parallel.cheap_allocation():
+    with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.cheap_allocation():
+        replies.write(_READY)
+        replies.flush()
         while True:
-            parent.send(_answer(*parent.recv()))
+            _send(_answer(*pickle.load(sys.stdin.buffer)), replies)
 
 
 def _hide(packages: list[str]) -> None:
