@@ -81,6 +81,8 @@ def test_named_evaluation_sets_are_prepared_exported_and_evaluated(run, jsonl, t
     steps = ["--config", "sets.yaml", "--max_steps", 1, "--eval_steps", 1, "--output_dir", "out"]
     printed = run("sft", *steps, "--eval_dataset_name", json.dumps({"math": sets["eval"], "chat": sets["test"]}))
     assert "eval_math_loss" in printed and "eval_chat_loss" in printed
+    printed = run("sft", "--dataset_name", "ready", "--eval_strategy", "steps", *steps[2:])
+    assert "eval_eval_loss" in printed and "eval_test_loss" in printed
 
 
 def test_a_mixture_slices_local_files(run, jsonl, tmp_path):

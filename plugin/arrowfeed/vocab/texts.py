@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ TEXT_BATCH_ROWS = 8192
 TextSource = Iterable[Any] | str | os.PathLike[str]
 
 _ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
-_Values = pa.Array | list[Any]
+_Values: TypeAlias = pa.Array | list[Any]
 
 
 def text_batches(
