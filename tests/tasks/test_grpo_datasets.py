@@ -61,3 +61,9 @@ def test_a_prompt_that_differs_from_the_given_one_is_found_by_the_sample_check(s
     with pytest.warns(UserWarning, match="the prompts differ"):
         prepared = arrowfeed.prepare_dataset(given.select(range(8)), small, "grpo")
     assert (prepared.report.path, prepared.dataset.to_list()) == ("host", given.to_list()[:8])
+
+
+def test_an_evaluation_set_gets_the_answers_that_dataset_columns_names(trainer):
+    rows = dataset([row | {"solution": "right"} for row in PLAIN], is_stream=False)
+    built = trainer(rows, rows, dataset_columns={"answer": "solution"})
+    assert set(built.eval_dataset["answer"]) == set(built.train_dataset["answer"]) == {"right"}

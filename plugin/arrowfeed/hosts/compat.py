@@ -53,17 +53,19 @@ def for_tokenizing_prompts(processing_class: Any, is_processor: bool) -> dict[st
     }
 
 
+def signature_of_prepare(trainer: str) -> inspect.Signature:
+    """Return that of `_prepare_dataset` without `self`. Another library's replacement may take just `*args`."""
+    is_sft = trainer == "SFTTrainer"
+    names = ("dataset", "processing_class", "args", *(("packing", "formatting_func") if is_sft else ()), "dataset_name")
+    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names])
+
+
 def call_of_prepare(
     signature: inspect.Signature, dataset: Any, processing_class: Any, settings: Settings, name: str
 ) -> dict[str, Any]:
     """Return the arguments of a `_prepare_dataset` that has this signature, by name and in order."""
     known = {"dataset": dataset, "processing_class": processing_class, "args": settings.config, "dataset_name": name}
     known |= {"packing": settings.packs(name), "formatting_func": settings.formatting_func}
-    if unknown := signature.parameters.keys() - known.keys():
-        raise RuntimeError(
-            f"This release of TRL passes {min(unknown)!r} to _prepare_dataset, which arrowfeed does not know. "
-            "Upgrade arrowfeed, or use TRL's own trainer."
-        )
     return {parameter: known[parameter] for parameter in signature.parameters}
 
 

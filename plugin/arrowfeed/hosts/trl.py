@@ -1,6 +1,5 @@
 """What the hosts share whose reference is `_prepare_dataset` of a TRL trainer: SFT, DPO, KTO and reward training."""
 
-import inspect
 import sys
 from abc import abstractmethod
 from collections.abc import Callable
@@ -69,7 +68,7 @@ class TRLHost(Host):
     def stock_call(self) -> dict[str, Any]:
         """Return the arguments of `_prepare_dataset`, by name."""
         config = with_settings(self.settings.config, {"assistant_only_loss": self.settings.assistant_only_loss})
-        signature = inspect.signature(self.stock)
+        signature = compat.signature_of_prepare(self.trainer_name)
         call = compat.call_of_prepare(signature, self.dataset, self.processing_class, self.settings, self.name)
         return call | {"args": config}
 

@@ -25,7 +25,7 @@ def with_sources_joined(split: DataSplit, reason: str) -> DataSplit:
     """Return the split with its sources joined into one, as TRL would join them."""
     if split.takes_one_source_whole:
         return split
-    if needed := _beyond_joining(split):
+    if needed := beyond_joining(split):
         raise ValueError(
             f"Only arrowfeed's own preparation applies {', '.join(needed)}, and it is not used here ({reason}). "
             "Leave such settings out."
@@ -35,7 +35,7 @@ def with_sources_joined(split: DataSplit, reason: str) -> DataSplit:
     return split.with_sources([MixedSource(alias="held_out", dataset=dataset)])
 
 
-def _beyond_joining(split: DataSplit) -> list[str]:
+def beyond_joining(split: DataSplit) -> list[str]:
     """Return the names of the settings for which it is not enough to join the sources."""
     names = [name for name in split.settings.asked() if name in ("total_tokens", "decontaminate", "dedup")]
     for source in split.sources:

@@ -5,10 +5,14 @@ have been through the override too, so the calls are nested, and the innermost o
 returns the whole of its split, and what the override makes of that is trained.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
+from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.route.fallback import beyond_joining
 from arrowfeed.route.request import DataSplit, SplitResult
 from arrowfeed.settings.resolved import Settings
 
@@ -29,6 +33,17 @@ Answer = Callable[[PrepareCall], Any]
 Prepare = Callable[[Sequence[DataSplit]], list[SplitResult]]
 
 
+@dataclass(frozen=True)
+class _Seen:
+    """What the override has made of one source."""
+
+    call: PrepareCall
+    """Its call of `super()`. If it made none, this has its result for a dataset."""
+    has_called_super: bool
+    reading: tuple[Any, ...]
+    """All that must be the same for each source of a split."""
+
+
 class Override:
     def __init__(self, run: Callable[[PrepareCall, Answer], Any], processing_class: Any) -> None:
         """`run` calls the user's method, and has its call of `super()` answered by the function that it is given."""
@@ -37,40 +52,47 @@ class Override:
 
     def around(self, prepare: Prepare, splits: Sequence[DataSplit]) -> list[SplitResult]:
         """Prepare the splits, with each of their sources passed through the override."""
-        places = [(at, number) for at, split in enumerate(splits) for number in range(len(split.sources))]
+        places = [(at, source) for at, split in enumerate(splits) for source in split.sources]
         prepared: list[SplitResult] = []
         returned: dict[int, Any] = {}
 
-        def enter(depth: int, splits: Sequence[DataSplit]) -> None:
-            if depth == len(places):
-                prepared[:] = prepare(splits)
+        def enter(seen: list[_Seen]) -> None:
+            if len(seen) == len(places):
+                each = iter(seen)
+                prepared[:] = prepare([_overridden(split, list(islice(each, len(split.sources)))) for split in splits])
                 return
-            at, number = places[depth]
-            split, answers = splits[at], 0
-            call = self._call_for(split, number)
+            at, source = places[len(seen)]
+            split = splits[at]
+            formats: list[Any] = []  # Of what each call of `super()` has returned, which may be changed in place.
+            settings = split.settings.changed(formatting_func=split.settings_of(source).formatting_func)
+            call = PrepareCall(
+                dataset=source.dataset, settings=settings, processing_class=self._processing_class, name=split.name
+            )
 
             def answer(passed: PrepareCall) -> Any:
-                nonlocal answers
-                if answers and (len(places) > 1 or split.settings.change_rows):
+                if formats and (len(places) > 1 or settings.change_rows):
                     raise ValueError(
                         "Your `_prepare_dataset` calls `super()` more than once, but each call prepares all the rows "
                         "that are mixed, held out or compared. Join your rows, and call it once."
                     )
-                answers += 1
-                enter(depth + 1, [*splits[:at], _with_call(split, number, call, passed), *splits[at + 1 :]])
+                # The override may change the tokenizer again before these rows, or the held-out ones, are prepared.
+                if source is split.sources[0] and (at < len(splits) - 1 or settings.test_split_size):
+                    passed = replace(passed, processing_class=copy.deepcopy(passed.processing_class))
+                enter([*seen, _seen(passed, has_called_super=True)])
+                formats.append(getattr(prepared[at].dataset, "format", None))
                 return prepared[at].dataset
 
             result = self._run(call, answer)
             if result is None:
                 raise TypeError("Your `_prepare_dataset` returns None. Return the dataset.")
-            if not answers:
-                enter(depth + 1, [*splits[:at], _with_result(split, number, result), *splits[at + 1 :]])
-            elif result is not prepared[at].dataset:
+            if not formats:
+                enter([*seen, _seen(replace(call, dataset=result), has_called_super=False)])
+            elif result is not prepared[at].dataset or getattr(result, "format", None) != formats[-1]:
                 returned[at] = result
                 if split.name == "train":
                     self._changes_prepared_rows = call
 
-        enter(0, splits)
+        enter([])
         return [replace(rows, dataset=returned.get(at, rows.dataset)) for at, rows in enumerate(prepared)]
 
     def finish(self, held_out: SplitResult) -> SplitResult:
@@ -79,28 +101,36 @@ class Override:
             return held_out
         return replace(held_out, dataset=self._run(replace(call, name=held_out.name), lambda _: held_out.dataset))
 
-    def _call_for(self, split: DataSplit, number: int) -> PrepareCall:
-        source = split.sources[number]
-        settings = split.settings.changed(formatting_func=split.settings_of(source).formatting_func)
-        return PrepareCall(
-            dataset=source.dataset, settings=settings, processing_class=self._processing_class, name=split.name
-        )
+
+def _seen(call: PrepareCall, *, has_called_super: bool) -> _Seen:
+    template = getattr(call.processing_class, "chat_template", None)
+    end = getattr(tokenizer_of(call.processing_class), "eos_token", None)
+    return _Seen(call, has_called_super, reading=(call.settings.changed(formatting_func=None), template, end))
 
 
-def _with_call(split: DataSplit, number: int, given: PrepareCall, passed: PrepareCall) -> DataSplit:
-    sources = list(split.sources)
-    sources[number] = replace(sources[number], dataset=passed.dataset)
-    if (function := passed.settings.formatting_func) is not given.settings.formatting_func:
-        sources[number] = replace(sources[number], settings={**sources[number].settings, "formatting_func": function})
-    settings = passed.settings.changed(formatting_func=split.settings.formatting_func)
-    return replace(split, sources=tuple(sources), settings=settings, processing_class=passed.processing_class)
+def _overridden(split: DataSplit, seen: Sequence[_Seen]) -> DataSplit:
+    first, sources = seen[0], []
+    for source, own in zip(split.sources, seen, strict=True):
+        if own.reading != first.reading:
+            raise ValueError(
+                f"Your `_prepare_dataset` has other settings or another chat template for the source {source.alias!r} "
+                f"than for {split.sources[0].alias!r}. Keep them equal, and put a source's own settings in its entry."
+            )
+        entry = dict(source.settings)
+        if own.call.settings.formatting_func is not first.call.settings.formatting_func or "formatting_func" in entry:
+            entry["formatting_func"] = own.call.settings.formatting_func
+        sources.append(replace(source, dataset=own.call.dataset, settings=entry))
+    split = replace(
+        split.with_sources(sources), settings=first.call.settings, processing_class=first.call.processing_class
+    )
+    if any(own.has_called_super for own in seen):
+        return split
+    # A result that can be trained as it is, is. Only what chooses among the rows needs them prepared.
+    are_tokens = not beyond_joining(split) and all(_has_tokens(source.dataset) for source in sources)
+    if are_tokens or split.settings.has_own_collator:
+        return split.changed(unprepared="your _prepare_dataset does not call super()")
+    return split
 
 
-def _with_result(split: DataSplit, number: int, result: Any) -> DataSplit:
-    """For an override that does not call `super()`. Its result is prepared, unless it can be trained as it is."""
-    sources = list(split.sources)
-    sources[number] = replace(sources[number], dataset=result)
-    columns = getattr(result, "column_names", None) or next(iter(result), ())
-    if split.settings.has_own_collator or (split.takes_one_source_whole and not _TOKEN_COLUMNS.isdisjoint(columns)):
-        split = split.changed(unprepared="your _prepare_dataset does not call super()")
-    return split.with_sources(sources)
+def _has_tokens(dataset: Any) -> bool:
+    return not _TOKEN_COLUMNS.isdisjoint(getattr(dataset, "column_names", None) or next(iter(dataset), ()))

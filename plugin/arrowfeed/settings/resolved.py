@@ -33,7 +33,7 @@ def _attribute(default: Any) -> Any:
 class Settings(SFTOptions):
     """Checked and frozen values. A setting that a kind of training does not have is at its default."""
 
-    config: Any = field(repr=False)
+    config: Any = field(repr=False, compare=False)
     """The config that these were read from, for the code of other libraries. It is never changed."""
 
     max_length: int | None = _attribute(None)

@@ -1,6 +1,7 @@
 """Runs a trainer's own `_prepare_dataset`, with its call of `super()` answered by the route."""
 
-import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -8,39 +9,43 @@ from arrowfeed.core.compat import replaced
 from arrowfeed.hosts import compat
 from arrowfeed.route.override import Answer, Override, PrepareCall
 
-_ATTRIBUTES = ("chat_template", "completion_only_loss")
-"""TRL's preparation reads these from the trainer, so an override may set them before it calls `super()`."""
 
+def override_of(
+    trainer: Any, base: type, processing_class: Any, attributes: Callable[[], Any] = dict, method: Any = None
+) -> Override | None:
+    """Return None if the trainer has no `_prepare_dataset` but that of `base` and arrowfeed's.
 
-def override_of(trainer: Any, base: type, processing_class: Any, method: Any = None) -> Override | None:
-    """Return None unless a class between the trainer's own and `base` has the method.
-
-    `method` is the bound one to start from, if that is not the outermost.
+    `attributes` gives those that the user's code has set for the preparation to read. `method` is the bound one to
+    start from, if that is not the outermost.
     """
+    if (original := getattr(base, compat.PREPARE, None)) is None:
+        return None
+    # A function that was put in the place of the library's own calls that itself, so its result is all we see.
+    is_replaced = original.__module__ != base.__module__ and not original.__module__.startswith("arrowfeed.")
     classes = type(trainer).__mro__
-    own = [each for each in classes[: classes.index(base)] if compat.PREPARE in vars(each)]
-    if not hasattr(base, compat.PREPARE) or all(each.__module__.startswith("arrowfeed.") for each in own):
+    between = [vars(each)[compat.PREPARE] for each in classes[: classes.index(base)] if compat.PREPARE in vars(each)]
+    if not is_replaced and all(map(_is_arrowfeeds, between)):
         return None
     method = method or getattr(type(trainer), compat.PREPARE).__get__(trainer)
-    original = getattr(base, compat.PREPARE)
-    signature = inspect.signature(original.__get__(trainer))
+    signature = compat.signature_of_prepare(base.__name__)
 
     def run(call: PrepareCall, answer: Answer) -> Any:
-        before = {name: vars(trainer).get(name) for name in _ATTRIBUTES}
-
         def answering(owner: Any, *args: Any, **kwargs: Any) -> Any:
             passed = passed_call(call, signature.bind(*args, **kwargs).arguments)
-            changed = {name: vars(trainer).get(name) for name in _ATTRIBUTES if vars(trainer).get(name) != before[name]}
-            settings = passed.settings.changed(trainer_attributes={**passed.settings.trainer_attributes, **changed})
-            # The preparation itself calls the real method, for the sample check.
-            with replaced(base, compat.PREPARE, original):
-                return answer(replace(passed, settings=settings))
+            passed = replace(passed, settings=passed.settings.changed(trainer_attributes=attributes()))
+            with replaced(base, compat.PREPARE, original):  # The sample check calls the real method.
+                return answer(passed)
 
         arguments = compat.call_of_prepare(signature, call.dataset, call.processing_class, call.settings, call.name)
-        with replaced(base, compat.PREPARE, answering):
+        with nullcontext() if is_replaced else replaced(base, compat.PREPARE, answering):
             return method(*arguments.values())
 
     return Override(run, processing_class)
+
+
+def _is_arrowfeeds(function: Any) -> bool:
+    """`__module__` cannot tell, because `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("arrowfeed.")
 
 
 def passed_call(given: PrepareCall, arguments: dict[str, Any]) -> PrepareCall:

@@ -153,3 +153,66 @@ def test_with_trls_own_preparation_it_still_comes_before_rows_are_held_out(small
     reference = stock(TEXTS, small, trainer=overriding(marked, trl.SFTTrainer))
     everything = examples(trainer.train_dataset) + examples(trainer.eval_dataset)
     assert sorted(everything) == sorted(examples(reference.train_dataset))
+
+
+@pytest.mark.parametrize("owner", [trl.SFTTrainer, arrowfeed.SFTTrainer])
+def test_a_function_that_is_put_in_the_methods_place_is_an_override(small, monkeypatch, owner):
+    original = owner._prepare_dataset
+
+    def scrubbing(self, dataset, *args):
+        return original(self, dataset.map(lambda row: {"text": row["text"].replace("secret", "riddle")}), *args)
+
+    monkeypatch.setattr(owner, "_prepare_dataset", scrubbing, raising=False)
+    trainer = build(arrowfeed, TEXTS, small, test_split_size=5)
+    texts = [small.decode(ids) for ids, _ in examples(trainer.train_dataset) + examples(trainer.eval_dataset)]
+    assert sum("riddle" in text for text in texts) == len(TEXTS)
+
+
+def test_an_attribute_that_it_sets_holds_for_evaluation_too(small):
+    rows, given = rows_of("text_pairs"), {"eval_dataset": Dataset.from_list(rows_of("text_pairs", seed=1))}
+    trainer = ours(rows, small, trainer=overriding(whole_rows), given=given)
+    reference = stock(rows, small, trainer=overriding(whole_rows, trl.SFTTrainer), given=given)
+    assert examples(trainer.eval_dataset) == examples(reference.eval_dataset)
+
+
+def test_a_template_that_it_sets_for_one_call_holds_for_those_rows_and_their_held_out_ones(small):
+    def by_turns(trainer, rows, prepare):
+        usual, mark = small.chat_template, "TRAIN" if len(rows) > 3 else "EVAL"
+        small.chat_template = mark + usual
+        try:
+            return prepare(rows)
+        finally:
+            small.chat_template = usual
+
+    given = {"eval_dataset": Dataset.from_list(rows_of("chat", 3, seed=1))}
+    settings = {"dedup": "exact", "test_split_size": 5, "given": given}
+    trainer = ours(rows_of("chat"), small, trainer=overriding(by_turns), **settings)
+    sets = {"train": trainer.train_dataset, **trainer.eval_dataset}
+    marks = {name: small.decode(rows[0]["input_ids"]).partition("<|")[0] for name, rows in sets.items()}
+    assert (marks["train"], marks["data"], marks["test"][:4]) == ("TRAIN", "TRAIN", "EVAL")
+
+
+def test_other_settings_for_one_source_are_refused(small):
+    own = overriding(
+        lambda trainer, rows, prepare: (shorter if "Number" in rows[0]["text"] else marked)(trainer, rows, prepare)
+    )
+    with pytest.raises(ValueError, match="other settings or another chat template for the source 'b'"):
+        build(arrowfeed, mixture(), small, trainer=own)
+
+
+def test_token_ids_that_it_returns_are_held_out_uncut(small):
+    tokens = Dataset.from_dict({"input_ids": [[number] * 30 for number in range(20)]})
+    trainer = build(arrowfeed, TEXTS, small, trainer=overriding(lambda *_: tokens), max_length=8, test_split_size=4)
+    assert sorted([*trainer.train_dataset["input_ids"], *trainer.eval_dataset["input_ids"]]) == list(
+        tokens["input_ids"]
+    )
+
+
+def test_a_class_behind_the_mixin_may_evaluate_on_raw_rows_of_its_own(small):
+    class Own(trl.SFTTrainer):
+        def evaluate(self, eval_dataset=None):
+            return super().evaluate(Dataset.from_list(OTHERS[:4]))
+
+    trainer = ours(TEXTS, small, trainer=type("Fast", (arrowfeed.FastPrepareMixin, Own), {}))
+    assert trainer.evaluate()["eval_loss"] > 0
+    assert trainer.prepare_reports["eval"].rows_out == 4

@@ -171,3 +171,10 @@ def test_a_mistyped_key_of_dataset_kwargs_gets_a_warning(small, enabled):
     with pytest.warns(UserWarning, match="'executer', which is not a setting. Did you mean 'executor'") as caught:
         stock([{"text": "Hi"}], small, dataset_kwargs={"fast_prepare": True, "executer": "threads", "mine": 1})
     assert not any("mine" in str(each.message) for each in caught)
+
+
+def test_trl_checks_plain_pairs_beside_chats_as_what_they_are(small):
+    settings = {"assistant_only_loss": True, "completion_only_loss": True}
+    pairs = rows_of("text_pairs")
+    trainer = ours(rows_of("chat"), small, given={"eval_dataset": Dataset.from_list(pairs)}, **settings)
+    assert examples(trainer.eval_dataset) == examples(stock(pairs, small).train_dataset)

@@ -39,7 +39,7 @@ from arrowfeed.trainers.trl.image_probe import UNPACKED, can_pack_images
 from arrowfeed.trainers.trl.leak_probe import checks_packing, refuse_leaky_packing
 from arrowfeed.trainers.trl.relaxed_checks import relaxed_checks, teach_end_of_turn
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
-from arrowfeed.trainers.trl.state import AddedState
+from arrowfeed.trainers.trl.state import AddedState, attributes_of
 
 Arguments = dict[str, Any]
 """Those of TRL's constructor, by name."""
@@ -63,21 +63,21 @@ def construct(trainer: Any, constructor: Callable[..., None], call: Arguments) -
         has_own_collator=call.get("data_collator") is not None,
         task_columns=frozenset(parameter.name for _, parameter in reward_parameters(call.get("reward_funcs"))),
     )
-    with ExitStack() as meanwhile:
+    with ExitStack() as meanwhile, ExitStack() as relaxed:
         meanwhile.enter_context(_loading_the_engine(call, settings))
         with Peers.of_process_group().together():
             request = resolve(state.kind, call.get("train_dataset"), call.get("eval_dataset"), settings)
         call["args"] = request.settings.config
         if is_saved_adapter(call["model"]) and state.kind.name != "reward":
             call = with_loaded_adapter(call)
-        request = _with_images_decided(trainer, request, call)
+        request = _with_who_prepares_decided(trainer, request, call)
         if request.settings.unprepared or state.has_images or state.kind.generates or request.train is None:
             _prepare_ahead(trainer, request, call)
             meanwhile.enter_context(datasets.already_prepared(trainer))
         else:
-            meanwhile.enter_context(_preparing_when_asked(trainer, request, call))
+            meanwhile.enter_context(_preparing_when_asked(trainer, request, call, relaxed))
         if state.kind.name == "sft" and settings.fast_prepare and not request.settings.unprepared:
-            meanwhile.enter_context(relaxed_checks(sys.modules[state.stock.__module__], call["args"]))
+            relaxed.enter_context(relaxed_checks(sys.modules[state.stock.__module__], call["args"]))
         if call["model"] is not given_model:  # They have been used, and TRL would warn that they are ignored.
             meanwhile.enter_context(replaced(call["args"], "model_init_kwargs", None))
         constructor(trainer, **call)
@@ -93,7 +93,7 @@ def _loading_the_engine(call: Arguments, settings: Settings) -> AbstractContextM
     return nullcontext() if settings.open_executor().store.has_any(TOKENS) else loading_meanwhile(tokenizer)
 
 
-def _with_images_decided(trainer: Any, request: Request, call: Arguments) -> Request:
+def _with_who_prepares_decided(trainer: Any, request: Request, call: Arguments) -> Request:
     """Note whether arrowfeed prepares images. Where TRL reads the rows itself as it trains, they stay unprepared."""
     state, settings = trainer._arrowfeed, request.settings
     state.has_images = images.are_ours_to_prepare(request, call)
@@ -155,7 +155,9 @@ def _as_the_constructor_will_have_it(request: Request, call: Arguments) -> Any:
     return processing_class
 
 
-def _preparing_when_asked(trainer: Any, request: Request, call: Arguments) -> AbstractContextManager[None]:
+def _preparing_when_asked(
+    trainer: Any, request: Request, call: Arguments, relaxed: ExitStack
+) -> AbstractContextManager[None]:
     """The constructor is shown one source, and a dict that gets the evaluation sets before it reads them."""
     assert request.train is not None
     sources = [source.dataset for source in request.train.sources]
@@ -163,12 +165,16 @@ def _preparing_when_asked(trainer: Any, request: Request, call: Arguments) -> Ab
     shown = next((dataset for dataset in sources if isinstance(dataset, IterableDataset)), sources[0])
     if isinstance(shown, Dataset):
         head_of(shown, "train")  # TRL answers an empty dataset with StopIteration.
+    if len(sources) > 1 and call.get("formatting_func") and not request.settings.completion_only_loss:
+        call["formatting_func"] = None  # The constructor would judge it by the columns of one source.
     evaluates = request.evaluation or request.train.settings.test_split_size
     call.update(train_dataset=shown, eval_dataset=evaluation if evaluates else None)
 
     def prepare_dataset(dataset: Any, processing_class: Any, *_: Any, **__: Any) -> Any:
         if trainer.prepare_reports:
             return dataset
+        relaxed.close()  # TRL's own preparation asks the same helpers, and needs their true answers.
+        trainer._arrowfeed.trls_attributes = attributes_of(trainer)
         prepared = datasets.prepare(trainer, request, processing_class)
         trainer._arrowfeed.has_one_eval_set = None in prepared.evaluation
         evaluation.update({"eval" if key is None else key: rows.dataset for key, rows in prepared.evaluation.items()})
@@ -188,6 +194,7 @@ def _finish(trainer: Any, request: Request) -> None:
         publish(reports, Report(name="train", path="host", reason=_SKIPPED), "train", trainer.args)
     if state.has_one_eval_set:
         trainer.eval_dataset = trainer.eval_dataset["eval"]
+    state.trls_attributes = state.trls_attributes or attributes_of(trainer)
     datasets.remember_own(trainer)
     datasets.check_folders(trainer, request)
     images.collate_images(trainer)

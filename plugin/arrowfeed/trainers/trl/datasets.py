@@ -1,8 +1,8 @@
 """A TRL trainer's datasets through the route: those of its constructor, and those that it is given later."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -39,8 +39,10 @@ def prepare(
 ) -> PreparedRequest:
     """`method` is the `_prepare_dataset` to start from, if the trainer's outermost one is running already."""
     state, settings = trainer._arrowfeed, request.settings
+    attributes = partial(state.changed_attributes, trainer)
+    request = request.changed(trainer_attributes=attributes())
     has_no_override = settings.skip_prepare_dataset or (method and method.__module__ == state.stock.__module__)
-    override = None if has_no_override else override_of(trainer, state.stock, processing_class, method)
+    override = None if has_no_override else override_of(trainer, state.stock, processing_class, attributes, method)
     with Peers.of_process_group().together(), replaced(state, "is_preparing", True):
         prepared = prepare_splits(request, processing_class, trainer.prepare_reports, override)
     if state.kind.generates:
@@ -55,10 +57,15 @@ def prepare(
 
 
 def already_prepared(trainer: Any) -> AbstractContextManager[None]:
-    """Inside the block, TRL's calls of `_prepare_dataset` get their rows back, and reach no override."""
+    """Inside the block, TRL's calls of `_prepare_dataset` get prepared rows back, without reaching an override."""
     if not hasattr(trainer._arrowfeed.stock, compat.PREPARE):
         return nullcontext()
-    return replaced(trainer, compat.PREPARE, lambda dataset, *_, **__: dataset)
+    method = getattr(trainer, compat.PREPARE)
+
+    def prepare_dataset(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return dataset if id(dataset) in trainer._arrowfeed.prepared else method(dataset, *args, **kwargs)
+
+    return replaced(trainer, compat.PREPARE, prepare_dataset)
 
 
 def remember_own(trainer: Any) -> None:
@@ -125,7 +132,7 @@ def prepare_dataset_hook(trainer: Any, method: Callable[..., Any], args: tuple, 
     state = trainer._arrowfeed
     if state.is_preparing:
         return method(*args, **kwargs)
-    signature = inspect.signature(getattr(state.stock, compat.PREPARE).__get__(trainer))
+    signature = compat.signature_of_prepare(state.stock.__name__)
     arguments = signature.bind(*args, **kwargs).arguments
     if id(dataset := arguments["dataset"]) in state.prepared:
         return dataset

@@ -30,7 +30,8 @@ def as_trl_takes_them(prepared: PreparedRequest, request: Request, rewards: Any)
         split = request.evaluation.get(key)
         rows = _with_columns(_without_ids(rows, split or request.train), columns)
         # As in TRL, an evaluation set that needs no change stays the user's own object.
-        if split is not None and split.is_plain and _has_same_prompts(split.sources[0].dataset, rows.dataset):
+        is_as_given = split is not None and split.is_plain and not split.settings.columns
+        if split is not None and is_as_given and _has_same_prompts(split.sources[0].dataset, rows.dataset):
             rows = replace(rows, dataset=split.sources[0].dataset)
         evaluation[key] = rows
     return replace(prepared, train=train, evaluation=evaluation)

@@ -1,7 +1,7 @@
 """Lets data that arrowfeed can prepare past the checks in the constructor of TRL's SFTTrainer.
 
 The constructor looks at the first row and at the chat template before it calls `_prepare_dataset`, and refuses shapes
-and templates that it does not know. While it runs, the helpers that it asks give arrowfeed's answers.
+and templates that it does not know. Until that call, the helpers that it asks give arrowfeed's answers.
 """
 
 from collections.abc import Callable, Iterator

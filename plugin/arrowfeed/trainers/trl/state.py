@@ -23,11 +23,22 @@ class AddedState:
         self.has_one_eval_set = False
         self.is_preparing = False
         self.steps: Any = None
+        self.trls_attributes: dict[str, Any] | None = None
+        """The `attributes_of` the trainer as TRL's constructor has set them."""
+
+    def changed_attributes(self, trainer: Any) -> dict[str, Any]:
+        before = self.trls_attributes or {}
+        return {name: value for name, value in attributes_of(trainer).items() if value != before.get(name)}
+
+
+def attributes_of(trainer: Any) -> dict[str, Any]:
+    """Return what TRL's preparation reads from the trainer, and a user's code may therefore set."""
+    return {name: vars(trainer).get(name) for name in ("chat_template", "completion_only_loss")}
 
 
 def trl_class(trainer_type: type) -> Any:
     for base in trainer_type.__mro__:
-        if base.__module__.startswith("trl.") and base.__name__ in TRL_KINDS:
+        if base.__module__.startswith("trl.trainer.") and base.__name__ in TRL_KINDS:
             return base
     raise TypeError(
         f"FastPrepareMixin must come before one of TRL's {', '.join(TRL_KINDS)} in the list of base classes."
