@@ -1,6 +1,7 @@
 """Run by test_ending.py: a command that ends while a native thread is still freeing one of its objects."""
 
 import atexit
+import gzip
 import io
 import logging.handlers
 import os
@@ -9,6 +10,8 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+
+import pyarrow.parquet
 
 from arrowfeed.cli import env
 from arrowfeed.cli.main import main
@@ -65,12 +68,16 @@ def leave_to_arrow():
 
 
 def command(argv):
-    global left_open
+    global left_open, compressed, parquet
     {"gloo": leave_to_gloo, "arrow": leave_to_arrow, "nothing": is_being_freed.set}[library]()
     assert is_being_freed.wait(60)
     print("the output", end="")
     left_open = (folder / "open file").open("w")
     left_open.write("kept")
+    compressed = gzip.open(folder / "log.gz", "wt")  # noqa: SIM115
+    compressed.write("kept")
+    parquet = pyarrow.parquet.ParquetWriter(folder / "log.parquet", (table := pyarrow.table({"log": ["kept"]})).schema)
+    parquet.write_table(table)
     logging.root.addHandler(logging.handlers.MemoryHandler(100, target=logging.FileHandler(folder / "log")))
     logging.warning("kept")
     atexit.register((folder / "later handler").write_text, "kept")

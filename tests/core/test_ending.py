@@ -1,9 +1,11 @@
 """A command ends with its own exit code and loses nothing, whatever the threads of gloo and Arrow still do."""
 
+import gzip
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from tests.support import ROOT, run_python
@@ -29,6 +31,8 @@ def test_the_exit_code_and_all_output_survive_a_late_thread(library, outcome, co
     assert result.returncode == code and said in result.stderr, result.stderr
     assert result.stdout == "the output"
     assert {name: (tmp_path / name).read_text().strip() for name in WRITTEN} == dict.fromkeys(WRITTEN, "kept")
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"kept"
+    assert pyarrow.parquet.read_table(tmp_path / "log.parquet").to_pydict() == {"log": ["kept"]}
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that is always full")

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass, field
 
-from arrowfeed.cli.draft import ModelArguments
+from arrowfeed.cli.target import ModelArguments
 from arrowfeed.cli.training import help_if_asked, parse, usage
 from arrowfeed.core.errors import printable
 

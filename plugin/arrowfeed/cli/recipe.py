@@ -16,9 +16,9 @@ import trl
 
 import arrowfeed
 from arrowfeed.chat.compat import tokenizer_of
-from arrowfeed.cli.draft import TargetArguments
 from arrowfeed.cli.encoder import EncoderArguments
 from arrowfeed.cli.splits import DataArguments, check_evaluation, load_splits, was_held_out
+from arrowfeed.cli.target import TargetArguments
 from arrowfeed.cli.training import parse, take_flag
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers

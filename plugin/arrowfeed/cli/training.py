@@ -70,7 +70,7 @@ def parse(argv: list[str], command: str, *dataclass_types: Any) -> tuple[Any, ..
     config_file, flags = take_flag(argv, "--config")
     settings = {} if config_file is None else _read_config(config_file)
     if config_file is not None:
-        _refuse_unknown([key for key in settings if key not in (*known, "env")], known, config_file)
+        _refuse_unknown([key for key in settings if key not in (*known, "env")], known, config_file, command)
     parser.set_defaults_with_config(**_device_defaults())
     config = [] if config_file is None else ["--config", config_file]
     if config_file is not None:  # So that a required flag may come from the file.
@@ -78,7 +78,7 @@ def parse(argv: list[str], command: str, *dataclass_types: Any) -> tuple[Any, ..
     if unknown := parser.parse_known_args(flags)[1]:
         if not unknown[0].startswith("-"):
             raise ValueError(f"{unknown[0]!r} belongs to no flag. Put a pattern such as *.jsonl in quotes.")
-        _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line")
+        _refuse_unknown([unknown[0].partition("=")[0]], [f"--{name}" for name in known], "the command line", command)
     *parsed, split = parser.parse_args_and_config([*config, *flags])
     named = [flag[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for flag in flags if flag[:2] == "--"]
     for args in parsed:
@@ -123,10 +123,12 @@ def _read_config(file: str) -> dict[str, Any]:
     return {str(key): value for key, value in config.items()}
 
 
-def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str) -> None:
+def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str, command: str) -> None:
     for name in unknown:
         close = difflib.get_close_matches(name, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else "--help-all lists the settings."
+        if command in _WITHOUT_WEIGHTS:
+            fix += " For another trainer than SFT, give --format."
         raise ValueError(f"Unknown setting {name} in {where}. {fix}")
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from arrowfeed.cli.draft import TargetArguments
 from arrowfeed.cli.regenerate import ChatArguments, load_chats
+from arrowfeed.cli.target import TargetArguments
 from arrowfeed.cli.training import help_if_asked, parse, usage
 from arrowfeed.core.errors import printable
 

@@ -11,13 +11,16 @@ import gc
 import io
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import ModuleType
 
 from arrowfeed.core.compat import run_exit_handlers
 from arrowfeed.core.ranks import distributed_if_in_a_group
 
 _BUFFERING_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _OUTPUT_WAS_LOST = 120  # Python's own code for this.
 
 
@@ -51,8 +54,21 @@ def _end(code: int) -> None:
         # NCCL finishes its queued work here. After a failure, that work may wait for a rank that is gone.
         if code == 0 and distributed and distributed.is_initialized():
             distributed.destroy_process_group()
+        _free_the_users_objects()
+        _flush_open_files()
     finally:
         os._exit(code)
+
+
+def _free_the_users_objects() -> None:
+    """Empty the user's modules, as Python would, so that a compressed or Parquet log that was left open is finished."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        is_users = isinstance(file, str) and not file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+        if name == "__main__" or (is_users and name.partition(".")[0] != "arrowfeed"):
+            for key in [key for key in vars(module) if not key.startswith("__")][::-1]:
+                vars(module)[key] = None  # The latest first, so that a `__del__` still finds the module's imports.
+    gc.collect()
 
 
 def _flush_open_files() -> bool:

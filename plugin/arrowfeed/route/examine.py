@@ -1,4 +1,4 @@
-"""The first look at a split's rows, after any override: what it shows about the sources themselves."""
+"""The first look at a split's rows, and what it shows about the sources themselves."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -46,6 +46,13 @@ def examined(split: DataSplit, kind: Kind) -> DataSplit:
     if split.fractions:  # They count chats, not messages.
         split = _in_fractions(_with_chats(split) if has_shapes else split, split.fractions)
     return _with_chats(_by_shape(split)) if has_shapes else split
+
+
+def with_a_source_for_each_shape(split: DataSplit) -> DataSplit:
+    """For an override, after which the rows no longer know their files. No file is skipped, since it may mend them."""
+    if split.fractions or not split.settings.fast_prepare or split.settings.unprepared:
+        return split
+    return split.with_sources(list(_by_shape(split.changed(on_bad_row="error")).sources))
 
 
 def with_turn_losses_for_chats(split: DataSplit, kind: Kind) -> DataSplit:

@@ -11,12 +11,22 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+from datasets import Dataset
+
 from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import PART_COLUMNS
+from arrowfeed.engine.folders import prepared_splits
+from arrowfeed.engine.job import CHUNK_BYTES
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.route.fallback import beyond_joining
 from arrowfeed.route.request import DataSplit, SplitResult
+from arrowfeed.rows.identity import column_hashes
 from arrowfeed.settings.resolved import Settings
 
 _TOKEN_COLUMNS = {"input_ids", "chosen_ids", "completion_ids"}
+_NOT_TEXT = ("input_ids", "label", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +126,7 @@ def _overridden(split: DataSplit, seen: Sequence[_Seen]) -> DataSplit:
                 f"Your `_prepare_dataset` has other settings or another chat template for the source {source.alias!r} "
                 f"than for {split.sources[0].alias!r}. Keep them equal, and put a source's own settings in its entry."
             )
+        _refuse_stale_tokens(source.dataset, own.call.dataset)
         entry = dict(source.settings)
         if own.call.settings.formatting_func is not first.call.settings.formatting_func or "formatting_func" in entry:
             entry["formatting_func"] = own.call.settings.formatting_func
@@ -130,6 +141,28 @@ def _overridden(split: DataSplit, seen: Sequence[_Seen]) -> DataSplit:
     if are_tokens or split.settings.has_own_collator:
         return split.changed(unprepared="your _prepare_dataset does not call super()")
     return split
+
+
+def _refuse_stale_tokens(given: Any, passed: Any) -> None:
+    """A prepared folder may keep its texts, but only its token ids are trained."""
+    if passed is given or not (prepared_splits(given) and isinstance(given, Dataset) and isinstance(passed, Dataset)):
+        return
+    shared = [name for name in given.column_names if name in passed.column_names]
+    ids = [name for name in shared if name in _TOKEN_COLUMNS]
+    texts = [name for name in shared if name in PART_COLUMNS and name not in _NOT_TEXT]
+    if not (ids and texts) or (is_new := ~np.isin(_hashes(passed, texts), _hashes(given, texts))).sum() == 0:
+        return
+    if np.isin(_hashes(passed, ids), _hashes(given, ids))[is_new].any():
+        raise DataError(
+            "Your `_prepare_dataset` changes the text of a prepared folder's rows, but their token ids are what is "
+            "trained, and those stay as they were. Give the source data, or change it before it is prepared."
+        )
+
+
+def _hashes(dataset: Dataset, columns: list[str]) -> np.ndarray:
+    rows = DatasetRows(dataset, columns)
+    tables = (rows.read(*bounds) for bounds in rows.cut(CHUNK_BYTES, 1))
+    return np.concatenate([column_hashes({name: table[name] for name in columns}, len(table)) for table in tables])
 
 
 def _has_tokens(dataset: Any) -> bool:

@@ -21,11 +21,11 @@ from arrowfeed.hosts.prepared import add_earlier_report
 from arrowfeed.hosts.sample_check import Mismatch
 from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.parts import SourceJob
-from arrowfeed.planning.plan import Outcome, SplitPlan, naming_source
+from arrowfeed.planning.plan import Outcome, SplitPlan, naming_place, naming_source
 from arrowfeed.planning.stored import run_stored
 from arrowfeed.planning.streams import run_streamed
 from arrowfeed.route.compared import parts_to_compare
-from arrowfeed.route.examine import examined, with_turn_losses_for_chats
+from arrowfeed.route.examine import examined, with_a_source_for_each_shape, with_turn_losses_for_chats
 from arrowfeed.route.fallback import MISMATCH, left_to_the_host, mixed_by_the_host, with_sources_joined
 from arrowfeed.route.kinds import Kind
 from arrowfeed.route.override import Override
@@ -60,7 +60,12 @@ def prepare_splits(
 ) -> PreparedRequest:
     """Prepare the training set, the rows that are held out of it and the evaluation sets. `reports` gets each one's."""
     route = _Route(request, processing_class, reports)
-    run = route.prepare if override is None else partial(override.around, route.prepare)
+
+    def run(splits: list[DataSplit]) -> list[SplitResult]:
+        if override is None:
+            return route.prepare(splits)
+        return override.around(route.prepare, list(map(with_a_source_for_each_shape, splits)))
+
     waiting, train, given = dict(request.evaluation), None, {}
     if request.train is not None:
         # `dedup` compares with the evaluation sets, so their rows must have been through the override as well.
@@ -73,7 +78,8 @@ def prepare_splits(
         raise ValueError(f"{min(both)!r} names both a source and an evaluation set. Rename one of them.")
     for alias, split in raw.items():
         is_only_set = len(raw) == 1 and not request.evaluation
-        [rows] = route.prepare([replace(split, name="eval") if is_only_set else split])
+        with naming_place(f"the rows that test_split_size holds out of {alias!r}"):
+            [rows] = route.prepare([replace(split, name="eval") if is_only_set else split])
         held_out[None if is_only_set else alias] = rows if override is None else override.finish(rows)
 
     given |= {key: run([split])[0] for key, split in waiting.items()}

@@ -22,9 +22,7 @@ def override_of(
         return None
     # A function that was put in the place of the library's own calls that itself, so its result is all we see.
     is_replaced = original.__module__ != base.__module__ and not original.__module__.startswith("arrowfeed.")
-    classes = type(trainer).__mro__
-    between = [vars(each)[compat.PREPARE] for each in classes[: classes.index(base)] if compat.PREPARE in vars(each)]
-    if not is_replaced and all(map(_is_arrowfeeds, between)):
+    if not is_replaced and not has_own_preparation(type(trainer), base):
         return None
     method = method or getattr(type(trainer), compat.PREPARE).__get__(trainer)
     signature = compat.signature_of_prepare(base.__name__)
@@ -43,9 +41,13 @@ def override_of(
     return Override(run, processing_class)
 
 
-def _is_arrowfeeds(function: Any) -> bool:
-    """`__module__` cannot tell, because `functools.wraps` copies it."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("arrowfeed.")
+def has_own_preparation(trainer_type: type, base: type) -> bool:
+    """Return whether a class before `base` has a `_prepare_dataset` that is not arrowfeed's."""
+    classes = trainer_type.__mro__[: trainer_type.__mro__.index(base)]
+    functions = [vars(each)[compat.PREPARE] for each in classes if compat.PREPARE in vars(each)]
+    # `__module__` cannot tell, because `functools.wraps` copies it.
+    modules = [getattr(function, "__globals__", {}).get("__name__", "") for function in functions]
+    return not all(module.startswith("arrowfeed.") for module in modules)
 
 
 def passed_call(given: PrepareCall, arguments: dict[str, Any]) -> PrepareCall:

@@ -216,3 +216,35 @@ def test_a_class_behind_the_mixin_may_evaluate_on_raw_rows_of_its_own(small):
     trainer = ours(TEXTS, small, trainer=type("Fast", (arrowfeed.FastPrepareMixin, Own), {}))
     assert trainer.evaluate()["eval_loss"] > 0
     assert trainer.prepare_reports["eval"].rows_out == 4
+
+
+def test_a_change_to_the_text_of_a_prepared_folder_is_refused_but_a_filter_is_not(small, tmp_path):
+    arrowfeed.prepare_dataset(Dataset.from_list(TEXTS), small).save(folder := str(tmp_path / "prepared"))
+    with pytest.raises(arrowfeed.DataError, match="their token ids are what is trained"):
+        build(arrowfeed, folder, small, trainer=overriding(marked))
+    own = overriding(lambda _, rows, prepare: prepare(rows.filter(lambda row: "7" in row["text"])))
+    assert len(build(arrowfeed, folder, small, trainer=own).train_dataset) == 4
+
+
+def test_files_of_several_shapes_reach_it_one_shape_at_a_time(small, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, rows in {"texts": TEXTS, "chats": rows_of("chat")}.items():
+        Dataset.from_list(rows).to_json(tmp_path / "data" / f"{name}.jsonl")
+    seen = []
+    own = overriding(lambda _, rows, prepare: seen.append(rows.column_names) or prepare(rows.map(lambda row: row)))
+    assert len(ours(str(tmp_path / "data"), small, trainer=own).train_dataset) == 80
+    assert seen == [["messages"], ["text"]]
+
+
+def test_a_trainer_that_has_no_such_method_says_that_it_is_not_called(small, model_folder):
+    given = {"reward_funcs": lambda completions, **_: [0.0] * len(completions)}
+    with pytest.warns(UserWarning, match="RLOOTrainer has no `_prepare_dataset`"):
+        build(
+            arrowfeed,
+            TEXTS,
+            small,
+            kind="RLOO",
+            trainer=overriding(marked, arrowfeed.RLOOTrainer),
+            given=given,
+            model=model_folder,
+        )

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from transformers import TrainingArguments
 
 from arrowfeed import DataError, DraftConfig, DraftTrainer, build_eagle3_dataset, try_draft
-from arrowfeed.cli.draft import TargetArguments
 from arrowfeed.cli.main import main
 from arrowfeed.cli.splits import DataArguments
+from arrowfeed.cli.target import TargetArguments
 from arrowfeed.cli.training import parse
 from arrowfeed.training.eagle3 import target as target_module
 from arrowfeed.training.eagle3.vocabulary import count_tokens, vocabulary_map

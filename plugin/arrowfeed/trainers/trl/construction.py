@@ -33,6 +33,7 @@ from arrowfeed.settings.options import publish
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.data_record import DataRecord
+from arrowfeed.trainers.override import has_own_preparation
 from arrowfeed.trainers.trl import datasets, images, steps
 from arrowfeed.trainers.trl.default_config import config_for
 from arrowfeed.trainers.trl.image_probe import UNPACKED, can_pack_images
@@ -192,6 +193,11 @@ def _finish(trainer: Any, request: Request) -> None:
                 "Upgrade arrowfeed, or use TRL's own trainer."
             )
         publish(reports, Report(name="train", path="host", reason=_SKIPPED), "train", trainer.args)
+    if state.kind.generates and has_own_preparation(type(trainer), state.stock):
+        warn(
+            f"{state.stock.__name__} has no `_prepare_dataset`, so neither TRL nor arrowfeed calls yours. "
+            "Change the data before you give it to the trainer."
+        )
     if state.has_one_eval_set:
         trainer.eval_dataset = trainer.eval_dataset["eval"]
     state.trls_attributes = state.trls_attributes or attributes_of(trainer)
