@@ -11,16 +11,14 @@ import gc
 import io
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import ModuleType
 
 from arrowfeed.core.compat import run_exit_handlers
 from arrowfeed.core.ranks import distributed_if_in_a_group
 
 _BUFFERING_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FILES_WITH_AN_END = ("GzipFile", "BZ2File", "LZMAFile", "ZstdFile", "ZipFile", "ParquetWriter")
 _OUTPUT_WAS_LOST = 120  # Python's own code for this.
 
 
@@ -49,39 +47,33 @@ def _end(code: int) -> None:
         _held_to_the_end = distributed.group.WORLD if distributed else None
         atexit.unregister(_end)
         run_exit_handlers()
-        if not _flush_open_files():
+        if not _finish_open_files():
             code = code or _OUTPUT_WAS_LOST
         # NCCL finishes its queued work here. After a failure, that work may wait for a rank that is gone.
         if code == 0 and distributed and distributed.is_initialized():
             distributed.destroy_process_group()
-        _free_the_users_objects()
-        _flush_open_files()
     finally:
         os._exit(code)
 
 
-def _free_the_users_objects() -> None:
-    """Empty the user's modules, as Python would, so that a compressed or Parquet log that was left open is finished."""
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        is_users = isinstance(file, str) and not file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-        if name == "__main__" or (is_users and name.partition(".")[0] != "arrowfeed"):
-            for key in [key for key in vars(module) if not key.startswith("__")][::-1]:
-                vars(module)[key] = None  # The latest first, so that a `__del__` still finds the module's imports.
-    gc.collect()
+def _finish_open_files() -> bool:
+    """Write out the output and any log that was left open, and return whether all of it could be written.
 
-
-def _flush_open_files() -> bool:
-    """Flush the output and any log that was left open, and return whether all of it could be written."""
-    is_written = True
-    files = [each for each in gc.get_objects() if type(each) in _BUFFERING_FILES]
-    for file in [sys.stdout, *files, sys.stderr]:
+    Other objects are not freed, because one of Arrow's would wait with the GIL for a thread that needs it.
+    """
+    objects, is_written = gc.get_objects(), True
+    buffering = [each for each in objects if type(each) in _BUFFERING_FILES]
+    flushes = [(each, "flush") for each in (sys.stdout, *buffering, sys.stderr) if each is not None]
+    closes = [(each, "close") for each in objects if type(each).__name__ in _FILES_WITH_AN_END]
+    # A compressed file may lie under one buffer and over another.
+    for file, method in (*flushes, *closes, *flushes):
         try:
             with suppress(ValueError, BrokenPipeError):  # The file is closed, or its reader has seen enough.
-                if file is not None and file.writable():
-                    file.flush()
+                if method == "close" or file.writable():
+                    getattr(file, method)()
         except OSError as error:
-            name = getattr(file, "name", "A file")
-            print(f"arrowfeed: error: {name} was not written whole: {error}", file=sys.stderr)
+            if is_written:
+                name = getattr(file, "name", "A file")
+                print(f"arrowfeed: error: {name} was not written whole: {error}", file=sys.stderr, flush=True)
             is_written = False
     return is_written
