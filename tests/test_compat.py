@@ -27,7 +27,11 @@ HOMES = {
         "torch.autograd.graph",
     ],
     "io/compat.py": ["datasets.arrow_dataset", "datasets.iterable_dataset", "datasets.packaged_modules"],
-    "planning/compat.py": ["datasets.iterable_dataset"],
+    "planning/compat.py": [
+        "datasets.iterable_dataset",
+        "torch.utils.data.dataloader",
+        "torch.utils.data._utils.worker",
+    ],
     "chat/compat.py": [
         f"transformers.{name}"
         for name in ("utils.chat_template_utils", "tokenization_utils_base", "modeling_utils", "training_args")

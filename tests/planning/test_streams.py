@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 from datasets import Dataset, IterableDataset, concatenate_datasets
@@ -57,14 +57,40 @@ PLANS = {
 @pytest.mark.slow(every=3)
 def test_a_stream_goes_on_from_its_state_at_any_row_again_and_again(small, form, plan):
     data, settings = PLANS[plan](form)
-    prepared = prepare(data, small, **settings).dataset
-    for stream in [prepared] if plan == "alone" else [prepared, prepared.shard(2, 1)]:
-        whole, resumed = list(stream), []
-        assert len(whole) > 5
-        while len(resumed) <= len(whole) and (more := list(islice(stream, 3))):
-            resumed += more
-            stream.load_state_dict(json.loads(json.dumps(stream.state_dict())))
-        assert resumed == whole
+    stream = prepare(data, small, **settings).dataset
+    whole, resumed = list(stream), []
+    assert len(whole) > 5
+    while len(resumed) <= len(whole) and (more := list(islice(stream, 3))):
+        resumed += more
+        stream.load_state_dict(json.loads(json.dumps(stream.state_dict())))
+    assert resumed == whole
+
+
+STATES_OF_0_2_0 = {
+    "mixture": ({"shard_idx": 0, "shard_example_idx": 31, "type": "ExamplesIterable"}, 31),
+    "finished mixture": ({"shard_idx": 1, "shard_example_idx": 0, "type": "ExamplesIterable"}, 80),
+    "one source": (
+        {
+            "examples_iterable": {"shard_idx": 0, "shard_example_idx": 21, "type": "ExamplesIterable"},
+            "previous_state": {"shard_idx": 0, "shard_example_idx": 14, "type": "ExamplesIterable"},
+            "num_examples_since_previous_state": 3,
+            "previous_state_example_idx": 14,
+            "type": "MappedExamplesIterable",
+        },
+        17,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STATES_OF_0_2_0)
+def test_a_state_that_a_users_loop_saved_with_0_2_0_loads(small, case):
+    data = generated(rows("text", 40)) if case == "one source" else mixed("generated")
+    stream, (state, given) = prepare(data, small, share_of="rows").dataset, STATES_OF_0_2_0[case]
+    whole = list(stream)
+    stream.load_state_dict({"examples_iterable": state, "epoch": 0})
+    assert list(islice(stream, 5)) == whole[given : given + 5]
+    stream.load_state_dict(stream.state_dict())
+    assert list(stream) == whole[given + 5 :]
 
 
 def test_a_mixture_reads_none_of_its_earlier_shards_again(small):
@@ -81,36 +107,78 @@ def test_a_mixture_reads_none_of_its_earlier_shards_again(small):
     assert len(read) < 70
 
 
-def by_worker(stream, tokenizer, workers=2):
-    loader = DataLoader(
-        stream, batch_size=None, num_workers=workers, collate_fn=lambda row: (get_worker_info().id, row)
-    )
-    found = list(loader)
-    return [tags([row for sender, row in found if sender == worker], tokenizer) for worker in range(workers)]
+def loaded(stream, workers=2):
+    return list(DataLoader(stream, batch_size=None, num_workers=workers, timeout=60))
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.slow(every=5)
-def test_every_loader_worker_mixes_rows_of_its_own(small, form, shuffle):
-    stream = prepare(mixed(form, 64, 64, 1), small, share_of="rows", shuffle_dataset=shuffle).dataset
-    first, second = by_worker(stream, small)
-    assert [Counter(shape for shape, _ in own) for own in (first, second)] == [{"text": 32, "chat": 32}] * 2
-    assert sorted(first + second) == sorted(tags(stream, small))
+def uneven_shards():
+    text = rows("text", 320)
+    shards = [text[start:stop] for at in range(0, 320, 20) for start, stop in ((at, at + 2), (at + 2, at + 20))]
+    stream = IterableDataset.from_generator(lambda shards: chain(*shards), gen_kwargs={"shards": shards})
+    return [entry | {"path": stream} if entry["alias"] == "text" else entry for entry in mixed("one shard", 1, 320, 1)]
 
 
-def test_workers_share_the_total_and_the_repeats_of_a_source_with_one_row(small):
-    stream = prepare(mixed("one shard", 200, 1, 1000), small, total_tokens=6000).dataset
-    lengths = [len(row["input_ids"]) for row in DataLoader(stream, batch_size=None, num_workers=2)]
-    assert 6000 <= sum(lengths) < 6000 + 2 * max(lengths)
-    assert all(("chat", 0) in own for own in by_worker(stream, small))
+def tiny_source():
+    return [entry | {"share": share} for entry, share in zip(mixed("one shard", 400, 3, 1), (0.99, 0.01), strict=True)]
+
+
+UNEVEN = {
+    "uneven shards": lambda: (uneven_shards(), {"share_of": "rows"}),
+    "a tiny source": lambda: (tiny_source(), {"share_of": "rows"}),
+    "to a total": lambda: PLANS["to a total"]("three shards"),
+    "shuffled sources": lambda: (mixed("shuffled", 60), {}),
+}
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_a_mixture_has_the_same_rows_in_the_same_order_with_any_number_of_workers(small, case):
+    data, settings = UNEVEN[case]()
+    stream = prepare(data, small, **settings).dataset
+    assert loaded(stream, 2) == loaded(stream, 3) == list(stream)
+
+
+def test_shuffle_dataset_leaves_a_mixture_its_rows_with_any_number_of_workers(small):
+    stream = prepare(mixed("three shards", 60), small, shuffle_dataset=True).dataset
+    assert sorted(tags(loaded(stream), small)) == sorted(tags(stream, small))
+
+
+def test_take_without_workers_and_skip_with_them_give_each_row_once(small):
+    stream = prepare(mixed("three shards", 60, 60, 1), small).dataset
+    assert list(stream.take(25)) + loaded(stream.skip(25)) == list(stream)
+
+
+def test_a_worker_reads_each_of_two_concatenated_mixtures_once(small):
+    def note_worker(row):
+        return row | {"shards": both.num_shards, "worker": get_worker_info().id}
+
+    mixtures = [prepare(mixed("one shard", 10, 10, 1), small, share_of="rows").dataset for _ in range(2)]
+    both = concatenate_datasets(mixtures)
+    found = list(DataLoader(both, batch_size=None, num_workers=2, collate_fn=note_worker, timeout=60))
+    assert Counter((row["shards"], row["worker"]) for row in found) == {(2, 0): 20, (2, 1): 20}
+
+
+@pytest.mark.parametrize("inner", ["one shard", "three shards"])
+@pytest.mark.parametrize("plan", ["alone", "split", "mixed"])
+def test_a_stream_that_a_generator_reads_is_not_divided_between_workers(small, inner, plan):
+    data, settings = generated(FORMS[inner](rows("text", 40))), {"test_split_size": 4} if plan == "split" else {}
+    if plan == "mixed":
+        data = [{"path": data, "alias": "text", "share": 0.5}, mixed("one shard")[1]]
+    stream = prepare(data, small, **settings).dataset
+    assert loaded(stream) == list(stream)
+
+
+def test_a_stream_that_is_only_split_keeps_its_shards(small):
+    stream = prepare(FORMS["three shards"](rows("text", 40)), small, test_split_size=4).dataset
+    assert stream.num_shards == 3
+    assert sorted(tags(loaded(stream), small)) == sorted(tags(stream, small))
+    assert len(list(stream)) == 36
 
 
 def test_workers_refuse_a_source_that_gives_nothing(small):
     entries = mixed("one shard")
     entries[1]["path"] = generated([row | {"weight": 0} for row in rows("chat", 10)])
     with pytest.raises(DataError, match="chat dataset has nothing to train on"):
-        by_worker(prepare(entries, small).dataset, small)
+        loaded(prepare(entries, small).dataset)
 
 
 @pytest.mark.parametrize("settings", [{}, {"test_split_size": 4}])

@@ -22,7 +22,6 @@ _ROW_BY_ROW = {
     "FilteredExamplesIterable",
 }
 _SEEKABLE = {*_ROW_BY_ROW, "StepExamplesIterable", "VerticallyConcatenatedMultiSourcesExamplesIterable"}
-_SHUFFLING = {"InterleavedShardsExamplesIterable", "BufferShuffledExamplesIterable"}
 
 
 FORMAT_TYPE = "_format_type"
@@ -103,11 +102,6 @@ def set_own_epoch(stream: IterableDataset, epoch: int) -> None:
 def can_split(stream: IterableDataset) -> bool:
     """A stream that was shuffled, interleaved, skipped or cut would give other rows if it were split."""
     return _has_only(_ROW_BY_ROW, stream._ex_iterable)
-
-
-def can_shard(stream: IterableDataset) -> bool:
-    """Return whether its shards together give the rows of the whole, though perhaps in another order."""
-    return _has_only(_ROW_BY_ROW | _SHUFFLING, stream._ex_iterable)
 
 
 def can_seek(stream: IterableDataset) -> bool:

@@ -4,102 +4,89 @@ A batched `map` reads one source only, and a generator can neither seek nor lear
 """
 
 import copy
+import json
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
-from datasets import IterableDataset, iterable_dataset
-from datasets.iterable_dataset import StepExamplesIterable, _BaseExamplesIterable, shift_ex_examples_rngs
+from datasets import IterableDataset
+from datasets.iterable_dataset import ExamplesIterable, _BaseExamplesIterable, shift_ex_examples_rngs
 
-from arrowfeed.io.compat import can_shard
+from arrowfeed.core.compat import replaced
 
-_SHARDS_IN_A_WORKER = 1009
-"""It exceeds any number of loader workers. As it is a prime, ranks take turns by row, as they do without workers."""
-_SHARDS_FOR_EACH = 16
-"""With fewer shards for each reader, one that is shorter than the others would end that reader's mixture early."""
-_KEEPS_ITS_ORDER: Any = getattr(iterable_dataset, "DataSourcesShufflingDisallowed", ())
-"""Later releases raise it for a source that was cut with `skip` or `take`. A mixture still shuffles the others."""
-
-
-class Portion(NamedTuple):
-    """Which of several readers this is."""
-
-    reader: int = 0
-    readers: int = 1
+_START = {"window": None, "rows": 0}
+# `datasets` loads only the keys that a state has, so it needs these to take one that 0.2.0 saved.
+_KEYS_OF_0_2_0 = dict.fromkeys(
+    [
+        "type",
+        "shard_idx",
+        "shard_example_idx",
+        "examples_iterable",
+        "previous_state",
+        "previous_state_example_idx",
+        "num_examples_since_previous_state",
+    ]
+)
 
 
 class PreparedRows(_BaseExamplesIterable):
-    """Passes epochs, shards and positions between `datasets` and a `StreamDriver`.
+    """Passes epochs, shards and positions between `datasets` and a `StreamDriver`."""
 
-    A source that is taken whole keeps its shards. A mixture has one shard, so every rank sees the same rows, but each
-    loader worker can have a portion of it.
-    """
-
-    def __init__(self, driver: Any, steps: Sequence[Any], portion: Portion | None = None) -> None:
-        """`steps` has the last step of each source. `portion` is None until the stream is divided."""
+    def __init__(self, driver: Any, step: Any) -> None:
+        """`step` is the last one of a source that keeps its shards. For a mixture it is one shard without rows."""
         super().__init__()
-        self.driver, self.steps, self.portion = driver, steps, portion
-        self._sleep_on_threads_shutdown = any(getattr(step, "sleep_on_threads_shutdown", False) for step in steps)
+        self.driver, self.step = driver, step
+        steps = [source.part.inputs._ex_iterable for source in driver.sources]
+        self._sleep_on_threads_shutdown = any(getattr(each, "sleep_on_threads_shutdown", False) for each in steps)
 
     def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = {"window": None, "rows": 0}
+        self._state_dict = _START | _KEYS_OF_0_2_0
         return self._state_dict
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        driver, portion = self.driver, self.portion or Portion()
-        streams = [source.part.inputs for source in driver.sources]
-        if driver.has_one_reader:
-            portion = Portion()
-        else:
-            streams = list(map(_with_step, streams, self.steps))
-        if not driver.is_mixture:
+        streams = [source.part.inputs for source in self.driver.sources]
+        if self.driver.keeps_shards:
+            streams = [_with_step(streams[0], self.step)]
             streams[0]._distributed = None  # The prepared stream is split between the ranks in its place.
-        return enumerate(driver.rows(streams, portion, self._state_dict or {"window": None, "rows": 0}))
+        state = self._state_dict or dict(_START)
+        state.update(_position_of_0_2_0(state) | _KEYS_OF_0_2_0)
+        return enumerate(self.driver.rows(streams, state))
 
     @property
     def num_shards(self) -> int:
-        if not self.driver.is_mixture:
-            return self.steps[0].num_shards
-        loading = sys.modules.get("torch.utils.data")
-        is_in_worker = loading is not None and loading.get_worker_info() is not None
-        return _SHARDS_IN_A_WORKER if is_in_worker and self.portion is None and not self.driver.has_one_reader else 1
+        return self.step.num_shards
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "PreparedRows":
-        steps, (reader, readers) = self.steps, self.portion or Portion()
-        if not self.driver.is_mixture:
-            steps = [steps[0].shard_data_sources(num_shards, index, contiguous=contiguous)]
-        # `shuffle` asks for the whole as one of one, and the workers must still be able to divide that.
-        is_whole = num_shards == 1 and self.num_shards == 1
-        portion = self.portion if is_whole else Portion(reader + readers * index, readers * num_shards)
-        return PreparedRows(self.driver, steps, portion)
+        return PreparedRows(self.driver, self.step.shard_data_sources(num_shards, index, contiguous=contiguous))
 
     def reshard_data_sources(self) -> "PreparedRows":
-        return PreparedRows(self.driver, [step.reshard_data_sources() for step in self.steps], self.portion)
+        return PreparedRows(self.driver, self.step.reshard_data_sources())
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "PreparedRows":
-        steps = list(self.steps)
-        refusal: Any = _KEEPS_ITS_ORDER if self.driver.is_mixture else ()
-        for at, step in enumerate(steps):
-            with suppress(refusal):
-                steps[at] = step.shuffle_data_sources(generator)
-        return PreparedRows(self.driver, steps, self.portion)
+        return PreparedRows(self.driver, self.step.shuffle_data_sources(generator))
 
     def shift_rngs(self, value: int) -> "PreparedRows":
-        """Each epoch and each worker shifts the seeds, but workers that take turns by row must see one order."""
-        if self.driver.is_mixture and self.portion is not None:
-            return self
-        steps = [shift_ex_examples_rngs(_copied(step), value) for step in self.steps]
-        return PreparedRows(self.driver, steps, self.portion)
+        return PreparedRows(self.driver, shift_ex_examples_rngs(_copied(self.step), value))
+
+
+def _position_of_0_2_0(state: dict[str, Any]) -> dict[str, Any]:
+    """In that release a mixture was a generator, and any other stream was a batched `map` of its windows."""
+    if state.get("type") == "ExamplesIterable":
+        has_ended = state["shard_idx"] > 0
+        return {"rows": sys.maxsize if has_ended else state["shard_example_idx"]}
+    if state.get("type") == "MappedExamplesIterable":
+        window = {"cursors": [[0, 0, state["previous_state_example_idx"]]]}
+        return {"window": json.dumps(window), "rows": state["num_examples_since_previous_state"]}
+    return {}
 
 
 def stream_from(driver: Any) -> IterableDataset:
-    streams = [source.part.inputs for source in driver.sources]
-    rows = PreparedRows(driver, [stream._ex_iterable for stream in streams])
-    if driver.is_mixture:
-        return IterableDataset(rows)
-    prepared = _with_step(streams[0], rows)
+    if not driver.keeps_shards:
+        return IterableDataset(PreparedRows(driver, ExamplesIterable(tuple, {})))
+    source = driver.sources[0].part.inputs
+    prepared = _with_step(source, PreparedRows(driver, source._ex_iterable))
     prepared.info.features = None
     return prepared
 
@@ -107,20 +94,30 @@ def stream_from(driver: Any) -> IterableDataset:
 def mixture_behind(stream: Any) -> Any:
     """Return the `StreamDriver` of a streamed mixture, whatever steps follow it. Any other dataset gives None."""
     step = getattr(stream, "_ex_iterable", None) if isinstance(stream, IterableDataset) else None
-    while step is not None and not isinstance(step, PreparedRows):
-        step = getattr(step, "ex_iterable", None)
-    return step.driver if step is not None and step.driver.is_mixture else None
+    while step is not None:
+        if not isinstance(step, PreparedRows):
+            step = getattr(step, "ex_iterable", None)
+        elif step.driver.is_mixture:
+            return step.driver
+        else:
+            step = step.step  # A trainer has prepared a stream that may have been prepared before.
+    return None
 
 
-def portion_of(stream: IterableDataset, portion: Portion) -> tuple[IterableDataset, range]:
-    """Return a reader's own rows of a source, as plain values, and the numbers that they have in it."""
-    reader, readers = portion
-    step, numbers = stream._ex_iterable, range(sys.maxsize)
-    if readers > 1 and step.num_shards >= _SHARDS_FOR_EACH * readers and can_shard(stream):
-        step = step.shard_data_sources(readers, reader, contiguous=False)
-    elif readers > 1:
-        step, numbers = StepExamplesIterable(step, readers, reader), numbers[reader::readers]
-    return _with_step(stream, _copied(step)), numbers
+def fresh_reader(stream: IterableDataset) -> IterableDataset:
+    """Return the stream with plain values and a position of its own."""
+    return _with_step(stream, _copied(stream._ex_iterable))
+
+
+def undivided(batches: Iterator[Any]) -> Iterator[Any]:
+    """A generator may read another stream, which would give a loader worker only a portion of its rows."""
+    loading = sys.modules.get("torch.utils.data")
+    while True:
+        with replaced(loading._utils.worker, "_worker_info", None) if loading else nullcontext():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 def _with_step(stream: IterableDataset, step: Any) -> IterableDataset:

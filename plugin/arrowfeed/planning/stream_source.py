@@ -24,7 +24,7 @@ from arrowfeed.engine.streams import Batch, table_of_batch, window_rows
 from arrowfeed.engine.window import Shard, Window
 from arrowfeed.io.compat import can_seek
 from arrowfeed.io.reader import LINES_SKIPPED_IN
-from arrowfeed.planning.compat import Portion, portion_of
+from arrowfeed.planning.compat import fresh_reader, undivided
 from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.screening import Screen, task_columns
@@ -104,15 +104,21 @@ class StreamSource:
         self._evaluated_to_come = self.evaluated
         self._unreadable: set[str] = set()
 
-    def windows(self, stream: IterableDataset, portion: Portion, start: Cursor) -> Iterator[WindowExamples]:
+    def is_whole(self, stream: IterableDataset) -> bool:
+        """Return whether the stream is all of this source, and not some of its shards."""
+        return stream.num_shards >= self.part.inputs.num_shards
+
+    def windows(self, stream: IterableDataset, start: Cursor) -> Iterator[WindowExamples]:
         """Yield the windows of one pass, whose examples have no places yet. Only the first pass is counted."""
-        stream, numbers = portion_of(stream, portion)
+        stream = fresh_reader(stream)
         stream.load_state_dict(start.state)
         # Unlike plain iteration, `iter` does not divide the rows between loader workers once more.
         batches, seeks = stream.iter(self._size), _HAS_EXACT_STATES and can_seek(stream)
+        if self.is_whole(stream):
+            batches = undivided(batches)
         for batch in islice(batches, 0 if start.state else start.row // self._size, None):
             after = start._replace(row=start.row + self._size, state=stream.state_dict() if seeks else None)
-            rows, notes = self._rows_of(batch, numbers[start.row :]), Notes()
+            rows, notes = self._rows_of(batch, range(start.row, after.row)), Notes()
             table, objects = rows.table, {}
             for name in rows.stand_ins:
                 objects[name] = {id(value): value for value in batch[name]}

@@ -1,7 +1,9 @@
 """The driver for streams. It makes their rows a window at a time, while they are read, and stores nothing.
 
 A position says where each source's current window begins, and how many rows have been given since. Resuming therefore
-costs one seek and one window of tokenizing for each source. Each loader worker mixes a portion of every source.
+costs one seek and one window of tokenizing for each source.
+
+Where a mixture ends depends on the tokens of all its rows, so it has one reader, however many loader workers there are.
 """
 
 import json
@@ -25,15 +27,13 @@ from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import arrange
 from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.dataset_rows import cut, row_sizes
-from arrowfeed.planning.compat import Portion, stream_from
+from arrowfeed.planning.compat import stream_from
 from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
 from arrowfeed.planning.stream_source import Cursor, StreamSource, WindowExamples
 from arrowfeed.rows.mixing import places_of
-
-_DIVIDED = "divided between loader workers"
 
 
 def run_streamed(plan: SplitPlan) -> Outcome:
@@ -100,7 +100,10 @@ class StreamDriver:
 
     def __init__(self, plan: SplitPlan, screen: Screen) -> None:
         parts, job = [_shuffled(part, plan.shuffle_seed) for part in plan.parts], plan.parts[0].job
-        self.is_mixture, self.has_one_reader, self._options = not plan.takes_one_source_whole, False, plan.options
+        self.is_mixture, self._options = not plan.takes_one_source_whole, plan.options
+        # Whether a row is held out follows from that row alone, so it does not matter who reads it.
+        is_read_once = len(parts) == 1 and parts[0].source.max_repeats == 1
+        self.keeps_shards = is_read_once and not (plan.options.total_tokens or plan.options.decontaminate)
         self.report = Report(name=plan.run.name, streamed=True, row_capacity=job.row_capacity)
         self.sources = [StreamSource(part, screen, self.report) for part in parts]
         inputs, settings = table_key(parts[0].head), job.token_settings() | job.row_settings()
@@ -108,17 +111,9 @@ class StreamDriver:
             ColumnMerger(parts, [source.first_examples() for source in self.sources])  # It refuses unlike forms.
             self.report.share_of = plan.options.share_of
             inputs = key_of([table_key(part.head) for part in parts], screen.benchmarks and screen.benchmarks.key)
-            settings |= {"share_of": plan.options.share_of, "total_tokens": plan.options.total_tokens, _DIVIDED: True}
+            settings |= {"share_of": plan.options.share_of, "total_tokens": plan.options.total_tokens}
             settings |= {f"share_asked of {part.source.alias}": part.source.share for part in parts}
-        self.report.lineage, self._settings = Lineage(inputs, settings), settings
-
-    def follow(self, saved_settings: dict[str, Any] | None) -> None:
-        """Read a mixture as the run with these recorded settings did, or as a new run does.
-
-        In 0.2.0 one loader worker read it, in the same order in each epoch. A run that began so has to go on so.
-        """
-        self.has_one_reader = saved_settings is not None and not saved_settings.get(_DIVIDED)
-        self._settings[_DIVIDED] = not self.has_one_reader
+        self.report.lineage = Lineage(inputs, settings)
 
     def start_counting(self) -> None:
         self.report.clear_counts()
@@ -127,15 +122,15 @@ class StreamDriver:
             if self.is_mixture:
                 self.report.sources[source.part.source.alias] = source.counts
 
-    def rows(self, streams: Sequence[IterableDataset], portion: Portion, state: dict[str, Any]) -> Iterator[dict]:
-        """Yield a reader's rows from `state` on, and keep that up to date."""
-        if portion.readers == 1:
+    def rows(self, streams: Sequence[IterableDataset], state: dict[str, Any]) -> Iterator[dict]:
+        """Yield the rows from `state` on, and keep that up to date."""
+        if self.sources[0].is_whole(streams[0]):
             self.start_counting()
         start, given = json.loads(state["window"] or "{}"), state["rows"]
         has_shares = self.is_mixture and self.sources[0].part.source.share is not None
-        windows = (self._by_share if has_shares else self._in_turn)(streams, portion, start)
+        windows = (self._by_share if has_shares else self._in_turn)(streams, start)
         firsts = [source.first_examples() for source in self.sources] if self.sources[1:] else []
-        tokens, most = start.get("tokens", 0), (self._options.total_tokens or np.inf) / portion.readers
+        tokens, most = start.get("tokens", 0), self._options.total_tokens or np.inf
         started = time.perf_counter()
         for position, window in windows:
             window = _at_most(window, most - tokens)
@@ -148,11 +143,11 @@ class StreamDriver:
             tokens += sum(int(each.selection.tokens.sum()) for each in window)
             if tokens >= most:
                 return
-            given, started = 0, time.perf_counter()
+            given, started = max(0, given - len(table)), time.perf_counter()
         if most < np.inf:
             warn(
                 f"total_tokens is {self._options.total_tokens:,}, but the streams allow only "
-                f"{tokens * portion.readers:,}. A trainer that needs more reads the mixture again from its start."
+                f"{tokens:,}. A trainer that needs more reads the mixture again from its start."
             )
 
     def _arranged(self, window: Sequence[WindowExamples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
@@ -180,21 +175,19 @@ class StreamDriver:
         self.report.update_shares()
         return table, aliases
 
-    def _in_turn(self, streams: Sequence[IterableDataset], portion: Portion, start: _Position) -> _Windows:
+    def _in_turn(self, streams: Sequence[IterableDataset], start: _Position) -> _Windows:
         first = Cursor(*start["cursors"][0]) if start else Cursor(0)
         for cursor in (first, *map(Cursor, range(first.owner + 1, len(streams)))):
-            for examples in self._read(streams[cursor.owner], portion, cursor, 1):
+            for examples in self._read(streams[cursor.owner], cursor, 1):
                 yield {"cursors": [examples.start]}, [examples]
 
-    def _by_share(self, streams: Sequence[IterableDataset], portion: Portion, start: _Position) -> _Windows:
+    def _by_share(self, streams: Sequence[IterableDataset], start: _Position) -> _Windows:
         """Each window is an equal stretch of the scale. The last one ends where a source does."""
         shares = {owner: share for owner, source in enumerate(self.sources) if (share := source.part.source.share)}
         cursors = [Cursor(*saved) for saved in start["cursors"]] if start else map(Cursor, shares)
-        readers = {at.owner: self._read(streams[at.owner], portion, at, shares[at.owner]) for at in cursors}
+        readers = {at.owner: self._read(streams[at.owner], at, shares[at.owner]) for at in cursors}
         # It has each source's latest window, in the order in which they were read, since that decides ties.
-        latest = {owner: examples for owner, reader in readers.items() if (examples := next(reader, None))}
-        if len(latest) < len(shares):  # A source is so short that the other readers have all of it.
-            return
+        latest = {owner: next(reader) for owner, reader in readers.items()}
         stretch = start.get("stretch") or max(each.places[-1] * shares[owner] for owner, each in latest.items())
         for number in count(start.get("number", 0)):
             position = {"cursors": [each.start for each in latest.values()], "stretch": stretch, "number": number}
@@ -213,26 +206,22 @@ class StreamDriver:
             if end <= stop:
                 return
 
-    def _read(self, stream: IterableDataset, portion: Portion, start: Cursor, share: float) -> Iterator[WindowExamples]:
+    def _read(self, stream: IterableDataset, start: Cursor, share: float) -> Iterator[WindowExamples]:
         """Yield the windows of a source that are not empty, through all its repeats."""
         source, drawn = self.sources[start.owner], start.drawn
         unit = self._options.share_of if self.is_mixture else "rows"
         for repeat in range(start.repeat, int(source.part.source.max_repeats)):
             source.counts.repeats = repeat + 1
-            # The readers swap portions in each pass, so that each has rows of a source that has very few.
-            own = portion._replace(reader=(portion.reader + repeat) % portion.readers) if self.is_mixture else Portion()
             first = start if repeat == start.repeat else Cursor(start.owner, repeat)
-            for examples in source.windows(stream, own, first):
+            for examples in source.windows(stream, first):
                 selection, cursor = examples.selection, examples.start._replace(drawn=drawn)
                 by_unit = {"tokens": selection.tokens, "trained_tokens": selection.trained}
                 amounts = by_unit[unit] if unit in by_unit else 1 / np.bincount(selection.rows)[selection.rows]
                 if amounts.any():
                     yield replace(examples, start=cursor, places=places_of(amounts, share, drawn))
                 drawn += float(amounts.sum())
-            if self.is_mixture and not drawn and portion.readers == 1:
+            if self.is_mixture and not drawn and source.is_whole(stream):
                 source.refuse_as_empty(unit)
-            elif self.is_mixture and not drawn:
-                next(self._read(stream, Portion(), Cursor(start.owner), share))  # It raises if no reader has any.
 
 
 def _at_most(window: list[WindowExamples], tokens: float) -> list[WindowExamples]:

@@ -4,19 +4,22 @@ A stream here is a torch IterableDataset with a JSON-able `state_dict()` and a `
 and each loader worker its own rows. Workers read ahead, so every batch carries the position just after it, and the
 loader keeps the position of the last batch it handed over from each worker. A stream that ends starts its next epoch
 inside the loader: Trainer sees a single endless epoch, and no rank runs out before another.
+
+A stream of one shard, such as a mixture, cannot be divided. One worker reads it, and the others collate its batches.
 """
 
 import json
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 import datasets
 import torch
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.io.compat import can_seek, set_own_epoch
@@ -32,6 +35,7 @@ class ResumableStream(IterableDataset):
     def __init__(self, stream: datasets.IterableDataset, rank: int = 0, ranks: int = 1) -> None:
         self._stream = split_dataset_by_node(stream, rank, ranks) if ranks > 1 else stream
         self.unsplit = ResumableStream(stream) if ranks > 1 else None
+        self.has_one_shard = stream.num_shards == 1
         self._seeks, self._rows = can_seek(stream), 0
         self._start: Position = {}
 
@@ -74,13 +78,12 @@ class StreamLoader:
 
     def _batches(self, stream: Any) -> Iterator[Any]:
         """They end only if no worker has any rows."""
-        batches = _WorkerBatches(stream, self.batch_size, self.collate_fn, list(self.positions))
-        # With a generator of its own, starting the workers does not move the one that dropout draws from.
-        loader = DataLoader(batches, None, collate_fn=_unchanged, generator=torch.Generator(), **self.loader_options)
-        arrivals, workers = iter(loader), len(self.positions)
+        workers = len(self.positions)
+        readers = 1 if getattr(stream, "has_one_shard", False) else workers
+        arrivals = iter(self._loader(stream, readers))
         # DataLoader always asks worker 0 first, but a resumed run may have stopped in the middle of a round.
         waiting: list[deque] = [deque() for _ in range(workers)]
-        idle: set[int] = set()
+        idle = set(range(readers, workers))
         for worker in islice(cycle(range(workers)), self.next_worker, None):
             if worker in idle:
                 continue
@@ -95,6 +98,18 @@ class StreamLoader:
             idle.add(worker)
             if len(idle) == workers:
                 return
+
+    def _loader(self, stream: Any, readers: int) -> DataLoader:
+        # With a generator of its own, starting the workers does not move the one that dropout draws from.
+        options = self.loader_options | {"batch_size": None, "collate_fn": _unchanged, "generator": torch.Generator()}
+        starts, collators = list(self.positions), len(self.positions) - readers
+        if not collators:
+            return DataLoader(_WorkerBatches(stream, self.batch_size, self.collate_fn, starts), **options)
+        # The rows pass through this process as bytes, which costs it only a copy.
+        batches = _WorkerBatches(stream, self.batch_size, pickle.dumps, starts)
+        reading = DataLoader(batches, **options | {"num_workers": readers, "pin_memory": False})
+        # DataLoader asks its sampler for an iterator twice, and `chain` starts the reader only once.
+        return DataLoader(_Collating(self.collate_fn), sampler=chain(reading), **options | {"num_workers": collators})
 
     def state_dict(self) -> dict[str, Any]:
         return {"next_worker": self.next_worker, "workers": list(self.positions), "is_unsplit": self.is_unsplit}
@@ -136,6 +151,17 @@ class _WorkerBatches(IterableDataset):
             # Each epoch deals the shards anew, so a worker of a short stream may have none of its rows for a while.
             if latest is None or epoch - latest > _MOST_EMPTY_EPOCHS:
                 return
+
+
+@dataclass
+class _Collating(Dataset):
+    """Its keys are what `_WorkerBatches` yields, with the rows of a batch as bytes."""
+
+    collate_fn: Callable
+
+    def __getitem__(self, message: tuple[int, Any, str | None]) -> tuple[int, Any, str | None]:
+        worker, rows, position = message
+        return worker, rows and self.collate_fn(pickle.loads(rows)), position
 
 
 def _unchanged(message: Any) -> Any:

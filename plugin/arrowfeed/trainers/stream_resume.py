@@ -22,7 +22,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import printable
 from arrowfeed.planning.compat import mixture_behind
-from arrowfeed.trainers.compat import SAVE_RANDOM_STATE, TrainerHooks, batching_of, restore_batch_size
+from arrowfeed.trainers.compat import SAVE_RANDOM_STATE, TrainerHooks, batching_of, restore_batch_size, splits_rows
 from arrowfeed.trainers.stream_loader import ResumableStream, StreamLoader
 
 STATE_VERSION = 1
@@ -44,8 +44,6 @@ def stream_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwa
     goes_on = checkpoint is not None and not config.ignore_data_skip
     if checkpoint is not None:
         restore_batch_size(trainer)
-    if mixture := mixture_behind(trainer.train_dataset):
-        mixture.follow(saved["stateful_callbacks"].get("arrowfeed", {}).get("settings", {}) if goes_on else None)
     if isinstance(trainer, StreamResumeMixin):
         stream = trainer._train_stream()
     else:
@@ -125,17 +123,16 @@ def _stream_of_trl(trainer: Any, checkpoint: Path | None) -> ResumableStream | N
     report, stream = trainer.prepare_reports.get("train"), trainer.train_dataset
     if report is None or not isinstance(stream, IterableDataset):
         return None
-    mixture = mixture_behind(stream)
-    if not report.row_capacity and (mixture is None or mixture.has_one_reader):
+    if not report.row_capacity and mixture_behind(stream) is None:
         return None
     bases: list[Any] = [base for base in type(trainer).mro() if issubclass(base, Trainer)]
     if any(base.get_train_dataloader.__module__.startswith("trl.") for base in bases):
         return None  # A trainer that generates has a loader that repeats its prompts.
     is_stock = not any(base.__module__.startswith("arrowfeed.") for base in bases)
-    if is_stock and checkpoint is not None and not any(checkpoint.glob("stream_state_*.json")):
-        return None  # Under `enable()`, 0.2.0 left every stream to Trainer, and such a run has to go on so.
-    parallelism = trainer.accelerator.parallelism_config
-    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+    has_no_position = checkpoint is not None and not any(checkpoint.glob("stream_state_*.json"))
+    if has_no_position and (is_stock or not report.row_capacity):
+        return None  # 0.2.0 left unpacked streams to Trainer, and under `enable()` all. Such a run has to go on so.
+    if splits_rows(trainer):
         return None  # Several ranks must get the same rows, which accelerate's loader sees to.
     return ResumableStream(stream, trainer.args.process_index, trainer.args.world_size)
 

@@ -1,14 +1,18 @@
 """Streams resume from a checkpoint with the batches that an unbroken run gets."""
 
 import json
+import multiprocessing
+import os
+from itertools import islice
 
 import pytest
 import trl
 from datasets import Dataset
 
 import arrowfeed
-from arrowfeed.planning.streams import StreamDriver
 from arrowfeed.tasks.sft import SFTJob
+from arrowfeed.trainers.stream_loader import ResumableStream, StreamLoader
+from tests.planning.sources import prepare
 from tests.support import run_ranks, skip_before
 from tests.trainers.trl.both import build, ours, rows_of
 
@@ -28,7 +32,17 @@ def mixture(rows=30):
 
 
 def batches_seen(
-    data, tokenizer, output, *, steps, resume_at=None, steps_before=None, save_steps=1, base=None, **settings
+    data,
+    tokenizer,
+    output,
+    *,
+    steps,
+    resume_at=None,
+    steps_before=None,
+    save_steps=1,
+    base=None,
+    path="fast",
+    **settings,
 ):
     seen = []
 
@@ -42,7 +56,7 @@ def batches_seen(
     saving = {"save_strategy": "no" if resume_at else "steps", "save_steps": save_steps, "output_dir": str(output)}
     settings = {"packing": True, "max_length": 96, "per_device_train_batch_size": 1, "max_steps": steps} | settings
     trainer = build(arrowfeed, data, tokenizer, trainer=Recording, **saving | settings)
-    assert trainer.prepare_reports["train"].path == "fast"
+    assert trainer.prepare_reports["train"].path == path
     trainer.train(resume_from_checkpoint=resume_at and f"{output}/checkpoint-{resume_at}")
     return seen
 
@@ -145,20 +159,42 @@ def test_a_mixture_seeks_instead_of_tokenizing_the_earlier_rows_again(small, tmp
     assert windows.count(7) < before / 2
 
 
-@pytest.mark.parametrize("packing", [True, False])
+WAYS_OF_A_MIXTURE = {
+    "entries": {},
+    "prepared": {},
+    "prepared, and taken as it is": {"dataset_kwargs": {"skip_prepare_dataset": True}, "path": "host"},
+    "prepared, and left to TRL": {"fast_prepare": False, "path": "host"},
+}
+
+
+@pytest.mark.parametrize("is_released", [False, True], ids=["saved now", "saved by Trainer's loader, as in 0.2.0"])
+@pytest.mark.parametrize("way", WAYS_OF_A_MIXTURE)
 @pytest.mark.filterwarnings("ignore:.*worker")
-def test_a_mixture_that_began_with_one_reader_goes_on_so_through_every_resume(small, tmp_path, monkeypatch, packing):
-    settings = {"steps": 12, "packing": packing, "per_device_train_batch_size": 5, "dataloader_num_workers": 2}
-    settings |= {"save_steps": 4, "save_strategy": "steps"}
+@pytest.mark.slow(every=3)
+def test_a_mixture_with_workers_goes_on_through_every_resume(small, tmp_path, monkeypatch, way, is_released):
+    data = mixture() if way == "entries" else prepare(list(mixture()), small).dataset
+    settings = {"steps": 12, "packing": False, "per_device_train_batch_size": 5, "dataloader_num_workers": 2}
+    settings |= {"save_steps": 4, "save_strategy": "steps"} | WAYS_OF_A_MIXTURE[way]
     with monkeypatch.context() as released:
-        released.setattr(StreamDriver, "follow", lambda driver, _, follow=StreamDriver.follow: follow(driver, {}))
-        whole = batches_seen(mixture(), small, tmp_path, **settings)
-    state = json.loads((file := tmp_path / "checkpoint-4" / "trainer_state.json").read_text())
-    del state["stateful_callbacks"]["arrowfeed"]["settings"]["divided between loader workers"]
-    file.write_text(json.dumps(state))
+        if is_released:
+            released.setattr("arrowfeed.trainers.stream_resume._stream_of_trl", lambda *_: None)
+        whole = batches_seen(data, small, tmp_path, **settings)
     for step in (4, 8):
-        assert batches_seen(mixture(), small, tmp_path, resume_at=step, **settings) == whole[step:]
-    assert batches_seen(mixture(), small, tmp_path, **settings) != whole
+        assert batches_seen(data, small, tmp_path, resume_at=step, **settings) == whole[step:]
+    assert (tmp_path / "checkpoint-12" / "stream_state_0.json").exists() != is_released
+
+
+@pytest.mark.filterwarnings("ignore:.*worker")
+def test_one_worker_reads_a_mixture_and_the_others_collate_the_same_batches(small):
+    def collate(rows):
+        return [row["input_ids"] for row in rows], os.getpid()
+
+    stream = ResumableStream(prepare(list(mixture()), small).dataset)
+    expected = [ids for ids, _ in islice(StreamLoader(stream, 4, collate), 40)]
+    batches, processes = zip(*islice(StreamLoader(stream, 4, collate, num_workers=3), 40), strict=True)
+    assert list(batches) == expected
+    assert len(set(processes) - {os.getpid()}) == 2
+    assert not set(processes) & {child.pid for child in multiprocessing.active_children()}
 
 
 @pytest.mark.filterwarnings("ignore:.*worker")

@@ -10,8 +10,7 @@ from arrowfeed.core.compat import wrapped
 from arrowfeed.hosts import compat
 from arrowfeed.settings.options import check_fold_batches, read_setting, tell
 from arrowfeed.trainers.compat import is_sharded, splits_rows
-from arrowfeed.trainers.trl.regrouping import balance, grouping_by_prompt, has_own_loss
-from arrowfeed.trainers.trl.regrouping import check_balancing as check_balancing
+from arrowfeed.trainers.trl.regrouping import grouping_by_prompt, has_own_loss
 from arrowfeed.training.folding.folding import Folding, Passes, remember_source
 
 SHARE_METRIC = "computed_token_share"
@@ -173,19 +172,11 @@ def _send_and_remember(send: Callable[..., Any], batch: Any, *args: Any, **kwarg
     return remember_source(send(batch, *args, **kwargs), batch)
 
 
-def get_train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    loader = method(*args, **kwargs)
-    balance(trainer, loader)
-    return loader
-
-
 STEP_HOOKS: dict[str, Callable[..., Any]] = {
     "training_step": with_folding,
     "prediction_step": with_folding,
     "compute_loss": compute_loss,
     compat.LOG_PROBABILITIES: log_probabilities,
-    compat.PREPARE_INPUTS: prepare_inputs,
     "get_batch_samples": get_batch_samples,
-    "get_train_dataloader": get_train_dataloader,
 }
 """Each hook runs in the place of a trainer's method, and gets the trainer, the method itself and its arguments."""

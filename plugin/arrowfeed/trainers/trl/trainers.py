@@ -15,6 +15,7 @@ from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SA
 from arrowfeed.trainers.stream_resume import install
 from arrowfeed.trainers.trl import datasets, renamed_weights, steps
 from arrowfeed.trainers.trl.construction import arguments_of, construct
+from arrowfeed.trainers.trl.regrouping import balance
 from arrowfeed.trainers.trl.state import trl_class
 from arrowfeed.training.shard_order import order_for
 
@@ -27,7 +28,13 @@ def _train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs
 
 def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """A stream that resumes has a loader of its own. Any other loader may be balanced."""
-    return stream_resume.stream_dataloader(trainer, steps.get_train_dataloader, (trainer, method, args, kwargs), {})
+
+    def balanced(*args: Any, **kwargs: Any) -> Any:
+        loader = method(*args, **kwargs)
+        balance(trainer, loader)
+        return loader
+
+    return stream_resume.stream_dataloader(trainer, balanced, args, kwargs)
 
 
 METHOD_HOOKS: dict[str, Callable[..., Any]] = {
