@@ -143,6 +143,7 @@ def test_shuffle_dataset_leaves_a_mixture_its_rows_with_any_number_of_workers(sm
 
 
 def test_take_without_workers_and_skip_with_them_give_each_row_once(small):
+    skip_before("datasets", 5, 2, because="`skip` divides its count between workers that have no shard")
     stream = prepare(mixed("three shards", 60, 60, 1), small).dataset
     assert list(stream.take(25)) + loaded(stream.skip(25)) == list(stream)
 
