@@ -64,6 +64,10 @@ def build_eagle3_dataset(
     run = Run(on_bad_row="skip", executor=Executor(open_store(cache_dir)))
     source = MixedSource(alias=run.name, dataset=dataset)
     part = SourceJob(source=source, job=job, run=run, inputs=job.rows_of(dataset), head=DatasetRows(dataset).read(0, 0))
+    # Without a seed the order follows numpy's global one, so that ranks agree.
+    seed = np.random.randint(2**31) if shuffle_seed is None else shuffle_seed
+    outcome = run_stored(SplitPlan(parts=[part], run=run, shuffle_seed=seed))
+    # The check comes second, so that the rows are rendered while the tokenizer's engine loads.
     try:
         check = check_draft(part)
     except Mismatch as mismatch:
@@ -72,9 +76,7 @@ def build_eagle3_dataset(
             "slower parser is used. A newer arrowfeed may know this release."
         )
         check, part = None, replace(part, job=job.by_specforge("the sample check found a difference"))
-    # Without a seed the order follows numpy's global one, so that ranks agree.
-    seed = np.random.randint(2**31) if shuffle_seed is None else shuffle_seed
-    outcome = run_stored(SplitPlan(parts=[part], run=run, shuffle_seed=seed))
+        outcome = run_stored(SplitPlan(parts=[part], run=run, shuffle_seed=seed))
     prepared, report = outcome.dataset, outcome.report
     report.check = check
     if loss_mask_filter is not None:
