@@ -178,3 +178,10 @@ def test_trl_checks_plain_pairs_beside_chats_as_what_they_are(small):
     pairs = rows_of("text_pairs")
     trainer = ours(rows_of("chat"), small, given={"eval_dataset": Dataset.from_list(pairs)}, **settings)
     assert examples(trainer.eval_dataset) == examples(stock(pairs, small).train_dataset)
+
+
+def test_beside_a_packed_folder_of_pairs_only_completions_are_evaluated(small, tmp_path):
+    pairs = Dataset.from_list(rows_of("text_pairs"))
+    arrowfeed.prepare_dataset(pairs, small, packing=True).save(tmp_path / "packed")
+    trainer = build(arrowfeed, str(tmp_path / "packed"), small, given={"eval_dataset": pairs}, eval_packing=False)
+    assert examples(trainer.eval_dataset) == examples(stock(pairs, small).train_dataset)

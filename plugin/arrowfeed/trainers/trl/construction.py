@@ -117,11 +117,8 @@ def _prepare_ahead(trainer: Any, request: Request, call: Arguments) -> None:
     state, processing_class = trainer._arrowfeed, call.get("processing_class")
     if request.splits and not request.settings.unprepared:
         processing_class = _as_the_constructor_will_have_it(request, call)
-        if (
-            state.kind.name == "sft"
-            and checks_packing(call["args"])
-            and not can_pack_images(call, request, processing_class)
-        ):
+        packs = state.kind.name == "sft" and checks_packing(call["args"])
+        if packs and not can_pack_images(call, request, processing_class):
             request = request.changed(**UNPACKED)
     try:
         prepared = datasets.prepare(trainer, request, processing_class, call.get("reward_funcs"))
@@ -142,10 +139,8 @@ def _as_the_constructor_will_have_it(request: Request, call: Arguments) -> Any:
     args, generates = call["args"], request.kind.generates
     if (processing_class := call.get("processing_class")) is None:
         loader: Any = AutoTokenizer if generates else AutoProcessor
-        name, revision = (
-            getattr(call["model"], "name_or_path", call["model"]),
-            (args.model_init_kwargs or {}).get("revision"),
-        )
+        name = getattr(call["model"], "name_or_path", call["model"])
+        revision = (args.model_init_kwargs or {}).get("revision")
         processing_class = loader.from_pretrained(name, revision=revision, trust_remote_code=args.trust_remote_code)
         if not generates:  # The model may be loaded before the constructor runs, which then forgets the revision.
             call["processing_class"] = processing_class
