@@ -61,16 +61,16 @@ class DraftTrainer(StreamResumeMixin):
     ) -> None:
         args = args or DraftConfig("draft")
         _check(args, train_dataset)
-        with Peers.of_process_group().together():
-            request = resolve(KINDS["draft"], train_dataset, eval_dataset, Settings.of(args))
-        args = request.settings.config
-        self.args, self.prepare_reports = args, {}
         # The target's config first and its weights last, so that no fault waits for minutes of loading to show.
         draft = None if args.draft_path is None else load_draft(args.draft_path)
         source = TargetSource(model, args.model_init_kwargs, args.target_layers, draft)
         warn_of_misread_layers(source.text_config, source.layers)
         if args.shard_target:
             source.check_sharding()
+        with Peers.of_process_group().together():
+            request = resolve(KINDS["draft"], train_dataset, eval_dataset, Settings.of(args))
+        args = request.settings.config
+        self.args, self.prepare_reports = args, {}
         self.processing_class = processing_class or source.tokenizer()
         if request.train is not None and request.train.is_streamed and args.max_steps <= 0:
             raise ValueError("A stream has no length, so say how long to train with `max_steps`.")
