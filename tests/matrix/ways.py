@@ -40,7 +40,7 @@ class Seen:
 
 def _read(kind, train, evaluation, reports, collator):
     def examples(rows):
-        return [json.dumps(example) for row in rows for example in kind.examples(row, collator)]
+        return [json.dumps(example, sort_keys=True) for row in rows for example in kind.examples(row, collator)]
 
     rows = list(train)
     named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"eval": evaluation}
