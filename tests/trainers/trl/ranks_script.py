@@ -49,7 +49,9 @@ def prepare(cache, data=None, on_shard=lambda: time.sleep(0.2)):
     distributed.barrier()
     try:
         trainer = ours(data or texts(), tokenizer, packing=True, max_length=128, prepare_cache_dir=str(folder / cache))
-    except (DataError, RuntimeError, ZeroDivisionError) as error:
+    except DataError as error:  # A rank that hears of it from the other has a subclass.
+        return f"DataError: {error}"
+    except (RuntimeError, ZeroDivisionError) as error:
         return f"{type(error).__name__}: {error}"
     finally:
         SFTJob.tokenize, SFTJob.select = convert, assemble
