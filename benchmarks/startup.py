@@ -24,6 +24,7 @@ RECIPES = {
     "kto": "recipes/preference/kto.yaml",
     "reward": "recipes/preference/reward.yaml",
     "grpo": "recipes/grpo/lora.yaml",
+    "rloo": "recipes/grpo/lora.yaml",
     "mlm": "recipes/mlm/cpu.yaml",
     "draft": "recipes/draft/smollm2_cpu.yaml",
 }
@@ -89,7 +90,7 @@ def main() -> None:
     rows = []
     for command in COMMANDS:
         row = [f"`{command}`", typical(command_line(command), until_first_line=True).first_line, "", ""]
-        if command not in ("cache", "env"):
+        if command in (*RECIPES, "inspect", "prepare", "compare", "train-tokenizer"):  # The others have no recipe.
             row[2] = typical(command_line(command, "--dataset_name", "missing.jsonl"), error="missing.jsonl").total
             row[3] = typical(command_line(command, "--wrong_key", "1"), error="--wrong_key").total
         rows.append(row)

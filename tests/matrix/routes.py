@@ -125,7 +125,10 @@ class Workspace:
         def trainer(**settings):
             return self._stock_trainer(kind, rows, self._stock_config(kind, **settings), is_streamed)
 
-        return [json.dumps(example, sort_keys=True) for example in kind.reference(rows, str(self.folder / kind.model), trainer)]
+        return [
+            json.dumps(example, sort_keys=True)
+            for example in kind.reference(rows, str(self.folder / kind.model), trainer)
+        ]
 
     def _changed_by_trl(self, name, is_streamed):
         """Return the settings that stock TRL itself changes in the config that it is given."""
