@@ -20,8 +20,8 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import Row
 from arrowfeed.engine.chain import prepare_sample
 from arrowfeed.hosts.compat import RULES
-from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, require_equal, sample_rows, with_single_ends
-from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
+from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, require_equal, sample_of, with_single_ends
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.schema import repairs
 from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts
@@ -56,10 +56,8 @@ def check_draft(part: SourceJob) -> str:
 def _comparable(part: SourceJob) -> tuple[pa.Table, list[Row]]:
     """Return a sample of rows for which the reference can give our ids, and our result for each."""
     job: Any = part.job
-    if isinstance(part.inputs, DatasetRows):
-        sample = part.inputs.take(sample_rows(part.inputs.sizes())) if len(part.inputs) else part.head
-    else:
-        sample = part.head.take(sample_rows(row_sizes(part.head)))
+    is_empty = isinstance(part.inputs, DatasetRows) and len(part.inputs) == 0
+    sample = part.head if is_empty else sample_of(part)
 
     def prepared(rows: pa.Table) -> list[Row] | None:
         ours, report, _ = prepare_sample(rows, job.uncut(), part.run)

@@ -19,7 +19,7 @@ from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.preference import DPOHost
-from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, Row, SampleCheck, TRLFails, calling_trl
+from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, Row, SampleCheck, TRLFails, calling_trl, sample_of
 from arrowfeed.hosts.sft import SFTHost
 from arrowfeed.hosts.trl import TRLHost
 from arrowfeed.images.expansion import Expander, UnknownProcessor
@@ -98,9 +98,11 @@ class _ImageHost(TRLHost):
     def inputs(self, job: Job) -> DatasetRows:
         return ImageRows(self.dataset, job.inputs, self._finder, starts_at_files=not self.settings.image_dir)
 
-    def sample(self, inputs: DatasetRows, job: Job) -> pa.Table:
+    def sample(self, part: SourceJob) -> pa.Table:
         """Few rows, since their images are processed twice."""
-        return inputs.take(np.unique([first_image_row(self.dataset, self.settings), len(inputs) - 1]))
+        if not isinstance(part.inputs, DatasetRows):
+            return sample_of(part)
+        return part.inputs.take(np.unique([first_image_row(self.dataset, self.settings), len(part.inputs) - 1]))
 
     def stream(self, job: Job) -> IterableDataset:
         stream = undecoded(super().stream(job))

@@ -16,9 +16,9 @@ from arrowfeed.engine.chain import prepare_sample
 from arrowfeed.engine.job import Run
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.host import Host
-from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, calling_trl, outcome_of, sample_rows
+from arrowfeed.hosts.sample_check import Mismatch, NothingToCompare, calling_trl, outcome_of, sample_of
 from arrowfeed.hosts.trl import unreadable_as_arrow
-from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import ExactJson, exact_features
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
@@ -76,10 +76,7 @@ class PromptHost(Host):
         return PromptJob(shape, Tokenizing(self.processing_class, shape), adds_answer, copies, answers, rewarded)
 
     def check(self, part: SourceJob) -> str:
-        if isinstance(part.inputs, DatasetRows):
-            sample = DatasetRows(self.dataset).take(sample_rows(part.inputs.sizes()))
-        else:
-            sample = part.head.take(sample_rows(row_sizes(part.head)))
+        sample = sample_of(part, with_other_columns=True)
         return outcome_of(lambda: self._compare(sample, part.job, part.run), self.name)
 
     def _compare(self, sample: pa.Table, job: Any, run: Run) -> str:

@@ -26,6 +26,8 @@ from arrowfeed.engine.job import Job, Run
 from arrowfeed.hosts.compat import alone
 from arrowfeed.hosts.fallback import Clean
 from arrowfeed.io.compat import stream_of
+from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
+from arrowfeed.planning.parts import SourceJob
 
 _BEYOND_TRL = {END_MARKER, NOT_IN_PARTS, KEPT_AS_TEXT, PROCESSOR_ROLE, PROMPT_KEPT}
 _SPREAD_ROWS = 5
@@ -72,6 +74,14 @@ def sample_rows(sizes: np.ndarray) -> np.ndarray:
     small = np.flatnonzero(sizes <= max(_LARGEST_BYTES, sizes.min()))
     spread = small[np.linspace(0, len(small) - 1, _SPREAD_ROWS).astype(np.int64)]
     return np.unique([*spread, small[sizes[small].argmax()]])
+
+
+def sample_of(part: SourceJob, *, with_other_columns: bool = False) -> pa.Table:
+    """Return the `sample_rows` of a stored source, or those among the first rows of a stream."""
+    if not isinstance(part.inputs, DatasetRows):
+        return part.head.take(sample_rows(row_sizes(part.head)))
+    rows = DatasetRows(part.inputs.dataset) if with_other_columns else part.inputs
+    return rows.take(sample_rows(part.inputs.sizes()))
 
 
 class SampleCheck:

@@ -16,7 +16,7 @@ from arrowfeed.engine.streams import Detect
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean
 from arrowfeed.hosts.prepared import needs_no_change
-from arrowfeed.hosts.sample_check import sample_rows
+from arrowfeed.hosts.sample_check import sample_of
 from arrowfeed.hosts.sft_check import check_sft
 from arrowfeed.hosts.tokenizer import training_template
 from arrowfeed.hosts.trl import TRLHost, shuffled_as_trl, unreadable_as_arrow
@@ -133,8 +133,8 @@ class SFTHost(TRLHost):
         function = self.settings.formatting_func
         return self.dataset.map(partial(_formatted, function)) if job.formatted and function else self.dataset
 
-    def sample(self, inputs: DatasetRows, job: SFTJob) -> pa.Table:
-        return inputs.take(sample_rows(inputs.sizes())) if job.formatted else super().sample(inputs, job)
+    def sample(self, part: SourceJob) -> pa.Table:
+        return sample_of(part) if isinstance(part.inputs, FormattedRows) else super().sample(part)
 
     def compare(self, sample: pa.Table, job: SFTJob, run: Run) -> str:
         sample = sample.select(["text"]) if job.formatted else sample

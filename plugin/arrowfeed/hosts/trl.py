@@ -25,8 +25,8 @@ from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean, prepared_by_trl, repaired_for_trl, warn_of_ignored
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import taken_as_prepared
-from arrowfeed.hosts.sample_check import outcome_of, sample_rows
-from arrowfeed.io.dataset_rows import DatasetRows, row_sizes
+from arrowfeed.hosts.sample_check import outcome_of, sample_of
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import skipped_lines
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
@@ -103,9 +103,9 @@ class TRLHost(Host):
     def stream(self, job: Any) -> IterableDataset:
         return self.dataset
 
-    def sample(self, inputs: DatasetRows, job: Any) -> pa.Table:
+    def sample(self, part: SourceJob) -> pa.Table:
         """The user's other columns are included where they are kept, because they may change what TRL does."""
-        return (DatasetRows(self.dataset) if job.keeps_columns else inputs).take(sample_rows(inputs.sizes()))
+        return sample_of(part, with_other_columns=part.job.keeps_columns)
 
     def ready(self) -> Outcome | None:
         if not record_of(self.dataset) or self.prepares_again():
@@ -147,10 +147,7 @@ class TRLHost(Host):
             warn_of_unread_images(self.dataset, self.settings.columns, self.name)
 
     def check(self, part: SourceJob) -> str:
-        if isinstance(part.inputs, DatasetRows):
-            sample = self.sample(part.inputs, part.job)
-        else:
-            sample = part.head.take(sample_rows(row_sizes(part.head)))
+        sample = self.sample(part)
         return outcome_of(lambda: self.compare(sample, part.job, part.run), self.name)
 
     def finish(self, outcome: Outcome, plan: SplitPlan) -> Outcome:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import Dataset
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import groups_of
@@ -53,10 +54,13 @@ def run_stored(plan: SplitPlan) -> Outcome:
         job.review(report)
     else:
         _warn_of_cuts(job, report)
-    held_out = {
-        at: plan.parts[at].source.dataset.select(rows, keep_in_memory=True) for at, rows in choice.held_out.items()
-    }
-    return Outcome(dataset=dataset, report=report, held_out=held_out, entries=entries)
+    return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice), entries=entries)
+
+
+def held_out_rows(plan: SplitPlan, choice: Choice) -> dict[int, Dataset]:
+    """Return the input rows that the choice holds out, by the number of their part."""
+    sources = [part.source.dataset for part in plan.parts]
+    return {at: sources[at].select(rows, keep_in_memory=True) for at, rows in choice.held_out.items()}
 
 
 class _Source:

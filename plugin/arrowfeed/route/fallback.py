@@ -13,6 +13,7 @@ from arrowfeed.hosts.trl import shuffled_as_trl
 from arrowfeed.planning.choosing import choose
 from arrowfeed.planning.parts import MixedSource
 from arrowfeed.planning.plan import Outcome, SplitPlan
+from arrowfeed.planning.stored import held_out_rows
 from arrowfeed.route.kinds import Kind
 from arrowfeed.route.request import DataSplit
 
@@ -75,8 +76,7 @@ def mixed_by_the_host(split: DataSplit, kind: Kind, plan: SplitPlan) -> Outcome:
         prepared.append(host.fall_back(Report(name=split.name, reason=MISMATCH), host.part()))
     dataset, report = shuffled_as_trl(_concatenated(prepared), plan.seed), choice.report
     report.path, report.reason, report.rows_out = "host", MISMATCH, len(dataset)
-    held_out = {at: split.sources[at].dataset.select(rows, keep_in_memory=True) for at, rows in choice.held_out.items()}
-    return Outcome(dataset=dataset, report=report, held_out=held_out)
+    return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice))
 
 
 def _concatenated(prepared: list[Dataset]) -> Dataset:
