@@ -34,8 +34,9 @@ from arrowfeed.settings.resolved import Settings
 from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.data_record import DataRecord
 from arrowfeed.trainers.override import has_own_preparation
-from arrowfeed.trainers.trl import datasets, images, steps
+from arrowfeed.trainers.trl import datasets, images
 from arrowfeed.trainers.trl.default_config import config_for
+from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.image_probe import UNPACKED, can_pack_images
 from arrowfeed.trainers.trl.leak_probe import checks_packing, refuse_leaky_packing
 from arrowfeed.trainers.trl.regrouping import check_balancing
@@ -202,7 +203,7 @@ def _finish(trainer: Any, request: Request) -> None:
     images.collate_images(trainer)
     trainer.add_callback(DataRecord(trainer))
     check_balancing(trainer)
-    steps.steps_of(trainer).announce(trainer.args)
+    folding_choice(trainer).announce(trainer.args)
     if state.kind.name == "sft" and settings.fast_prepare and not settings.skip_prepare_dataset:
         if datasets.holds_chats(trainer, request):
             teach_end_of_turn(trainer)

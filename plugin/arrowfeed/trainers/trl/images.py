@@ -19,7 +19,7 @@ from arrowfeed.images.expansion import Expander
 from arrowfeed.route.request import Request
 from arrowfeed.schema.examples import USUAL_ROLES
 from arrowfeed.trainers.compat import is_sharded
-from arrowfeed.trainers.trl.steps import HAS_IMAGES
+from arrowfeed.trainers.trl.folding_choice import HAS_IMAGES
 from arrowfeed.training.images import ImageCollator
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("chosen", "rejected"), ("text",))
@@ -86,8 +86,8 @@ def collate_images(trainer: Any) -> None:
         )
     needs_tower = args.world_size > 1 and (is_sharded(trainer) or not args.ddp_find_unused_parameters)
     trainer.data_collator = ImageCollator(trainer.data_collator, expander, config, always_has_image=needs_tower)
-    if steps := trainer._arrowfeed.steps:
-        steps.stop_folding(HAS_IMAGES)
+    if choice := trainer._arrowfeed.folding_choice:
+        choice.stop_folding(HAS_IMAGES)
 
 
 def go_to_trls_collator(request: Request, *, every_source: bool = False) -> bool:

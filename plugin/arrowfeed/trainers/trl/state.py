@@ -22,7 +22,7 @@ class AddedState:
         """Whether rows have images that arrowfeed has prepared."""
         self.has_one_eval_set = False
         self.is_preparing = False
-        self.steps: Any = None
+        self.folding_choice: Any = None
         self.trls_attributes: dict[str, Any] | None = None
         """The `attributes_of` the trainer as TRL's constructor has set them."""
 

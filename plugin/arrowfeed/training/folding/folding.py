@@ -40,6 +40,8 @@ class Passes:
     step: int
     labels: Any = None
     has_own_loss: bool = False
+    most_tokens: int | None = None
+    """A padded batch with more tokens is folded even if that takes longer."""
     computed: int = 0
     padded: int = 0
 
@@ -112,7 +114,7 @@ class Folding:
         is_trusted = bool(self._checked_steps[decoder]) and not self._has_stopped
         tokens = 0 if ids is None else ids.numel()
         passes.padded += tokens
-        if is_trusted and fold is not None and fold.saves_enough:
+        if is_trusted and fold is not None and (fold.saves_enough or tokens > (passes.most_tokens or tokens)):
             try:
                 outputs = decoder.folded(forward, fold, ids, mask, **given)
             except Exception as error:
