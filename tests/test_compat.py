@@ -45,6 +45,7 @@ EXPECTED = {
     "_run_exitfuncs": False,  # It has no Python source. tests/core/test_ending.py fails without it.
     "_update_attention_mask": False,
     "_sleep_on_threads_shutdown": is_at_least("datasets", 5, 2),
+    "_defer_fsdp_gradient_reduction": is_at_least("transformers", 5, 27),
     "_is_stateful": not is_at_least("transformers", 5, 1),
     "_normalize_chat_messages": is_at_least("transformers", 5, 27),
     "_alias_reasoning_fields": is_at_least("transformers", 5, 27),

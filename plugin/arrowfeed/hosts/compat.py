@@ -118,3 +118,20 @@ def is_a(trainer: Any, name: str) -> bool:
 def add_metric(trainer: Any, mode: str, name: str, value: float) -> None:
     """TRL logs the mean of the values since its last log."""
     trainer._metrics[mode][name].append(value)
+
+
+def metrics_of(trainer: Any, mode: str) -> dict[str, list[float]]:
+    """Return the values of each metric since the last log. A name that is missing gives a new list."""
+    return trainer._metrics[mode]
+
+
+@contextmanager
+def keeping_metrics(trainer: Any) -> Iterator[None]:
+    """Forget what training adds to the metrics and to the count of tokens inside the block."""
+    metrics, tokens = trainer._metrics["train"], getattr(trainer, "_total_train_tokens", None)
+    before = {name: list(values) for name, values in metrics.items()}
+    yield
+    metrics.clear()
+    metrics.update(before)
+    if tokens is not None:
+        trainer._total_train_tokens = tokens

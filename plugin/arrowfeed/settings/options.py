@@ -114,11 +114,15 @@ class TRLOptions(PrepareOptions):
     as_chat: bool = setting(False, AS_CHAT)
     fold_batches: str = setting("auto", "Compute each distinct prefix token of a batch once: auto, true or false.")
     balance_ranks: bool = setting(False, "Deal each step's examples so that all ranks have about the same work.")
+    max_batch_tokens: int | None = setting(
+        None, "The most tokens that one forward pass computes. Each optimizer step keeps its examples."
+    )
     image_dir: str | None = setting(None, "The folder or URL at which images' paths start. By default the data file's.")
     fetch_images: bool = setting(False, "Read the images that the data names by a web address.")
 
     def __post_init__(self) -> None:
         self.fold_batches = check_fold_batches(self.fold_batches)
+        self.max_batch_tokens = check_budget(self.max_batch_tokens)
         for name in ("fast_prepare", "as_chat", "split_turns", "balance_ranks", "fetch_images"):
             if not isinstance(value := getattr(self, name, False), bool):
                 raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
@@ -237,6 +241,16 @@ def check_fold_batches(value: Any) -> Any:
     if str(value).lower() not in values:
         raise ValueError(f'`fold_batches` is {value!r}, but must be "auto", True or False.')
     return values[str(value).lower()]
+
+
+def check_budget(value: Any) -> int | None:
+    if value is None:
+        return None
+    expected = "a whole number of tokens, or None for no limit"
+    budget = _within("max_batch_tokens", value, 1, 2**53, expected)
+    if budget % 1:
+        raise ValueError(f"`max_batch_tokens` is {value!r}, but must be {expected}.")
+    return int(budget)
 
 
 def _within(name: str, value: Any, low: float, high: float, expected: str) -> float:

@@ -3,11 +3,13 @@
 tests/test_compat.py fails when one of the names goes.
 """
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from accelerate.utils import parse_flag_from_env
 from transformers import Trainer
-from transformers.integrations import is_fsdp_enabled
+from transformers.integrations import is_fsdp_enabled, is_fsdp_managed_module
 
 from arrowfeed.core.compat import replaced
 from arrowfeed.training.shard_order import order_for
@@ -109,3 +111,25 @@ def is_sharded(trainer: Any) -> bool:
         or splits_rows(trainer)
         or not has_whole_weights(trainer.model)
     )
+
+
+@contextmanager
+def without_synchronising(trainer: Any, model: Any) -> Iterator[None]:
+    """Run the block as Trainer runs a micro-batch that is not the last of its step."""
+    accelerator, state = trainer.accelerator, trainer.accelerator.gradient_state
+    if not accelerator.sync_gradients:  # Trainer has already seen to it.
+        yield
+        return
+    deferring: AbstractContextManager[Any]
+    if state.plugin_kwargs.get("sync_each_batch") or trainer.is_deepspeed_enabled:
+        deferring = nullcontext()
+    elif getattr(trainer, "is_distributed_loading_by_transformers", False) and is_fsdp_managed_module(trainer.model):
+        deferring = trainer._defer_fsdp_gradient_reduction()
+    else:
+        deferring = accelerator.no_sync(model)
+    state._set_sync_gradients(False)
+    try:
+        with deferring:
+            yield
+    finally:
+        state._set_sync_gradients(True)

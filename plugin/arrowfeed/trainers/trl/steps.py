@@ -9,10 +9,9 @@ import accelerate.data_loader
 from arrowfeed.core.compat import wrapped
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.trl.folding_choice import folding_choice, models_of
+from arrowfeed.trainers.trl.passes import SHARE_METRIC, budget_of
 from arrowfeed.trainers.trl.regrouping import grouping_by_prompt, has_own_loss
 from arrowfeed.training.folding.folding import Passes, remember_source
-
-SHARE_METRIC = "computed_token_share"
 
 
 @contextmanager
@@ -23,7 +22,7 @@ def folding_batches(trainer: Any, inputs: Any = None, *, logs: bool = True) -> I
         yield
         return
     labels = inputs.get("labels") if hasattr(inputs, "get") else None
-    passes = Passes(trainer.state.global_step, labels, has_own_loss(trainer))
+    passes = Passes(trainer.state.global_step, labels, has_own_loss(trainer), most_tokens=budget_of(trainer))
     with folding.active(models_of(trainer).values(), passes):
         yield
     if logs and passes.padded:
