@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from arrowfeed.rows.folding import plan_fold
-from arrowfeed.rows.passes import Example, PassLayout, Limits, Planner
+from arrowfeed.rows.passes import Example, Limits, PassLayout, Planner
 
 
 def example_of(*sequences, **others):

@@ -19,7 +19,7 @@ from torch import Tensor
 from arrowfeed.chat.compat import has_only_attention
 from arrowfeed.core.compat import wrapped
 from arrowfeed.hosts import compat
-from arrowfeed.rows.passes import PassLayout, Limits
+from arrowfeed.rows.passes import Limits, PassLayout
 from arrowfeed.settings.options import check_budget, read_setting
 from arrowfeed.trainers.compat import without_synchronising
 from arrowfeed.trainers.trl.folding_choice import folding_choice
