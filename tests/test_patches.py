@@ -21,7 +21,7 @@ from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.hosts.compat import LOG_PROBABILITIES, PREPARE
 from arrowfeed.trainers import specforge
 from arrowfeed.trainers.trl.trainers import METHOD_HOOKS
-from arrowfeed.training.folding.decoder import MASK_MAKERS
+from arrowfeed.training.folding.masks import MASK_MAKERS
 from arrowfeed.training.images import ImageCollator
 from tests.support import is_at_least, skip_before
 from tests.test_compat import TREES

@@ -9,7 +9,6 @@ max_completion_length: 48
 
 use_peft: true
 lora_r: 16
-lora_dropout: 0.0 # Dropout would keep training batches from being folded.
 lora_target_modules: all-linear
 
 learning_rate: 1.0e-5

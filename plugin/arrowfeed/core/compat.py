@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
+_COMPILED_VERSIONS = 64
 
 
 def default_store(distributed: Any) -> Any:
@@ -32,6 +33,46 @@ def changes_to(tensor: Any) -> int:
 
 def forward_hooks_of(module: Any) -> Iterable[Any]:
     return module._forward_hooks.values()
+
+
+def uses_tf32(device: Any) -> bool:
+    """Return whether float32 products on the device may be rounded to fewer bits."""
+    import torch
+
+    if device.type == "cpu":
+        return False
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading `allow_tf32` raises once the newer setting has been used.
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+def allow_more_compiling(holder: Any) -> None:
+    """Raise torch's limit on compiled versions of a function while `holder` exists. Past it, the function is slow."""
+    import torch._dynamo
+
+    config = torch._dynamo.config
+    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    if (limit := getattr(config, name)) < _COMPILED_VERSIONS:
+        setattr(config, name, _COMPILED_VERSIONS)  # `replaced` cannot undo a change to this kind of object.
+        weakref.finalize(holder, setattr, config, name, limit)
+
+
+def has_compiled_part(model: Any) -> bool:
+    """Return whether `torch.compile` or `Module.compile` has been called on the model, or on a module in it."""
+    return any(hasattr(module, "_orig_mod") or module._compiled_call_impl is not None for module in model.modules())
+
+
+def is_sharded_inside(layer: Any) -> bool:
+    """Return whether ZeRO-3 or FSDP gathers some weights of the layer only once its `forward` has begun."""
+    import torch
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return False
+    for module in layer.modules():
+        if isinstance(module, FullyShardedDataParallel) or (isinstance(module, FSDPModule) and module is not layer):
+            return True
+    return any(hasattr(weight, "ds_tensor") for weight in layer.parameters())
 
 
 def hide_from_ddp(model: Any, names: list[str]) -> None:

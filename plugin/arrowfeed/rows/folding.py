@@ -1,4 +1,4 @@
-"""A padded batch as its distinct prefix tokens: the nodes of a trie, found by sorting the rows.
+"""A padded batch as its distinct prefix tokens: the nodes of a trie in depth-first order, found by sorting the rows.
 
 In sorted order a row shares its longest prefix with the row before it, so each row adds one run of new tokens, its
 segment. Only tokens in the same column are shared, which keeps every position and every mask as it was.
@@ -35,12 +35,49 @@ class Fold:
     """For each token of the batch, its place among the folded ones."""
 
     @property
+    def padding_token(self) -> int:
+        return len(self.sources) - 1
+
+    @property
     def saves_enough(self) -> bool:
         return len(self.sources) / self.places.size <= _MOST_SHARE
 
+    @property
+    def lengths(self) -> list[int]:
+        """Return how many tokens each segment adds. The padding token is one more segment."""
+        return [*(stop - start for _, _, start, stop in self.segments), 1]
 
-def plan_fold(ids: np.ndarray, mask: np.ndarray) -> Fold | None:
-    """Return the plan for a batch, or None if it has no token, or a row has padding between its tokens."""
+    def paths(self, window: int | None = None) -> list[np.ndarray]:
+        """Return the folded tokens that each segment attends to: those before it in its row, and then its own."""
+        paths = []
+        for row, first, start, stop in self.segments:
+            oldest = first if window is None else max(first, start - window + 1)
+            paths.append(self.places[row, oldest:stop])
+        return [*paths, np.array([self.padding_token])]
+
+    def reach(self, window: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return `oldest` and `ends`. A query sees a key if `oldest[query] <= key <= query < ends[key]`."""
+        oldest, ends = [], np.empty(len(self.sources), np.int64)
+        for path, length in zip(self.paths(), self.lengths, strict=True):
+            ends[path] = path[-1] + 1  # A later segment with the same ancestors moves their end further.
+            depths = np.arange(len(path) - length, len(path))
+            oldest.append(path[np.maximum(depths - (window or len(path)) + 1, 0)])
+        return np.concatenate(oldest), ends
+
+    def padded_on_the_right(self) -> "Fold":
+        """Return the plan for the same rows when each is moved to the first column."""
+        width = self.places.shape[1]
+        shifts = (self.places != self.padding_token).argmax(axis=1)
+        places = np.take_along_axis(self.places, (np.arange(width) + shifts[:, None]) % width, axis=1)
+        segments = [Segment(row, 0, start - first, stop - first) for row, first, start, stop in self.segments]
+        return Fold(segments, _sources(segments, width), places)
+
+
+def plan_fold(ids: np.ndarray, mask: np.ndarray, *, shares: bool = True) -> Fold | None:
+    """Return the plan for a batch, or None if it has no token, or a row has padding between its tokens.
+
+    Without `shares`, the plan only leaves out the padding.
+    """
     real, width = mask != 0, ids.shape[1]
     counts = real.sum(axis=1)
     firsts = real.argmax(axis=1)
@@ -55,7 +92,7 @@ def plan_fold(ids: np.ndarray, mask: np.ndarray) -> Fold | None:
     for row in sorted(filled.tolist(), key=lambda row: rows[row].tobytes()):
         first, stop = int(firsts[row]), int(stops[row])
         start = first
-        if previous is not None:
+        if shares and previous is not None:
             start = max(first, _common_length(rows[row, :stop], rows[previous, :stop]))
             places[row, first:start] = places[previous, first:start]
         if start < stop:
@@ -64,8 +101,12 @@ def plan_fold(ids: np.ndarray, mask: np.ndarray) -> Fold | None:
             segments.append(Segment(row, first, start, stop))
         previous = row
     places[~real] = folded_tokens
-    sources = [np.arange(start, stop) + row * width for row, _, start, stop in segments]
-    return Fold(segments, np.concatenate([*sources, [width - 1]]), places)
+    return Fold(segments, _sources(segments, width), places)
+
+
+def _sources(segments: list[Segment], width: int) -> np.ndarray:
+    runs = [np.arange(start, stop) + row * width for row, _, start, stop in segments]
+    return np.concatenate([*runs, [width - 1]])
 
 
 def _common_length(one: np.ndarray, other: np.ndarray) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from accelerate.utils import parse_flag_from_env
+from accelerate.state import AcceleratorState, is_initialized
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
 from transformers import Trainer
 from transformers.integrations import is_fsdp_enabled, is_fsdp_managed_module
 
@@ -95,6 +96,19 @@ def will_be_sharded(args: Any) -> bool:
         parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED", "PARALLELISM_CONFIG")
     )
     return bool(launched or args.fsdp or args.deepspeed or getattr(args, "parallelism_config", None))
+
+
+def has_own_loss(trainer: Any) -> bool:
+    """Return whether the user's code computes the loss."""
+    if callable(trainer.compute_loss_func):  # TRL sets it to a string, as a flag for Trainer.
+        return True
+    return overrides(trainer, *LOSS_METHODS) or any(name in vars(trainer) for name in LOSS_METHODS)
+
+
+def compiles(args: Any) -> bool:
+    """Return whether the trainer compiles its model, as its config or accelerate's launcher may ask."""
+    plugin = AcceleratorState().dynamo_plugin if is_initialized() else TorchDynamoPlugin()
+    return bool(args.torch_compile) or plugin.backend != DynamoBackend.NO
 
 
 def splits_rows(trainer: Any) -> bool:

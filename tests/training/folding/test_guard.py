@@ -10,7 +10,7 @@ import trl
 from transformers import AutoModelForCausalLM
 
 import arrowfeed
-from arrowfeed.training.folding import attention
+from arrowfeed.training.folding import attention, masks
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.folding import on_the_cpu, remember_source
 from tests.support import skip_before
@@ -46,20 +46,18 @@ def test_in_bf16_every_weight_gets_its_gradient(small, tmp_path):
 
 
 def test_a_wrong_window_is_caught(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        attention.FoldedMask, "__init__", lambda self, plan, *_, **__: vars(self).update(_plan=plan, _padded=None)
-    )
-    with pytest.warns(UserWarning, match="hidden states that differ"):
+    monkeypatch.setattr(masks, "_pattern", lambda *_: attention.Causal(window=6))
+    with pytest.warns(UserWarning, match="that differ"):
         assert_same_training("DPO", small, tmp_path, "mistral", folded=False)
 
 
 @pytest.mark.parametrize("failing_call", [1, 9])  # In the first check, and after the last.
 def test_an_exception_falls_back(small, tmp_path, monkeypatch, failing_call):
-    calls, folded = [], Decoder.folded
+    calls, run = [], Decoder.run
     monkeypatch.setattr(
         Decoder,
-        "folded",
-        lambda *args, **kwargs: 1 / (failing_call - len(calls.append(1) or calls)) and folded(*args, **kwargs),
+        "run",
+        lambda *args, **kwargs: 1 / (failing_call - len(calls.append(1) or calls)) and run(*args, **kwargs),
     )
     with pytest.warns(UserWarning, match="not folded, because .*ZeroDivisionError"):
         mine = outcome(trainer_of(arrowfeed, "Reward", small, tmp_path, max_steps=5))[1]
@@ -82,12 +80,8 @@ def test_when_folding_is_required_a_failed_check_is_an_error(small, tmp_path, mo
 
 
 TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-LORA = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], lora_dropout=0.1)
 OBSTACLES = {
     "recurrent or convolution": {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}},
-    "attention_dropout is above 0": {"model": {"attention_dropout": 0.1}},
-    "lora_dropout is above 0": {"given": {"peft_config": LORA}},
-    "neftune_noise_alpha is above 0": {"neftune_noise_alpha": 5.0},
     "virtual tokens": {"given": {"peft_config": TUNING}},
     "packed rows": {"packing": True, "max_length": 128},
 }

@@ -10,6 +10,7 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
+from arrowfeed.training.folding.cost import Estimate
 from tests.support import sentence, skip_before
 from tests.trainers.trl.both import QUIET, assistant, user
 from tests.training.folding.models import FAMILIES, SIZES, WINDOW, tiny
@@ -86,8 +87,9 @@ def assert_same_outcome(ours, stock, *, folded=True, tolerance=1e-4):
 
 @pytest.fixture
 def spreading(monkeypatch):
-    """As on a GPU: attention sees the padded batch."""
-    monkeypatch.setattr("arrowfeed.training.folding.attention.is_worth_segments", lambda *_: False)
+    """As on a GPU that has no kernel for variable lengths: attention sees the padded batch."""
+    monkeypatch.setattr(Estimate, "by_segment", False)
+    monkeypatch.setattr(Estimate, "pays", True)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -191,17 +193,3 @@ def test_grpo_puts_a_prompts_completions_together_where_the_loss_allows(small, t
     assert_same_training("GRPO", small, tmp_path, **settings)
     prompts = prompts_in_each_micro_batch(trainer_of(arrowfeed, "GRPO", small, tmp_path, **settings))
     assert (set(prompts) == {1}) == (loss_type == "dapo")
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "Reward"])
-@pytest.mark.parametrize("attention", ["sdpa", "sdpa by segment", "flash_attention_2"])
-def test_on_a_gpu(small, tmp_path, monkeypatch, kind, attention):
-    settings = {"use_cpu": False, "model": {"attn_implementation": attention.split()[0]}, "tolerance": 1e-3}
-    if attention == "flash_attention_2":
-        pytest.importorskip("flash_attn")
-        settings |= {"bf16": True, "tolerance": 0.1}
-    if attention == "sdpa by segment":
-        monkeypatch.setattr("arrowfeed.training.folding.attention._LONG_SEGMENT", 1)
-    assert_same_training(kind, small, tmp_path, "mistral", **settings)

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
+from arrowfeed.core.compat import has_compiled_part
 from arrowfeed.core.errors import warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.images.expansion import BLANK_SIZE, Expander, UnknownProcessor
 from arrowfeed.images.files import pillow, reference_to_object
 from arrowfeed.images.pixels import image_inputs
 from arrowfeed.route.request import Request
-from arrowfeed.trainers.compat import will_be_sharded
+from arrowfeed.trainers.compat import compiles, will_be_sharded
 from arrowfeed.trainers.trl.saved_adapter import loaded_model
 from arrowfeed.training.collators import trl_collator
 from arrowfeed.training.images import ImageCollator
@@ -105,7 +106,7 @@ def evaluating(model: Any, args: Any) -> Iterator[None]:
         with (
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
             torch.no_grad(),
-            torch.compiler.set_stance("force_eager") if args.torch_compile else nullcontext(),
+            torch.compiler.set_stance("force_eager") if compiles(args) or has_compiled_part(model) else nullcontext(),
         ):
             yield
     finally:

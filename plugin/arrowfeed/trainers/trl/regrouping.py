@@ -18,19 +18,12 @@ from arrowfeed.core.compat import wrapped
 from arrowfeed.core.errors import warn
 from arrowfeed.hosts import compat
 from arrowfeed.settings.options import read_setting
-from arrowfeed.trainers.compat import LOSS_METHODS, overrides
+from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
 
 # These are a sum over an optimizer step's examples, however the examples fall into micro-batches.
 _GRPO_SUMS = ("grpo", "sapo", "dr_grpo", "dapo", "cispo", "vespo", "luspo")
 _DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
-
-
-def has_own_loss(trainer: Any) -> bool:
-    """Return whether the user's code computes the loss."""
-    if callable(trainer.compute_loss_func):  # TRL sets it to a string, as a flag for Trainer.
-        return True
-    return overrides(trainer, *LOSS_METHODS) or any(name in vars(trainer) for name in LOSS_METHODS)
 
 
 def check_balancing(trainer: Any) -> None:

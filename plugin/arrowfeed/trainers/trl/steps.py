@@ -8,9 +8,10 @@ import accelerate.data_loader
 
 from arrowfeed.core.compat import wrapped
 from arrowfeed.hosts import compat
+from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.trainers.trl.folding_choice import folding_choice, models_of
 from arrowfeed.trainers.trl.passes import SHARE_METRIC, budget_of
-from arrowfeed.trainers.trl.regrouping import grouping_by_prompt, has_own_loss
+from arrowfeed.trainers.trl.regrouping import grouping_by_prompt
 from arrowfeed.training.folding.folding import Passes, remember_source
 
 

@@ -15,6 +15,7 @@ from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SA
 from arrowfeed.trainers.stream_resume import install
 from arrowfeed.trainers.trl import datasets, renamed_weights, steps
 from arrowfeed.trainers.trl.construction import arguments_of, construct
+from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.regrouping import balance
 from arrowfeed.trainers.trl.state import trl_class
 from arrowfeed.training.shard_order import order_for
@@ -37,9 +38,16 @@ def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwa
     return stream_resume.stream_dataloader(trainer, balanced, args, kwargs)
 
 
+def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    output = stream_resume.train(trainer, method, args, kwargs)
+    folding_choice(trainer).report_unpaid_passes(trainer.args)
+    return output
+
+
 METHOD_HOOKS: dict[str, Callable[..., Any]] = {
     **steps.STEP_HOOKS,
     **stream_resume.STREAM_HOOKS,
+    "train": _train,
     "get_train_dataloader": _train_dataloader,
     compat.PREPARE: datasets.prepare_dataset_hook,
     compat.PREPARE_INPUTS: datasets.explaining_unread_prompts,

@@ -4,99 +4,106 @@ The plan travels in the place of the attention mask, so it is at hand when gradi
 A layer that takes it for a tensor fails, and so cannot let rows see each other in silence.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
 from arrowfeed.core.compat import keep_while_alive, replaced, wrapped
-from arrowfeed.rows.folding import Fold, Segment
+from arrowfeed.training.folding import varlen
+from arrowfeed.training.folding.block_mask import block_mask_of
+from arrowfeed.training.folding.on_device import FoldOnDevice, SegmentKeys
+from arrowfeed.training.folding.varlen import Attend
 from arrowfeed.training.kernels import kernels_for_any_shape
 
-Attend = Callable[..., tuple[Tensor, Any]]
-
-# On an accelerator, shorter segments would take longer to launch than to compute.
-_LONG_SEGMENT = 512
+FLEX = "flex_attention"
 _LOOK_UP_BACK_END = AttentionInterface.__getitem__
 
 
-def is_worth_segments(fold: Fold, device: torch.device) -> bool:
-    return device.type == "cpu" or len(fold.sources) >= _LONG_SEGMENT * len(fold.segments)
+def is_flash(implementation: str) -> bool:
+    """Kernels from the Hub have names such as "kernels-community/flash-attn3"."""
+    return "flash" in implementation
 
 
-class FoldOnDevice:
-    """A plan's indices as tensors, and how many attention calls have used it."""
+@dataclass(frozen=True)
+class Causal:
+    """A mask under which a token sees itself and those before it, `window` tokens at the most."""
 
-    def __init__(self, fold: Fold, device: torch.device, implementation: str, by_segment: bool | None) -> None:
-        self.fold, self.implementation = fold, implementation
-        self.calls = 0
-        if by_segment is None:
-            by_segment = is_worth_segments(fold, device)
-        # Only these two back ends take a mask for fewer queries than keys.
-        self.by_segment = by_segment and implementation in ("sdpa", "eager")
-        keys = [fold.places[row, first:stop] for row, first, _, stop in fold.segments]
-        parts = [fold.sources, fold.places.ravel(), np.concatenate(keys)]
-        joined = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
-        self.sources, self.places, self.keys = joined.split([len(part) for part in parts])
-
-    def spread(self, folded: Tensor) -> Tensor:
-        """Turn a tensor of [tokens, ...] into one of [rows, columns, ...]."""
-        return folded.index_select(0, self.places.to(folded.device)).unflatten(0, self.fold.places.shape)
+    window: int | None = None
 
 
 class FoldedMask:
-    """What a layer gets as its mask. `make` returns the mask of the padded batch."""
+    """What a layer gets as its mask.
 
-    def __init__(self, plan: FoldOnDevice, make: Callable[[], Any], *, is_causal: bool) -> None:
-        self._plan = plan
-        needs_no_mask = is_causal and plan.by_segment and plan.implementation == "sdpa"
-        self._padded = None if needs_no_mask else make()
+    Args:
+        make: Returns the mask of the padded batch.
+        pattern: What that mask is, or None if it is of any other kind.
+    """
+
+    def __init__(self, plan: FoldOnDevice, make: Callable[[], Any], pattern: Causal | None) -> None:
+        if pattern is not None and (pattern.window or 0) >= plan.fold.places.shape[1]:
+            pattern = Causal()  # No row is longer than the window.
+        self.plan, self._make, self._pattern = plan, make, pattern
+        self._window = None if pattern is None else pattern.window
 
     def attend(self, attend: Attend, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Take states of [1, heads, tokens, width], and return the output as [1, tokens, heads, width]."""
-        self._plan.calls += 1
+        self.plan.calls += 1
         options.pop("position_ids", None)  # FlashAttention would take them for those of packed documents.
         attend = partial(attend, module, **options)
-        if self._plan.by_segment:
-            with kernels_for_any_shape():
-                outputs = self._by_segment(attend, query, key, value)
-        else:
-            outputs = [self._on_the_padded_batch(attend, query, key, value)]
-        padding_token = torch.zeros_like(outputs[0][:, :1])
-        return torch.cat([*outputs, padding_token], dim=1)
+        implementation = self.plan.implementation
+        if self._pattern is None:
+            return self._on_the_padded_batch(attend, query, key, value)
+        if implementation == FLEX:
+            return attend(query, key, value, self._block_mask.to(query.device))[0]
+        if is_flash(implementation):
+            return varlen.by_flash_back_end(attend, self._keys, query, key, value)
+        is_sdpa = implementation == "sdpa"
+        if is_sdpa:
+            query, key, value = _as_autocast_would(query, key, value)
+            if not options.get("dropout") and varlen.fits_torch_kernel(query, key, value):
+                scale = options.get("scaling")
+                return varlen.by_torch_kernel(self._keys, query, key, value, scale=scale, window=self._window)
+        if self.plan.by_segment:
+            return varlen.by_segment(attend, self._keys, query, key, value, is_sdpa=is_sdpa, window=self._window)
+        return self._on_the_padded_batch(attend, query, key, value)
 
     def _on_the_padded_batch(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        padded = [self._plan.spread(states[0].transpose(0, 1)).transpose(1, 2) for states in (query, key, value)]
-        mask = None if self._padded is None else self._padded.to(query.device)
-        output, _ = attend(*padded, mask)
-        return output.flatten(0, 1).index_select(0, self._plan.sources[:-1].to(query.device))[None]
+        if self._pattern == Causal() and self.plan.implementation == "sdpa":
+            plan, mask = self.plan.padded_on_the_right, None  # No token sees the padding that follows it.
+        else:
+            plan, mask = self.plan, None if self._padded is None else self._padded.to(query.device)
+        padded = [plan.spread(states.transpose(1, 2).squeeze(0)).transpose(1, 2) for states in (query, key, value)]
+        with kernels_for_any_shape():
+            output, _ = attend(*padded, mask)
+        return plan.gather(output)[None]
 
-    def _by_segment(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        segments, picks = self._plan.fold.segments, self._plan.keys.to(query.device)
-        new_tokens = [segment.stop - segment.start for segment in segments]
-        all_tokens = [segment.stop - segment.first for segment in segments]
-        # One split has one gradient, where each slice would have its own, of the full size.
-        *queries, _padding = query.split([*new_tokens, 1], dim=2)
-        keys = key.index_select(2, picks).split(all_tokens, dim=2)
-        values = value.index_select(2, picks).split(all_tokens, dim=2)
-        outputs = []
-        for segment, *states in zip(segments, queries, keys, values, strict=True):
-            output, _ = attend(*states, self._mask_of(segment, query.device))
-            outputs.append(output)
-        return outputs
+    @cached_property
+    def _keys(self) -> SegmentKeys:
+        # A flash back end takes its window from the layer, and ignores the mask's.
+        return SegmentKeys(self.plan, None if is_flash(self.plan.implementation) else self._window)
 
-    def _mask_of(self, segment: Segment, device: torch.device) -> Tensor | None:
-        row, first, start, stop = segment
-        if self._padded is not None:  # It may have one row that serves all.
-            return self._padded[row % len(self._padded), None, :, start:stop, first:stop].to(device)
-        if start == first:  # The back end's own causal mask fits.
-            return None
-        return torch.ones(1, 1, stop - start, stop - first, dtype=torch.bool, device=device).tril(start - first)
+    @cached_property
+    def _block_mask(self) -> Any:
+        return block_mask_of(self.plan, self._window)
+
+    @cached_property
+    def _padded(self) -> Any:
+        return self._make()
+
+
+def _as_autocast_would(*states: Tensor) -> tuple[Tensor, ...]:
+    """A rotary embedding can leave float32. Autocast lowers that for SDPA, but not for the kernel that we call."""
+    device = states[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return states
+    return tuple(each.to(torch.get_autocast_dtype(device)) for each in states)
 
 
 def accept_folded_masks(plan: FoldOnDevice, model_files: Iterable[ModuleType]) -> None:
@@ -104,16 +111,32 @@ def accept_folded_masks(plan: FoldOnDevice, model_files: Iterable[ModuleType]) -
 
     Gradient checkpointing keeps the plan until the backward pass, which may come after the trainer's method returns.
     """
-    if plan.implementation != "eager":
-        keep_while_alive(plan, replaced(AttentionInterface, "__getitem__", _look_up_wrapped_back_end))
-        return
-    for file in model_files:
-        if "eager_attention_forward" in vars(file):  # Each file that defines attention has a function of its own.
-            keep_while_alive(plan, wrapped(file, "eager_attention_forward", _attend_with_any_mask))
+    # transformers' own lookup is wrapped, and not the current one, so that the patches of many plans do not pile up.
+    keep_while_alive(plan, _wrapping(plan.implementation, model_files, _attend_with_any_mask, _LOOK_UP_BACK_END))
 
 
-def _look_up_wrapped_back_end(interface: AttentionInterface, name: str) -> Attend:
-    return partial(_attend_with_any_mask, _LOOK_UP_BACK_END(interface, name))
+@contextmanager
+def around_attention(plan: FoldOnDevice, model_files: Iterable[ModuleType], wrapper: Attend) -> Iterator[None]:
+    """Send each attention call in the block, plain or folded, to `wrapper`, with the back end as its first argument."""
+    with _wrapping(plan.implementation, model_files, wrapper, AttentionInterface.__getitem__):
+        yield
+
+
+@contextmanager
+def _wrapping(
+    implementation: str, model_files: Iterable[ModuleType], wrapper: Attend, look_up: Callable[..., Attend]
+) -> Iterator[None]:
+    def look_up_wrapped(interface: AttentionInterface, name: str) -> Attend:
+        return partial(wrapper, look_up(interface, name))
+
+    with ExitStack() as patches:
+        if implementation != "eager":
+            patches.enter_context(replaced(AttentionInterface, "__getitem__", look_up_wrapped))
+        else:
+            for file in model_files:
+                if "eager_attention_forward" in vars(file):  # Each file that defines attention has its own function.
+                    patches.enter_context(wrapped(file, "eager_attention_forward", wrapper))
+        yield
 
 
 def _attend_with_any_mask(attend: Attend, /, *args: Any, **options: Any) -> Any:

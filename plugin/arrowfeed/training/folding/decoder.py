@@ -3,9 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import cached_property, partial
-from itertools import product
 from types import ModuleType
 from typing import Any
 
@@ -14,19 +12,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from arrowfeed.chat.compat import attention_of, has_only_attention
-from arrowfeed.core.compat import forward_hooks_of, wrapped
+from arrowfeed.core.compat import allow_more_compiling, forward_hooks_of
 from arrowfeed.rows.folding import Fold
-from arrowfeed.training.folding.attention import FoldedMask, FoldOnDevice, accept_folded_masks
+from arrowfeed.training.folding.attention import FLEX, accept_folded_masks
+from arrowfeed.training.folding.cost import Estimate, LayerSizes
+from arrowfeed.training.folding.masks import making_folded_masks
+from arrowfeed.training.folding.noise import Noise
+from arrowfeed.training.folding.on_device import FoldOnDevice
 
-# A model's file imports those that it needs.
-MASK_MAKERS = (
-    "create_causal_mask",
-    "create_sliding_window_causal_mask",
-    "create_chunked_causal_mask",
-    "create_masks_for_generate",  # Models that take images use it for every pass.
-)
-_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "trl.", "deepspeed.", "arrowfeed.")
-_NOISE = ("dropout", "pdrop", "layerdrop", "jitter", "neftune")
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "arrowfeed")
+_KERNEL_LIBRARIES = ("bitsandbytes", "torchao", "liger_kernel", "fla", "mamba_ssm")
 
 
 class Decoder:
@@ -36,7 +31,9 @@ class Decoder:
         self.model = model
         self.module = model.base_model
         self._config = model.config.get_text_config()
-        self._files = _files_of(self.module)
+        self.files = _files_of(self.module)
+        self.layers = _layers_of(self._text_model())
+        """They are found before FSDP or a checkpoint wrapper takes their place in the model."""
 
     def obstacle(self) -> str | None:
         """Return why this model cannot be folded, in words that follow its name, or None if it can."""
@@ -44,24 +41,23 @@ class Decoder:
             return "has recurrent or convolution layers, in which no mask keeps rows apart"
         if getattr(self._config, "attn_temperature_tuning", False):
             return "scales its queries by their place in the row"
-        if self.module is self.model:
+        if self.module is self.model or not self.layers:
             return "has a decoder that cannot be told from its head"
-        if not any("create_causal_mask" in vars(file) for file in self._files):
+        if not any("create_causal_mask" in vars(file) for file in self.files):
             return "does not make its causal mask with transformers' function"
+        if not any("eager_attention_forward" in vars(file) for file in self.files):
+            return "does not attend through transformers' attention interface"
         return None
 
     @cached_property
-    def noise(self) -> str | None:
-        """Return the name of a setting that makes a training pass random, or None if there is none."""
-        for name, module in self._text_layers().named_modules():
-            if isinstance(module, nn.Dropout) and module.p > 0:
-                return "lora_dropout" if "lora" in name else "dropout"
-            for setting, value in vars(module).items():
-                if isinstance(value, int | float) and value > 0 and any(word in setting for word in _NOISE):
-                    return setting
-        return None
+    def noise(self) -> Noise:
+        return Noise(self._text_model(), self.model.get_input_embeddings())
 
-    def _text_layers(self) -> nn.Module:
+    @cached_property
+    def sizes(self) -> LayerSizes:
+        return LayerSizes.of(self._config)
+
+    def _text_model(self) -> nn.Module:
         """Leave out the towers of a model that takes images, which do not run on text."""
         for module in self.module.modules():
             if getattr(module, "config", None) is self._config:
@@ -73,38 +69,49 @@ class Decoder:
         _, *inner_modules = self.module.modules()
         for module in inner_modules:
             for hook in forward_hooks_of(module):
-                function = hook.func if isinstance(hook, partial) else hook
-                if not getattr(function, "__module__", "").startswith(_LIBRARIES):
+                if _package_of(hook.func if isinstance(hook, partial) else hook) not in _LIBRARIES:
                     return True
         return False
 
-    def folded(
-        self,
-        forward: Callable[..., Any],
-        fold: Fold,
-        ids: Tensor,
-        mask: Tensor,
-        by_segment: bool | None = None,
-        /,
-        **options: Any,
-    ) -> Any:
-        """Run the decoder's `forward` on the batch's distinct tokens, and return its outputs in the batch's shape."""
-        plan = FoldOnDevice(fold, ids.device, attention_of(self._config), by_segment)
-        accept_folded_masks(plan, self._files)
-        positions = plan.sources % ids.shape[1]
-        inputs = {"input_ids": ids.flatten()[plan.sources][None], "position_ids": positions[None], "use_cache": False}
+    def has_foreign_layers(self) -> bool:
+        """Return whether any part of a layer is the user's own code, or code that came with the model."""
+        packages = {_package_of(type(module)) for layer in self.layers for module in layer.modules()}
+        return not packages <= {*_LIBRARIES, *_KERNEL_LIBRARIES}
+
+    def precision(self, device: torch.device) -> torch.dtype:
+        """Return the type in which a pass that starts now multiplies."""
+        if torch.is_autocast_enabled(device.type):
+            return torch.get_autocast_dtype(device.type)
+        return self.model.get_input_embeddings().weight.dtype
+
+    def estimate(self, fold: Fold, device: torch.device) -> Estimate:
+        return Estimate(fold, self.sizes, attention_of(self._config), device, self.precision(device))
+
+    def plan(self, fold: Fold, device: torch.device) -> FoldOnDevice:
+        plan = FoldOnDevice(fold, device, attention_of(self._config), self.estimate(fold, device).by_segment)
+        if plan.implementation == FLEX:
+            allow_more_compiling(self)  # Folded rows and the guard's batch are new shapes to FlexAttention.
+        accept_folded_masks(plan, self.files)
+        return plan
+
+    def run(self, forward: Callable[..., Any], plan: FoldOnDevice, ids: Tensor, mask: Tensor, /, **options: Any) -> Any:
+        """Run the decoder's `forward` on the batch's distinct tokens, as one row."""
+        inputs = {"input_ids": plan.gather(ids)[None], "position_ids": plan.positions[None], "use_cache": False}
         if "cache_position" in inspect.signature(type(self.module).forward).parameters:
-            inputs["cache_position"] = positions
-        with ExitStack() as patches:
-            for file, name in product(self._files, MASK_MAKERS):
-                if name in vars(file):
-                    patches.enter_context(wrapped(file, name, partial(_folded_mask, plan, mask, name)))
+            inputs["cache_position"] = plan.positions
+        with making_folded_masks(plan, mask, self.files), self.noise.as_for_rows_of(ids.shape[1], len(plan.sources)):
             outputs = forward(**options | inputs)
         if plan.calls == 0:
             raise RuntimeError("the model's attention does not go through transformers' attention interface")
-        outputs["last_hidden_state"] = plan.spread(outputs["last_hidden_state"][0])
+        return outputs
+
+    def folded(self, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, /, **options: Any) -> Any:
+        """Run the batch folded, and return the decoder's outputs in the batch's shape."""
+        plan = self.plan(fold, ids.device)
+        outputs = self.run(forward, plan, ids, mask, **options)
+        outputs["last_hidden_state"] = plan.spread(outputs["last_hidden_state"].squeeze(0))
         if outputs.get("hidden_states"):
-            outputs["hidden_states"] = tuple(plan.spread(states[0]) for states in outputs["hidden_states"])
+            outputs["hidden_states"] = tuple(plan.spread(states.squeeze(0)) for states in outputs["hidden_states"])
         if outputs.get("router_logits"):  # The auxiliary loss then counts a shared prefix once for each row.
             spread = (plan.spread(logits.flatten(0, -2)).flatten(0, 1) for logits in outputs["router_logits"])
             outputs["router_logits"] = tuple(spread)
@@ -117,39 +124,11 @@ def _files_of(decoder: nn.Module) -> set[ModuleType]:
     return {sys.modules[base.__module__] for model in models for base in type(model).__mro__}
 
 
-def _folded_mask(
-    plan: FoldOnDevice, padding: Tensor, name: str, make: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Stand in for the mask maker `name`. The model calls it for the folded row, and `make` gets the padded batch."""
-    given = dict(zip(inspect.signature(make).parameters, args, strict=False)) | kwargs
-    if isinstance(given.get("attention_mask"), FoldedMask):  # An outer model has made it already.
-        return given["attention_mask"]
-    make_padded = partial(make, **_for_the_padded_batch(given, plan, padding))
-    if name != "create_masks_for_generate":
-        return FoldedMask(plan, make_padded, is_causal=name == "create_causal_mask" and _is_plain_causal(given))
-
-    def folded(mask: Any) -> FoldedMask:
-        return FoldedMask(plan, lambda: mask, is_causal=False)
-
-    masks = make_padded()
-    return {kind: folded(mask) for kind, mask in masks.items()} if isinstance(masks, dict) else folded(masks)
+def _layers_of(model: nn.Module) -> list[nn.Module]:
+    """Return the members of the model's largest list of modules."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda members: len(list(members.modules())), default=[]))
 
 
-def _for_the_padded_batch(given: dict[str, Any], plan: FoldOnDevice, padding: Tensor) -> dict[str, Any]:
-    """Return the arguments that a mask maker would have got without folding."""
-    columns = torch.arange(padding.shape[1], device=padding.device)
-    embeddings = "input_embeds" if "input_embeds" in given else "inputs_embeds"  # transformers has renamed it.
-    padded = given | {"attention_mask": padding, embeddings: given[embeddings].new_empty(*padding.shape, 0)}
-    if "position_ids" in given:
-        padded["position_ids"] = columns[None]
-    if "cache_position" in given:
-        padded["cache_position"] = columns
-    if isinstance(given.get("block_sequence_ids"), Tensor):  # It says which image each token belongs to.
-        padded["block_sequence_ids"] = plan.spread(given["block_sequence_ids"][0])
-    return padded
-
-
-def _is_plain_causal(given: dict[str, Any]) -> bool:
-    if any(given.get(name) is not None for name in ("or_mask_function", "and_mask_function", "block_sequence_ids")):
-        return False
-    return getattr(given["config"], "is_causal", True)
+def _package_of(code: Any) -> str:
+    return (getattr(code, "__module__", None) or "").partition(".")[0]

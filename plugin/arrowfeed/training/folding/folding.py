@@ -19,7 +19,7 @@ from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.names import IGNORED
 from arrowfeed.rows.folding import Fold, plan_fold
 from arrowfeed.training.folding.decoder import Decoder
-from arrowfeed.training.folding.guard import briefly, problem_with
+from arrowfeed.training.folding.guard import problem_with
 
 _CHECKED_STEPS = 2
 # A pass is folded only if it has no other argument that is set, such as images, positions or a cache.
@@ -46,27 +46,30 @@ class Passes:
     padded: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class FoldingRules:
+    is_required: bool
+    """A problem is an error, and not a reason to stop. A batch is then folded even where the device gains nothing."""
+    is_sharded: bool
+    """The ranks must run each layer together."""
+    checks_alone: bool
+    """There is one rank, or the ranks may run different models in a step."""
+    rows_may_share_noise: bool
+    """TRL's loss is a sum over rows, so its expectation stays the same when rows have the same dropout."""
+
+
 class Folding:
-    """Folds the passes of one trainer's models, checks the first ones, and stops for good at the first problem.
+    """Folds the passes of one trainer's models, checks the first ones, and stops for good at the first problem."""
 
-    Args:
-        required: A problem is an error, and not a reason to stop.
-        is_sharded: The ranks must run each layer together.
-        ranks_differ: The ranks may run different models in a step, so each checks its own passes alone.
-        has_neftune: Training passes are noisy. The model does not show it before training starts.
-        on_stop: Is called with the problem.
-    """
-
-    def __init__(
-        self, *, required: bool, is_sharded: bool, ranks_differ: bool, has_neftune: bool, on_stop: Callable[[str], None]
-    ) -> None:
-        self._required, self._is_sharded, self._ranks_differ = required, is_sharded, ranks_differ
-        self._has_neftune, self._on_stop = has_neftune, on_stop
+    def __init__(self, rules: FoldingRules, on_stop: Callable[[str], None]) -> None:
+        self._rules, self._on_stop = rules, on_stop
         self._decoders: dict[PreTrainedModel, Decoder] = {}
-        self._checked_steps: dict[Decoder, set[int]] = defaultdict(set)
+        self._checked_steps: dict[tuple[Decoder, bool], set[int]] = defaultdict(set)
         self._is_active = False
         # A rank that has stopped alone still takes part in the checks, or the others would wait for it.
         self._has_stopped = self._all_have_stopped = False
+        self.folded_passes = self.unpaid_passes = 0
+        """The passes that were folded, and those that could have been, but for which it did not pay."""
 
     def decoder_of(self, model: Any) -> Decoder | None:
         """Return the decoder inside any wrappers, or None if the model is not one of transformers'."""
@@ -76,10 +79,6 @@ class Folding:
                     self._decoders[module] = Decoder(module)
                 return self._decoders[module]
         return None
-
-    def noise_of(self, decoder: Decoder) -> str | None:
-        """Return the setting that makes a training pass random, or None. A shared prefix would share its noise."""
-        return "neftune_noise_alpha" if self._has_neftune else decoder.noise
 
     @contextmanager
     def active(self, models: Iterable[Any], passes: Passes) -> Iterator[None]:
@@ -103,52 +102,80 @@ class Folding:
         given = _arguments_by_name(decoder, args, kwargs)
         # Generation can take another number of passes on each rank, so it must not reach the check's collectives.
         may_be_generating = given.get("use_cache") or "position_ids" in given
-        if may_be_generating or (decoder.module.training and self.noise_of(decoder)):
+        if may_be_generating:
             return forward(*args, **kwargs)
         if passes.has_own_loss and decoder.has_foreign_hooks():
             self._stop("a layer has a forward hook, whose output your own loss may use")
 
-        fold = None if self._has_stopped else _plan(given, passes.labels)
+        is_noisy = decoder.module.training and decoder.noise.setting is not None
+        shares = not is_noisy or (self._rules.rows_may_share_noise and not passes.has_own_loss)
+        fold = None if self._has_stopped else _plan(given, passes.labels, shares)
         ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
-        self._check_if_due(decoder, passes.step, forward, fold, ids, mask)
-        is_trusted = bool(self._checked_steps[decoder]) and not self._has_stopped
         tokens = 0 if ids is None else ids.numel()
         passes.padded += tokens
-        if is_trusted and fold is not None and (fold.saves_enough or tokens > (passes.most_tokens or tokens)):
+        is_wanted = fold is not None and self._is_worth_it(decoder, fold, ids.device, passes.most_tokens)
+        self.unpaid_passes += fold is not None and not is_wanted
+
+        # Other ranks may want to fold, and then this one has to check with them.
+        is_checked = (is_wanted or not self._rules.checks_alone) and self._check(
+            decoder, passes, forward, fold, ids, mask
+        )
+        if is_wanted and is_checked:
+            assert fold is not None
             try:
                 outputs = decoder.folded(forward, fold, ids, mask, **given)
             except Exception as error:
-                # A rank can stop alone, unless others wait for it in the layers that it has not reached.
-                if self._is_sharded or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                self._stop(f"a folded batch failed ({briefly(error)})")
+                self._stop(self._problem_behind(error, "a folded batch failed"))
             else:
                 passes.computed += len(fold.sources)
+                self.folded_passes += 1
                 return outputs
         passes.computed += tokens
         return forward(*args, **kwargs)
 
-    def _check_if_due(
-        self, decoder: Decoder, step: int, forward: Callable[..., Any], fold: Fold | None, ids: Any, mask: Any
-    ) -> None:
-        """Check a model's first pass in each of two steps at which every rank has a batch that can be folded."""
-        checked = self._checked_steps[decoder]
-        if self._all_have_stopped or step in checked or len(checked) >= _CHECKED_STEPS:
-            return
-        all_can_fold = all(self._from_every_rank(fold is not None))
-        if fold is None or not all_can_fold:
-            return
-        problems = [each for each in self._from_every_rank(problem_with(decoder, forward, fold, ids, mask)) if each]
-        if problems:
-            self._all_have_stopped = True
-            self._stop(problems[0])
-        checked.add(step)
+    def _is_worth_it(self, decoder: Decoder, fold: Fold, device: torch.device, most_tokens: int | None) -> bool:
+        if most_tokens is not None and fold.places.size > most_tokens:
+            return True
+        return fold.saves_enough and (self._rules.is_required or decoder.estimate(fold, device).pays)
+
+    def _check(
+        self, decoder: Decoder, passes: Passes, forward: Callable[..., Any], fold: Fold | None, ids: Any, mask: Any
+    ) -> bool:
+        """Return whether the model's folded passes can be trusted.
+
+        Its first pass is checked in each of two steps at which every rank has a batch that can be folded. Passes with
+        gradients have checks of their own.
+        """
+        checked = self._checked_steps[decoder, torch.is_grad_enabled()]
+        is_due = not self._all_have_stopped and passes.step not in checked and len(checked) < _CHECKED_STEPS
+        if is_due and all(self._from_every_rank(fold is not None)):
+            assert fold is not None
+            try:
+                own_problem = problem_with(decoder, forward, fold, ids, mask, passes.most_tokens)
+            except Exception as error:
+                own_problem = self._problem_behind(error, "the model cannot run a folded batch")
+            if problems := [problem for problem in self._from_every_rank(own_problem) if problem]:
+                self._all_have_stopped = True
+                self._stop(problems[0])
+            checked.add(passes.step)
+        return bool(checked) and not self._has_stopped
 
     def _from_every_rank(self, value: Any) -> list[Any]:
-        return [value] if self._ranks_differ else gather_object([value])
+        return [value] if self._rules.checks_alone else gather_object([value])
+
+    def _problem_behind(self, error: Exception, what: str) -> str:
+        """Return the problem to stop folding for, or raise if the run cannot go on."""
+        if isinstance(error, torch.OutOfMemoryError):
+            raise error
+        problem = f"{what} ({type(error).__name__}: {str(error)[:200]})"
+        if self._rules.is_sharded:  # The other ranks wait for this one in the layers that it has not reached.
+            raise RuntimeError(
+                f"With sharded weights, training cannot go on: {problem}. Set fold_batches=False."
+            ) from error
+        return problem
 
     def _stop(self, problem: str) -> None:
-        if self._required:
+        if self._rules.is_required:
             raise ValueError(f'fold_batches is True, but {problem}. Set it to "auto" or False.')
         if not self._has_stopped:
             warn_on_this_rank(f"Batches are not folded, because {problem}. Training goes on as in stock TRL.")
@@ -164,7 +191,7 @@ def _arguments_by_name(decoder: Decoder, args: tuple, kwargs: dict[str, Any]) ->
     return {name: value for name, value in kwargs.items() if value is not None}
 
 
-def _plan(given: dict[str, Any], labels: Any) -> Fold | None:
+def _plan(given: dict[str, Any], labels: Any, shares: bool) -> Fold | None:
     """Return the plan for a pass with these arguments, or None if it has to run as it is."""
     ids, mask = given.get("input_ids"), given.get("attention_mask")
     if any(name not in _UNDERSTOOD and value is not False for name, value in given.items()):
@@ -179,7 +206,7 @@ def _plan(given: dict[str, Any], labels: Any) -> Fold | None:
         predicted_from_padding = (on_the_cpu(labels)[:, 1:] != IGNORED) & ~real[:, :-1]
         if predicted_from_padding.any():
             return None
-    return plan_fold(on_the_cpu(ids), real)
+    return plan_fold(on_the_cpu(ids), real, shares=shares)
 
 
 def remember_source(moved: Any, source: Any) -> Any:
