@@ -7,6 +7,7 @@ from arrowfeed.hosts import compat
 from arrowfeed.settings.options import check_fold_batches, read_setting, tell
 from arrowfeed.trainers.compat import compiles, has_own_loss, is_sharded, splits_rows
 from arrowfeed.training.folding.folding import Folding, FoldingRules
+from arrowfeed.training.folding.guard import ADDS_A_LOSS
 from arrowfeed.training.folding.noise import NEFTUNE
 
 HAS_IMAGES = "the data has images"
@@ -29,6 +30,8 @@ class FoldingChoice:
         self._outcome = "on"
         self.folds_training = self.shares_prefixes = True
         """Whether a training pass leaves out the padding, and whether it also computes a prefix once."""
+        self.adds_a_loss = False
+        """Whether the guard has found a loss that a layer adds for each batch. No example may then change batches."""
         if reason := _obstacle_in_settings(trainer, setting) or _obstacle_in_models(trainer, folding):
             if setting is True:
                 raise ValueError(f'fold_batches is True, but {reason}. Change that, or set it to "auto".')
@@ -58,6 +61,7 @@ class FoldingChoice:
 
     def _report_off(self, reason: str) -> None:
         self.folds_training = self.shares_prefixes = False
+        self.adds_a_loss = reason == ADDS_A_LOSS
         self._outcome = f"off, because {reason}"
         if "train" in self._reports:
             self._reports["train"].folding = self._outcome
