@@ -35,8 +35,6 @@ FOUND_AT_RUN_TIME = {
         "get_training_chat_template",
         "is_chat_template_stop_token_trained",
     ],
-    "trl.trainer.grpo_trainer": ["split_tensor_dict"],
-    "trl.trainer.rloo_trainer": ["split_tensor_dict"],
     "transformers.models.llama.modeling_llama": ["eager_attention_forward", "create_causal_mask"],
     "transformers.masking_utils": MASK_MAKERS,
 }

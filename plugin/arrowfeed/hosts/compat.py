@@ -110,6 +110,12 @@ def generates(trainer: Any) -> bool:
     return hasattr(trainer, TOKENIZE_PROMPTS)
 
 
+def ends_its_generation(trainer: Any) -> bool:
+    """Return whether the micro-batch that a trainer has just drawn is the last of those that were generated with it."""
+    count = getattr(trainer.args, "steps_per_generation", trainer.args.gradient_accumulation_steps)
+    return (trainer._step + 1) % count == 0
+
+
 def is_a(trainer: Any, name: str) -> bool:
     """Return whether it derives from TRL's trainer of that name. A config cannot tell: users add fields to theirs."""
     return any(base.__name__ == name and base.__module__.startswith("trl.") for base in type(trainer).__mro__)

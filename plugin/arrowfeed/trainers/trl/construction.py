@@ -35,6 +35,7 @@ from arrowfeed.tokens.encoder import loading_meanwhile
 from arrowfeed.trainers.data_record import DataRecord
 from arrowfeed.trainers.override import has_own_preparation
 from arrowfeed.trainers.trl import datasets, images
+from arrowfeed.trainers.trl.completion_budget import check_completion_budget
 from arrowfeed.trainers.trl.default_config import config_for
 from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.image_probe import UNPACKED, can_pack_images
@@ -195,6 +196,7 @@ def _finish(trainer: Any, request: Request) -> None:
             f"{state.stock.__name__} has no `_prepare_dataset`, so neither TRL nor arrowfeed calls yours. "
             "Change the data before you give it to the trainer."
         )
+    check_completion_budget(trainer)
     if state.has_one_eval_set:
         trainer.eval_dataset = trainer.eval_dataset["eval"]
     state.trls_attributes = state.trls_attributes or attributes_of(trainer)

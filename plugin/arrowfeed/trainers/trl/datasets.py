@@ -26,7 +26,7 @@ from arrowfeed.route.request import Request
 from arrowfeed.route.resolve import resolve, split_of_data
 from arrowfeed.trainers.data_record import with_mixed_metrics
 from arrowfeed.trainers.override import override_of, passed_call
-from arrowfeed.trainers.trl import steps
+from arrowfeed.trainers.trl.completion_budget import check_prompts
 from arrowfeed.trainers.trl.images import collate_images
 from arrowfeed.trainers.trl.prompts import as_trl_takes_them
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
@@ -46,6 +46,7 @@ def prepare(
     with Peers.of_process_group().together(), replaced(state, "is_preparing", True):
         prepared = prepare_splits(request, processing_class, trainer.prepare_reports, override)
     if state.kind.generates:
+        state.longest_prompt = max(state.longest_prompt, check_prompts(prepared, settings.config))
         prepared = as_trl_takes_them(prepared, request, rewards)
     state.later_settings = state.later_settings or prepared.settings
     for rows in prepared.splits:
@@ -174,7 +175,7 @@ def _is_ready_to_predict(trainer: Any, data: Any) -> bool:
 def explaining_unread_prompts(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """A trainer that generates reads the rows that were left to it only at its first step."""
     try:
-        return steps.prepare_inputs(trainer, method, args, kwargs)
+        return method(*args, **kwargs)
     except KeyError as error:
         rows, report = next(iter((*args, *kwargs.values()))), trainer.prepare_reports["train"]
         if error.args != ("prompt",) or report.path == FAST or not isinstance(rows, list) or "prompt" in rows[0]:

@@ -26,7 +26,7 @@ from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.training.balancing import break_even
 
 SHARE_METRIC = "computed_token_share"
-BY_TOKEN = {"entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected"}
+BY_TOKEN = {"entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected", "kl", "cispo_clip_ratio"}
 """The metrics that are means over a batch's trained tokens. Any other is taken for a mean over its examples."""
 
 # The output of a folded decoder is spread back to the padded shape, and some attention back ends see it too.
@@ -86,16 +86,18 @@ def run_passes(
     *,
     micro_batches: int,
     stock_tokens: int,
+    already_computed: int = 0,
 ) -> Tensor:
     """Train on `count` passes, and return the sum of their weighted losses.
 
-    They stand for `micro_batches` of Trainer's, whose padded size on this rank is `stock_tokens` in all.
+    They stand for `micro_batches` of Trainer's, whose padded size on this rank is `stock_tokens` in all. That may
+    include other passes of the step, for which this rank has `already_computed` tokens.
     """
     figures, losses = Figures(trainer, "train"), []
     for number, each in enumerate(passes, 1):
         with figures.of(each):
             losses.append(each.weight * _train_on(trainer, model, each, run, is_last=number == count))
-    figures.log(micro_batches, stock_tokens)
+    figures.log(micro_batches, stock_tokens, already_computed)
     return torch.stack(losses).sum()
 
 
@@ -154,6 +156,7 @@ class Figures:
 
     def __init__(self, trainer: Any, mode: str) -> None:
         self._metrics = compat.metrics_of(trainer, mode)
+        self._skips_nan = compat.generates(trainer)
         self._values: dict[str, list[tuple[int, float]]] = defaultdict(list)
         """For each metric, the number of a pass and a value that it gave."""
         self._sizes: list[tuple[float, int, float]] = []
@@ -170,17 +173,19 @@ class Figures:
             if name == SHARE_METRIC and len(values) > old:
                 share = float(np.mean(values[old:]))
             else:
-                self._values[name] += [(len(self._sizes), value) for value in values[old:]]
+                # The trainers that generate give NaN where a pass has nothing to measure, and do not log it.
+                known = [value for value in values[old:] if not (self._skips_nan and np.isnan(value))]
+                self._values[name] += [(len(self._sizes), value) for value in known]
             del values[old:]
             if not values:
                 del self._metrics[name]
         self._sizes.append((each.examples, each.trained_tokens, share * each.padded_tokens))
 
-    def log(self, micro_batches: int, stock_tokens: int) -> None:
+    def log(self, micro_batches: int, stock_tokens: int, already_computed: int = 0) -> None:
         """Add a value of each metric for each micro-batch, so that a short step counts less, as it does in TRL."""
-        sizes, stock = zip(*gather_object([(self._sizes, stock_tokens)]), strict=True)
+        sizes, stock, earlier = zip(*gather_object([(self._sizes, stock_tokens, already_computed)]), strict=True)
         examples, trained, computed = np.sum(sizes, axis=0).T
-        self._metrics[SHARE_METRIC] += [float(computed.sum() / sum(stock))] * micro_batches
+        self._metrics[SHARE_METRIC] += [float((computed.sum() + sum(earlier)) / sum(stock))] * micro_batches
         for name, found in self._values.items():
             if found:
                 numbers, values = zip(*found, strict=True)

@@ -1,28 +1,20 @@
 """Moves examples between the micro-batches of an optimizer step, where that leaves the step's gradient as it is.
 
-`balance_ranks` does so to give each rank the same work. GRPO and RLOO do so to fold the completions of one prompt.
+`balance_ranks` does so to give each rank the same work.
 """
 
 import math
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
-import torch
 from datasets import Dataset
 from torch.utils.data import BatchSampler
 
-from arrowfeed.core.compat import wrapped
 from arrowfeed.core.errors import warn
 from arrowfeed.hosts import compat
 from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
 
-# These are a sum over an optimizer step's examples, however the examples fall into micro-batches.
-_GRPO_SUMS = ("grpo", "sapo", "dr_grpo", "dapo", "cispo", "vespo", "luspo")
 _DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
 
 
@@ -104,40 +96,3 @@ def balance(trainer: Any, loader: Any) -> None:
     costs = example_costs(trainer.train_dataset, trainer.model.config, args.max_length)
     ranks, accumulation = shard.num_processes, args.gradient_accumulation_steps
     shard.batch_sampler = BalancedBatches(shard.batch_sampler, costs, ranks, accumulation, pads=shard.even_batches)
-
-
-def grouping_by_prompt(trainer: Any) -> AbstractContextManager[None]:
-    """TRL shuffles completions into micro-batches. In this block, a step's completions of a prompt stay together."""
-    args = trainer.args
-    has_groups = compat.generates(trainer) and getattr(args, "num_generations", 1) > 1
-    if not (has_groups and _is_a_sum_over_completions(trainer)):
-        return nullcontext()
-    # Each run of `fewer` micro-batches is generated together and trained in one step, if it divides `more`.
-    fewer, more = sorted((args.steps_per_generation, args.gradient_accumulation_steps))
-    if fewer == 1 or more % fewer != 0:
-        return nullcontext()
-    stock = next(base for base in type(trainer).__mro__ if base.__module__.startswith("trl.trainer."))
-    return wrapped(sys.modules[stock.__module__], "split_tensor_dict", partial(_split_by_prompt, fewer))
-
-
-def _is_a_sum_over_completions(trainer: Any) -> bool:
-    args = trainer.args
-    if trainer.aux_loss_enabled or has_own_loss(trainer):
-        return False
-    if compat.is_a(trainer, "GRPOTrainer"):  # RLOO has only one loss, a mean over micro-batches of equal size.
-        uses_entropy = args.top_entropy_quantile < 1 or args.entropy_coef or args.use_adaptive_entropy
-        return args.loss_type in _GRPO_SUMS and not uses_entropy
-    return True
-
-
-def _split_by_prompt(batches_in_step: int, split: Callable[..., Any], batch: dict[str, Any], count: int) -> Any:
-    """Sort each optimizer step's rows by their prompt, and then let TRL split them into `count` micro-batches."""
-    has_lists = any(value is not None and not torch.is_tensor(value) for value in batch.values())
-    if has_lists or "pixel_values" in batch:  # Images are not stored row by row.
-        return split(batch, count)
-    rows = len(batch["prompt_ids"])
-    _, prompts = batch["prompt_ids"].unique(dim=0, return_inverse=True)
-    steps = torch.arange(rows, device=prompts.device) // (rows // count * batches_in_step)
-    order = (steps * rows + prompts).argsort(stable=True)
-    by_row = {name: value[order] for name, value in batch.items() if value is not None and value.ndim > 0}
-    return split(batch | by_row, count)

@@ -20,6 +20,10 @@ class AddedState:
         """The datasets that must not be prepared again, by their `id`."""
         self.has_images = False
         """Whether rows have images that arrowfeed has prepared."""
+        self.collected: Any = None
+        """The micro-batches of a trainer that generates, until their passes are planned."""
+        self.longest_prompt = 0
+        """It is measured only for `max_batch_tokens`."""
         self.has_one_eval_set = False
         self.is_preparing = False
         self.folding_choice: Any = None

@@ -9,23 +9,23 @@ import accelerate.data_loader
 from arrowfeed.core.compat import wrapped
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.compat import has_own_loss
+from arrowfeed.trainers.trl import completion_steps
 from arrowfeed.trainers.trl.folding_choice import folding_choice, models_of
 from arrowfeed.trainers.trl.passes import SHARE_METRIC, budget_of
-from arrowfeed.trainers.trl.regrouping import grouping_by_prompt
 from arrowfeed.training.folding.folding import Passes, remember_source
 
 
 @contextmanager
-def folding_batches(trainer: Any, inputs: Any = None, *, logs: bool = True) -> Iterator[None]:
+def folding_batches(trainer: Any, inputs: Any = None, *, logs: bool = True) -> Iterator[Passes]:
     """Fold the passes of the trainer's models inside the block, and log the share of tokens that they computed."""
     folding = folding_choice(trainer).folding
     if folding is None:
-        yield
+        yield Passes(trainer.state.global_step)
         return
     labels = inputs.get("labels") if hasattr(inputs, "get") else None
     passes = Passes(trainer.state.global_step, labels, has_own_loss(trainer), most_tokens=budget_of(trainer))
     with folding.active(models_of(trainer).values(), passes):
-        yield
+        yield passes
     if logs and passes.padded:
         mode = "train" if trainer.model.training else "eval"
         compat.add_metric(trainer, mode, SHARE_METRIC, passes.computed / passes.padded)
@@ -37,30 +37,26 @@ def _inputs_of(args: tuple, kwargs: dict[str, Any]) -> Any:
 
 
 def with_folding(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Fold a whole step, so that a user's `compute_loss` is covered too, unless the step also generates."""
-    if compat.generates(trainer):
-        return method(*args, **kwargs)
+    """Fold a whole step, so that a user's `compute_loss` is covered too."""
     with folding_batches(trainer, _inputs_of(args, kwargs)):
         return method(*args, **kwargs)
+
+
+def training_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """A step that also generates is not folded as a whole."""
+    hook = completion_steps.train_on_completions if compat.generates(trainer) else with_folding
+    return hook(trainer, method, args, kwargs)
+
+
+def prediction_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    hook = completion_steps.evaluate_completions if compat.generates(trainer) else with_folding
+    return hook(trainer, method, args, kwargs)
 
 
 def compute_loss(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = _inputs_of(args, kwargs)
     positions = inputs.get("position_ids") if trainer._arrowfeed.has_images else None
     with compat.counting_tokens_once(trainer, positions), folding_batches(trainer, inputs):
-        return method(*args, **kwargs)
-
-
-def log_probabilities(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """GRPO and RLOO also score their completions outside the loss, with the model and with its reference."""
-    with folding_batches(trainer):
-        return method(*args, **kwargs)
-
-
-def prepare_inputs(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not folding_choice(trainer).folds_training:
-        return method(*args, **kwargs)
-    with grouping_by_prompt(trainer):
         return method(*args, **kwargs)
 
 
@@ -77,10 +73,9 @@ def _send_and_remember(send: Callable[..., Any], batch: Any, *args: Any, **kwarg
 
 
 STEP_HOOKS: dict[str, Callable[..., Any]] = {
-    "training_step": with_folding,
-    "prediction_step": with_folding,
+    "training_step": training_step,
+    "prediction_step": prediction_step,
     "compute_loss": compute_loss,
-    compat.LOG_PROBABILITIES: log_probabilities,
     "get_batch_samples": get_batch_samples,
 }
 """Each hook runs in the place of a trainer's method, and gets the trainer, the method itself and its arguments."""

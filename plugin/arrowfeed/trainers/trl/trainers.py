@@ -13,7 +13,7 @@ from arrowfeed.hosts import compat
 from arrowfeed.trainers import stream_resume
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.stream_resume import install
-from arrowfeed.trainers.trl import datasets, renamed_weights, steps
+from arrowfeed.trainers.trl import completion_scoring, datasets, renamed_weights, steps
 from arrowfeed.trainers.trl.construction import arguments_of, construct
 from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.regrouping import balance
@@ -51,6 +51,7 @@ METHOD_HOOKS: dict[str, Callable[..., Any]] = {
     "get_train_dataloader": _train_dataloader,
     compat.PREPARE: datasets.prepare_dataset_hook,
     compat.PREPARE_INPUTS: datasets.explaining_unread_prompts,
+    compat.LOG_PROBABILITIES: completion_scoring.log_probabilities,
     "evaluate": datasets.evaluate_hook,
     "predict": datasets.predict_hook,
     LOAD_CHECKPOINT: renamed_weights.load_checkpoint,
