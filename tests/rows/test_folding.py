@@ -39,3 +39,11 @@ def test_dealing_keeps_every_example_and_evens_the_batches(batches):
 
 def test_a_shared_prompt_is_paid_for_once_but_each_answer_attends_to_it():
     assert cost_of([np.array([30]), np.array([20])], np.array([10]), 100).tolist() == [40 + (900 + 400 - 100) / 100]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_without_sharing_each_real_token_is_its_own(seed):
+    rng = np.random.default_rng(seed)
+    mask = np.arange(7) < rng.integers(1, 8, (9, 1))
+    fold = plan_fold(np.ones((9, 7), int), mask, shares=False)
+    assert sorted(fold.places[mask]) == list(range(fold.padding_token))

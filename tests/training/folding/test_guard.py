@@ -10,10 +10,13 @@ import trl
 from transformers import AutoModelForCausalLM
 
 import arrowfeed
+from arrowfeed.core.compat import uses_tf32
 from arrowfeed.training.folding import attention, masks
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.folding import on_the_cpu, remember_source
+from arrowfeed.training.folding.on_device import SegmentKeys
 from tests.support import skip_before
+from tests.training.folding.models import tiny
 from tests.training.folding.test_same_training import assert_same_training, outcome, trainer_of
 
 
@@ -39,6 +42,94 @@ def test_a_leak_far_below_the_rounding_of_bf16_is_caught(small, tmp_path, monkey
     assert trainer.prepare_reports["train"].folding.startswith("off, because one answer")
     assert torch.equal(gradients, outcome(trainer_of(trl, "DPO", small, tmp_path, bf16=True, max_steps=3))[1])
     assert all(entry.get("computed_token_share", 1) == 1 for entry in logs)
+
+
+@pytest.mark.parametrize("place", ["model.embed_tokens", "model.layers.1.mlp", "model.norm"])
+def test_a_leak_outside_attention_is_caught_wherever_it_is(small, tmp_path, place):
+    def with_the_token_before(module, inputs, output):
+        return output + 1e-6 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    trainer = trainer_of(arrowfeed, "Reward", small, tmp_path, bf16=True)
+    following = "model.layers.0" if "embed" in place else None
+    if following:  # The guard's own hook on the embeddings has to come first.
+        trainer.model.get_submodule(following).register_forward_pre_hook(
+            lambda module, inputs: (with_the_token_before(module, (), inputs[0]), *inputs[1:])
+        )
+    else:
+        trainer.model.get_submodule(place).register_forward_hook(with_the_token_before)
+    with pytest.warns(UserWarning, match="one answer reaches another"):
+        trainer.train()
+
+
+MANY_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 12, "norm_topk_prob": True}
+
+
+def test_a_deep_mixture_of_experts_raises_no_false_alarm_in_bf16(small, tmp_path):
+    trainer = trainer_of(arrowfeed, "Reward", small, tmp_path, "qwen3_moe", model=MANY_EXPERTS, bf16=True, max_steps=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Batches are not folded")
+        assert all(entry["computed_token_share"] < 0.9 for entry in outcome(trainer)[0])
+
+
+@pytest.mark.parametrize("spread", [0.2, 0.002])  # With small weights, attention hardly looks at positions.
+def test_wrong_positions_are_caught_in_bf16_on_a_mixture_of_experts(small, tmp_path, spread):
+    model = MANY_EXPERTS | {"initializer_range": spread}
+    trainer = trainer_of(arrowfeed, "Reward", small, tmp_path, "qwen3_moe", model=model, bf16=True)
+    rotary = trainer.model.model.rotary_emb
+    rotary.forward = lambda states, *_, **__: type(rotary).forward(rotary, states, torch.arange(states.shape[1])[None])
+    with pytest.warns(UserWarning, match="not folded, because .* that differ"):
+        trainer.train()
+
+
+class AddLoss(torch.autograd.Function):
+    """Its output is its first input, and its backward pass also starts that of the second."""
+
+    forward = staticmethod(lambda context, states, loss: states.view_as(states))
+    backward = staticmethod(lambda context, gradient: (gradient, torch.ones(())))
+
+
+def with_a_loss_in_backward(trainer, *, detached=False):
+    def add(module, inputs, output):
+        shares = module.router(inputs[0].detach() if detached else inputs[0]).softmax(-1).mean((0, 1))
+        return AddLoss.apply(output, 1e-3 * shares.square().sum().float()) if module.training else output
+
+    mlp = trainer.model.model.layers[1].mlp
+    torch.manual_seed(0)
+    mlp.router = torch.nn.Linear(32, 4)
+    mlp.register_forward_hook(add)
+    return trainer
+
+
+@pytest.mark.parametrize(("bf16", "detached"), [(False, False), (True, False), (True, True)])
+def test_a_loss_that_a_layer_adds_in_backward_is_caught(small, tmp_path, bf16, detached):
+    ours, stock = (trainer_of(side, "SFT", small, tmp_path, bf16=bf16) for side in (arrowfeed, trl))
+    with pytest.warns(UserWarning, match="a layer adds a loss of its own"):
+        mine = outcome(with_a_loss_in_backward(ours, detached=detached))[1]
+    assert torch.equal(mine, outcome(with_a_loss_in_backward(stock, detached=detached))[1])
+
+
+def test_shared_keys_that_get_no_gradient_are_caught_in_bf16(small, tmp_path, monkeypatch):
+    pick = SegmentKeys.pick
+    monkeypatch.setattr(SegmentKeys, "pick", lambda keys, states: pick(keys, states.detach()))
+    with pytest.warns(UserWarning, match="gradients that differ"):
+        trainer_of(arrowfeed, "Reward", small, tmp_path, bf16=True).train()
+
+
+def test_tf32_is_seen_when_set_as_transformers_sets_it(monkeypatch):
+    assert not uses_tf32(torch.device("cuda"))
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    assert uses_tf32(torch.device("cuda"))
+
+
+@pytest.mark.parametrize("way", ["launcher", "one layer"])
+def test_a_compiled_model_is_not_folded(small, tmp_path, monkeypatch, way):
+    model = tiny()
+    if way == "launcher":
+        monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "eager")
+    else:
+        model.model.layers[0].compile(backend="eager")
+    trainer = trainer_of(arrowfeed, "SFT", small, tmp_path, given={"model": model})
+    assert trainer.prepare_reports["train"].folding.startswith("off, because torch.compile")
 
 
 def test_in_bf16_every_weight_gets_its_gradient(small, tmp_path):
