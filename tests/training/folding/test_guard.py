@@ -172,7 +172,6 @@ def test_when_folding_is_required_a_failed_check_is_an_error(small, tmp_path, mo
 
 TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 OBSTACLES = {
-    "recurrent or convolution": {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}},
     "virtual tokens": {"given": {"peft_config": TUNING}},
     "packed rows": {"packing": True, "max_length": 128},
 }

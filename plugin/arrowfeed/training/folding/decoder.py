@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -16,12 +17,19 @@ from arrowfeed.core.compat import allow_more_compiling, forward_hooks_of
 from arrowfeed.rows.folding import Fold
 from arrowfeed.training.folding.attention import FLEX, accept_folded_masks
 from arrowfeed.training.folding.cost import Estimate, LayerSizes
-from arrowfeed.training.folding.masks import making_folded_masks
+from arrowfeed.training.folding.masks import MIXER_MASK_MAKER, making_folded_masks
+from arrowfeed.training.folding.mixers import MixerMask, has_stray_convolution, possible_mixers
 from arrowfeed.training.folding.noise import Noise
 from arrowfeed.training.folding.on_device import FoldOnDevice
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "arrowfeed")
 _KERNEL_LIBRARIES = ("bitsandbytes", "torchao", "liger_kernel", "fla", "mamba_ssm")
+
+# These are values of a config's `layer_types`. The last of each set is from earlier releases of transformers.
+_WITH_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding", "attention"}
+_WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe", "mamba"}
+# A mixer's input and the outputs of its linear layers are copied to the rows. They are about this many times as wide.
+_SPREAD_BY_A_MIXER = 8
 
 
 class Decoder:
@@ -34,20 +42,42 @@ class Decoder:
         self.files = _files_of(self.module)
         self.layers = _layers_of(self._text_model())
         """They are found before FSDP or a checkpoint wrapper takes their place in the model."""
+        self._layer_types = set(getattr(self._config, "layer_types", None) or ())
+        self._is_hybrid = not has_only_attention(model)
+        self.mixers = possible_mixers(self._text_model()) if self._is_hybrid else []
 
     def obstacle(self) -> str | None:
         """Return why this model cannot be folded, in words that follow its name, or None if it can."""
-        if not has_only_attention(self.model):
-            return "has recurrent or convolution layers, in which no mask keeps rows apart"
+        if unknown := self._layer_types - _WITH_ATTENTION - _WITHOUT_ATTENTION:
+            return f"has layers of the type {min(unknown)!r}, which cannot be shown a folded row"
+        if self._is_hybrid and not self._hands_its_mixers_a_mask():
+            return "has recurrent or convolution layers that do not take transformers' mask for such layers"
         if getattr(self._config, "attn_temperature_tuning", False):
             return "scales its queries by their place in the row"
+        if hasattr(self._config, "rel_extent"):
+            return "biases its attention by distances in the row"
         if self.module is self.model or not self.layers:
             return "has a decoder that cannot be told from its head"
-        if not any("create_causal_mask" in vars(file) for file in self.files):
+        if self._has_attention and not self._uses("create_causal_mask"):
             return "does not make its causal mask with transformers' function"
-        if not any("eager_attention_forward" in vars(file) for file in self.files):
+        if self._has_attention and not self._uses("eager_attention_forward"):
             return "does not attend through transformers' attention interface"
         return None
+
+    def _uses(self, function: str) -> bool:
+        return any(function in vars(file) for file in self.files)
+
+    @property
+    def _has_attention(self) -> bool:
+        if self._layer_types:
+            return bool(self._layer_types & _WITH_ATTENTION)
+        return not self._is_hybrid or hasattr(self._config, "num_attention_heads")
+
+    def _hands_its_mixers_a_mask(self) -> bool:
+        if not self.mixers or has_stray_convolution(self._text_model(), self.mixers):
+            return False
+        # A model without attention may hand on the mask that it was given.
+        return self._uses(MIXER_MASK_MAKER) or not self._has_attention
 
     @cached_property
     def noise(self) -> Noise:
@@ -55,7 +85,8 @@ class Decoder:
 
     @cached_property
     def sizes(self) -> LayerSizes:
-        return LayerSizes.of(self._config)
+        spread_width = _SPREAD_BY_A_MIXER * self._config.hidden_size if self._is_hybrid else 0
+        return replace(LayerSizes.of(self._config), spread_width=spread_width)
 
     def _text_model(self) -> nn.Module:
         """Leave out the towers of a model that takes images, which do not run on text."""
@@ -99,10 +130,18 @@ class Decoder:
         inputs = {"input_ids": plan.gather(ids)[None], "position_ids": plan.positions[None], "use_cache": False}
         if "cache_position" in inspect.signature(type(self.module).forward).parameters:
             inputs["cache_position"] = plan.positions
-        with making_folded_masks(plan, mask, self.files), self.noise.as_for_rows_of(ids.shape[1], len(plan.sources)):
+        mixer_mask = MixerMask(plan, self.mixers) if self._is_hybrid else None
+        if self._is_hybrid and not self._uses(MIXER_MASK_MAKER):
+            options["attention_mask"] = mixer_mask
+        with (
+            making_folded_masks(plan, mask, self.files, mixer_mask),
+            self.noise.as_for_rows_of(ids.shape[1], len(plan.sources)),
+        ):
             outputs = forward(**options | inputs)
-        if plan.calls == 0:
+        if self._has_attention and plan.calls == 0:
             raise RuntimeError("the model's attention does not go through transformers' attention interface")
+        if mixer_mask is not None and mixer_mask.calls == 0:
+            raise RuntimeError("the model's recurrent or convolution layers were not handed their mask")
         return outputs
 
     def folded(self, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, /, **options: Any) -> Any:

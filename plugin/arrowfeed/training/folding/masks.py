@@ -1,7 +1,7 @@
-"""Makes a model's own calls of transformers' mask functions return a `FoldedMask`."""
+"""Makes a model's own calls of transformers' mask functions return a `FoldedMask` or a `MixerMask`."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import product
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arrowfeed.core.compat import wrapped
+from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.training.folding.attention import Causal, FoldedMask
+from arrowfeed.training.folding.mixers import MixerMask
 from arrowfeed.training.folding.on_device import FoldOnDevice
 
 _FOR_ALL_LAYERS = "create_masks_for_generate"  # Models that take images use it for every pass.
@@ -23,14 +24,20 @@ _LAYER_TYPES = {
 }
 MASK_MAKERS = (*_LAYER_TYPES, _FOR_ALL_LAYERS)
 """A model's file imports those that it needs."""
+MIXER_MASK_MAKER = "create_recurrent_attention_mask"
 
 
 @contextmanager
-def making_folded_masks(plan: FoldOnDevice, padding: Tensor, model_files: Iterable[ModuleType]) -> Iterator[None]:
+def making_folded_masks(
+    plan: FoldOnDevice, padding: Tensor, model_files: Collection[ModuleType], mixer_mask: MixerMask | None
+) -> Iterator[None]:
     with ExitStack() as patches:
         for file, name in product(model_files, MASK_MAKERS):
             if name in vars(file):
                 patches.enter_context(wrapped(file, name, partial(_folded_mask, plan, padding, name)))
+        for file in model_files:
+            if mixer_mask is not None and MIXER_MASK_MAKER in vars(file):
+                patches.enter_context(replaced(file, MIXER_MASK_MAKER, lambda *args, **kwargs: mixer_mask))
         yield
 
 

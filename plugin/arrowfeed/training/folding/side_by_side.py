@@ -2,7 +2,7 @@
 
 Rounding grows from layer to layer. In a mixture of experts it also sends tokens to other experts, so in bf16 two right
 passes can end further apart than a wrong one would. Here the folded pass always goes on from the plain result, after
-attention and after each layer. Each comparison therefore sees the rounding of one step only.
+attention, after a mixer and after each layer. Each comparison therefore sees the rounding of one step only.
 """
 
 from collections import defaultdict, deque
@@ -19,11 +19,14 @@ from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.rows.folding import Fold
 from arrowfeed.training.folding.attention import around_attention
 from arrowfeed.training.folding.decoder import Decoder
+from arrowfeed.training.folding.mixers import MixerMask, around_mixers
 from arrowfeed.training.folding.varlen import Attend
 
 QUERIES_AND_KEYS, ATTENTION_OUTPUTS, STATES = "queries and keys", "attention outputs", "hidden states"
 GRADIENTS, FINAL_STATES = "gradients", "final hidden states"
+MIXER_OUTPUTS, AFTER_PADDING = "outputs of recurrent or convolution layers", "states after padding"
 _LEAST_IN_A_GROUP, _MOST_RUNS = 24, 16
+_FLOOR_IN_A_RECURRENCE = 0.1
 
 
 class SideBySide:
@@ -36,7 +39,8 @@ class SideBySide:
         self._plain_arguments: deque[tuple[tuple, dict[str, Any]]] = deque()
         self._plain_states: Any = None
         self._plain_attention: deque[list[Tensor]] = deque()
-        self._is_in_plain_layer = self._has_begun = False
+        self._plain_mixed: dict[nn.Module, deque[Any]] = defaultdict(deque)
+        self._is_in_plain_layer = self._has_begun = self._has_mixed = False
         self.errors: dict[str, float] = defaultdict(float)
         """For each thing compared, the largest error relative to the plain value."""
         self.adds_a_loss = False
@@ -45,7 +49,11 @@ class SideBySide:
     def run(self, forward: Callable[..., Any]) -> None:
         with self._in_place_of_layers(self._keep_arguments):
             plain = forward(input_ids=self._ids, attention_mask=self._mask, use_cache=False).last_hidden_state
-        with self._in_place_of_layers(self._layer), around_attention(self._plan, self._decoder.files, self._attention):
+        with (
+            self._in_place_of_layers(self._layer),
+            around_attention(self._plan, self._decoder.files, self._attention),
+            around_mixers(self._mixer),
+        ):
             folded = self._decoder.run(forward, self._plan, self._ids, self._mask).last_hidden_state
         self._compare(FINAL_STATES, folded[0], self._plan.gather(plain))
 
@@ -93,7 +101,12 @@ class SideBySide:
             padded = padded.where(is_real.to(padded.device), self._plain_states.to(padded))
         args, kwargs = self._plain_arguments.popleft()
         self._is_in_plain_layer = True
-        output = _states_in(forward(padded, *args, **kwargs))
+        self._plain_mixed.clear()
+        self._has_mixed = False
+        with ExitStack() as hooks:
+            for mixer in self._decoder.mixers:
+                hooks.enter_context(mixer.register_forward_hook(self._keep_mixed))
+            output = _states_in(forward(padded, *args, **kwargs))
         self._is_in_plain_layer = False
         self._plain_states = output.detach()
         return self._plan.gather(output, axis)
@@ -111,6 +124,28 @@ class SideBySide:
         # This has the plain call's value, and the folded call's gradient.
         return plain[-1][None] + (output - output.detach()), weights
 
+    def _keep_mixed(self, mixer: nn.Module, inputs: Any, output: Any) -> None:
+        self._plain_mixed[mixer].append(output)
+
+    def _mixer(self, mix: Callable[..., Any], mask: MixerMask, mixer: nn.Module, /, *arguments: Any) -> Any:
+        """Padding reaches only the first few tokens after it, so those have a comparison of their own."""
+        self._has_mixed = True
+        output = mix(mask, mixer, *arguments)
+        with torch.no_grad():
+            one, other = (states.float() for states in mask.after_two_paddings(mixer, *arguments))
+        error = float((one - other).norm() / other.norm().clamp(min=1e-20))
+        self.errors[AFTER_PADDING] = max(self.errors[AFTER_PADDING], error)
+        return self._with_the_plain_value(output, self._plain_mixed[mixer].popleft())
+
+    def _with_the_plain_value(self, folded: Any, padded: Any) -> Any:
+        if isinstance(folded, tuple):
+            return tuple(map(self._with_the_plain_value, folded, padded))
+        if folded is None:
+            return None
+        plain = self._plan.gather(padded.detach())
+        self._compare(MIXER_OUTPUTS, folded[0], plain)
+        return plain[None] + (folded - folded.detach())
+
     def _compare_gradients(self, layer: nn.Module, states: Tensor, folded: Tensor, plain: Tensor, axis: int) -> None:
         weights = [weight for weight in layer.parameters() if weight.requires_grad]
         direction = torch.randn(folded.shape, generator=torch.Generator().manual_seed(0)).to(folded)
@@ -123,12 +158,18 @@ class SideBySide:
             )
             [found], [expected] = (torch.autograd.grad(output, states, direction) for output in (folded, plain))
         self.adds_a_loss |= any(bool((each.abs() > 0).any()) for each in from_nothing if each is not None)
-        self._compare(GRADIENTS, found.squeeze(axis), expected.squeeze(axis), axis)
+        # A recurrence forgets. What it sends back to early tokens can be less than the rounding of later ones.
+        floor = _FLOOR_IN_A_RECURRENCE if self._has_mixed else 0
+        self._compare(GRADIENTS, found.squeeze(axis), expected.squeeze(axis), axis, floor)
 
-    def _compare(self, name: str, found: Tensor, expected: Tensor, axis: int = 0) -> None:
-        """A fault shows in most tokens of some group. A single token can meet a tie between two experts."""
+    def _compare(self, name: str, found: Tensor, expected: Tensor, axis: int = 0, floor: float = 0) -> None:
+        """A fault shows in most tokens of some group. A single token can meet a tie between two experts.
+
+        An error is relative to the token's own norm, or to `floor` times the median norm if that is more.
+        """
         found, expected = (each.detach().movedim(axis, 0).flatten(1).float() for each in (found, expected))
-        errors = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).cpu().numpy()
+        norms = expected.norm(dim=1)
+        errors = ((found - expected).norm(dim=1) / norms.clamp(min=floor * norms.median() + 1e-20)).cpu().numpy()
         worst = np.max([np.median(errors[group]) for group in self._groups])
         self.errors[name] = max(self.errors[name], np.inf if np.isnan(worst) else float(worst))
 
