@@ -22,8 +22,10 @@ from datasets import Dataset
 
 import arrowfeed
 from arrowfeed.rows.balancing import deal
-from arrowfeed.training.balancing import example_costs
+from arrowfeed.rows.passes import Limits, PassLayout, Planner
+from arrowfeed.training.examples import RememberingCollator
 from arrowfeed.training.folding import folding
+from arrowfeed.training.folding.cost import LayerSizes
 from benchmarks import workloads
 from benchmarks.harness import cold, print_table
 
@@ -160,8 +162,11 @@ def slowest_over_mean(file: str, kind: str, ranks: int) -> list[str]:
     prepared = arrowfeed.prepare_dataset(
         file, workloads.TOKENIZER, kind, max_length=MAX_LENGTH, print_report=False, **settings
     )
-    costs = example_costs(prepared.dataset, transformers.AutoConfig.from_pretrained(workloads.TOKENIZER), MAX_LENGTH)
-    steps = np.random.default_rng(0).choice(costs(np.arange(len(prepared.dataset))), (200, ranks * BATCH))
+    sizes = LayerSizes.of(transformers.AutoConfig.from_pretrained(workloads.TOKENIZER))
+    limits = Limits(layout=PassLayout.SHARED, break_even=sizes.weights / sizes.query_width)
+    collate = RememberingCollator(prepared.collator.collate)
+    costs = [Planner([collate([row]).drawn[0].example], limits).work[0] for row in prepared.dataset]
+    steps = np.random.default_rng(0).choice(costs, (200, ranks * BATCH))
     totals = [steps.reshape(-1, ranks, BATCH).sum(2), np.array([step[deal(step, ranks)].sum(1) for step in steps])]
     return [f"{(each.max(1) / each.mean(1)).mean():.3f}" for each in totals]
 

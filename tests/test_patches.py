@@ -18,7 +18,7 @@ import trl
 
 import arrowfeed
 from arrowfeed.core.compat import replaced, wrapped
-from arrowfeed.hosts.compat import LOG_PROBABILITIES, PREPARE
+from arrowfeed.hosts.compat import LOG_PROBABILITIES, PRECOMPUTE, PREPARE
 from arrowfeed.trainers import specforge
 from arrowfeed.trainers.trl.trainers import METHOD_HOOKS
 from arrowfeed.training.folding.masks import MASK_MAKERS
@@ -86,10 +86,10 @@ def test_every_hook_has_a_method_to_stand_in_for():
         hooks = METHOD_HOOKS.keys() - (set() if is_at_least("transformers", 5, 27) else {"get_resumed_dataloader"})
         return {name for name in hooks if not hasattr(trainer, name)}
 
-    assert lacking(trl.GRPOTrainer) == lacking(trl.RLOOTrainer) == {PREPARE}
-    assert lacking(trl.DistillationTrainer) == {PREPARE, LOG_PROBABILITIES}
-    for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.KTOTrainer, trl.RewardTrainer):
-        assert lacking(trainer) == {LOG_PROBABILITIES}
+    assert lacking(trl.GRPOTrainer) == lacking(trl.RLOOTrainer) == {PREPARE, PRECOMPUTE}
+    assert lacking(trl.DistillationTrainer) == {PREPARE, PRECOMPUTE, LOG_PROBABILITIES}
+    assert lacking(trl.SFTTrainer) == lacking(trl.RewardTrainer) == {PRECOMPUTE, LOG_PROBABILITIES}
+    assert lacking(trl.DPOTrainer) == lacking(trl.KTOTrainer) == {LOG_PROBABILITIES}
 
 
 def test_specforge_has_the_functions_that_enable_replaces():

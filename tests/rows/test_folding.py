@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from arrowfeed.rows.balancing import cost_of, deal
+from arrowfeed.rows.balancing import deal
 from arrowfeed.rows.folding import plan_fold
 
 
@@ -35,10 +35,6 @@ def test_dealing_keeps_every_example_and_evens_the_batches(batches):
         ratios.append([totals.max() / totals.mean() for totals in (costs[dealt].sum(1), costs.reshape(-1, 4).sum(1))])
     after, before = np.mean(ratios, axis=0)
     assert after < 1.05 < 1.3 < before
-
-
-def test_a_shared_prompt_is_paid_for_once_but_each_answer_attends_to_it():
-    assert cost_of([np.array([30]), np.array([20])], np.array([10]), 100).tolist() == [40 + (900 + 400 - 100) / 100]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -92,3 +92,10 @@ def test_the_fullest_passes_have_the_most_rows_and_the_most_tokens():
 def test_no_examples_need_no_pass(layout):
     planner = Planner([], Limits(layout=layout, tokens=8))
     assert (planner.fewest, planner.plan(2), planner.sizes.tolist()) == (0, [], [])
+
+
+def test_work_counts_a_shared_prompt_once_and_each_document_of_a_packed_row_alone():
+    pair = example_of([0] * 10 + [1] * 20, [0] * 10 + [2] * 10)
+    packed = example_of([0] * 30, documents=[10, 20])
+    work = Planner([pair, packed], Limits(layout=PassLayout.SHARED, break_even=100)).work
+    assert work.tolist() == [40 + (900 + 400 - 100) / 100, 30 + (100 + 400) / 100]

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain
 from types import SimpleNamespace
 
 import fsspec
@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from datasets import Dataset, load_dataset
 from safetensors.torch import load_file
-from torch.utils.data import BatchSampler
 from transformers import LlamaForSequenceClassification
 
 import arrowfeed
@@ -20,8 +19,7 @@ from arrowfeed.cli.main import main
 from arrowfeed.engine import blobs
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.hosts import trl as trl_host
-from arrowfeed.training.balancing import BalancedBatches, example_costs
-from arrowfeed.training.shard_order import SHARDS_TOGETHER, ShardOrder
+from arrowfeed.training.shard_order import ShardOrder
 from tests.schema.forms import write_jsonl
 from tests.support import fresh_tokenizer, tiny_llama
 from tests.trainers.trl.both import assistant, build, rows_of
@@ -77,19 +75,6 @@ def test_a_resumed_order_downloads_only_what_is_left_and_keeps_few_copies(ready,
     assert len(ready.stored_shards.shards) / 3 < len(downloads) < len(ready.stored_shards.shards) * 0.75
     assert len(list(cache_dir.glob("v1/downloads/*/"))) <= blobs.KEPT_SHARDS + 4
     assert order == list(ShardOrder(ready, config(), lambda: 0))
-
-
-@pytest.mark.parametrize("steps_done", [0, 13])
-def test_balanced_ranks_download_only_the_shards_of_their_step(ready, small, downloads, steps_done):
-    def batches(dataset):
-        order = BatchSampler(ShardOrder(ready, config(2, 2, 2), lambda: steps_done), 2, False)
-        return BalancedBatches(order, example_costs(dataset, tiny_llama(small).config, None), 2, 2, pads=True)
-
-    step = slice(4 * steps_done, 4 * steps_done + 4)
-    balanced = list(islice(batches(ready), step.start, step.stop))
-    assert len(downloads) <= 3 * SHARDS_TOGETHER < len(ready.stored_shards.shards) / 2
-    assert balanced == list(batches(ready.downloaded))[step]
-    assert balanced != list(BatchSampler(batches(ready).sampler, 2, False))[step]
 
 
 def seen_by(trainer):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import transformers
@@ -29,6 +30,7 @@ from arrowfeed.route.public import prepare_without_a_trainer
 from arrowfeed.route.request import DataSplit
 from arrowfeed.route.resolve import resolve, split_of_data
 from arrowfeed.route.saving import Prepared
+from arrowfeed.rows.passes import Limits, PassLayout
 from arrowfeed.settings.options import setting
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.training.folding.prediction import predicted_share
@@ -106,9 +108,17 @@ class Recipe:
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None
         collator = self.kind.collator(tokenizer_of(prepared.processing_class), args)
-        size = args.per_device_train_batch_size
-        share = predicted_share(prepared.dataset, collator, size, shuffles=self.kind.name != "kto")
-        return {"batch_size": size, "computed_token_share": share}
+        budget = Settings.of(args).max_batch_tokens
+        limits = None if budget is None else self._limits(budget)
+        share = predicted_share(prepared.dataset, collator.collate, args, limits, shuffles=self.kind.name != "kto")
+        planned = {} if budget is None else {"max_batch_tokens": budget}
+        return {"batch_size": args.per_device_train_batch_size, **planned, "computed_token_share": share}
+
+    def _limits(self, budget: int) -> Limits:
+        from arrowfeed.trainers.trl.passes import most_padded_tokens  # It loads transformers' Trainer.
+
+        model = SimpleNamespace(config=self._model_config() or transformers.LlamaConfig())
+        return Limits(layout=PassLayout.SHARED, tokens=budget, padded_tokens=most_padded_tokens(model, budget))
 
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""

@@ -16,6 +16,7 @@ For several devices: accelerate launch --config_file ACCELERATE.yaml -m arrowfee
   --on_bad_row error|skip     what to do with a row that cannot be used
   --fold_batches auto|true|false
                               compute each distinct prefix token of a batch once
+  --max_batch_tokens N        the most tokens that one forward pass computes
   --output_dir FOLDER         where the model goes"""
 _EXAMPLE = """\
 arrowfeed {command} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\

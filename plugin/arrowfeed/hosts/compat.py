@@ -26,6 +26,8 @@ def _before(release: tuple[int, ...], package: str) -> bool:
 RULES = Rules(masks_by_end_characters=_before((5, 24), "transformers"))
 MASKS_BESIDE_IMAGES = not _before((5, 18), "transformers")
 """Whether the vision collator is known to take `assistant_only_loss`."""
+SMOOTHS_OVER_THE_STEP = not _before((5, 15), "transformers")
+"""Whether label smoothing divides by the trained tokens of the whole optimizer step."""
 
 PREPARE = "_prepare_dataset"
 PRECOMPUTE = "_precompute_ref_logps"

@@ -61,9 +61,9 @@ def _limits(summary: Summary) -> Iterator[str]:
 
 def _folding(summary: Summary) -> Iterator[str]:
     if folding := summary["folding"]:
-        yield "In batches of {batch_size}, folding computes {computed_token_share:.0%} of the padded tokens.".format(
-            **folding
-        )
+        size, share, budget = folding["batch_size"], folding["computed_token_share"], folding.get("max_batch_tokens")
+        passes = f" and passes of up to {budget:,} tokens" if budget else ""
+        yield f"In batches of {size}{passes}, folding computes {share:.0%} of the padded tokens."
 
 
 def _samples(summary: Summary, colour: bool, piece_limit: int | None) -> Iterator[str]:

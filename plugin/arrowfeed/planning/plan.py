@@ -1,6 +1,6 @@
 """What the two drivers are given, and what they give back. A single dataset is a plan with one source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +42,8 @@ class Outcome:
     """The input rows that were held out, by the number of their part."""
     entries: Sequence[Entry] = ()
     """The stored shards of the dataset."""
+    locate: Callable[[int], str] | None = None
+    """Gives the file and line of a row, if each row is from one line."""
 
 
 @contextmanager

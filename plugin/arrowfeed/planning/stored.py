@@ -14,8 +14,9 @@ import pyarrow as pa
 from datasets import Dataset
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import groups_of
+from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.engine import chain, steps
+from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Stage, Task
 from arrowfeed.engine.job import Job, Selection
 from arrowfeed.engine.keys import table_key
@@ -25,6 +26,7 @@ from arrowfeed.engine.seen import RowKeys
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.engine.workers import WORKERS, Lazy
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
+from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.choosing import Choice, choose
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
@@ -54,7 +56,8 @@ def run_stored(plan: SplitPlan) -> Outcome:
         job.review(report)
     else:
         _warn_of_cuts(job, report)
-    return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice), entries=entries)
+    locate = None if job.row_capacity else partial(chosen.place_of, windows, entries)
+    return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice), entries=entries, locate=locate)
 
 
 def held_out_rows(plan: SplitPlan, choice: Choice) -> dict[int, Dataset]:
@@ -136,6 +139,14 @@ class _ChosenRows:
             return [table_key(pa.table([owners], ["source"])), *keys]
 
         return steps.assembling(self._job, self._selecting(bounds), bounds[1] - bounds[0], parents)
+
+    def place_of(self, windows: Sequence[Bounds], entries: Sequence[Entry], row: int) -> str:
+        """Return where a row that is not packed came from. Its window's examples are selected again to find out."""
+        starts = offsets_of(np.array([entry.rows for entry in entries]))
+        window = int(np.searchsorted(starts, row, side="right")) - 1
+        selected = self._executor.call(lambda: self._selecting(windows[window])(Notes()).rows)
+        owner, input_row = (numbers[selected[row - starts[window]]] for numbers in self._between(windows[window]))
+        return locate_row(self._sources[owner].rows.dataset, input_row)
 
     def _between(self, bounds: Bounds) -> tuple[np.ndarray, np.ndarray]:
         """Return the source of each row of a window, and the row's number in that source."""

@@ -1,6 +1,6 @@
 """What is to be prepared. Every dataset is a split with one source or more, each under its own settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -116,6 +116,8 @@ class SplitResult:
     """For a prepared folder, the settings with which each source was labelled."""
     completion_only: bool | None
     """Whether it has only completions trained, if that holds for the evaluation sets too."""
+    origin: tuple[Any, Callable[[int], str]] | None = None
+    """Under `max_batch_tokens`, the dataset before any override changed it, and what gives a row's file and line."""
 
 
 def _may_have(dataset: Any, columns: set[str]) -> bool:

@@ -5,7 +5,6 @@ another batch for as long as that helps. Each swap looks at all examples once.
 """
 
 import heapq
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -35,15 +34,3 @@ def deal(costs: np.ndarray, batches: int) -> np.ndarray:
             break
         dealt[dearest, own], dealt[batch, other] = dealt[batch, other], dealt[dearest, own]
     return dealt
-
-
-def cost_of(sides: Sequence[np.ndarray], shared: np.ndarray | int, break_even: float) -> np.ndarray:
-    """Of examples whose sequences have these lengths, and start with the same `shared` tokens. The unit is a token.
-
-    Attention costs as much as all the rest in a sequence of `break_even` tokens.
-    """
-
-    def cost(length: np.ndarray | int) -> np.ndarray:
-        return length + np.square(length, dtype=np.float64) / break_even
-
-    return sum(map(cost, sides)) - (len(sides) - 1) * cost(shared)

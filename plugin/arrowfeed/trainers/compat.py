@@ -5,6 +5,7 @@ tests/test_compat.py fails when one of the names goes.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from accelerate.state import AcceleratorState, is_initialized
@@ -102,7 +103,17 @@ def has_own_loss(trainer: Any) -> bool:
     """Return whether the user's code computes the loss."""
     if callable(trainer.compute_loss_func):  # TRL sets it to a string, as a flag for Trainer.
         return True
-    return overrides(trainer, *LOSS_METHODS) or any(name in vars(trainer) for name in LOSS_METHODS)
+    return overrides(trainer, *LOSS_METHODS) or any(_is_set_by_the_user(trainer, name) for name in LOSS_METHODS)
+
+
+def _is_set_by_the_user(trainer: Any, name: str) -> bool:
+    """Return whether the object has a method of its own. The planner's, which wraps the class's, does not count."""
+    if name not in vars(trainer):
+        return False
+    method = vars(trainer)[name]
+    if isinstance(method, partial) and getattr(method.func, "__module__", "").startswith("arrowfeed."):
+        return getattr(method.args[0], "__func__", None) is not getattr(type(trainer), name)
+    return True
 
 
 def compiles(args: Any) -> bool:
@@ -115,6 +126,16 @@ def splits_rows(trainer: Any) -> bool:
     """Return whether tensor or context parallelism divides the work of each row among several ranks."""
     parallelism = trainer.accelerator.parallelism_config
     return parallelism is not None and parallelism.non_data_parallel_size > 1
+
+
+def ranks_with_same_rows(trainer: Any) -> int:
+    """Return how many ranks in turn are given the same batch."""
+    return getattr(trainer.accelerator.parallelism_config, "non_data_parallel_size", 1)
+
+
+def count_items(trainer: Any, batches: list[Any]) -> Any:
+    """Return `num_items_in_batch` for a step of these batches. All ranks must ask together."""
+    return trainer._get_num_items_in_batch(batches, trainer.args.device)
 
 
 def is_sharded(trainer: Any) -> bool:

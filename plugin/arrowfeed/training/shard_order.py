@@ -37,14 +37,14 @@ class ShardOrder(Sampler):
     def __len__(self) -> int:
         return self._steps * self._batch
 
-    def rows_passed_over(self) -> int:
+    def _rows_passed_over(self) -> int:
         """Return how many of this epoch's rows a resumed trainer skips without reading them."""
         return self._steps_done() % self._steps * self._batch if self._skips else 0
 
     def __iter__(self) -> Iterator[int]:
         epoch = self._steps_done() // self._steps
         first, stop = epoch * len(self), (epoch + 1) * len(self)
-        needed = first + self.rows_passed_over()
+        needed = first + self._rows_passed_over()
         if not (self._shuffles or self._is_in_order):  # Such rows come from any shard, which the loader then fetches.
             yield from (place % self._rows for place in range(first, stop))
             return

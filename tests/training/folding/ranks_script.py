@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import sys
 import warnings
 from pathlib import Path
@@ -14,50 +13,16 @@ from torch.distributed.fsdp import fully_shard
 
 import arrowfeed
 from arrowfeed.training.folding.attention import FoldedMask
-from tests.support import is_at_least, small_tokenizer
+from tests.support import small_tokenizer
 from tests.training.folding import test_same_training
 from tests.training.folding.test_same_training import rows_for, trainer_of
-
-RESUMED_FROM = "checkpoint-4"  # In the second epoch.
-if not is_at_least("transformers", 5, 27):
-    RESUMED_FROM = "checkpoint-1"  # Earlier releases resume any epoch in the order of the first.
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Earlier releases can ask torch to load a checkpoint onto "cpu:0".
 
 folder, tokenizer = Path(sys.argv[1]), small_tokenizer()
 gc.freeze()  # Each `train()` collects garbage, and need not look at all that is imported.
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
-test_same_training.rows_for = lambda kind: rows_for(kind, 21)  # The last step of an epoch is a short one.
+test_same_training.rows_for = lambda kind: rows_for(kind, 21)
 SETTINGS = {"max_steps": 5, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
-
-
-def run(package, kind, resume=None, **settings):
-    trainer, tokens = trainer_of(package, kind, tokenizer, folder / kind, **SETTINGS | settings), []
-    step = trainer.training_step
-
-    def counting(model, inputs, *args):
-        tokens.append(
-            int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].sum().item()
-        )
-        return step(model, inputs, *args)
-
-    trainer.training_step = counting
-    trainer.train(resume and str(folder / kind / resume))
-    weights = torch.nn.utils.parameters_to_vector(trainer.model.model.layers.parameters()).tolist()
-    return {
-        "weights": weights,
-        "tokens": tokens,
-        "folding": getattr(trainer, "prepare_reports", {}).get("train", trainer).__dict__.get("folding"),
-    }
-
-
-def balanced(kind, **settings):
-    saving = {"balance_ranks": True, "save_strategy": "steps", "save_steps": 1}
-    return {
-        "plain": run(arrowfeed if settings.get("packing") else trl, kind, **settings),
-        "balanced": run(arrowfeed, kind, **saving, **settings),
-        "resumed": run(arrowfeed, kind, RESUMED_FROM, **saving, **settings),
-    }
 
 
 def leaking_on_one_rank():
@@ -67,9 +32,10 @@ def leaking_on_one_rank():
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        seen = run(arrowfeed, "Reward")
+        trainer = trainer_of(arrowfeed, "Reward", tokenizer, folder, **SETTINGS)
+        trainer.train()
     FoldedMask.attend = attend
-    return seen
+    return {"folding": trainer.prepare_reports["train"].folding}
 
 
 def sharded(package):
@@ -87,9 +53,6 @@ def sharded(package):
 
 
 seen = {
-    "DPO": balanced("DPO"),
-    "SFT": balanced("SFT"),
-    "packed": balanced("SFT", packing=True, max_length=100),
     "leak": leaking_on_one_rank(),
     "sharded": [sharded(package) for package in (arrowfeed, trl)],
 }

@@ -40,7 +40,7 @@ from arrowfeed.trainers.trl.default_config import config_for
 from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.image_probe import UNPACKED, can_pack_images
 from arrowfeed.trainers.trl.leak_probe import checks_packing, refuse_leaky_packing
-from arrowfeed.trainers.trl.regrouping import check_balancing
+from arrowfeed.trainers.trl.regrouping import check_regrouping
 from arrowfeed.trainers.trl.relaxed_checks import relaxed_checks, teach_end_of_turn
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
 from arrowfeed.trainers.trl.state import AddedState, attributes_of
@@ -204,7 +204,7 @@ def _finish(trainer: Any, request: Request) -> None:
     datasets.check_folders(trainer, request)
     images.collate_images(trainer)
     trainer.add_callback(DataRecord(trainer))
-    check_balancing(trainer)
+    check_regrouping(trainer)
     folding_choice(trainer).announce(trainer.args)
     if state.kind.name == "sft" and settings.fast_prepare and not settings.skip_prepare_dataset:
         if datasets.holds_chats(trainer, request):

@@ -23,7 +23,7 @@ from arrowfeed.rows.passes import Limits, PassLayout
 from arrowfeed.settings.options import check_budget, read_setting
 from arrowfeed.trainers.compat import without_synchronising
 from arrowfeed.trainers.trl.folding_choice import folding_choice
-from arrowfeed.training.balancing import break_even
+from arrowfeed.training.folding.cost import LayerSizes
 
 SHARE_METRIC = "computed_token_share"
 BY_TOKEN = {"entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected", "kl", "cispo_clip_ratio"}
@@ -61,15 +61,20 @@ def pass_limits(trainer: Any, examples: int | None = None) -> Limits:
         layout = PassLayout.SHARED
     else:
         layout = PassLayout.FOLDED if choice.folds_training else PassLayout.PADDED
-    # A recurrence or a convolution runs on the padded rows, and holds as much for a token as the rest of its layer.
-    padded_per_computed = PADDED_PER_COMPUTED if has_only_attention(trainer.model) else 1
+    sizes = LayerSizes.of(trainer.model.config)
     return Limits(
         layout=layout,
         tokens=budget,
-        padded_tokens=budget and budget * padded_per_computed,
+        padded_tokens=budget and most_padded_tokens(trainer.model, budget),
         examples=examples,
-        break_even=break_even(trainer.model.config),
+        break_even=sizes.weights / sizes.query_width,
     )
+
+
+def most_padded_tokens(model: Any, budget: int) -> int:
+    """Return the bound on a folded pass's rows times its width."""
+    # A recurrence or a convolution runs on the padded rows, and holds as much for a token as the rest of its layer.
+    return budget * (PADDED_PER_COMPUTED if has_only_attention(model) else 1)
 
 
 def agreed(trainer: Any, count: int) -> int:

@@ -1,34 +1,32 @@
-"""Moves examples between the micro-batches of an optimizer step, where that leaves the step's gradient as it is.
-
-`balance_ranks` does so to give each rank the same work.
-"""
+"""Whether examples can move between the passes of an optimizer step, and leave its gradient as it is."""
 
 import math
 from typing import Any
-
-from datasets import Dataset
-from torch.utils.data import BatchSampler
 
 from arrowfeed.core.errors import warn
 from arrowfeed.hosts import compat
 from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import has_own_loss
-from arrowfeed.training.balancing import TOKEN_COLUMNS, BalancedBatches, example_costs
+from arrowfeed.trainers.trl.folding_choice import folding_choice
 
 _DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
 
 
-def check_balancing(trainer: Any) -> None:
-    """Raise if `balance_ranks` would change the gradient, and warn if it might."""
-    if not read_setting(trainer.args, "balance_ranks", False):
-        return
-    if reason := _obstacle_to_balancing(trainer):
-        raise ValueError(f"balance_ranks cannot be used here: {reason}. Change that, or turn balance_ranks off.")
-    if has_own_loss(trainer):
-        warn(
-            "balance_ranks moves examples between micro-batches. That changes the gradient if your own loss is a mean "
-            "over each micro-batch's tokens, or compares its examples."
-        )
+def check_regrouping(trainer: Any) -> None:
+    """Raise if `max_batch_tokens` or `balance_ranks` would change the gradient, and warn if one might."""
+    asked = {"balance_ranks": _obstacle_to_balancing}
+    if not compat.generates(trainer):
+        asked["max_batch_tokens"] = obstacle_to_regrouping
+    for name, obstacle in asked.items():
+        if not read_setting(trainer.args, name, None):
+            continue
+        if reason := obstacle(trainer):
+            raise ValueError(f"{name} cannot be used here: {reason}. Change that, or leave out {name}.")
+        if has_own_loss(trainer):
+            warn(
+                f"{name} moves examples between micro-batches. That changes the gradient if your own loss is a mean "
+                "over each micro-batch's tokens, or compares its examples."
+            )
 
 
 def obstacle_to_regrouping(trainer: Any) -> str | None:
@@ -42,6 +40,8 @@ def obstacle_to_regrouping(trainer: Any) -> str | None:
                 return f"loss_type {loss_type!r} depends on who shares a micro-batch"
     if getattr(trainer, "aux_loss_enabled", False):
         return "the router's auxiliary loss depends on who shares a micro-batch. router_aux_loss_coef=0 turns it off"
+    if folding_choice(trainer).adds_a_loss:
+        return "a layer of the model adds a loss of its own for each batch"
     if args.neftune_noise_alpha:
         return "neftune_noise_alpha scales its noise by the padded width of each micro-batch"
     width = _width_that_changes_positions(trainer.model.config)
@@ -54,9 +54,24 @@ def obstacle_to_regrouping(trainer: Any) -> str | None:
         return "LOMO changes the weights after each micro-batch"
     if args.n_gpu > 1:
         return "DataParallel splits each batch again. `accelerate launch` does not"
-    if compat.is_a(trainer, "SFTTrainer") and not trainer.model_accepts_loss_kwargs:
-        return "this model's loss is a mean over each micro-batch"
+    if compat.is_a(trainer, "SFTTrainer") and args.label_smoothing_factor and not compat.SMOOTHS_OVER_THE_STEP:
+        return "in this release of transformers, label smoothing takes a mean over each micro-batch"
+    if compat.uses_vision_collator(trainer):
+        return "the lengths of rows that TRL's collator makes from images are not known ahead"
+    if read_setting(args, "max_batch_tokens", None) and _keeps_only_the_last_gradient(args):
+        return (
+            "with an offloaded optimizer, some releases of ZeRO-1 and ZeRO-2 add up gradients only if "
+            "gradient_accumulation_steps is above 1"
+        )
     return None
+
+
+def _keeps_only_the_last_gradient(args: Any) -> bool:
+    plugin = args.deepspeed_plugin
+    if plugin is None or args.gradient_accumulation_steps > 1:
+        return False
+    zero = plugin.deepspeed_config.get("zero_optimization", {})
+    return zero.get("stage") in (1, 2) and zero.get("offload_optimizer", {}).get("device", "none") != "none"
 
 
 def _width_that_changes_positions(config: Any) -> int | None:
@@ -73,26 +88,11 @@ def _width_that_changes_positions(config: Any) -> int | None:
 
 
 def _obstacle_to_balancing(trainer: Any) -> str | None:
-    args, dataset = trainer.args, trainer.train_dataset
-    has_tokens = isinstance(dataset, Dataset) and any(name in dataset.column_names for name in TOKEN_COLUMNS)
-    if compat.generates(trainer) or not has_tokens:
-        return "the lengths of a stream, or of rows that TRL makes while it trains, are not known ahead"
+    args = trainer.args
+    if compat.generates(trainer):
+        return "the lengths of completions are not known ahead, and each rank trains on those that it has made"
     if compat.is_a(trainer, "SFTTrainer") and args.world_size > 1 and not args.average_tokens_across_devices:
         return "without average_tokens_across_devices, a token's weight depends on its rank"
+    if compat.is_a(trainer, "SFTTrainer") and not trainer.model_accepts_loss_kwargs:
+        return "this model's loss is a mean over each micro-batch"
     return obstacle_to_regrouping(trainer)
-
-
-def balance(trainer: Any, loader: Any) -> None:
-    """Make the training loader deal each step's examples by their cost, if `balance_ranks` asks for it."""
-    args = trainer.args
-    if not read_setting(args, "balance_ranks", False) or args.world_size == 1:
-        return
-    shard: Any = getattr(loader, "batch_sampler", None)
-    if type(getattr(shard, "batch_sampler", None)) is not BatchSampler or shard.split_batches:
-        raise ValueError(
-            "balance_ranks needs each rank to draw whole batches from the usual sampler. Turn it off, or leave out "
-            "split_batches, dispatch_batches and any batch sampler."
-        )
-    costs = example_costs(trainer.train_dataset, trainer.model.config, args.max_length)
-    ranks, accumulation = shard.num_processes, args.gradient_accumulation_steps
-    shard.batch_sampler = BalancedBatches(shard.batch_sampler, costs, ranks, accumulation, pads=shard.even_batches)

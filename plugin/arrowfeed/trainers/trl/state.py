@@ -1,5 +1,6 @@
 """What arrowfeed keeps on a TRL trainer, as `trainer._arrowfeed`."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,8 @@ class AddedState:
         self.has_one_eval_set = False
         self.is_preparing = False
         self.folding_choice: Any = None
+        self.origins: list[tuple[Any, Callable[[int], str]]] = []
+        """Prepared datasets, each with what gives the file and line of a row. They are kept only under a budget."""
         self.trls_attributes: dict[str, Any] | None = None
         """The `attributes_of` the trainer as TRL's constructor has set them."""
 

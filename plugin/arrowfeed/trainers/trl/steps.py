@@ -1,4 +1,4 @@
-"""What makes a TRL trainer's steps cheaper: folded batches and balanced ranks. TRL's own losses run unchanged."""
+"""What makes a TRL trainer's steps cheaper: folded batches. TRL's own losses run unchanged."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,6 +1,7 @@
 """TRL's trainers, with arrowfeed's preparation and cheaper steps."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -13,10 +14,11 @@ from arrowfeed.hosts import compat
 from arrowfeed.trainers import stream_resume
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.stream_resume import install
-from arrowfeed.trainers.trl import completion_scoring, datasets, renamed_weights, steps
+from arrowfeed.trainers.trl import budget, completion_scoring, datasets, renamed_weights, steps
 from arrowfeed.trainers.trl.construction import arguments_of, construct
 from arrowfeed.trainers.trl.folding_choice import folding_choice
-from arrowfeed.trainers.trl.regrouping import balance
+from arrowfeed.trainers.trl.planned_evaluation import EVALUATION_HOOKS
+from arrowfeed.trainers.trl.planned_steps import planning_steps, plans_steps
 from arrowfeed.trainers.trl.state import trl_class
 from arrowfeed.training.shard_order import order_for
 
@@ -28,18 +30,13 @@ def _train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs
 
 
 def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """A stream that resumes has a loader of its own. Any other loader may be balanced."""
-
-    def balanced(*args: Any, **kwargs: Any) -> Any:
-        loader = method(*args, **kwargs)
-        balance(trainer, loader)
-        return loader
-
-    return stream_resume.stream_dataloader(trainer, balanced, args, kwargs)
+    with budget.remembering_rows(trainer) if plans_steps(trainer) else nullcontext():
+        return stream_resume.stream_dataloader(trainer, method, args, kwargs)
 
 
 def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    output = stream_resume.train(trainer, method, args, kwargs)
+    with planning_steps(trainer):
+        output = stream_resume.train(trainer, method, args, kwargs)
     folding_choice(trainer).report_unpaid_passes(trainer.args)
     return output
 
@@ -47,6 +44,7 @@ def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[s
 METHOD_HOOKS: dict[str, Callable[..., Any]] = {
     **steps.STEP_HOOKS,
     **stream_resume.STREAM_HOOKS,
+    **EVALUATION_HOOKS,
     "train": _train,
     "get_train_dataloader": _train_dataloader,
     compat.PREPARE: datasets.prepare_dataset_hook,

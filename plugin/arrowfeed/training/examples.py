@@ -1,0 +1,109 @@
+"""Batches that remember their examples, so that a step can be collated again in other groups.
+
+Any collator works that way, since it is only ever given a list of rows. The examples are measured where the collator
+runs, on its tensors, before those move to a device.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from accelerate.utils import send_to_device
+
+from arrowfeed.core.names import IGNORED, IMAGE_REFS
+from arrowfeed.rows.passes import Example
+from arrowfeed.training.images import ImageCollator
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class DrawnRow:
+    """A row as the collator was given it."""
+
+    row: Any
+    example: Example
+    may_fold: bool
+    """Whether a batch of such rows is known to be one that folding takes."""
+
+
+class BatchOfRows(dict):
+    """A collator's batch. To any other code it is a plain dict."""
+
+    drawn: Sequence[DrawnRow] = ()
+    trained_tokens = 0
+
+    def to(self, device: Any, non_blocking: bool = False) -> "BatchOfRows":
+        """accelerate moves a batch by this method if it has one, and otherwise makes a new dict."""
+        moved = BatchOfRows(send_to_device(dict(self), device, non_blocking))
+        moved.drawn, moved.trained_tokens = self.drawn, self.trained_tokens
+        return moved
+
+
+@dataclass(frozen=True)
+class RememberingCollator:
+    collate: Collate
+
+    def __call__(self, rows: list[Any]) -> BatchOfRows:
+        if is_trls(self.collate):
+            batch = BatchOfRows(self.collate(rows))
+            examples = _examples_in(batch, rows, self.collate)
+        else:
+            # It may order, pad and change its rows in any way, so each is measured alone.
+            examples = [_example_of_whole(self.collate([dict(row)])) for row in rows]
+            batch = BatchOfRows(self.collate([dict(row) for row in rows]))
+        may_fold = is_trls(self.collate) and "attention_mask" in batch and "position_ids" not in batch
+        batch.drawn = [DrawnRow(row, example, may_fold) for row, example in zip(rows, examples, strict=True)]
+        batch.trained_tokens = trained_tokens_in(batch)
+        return batch
+
+
+def is_trls(collate: Any) -> bool:
+    """Return whether the collator is TRL's, with or without arrowfeed's images."""
+    return type(_for_text(collate)).__module__.startswith("trl.trainer.")
+
+
+def trained_tokens_in(batch: Any) -> int:
+    """Return how many tokens of a batch on the CPU are predicted and trained. A reward model has none."""
+    if "labels" in batch:
+        return int((batch["labels"][..., 1:] != IGNORED).sum())
+    return int(batch["completion_mask"][..., 1:].sum()) if "completion_mask" in batch else 0
+
+
+def _for_text(collate: Any) -> Any:
+    return collate.collate if isinstance(collate, ImageCollator) else collate
+
+
+def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
+    """TRL pads on the right, and puts the first answers of all pairs before the second."""
+    multiple = getattr(_for_text(collate), "pad_to_multiple_of", None) or 1
+    needs_image = getattr(collate, "always_has_image", False)
+    if "attention_mask" in batch:
+        lengths = batch["attention_mask"].numpy().sum(axis=1)
+        sequences = [ids[:length] for ids, length in zip(batch["input_ids"].numpy(), lengths, strict=True)]
+    else:
+        sequences = [np.asarray(row["input_ids"]) for row in rows]
+    examples = []
+    for number, row in enumerate(rows):
+        own = sequences[number :: len(rows)]
+        width = _rounded_up(max(map(len, own)), multiple)
+        if needs_image and not row.get(IMAGE_REFS):  # A pass of such rows gets a blank image.
+            own = [np.append(ids, collate.expander.blank_ids) for ids in own]
+            width += _rounded_up(len(collate.expander.blank_ids), multiple)
+        examples.append(Example(own, (width,), documents=row.get("seq_lengths")))
+    return examples
+
+
+def _example_of_whole(batch: Any) -> Example:
+    if "input_ids" not in batch:
+        raise ValueError(
+            f"max_batch_tokens and balance_ranks measure a batch by its `input_ids`, but your collator gives only "
+            f"{', '.join(batch)}. Give the tokens that name, or leave out those settings."
+        )
+    ids = np.asarray(batch["input_ids"])
+    return Example(list(ids.reshape(-1, ids.shape[-1])), (ids.shape[-1],))
+
+
+def _rounded_up(length: int, multiple: int) -> int:
+    return length + -length % multiple
