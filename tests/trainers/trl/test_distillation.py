@@ -80,14 +80,13 @@ def test_lora_with_gradient_checkpointing(small, tmp_path):
     assert_as_in_trl(KIND, small, tmp_path, given=lora, gradient_checkpointing=True)
 
 
-def test_beside_a_student_with_dropout_the_teacher_is_still_folded(small, tmp_path):
-    settings = {"model": {"attention_dropout": 0.1}}
-    trainer = build(arrowfeed, KIND, small, tmp_path, **settings)
+def test_a_student_with_dropout_is_folded_like_its_teacher(small, tmp_path):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], lora_dropout=0.1)
+    trainer = build(arrowfeed, KIND, small, tmp_path, given={"peft_config": lora})
     student, teacher = rows_in_last_pass(trainer.model), rows_in_last_pass(trainer.teacher_models[None])
-    (_, gradients), (_, theirs) = outcome(trainer), outcome(build(trl, KIND, small, tmp_path, **settings))
-    assert (student, teacher) == ([4], [1])
-    assert (gradients - theirs).norm() < 1e-4 * theirs.norm()
-    assert trainer.prepare_reports["train"].folding.startswith("only without gradients, because attention_dropout")
+    trainer.train()
+    assert (student, teacher) == ([1], [1])
+    assert trainer.prepare_reports["train"].folding == "on"
 
 
 def test_a_teacher_that_cannot_be_folded_is_named(small, tmp_path):

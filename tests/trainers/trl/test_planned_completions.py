@@ -12,6 +12,7 @@ from datasets import Dataset
 
 import arrowfeed
 from arrowfeed.training.folding import folding
+from tests.support import run_ranks, skip_before
 from tests.training.folding import test_same_training
 from tests.training.folding.models import tiny
 from tests.training.folding.test_same_training import rows_for, trainer_of
@@ -35,12 +36,8 @@ def write_completions(trainer):
         rng = random.Random(f"{trainer.state.global_step} {prompt_ids} {trainer.args.process_index}")
         lengths = [rng.randint(2, LONGEST + LONGEST // 2) for _ in prompt_ids]
         ids = [([rng.randrange(10, 2000) for _ in range(length - 1)] + [END])[:LONGEST] for length in lengths]
-        if not shape:
-            with torch.random.fork_rng():
-                shape.append(sample(prompt_ids, *args, **kwargs))
-        return (ids, *shape[0][1:]) if isinstance(shape[0], tuple) else ids
+        return (ids, None, None) if isinstance(trainer, trl.GRPOTrainer) else ids
 
-    sample, shape = trainer._generate_single_turn, []
     trainer._generate_single_turn = generate
 
 
@@ -63,16 +60,15 @@ def outcome(trainer, checkpoint=None):
     return test_same_training.outcome(trainer, checkpoint)
 
 
-def watch(*models):
-    """Return a list that gets the shape of each pass of the models' decoders, and whether it has gradients."""
+def watch(model):
+    """Return a list that gets the padded shape of each pass of the model, and whether it has gradients."""
 
     def note(module, args, kwargs):
-        if not kwargs.get("use_cache"):
-            passes.append((tuple(kwargs["attention_mask"].shape), torch.is_grad_enabled()))
+        passes.append((tuple(kwargs["attention_mask"].shape), torch.is_grad_enabled()))
 
     passes = []
-    for model in models:
-        model.base_model.register_forward_pre_hook(note, with_kwargs=True)
+    decoder = (model.get_base_model() if isinstance(model, peft.PeftModel) else model).base_model
+    decoder.register_forward_pre_hook(note, with_kwargs=True)
     return passes
 
 
@@ -112,7 +108,7 @@ def assert_same(ours, stock):
 def compared(kind, *args, **settings):
     """Train both ways. Return our logs, and the share of stock's rows that we have trained on."""
     trainers = [build(package, kind, *args, **settings) for package in (arrowfeed, trl)]
-    passes = [watch(getattr(each.model, "get_base_model", lambda each=each: each.model)()) for each in trainers]
+    passes = [watch(each.model) for each in trainers]
     ours, stock = map(outcome, trainers)
     assert_same(ours, stock)
     return ours[0], rows_trained(passes[0]) / rows_trained(passes[1])
@@ -302,3 +298,88 @@ def test_a_batch_with_unknown_values_runs_as_trl_made_it(small, tmp_path):
 
     with pytest.warns(UserWarning, match="max_batch_tokens does not bound it"):
         assert_same(with_a_further_value(arrowfeed), with_a_further_value(trl))
+
+
+def test_two_ranks_train_as_trl_also_when_one_or_both_skip_every_row(tmp_path):
+    run_ranks(
+        2, "-m", "tests.trainers.trl.completions_script", tmp_path, env={"ARROWFEED_CACHE": str(tmp_path / "cache")}
+    )
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    for case in first:
+        for ours, stock in (first[case], second[case]):
+            assert_same(ours["outcome"], stock["outcome"])
+        assert first[case][0]["passes"] == second[case][0]["passes"]
+    assert [rank["FSDP2"][0]["rows"] for rank in (first, second)] == [12 + 1, 3 + 1]
+
+
+@pytest.mark.parametrize("budget", [None, 170])
+def test_a_run_that_stops_within_a_step_resumes_to_the_same_weights(small, tmp_path, budget):
+    skip_before("transformers", 5, 27, because="TRL's own resumed run can differ from its whole one")
+
+    class Crash(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                raise InterruptedError
+
+    def trainer_in(folder):
+        settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
+        trainer = build(
+            arrowfeed, "GRPO", small, tmp_path / folder, max_batch_tokens=budget, max_completion_length=6, **settings
+        )
+        del trainer._generate_single_turn  # Real sampling depends on the random state.
+        return trainer
+
+    whole, stopped, resumed = trainer_in("whole"), trainer_in("stopped"), trainer_in("stopped")
+    outcome(whole)
+    stopped.add_callback(Crash())
+    with pytest.raises(InterruptedError):
+        outcome(stopped)
+    outcome(resumed, True)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+
+
+def test_vllms_corrections_and_tool_masks_follow_their_rows(small, tmp_path):
+    def as_with_vllm_and_tools(package):
+        def with_more(rows):
+            trainer.use_vllm = False
+            batch = generate(rows)
+            trainer.use_vllm, ids = True, batch["completion_ids"]
+            return batch | {
+                "tool_mask": (ids % 4 > 0).long(),
+                "sampling_per_token_logps": -8 - ids % 7 / 10,
+                "sampling_mask": torch.stack([ids, ids + 1, torch.full_like(ids, -1)], dim=-1),
+            }
+
+        settings = {"vllm_importance_sampling_mode": "token_truncate", "off_policy_mask_threshold": 0.5}
+        trainer = build(package, "GRPO", small, tmp_path, max_steps=1, **settings)
+        generate, trainer._generate_and_score_completions = trainer._generate_and_score_completions, with_more
+        passes = watch(trainer.model)
+        return outcome(trainer), rows_trained(passes)
+
+    (ours, rows), (stock, their_rows) = as_with_vllm_and_tools(arrowfeed), as_with_vllm_and_tools(trl)
+    assert_same(ours, stock)
+    assert rows <= their_rows / 2
+
+
+def test_each_row_keeps_its_teacher_under_a_budget(small, tmp_path):
+    def given():
+        rows = [
+            row | {"teacher_id": "usual" if number else "rare"}
+            for number, row in enumerate(rows_for("Distillation", 16))
+        ]
+        return {
+            "teacher_model": {"usual": tiny(seed=1), "rare": tiny(seed=2)},
+            "train_dataset": Dataset.from_list(rows),
+        }
+
+    [log], _ = compared("Distillation", small, tmp_path, given=given, max_batch_tokens=170, max_steps=1)
+    assert log["teacher/rare/jsd"] > 0
+
+
+def test_a_model_whose_own_code_adds_a_loss_gets_every_row(small, tmp_path):
+    def given():
+        model = tiny(aux_loss_alpha=0.001)
+        model.config.__class__ = type("OwnConfig", (type(model.config),), {"__module__": "transformers_modules.own"})
+        return {"model": model}
+
+    assert compared("GRPO", small, tmp_path, given=given, max_steps=1)[1] == 1

@@ -83,9 +83,13 @@ def test_the_routers_auxiliary_loss_keeps_trls_micro_batches(small, tmp_path):
     assert_as_in_trl("RLOO", small, tmp_path, family="mixtral", router_aux_loss_coef=5.0, **GROUPS)
 
 
-def test_with_dropout_only_passes_without_gradients_are_folded(small, tmp_path):
-    trainer = assert_as_in_trl("RLOO", small, tmp_path, model={"attention_dropout": 0.1}, folded=False, **GROUPS)
-    assert trainer.prepare_reports["train"].folding.startswith("only without gradients, because attention_dropout")
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_with_dropout_rows_share_their_prompt_unless_a_kl_term_joins_them(small, tmp_path, beta):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], lora_dropout=0.1)
+    trainer = build(arrowfeed, "RLOO", small, tmp_path, given={"peft_config": lora}, beta=beta, **GROUPS)
+    logs, _ = outcome(trainer)
+    assert ("shares no prefix" in trainer.prepare_reports["train"].folding) == (beta > 0)
+    assert (logs[0]["computed_token_share"] < 0.5) == (beta == 0)
 
 
 def test_balancing_is_refused(small, tmp_path):

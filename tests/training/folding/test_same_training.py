@@ -176,13 +176,13 @@ def test_left_padding(small, tmp_path, family, predicts_from_padding):
 
 
 def prompts_in_each_micro_batch(trainer):
-    def counting(inputs):
-        batch = prepare(inputs)
-        counts.append(len(batch["prompt_ids"].unique(dim=0)))
-        return batch
+    def count(module, args, kwargs):
+        if torch.is_grad_enabled():
+            prompts = kwargs["input_ids"].where((kwargs["labels"] == -100) & (kwargs["attention_mask"] == 1), -1)
+            counts.append(len(prompts.unique(dim=0)))
 
-    counts, prepare = [], trainer._prepare_inputs
-    trainer._prepare_inputs = counting
+    counts = []
+    trainer.model.register_forward_pre_hook(count, with_kwargs=True)
     trainer.train()
     return counts
 

@@ -29,8 +29,8 @@ from arrowfeed.trainers.trl.completion_losses import (
     weight_of,
 )
 from arrowfeed.trainers.trl.completions import (
-    Batch,
     Completions,
+    MicroBatch,
     can_be_joined,
     longest_possible,
     padded_tokens_of,
@@ -57,7 +57,7 @@ class Collected:
 
     run: Any
     """The trainer's `state`, of which each call has its own."""
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[MicroBatch] = field(default_factory=list)
     computed_tokens: int = 0
     stock_tokens: int = 0
     trial: MemoryTrial = field(default_factory=MemoryTrial)
@@ -111,11 +111,11 @@ def _collect_or_train(trainer: Any, model: Any, inputs: Any, run: RunPass) -> Te
         return _train(trainer, model, batches, run)
 
 
-def _as_it_is(batch: Batch) -> Batch:
+def _as_it_is(batch: MicroBatch) -> MicroBatch:
     return batch
 
 
-def _train(trainer: Any, model: Any, batches: list[Batch], run: RunPass) -> Tensor:
+def _train(trainer: Any, model: Any, batches: list[MicroBatch], run: RunPass) -> Tensor:
     """Train on the rows of these micro-batches, and return their loss."""
     collected, completions = trainer._arrowfeed.collected, _completions_of(trainer, batches)
     loss = torch.zeros((), device=trainer.args.device)
@@ -138,7 +138,7 @@ def _train(trainer: Any, model: Any, batches: list[Batch], run: RunPass) -> Tens
     return loss + run_passes(trainer, model, passes, count, run, micro_batches=len(batches), **tokens)
 
 
-def _completions_of(trainer: Any, batches: Sequence[Batch]) -> Completions | None:
+def _completions_of(trainer: Any, batches: Sequence[MicroBatch]) -> Completions | None:
     """Return the rows of the micro-batches, or None if those of any rank have to run as they are."""
     if agreed(trainer, int(not can_be_joined(batches))):
         warn_of_unplanned(trainer)
@@ -146,7 +146,7 @@ def _completions_of(trainer: Any, batches: Sequence[Batch]) -> Completions | Non
     return Completions(batches, trainer.args.pad_to_multiple_of)
 
 
-def _as_dealt(batch: Batch) -> PlannedPass:
+def _as_dealt(batch: MicroBatch) -> PlannedPass:
     trained = int((batch["completion_mask"] * batch.get("tool_mask", 1)).sum())
     return PlannedPass(batch, 1.0, len(batch["prompt_ids"]), trained, padded_tokens_of(batch))
 

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from arrowfeed.rows.passes import Example
 
-Batch = dict[str, Any]
+MicroBatch = dict[str, Any]
 
 _BY_TOKEN = {
     "completion_ids": 0,
@@ -30,7 +30,7 @@ _BY_ROW = ("prompt_ids", "prompt_mask", "advantages", "old_logps", "teacher_id")
 _TOKEN_COUNT = "num_items_in_batch"
 
 
-def can_be_joined(batches: Sequence[Batch]) -> bool:
+def can_be_joined(batches: Sequence[MicroBatch]) -> bool:
     """Return whether the micro-batches are of one generation, and hold nothing, such as images, that is unknown."""
     first = batches[0]
     if first.keys() - {*_BY_TOKEN, *_BY_ROW, _TOKEN_COUNT} or any(value is None for value in first.values()):
@@ -45,7 +45,7 @@ def can_be_joined(batches: Sequence[Batch]) -> bool:
     )
 
 
-def padded_tokens_of(batch: Batch) -> int:
+def padded_tokens_of(batch: MicroBatch) -> int:
     return batch["prompt_ids"].numel() + batch["completion_ids"].numel()
 
 
@@ -69,7 +69,7 @@ def examples_of(ids: np.ndarray, mask: np.ndarray, prompt_width: int, multiple: 
 class Completions:
     """Micro-batches that `can_be_joined`, as one batch from which any rows can be taken."""
 
-    def __init__(self, batches: Sequence[Batch], multiple: int | None) -> None:
+    def __init__(self, batches: Sequence[MicroBatch], multiple: int | None) -> None:
         self.batch = batch = _joined(batches)
         ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
         mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
@@ -83,7 +83,7 @@ class Completions:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def take(self, rows: np.ndarray) -> Batch:
+    def take(self, rows: np.ndarray) -> MicroBatch:
         width, taken = int(self.widths[rows].max()), dict(self.batch)
         index = torch.as_tensor(rows).to(self.batch["prompt_ids"].device, non_blocking=True)
         for name, values in self.batch.items():
@@ -96,7 +96,7 @@ class Completions:
         return taken
 
 
-def _joined(batches: Sequence[Batch]) -> Batch:
+def _joined(batches: Sequence[MicroBatch]) -> MicroBatch:
     width = max(batch["completion_ids"].shape[1] for batch in batches)
     joined = dict(batches[0])
     for name, first in batches[0].items():
@@ -115,7 +115,7 @@ def _widened(values: Tensor, width: int, filler: int) -> Tensor:
     return pad(values, (*later_dimensions, 0, width - values.shape[1]), value=filler)
 
 
-def longest_possible(like: Completions, prompt_width: int, completion_width: int) -> Batch:
+def longest_possible(like: Completions, prompt_width: int, completion_width: int) -> MicroBatch:
     """Make up as many rows as `like` has, which share nothing. Half are as long as any can be, and the rest shorter."""
     real, rows = like.batch, len(like)
     device = real["prompt_ids"].device
