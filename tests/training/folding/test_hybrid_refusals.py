@@ -9,8 +9,9 @@ from tests.training.folding.hybrids import CONVOLUTIONS, DELTA, tiny_hybrid
 from tests.training.folding.test_same_training import assert_same_training, trainer_of
 
 INKLING = {"swa_head_dim": 8, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "moe_intermediate_size": 8}
+RECURRENT_GEMMA = {"num_hidden_layers": 3, "lru_width": 32, "attn_implementation": "eager"}
 REFUSED = {
-    "recurrent_gemma": ({"num_hidden_layers": 3, "lru_width": 32}, "do not take transformers' mask"),
+    "recurrent_gemma": (RECURRENT_GEMMA, "do not take transformers' mask"),
     "qwen4_text": (DELTA | {"layer_types": ["linear_attention"] * 2 + ["indexed_attention"]}, "'indexed_attention'"),
     "inkling_text": (INKLING | {"n_routed_experts": 8}, "biases its attention by distances"),
 }
