@@ -81,7 +81,8 @@ def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
     needs_image = getattr(collate, "always_has_image", False)
     if "attention_mask" in batch:
         lengths = batch["attention_mask"].numpy().sum(axis=1)
-        sequences = [ids[:length] for ids, length in zip(batch["input_ids"].numpy(), lengths, strict=True)]
+        # They are copied, because a loader's worker frees a tensor's memory when it sends the batch.
+        sequences = [ids[:length].copy() for ids, length in zip(batch["input_ids"].numpy(), lengths, strict=True)]
     else:
         sequences = [np.asarray(row["input_ids"]) for row in rows]
     examples = []

@@ -401,6 +401,13 @@ def test_a_users_collator_is_measured_by_what_it_makes(small, tmp_path):
     assert 200 < max(tokens) <= 400
 
 
+def test_examples_come_whole_from_a_loaders_worker(small, tmp_path):
+    trainer = planned("SFT", small, tmp_path, dataloader_num_workers=1)
+    drawn = [each for batch in trainer.get_train_dataloader() for each in batch.drawn]
+    assert [each.example.sequences[0].tolist() for each in drawn] == [each.row["input_ids"] for each in drawn]
+    assert len(drawn) == 20
+
+
 def test_callbacks_see_the_events_of_stock_trl(small, tmp_path):
     class Events(transformers.TrainerCallback):
         def __init__(self):
