@@ -91,7 +91,11 @@ def test_a_student_with_dropout_is_folded_like_its_teacher(small, tmp_path):
 
 def test_a_teacher_that_cannot_be_folded_is_named(small, tmp_path):
     def given():
-        return {"teacher_model": tiny("lfm2", seed=1, layer_types=["conv", "full_attention"])}
+        return {
+            "teacher_model": tiny(
+                "recurrent_gemma", seed=1, num_hidden_layers=3, lru_width=32, attn_implementation="eager"
+            )
+        }
 
     trainer = assert_as_in_trl(KIND, small, tmp_path, given=given, folded=False)
     assert trainer.prepare_reports["train"].folding.startswith("off, because the teacher has recurrent")

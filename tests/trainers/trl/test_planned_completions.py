@@ -1,5 +1,6 @@
 """The trainers that generate skip rows without a gradient and keep to a budget, and train as stock TRL does."""
 
+import json
 import random
 from functools import partial
 
@@ -11,8 +12,11 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
+from arrowfeed.cli.main import main
 from arrowfeed.training.folding import folding
+from tests.schema.forms import write_jsonl
 from tests.support import run_ranks, skip_before
+from tests.trainers.trl.both import QUIET
 from tests.training.folding import test_same_training
 from tests.training.folding.models import tiny
 from tests.training.folding.test_same_training import rows_for, trainer_of
@@ -41,12 +45,18 @@ def write_completions(trainer):
     trainer._generate_single_turn = generate
 
 
+def marked_prompts(kind, is_flat):
+    return Dataset.from_list(
+        [row | {"is_flat": bool(is_flat(number))} for number, row in enumerate(rows_for(kind, 16))]
+    )
+
+
 def build(package, kind, tokenizer, folder, *, is_flat=lambda number: number % 2, given=dict, **settings):
     """Only our side gets our settings. `given` makes further arguments, anew for each side."""
     if package is trl:
         settings = {name: value for name, value in settings.items() if name not in ("max_batch_tokens", "fold_batches")}
-    rows = [row | {"is_flat": bool(is_flat(number))} for number, row in enumerate(rows_for(kind, 16))]
-    data = {"train_dataset": Dataset.from_list(rows), "eval_dataset": Dataset.from_list(rows[:4])}
+    prompts = marked_prompts(kind, is_flat)
+    data = {"train_dataset": prompts, "eval_dataset": prompts.take(4)}
     groups = {} if kind == "Distillation" else {"num_generations": 4, "shuffle_dataset": False}
     trainer = trainer_of(package, kind, tokenizer, folder, given=data | given(), **SETTINGS | groups | settings)
     if groups:
@@ -283,10 +293,18 @@ def test_a_budget_that_cannot_be_kept_is_refused_before_training(small, tmp_path
 def test_a_long_prompt_is_named_before_training_and_runs_alone_if_it_is_streamed(small, tmp_path):
     data = Dataset.from_dict({"prompt": ["a", "b " * 200 + "the long one", "c", "d"], "is_flat": [False] * 4})
     settings = {"max_batch_tokens": 200, "max_steps": 1}
-    with pytest.raises(arrowfeed.DataError, match=r"1 of the train dataset's prompts.*row 1.*the long one"):
-        build(arrowfeed, "GRPO", small, tmp_path, given=lambda: {"train_dataset": data}, **settings)
+    file = str(write_jsonl(tmp_path / "prompts.jsonl", data.to_list()))
+    with pytest.raises(arrowfeed.DataError, match=r"1 of the train dataset's .*prompts\.jsonl line 2.*the long one"):
+        build(arrowfeed, "GRPO", small, tmp_path, given=lambda: {"train_dataset": file}, **settings)
     with pytest.warns(UserWarning, match="more than max_batch_tokens=200"):
         compared("GRPO", small, tmp_path, given=lambda: {"train_dataset": data.to_iterable_dataset()}, **settings)
+
+
+def test_a_budget_takes_the_padding_that_trl_leaves_open_on_some_gpus(small, tmp_path):
+    args = arrowfeed.GRPOConfig(str(tmp_path), **QUIET, max_batch_tokens=1024)
+    args.pad_to_multiple_of = "auto"  # The config leaves it so on an H100.
+    trainer = arrowfeed.GRPOTrainer(tiny(), by_its_start, args, marked_prompts("GRPO", bool), processing_class=small)
+    assert trainer.args.pad_to_multiple_of == 128
 
 
 def test_a_batch_with_unknown_values_runs_as_trl_made_it(small, tmp_path):
@@ -383,3 +401,25 @@ def test_a_model_whose_own_code_adds_a_loss_gets_every_row(small, tmp_path):
         return {"model": model}
 
     assert compared("GRPO", small, tmp_path, given=given, max_steps=1)[1] == 1
+
+
+@pytest.mark.parametrize("command", ["grpo", "rloo"])
+def test_the_commands_take_a_budget(in_a_checkout, model_folder, tmp_path, command):
+    flags = ["--config", "recipes/grpo/lora.yaml", "--max_steps", "1", "--max_completion_length", "4"]
+    flags += ["--lora_dropout", "0"]
+    with pytest.raises(SystemExit):
+        main([command, *flags, "--max_batch_tokens", "8"])
+    main(
+        [
+            command,
+            *flags,
+            "--max_batch_tokens",
+            "1024",
+            "--save_strategy",
+            "steps",
+            "--output_dir",
+            str(tmp_path / "out"),
+        ]
+    )
+    [log] = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())["log_history"]
+    assert log[SHARE] < 0.5

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.core.errors import DataError, warn_on_this_rank
+from arrowfeed.core.errors import DataError, printable, warn_on_this_rank
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.report import FAST
 from arrowfeed.hosts import compat
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.route.prepare import PreparedRequest
+from arrowfeed.route.request import SplitResult
 from arrowfeed.rows.passes import Planner
 from arrowfeed.settings.options import check_budget, read_setting
 from arrowfeed.trainers.trl.completion_losses import obstacle_to_passes
@@ -42,7 +43,8 @@ def check_prompts(prepared: PreparedRequest, config: Any) -> int:
     budget, longest = check_budget(read_setting(config, "max_batch_tokens", None)), 0
     if budget is None or config.max_completion_length is None:
         return longest
-    multiple = config.pad_to_multiple_of
+    # On some GPUs, TRL settles "auto" only once it has the model.
+    multiple = None if config.pad_to_multiple_of == "auto" else config.pad_to_multiple_of
     completion = rounded_up(config.max_completion_length, multiple)
     if completion >= budget:
         raise ValueError(
@@ -57,7 +59,7 @@ def check_prompts(prepared: PreparedRequest, config: Any) -> int:
         if too_long := np.count_nonzero(lengths + completion > budget):
             raise DataError(
                 f"max_batch_tokens is {budget:,}, which leaves no room for {completion:,} tokens of completion after "
-                f"{too_long:,} of the {rows.name} dataset's prompts. The longest is row {row} of the prepared dataset, "
+                f"{too_long:,} of the {rows.name} dataset's prompts. The longest is {_place_of(rows, row)}, "
                 f"with {lengths[row]:,} tokens, and ends with {_end_of(rows.dataset[row]['prompt'])!r}. Raise "
                 f"max_batch_tokens to {lengths[row] + completion:,}, lower max_completion_length, or remove such rows."
             )
@@ -68,6 +70,10 @@ def check_prompts(prepared: PreparedRequest, config: Any) -> int:
 def _prompt_lengths(dataset: Dataset) -> np.ndarray:
     stored = DatasetRows(dataset, ["prompt_ids"])
     return np.concatenate([lengths_of(stored.read(*bounds)["prompt_ids"]) for bounds in stored.cut(_BYTES_AT_ONCE, 1)])
+
+
+def _place_of(rows: SplitResult, row: int) -> str:
+    return f"prepared row {row}" if rows.origin is None else printable(rows.origin[1](row))
 
 
 def _end_of(prompt: Any) -> str:

@@ -9,9 +9,7 @@ from torch import Tensor
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.compat import has_own_loss, overrides
 from arrowfeed.trainers.trl.completions import Completions
-from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.regrouping import obstacle_to_regrouping
-from arrowfeed.training.folding.guard import ADDS_A_LOSS
 
 
 class Divisor(Enum):
@@ -60,8 +58,6 @@ def obstacle_to_passes(trainer: Any) -> str | None:
             return "top_entropy_quantile compares the tokens of a micro-batch"
         if trainer.entropy_coef or trainer.use_adaptive_entropy:
             return "the entropy bonus is a mean over each micro-batch's tokens"
-    if folding_choice(trainer).adds_a_loss:
-        return ADDS_A_LOSS
     if _may_add_a_loss_of_its_own(trainer.model.config.get_text_config()):
         return "the model's own code may add an auxiliary loss. An aux_loss_alpha of 0 in its config turns that off"
     return obstacle_to_regrouping(trainer)

@@ -201,7 +201,8 @@ def _try_the_fullest(trainer: Any, model: Any, completions: Completions, run: Ru
     """Run the fullest passes that any step can have, so that a lack of memory shows at the start."""
     args, limits = trainer.args, pass_limits(trainer)
     completion_width = rounded_up(args.max_completion_length, args.pad_to_multiple_of)
-    longest_prompt = max(trainer._arrowfeed.longest_prompt, completions.batch["prompt_ids"].shape[1])
+    longest_prompt = rounded_up(trainer._arrowfeed.longest_prompt, args.pad_to_multiple_of)
+    longest_prompt = max(longest_prompt, completions.batch["prompt_ids"].shape[1])
     prompt_width = min(longest_prompt, max((limits.tokens or 0) - completion_width, 1))
     made_up = Completions([longest_possible(completions, prompt_width, completion_width)], args.pad_to_multiple_of)
     fullest = Planner(made_up.examples, limits).fullest()
