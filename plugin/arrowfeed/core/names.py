@@ -56,3 +56,7 @@ def langchain_role(value: dict[str, Any]) -> str | None:
         return None
     role = _LANGCHAIN_ROLES.get(kind.strip().removesuffix("Chunk").removesuffix("Message").lower())
     return role if role != "chat" else str(fields["role"]) if fields.get("role") else None
+
+
+TREE_IDS, BRANCH_STARTS, BRANCH_LENGTHS = "tree_ids", "branch_starts", "branch_lengths"
+"""The columns of a tree row, beside `labels`. It has no `input_ids`, so that nothing takes it for a plain row."""

@@ -164,9 +164,11 @@ def _files_of(decoder: nn.Module) -> set[ModuleType]:
 
 
 def _layers_of(model: nn.Module) -> list[nn.Module]:
-    """Return the members of the model's largest list of modules."""
+    """Return the members of the model's largest list of modules, and the others of their classes in any stack."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda members: len(list(members.modules())), default=[]))
+    largest: Any = max(lists, key=lambda members: len(list(members.modules())), default=[])
+    classes = {type(layer) for layer in largest}
+    return [module for members in lists for module in members if type(module) in classes]
 
 
 def _package_of(code: Any) -> str:
