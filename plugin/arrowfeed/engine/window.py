@@ -17,10 +17,14 @@ from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.workers import Shared
 from arrowfeed.io.dataset_rows import Bounds
+from arrowfeed.rows.branches import Branches
 from arrowfeed.rows.packing import Pieces
 
 Tokens = dict[str, Ragged | np.ndarray]
 """Columns with a list of numbers, or one number, for each example. Flags are int8."""
+
+SHARED = "shared"
+"""A job that stores this column has `Branches`: its `input_ids` and `trained` hold only each example's own tokens."""
 
 _SOURCE_ROW = "source_row"
 _TOKENS_AT_ONCE = 2**22
@@ -57,6 +61,21 @@ class Shard(dict):
         for name, array in zip(table.column_names, map(as_one_array, table.columns), strict=True):
             is_list = pa.types.is_large_list(array.type)
             self[name] = Ragged(array.values.to_numpy(), array.offsets.to_numpy()) if is_list else array.to_numpy()
+        self._branches = Branches(self[SHARED]) if SHARED in self and self[SHARED].any() else None
+
+    def numbers(self, name: str, examples: np.ndarray) -> np.ndarray:
+        if not isinstance(column := self[name], Ragged):
+            return column[examples]
+        lengths = column.offsets[examples + 1] - column.offsets[examples]
+        return lengths + self[SHARED][examples] if self._branches and name in ("input_ids", "trained") else lengths
+
+    def lists(self, name: str, pieces: Pieces) -> Ragged:
+        if self._branches and name == "input_ids":
+            return self._branches.ids(self[name], pieces)
+        if self._branches and name == "trained":
+            return self._branches.flags(self[name], pieces)
+        starts = self[name].offsets[pieces.rows]
+        return self[name].gather(starts + pieces.starts, starts + pieces.stops)
 
 
 class Window:
@@ -87,18 +106,20 @@ class Window:
         """Return a column with one number for each example, or the lengths of a column of lists."""
         numbers = np.empty(len(self.rows), np.int64)
         for owner, at in self._groups.items():
-            column, own = self._shards[owner][name], self._examples[at]
-            numbers[at] = column.offsets[own + 1] - column.offsets[own] if isinstance(column, Ragged) else column[own]
+            numbers[at] = self._shards[owner].numbers(name, self._examples[at])
         return numbers
+
+    def shared(self) -> np.ndarray:
+        """Return how many tokens each example has in common with the one before it, and does not train."""
+        return self.numbers(SHARED) if SHARED in self else np.zeros(len(self.rows), np.int64)
 
     def lists(self, name: str, pieces: Pieces | None = None) -> Ragged:
         """Return pieces of a column of lists, by default all of it. Ids are int32."""
         pieces = Pieces.whole(self.numbers(name)) if pieces is None else pieces
         parts, groups = [], groups_of(self._owners[pieces.rows]) or {0: pieces.rows}
         for owner, at in groups.items():
-            column = self._shards[owner][name]
-            starts = column.offsets[self._examples[pieces.rows[at]]]
-            parts.append(column.gather(starts + pieces.starts[at], starts + pieces.stops[at]))
+            own = Pieces(self._examples[pieces.rows[at]], pieces.starts[at], pieces.stops[at])
+            parts.append(self._shards[owner].lists(name, own))
         lists = Ragged.concatenate(parts)
         lists = lists.take(np.argsort(np.concatenate([*groups.values()]))) if len(parts) > 1 else lists
         return lists.with_values(lists.values.astype(np.int32)) if lists.values.dtype == np.uint16 else lists

@@ -13,7 +13,8 @@ from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.core.tables import plain
 from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import PIECE_WITHOUT_TARGET, TOO_LONG, Report, review_outcome
-from arrowfeed.engine.window import Tokens, Window
+from arrowfeed.engine.window import SHARED, Tokens, Window
+from arrowfeed.rows.branches import shareable
 from arrowfeed.rows.lists import labels_from
 from arrowfeed.rows.packing import Pieces, check_packing
 from arrowfeed.rows.truncation import check_truncation
@@ -112,6 +113,9 @@ class SFTJob(Job):
             tokens["labels"] = ids.with_values(examples.labels)
         if isinstance(examples, Chats) and examples.prompt_lengths is None and not self.labeller.loss.assistant_only:
             tokens["opening"] = (ids.lengths * share_before_answer(examples.conversations)).astype(np.int64)
+        if isinstance(examples, Chats) and self.labeller.loss.as_served:
+            tokens[SHARED] = shared = shareable(ids, tokens["trained"].values.view(bool), owners)
+            tokens |= {name: tokens[name].slice_rows(shared, ids.lengths) for name in ("input_ids", "trained")}
         if self.formatted:
             tokens["text"] = Ragged.from_strings(plain(chunk["text"].cast(pa.large_string())))
         return owners, tokens
