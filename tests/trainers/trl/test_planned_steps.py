@@ -1,6 +1,7 @@
 """Under `max_batch_tokens`, a step keeps stock TRL's examples, loss and gradient, and no pass is over the budget."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -14,6 +15,7 @@ import arrowfeed
 from arrowfeed.cli.main import main
 from arrowfeed.core.errors import DataError
 from arrowfeed.rows.passes import Limits, PassLayout, Planner
+from arrowfeed.trainers.trl.regrouping import obstacle_to_regrouping
 from arrowfeed.training.examples import RememberingCollator
 from arrowfeed.training.folding.guard import ADDS_A_LOSS
 from arrowfeed.training.row_sizes import tokens_of_rows
@@ -406,6 +408,33 @@ def test_examples_come_whole_from_a_loaders_worker(small, tmp_path):
     drawn = [each for batch in trainer.get_train_dataloader() for each in batch.drawn]
     assert [each.example.sequences[0].tolist() for each in drawn] == [each.row["input_ids"] for each in drawn]
     assert len(drawn) == 20
+
+
+def test_only_a_steps_last_pass_is_marked_as_its_end(small, tmp_path, monkeypatch):
+    """DeepSpeed makes its optimizer step inside the backward pass that has this mark."""
+    monkeypatch.setattr("arrowfeed.trainers.trl.passes.MemoryTrial.is_due", lambda *_: False)
+    trainer, marks = planned("DPO", small, tmp_path, max_steps=1), []
+    backward = trainer.accelerator.backward
+    trainer.accelerator.backward = lambda loss: marks.append(trainer.accelerator.sync_gradients) or backward(loss)
+    trainer.train()
+    assert len(marks) > 1 and marks == [False] * (len(marks) - 1) + [True]
+
+
+@pytest.mark.parametrize(("stage", "accumulation", "is_refused"), [(2, 1, True), (2, 2, False), (3, 1, False)])
+def test_an_offloaded_optimizer_needs_accumulation_below_zero_3(small, tmp_path, stage, accumulation, is_refused):
+    trainer = planned("SFT", small, tmp_path, gradient_accumulation_steps=accumulation)
+    zero = {"stage": stage, "offload_optimizer": {"device": "cpu"}}
+    trainer.args.deepspeed_plugin = SimpleNamespace(deepspeed_config={"zero_optimization": zero})
+    assert ("offloaded optimizer" in (obstacle_to_regrouping(trainer) or "")) == is_refused
+
+
+def test_a_model_with_convolutions_keeps_its_padded_rows_within_the_budget(small, tmp_path):
+    settings = {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}, "max_steps": 2}
+    ours = planned("DPO", small, tmp_path, max_batch_tokens=400, **settings)
+    passes = watch_passes(ours)
+    assert_same(outcome(ours), outcome(build(trl, "DPO", small, tmp_path, **settings)))
+    assert 200 < max(inputs["input_ids"].numel() for _, inputs in passes) <= 400
+    assert ours.prepare_reports["train"].folding.startswith("on")
 
 
 def test_callbacks_see_the_events_of_stock_trl(small, tmp_path):

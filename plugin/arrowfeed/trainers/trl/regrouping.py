@@ -46,10 +46,8 @@ def obstacle_to_regrouping(trainer: Any) -> str | None:
         return "neftune_noise_alpha scales its noise by the padded width of each micro-batch"
     width = _width_that_changes_positions(trainer.model.config)
     if width is not None and (getattr(args, "max_length", None) or math.inf) > width:
-        return (
-            f"the model's rotary embedding changes for a whole batch when one row has over {width:,} tokens. "
-            "With a max_length of at most that, it never does"
-        )
+        advice = ". With a max_length of at most that, it never does" if hasattr(args, "max_length") else ""
+        return f"the model's rotary embedding changes for a whole batch when one row has over {width:,} tokens{advice}"
     if args.optim in ("lomo", "adalomo"):
         return "LOMO changes the weights after each micro-batch"
     if args.n_gpu > 1:
