@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
+WHEELS ?= .wheels
 
-.PHONY: demo test test-all test-cluster lint test-oldest test-vocabularies test-servers benchmark
+.PHONY: demo test test-all test-cluster lint test-oldest test-vocabularies test-servers test-gpu gpu-wheels benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/arrowfeed sft --config recipes/sft/lora.yaml
@@ -34,6 +35,22 @@ test-vocabularies: $(VENV)/installed-dev
 # Not in CI: the first run builds three more environments.
 test-servers: $(VENV)/installed-dev .venv-vllm/server .venv-sglang/server .venv-speculators/server
 	$(BIN)/pytest tests/servers/exports.py tests/servers/prepared.py $(ARGS)
+
+# With a folder of wheels, it uses the machine's own Python and torch, and no network. docs/testing.md has the steps.
+ifeq ($(wildcard $(WHEELS)/*.whl),)
+test-gpu: $(VENV)/installed
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[vision]'
+	$(BIN)/python -m tests.gpu $(ARGS)
+else
+test-gpu:
+	rm -rf build/gpu-packages
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target build/gpu-packages $(WHEELS)/*.whl
+	PYTHONPATH=$(CURDIR)/plugin:$(CURDIR)/build/gpu-packages $(PYTHON) -m tests.gpu $(ARGS)
+endif
+
+# HAS lists the packages that the other machine has, or names a file of them.
+gpu-wheels: $(VENV)/installed
+	$(BIN)/python -m tests.gpu.wheels $(WHEELS) --has $(HAS) $(ARGS)
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[bench]'

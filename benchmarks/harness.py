@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from itertools import chain
 from multiprocessing import get_context
 from typing import Any
 
@@ -37,13 +38,17 @@ def _in_a_new_process(scratch: str, function: Callable[..., Any], *args: Any) ->
 
 
 def _with_caches_in(scratch: str, function: Callable[..., Any], *args: Any) -> Any:
+    use_caches_in(scratch)
+    return function(*args)
+
+
+def use_caches_in(scratch: str) -> None:
     import datasets
 
     os.environ["ARROWFEED_CACHE"] = scratch
     datasets.config.HF_DATASETS_CACHE = scratch
     datasets.disable_caching()
     datasets.disable_progress_bars()
-    return function(*args)
 
 
 class Stopwatch:
@@ -70,8 +75,9 @@ def counted(dataset: Any) -> tuple[int, int]:
     return tokens, trained
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print Markdown, ready for the docs."""
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+    for row in chain([header, ["---"] * len(header)], rows):
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
     print(flush=True)

@@ -1,195 +1,125 @@
-"""Training steps with folded batches against stock TRL's, and a simulation of balanced ranks.
+"""Whole training steps against stock TRL's, and a simulation of balanced ranks.
 
-    python -m benchmarks.steps --preferences FILE --labelled FILE [Reward DPO KTO GRPO ranks]
+    python -m benchmarks.steps --preferences FILE --labelled FILE --chats FILE [CASE ...]
 
-Each file may have any shape that arrowfeed reads. Both sides train SmolLM2-135M in float32 on the same batches.
+Each file may have any shape that arrowfeed reads. docs/benchmarks.md describes the method.
 """
 
 import argparse
-import resource
-import statistics
-import tempfile
-import time
 import warnings
-from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from multiprocessing import get_context
+from tempfile import TemporaryDirectory
+from threading import BrokenBarrierError
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
-import trl
-from datasets import Dataset
 
-import arrowfeed
-from arrowfeed.rows.balancing import deal
-from arrowfeed.rows.passes import Limits, PassLayout, Planner
-from arrowfeed.training.examples import RememberingCollator
-from arrowfeed.training.folding import folding
-from arrowfeed.training.folding.cost import LayerSizes
-from benchmarks import workloads
-from benchmarks.harness import cold, print_table
+from benchmarks.harness import print_table, use_caches_in
+from benchmarks.sides import CHECKED_STEPS, Run, run
+from benchmarks.step_cases import CASES, Files, Maker, StepCase, slowest_ranks
 
-BATCH, MAX_LENGTH, CHECKED_STEPS = 4, 1024, 2
-GENERATIONS, PROMPT_TOKENS, COMPLETION_TOKENS = 8, 768, 64
+_HEADER = ["Case", "Conditions", "Tokens", "Seconds a step", "Whole step", "Range of steps", "Peak GiB"]
+_barrier: Any = None
 
 
-class Clock(transformers.TrainerCallback):
-    """Times each step, and within it the decoders' forward and backward passes. It leaves generation out."""
-
-    def __init__(self) -> None:
-        self.steps: list[defaultdict[str, float]] = []
-        self._started: dict[str, float] = {}
-
-    def start(self, name: str) -> None:
-        self._started[name] = time.perf_counter()
-
-    def stop(self, name: str, under: str | None = None) -> None:
-        if name in self._started:
-            self.steps[-1][under or name] += time.perf_counter() - self._started.pop(name)
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.steps.append(defaultdict(float))
-        self.start("step")
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.stop("step")
-
-    def watch(self, decoder: Any) -> None:
-        def after(module: Any, args: Any, kwargs: Any, output: Any) -> None:
-            self.stop("decoder", "generation" if kwargs.get("use_cache") else None)
-            self.steps[-1]["tokens"] += 0 if kwargs.get("use_cache") else self.steps[-1]["embedded"]
-            if output.last_hidden_state.requires_grad:
-                output.last_hidden_state.register_hook(lambda _: self.start("decoder"))
-
-        def count(module: Any, args: Any) -> None:
-            self.steps[-1]["embedded"] = args[0].numel()
-
-        decoder.embed_tokens.register_forward_pre_hook(count)
-        decoder.register_forward_pre_hook(lambda *_: self.start("decoder"))
-        decoder.register_forward_hook(after, with_kwargs=True)
-        decoder.embed_tokens.weight.register_post_accumulate_grad_hook(lambda _: self.stop("decoder"))
-
-
-def plain_rows(kind: str, file: str, tokenizer: Any) -> Dataset:
-    """The file in the form that stock TRL reads."""
-    from arrowfeed.core.notes import Notes
-    from arrowfeed.schema.clean_rows import clean_preferences
-    from arrowfeed.schema.preference_shapes import detect_preferences
-    from arrowfeed.schema.shapes import ShapeSettings
-
-    if kind == "GRPO":
-        texts = (tokenizer(text).input_ids for text in workloads.text()["text"][:2000])
-        prompts = [tokenizer.decode(ids[:PROMPT_TOKENS]) for ids in texts if len(ids) > PROMPT_TOKENS]
-        return Dataset.from_dict({"prompt": [[{"role": "user", "content": prompt}] for prompt in prompts]})
-    table = arrowfeed.load_data(file).data.table
-    return Dataset.from_list(
-        clean_preferences(detect_preferences(table, ShapeSettings(), kind.lower()).read(table, Notes()))
-    )
-
-
-def train(is_ours: bool, kind: str, file: str, steps: int) -> dict[str, Any]:
+def _start_worker(barrier: Any, scratch: str) -> None:
+    global _barrier
+    _barrier = barrier
     warnings.simplefilter("ignore")
-    package, tokenizer, clock = (
-        arrowfeed if is_ours else trl,
-        transformers.AutoTokenizer.from_pretrained(workloads.TOKENIZER),
-        Clock(),
-    )
-    transformers.set_seed(0)
-    loader = transformers.AutoModelForSequenceClassification if kind == "Reward" else transformers.AutoModelForCausalLM
-    models = [
-        loader.from_pretrained(workloads.TOKENIZER, dtype=torch.float32, num_labels=1)
-        for _ in range(1 + (kind in ("DPO", "KTO")))
-    ]
-    for model in models:
-        clock.watch(model.model)
-    given = {"ref_model": models[1]} if models[1:] else {}
-    settings = {"per_device_train_batch_size": BATCH, "max_length": MAX_LENGTH}
-    if kind == "GRPO":
-        given = {"reward_funcs": lambda completions, **_: [float(len(str(each))) for each in completions]}
-        settings = {
-            "per_device_train_batch_size": GENERATIONS,
-            "num_generations": GENERATIONS,
-            "max_completion_length": COMPLETION_TOKENS,
-        }
-    quiet = {
-        "use_cpu": True,
-        "bf16": False,
-        "report_to": "none",
-        "disable_tqdm": True,
-        "save_strategy": "no",
-        "logging_steps": 1,
-    }
-    plan = folding.plan_fold
-    folding.plan_fold = lambda *args: (clock.start("planning"), plan(*args), clock.stop("planning"))[1]
-    with tempfile.TemporaryDirectory() as folder:
-        args = getattr(package, f"{kind}Config")(folder, max_steps=CHECKED_STEPS + steps, **quiet, **settings)
-        data = plain_rows(kind, file, tokenizer)
-        trainer = getattr(package, f"{kind}Trainer")(
-            models[0], args=args, train_dataset=data, processing_class=tokenizer, callbacks=[clock], **given
-        )
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    logs, timed = trainer.state.log_history[CHECKED_STEPS:-1], clock.steps[CHECKED_STEPS:]
-    seconds = {
-        name: statistics.mean(step[name] for step in timed) for name in ("step", "decoder", "generation", "planning")
-    }
-    return seconds | {
-        "first": statistics.mean(step["step"] - step["generation"] for step in clock.steps[:CHECKED_STEPS]),
-        "losses": [entry["loss"] for entry in logs],
-        "tokens": sum(step["tokens"] for step in timed),
-        "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-    }
+    warnings.filterwarnings("error", "Batches are not folded")
+    use_caches_in(scratch)
 
 
-def compared(kind: str, file: str, steps: int) -> list[Any]:
-    stock, ours = (cold(train, is_ours, kind, file, steps) for is_ours in (False, True))
-    if not np.allclose(ours["losses"], stock["losses"], atol=2e-3):
-        raise RuntimeError(f"Not the same training: the losses are {ours['losses']} and {stock['losses']}.")
-    for side in (stock, ours):
-        side["step"] -= side["generation"]
-    times = [
-        f"{stock[name]:.1f} / {ours[name]:.1f} = {stock[name] / ours[name]:.2f}x"
-        for name in ("decoder", "step", "first")
-    ]
-    planning, memory = f"{ours['planning'] / ours['step']:.3%}", f"{stock['memory']:.1f} / {ours['memory']:.1f}"
-    return [kind, f"{stock['tokens'] / ours['tokens']:.2f}x", *times, planning, memory]
+def _in_turns(case: StepCase, ours: bool) -> Run:
+    """Run one side. After each step it waits while the other makes its own, so both meet the same noisy machine."""
+
+    def let_the_other_step() -> None:
+        _barrier.wait()
+        _barrier.wait()
+
+    if ours:
+        _barrier.wait()
+    result = run(case.workload, ours=ours, between_steps=let_the_other_step)
+    if not ours:
+        _barrier.wait()
+    return result
 
 
-def slowest_over_mean(file: str, kind: str, ranks: int) -> list[str]:
-    """Of the estimated costs, averaged over 200 steps of examples that are drawn at random."""
-    warnings.simplefilter("ignore")
-    settings = {"loss_type": "apo_zero_unpaired"} if kind == "kto" else {}
-    prepared = arrowfeed.prepare_dataset(
-        file, workloads.TOKENIZER, kind, max_length=MAX_LENGTH, print_report=False, **settings
-    )
-    sizes = LayerSizes.of(transformers.AutoConfig.from_pretrained(workloads.TOKENIZER))
-    limits = Limits(layout=PassLayout.SHARED, break_even=sizes.weights / sizes.query_width)
-    collate = RememberingCollator(prepared.collator.collate)
-    costs = [Planner([collate([row]).drawn[0].example], limits).work[0] for row in prepared.dataset]
-    steps = np.random.default_rng(0).choice(costs, (200, ranks * BATCH))
-    totals = [steps.reshape(-1, ranks, BATCH).sum(2), np.array([step[deal(step, ranks)].sum(1) for step in steps])]
-    return [f"{(each.max(1) / each.mean(1)).mean():.3f}" for each in totals]
+@contextmanager
+def two_processes() -> Iterator[Callable[[StepCase], tuple[Run, Run]]]:
+    """Yield a function that trains a case on both sides, and returns stock's run and ours."""
+    context = get_context("spawn")
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
+        barrier = context.Barrier(2)
+        new_pool = partial(ProcessPoolExecutor, 1, context, _start_worker, (barrier, scratch))
+        for_stock, for_ours = stack.enter_context(new_pool()), stack.enter_context(new_pool())
+
+        def run_both(case: StepCase) -> tuple[Run, Run]:
+            stock, ours = for_stock.submit(_in_turns, case, False), for_ours.submit(_in_turns, case, True)
+            for side in (stock, ours):  # If one fails, the other must not wait for it.
+                side.add_done_callback(lambda done: done.exception() and barrier.abort())
+            if isinstance(stock.exception(), BrokenBarrierError):
+                ours.result()
+            return stock.result(), ours.result()
+
+        yield run_both
+
+
+def check_same_training(case: StepCase, stock: Run, ours: Run) -> None:
+    """Raise unless every step has the same loss and the same norm of its gradient, and attention ran as on a GPU."""
+    # Each side draws its own dropout. A new adapter is zero, so that reaches the gradient but hardly the loss.
+    has_dropout = case.workload.lora is not None
+    for figure, relative, absolute in (("loss", 1e-3, 1e-4), ("gradient_norm", 0.1 if has_dropout else 5e-3, 0)):
+        found, expected = ([getattr(step, figure) for step in side.steps] for side in (ours, stock))
+        if not np.allclose(found, expected, rtol=relative, atol=absolute):
+            raise RuntimeError(f"Not the same training in {case.name}: the {figure} is {found}, not {expected}.")
+    if paths := set().union(*(step.attention_paths for step in ours.steps)) - {"segments"}:
+        raise RuntimeError(f"In {case.name}, attention did not run on a GPU's segments, but by {sorted(paths)}.")
+
+
+def row_of(case: StepCase, stock: Run, ours: Run) -> list[str]:
+    first = CHECKED_STEPS
+    tokens = f"{stock.tokens(first):,} / {ours.tokens(first):,} = {stock.tokens(first) / ours.tokens(first):.2f}x"
+    row = [case.name, case.conditions, tokens]
+    if not case.is_timed:
+        return row + [""] * 4
+    slow, fast = stock.seconds(first), ours.seconds(first)
+    ratios = [one.seconds / other.seconds for one, other in zip(stock.steps[first:], ours.steps[first:], strict=True)]
+    spread, memory = f"{min(ratios):.2f}x to {max(ratios):.2f}x", f"{stock.peak_gib:.1f} / {ours.peak_gib:.1f}"
+    return [*row, f"{slow:.2f} / {fast:.2f}", f"**{slow / fast:.2f}x**", spread, memory]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["Reward", "DPO", "KTO", "GRPO", "ranks"])
-    parser.add_argument("--preferences", default="examples/data/preferences.jsonl", help="pairs, for reward and DPO")
-    parser.add_argument("--labelled", default="examples/data/kto.jsonl", help="examples with a label, for KTO")
-    parser.add_argument("--steps", type=int, default=3, help="to time, after the two in which folding is checked")
+    parser.add_argument("names", nargs="*", default=[*CASES, "ranks"], help=f"of {', '.join(CASES)} and ranks")
+    parser.add_argument("--preferences", default=Files.preferences, help="pairs, for reward training and DPO")
+    parser.add_argument("--labelled", default=Files.labelled, help="examples with a label, for KTO")
+    parser.add_argument("--chats", default=Files.chats, help="conversations with a shared system prompt, for SFT")
+    parser.add_argument("--steps", type=int, help="to measure in every case, in place of its own number")
+    parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark itself")
     args = parser.parse_args()
-    header = ["trainer", "token ratio", "decoder", "whole step", "each of the first two", "planning", "peak GiB"]
-    for kind in (name for name in args.names if name != "ranks"):
-        print_table(header, [compared(kind, args.labelled if kind == "KTO" else args.preferences, args.steps)])
-    if "ranks" in args.names:
-        cases = [
-            (file, kind, ranks)
-            for file, kind in ((args.preferences, "dpo"), (args.labelled, "kto"))
-            for ranks in (8, 64)
-        ]
-        print_table(
-            ["data", "ranks", "as drawn", "balanced"], [[*case[1:], *cold(slowest_over_mean, *case)] for case in cases]
-        )
+    if unknown := set(args.names) - {*CASES, "ranks"}:
+        parser.error(f"there is no case {min(unknown)!r}. --help lists them")
+    warnings.simplefilter("ignore")
+    files = Files(preferences=args.preferences, labelled=args.labelled, chats=args.chats)
+    with TemporaryDirectory() as scratch, two_processes() as run_both:
+        use_caches_in(scratch)
+        if names := [name for name in args.names if name in CASES]:
+            print_table(_HEADER, _rows(names, Maker(files, args.steps, args.tiny), run_both))
+        if "ranks" in args.names:
+            print_table(["Data", "Ranks", "As drawn", "Balanced"], slowest_ranks(files))
+
+
+def _rows(names: list[str], maker: Maker, run_both: Callable[..., tuple[Run, Run]]) -> Iterator[list[str]]:
+    for name in names:
+        case = CASES[name](maker)
+        stock, ours = run_both(case)
+        check_same_training(case, stock, ours)
+        yield row_of(case, stock, ours)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from arrowfeed.training.eagle3 import loss
 from arrowfeed.training.eagle3.attention import UnrolledAttention
 from arrowfeed.training.eagle3.export import load_draft, save_draft
 from arrowfeed.training.eagle3.target import Target
-from tests.training.eagle3.tiny import VOCAB_SIZE, packed_lesson, random_documents, tiny_model, tiny_pair
+from tests.training.eagle3.tiny import packed_lesson, random_documents, tiny_model, tiny_pair
 
 WEIGHTS = [1.0, 0.8, 0.64, 0.512]
 
@@ -140,26 +140,6 @@ def test_attention_in_bfloat16_stays_accurate_when_scores_are_large():
     exact, rounded = UnrolledAttention([25, 15]), UnrolledAttention([25, 15])
     for step in steps:
         torch.testing.assert_close(rounded(*step).float(), exact(*step.float()), atol=0.03, rtol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("head_size", [64, 128, 256])
-def test_a_gpu_in_bfloat16_gives_the_cpus_loss_and_gradients(head_size):
-    # With every token in the draft, rounding cannot change which positions count.
-    target, draft = tiny_pair(tiny_model(head_dim=head_size, initializer_range=0.05), VOCAB_SIZE)
-    documents = random_documents(170, 1, 2, 300, 5)
-    loss, gradients = loss_and_gradients(draft, [packed_lesson(target, documents)])
-
-    target = Target(target.model.cuda())
-    assert target.isolates_documents
-    ids, mask = (torch.cat(parts)[None].cuda() for parts in zip(*documents, strict=True))
-    positions = torch.cat([torch.arange(len(ids)) for ids, _ in documents])[None].cuda()
-    draft.cuda().forward = torch.autocast("cuda", torch.bfloat16)(draft.forward)
-    gpu_loss, gpu_gradients = loss_and_gradients(draft, [target.outputs_for(ids, positions, mask)])
-    assert float(gpu_loss) == pytest.approx(float(loss), rel=0.01)
-    for name, gradient in gradients.items():
-        assert (gpu_gradients[name].cpu() - gradient).norm() < 0.05 * gradient.norm(), name
 
 
 def test_the_export_avoids_what_the_servers_misread(tmp_path):

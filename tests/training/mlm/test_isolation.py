@@ -35,24 +35,6 @@ def test_packed_logits_equal_unpacked(tokenizer, family, attention):
             torch.testing.assert_close(packed[row, own], model(ids[row, own][None]).logits[0], atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
-@torch.no_grad()
-def test_on_a_gpu_in_bfloat16_no_document_reaches_another(tokenizer, family, weights):
-    settings = {"model_type": family, **SIZES, "hidden_size": 128, **FAMILIES[family]}
-    model = open_encoder(settings, tokenizer, 0, attn_implementation="sdpa").to("cuda", weights).eval()
-    documents = torch.tensor([[1] * 20 + [2] * 30 + [0] * 14], device="cuda")
-    isolation = Isolation.for_model(model, 64)
-    inputs = isolation.inputs(documents, model.dtype)
-    ids = torch.randint(6, len(tokenizer), (1, 64), device="cuda")
-    with torch.autocast("cuda", torch.bfloat16):
-        first, second = (model(row, **inputs).logits for row in (ids, ids.where(documents == 2, 5)))
-    assert first.isfinite().all() and not torch.equal(first, second)
-    assert torch.equal(first[documents == 2], second[documents == 2])
-
-
 @pytest.mark.parametrize(
     "settings", [{"model_type": "convbert", **SETTINGS}, {"model_type": "fnet", "hidden_size": 16}]
 )
