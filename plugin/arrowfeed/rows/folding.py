@@ -5,9 +5,12 @@ segment. Only tokens in the same column are shared, which keeps every position a
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+from arrowfeed.rows.forest import Forest
 
 # A batch that would keep more than this share of its tokens runs as it is.
 _MOST_SHARE = 0.9
@@ -42,27 +45,11 @@ class Fold:
     def saves_enough(self) -> bool:
         return len(self.sources) / self.places.size <= _MOST_SHARE
 
-    @property
-    def lengths(self) -> list[int]:
-        """Return how many tokens each segment adds. The padding token is one more segment."""
-        return [*(stop - start for _, _, start, stop in self.segments), 1]
-
-    def paths(self, window: int | None = None) -> list[np.ndarray]:
-        """Return the folded tokens that each segment attends to: those before it in its row, and then its own."""
-        paths = []
-        for row, first, start, stop in self.segments:
-            oldest = first if window is None else max(first, start - window + 1)
-            paths.append(self.places[row, oldest:stop])
-        return [*paths, np.array([self.padding_token])]
-
-    def reach(self, window: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Return `oldest` and `ends`. A query sees a key if `oldest[query] <= key <= query < ends[key]`."""
-        oldest, ends = [], np.empty(len(self.sources), np.int64)
-        for path, length in zip(self.paths(), self.lengths, strict=True):
-            ends[path] = path[-1] + 1  # A later segment with the same ancestors moves their end further.
-            depths = np.arange(len(path) - length, len(path))
-            oldest.append(path[np.maximum(depths - (window or len(path)) + 1, 0)])
-        return np.concatenate(oldest), ends
+    @cached_property
+    def forest(self) -> Forest:
+        """Return the segments as branches. The padding token is one more, which sees only itself."""
+        _, firsts, starts, stops = np.array(self.segments).T
+        return Forest(np.append(starts - firsts, 0), np.append(stops - starts, 1))
 
     def padded_on_the_right(self) -> "Fold":
         """Return the plan for the same rows when each is moved to the first column."""

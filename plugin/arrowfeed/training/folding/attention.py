@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from arrowfeed.core.compat import keep_while_alive, replaced, wrapped
 from arrowfeed.training.folding import varlen
 from arrowfeed.training.folding.block_mask import block_mask_of
-from arrowfeed.training.folding.on_device import FoldOnDevice, SegmentKeys
+from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice, SegmentKeys, segment_keys
 from arrowfeed.training.folding.varlen import Attend
 from arrowfeed.training.kernels import kernels_for_any_shape
 
@@ -46,8 +47,8 @@ class FoldedMask:
         pattern: What that mask is, or None if it is of any other kind.
     """
 
-    def __init__(self, plan: FoldOnDevice, make: Callable[[], Any], pattern: Causal | None) -> None:
-        if pattern is not None and (pattern.window or 0) >= plan.fold.places.shape[1]:
+    def __init__(self, plan: ForestOnDevice, make: Callable[[], Any], pattern: Causal | None) -> None:
+        if pattern is not None and (pattern.window or 0) >= plan.forest.depths.max():
             pattern = Causal()  # No row is longer than the window.
         self.plan, self._make, self._pattern = plan, make, pattern
         self._window = None if pattern is None else pattern.window
@@ -57,24 +58,39 @@ class FoldedMask:
         self.plan.calls += 1
         options.pop("position_ids", None)  # FlashAttention would take them for those of packed documents.
         attend = partial(attend, module, **options)
+        if self._pattern is not None and self.plan.implementation == FLEX:
+            return attend(query, key, value, self._block_mask.to(query.device))[0]
+        if self.plan.implementation == "sdpa":
+            query, key, value = _as_autocast_would(query, key, value)
+        kernel = self._kernel(attend, options, query, key, value)
+        if kernel is None:
+            return self._on_the_padded_batch(attend, query, key, value)
+        if len(self._groups) == 1:
+            return kernel(self._groups[0], query, key, value)
+        # A group's keys are picked again in the backward pass. Kept, they would be as large as all rows together.
+        queries = query.split([sum(group.query_lengths) for group in self._groups], dim=2)
+        outputs = [
+            checkpoint(kernel, group, own, key, value, use_reentrant=False)
+            for group, own in zip(self._groups, queries, strict=True)
+        ]
+        return torch.cat(outputs, dim=1)
+
+    def _kernel(self, attend: Attend, options: dict[str, Any], *states: Tensor) -> Callable[..., Tensor] | None:
+        """Return the function that attends over branches of variable lengths, or None if there is none."""
         implementation = self.plan.implementation
         if self._pattern is None:
-            return self._on_the_padded_batch(attend, query, key, value)
-        if implementation == FLEX:
-            return attend(query, key, value, self._block_mask.to(query.device))[0]
+            return None
         if is_flash(implementation):
-            return varlen.by_flash_back_end(attend, self._keys, query, key, value)
-        is_sdpa = implementation == "sdpa"
-        if is_sdpa:
-            query, key, value = _as_autocast_would(query, key, value)
-            if not options.get("dropout") and varlen.fits_torch_kernel(query, key, value):
-                scale = options.get("scaling")
-                return varlen.by_torch_kernel(self._keys, query, key, value, scale=scale, window=self._window)
-        if self.plan.by_segment:
-            return varlen.by_segment(attend, self._keys, query, key, value, is_sdpa=is_sdpa, window=self._window)
-        return self._on_the_padded_batch(attend, query, key, value)
+            return partial(varlen.by_flash_back_end, attend)
+        if implementation == "sdpa" and not options.get("dropout") and varlen.fits_torch_kernel(*states):
+            return partial(varlen.by_torch_kernel, scale=options.get("scaling"), window=self._window)
+        if self.plan.by_segment and implementation in ("sdpa", "eager"):
+            return partial(varlen.by_segment, attend, is_sdpa=implementation == "sdpa", window=self._window)
+        return None
 
     def _on_the_padded_batch(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.plan.is_tree or not isinstance(self.plan, FoldOnDevice):
+            raise RuntimeError("the model's mask is neither causal nor a sliding window, so it needs whole rows")
         if self._pattern == Causal() and self.plan.implementation == "sdpa":
             plan, mask = self.plan.padded_on_the_right, None  # No token sees the padding that follows it.
         else:
@@ -85,9 +101,9 @@ class FoldedMask:
         return plan.gather(output)[None]
 
     @cached_property
-    def _keys(self) -> SegmentKeys:
+    def _groups(self) -> list[SegmentKeys]:
         # A flash back end takes its window from the layer, and ignores the mask's.
-        return SegmentKeys(self.plan, None if is_flash(self.plan.implementation) else self._window)
+        return segment_keys(self.plan, None if is_flash(self.plan.implementation) else self._window)
 
     @cached_property
     def _block_mask(self) -> Any:
@@ -106,7 +122,7 @@ def _as_autocast_would(*states: Tensor) -> tuple[Tensor, ...]:
     return tuple(each.to(torch.get_autocast_dtype(device)) for each in states)
 
 
-def accept_folded_masks(plan: FoldOnDevice, model_files: Iterable[ModuleType]) -> None:
+def accept_folded_masks(plan: ForestOnDevice, model_files: Iterable[ModuleType]) -> None:
     """Make the attention back end take a `FoldedMask` for as long as the plan exists.
 
     Gradient checkpointing keeps the plan until the backward pass, which may come after the trainer's method returns.
@@ -116,7 +132,7 @@ def accept_folded_masks(plan: FoldOnDevice, model_files: Iterable[ModuleType]) -
 
 
 @contextmanager
-def around_attention(plan: FoldOnDevice, model_files: Iterable[ModuleType], wrapper: Attend) -> Iterator[None]:
+def around_attention(plan: ForestOnDevice, model_files: Iterable[ModuleType], wrapper: Attend) -> Iterator[None]:
     """Send each attention call in the block, plain or folded, to `wrapper`, with the back end as its first argument."""
     with _wrapping(plan.implementation, model_files, wrapper, AttentionInterface.__getitem__):
         yield

@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from arrowfeed.training.folding.on_device import FoldOnDevice
+from arrowfeed.training.folding.on_device import ForestOnDevice
 
 _BLOCK = 128
 
 
-def block_mask_of(plan: FoldOnDevice, window: int | None) -> BlockMask:
-    tokens = len(plan.fold.sources)
+def block_mask_of(plan: ForestOnDevice, window: int | None) -> BlockMask:
+    tokens = plan.forest.size
     # The kernel may ask about tokens up to the end of the last block. No query sees them.
-    oldest, ends = (np.pad(each, (0, -tokens % _BLOCK)) for each in plan.fold.reach(window))
+    oldest, ends = (np.pad(each, (0, -tokens % _BLOCK)) for each in plan.forest.reach(window))
     oldest[tokens:] = tokens
     has_some, has_all = _blocks_seen(oldest.reshape(-1, _BLOCK), ends.reshape(-1, _BLOCK))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,13 @@ from transformers import PreTrainedModel
 from arrowfeed.chat.compat import attention_of, has_only_attention
 from arrowfeed.core.compat import allow_more_compiling, forward_hooks_of
 from arrowfeed.rows.folding import Fold
-from arrowfeed.training.folding.attention import FLEX, accept_folded_masks
+from arrowfeed.rows.forest import Forest
+from arrowfeed.training.folding.attention import FLEX, accept_folded_masks, is_flash
 from arrowfeed.training.folding.cost import Estimate, LayerSizes
 from arrowfeed.training.folding.masks import MIXER_MASK_MAKER, making_folded_masks
 from arrowfeed.training.folding.mixers import MixerMask, has_stray_convolution, possible_mixers
 from arrowfeed.training.folding.noise import Noise
-from arrowfeed.training.folding.on_device import FoldOnDevice
+from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "arrowfeed")
 _KERNEL_LIBRARIES = ("bitsandbytes", "torchao", "liger_kernel", "fla", "mamba_ssm")
@@ -30,6 +31,8 @@ _WITH_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "
 _WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe", "mamba"}
 # A mixer's input and the outputs of its linear layers are copied to the rows. They are about this many times as wide.
 _SPREAD_BY_A_MIXER = 8
+
+Plan = TypeVar("Plan", bound=ForestOnDevice)
 
 
 class Decoder:
@@ -62,6 +65,19 @@ class Decoder:
             return "does not make its causal mask with transformers' function"
         if self._has_attention and not self._uses("eager_attention_forward"):
             return "does not attend through transformers' attention interface"
+        return None
+
+    def tree_obstacle(self) -> str | None:
+        """Return why this model cannot run a tree, in words that follow its name, or None if it can."""
+        if obstacle := self.obstacle():
+            return obstacle
+        implementation = attention_of(self._config)
+        if implementation not in ("sdpa", "eager", FLEX) and not is_flash(implementation):
+            return f"attends with {implementation!r}, which needs whole rows"
+        if "chunked_attention" in self._layer_types or not getattr(self._config, "is_causal", True):
+            return "has a mask that is neither causal nor a sliding window"
+        if self._is_hybrid:
+            return "has recurrent or convolution layers"
         return None
 
     def _uses(self, function: str) -> bool:
@@ -118,24 +134,35 @@ class Decoder:
     def estimate(self, fold: Fold, device: torch.device) -> Estimate:
         return Estimate(fold, self.sizes, attention_of(self._config), device, self.precision(device))
 
-    def plan(self, fold: Fold, device: torch.device) -> FoldOnDevice:
-        plan = FoldOnDevice(fold, device, attention_of(self._config), self.estimate(fold, device).by_segment)
+    def plan(self, fold: Fold, device: torch.device, *, as_tree: bool = False) -> FoldOnDevice:
+        by_segment = self.estimate(fold, device).by_segment
+        return self._accepted(FoldOnDevice(fold, device, attention_of(self._config), by_segment, is_tree=as_tree))
+
+    def _accepted(self, plan: Plan) -> Plan:
         if plan.implementation == FLEX:
             allow_more_compiling(self)  # Folded rows and the guard's batch are new shapes to FlexAttention.
         accept_folded_masks(plan, self.files)
         return plan
 
-    def run(self, forward: Callable[..., Any], plan: FoldOnDevice, ids: Tensor, mask: Tensor, /, **options: Any) -> Any:
-        """Run the decoder's `forward` on the batch's distinct tokens, as one row."""
-        inputs = {"input_ids": plan.gather(ids)[None], "position_ids": plan.positions[None], "use_cache": False}
+    def as_tree(self, forward: Callable[..., Any], forest: Forest, ids: Tensor, /, **options: Any) -> Any:
+        """Run a row whose tokens are this forest. The outputs have the row's shape."""
+        plan = self._accepted(ForestOnDevice(forest, ids.device, attention_of(self._config)))
+        return self.run(forward, plan, ids, torch.ones_like(ids), **options)
+
+    def run(
+        self, forward: Callable[..., Any], plan: ForestOnDevice, ids: Tensor, mask: Tensor, /, **options: Any
+    ) -> Any:
+        """Run the decoder's `forward` on the distinct tokens of a batch or of a tree, as one row."""
+        row = plan.gather(ids)[None] if isinstance(plan, FoldOnDevice) else ids
+        inputs = {"input_ids": row, "position_ids": plan.positions[None], "use_cache": False}
         if "cache_position" in inspect.signature(type(self.module).forward).parameters:
             inputs["cache_position"] = plan.positions
-        mixer_mask = MixerMask(plan, self.mixers) if self._is_hybrid else None
+        mixer_mask = MixerMask(plan, self.mixers) if self._is_hybrid and isinstance(plan, FoldOnDevice) else None
         if self._is_hybrid and not self._uses(MIXER_MASK_MAKER):
             options["attention_mask"] = mixer_mask
         with (
             making_folded_masks(plan, mask, self.files, mixer_mask),
-            self.noise.as_for_rows_of(ids.shape[1], len(plan.sources)),
+            self.noise.as_for_rows_of(ids.shape[1], plan.forest.size),
         ):
             outputs = forward(**options | inputs)
         if self._has_attention and plan.calls == 0:

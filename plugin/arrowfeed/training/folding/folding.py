@@ -14,14 +14,16 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from arrowfeed.core.compat import changes_to, wrapped
+from arrowfeed.core.compat import changes_to, replaced, wrapped
 from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.names import IGNORED
 from arrowfeed.rows.folding import Fold, plan_fold
+from arrowfeed.rows.forest import Forest
 from arrowfeed.training.folding.decoder import Decoder
-from arrowfeed.training.folding.guard import problem_with
+from arrowfeed.training.folding.guard import problem_with, rows_of_a_batch, rows_of_a_tree
 
 _CHECKED_STEPS = 2
+_MADE_UP_TOKENS = 64
 # A pass is folded only if it has no other argument that is set, such as images, positions or a cache.
 _UNDERSTOOD = {
     "input_ids",
@@ -42,6 +44,8 @@ class Passes:
     has_own_loss: bool = False
     most_tokens: int | None = None
     """A padded batch with more tokens is folded even if that takes longer."""
+    forest: Forest | None = None
+    """The block's batch is this forest, as one row. It has no plain form, so any problem is an error."""
     computed: int = 0
     padded: int = 0
 
@@ -64,8 +68,8 @@ class Folding:
     def __init__(self, rules: FoldingRules, on_stop: Callable[[str], None]) -> None:
         self._rules, self._on_stop = rules, on_stop
         self._decoders: dict[PreTrainedModel, Decoder] = {}
-        self._checked_steps: dict[tuple[Decoder, bool], set[int]] = defaultdict(set)
-        self._is_active = False
+        self._checked_steps: dict[tuple[Decoder, bool, bool], set[int]] = defaultdict(set)
+        self._passes: Passes | None = None
         # A rank that has stopped alone still takes part in the checks, or the others would wait for it.
         self._has_stopped = self._all_have_stopped = False
         self.folded_passes = self.unpaid_passes = 0
@@ -80,21 +84,28 @@ class Folding:
                 return self._decoders[module]
         return None
 
+    def problem_with_trees(self, model: Any, device: torch.device) -> str | None:
+        """Run the guard on made-up tokens, before there is any data. The model must be whole, and on the device."""
+        decoder = self.decoder_of(model)
+        assert decoder is not None
+        ids = torch.arange(1, _MADE_UP_TOKENS, device=device)[None]
+        try:
+            return problem_with(decoder, decoder.module.forward, ids, torch.ones_like(ids), as_tree=True)
+        except Exception as error:
+            return self._problem_behind(error, "the model cannot run a tree")
+
     @contextmanager
     def active(self, models: Iterable[Any], passes: Passes) -> Iterator[None]:
-        """Fold these models' passes inside the block, and count their tokens. A block within another does nothing."""
-        if self._is_active or self._all_have_stopped:
-            yield
-            return
-        decoders = {self.decoder_of(model) for model in models}  # One model can have several roles.
+        """Fold these models' passes inside the block, and count their tokens. The outermost block counts for all."""
         with ExitStack() as patches:
-            for decoder in filter(None, decoders):
-                patches.enter_context(wrapped(decoder.module, "forward", partial(self._forward, decoder, passes)))
-            self._is_active = True
-            try:
-                yield
-            finally:
-                self._is_active = False
+            if self._passes is None:
+                patches.enter_context(replaced(self, "_passes", passes))
+                decoders = {self.decoder_of(model) for model in models}  # One model can have several roles.
+                for decoder in filter(None, decoders):
+                    patches.enter_context(wrapped(decoder.module, "forward", partial(self._forward, decoder, passes)))
+            elif passes.forest is not None:
+                patches.enter_context(replaced(self._passes, "forest", passes.forest))
+            yield
 
     def _forward(
         self, decoder: Decoder, passes: Passes, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -102,7 +113,9 @@ class Folding:
         given = _arguments_by_name(decoder, args, kwargs)
         # Generation can take another number of passes on each rank, so it must not reach the check's collectives.
         may_be_generating = given.get("use_cache") or "position_ids" in given
-        if may_be_generating:
+        if passes.forest is not None and (_has_size_of(passes.forest, given) or not may_be_generating):
+            return self._tree(decoder, passes, passes.forest, forward, given)
+        if may_be_generating or self._all_have_stopped:
             return forward(*args, **kwargs)
         if passes.has_own_loss and decoder.has_foreign_hooks():
             self._stop("a layer has a forward hook, whose output your own loss may use")
@@ -117,10 +130,12 @@ class Folding:
         self.unpaid_passes += fold is not None and not is_wanted
 
         # Other ranks may want to fold, and then this one has to check with them.
-        is_checked = (is_wanted or not self._rules.checks_alone) and self._check(
-            decoder, passes, forward, fold, ids, mask
-        )
-        if is_wanted and is_checked:
+        if is_wanted or not self._rules.checks_alone:
+            rows = fold and partial(rows_of_a_batch, fold, ids, mask, passes.most_tokens)
+            if problem := self._check(decoder, passes, forward, rows):
+                self._all_have_stopped = True
+                self._stop(problem)
+        if is_wanted and self._steps_checked(decoder, passes) and not self._has_stopped:
             assert fold is not None
             try:
                 outputs = decoder.folded(forward, fold, ids, mask, **given)
@@ -138,27 +153,43 @@ class Folding:
             return True
         return fold.saves_enough and (self._rules.is_required or decoder.estimate(fold, device).pays)
 
-    def _check(
-        self, decoder: Decoder, passes: Passes, forward: Callable[..., Any], fold: Fold | None, ids: Any, mask: Any
-    ) -> bool:
-        """Return whether the model's folded passes can be trusted.
+    def _tree(
+        self, decoder: Decoder, passes: Passes, forest: Forest, forward: Callable[..., Any], given: dict[str, Any]
+    ) -> Any:
+        given.pop("use_cache", None)
+        if not (_has_size_of(forest, given) and _is_understood(given)):
+            raise ValueError(
+                "The batch is a tree, so the model has to be called with all of its `input_ids`, and with no "
+                f"positions, embeddings or cache. It was called with {sorted(given)}. Or set tree_rows=False."
+            )
+        ids, _ = given.pop("input_ids"), given.pop("attention_mask", None)
+        if problem := self._check(decoder, passes, forward, partial(rows_of_a_tree, forest, ids)):
+            raise ValueError(f"This model cannot train on trees, because {problem}. Set tree_rows=False.")
+        passes.padded += int(forest.depths.sum())
+        passes.computed += forest.size
+        return decoder.as_tree(forward, forest, ids, **given)
 
-        Its first pass is checked in each of two steps at which every rank has a batch that can be folded. Passes with
-        gradients have checks of their own.
-        """
-        checked = self._checked_steps[decoder, torch.is_grad_enabled()]
-        is_due = not self._all_have_stopped and passes.step not in checked and len(checked) < _CHECKED_STEPS
-        if is_due and all(self._from_every_rank(fold is not None)):
-            assert fold is not None
-            try:
-                own_problem = problem_with(decoder, forward, fold, ids, mask, passes.most_tokens)
-            except Exception as error:
-                own_problem = self._problem_behind(error, "the model cannot run a folded batch")
-            if problems := [problem for problem in self._from_every_rank(own_problem) if problem]:
-                self._all_have_stopped = True
-                self._stop(problems[0])
+    def _steps_checked(self, decoder: Decoder, passes: Passes) -> set[int]:
+        """Passes with gradients have checks of their own, and so have trees."""
+        return self._checked_steps[decoder, torch.is_grad_enabled(), passes.forest is not None]
+
+    def _check(
+        self, decoder: Decoder, passes: Passes, forward: Callable[..., Any], rows: Callable[[], Any] | None
+    ) -> str | None:
+        """Check a model's first pass in each of two steps at which every rank has `rows`, and return any problem."""
+        checked = self._steps_checked(decoder, passes)
+        if passes.step in checked or len(checked) >= _CHECKED_STEPS:
+            return None
+        if not all(self._from_every_rank(rows is not None)) or rows is None:
+            return None
+        try:
+            own_problem = problem_with(decoder, forward, *rows(), as_tree=passes.forest is not None)
+        except Exception as error:
+            own_problem = self._problem_behind(error, "the model cannot run a folded batch")
+        problem = next(filter(None, self._from_every_rank(own_problem)), None)
+        if problem is None:
             checked.add(passes.step)
-        return bool(checked) and not self._has_stopped
+        return problem
 
     def _from_every_rank(self, value: Any) -> list[Any]:
         return [value] if self._rules.checks_alone else gather_object([value])
@@ -170,7 +201,7 @@ class Folding:
         problem = f"{what} ({type(error).__name__}: {str(error)[:200]})"
         if self._rules.is_sharded:  # The other ranks wait for this one in the layers that it has not reached.
             raise RuntimeError(
-                f"With sharded weights, training cannot go on: {problem}. Set fold_batches=False."
+                f"With sharded weights, training cannot go on: {problem}. Set fold_batches=False and tree_rows=False."
             ) from error
         return problem
 
@@ -191,12 +222,19 @@ def _arguments_by_name(decoder: Decoder, args: tuple, kwargs: dict[str, Any]) ->
     return {name: value for name, value in kwargs.items() if value is not None}
 
 
+def _is_understood(given: dict[str, Any]) -> bool:
+    has_other_input = any(name not in _UNDERSTOOD and value is not False for name, value in given.items())
+    return not has_other_input and given.get("return_dict", True)
+
+
+def _has_size_of(forest: Forest, given: dict[str, Any]) -> bool:
+    return isinstance(ids := given.get("input_ids"), Tensor) and ids.shape == (1, forest.size)
+
+
 def _plan(given: dict[str, Any], labels: Any, shares: bool) -> Fold | None:
     """Return the plan for a pass with these arguments, or None if it has to run as it is."""
     ids, mask = given.get("input_ids"), given.get("attention_mask")
-    if any(name not in _UNDERSTOOD and value is not False for name, value in given.items()):
-        return None
-    if not given.get("return_dict", True):
+    if not _is_understood(given):
         return None
     if not (isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.ndim == 2 and mask.shape == ids.shape):
         return None

@@ -6,17 +6,21 @@ row, that row becomes NaN too.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from arrowfeed.core.compat import is_sharded_inside, uses_tf32
 from arrowfeed.rows.folding import Fold, plan_fold
+from arrowfeed.rows.forest import Forest
 from arrowfeed.training.folding.attention import around_attention
 from arrowfeed.training.folding.decoder import Decoder
-from arrowfeed.training.folding.side_by_side import FINAL_STATES, GRADIENTS, SideBySide
+from arrowfeed.training.folding.on_device import FoldOnDevice
+from arrowfeed.training.folding.side_by_side import ATTENTION_OUTPUTS, FINAL_STATES, GRADIENTS, SideBySide
 from arrowfeed.training.folding.varlen import Attend
 
 ADDS_A_LOSS = "a layer adds a loss of its own in the backward pass, which depends on the tokens of the whole batch"
@@ -24,7 +28,7 @@ ADDS_A_LOSS = "a layer adds a loss of its own in the backward pass, which depend
 # These are shares of the norm of a token's plain values. Rounding stays several times below each.
 _TOLERANCE = 2e-4
 _TOLERANCE_IN_LOW_PRECISION = 0.05
-_WIDER_IN_LOW_PRECISION = {GRADIENTS: 0.25, FINAL_STATES: 0.5}
+_WIDER_IN_LOW_PRECISION = {ATTENTION_OUTPUTS: 0.1, GRADIENTS: 0.25, FINAL_STATES: 0.5}
 
 # The made-up batch has many short answers to one prompt, and a row with padding on its left.
 _PROMPT_TOKENS, _ANSWERS, _LEFT_PADDING, _WIDTH = 32, 24, 5, 38
@@ -32,11 +36,12 @@ _POISONED_ROW = _ANSWERS // 2  # When the batch is folded, clean rows lie before
 
 
 def problem_with(
-    decoder: Decoder, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, most_tokens: int | None
+    decoder: Decoder, forward: Callable[..., Any], ids: Tensor, mask: Tensor, *, as_tree: bool
 ) -> str | None:
     """Return what is wrong with this model's folded passes, or None if they are right.
 
-    It makes the same passes whatever they show, because sharded ranks must keep in step.
+    `ids` and `mask` are a real row or two. It makes the same passes whatever they show, because sharded ranks must
+    keep in step.
     """
     with_gradients = torch.is_grad_enabled()
     if with_gradients and any(map(is_sharded_inside, decoder.layers)):
@@ -44,15 +49,14 @@ def problem_with(
         if decoder.has_foreign_layers():
             return "the gradients of a model with its own code cannot be checked when parts of a layer are sharded"
 
-    made_up = _with_fold(*_made_up_batch(ids[mask != 0]))
-    rows = _rows_to_check(fold, most_tokens)
-    comparisons = [(made_up, with_gradients), (_with_fold(ids[rows], mask[rows]), False)]
+    made_up = _made_up_batch(ids[mask != 0], left_padding=0 if as_tree else _LEFT_PADDING)
+    plan = partial(_plan_of, decoder, as_tree)
     devices = [] if ids.is_cpu else [ids.device]
     try:
         with torch.no_grad(), decoder.noise.silenced(), torch.random.fork_rng(devices, device_type=ids.device.type):
-            problems = [_leak(decoder, forward, *made_up)]
-            for batch, checks_gradients in comparisons:
-                compared = SideBySide(decoder, *batch, with_gradients=checks_gradients)
+            problems = [_leak(decoder, forward, plan(*made_up), *made_up)]
+            for batch, checks_gradients in [(made_up, with_gradients), ((ids, mask), False)]:
+                compared = SideBySide(decoder, plan(*batch), *batch, with_gradients=checks_gradients)
                 compared.run(forward)
                 problems.append(_difference(compared, _is_low_precision(decoder, ids.device)))
     finally:
@@ -76,7 +80,8 @@ def _is_low_precision(decoder: Decoder, device: torch.device) -> bool:
     return any(weight.dtype != torch.float32 for weight in decoder.module.parameters())
 
 
-def _leak(decoder: Decoder, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor) -> str | None:
+def _leak(decoder: Decoder, forward: Callable[..., Any], plan: FoldOnDevice, ids: Tensor, mask: Tensor) -> str | None:
+    fold = plan.fold
     is_poisoned = np.zeros(len(fold.sources), bool)
     is_poisoned[fold.places[_POISONED_ROW, _PROMPT_TOKENS:]] = True
     is_poisoned[fold.padding_token] = False
@@ -84,7 +89,6 @@ def _leak(decoder: Decoder, forward: Callable[..., Any], fold: Fold, ids: Tensor
     def poison(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
         return embeddings.masked_fill(torch.from_numpy(is_poisoned)[:, None].to(embeddings.device), torch.nan)
 
-    plan = decoder.plan(fold, ids.device)
     with (
         decoder.module.get_input_embeddings().register_forward_hook(poison),
         around_attention(plan, decoder.files, _attend_to_finite_values),
@@ -111,30 +115,43 @@ def _attend_to_finite_values(
     return output.masked_fill(output != other, torch.nan), weights
 
 
-def _made_up_batch(tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _made_up_batch(tokens: Tensor, left_padding: int) -> tuple[Tensor, Tensor]:
     """Return the ids, which are drawn from the real batch's tokens, and the attention mask."""
     answers = np.arange(_ANSWERS)
-    firsts = np.append(np.zeros(_ANSWERS), _LEFT_PADDING)
+    firsts = np.append(np.zeros(_ANSWERS), left_padding)
     stops = np.append(_PROMPT_TOKENS + 2 + answers % 4, _WIDTH)
     real = (np.arange(_WIDTH) >= firsts[:, None]) & (np.arange(_WIDTH) < stops[:, None])
     rows = np.random.default_rng(0).choice(tokens.cpu().numpy(), real.shape)
     rows[:, :_PROMPT_TOKENS] = rows[0, :_PROMPT_TOKENS]
+    rows[-1, 0] += 1 if rows[0, 0] == 0 else -1  # The last row shares nothing.
     rows[answers, _PROMPT_TOKENS] = answers + 1  # The answers part here, and are folded in this order.
     return torch.from_numpy(rows).to(tokens.device), torch.from_numpy(real).to(tokens.device, torch.int64)
 
 
-def _rows_to_check(fold: Fold, most_tokens: int | None) -> list[int]:
-    """Return the longest row, and a neighbour in sorted order, with which it is likely to share a start."""
-    lengths = [stop - first for _, first, _, stop in fold.segments]
-    longest = int(np.argmax(lengths))
-    if most_tokens is not None and 2 * fold.places.shape[1] > most_tokens:
-        return [fold.segments[longest].row]
-    shares_with_earlier = fold.segments[longest].start > fold.segments[longest].first
-    start = longest - 1 if shares_with_earlier else longest
-    return [segment.row for segment in fold.segments[start : start + 2]]
+def rows_of_a_batch(fold: Fold, ids: Tensor, mask: Tensor, most_tokens: int | None) -> tuple[Tensor, Tensor]:
+    """Return the ids and the mask of the rows to check."""
+    branches = _longest_two(fold.forest.starts[:-1], fold.forest.depths[:-1])
+    fits = most_tokens is None or 2 * ids.shape[1] <= most_tokens
+    rows = [fold.segments[branch].row for branch in branches[: 2 if fits else 1]]
+    return ids[rows], mask[rows]
 
 
-def _with_fold(ids: Tensor, mask: Tensor) -> tuple[Fold, Tensor, Tensor]:
+def rows_of_a_tree(forest: Forest, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ids and the mask of the branches to check. Together they are no larger than the tree."""
+    fits = 2 * forest.depths.max() <= forest.size
+    branches = _longest_two(forest.starts, forest.depths)[: 2 if fits else 1]
+    rows = [ids[0, torch.from_numpy(path)] for branch, path in enumerate(forest.paths()) if branch in branches]
+    return pad_sequence(rows, batch_first=True), pad_sequence(list(map(torch.ones_like, rows)), batch_first=True)
+
+
+def _longest_two(starts: np.ndarray, depths: np.ndarray) -> list[int]:
+    """Return the longest branch, and if there is one, a neighbour with which it is likely to share a start."""
+    longest = int(depths.argmax())
+    neighbour = longest - 1 if starts[longest] else longest + 1
+    return [longest, neighbour] if neighbour < len(depths) else [longest]
+
+
+def _plan_of(decoder: Decoder, as_tree: bool, ids: Tensor, mask: Tensor) -> FoldOnDevice:
     fold = plan_fold(ids.cpu().numpy(), mask.cpu().numpy())
     assert fold is not None
-    return fold, ids, mask
+    return decoder.plan(fold, ids.device, as_tree=as_tree)

@@ -14,7 +14,7 @@ from torch import Tensor
 from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.training.folding.attention import Causal, FoldedMask
 from arrowfeed.training.folding.mixers import MixerMask
-from arrowfeed.training.folding.on_device import FoldOnDevice
+from arrowfeed.training.folding.on_device import ForestOnDevice
 
 _FOR_ALL_LAYERS = "create_masks_for_generate"  # Models that take images use it for every pass.
 _LAYER_TYPES = {
@@ -29,7 +29,7 @@ MIXER_MASK_MAKER = "create_recurrent_attention_mask"
 
 @contextmanager
 def making_folded_masks(
-    plan: FoldOnDevice, padding: Tensor, model_files: Collection[ModuleType], mixer_mask: MixerMask | None
+    plan: ForestOnDevice, padding: Tensor, model_files: Collection[ModuleType], mixer_mask: MixerMask | None
 ) -> Iterator[None]:
     with ExitStack() as patches:
         for file, name in product(model_files, MASK_MAKERS):
@@ -42,13 +42,13 @@ def making_folded_masks(
 
 
 def _folded_mask(
-    plan: FoldOnDevice, padding: Tensor, name: str, make: Callable[..., Any], /, *args: Any, **kwargs: Any
+    plan: ForestOnDevice, padding: Tensor, name: str, make: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Stand in for the mask maker `name`. The model calls it for the folded row, and `make` gets the padded batch."""
     given = dict(zip(inspect.signature(make).parameters, args, strict=False)) | kwargs
     if isinstance(given.get("attention_mask"), FoldedMask):  # An outer model has made it already.
         return given["attention_mask"]
-    make_padded = cache(partial(make, **_for_the_padded_batch(given, plan, padding)))
+    make_padded = cache(partial(make, **_for_the_padded_batch(given, padding)))
     if name != _FOR_ALL_LAYERS:
         return FoldedMask(plan, make_padded, _pattern(_LAYER_TYPES[name], given))
 
@@ -64,7 +64,7 @@ def _folded_mask(
     return FoldedMask(plan, make_padded, _pattern(layer_type, given))
 
 
-def _for_the_padded_batch(given: dict[str, Any], plan: FoldOnDevice, padding: Tensor) -> dict[str, Any]:
+def _for_the_padded_batch(given: dict[str, Any], padding: Tensor) -> dict[str, Any]:
     """Return the arguments that a mask maker would have got without folding."""
     columns = torch.arange(padding.shape[1], device=padding.device)
     embeddings = "input_embeds" if "input_embeds" in given else "inputs_embeds"  # transformers has renamed it.
@@ -73,8 +73,8 @@ def _for_the_padded_batch(given: dict[str, Any], plan: FoldOnDevice, padding: Te
         padded["position_ids"] = columns[None]
     if "cache_position" in given:
         padded["cache_position"] = columns
-    if isinstance(given.get("block_sequence_ids"), Tensor):  # It says which image each token belongs to.
-        padded["block_sequence_ids"] = plan.spread(given["block_sequence_ids"][0])
+    if isinstance(given.get("block_sequence_ids"), Tensor):  # It says which image each token belongs to: none.
+        padded["block_sequence_ids"] = given["block_sequence_ids"].new_full(padding.shape, -1)
     return padded
 
 

@@ -20,6 +20,7 @@ from arrowfeed.rows.folding import Fold
 from arrowfeed.training.folding.attention import around_attention
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.mixers import MixerMask, around_mixers
+from arrowfeed.training.folding.on_device import FoldOnDevice
 from arrowfeed.training.folding.varlen import Attend
 
 QUERIES_AND_KEYS, ATTENTION_OUTPUTS, STATES = "queries and keys", "attention outputs", "hidden states"
@@ -32,10 +33,12 @@ _FLOOR_IN_A_RECURRENCE = 0.1
 class SideBySide:
     """One batch's comparison. It makes two passes of the decoder, and holds the states of one layer at a time."""
 
-    def __init__(self, decoder: Decoder, fold: Fold, ids: Tensor, mask: Tensor, *, with_gradients: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, plan: FoldOnDevice, ids: Tensor, mask: Tensor, *, with_gradients: bool
+    ) -> None:
         self._decoder, self._ids, self._mask, self._with_gradients = decoder, ids, mask, with_gradients
-        self._plan = decoder.plan(fold, ids.device)
-        self._groups = _groups_of(fold)
+        self._plan = plan
+        self._groups = _groups_of(plan.fold)
         self._plain_arguments: deque[tuple[tuple, dict[str, Any]]] = deque()
         self._plain_states: Any = None
         self._plain_attention: deque[list[Tensor]] = deque()
