@@ -25,6 +25,7 @@ HOMES = {
         "torch._tensor",
         "torch.nn.modules.module",
         "torch.autograd.graph",
+        "torch._dynamo.eval_frame",
     ],
     "io/compat.py": ["datasets.arrow_dataset", "datasets.iterable_dataset", "datasets.packaged_modules"],
     "planning/compat.py": [

@@ -155,7 +155,7 @@ def test_a_model_whose_loss_is_a_mean_over_each_micro_batch_has_those_divided(sm
 
 
 def test_a_layer_that_adds_a_loss_for_each_batch_stops_the_run_before_its_first_step(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("arrowfeed.training.folding.folding.problem_with", lambda *_: ADDS_A_LOSS)
+    monkeypatch.setattr("arrowfeed.training.folding.folding.problem_with", lambda *_, **__: ADDS_A_LOSS)
     trainer = planned("SFT", small, tmp_path)
     with pytest.warns(UserWarning, match="not folded"), pytest.raises(ValueError, match="adds a loss of its own"):
         trainer.train()
@@ -163,7 +163,7 @@ def test_a_layer_that_adds_a_loss_for_each_batch_stops_the_run_before_its_first_
 
 
 def test_passes_are_planned_as_padded_once_folding_has_stopped(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("arrowfeed.training.folding.folding.problem_with", lambda *_: "it was told to")
+    monkeypatch.setattr("arrowfeed.training.folding.folding.problem_with", lambda *_, **__: "it was told to")
     ours = planned("DPO", small, tmp_path)
     tokens = watch_tokens(ours.model, with_gradients=True)
     with pytest.warns(UserWarning, match="not folded"):

@@ -27,19 +27,19 @@ def random_forest(seed, branches=12, longest=9):
 
 def as_tree(model, forest, ids, **options):
     with Folding(RULES, on_stop=print).active([model], Passes(0, forest=forest)):
-        return model.model(input_ids=ids, **options).last_hidden_state[0]
+        return model.base_model(input_ids=ids, **options).last_hidden_state[0]
 
 
 def one_by_one(model, forest, ids):
     branches = zip(forest.paths(), forest.starts, strict=True)
-    return torch.cat([model.model(ids[:, path]).last_hidden_state[0, start:] for path, start in branches])
+    return torch.cat([model.base_model(ids[:, path]).last_hidden_state[0, start:] for path, start in branches])
 
 
 def with_gradient(model, states):
     direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(0))
     model.zero_grad()
     states.backward(direction)
-    return states, torch.cat([weight.grad.flatten() for weight in model.model.parameters()])
+    return states, torch.cat([weight.grad.flatten() for weight in model.base_model.parameters()])
 
 
 def assert_same(found, expected):
@@ -84,21 +84,23 @@ def test_a_deep_tree_keeps_no_more_than_a_plain_row_of_its_size(monkeypatch, ker
     model, forest = tiny("qwen3").train(), Forest(np.arange(100) * 3, np.full(100, 5))
     ids = torch.arange(3, 3 + forest.size)[None]
     assert forest.depths.sum() > 30 * forest.size
-    plain = kept_for_backward(lambda: model.model(ids, use_cache=False).last_hidden_state)
+    plain = kept_for_backward(lambda: model.base_model(ids, use_cache=False).last_hidden_state)
     folding = Folding(RULES, on_stop=print)
     with (
         KERNELS[kernel](monkeypatch, []) if kernel else nullcontext(),
         folding.active([model], Passes(0, forest=forest)),
     ):
-        model.model(ids)  # The guard runs in the first pass.
-        assert kept_for_backward(lambda: model.model(ids).last_hidden_state) < 1.1 * plain
+        model.base_model(ids)  # The guard runs in the first pass.
+        assert kept_for_backward(lambda: model.base_model(ids).last_hidden_state) < 1.1 * plain
 
 
 def test_a_tree_is_never_run_as_a_plain_row():
     model, (forest, ids) = tiny(), random_forest(1)
     expected, folding = one_by_one(model, forest, ids), Folding(RULES, on_stop=print)
     with folding.active([model], Passes(0)), folding.active([model], Passes(0, forest=forest)):
-        torch.testing.assert_close(model.model(ids, use_cache=True).last_hidden_state[0], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            model.base_model(ids, use_cache=True).last_hidden_state[0], expected, atol=1e-4, rtol=0
+        )
     calls = [{"inputs_embeds": torch.zeros(1, forest.size, 32)}, {"position_ids": torch.zeros_like(ids)}]
     for call in [{"ids": ids[:, :-1]}, {"ids": None} | calls[0], {"ids": ids} | calls[1]]:
         with pytest.raises(ValueError, match="The batch is a tree"):

@@ -57,8 +57,7 @@ def folded(model, ids, mask, shares=True, **options):
 
 def problem(model):
     ids, mask = batch()
-    fold = plan_fold(ids.numpy(), mask.numpy())
-    return problem_with(Decoder(model), model.base_model.forward, fold, ids, mask, None)
+    return problem_with(Decoder(model), model.base_model.forward, ids, mask, as_tree=False)
 
 
 def loss_of(outputs, mask):

@@ -131,7 +131,7 @@ class Folding:
 
         # Other ranks may want to fold, and then this one has to check with them.
         if is_wanted or not self._rules.checks_alone:
-            rows = fold and partial(rows_of_a_batch, fold, ids, mask, passes.most_tokens)
+            rows = None if fold is None else partial(rows_of_a_batch, fold, ids, mask, passes.most_tokens)
             if problem := self._check(decoder, passes, forward, rows):
                 self._all_have_stopped = True
                 self._stop(problem)
