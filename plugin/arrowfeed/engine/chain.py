@@ -137,7 +137,7 @@ def plan_windows(
     def fill(*parts: Bounds) -> float:
         return fill_of([lengths(bounds) for bounds in parts], capacity)
 
-    if job.packing in ("wrapped", None) or len(windows) == 1 or fill(windows[0]) >= _FULL_ENOUGH:
+    if job.packing in ("wrapped", None) or job.sorts_tokens or len(windows) == 1 or fill(windows[0]) >= _FULL_ENOUGH:
         return windows
     # Long examples fit together only if there are many to choose from, and some lengths never do.
     goal = min(_FULL_ENOUGH, fill((0, min(windows[-1][1], _MOST_EXAMPLES))) - 0.0005)

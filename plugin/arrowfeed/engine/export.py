@@ -24,6 +24,7 @@ import yaml
 from datasets import Dataset
 
 from arrowfeed.core.errors import DataError, printable
+from arrowfeed.core.names import TREE_IDS
 from arrowfeed.engine.blobs import Blob
 from arrowfeed.engine.disk import ABANDONED_AFTER_SECONDS, Lock, explaining_no_room, trying_lock
 from arrowfeed.engine.entry import as_stream
@@ -39,6 +40,7 @@ from arrowfeed.io.manifest import (
     OWN_FILES_OF_A_SPLIT,
     RECORD_FILE,
     SHARD_NAME,
+    TREES_FORMAT,
     UNFINISHED,
     read_record,
     shard_names,
@@ -60,7 +62,8 @@ find its training and evaluation sets. Settings that you leave out of their conf
 
 For `load_dataset`, a split with other columns than the first is a config of its own. For stock TRL's SFTTrainer, set
 `dataset_kwargs={{"skip_prepare_dataset": True}}` and turn `assistant_only_loss` off: the labels are already made, and
-packing the rows a second time would lose the boundaries between documents.
+packing the rows a second time would lose the boundaries between documents. Rows that have `tree_ids` in the place
+of `input_ids` are trees, which only arrowfeed's SFTTrainer takes.
 """
 
 Change = Callable[[pa.Table], pa.Table]
@@ -193,6 +196,8 @@ def _write_splits(
         record["shards"][name] = [[shard.digest, shard.size, shard.rows] for shard in written]
         record["highest_id"] = max(record.get("highest_id", -1), *(shard.highest_id for shard in written))
         record["features"][name] = parts[0].features.to_dict()
+        if TREE_IDS in parts[0].features:
+            record["format"] = TREES_FORMAT
         if not is_url(folder) and not (folder / name / f"{written[0].digest}.arrow").exists():
             raise DataError(f"Ray's workers do not share the folder {folder.parents[1]}. Set output_dir to a URL.")
     return record

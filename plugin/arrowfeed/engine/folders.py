@@ -12,6 +12,7 @@ from datasets import Dataset, DatasetInfo, Features, IterableDataset
 from datasets.table import ConcatenationTable, MemoryMappedTable
 
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import TREE_IDS
 from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.blobs import Blob
@@ -24,7 +25,7 @@ from arrowfeed.io.files import are_paths, as_path, format_of, is_path, is_url, l
 from arrowfeed.io.listing import refuse_unfinished
 from arrowfeed.io.manifest import RECORD_FILE, SHARD_NAME, Record, read_record, shard_names
 
-ID_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
+ID_COLUMNS = ("input_ids", TREE_IDS, "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
 _DESCRIPTION = "Prepared by arrowfeed: "
 
 

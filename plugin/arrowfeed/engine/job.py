@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.rows.images import pack_with_images
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import Pieces, pack
+from arrowfeed.rows.trees import ExampleTrees
 from arrowfeed.schema.columns.extras import drop_weightless
 
 BAD_ROW_POLICIES = ("error", "skip")
@@ -38,10 +39,17 @@ class Selection:
     """Gives some of the examples, one to a row. Until it is called, their tokens stay in the store."""
     images: np.ndarray | None = None
     """If the rows have columns of images: for each example how many it has, and how many tokens those fill."""
+    trees: ExampleTrees | None = None
+    """The same examples as branches, if the job can make tree rows."""
 
     def take(self, at: np.ndarray) -> "Selection":
-        images = None if self.images is None else self.images[at]
-        return Selection(self.rows[at], self.tokens[at], self.trained[at], lambda own: self.gather(at[own]), images)
+        """Keep these examples, which are in rising order."""
+        images, trees = None if self.images is None else self.images[at], self.trees
+        if trees is not None:
+            trees = trees.take(np.flatnonzero(np.isin(trees.examples, at)))
+            trees = replace(trees, examples=np.searchsorted(at, trees.examples))
+        numbers = self.rows[at], self.tokens[at], self.trained[at]
+        return Selection(*numbers, lambda own: self.gather(at[own]), images, trees)
 
     def count(self, notes: Notes) -> None:
         notes.count("totals", "tokens_out", self.tokens.sum())
@@ -69,6 +77,8 @@ class Job(Shared, ABC):
     """How many a row may hold."""
     packing: str | None = None
     """The strategy."""
+    sorts_tokens = False
+    """Whether packing holds a window's tokens, so that a window must not grow for the sake of fuller rows."""
     seed = 0
     """Orders the packed rows."""
     rows_together = 1
@@ -117,6 +127,10 @@ class Job(Shared, ABC):
             return {name: Items.of(table[name]).gather(*bounds) for name in table.column_names}
 
         return pack(Pieces.whole(selection.tokens), gather, self.row_capacity, self.packing, self.seed, selection.rows)
+
+    def input_rows(self, selection: Selection) -> np.ndarray:
+        """Return the input row of each training row, if the job does not pack."""
+        return selection.rows
 
     @property
     def inputs(self) -> tuple[str, ...]:

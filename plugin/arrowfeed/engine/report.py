@@ -13,11 +13,15 @@ FAST = "fast"
 UNREADABLE = "unreadable line"
 DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
+_NO_SPLIT_AT_FIRST = "no conversation is split in the stream's first rows. Set tree_rows=True"
 _NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
 CUT_TOTALS = ("tokens_cut", "trained_cut", "rows_cut", "images_cut")
 _TOTALS_IN = ("rows_in", "rows_added", "tokens_in", *CUT_TOTALS)
-_TOTALS_OUT = ("rows_out", "tokens_out", "tokens_trained", "images", "image_tokens")
+TOKENS_OUT = ("tokens_out", "tokens_trained", "tree_tokens", "tokens_shareable")
+_TOTALS_OUT = ("rows_out", *TOKENS_OUT, "images", "image_tokens")
+WORTH_SHARING = 0.25
+"""The report recommends `tree_rows=True` if that would save more than this share of the tokens."""
 _SECTIONS = ("tokenizer", "template", "dropped", "repaired", "noticed", "unused")
 
 
@@ -79,7 +83,16 @@ class Report:
     rows_out: int = 0
     tokens_in: int = 0
     tokens_out: int = 0
+    """Those of the examples as plain rows."""
     tokens_trained: int = 0
+    tree_rows: bool = False
+    """Whether the rows are trees."""
+    tree_tokens: int = 0
+    """Those that SFT's examples have as trees, or would have."""
+    tokens_shareable: int = 0
+    """An estimate of how many of `tree_tokens` packing with `tree_rows=True` would save."""
+    tree_obstacle: str | None = None
+    """Why the rows cannot be trees."""
     tokens_cut: int = 0
     """Those that the examples which are trained on have lost. A dropped example counts under `dropped` alone."""
     trained_cut: int = 0
@@ -192,8 +205,13 @@ class Report:
         return f"For {self.noticed[label]:,} rows of the {self.name} dataset, {label}."
 
     @property
+    def tokens_in_rows(self) -> int:
+        """Return how many tokens the training rows hold, in the form that they have."""
+        return self.tree_tokens if self.tree_rows else self.tokens_out
+
+    @property
     def share_trained(self) -> float | None:
-        return self.tokens_trained / self.tokens_out if self.tokens_out else None
+        return self.tokens_trained / self.tokens_in_rows if self.tokens_in_rows else None
 
     @property
     def share_cut(self) -> float:
@@ -207,7 +225,8 @@ class Report:
 
     @property
     def fill(self) -> float | None:
-        return self.tokens_out / (self.rows_out * self.row_capacity) if self.row_capacity and self.rows_out else None
+        room = self.rows_out * (self.row_capacity or 0)
+        return self.tokens_in_rows / room if room else None
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "share_trained": self.share_trained, "fill": self.fill}
@@ -239,6 +258,7 @@ class Report:
             "tokenizer": [*_shares(self.tokenizer)],
             "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
             "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
+            "trees": [*self._tree_lines()],
             "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
             "images": [images if self.images else None],
             "cut": [cut if self.tokens_cut else None, f"{self.images_cut:,} images" if self.images_cut else None],
@@ -252,6 +272,20 @@ class Report:
             "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
             "folding": [self.folding],
         }
+
+    def _tree_lines(self) -> list[str]:
+        lines = []
+        if self.tree_tokens and (self.tree_rows or self.tree_tokens < self.tokens_out):
+            lines.append(
+                f"{self.tokens_out:,} tokens as plain rows, {self.tree_tokens:,} as trees "
+                f"({self.tokens_out / self.tree_tokens:.1f}x fewer), {self.tokens_trained:,} trained"
+            )
+            if not self.tree_rows:
+                lines.append(f"the rows are plain: {self.tree_obstacle or _NO_SPLIT_AT_FIRST}")
+        if self.tokens_shareable > WORTH_SHARING * self.tree_tokens:
+            share = 1 - (self.tree_tokens - self.tokens_shareable) / self.tokens_in_rows
+            lines.append(f"tree_rows=True with packing would save {share:.0%} of the tokens, estimated from a sample")
+        return lines
 
     def _source_lines(self) -> list[str]:
         """Return a table of the sources, without the columns that are empty."""

@@ -57,6 +57,10 @@ class Host(ABC):
         """Return why the source has to be left to the library, or None if it need not be."""
         return None
 
+    def tree_obstacle(self) -> str | None:
+        """Return why the source's rows cannot be trees, or None if they can."""
+        return "only SFT has trees"
+
     @abstractmethod
     def part(self) -> SourceJob:
         """Return the source with the job that prepares it."""

@@ -60,6 +60,9 @@ class _ImageHost(TRLHost):
     masks_differ = False
     """Whether the labels of the sample differ from TRL's on purpose."""
 
+    def tree_obstacle(self) -> str | None:
+        return "the data has images"
+
     def shape_settings(self, **settings: Any) -> ShapeSettings:
         given = super().shape_settings(**settings)
         return replace(

@@ -7,10 +7,12 @@ that is possible, and otherwise a warning.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from datasets import IterableDataset
+
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.folders import PreparedSplit, is_untouched, prepared_splits, splits_at
-from arrowfeed.engine.report import TOO_LONG, Report
+from arrowfeed.engine.report import TOKENS_OUT, TOO_LONG, Report
 from arrowfeed.hosts.prepared_labels import check_labels, loss_in_words, loss_to_follow
 from arrowfeed.hosts.prepared_tokens import check_template, check_tokenizer
 from arrowfeed.io.compat import shards_of
@@ -137,7 +139,10 @@ def taken_as_prepared(dataset: Any, args: Any, name: str) -> tuple[Any, Report]:
                 "For other settings, prepare the source data again."
             )
     report = _earlier_report(splits, name)
-    report.rows_out = len(dataset)
+    if isinstance(dataset, IterableDataset):
+        report.streamed = True
+    else:
+        report.rows_out = len(dataset)
     return dataset if name == "train" or shards_of(dataset) is None else dataset.downloaded, report
 
 
@@ -163,7 +168,7 @@ def _earlier_report(splits: Sequence[PreparedSplit], name: str) -> Report:
     report = Report.from_dict(splits[0].report, name)
     for other in (Report.from_dict(split.report, name) for split in splits[1:]):
         report.add_source(other)
-        report.add({"totals": {"tokens_out": other.tokens_out, "tokens_trained": other.tokens_trained}})
+        report.add({"totals": {name: getattr(other, name) for name in TOKENS_OUT}})
     report.mixing = splits[0].record.get("mixing", {})
     if loss := loss_in_words(splits, splits[0].record.get("kind", "sft")):
         report.reason = f"{report.reason}, with {loss}"

@@ -9,13 +9,14 @@ from datasets import IterableDataset
 
 from arrowfeed.chat.renderer import variables_read
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.names import TREE_IDS
 from arrowfeed.engine.formatting import FormattedRows, FormattingFunc
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import Detect
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean
-from arrowfeed.hosts.prepared import needs_no_change
+from arrowfeed.hosts.prepared import needs_no_change, taken_as_prepared
 from arrowfeed.hosts.sample_check import sample_of
 from arrowfeed.hosts.sft_check import check_sft
 from arrowfeed.hosts.tokenizer import training_template
@@ -23,6 +24,7 @@ from arrowfeed.hosts.trl import TRLHost, shuffled_as_trl, unreadable_as_arrow
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.planning.parts import SourceJob
+from arrowfeed.planning.plan import Outcome
 from arrowfeed.schema import repairs
 from arrowfeed.schema.clean_rows import clean_rows
 from arrowfeed.schema.shapes import ExampleShape, detect_shape
@@ -36,7 +38,43 @@ _FORMATTED = ExampleShape(kind="text", names={"text": "text"}, native=True)
 class SFTHost(TRLHost):
     kind, trainer_name = "sft", "SFTTrainer"
 
+    def check_folder(self, *, is_mixed: bool) -> None:
+        super().check_folder(is_mixed=is_mixed)
+        if not self.holds_trees:
+            return
+        obstacle = "tree_rows=False" if self.settings.tree_rows is False else self.settings.tree_obstacle
+        if is_mixed:
+            obstacle = "they cannot be mixed, split or screened again"
+        if obstacle:
+            raise DataError(
+                f"The {self.name} dataset holds tree rows, which cannot be used here: {obstacle}. "
+                "Give the source data instead, or prepare it again with tree_rows=False."
+            )
+
+    @property
+    def holds_trees(self) -> bool:
+        names = getattr(self.dataset, "column_names", ())
+        if names is None:  # A stream need not know its columns.
+            names = self.head.column_names if self.settings.fast_prepare else ()
+        return TREE_IDS in names
+
+    def ready(self) -> Outcome | None:
+        if not self.holds_trees:
+            return super().ready()
+        dataset, report = taken_as_prepared(self.dataset, self.settings.config, self.name)
+        report.tree_rows = True
+        return Outcome(dataset=dataset, report=report)
+
+    def tree_obstacle(self) -> str | None:
+        if self.settings.packs(self.name) and self.settings.packing_strategy == "wrapped":
+            return 'wrapped packing cuts across examples, which packing_strategy="bfd" does not'
+        if {"input_ids", "seq_lengths"} <= set(self.head.column_names):
+            return "the rows are already packed"
+        return self.settings.tree_obstacle
+
     def prepares_again(self) -> bool:
+        if self.settings.tree_rows is True:
+            return True
         return shards_of(self.dataset) is None and not needs_no_change(self.dataset, self.settings.config)
 
     def job_for(self, head: pa.Table) -> SFTJob:

@@ -8,7 +8,8 @@ from typing import Any
 from arrowfeed.core.errors import DataError
 from arrowfeed.io.objects import read_object
 
-FORMAT = 2
+FORMAT, TREES_FORMAT = 2, 3
+"""Only a folder of tree rows has the later one, for which earlier releases refuse it."""
 RECORD_FILE = "arrowfeed.json"
 UNFINISHED = "arrowfeed.unfinished"
 """Stands in a folder at a URL while it is written."""
@@ -30,7 +31,7 @@ def read_record(folder: Path) -> Record:
         record = json.loads(text)
     except ValueError:
         record = None
-    if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > FORMAT:
+    if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > TREES_FORMAT:
         raise DataError(f"{folder} was prepared by a later release of arrowfeed. Upgrade, or prepare it again.")
     if not _is_sound(record):
         raise DataError(f"{folder / RECORD_FILE} is damaged. Remove the folder, and prepare it again.")

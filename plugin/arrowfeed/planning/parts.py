@@ -16,6 +16,7 @@ from arrowfeed.core.tables import is_json
 from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.streams import Detect, in_stream
 from arrowfeed.io.schemas import common_schema, conform
+from arrowfeed.rows.trees import ExampleTrees
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +88,11 @@ class ColumnMerger:
         tokens, trained = (
             np.concatenate([getattr(own, name) for _, own in selections]) for name in ("tokens", "trained")
         )
+        trees = _joined_trees([own for _, own in selections], firsts, order)
         if IMAGE_REFS not in self.schema.names:
-            return Selection(rows[order], tokens[order], trained[order], gather)
+            return Selection(rows[order], tokens[order], trained[order], gather, trees=trees)
         images = [np.zeros((len(own.rows), 2), int) if own.images is None else own.images for _, own in selections]
-        return Selection(rows[order], tokens[order], trained[order], gather, np.concatenate(images)[order])
+        return Selection(rows[order], tokens[order], trained[order], gather, np.concatenate(images)[order], trees)
 
     def _gather(self, part: int, selection: Selection, at: np.ndarray) -> pa.Table:
         table = selection.gather(at)
@@ -105,3 +107,12 @@ class ColumnMerger:
         for name, value in missing.items():
             table = table.append_column(name, pa.repeat(value, len(table)))
         return table if table.schema == self.schema else conform(table, self.schema)
+
+
+def _joined_trees(selections: Sequence[Selection], firsts: np.ndarray, order: np.ndarray) -> ExampleTrees | None:
+    """A tree's branches stay together, even where another source's examples come between them in `order`."""
+    parts = [own.trees for own in selections if own.trees is not None]
+    if len(parts) < len(selections):
+        return None
+    examples = np.concatenate([part.examples + first for part, first in zip(parts, firsts[:-1], strict=True)])
+    return ExampleTrees.joined(parts, np.argsort(order)[examples])

@@ -27,6 +27,9 @@ class SplitPlan:
     """If it is set, the input rows are shuffled with it before they are packed."""
     evaluated: Sequence[SourceJob] = ()
     """The evaluation sets whose rows `dedup` keeps out of training."""
+    tree_rows: bool | str = False
+    tree_obstacle: str | None = None
+    """Why the rows cannot be trees, if they cannot."""
 
     @property
     def takes_one_source_whole(self) -> bool:

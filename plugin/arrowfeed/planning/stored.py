@@ -30,7 +30,9 @@ from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.choosing import Choice, choose
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
+from arrowfeed.planning.tree_choice import in_final_form
 from arrowfeed.rows.packing import Pieces
+from arrowfeed.rows.tree_packing import FittedTrees
 
 
 @WORKERS.kept()
@@ -38,6 +40,7 @@ def run_stored(plan: SplitPlan) -> Outcome:
     """Prepare sources that are all Datasets. The result is memory-mapped from the store."""
     started = time.perf_counter()
     choice = choose(plan)
+    plan = in_final_form(plan, choice.report, has_splits=lambda: choice.report.rows_added > 0)
     job, report, executor = plan.parts[0].job, choice.report, plan.run.executor
     chosen = _ChosenRows(plan, choice)
     windows = chosen.windows_of_all(report) if plan.takes_one_source_whole else chosen.windows_of_drawn(report)
@@ -115,7 +118,8 @@ class _ChosenRows:
             return Pieces.limited(whole[whole > 0], job.row_capacity, job.packing).lengths
 
         cutting = partial(source.rows.cut, order=self._picks and self._picks[1])
-        return chain.plan_windows(job, cutting, source.rows.size, report.tokens_in, lengths)
+        sizes = self._sizes_of_trees if report.tree_rows else lengths
+        return chain.plan_windows(job, cutting, source.rows.size, report.tokens_in, sizes)
 
     def windows_of_drawn(self, report: Report) -> list[Bounds]:
         """Plan the windows of rows that were drawn, by what they hold once they are cut."""
@@ -130,7 +134,16 @@ class _ChosenRows:
             return self._executor.call(lambda: self._selecting(bounds)(Notes()).tokens)
 
         tokens = sum(source.tokens for source in report.sources.values())
-        return chain.plan_windows(self._job, partial(cut, sizes), int(sizes.sum()), tokens, lengths)
+        packed = self._sizes_of_trees if report.tree_rows else lengths
+        return chain.plan_windows(self._job, partial(cut, sizes), int(sizes.sum()), tokens, packed)
+
+    def _sizes_of_trees(self, bounds: Bounds) -> np.ndarray:
+        def sizes() -> np.ndarray:
+            trees = self._selecting(bounds)(Notes()).trees
+            assert trees is not None
+            return FittedTrees(trees, self._job.row_capacity).sizes
+
+        return self._executor.call(sizes)
 
     def task(self, bounds: Bounds) -> Task:
         def parents() -> list[Any]:
@@ -144,7 +157,7 @@ class _ChosenRows:
         """Return where a row that is not packed came from. Its window's examples are selected again to find out."""
         starts = offsets_of(np.array([entry.rows for entry in entries]))
         window = int(np.searchsorted(starts, row, side="right")) - 1
-        selected = self._executor.call(lambda: self._selecting(windows[window])(Notes()).rows)
+        selected = self._executor.call(lambda: self._job.input_rows(self._selecting(windows[window])(Notes())))
         owner, input_row = (numbers[selected[row - starts[window]]] for numbers in self._between(windows[window]))
         return locate_row(self._sources[owner].rows.dataset, input_row)
 

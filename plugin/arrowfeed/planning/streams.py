@@ -11,6 +11,7 @@ import time
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -33,7 +34,13 @@ from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
 from arrowfeed.planning.stream_source import Cursor, StreamSource, WindowExamples
+from arrowfeed.planning.tree_choice import in_final_form
 from arrowfeed.rows.mixing import places_of
+
+_OTHER_FORM = {
+    True: "The stream's position counts plain rows, but its rows are now trees. Resume with tree_rows=False.",
+    False: "The stream's position counts trees, but its rows are now plain. Resume with the settings that saved it.",
+}
 
 
 def run_streamed(plan: SplitPlan) -> Outcome:
@@ -90,6 +97,16 @@ def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:
     return replace(part, inputs=inputs, head=head_of(inputs, part.run.name))
 
 
+def _begins_with_splits(parts: Sequence[SourceJob], screen: Screen) -> bool:
+    """The first rows speak for a stream. They are the same for each rank and loader worker, and after a resume."""
+    for part in parts:
+        if part.job.shape.is_conversational:
+            rows = StreamSource(part, screen, Report(name=part.run.name)).first_examples().rows
+            if len(np.unique(rows)) < len(rows):
+                return True
+    return False
+
+
 _Position = dict[str, Any]
 _Windows = Iterator[tuple[_Position, list[WindowExamples]]]
 """The examples that are arranged together, each time with the position from which they can be made again."""
@@ -99,12 +116,13 @@ class StreamDriver:
     """`report` counts the latest reading in this process."""
 
     def __init__(self, plan: SplitPlan, screen: Screen) -> None:
+        self.report = Report(name=plan.run.name, streamed=True, row_capacity=plan.parts[0].job.row_capacity)
+        plan = in_final_form(plan, self.report, partial(_begins_with_splits, plan.parts, screen))
         parts, job = [_shuffled(part, plan.shuffle_seed) for part in plan.parts], plan.parts[0].job
         self.is_mixture, self._options = not plan.takes_one_source_whole, plan.options
         # Whether a row is held out follows from that row alone, so it does not matter who reads it.
         is_read_once = len(parts) == 1 and parts[0].source.max_repeats == 1
         self.keeps_shards = is_read_once and not (plan.options.total_tokens or plan.options.decontaminate)
-        self.report = Report(name=plan.run.name, streamed=True, row_capacity=job.row_capacity)
         self.sources = [StreamSource(part, screen, self.report) for part in parts]
         inputs, settings = table_key(parts[0].head), job.token_settings() | job.row_settings()
         if self.is_mixture:
@@ -127,6 +145,9 @@ class StreamDriver:
         if self.sources[0].is_whole(streams[0]):
             self.start_counting()
         start, given = json.loads(state["window"] or "{}"), state["rows"]
+        if start and start.get("trees", False) != self.report.tree_rows:
+            raise ValueError(_OTHER_FORM[self.report.tree_rows])
+        form = {"trees": True} if self.report.tree_rows else {}
         has_shares = self.is_mixture and self.sources[0].part.source.share is not None
         windows = (self._by_share if has_shares else self._in_turn)(streams, start)
         firsts = [source.first_examples() for source in self.sources] if self.sources[1:] else []
@@ -136,7 +157,7 @@ class StreamDriver:
             window = _at_most(window, most - tokens)
             table, aliases = self._arranged(window, firsts)
             self.report.seconds += time.perf_counter() - started
-            state.update(window=json.dumps(position | {"tokens": tokens}), rows=given)
+            state.update(window=json.dumps(position | form | {"tokens": tokens}), rows=given)
             for row in _as_rows(table[given:], window):
                 state["rows"] += 1
                 yield row | {alias: row[stored] for alias, stored in aliases.items()}

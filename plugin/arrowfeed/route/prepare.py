@@ -118,6 +118,8 @@ def _prepared(split: DataSplit, kind: Kind, compared: Sequence[DataSplit]) -> Sp
     started = time.perf_counter()
 
     def by_the_host(reason: str) -> SplitResult:
+        if not split.settings.skip_prepare_dataset:  # Otherwise the rows may be trees already.
+            _check_trees(split, kind, f"TRL's own preparation is used ({reason})")
         one = with_sources_joined(split, reason)
         return _rows(one, hosts, left_to_the_host(one, kind, reason), started)
 
@@ -144,7 +146,7 @@ def _prepared(split: DataSplit, kind: Kind, compared: Sequence[DataSplit]) -> Sp
             f"arrowfeed and this release of {library} prepare a sample of the {split.name} dataset differently "
             f"({mismatch}), so {library}'s own, slower preparation is used. A newer arrowfeed may know this release."
         )
-        if split.is_streamed or split.takes_one_source_whole:
+        if split.is_streamed or split.takes_one_source_whole or split.settings.tree_rows is True:
             return by_the_host(MISMATCH)
         return _rows(split, hosts, mixed_by_the_host(split, kind, plan), started)
 
@@ -163,6 +165,8 @@ def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequenc
     settings, parts, is_one = split.settings, [], len(hosts) == 1
     if split.is_streamed and settings.dedup != "off":
         raise ValueError(NO_DEDUP_FOR_STREAMS)
+    tree_obstacle = next(filter(None, (host.tree_obstacle() for host in hosts)), None)
+    _check_trees(split, kind, tree_obstacle)
     for host in hosts:
         alias, rows = host.source.alias, host.dataset
         locate: Any = in_stream if is_one else partial(in_stream, name=alias)
@@ -181,7 +185,16 @@ def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequenc
         seed=settings.mixing_seed,
         shuffle_seed=settings.seed if settings.shuffle_dataset and parts[0].job.packing else None,
         evaluated=parts_to_compare(compared, kind, parts),
+        tree_rows=settings.tree_rows,
+        tree_obstacle=tree_obstacle,
     )
+
+
+def _check_trees(split: DataSplit, kind: Kind, obstacle: str | None) -> None:
+    if obstacle and kind.name == "sft" and split.settings.tree_rows is True:
+        raise ValueError(
+            f'tree_rows is True, but the {split.name} dataset cannot have trees: {obstacle}. Set it to "auto" or False.'
+        )
 
 
 def _checked(hosts: Sequence[Host], parts: Sequence[SourceJob]) -> str | None:

@@ -100,6 +100,8 @@ def prepare_without_a_trainer(request: Request, processing_class: Any) -> Prepar
             "An encoder ignores the `document_ids` of a packed batch. Make its attention mask and positions from "
             "them, or turn packing off: otherwise the texts of a row see each other."
         )
+    if request.settings.tree_rows is True:  # The trainer that gets the rows will look at its model.
+        request = request.changed(tree_obstacle=None)
     reports: dict[str, Report] = {}
     train, *others = splits = prepare_splits(request, processing_class, reports).splits
     collator = kind.collator(tokenizer_of(processing_class), config)

@@ -121,7 +121,7 @@ class TRLOptions(PrepareOptions):
     fetch_images: bool = setting(False, "Read the images that the data names by a web address.")
 
     def __post_init__(self) -> None:
-        self.fold_batches = check_fold_batches(self.fold_batches)
+        self.fold_batches = check_switch("fold_batches", self.fold_batches)
         self.max_batch_tokens = check_budget(self.max_batch_tokens)
         for name in ("fast_prepare", "as_chat", "split_turns", "balance_ranks", "fetch_images"):
             if not isinstance(value := getattr(self, name, False), bool):
@@ -142,10 +142,14 @@ class SFTOptions(TRLOptions):
     split_turns: bool = setting(
         False, "Train each assistant turn in the context that it has at inference. Implies assistant_only_loss."
     )
+    tree_rows: str = setting(
+        "auto", "Hold each distinct prefix once: auto (within a split conversation), true (also between them) or false."
+    )
     max_images: int | None = setting(None, "The most images in a row, packed or not.")
 
     def __post_init__(self) -> None:
         check_choice("on_too_long", self.on_too_long, TOO_LONG_POLICIES)
+        self.tree_rows = check_switch("tree_rows", self.tree_rows)
         if self.max_images is not None:
             self.max_images = int(_within("max_images", self.max_images, 1, 2**31, "a number of at least 1"))
         super().__post_init__()
@@ -235,11 +239,11 @@ def publish(reports: dict[str, Report], report: Report, name: str, args: Any) ->
     tell(args, report)
 
 
-def check_fold_batches(value: Any) -> Any:
+def check_switch(name: str, value: Any) -> Any:
     """A flag gives it as text."""
     values = {"auto": "auto", "true": True, "false": False}
     if str(value).lower() not in values:
-        raise ValueError(f'`fold_batches` is {value!r}, but must be "auto", True or False.')
+        raise ValueError(f'`{name}` is {value!r}, but must be "auto", True or False.')
     return values[str(value).lower()]
 
 

@@ -23,6 +23,8 @@ from arrowfeed.settings.options import (
     with_settings,
 )
 
+NO_TRAINER = "only arrowfeed's SFT trainer takes trees, so rows that are prepared ahead need tree_rows=True"
+
 
 def _attribute(default: Any) -> Any:
     """Declare a setting of TRL's or transformers'. A key of that name in `dataset_kwargs` is something else."""
@@ -65,6 +67,8 @@ class Settings(SFTOptions):
     """What an override has set on the trainer for TRL's preparation to read."""
     trains_completions_only: bool | None = None
     """What the training set has made of `completion_only_loss=None`. As in TRL, that holds for evaluation too."""
+    tree_obstacle: str | None = NO_TRAINER
+    """Why whoever gets the rows cannot train on trees, or None if it can."""
 
     @classmethod
     def of(cls, config: Any, **known: Any) -> "Settings":
@@ -129,7 +133,7 @@ class Settings(SFTOptions):
 
 _NOT_IN_A_CONFIG = (
     *("config", "formatting_func", "trainer_attributes", "has_own_collator"),
-    *("task_columns", "unprepared", "trains_completions_only"),
+    *("task_columns", "unprepared", "trains_completions_only", "tree_obstacle"),
 )
 
 

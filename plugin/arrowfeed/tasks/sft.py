@@ -1,28 +1,34 @@
 """The supervised fine-tuning job: label, limit the length, drop what has no target, pack."""
 
 import copy
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.core.names import TREE_IDS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, offsets_of
-from arrowfeed.core.tables import plain
+from arrowfeed.core.tables import lengths_of, plain
 from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import PIECE_WITHOUT_TARGET, TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import SHARED, Tokens, Window
 from arrowfeed.rows.branches import shareable
 from arrowfeed.rows.lists import labels_from
 from arrowfeed.rows.packing import Pieces, check_packing
+from arrowfeed.rows.tree_packing import blocks_of
+from arrowfeed.rows.trees import ExampleTrees
 from arrowfeed.rows.truncation import check_truncation
 from arrowfeed.schema.examples import Chats, Examples, Tokenized
 from arrowfeed.schema.in_loss import share_before_answer
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.settings.options import TOO_LONG_POLICIES
 from arrowfeed.tasks.sft_labels import Labeller
+from arrowfeed.tasks.sft_trees import SelectedTrees, count_shared_starts, tokens_as_trees
 
 NO_TARGET = "no token to train on"
 NO_TARGET_LEFT = "no token to train on within max_length"
@@ -41,6 +47,8 @@ class Lengths:
     """The strategy."""
     seed: int = 0
     max_images: int | None = None
+    tree_rows: bool | str = False
+    """With "auto" each conversation is a tree, and with True packed trees also share their starts."""
 
     def __post_init__(self) -> None:
         if self.on_too_long not in TOO_LONG_POLICIES:
@@ -67,9 +75,9 @@ class SFTJob(Job):
         self.shape, self.labeller, self.runs_own_code = shape, labeller, labeller.tokenizing.runs_own_code
         self.already_packed, self.formatted = already_packed, formatted
         self.row_form = "rows that are already packed" if already_packed else Job.row_form
-        self._set_lengths(lengths)
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
             self.aliases = {"labels": "input_ids"}
+        self._set_lengths(lengths)
 
     def with_lengths(self, lengths: Lengths) -> "SFTJob":
         (job := copy.copy(self))._set_lengths(lengths)
@@ -79,6 +87,9 @@ class SFTJob(Job):
         self.lengths, self.seed, self.max_images = lengths, lengths.seed, lengths.max_images
         self.packing, self.row_capacity = lengths.packing, lengths.max_length if lengths.packing else None
         self.keeps_columns = not lengths.packing
+        self.sorts_tokens = lengths.tree_rows is True
+        if lengths.tree_rows:
+            self.aliases = {}
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -93,7 +104,11 @@ class SFTJob(Job):
         return reading | self.labeller.settings()
 
     def row_settings(self) -> dict[str, Any]:
-        is_unused = {"seed": not self.packing, "max_images": self.max_images is None}
+        is_unused = {
+            "seed": not self.packing,
+            "max_images": self.max_images is None,
+            "tree_rows": not self.lengths.tree_rows,
+        }
         return {name: value for name, value in asdict(self.lengths).items() if not is_unused.get(name)}
 
     def read(self, chunk: pa.Table, notes: Notes) -> Examples:
@@ -130,9 +145,39 @@ class SFTJob(Job):
     def select(self, window: Window, notes: Notes) -> Selection:
         pieces, trained = self._pieces(window, notes)
         notes.count("noticed", WRAPPED, len(pieces.rows) * (self.packing == "wrapped"))
-        return Selection(
-            window.rows[pieces.rows], pieces.lengths, trained, lambda at: self._table(window, pieces.take(at))
-        )
+
+        def gather(at: np.ndarray) -> pa.Table:
+            return self._table(window, pieces.take(at))
+
+        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, trees=trees_of(window, pieces))
+
+    def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
+        if self.lengths.tree_rows:
+            return self._tree_rows(selection, notes)
+        is_wrapped = self.packing == "wrapped"
+        tokens = tokens_as_trees(selection, None if is_wrapped else self.lengths.max_length)
+        notes.count("totals", "tree_tokens", tokens)
+        if not (is_wrapped or self.already_packed) and selection.images is None:
+            count_shared_starts(selection, self.lengths.max_length, tokens, notes)
+        if self.packing is None and tokens < selection.tokens.sum():  # The rows are far larger than their input.
+            return map(selection.gather, blocks_of(selection.tokens))
+        return super().arrange(selection, notes)
+
+    def _tree_rows(self, selection: Selection, notes: Notes) -> Iterator[pa.Table]:
+        trees, tokens = SelectedTrees(selection, self.lengths.max_length), 0
+        shares_starts = self.packing is not None and self.lengths.tree_rows is True
+        tables = trees.packed(self.seed, shares_starts=shares_starts) if self.packing else trees.unpacked(self.inputs)
+        for table in tables:
+            tokens += int(lengths_of(table[TREE_IDS]).sum())
+            yield table
+        notes.count("totals", "tree_tokens", tokens)
+        if not shares_starts:
+            count_shared_starts(selection, self.lengths.max_length, tokens, notes)
+
+    def input_rows(self, selection: Selection) -> np.ndarray:
+        if self.lengths.tree_rows:
+            return SelectedTrees(selection, self.lengths.max_length).input_rows
+        return selection.rows
 
     def review(self, report: Report) -> None:
         # The later pieces of a chat would lack their context.
@@ -143,12 +188,8 @@ class SFTJob(Job):
     def _table(self, window: Window, pieces: Pieces) -> pa.Table:
         ids = window.lists("input_ids", pieces)
         columns = {"input_ids": ids}
-        if "labels" in window:
-            columns["labels"] = window.lists("labels", pieces)
-        elif "trained" in window:
-            columns["labels"] = ids.with_values(
-                labels_from(ids.values, window.lists("trained", pieces).values.view(bool))
-            )
+        if "labels" in window or "trained" in window:
+            columns["labels"] = ids.with_values(_labels(window, pieces, ids))
         own = {}
         if self.keeps_columns:
             if "attention_mask" in window.source.column_names and self.shape.kind == "tokenized":
@@ -200,6 +241,24 @@ class SFTJob(Job):
             return ~over | (policy == "truncate")
         notes.reject(window.rows[over], column=column, cause=cause, fix=fix, skippable=False)
         return ~over
+
+
+def trees_of(window: Window, pieces: Pieces) -> ExampleTrees:
+    return ExampleTrees.of(pieces, window.shared(), partial(_tails, window, pieces))
+
+
+def _tails(window: Window, pieces: Pieces, at: np.ndarray, starts: np.ndarray) -> tuple[Ragged, np.ndarray]:
+    tails = Pieces(pieces.rows[at], pieces.starts[at] + starts, pieces.stops[at])
+    ids = window.lists("input_ids", tails)
+    return ids, _labels(window, tails, ids)
+
+
+def _labels(window: Window, pieces: Pieces, ids: Ragged) -> np.ndarray:
+    if "labels" in window:
+        return window.lists("labels", pieces).values
+    if "trained" in window:
+        return labels_from(ids.values, window.lists("trained", pieces).values.view(bool))
+    return ids.values
 
 
 def with_mask(ids: Ragged, trained: np.ndarray | None) -> Tokens:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Any
 
+from arrowfeed.core.names import TREE_IDS
+
 _NAMES = {
     "sft": "DataCollatorForLanguageModeling",
     "dpo": "DataCollatorForPreference",
@@ -17,6 +19,11 @@ class WithPositions:
     collate: Any
 
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
+        if rows and TREE_IDS in rows[0]:
+            raise ValueError(
+                "These are tree rows, which only arrowfeed's SFTTrainer takes. For another loop, prepare the data "
+                "with tree_rows=False."
+            )
         batch = self.collate(rows)
         if "position_ids" in batch:
             # transformers finds the documents of a row in their positions only when it is given no cache.

@@ -25,7 +25,7 @@ from arrowfeed.tasks.images import encoding
 from arrowfeed.tasks.images.encoding import STARTS, STOPS, ImageTokenizing, KeptImages
 from arrowfeed.tasks.images.finding import FOUND
 from arrowfeed.tasks.preference import DPOJob
-from arrowfeed.tasks.sft import Lengths, SFTJob, with_mask
+from arrowfeed.tasks.sft import Lengths, SFTJob, trees_of, with_mask
 from arrowfeed.tokens.buffers import joined
 
 IMAGE_TOO_LONG = "an image does not fit max_length"
@@ -113,7 +113,8 @@ class ImageSFTJob(_WithImages, SFTJob):
                 return table.append_column("seq_lengths", window.lists("seq_lengths").take(pieces.rows[at]).to_arrow())
             return table
 
-        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, kept.amounts())
+        trees = trees_of(window, pieces)  # For the report, which says what plain rows cost.
+        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, kept.amounts(), trees)
 
     def review(self, report: Report) -> None:
         if self.max_images is None or not report.images_cut:

@@ -18,7 +18,7 @@ from transformers import Trainer
 from arrowfeed.core.compat import replaced
 from arrowfeed.hosts import compat
 from arrowfeed.rows.passes import PassLayout, Planner
-from arrowfeed.settings.options import check_fold_batches, read_setting
+from arrowfeed.settings.options import check_switch, read_setting
 from arrowfeed.trainers.trl.completion_budget import check_completion_budget, warn_of_long_rows, warn_of_unplanned
 from arrowfeed.trainers.trl.completion_losses import (
     Divisor,
@@ -85,7 +85,7 @@ def _skips_rows(trainer: Any) -> bool:
     """The settings that turn folding off turn this off too. A model that cannot be folded does not."""
     if compat.is_a(trainer, "DistillationTrainer"):
         return False
-    setting = check_fold_batches(read_setting(trainer.args, "fold_batches", "auto"))
+    setting = check_switch("fold_batches", read_setting(trainer.args, "fold_batches", "auto"))
     return read_setting(trainer.args, "fast_prepare", True) if setting == "auto" else setting
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from arrowfeed.core.compat import has_compiled_part
 from arrowfeed.hosts import compat
-from arrowfeed.settings.options import check_fold_batches, read_setting, tell
+from arrowfeed.settings.options import check_switch, read_setting, tell
 from arrowfeed.trainers.compat import compiles, has_own_loss, is_sharded, splits_rows
 from arrowfeed.training.folding.folding import Folding, FoldingRules
 from arrowfeed.training.folding.guard import ADDS_A_LOSS
@@ -17,7 +17,7 @@ class FoldingChoice:
     """Whether a trainer's batches are folded, and why not. It is made once the trainer has its models."""
 
     def __init__(self, trainer: Any) -> None:
-        setting = check_fold_batches(read_setting(trainer.args, "fold_batches", "auto"))
+        setting = check_switch("fold_batches", read_setting(trainer.args, "fold_batches", "auto"))
         rules = FoldingRules(
             is_required=setting is True,
             is_sharded=is_sharded(trainer),
