@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import TREE_IDS
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import head_of
 from arrowfeed.hosts.prepared import check_prepared
@@ -13,6 +15,8 @@ from arrowfeed.hosts.prepared_labels import describe_source
 from arrowfeed.planning.parts import MixedSource, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.settings.resolved import Settings
+
+_NOT_AGAIN = "they cannot be mixed, held out or screened again"
 
 
 class Host(ABC):
@@ -44,8 +48,17 @@ class Host(ABC):
     def head(self) -> pa.Table:
         return head_of(self.dataset, self.name)
 
+    @property
+    def holds_trees(self) -> bool:
+        return TREE_IDS in (getattr(self.dataset, "column_names", None) or ())
+
     def check_folder(self, *, is_mixed: bool) -> None:
         """Refuse the rows of a prepared folder if these settings would have made others."""
+        if self.holds_trees and (reason := _NOT_AGAIN if is_mixed else self.tree_obstacle()):
+            raise DataError(
+                f"The {self.name} dataset holds tree rows, which cannot be used here: {reason}. "
+                "Give the source data instead, or prepare it again with tree_rows=False."
+            )
         entry = self.source.settings if is_mixed else None
         check_prepared(self.dataset, self.processing_class, self.settings.config, self.kind, source_settings=entry)
 

@@ -38,25 +38,10 @@ _FORMATTED = ExampleShape(kind="text", names={"text": "text"}, native=True)
 class SFTHost(TRLHost):
     kind, trainer_name = "sft", "SFTTrainer"
 
-    def check_folder(self, *, is_mixed: bool) -> None:
-        super().check_folder(is_mixed=is_mixed)
-        if not self.holds_trees:
-            return
-        obstacle = "tree_rows=False" if self.settings.tree_rows is False else self.settings.tree_obstacle
-        if is_mixed:
-            obstacle = "they cannot be mixed, split or screened again"
-        if obstacle:
-            raise DataError(
-                f"The {self.name} dataset holds tree rows, which cannot be used here: {obstacle}. "
-                "Give the source data instead, or prepare it again with tree_rows=False."
-            )
-
     @property
     def holds_trees(self) -> bool:
-        names = getattr(self.dataset, "column_names", ())
-        if names is None:  # A stream need not know its columns.
-            names = self.head.column_names if self.settings.fast_prepare else ()
-        return TREE_IDS in names
+        is_unknown = getattr(self.dataset, "column_names", ()) is None  # A stream need not know its columns.
+        return TREE_IDS in self.head.column_names if is_unknown and self.settings.fast_prepare else super().holds_trees
 
     def ready(self) -> Outcome | None:
         if not self.holds_trees:
@@ -66,6 +51,10 @@ class SFTHost(TRLHost):
         return Outcome(dataset=dataset, report=report)
 
     def tree_obstacle(self) -> str | None:
+        if self.settings.tree_rows is False:
+            return "tree_rows=False"
+        if self.holds_trees:
+            return self.settings.tree_obstacle
         if self.settings.packs(self.name) and self.settings.packing_strategy == "wrapped":
             return 'wrapped packing cuts across examples, which packing_strategy="bfd" does not'
         if {"input_ids", "seq_lengths"} <= set(self.head.column_names):

@@ -12,8 +12,8 @@ def in_final_form(plan: SplitPlan, report: Report, has_splits: Callable[[], bool
     """Return the plan with jobs that make trees, if it is to have them. Otherwise the report gets the reason."""
     if not isinstance(plan.parts[0].job, SFTJob):
         return plan
-    report.tree_obstacle = "tree_rows=False" if plan.tree_rows is False else plan.tree_obstacle
-    if report.tree_obstacle is not None:
+    report.tree_obstacle = plan.tree_obstacle
+    if plan.tree_obstacle is not None or plan.tree_rows is False:
         return plan
     if plan.tree_rows == "auto" and not has_splits():
         return plan

@@ -67,7 +67,7 @@ def with_turn_losses_for_chats(split: DataSplit, kind: Kind) -> DataSplit:
         without = dict.fromkeys(_TURN_LOSSES, False)
         host = kind.host_of(source, split.settings_of(source).changed(**without), split.processing_class, split.name)
         with naming_source(source.alias, len(sources)):
-            is_text = not host.obstacle() and host.part().job.shape.kind.startswith("text")
+            is_text = not (host.obstacle() or host.holds_trees) and host.part().job.shape.kind.startswith("text")
         texts += is_text
         if is_text and not any(source.settings.get(name) for name in _TURN_LOSSES):
             sources[at] = replace(source, settings={**source.settings, **without})
