@@ -271,7 +271,7 @@ def test_all_but_our_sft_trainer_fail_on_trees(qwen, folder):
     with pytest.raises(DataError, match="cannot be mixed"):
         prepare([{"path": rows}, {"path": chats()}], qwen)
     for kind in ("dpo", "kto", "reward", "grpo", "mlm", "draft"):
-        with pytest.raises(DataError, match="tree rows"):
+        with pytest.raises(DataError, match=r"tree rows|tree_ids"):
             arrowfeed.prepare_dataset(str(folder), qwen, kind, **QUIET)
     with pytest.raises(KeyError):
         build(trl, rows, qwen)

@@ -35,7 +35,9 @@ class FittedTrees:
 
     def __init__(self, examples: ExampleTrees, capacity: int | None) -> None:
         self._capacity = capacity or 2**62
-        self._examples = examples = replace(examples, starts=_divided(examples.starts, examples.depths, self._capacity))
+        self._examples = examples = replace(
+            examples, starts=divided_starts(examples.starts, examples.depths, self._capacity)
+        )
         roots = np.flatnonzero(examples.starts == 0)
         order = np.argsort(examples.examples[roots], kind="stable")
         bounds = np.append(roots, len(examples.starts))
@@ -85,7 +87,7 @@ class FittedTrees:
     def _links(self, openings: "_Openings", order: np.ndarray) -> np.ndarray:
         """Return what each tree takes from the one before it in this order, which is nothing where a run begins."""
         links, sizes = openings.links(order), self.sizes[order]
-        return _divided(np.where(links < _LEAST_SHARE * sizes, 0, links), sizes, self._capacity)
+        return divided_starts(np.where(links < _LEAST_SHARE * sizes, 0, links), sizes, self._capacity)
 
     def _openings(self, count: int) -> "_Openings":
         """Read the first branches of the first trees."""
@@ -130,7 +132,7 @@ def blocks_of(sizes: np.ndarray) -> list[np.ndarray]:
     return list(groups_of(np.cumsum(sizes) // _TOKENS_AT_ONCE).values()) or [np.empty(0, np.int64)]
 
 
-def _divided(starts: np.ndarray, depths: np.ndarray, capacity: int) -> np.ndarray:
+def divided_starts(starts: np.ndarray, depths: np.ndarray, capacity: int) -> np.ndarray:
     """Return the starts with as few further roots as bring each tree down to `capacity` tokens.
 
     Parts are filled from a tree's end. Its branches grow deeper, so the new roots then have the least to repeat.

@@ -55,7 +55,7 @@ class ExampleTrees:
         if shared.any():
             rows, places = np.unique(pieces.rows, return_inverse=True)
             stops = np.minimum(pieces.stops[1:], pieces.stops[:-1])
-            common = np.minimum(_after_leaving_out(shared, rows)[places[1:]], stops) - pieces.starts[1:]
+            common = np.minimum(shared_after_leaving_out(shared, rows)[places[1:]], stops) - pieces.starts[1:]
             # Positions count from a piece's start, so pieces that start elsewhere share nothing.
             starts[1:] = np.where(pieces.starts[1:] == pieces.starts[:-1], np.maximum(common - 1, 0), 0)
         trees = cls(starts, pieces.lengths, np.arange(len(starts)), tails)
@@ -82,7 +82,7 @@ class ExampleTrees:
 
     def take(self, at: np.ndarray) -> "ExampleTrees":
         """Keep these branches, which are in rising order."""
-        starts = _after_leaving_out(self.starts, at)
+        starts = shared_after_leaving_out(self.starts, at)
         return ExampleTrees(starts, self.depths[at], self.examples[at], lambda own, since: self.tails(at[own], since))
 
     def table(self, rows: Ragged, starts: np.ndarray) -> pa.Table:
@@ -95,7 +95,7 @@ class ExampleTrees:
         return pa.table([lists.to_arrow() for lists in (tokens, tokens.with_values(labels), *shape)], TREE_COLUMNS)
 
 
-def _after_leaving_out(shared: np.ndarray, kept: np.ndarray) -> np.ndarray:
+def shared_after_leaving_out(shared: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Return what each kept example shares with the kept one before it, which is the least of all between them."""
     if len(kept) == 0:
         return shared[:0]
