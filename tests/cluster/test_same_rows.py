@@ -8,11 +8,13 @@ from datasets import Dataset, load_from_disk
 
 import arrowfeed
 from arrowfeed.engine.stored import StoredDataset
+from tests.chat.reference import shipped
 from tests.cluster.servers import offline_ray
 from tests.cluster.test_end_to_end import lines
 from tests.images import image_chats, processor_of
+from tests.planning.test_trees import chats
 from tests.support import ROOT, fresh_tokenizer, run_python, sentence
-from tests.trainers.trl.both import assistant, build, rows_of
+from tests.trainers.trl.both import assistant, build, rows_of, with_template
 
 pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore")]
 CHATS, TEXTS = rows_of("chat", 2500), rows_of("text", 2500)
@@ -103,6 +105,14 @@ def test_a_mixture_with_a_dataset_of_the_drivers_and_a_benchmark(bucket, s3, sma
         "test_split_size": 20,
     }
     assert_same_on_both(sources, small, "sft", bucket, tmp_path, **settings)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_trees(bucket, s3, tmp_path, packing):
+    source, tokenizer = in_files(s3, bucket, chats(1500).to_list()), with_template(shipped("qwen3"))
+    settings = {"split_turns": True, "tree_rows": True, "packing": packing, "max_length": 512}
+    report = assert_same_on_both(source, tokenizer, "sft", bucket, tmp_path, **settings).report
+    assert report.tokens_in_rows < report.tokens_out / 2
 
 
 def test_images_and_a_cache_that_all_nodes_share(bucket, s3, tmp_path):

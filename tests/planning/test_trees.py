@@ -194,6 +194,32 @@ def test_a_stream_of_trees_resumes_and_refuses_the_position_of_plain_rows(qwen):
         list(resumed)
 
 
+def test_the_plain_rows_of_a_stream_are_made_a_block_at_a_time(qwen, monkeypatch):
+    whole = prepare(chats().to_iterable_dataset(), qwen, tree_rows=False).train
+    expected = list(whole.dataset)
+    monkeypatch.setattr("arrowfeed.planning.streams._MOST_TOKENS_HELD", 1000)
+    monkeypatch.setattr("arrowfeed.rows.tree_packing._TOKENS_AT_ONCE", 1000)
+    rows = prepare(chats().to_iterable_dataset(), qwen, tree_rows=False).train
+    first = list(islice(iter(rows.dataset), 30))
+    assert rows.report.rows_out == whole.report.rows_out
+    rows.dataset.load_state_dict(rows.dataset.state_dict())
+    assert [*first, *rows.dataset] == expected
+
+
+@pytest.mark.parametrize("executor", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
+def test_many_windows_and_small_blocks_give_the_same_examples(qwen, monkeypatch, executor):
+    monkeypatch.setattr("arrowfeed.engine.chain.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("arrowfeed.engine.chain.PACKED_ROWS", 1)
+    monkeypatch.setattr("arrowfeed.rows.tree_packing._TOKENS_AT_ONCE", 5000)
+    data, settings = chats(2100, most_turns=2), {"packing": True, "max_length": 1024, "executor": executor}
+    plain, own, shared = (prepare(data, qwen, tree_rows=setting, **settings).train for setting in (False, "auto", True))
+    assert_same_examples(own, plain, 1024)
+    assert_same_examples(shared, plain, 1024)
+    assert shared.report.shards == shared.report.shards_built > 1
+    assert len(shared.dataset) < len(own.dataset) < len(plain.dataset)
+    assert own.report.shards == 1  # Its window has grown, since trees of these sizes fit together better then.
+
+
 def test_a_stream_whose_splits_come_late_stays_plain_and_says_what_that_costs(qwen):
     data = Dataset.from_list([*chats(most_turns=1), *chats()]).to_iterable_dataset()
     rows = prepare(data, qwen).train
@@ -271,7 +297,7 @@ def test_all_but_our_sft_trainer_fail_on_trees(qwen, folder):
     with pytest.raises(DataError, match="cannot be mixed"):
         prepare([{"path": rows}, {"path": chats()}], qwen)
     for kind in ("dpo", "kto", "reward", "grpo", "mlm", "draft"):
-        with pytest.raises(DataError, match=r"tree rows|tree_ids"):
+        with pytest.raises(DataError, match=r"tree rows|tree_ids|prepared for sft"):
             arrowfeed.prepare_dataset(str(folder), qwen, kind, **QUIET)
     with pytest.raises(KeyError):
         build(trl, rows, qwen)

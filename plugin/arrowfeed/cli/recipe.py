@@ -103,7 +103,7 @@ class Recipe:
         if not self.kind.is_trls or self.kind.generates or Settings.of(args).fold_batches is False:
             return None
         is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
-        if is_packed or prepared.report.images:
+        if is_packed or prepared.report.images or prepared.report.tree_rows:
             return None
         if args.pad_to_multiple_of == "auto":  # As TRL resolves it.
             args.pad_to_multiple_of = 128 if self.model.attn_implementation in (None, "sdpa") else None

@@ -8,8 +8,8 @@ Where a mixture ends depends on the tokens of all its rows, so it has one reader
 
 import json
 import time
-from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections import ChainMap, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -25,7 +25,7 @@ from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.job import CHUNK_BYTES, Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage, Report
-from arrowfeed.engine.steps import arrange
+from arrowfeed.engine.steps import arrange, tokenize
 from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.planning.compat import stream_from
@@ -37,6 +37,7 @@ from arrowfeed.planning.stream_source import Cursor, StreamSource, WindowExample
 from arrowfeed.planning.tree_choice import in_final_form
 from arrowfeed.rows.mixing import places_of
 
+_MOST_TOKENS_HELD = 2**25
 _OTHER_FORM = {
     True: "The stream's position counts plain rows, but its rows are now trees. Resume with tree_rows=False.",
     False: "The stream's position counts trees, but its rows are now plain. Resume with the settings that saved it.",
@@ -97,14 +98,13 @@ def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:
     return replace(part, inputs=inputs, head=head_of(inputs, part.run.name))
 
 
-def _begins_with_splits(parts: Sequence[SourceJob], screen: Screen) -> bool:
+def _begins_with_splits(parts: Sequence[SourceJob]) -> bool:
     """The first rows speak for a stream. They are the same for each rank and loader worker, and after a resume."""
+    notes = Notes()
     for part in parts:
         if part.job.shape.is_conversational:
-            rows = StreamSource(part, screen, Report(name=part.run.name)).first_examples().rows
-            if len(np.unique(rows)) < len(rows):
-                return True
-    return False
+            tokenize(part.head, part.job, part.run, notes, locate=None)
+    return bool(notes.counts["totals"].get("rows_added"))
 
 
 _Position = dict[str, Any]
@@ -117,7 +117,7 @@ class StreamDriver:
 
     def __init__(self, plan: SplitPlan, screen: Screen) -> None:
         self.report = Report(name=plan.run.name, streamed=True, row_capacity=plan.parts[0].job.row_capacity)
-        plan = in_final_form(plan, self.report, partial(_begins_with_splits, plan.parts, screen))
+        plan = in_final_form(plan, self.report, partial(_begins_with_splits, plan.parts))
         parts, job = [_shuffled(part, plan.shuffle_seed) for part in plan.parts], plan.parts[0].job
         self.is_mixture, self._options = not plan.takes_one_source_whole, plan.options
         # Whether a row is held out follows from that row alone, so it does not matter who reads it.
@@ -155,23 +155,27 @@ class StreamDriver:
         started = time.perf_counter()
         for position, window in windows:
             window = _at_most(window, most - tokens)
-            table, aliases = self._arranged(window, firsts)
+            tables, aliases = self._arranged(window, firsts)
             self.report.seconds += time.perf_counter() - started
             state.update(window=json.dumps(position | form | {"tokens": tokens}), rows=given)
-            for row in _as_rows(table[given:], window):
-                state["rows"] += 1
-                yield row | {alias: row[stored] for alias, stored in aliases.items()}
+            for table in tables:
+                for row in _as_rows(table[given:], window):
+                    state["rows"] += 1
+                    yield row | {alias: row[stored] for alias, stored in aliases.items()}
+                given = max(0, given - len(table))
             tokens += sum(int(each.selection.tokens.sum()) for each in window)
             if tokens >= most:
                 return
-            given, started = max(0, given - len(table)), time.perf_counter()
+            started = time.perf_counter()
         if most < np.inf:
             warn(
                 f"total_tokens is {self._options.total_tokens:,}, but the streams allow only "
                 f"{tokens:,}. A trainer that needs more reads the mixture again from its start."
             )
 
-    def _arranged(self, window: Sequence[WindowExamples], firsts: Sequence[Selection]) -> tuple[pa.Table, Any]:
+    def _arranged(
+        self, window: Sequence[WindowExamples], firsts: Sequence[Selection]
+    ) -> tuple[Iterable[pa.Table], Any]:
         """Return the training rows of a window, and the names of the columns that repeat one of theirs."""
         job, notes = self.sources[0].part.job, Notes()
         selection, aliases = window[0].selection, job.aliases
@@ -185,7 +189,12 @@ class StreamDriver:
             selection = merger.merged(list(enumerate(each.selection for each in window)), np.split(ranks, ends))
             aliases = merger.aliases
         selection.count(notes)
-        table = pa.concat_tables(list(arrange(selection, job, notes)) or [pa.table({})])
+        tables: Iterable[pa.Table] = arrange(selection, job, notes)
+        if self.report.tree_rows or selection.tokens.sum() <= _MOST_TOKENS_HELD:
+            tables = list(tables)
+        else:  # The plain rows of split conversations can be huge, so they are counted now and made again when read.
+            deque(tables, maxlen=0)
+            tables = job.arrange(selection, Notes())
         self.report.add(notes.counts)
         for each in window:
             self.report.add({"totals": each.cuts()})
@@ -194,7 +203,7 @@ class StreamDriver:
             counts.tokens += int(each.selection.tokens.sum())
             counts.trained_tokens += int(each.selection.trained.sum())
         self.report.update_shares()
-        return table, aliases
+        return tables, aliases
 
     def _in_turn(self, streams: Sequence[IterableDataset], start: _Position) -> _Windows:
         first = Cursor(*start["cursors"][0]) if start else Cursor(0)

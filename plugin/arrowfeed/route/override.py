@@ -16,7 +16,7 @@ from datasets import Dataset
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import PART_COLUMNS
+from arrowfeed.core.names import PART_COLUMNS, TREE_IDS
 from arrowfeed.engine.folders import prepared_splits
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.io.dataset_rows import DatasetRows
@@ -25,7 +25,7 @@ from arrowfeed.route.request import DataSplit, SplitResult
 from arrowfeed.rows.identity import column_hashes
 from arrowfeed.settings.resolved import Settings
 
-_TOKEN_COLUMNS = {"input_ids", "chosen_ids", "completion_ids"}
+_TOKEN_COLUMNS = {"input_ids", TREE_IDS, "chosen_ids", "completion_ids"}
 _NOT_TEXT = ("input_ids", "label", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask")
 
 

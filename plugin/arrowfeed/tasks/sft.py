@@ -159,7 +159,9 @@ class SFTJob(Job):
         notes.count("totals", "tree_tokens", tokens)
         if not (is_wrapped or self.already_packed) and selection.images is None:
             count_shared_starts(selection, self.lengths.max_length, tokens, notes)
-        if self.packing is None and tokens < selection.tokens.sum():  # The rows are far larger than their input.
+        if (
+            self.packing is None and (np.diff(selection.rows) == 0).any()
+        ):  # Split rows can be far larger than their input.
             return map(selection.gather, blocks_of(selection.tokens))
         return super().arrange(selection, notes)
 

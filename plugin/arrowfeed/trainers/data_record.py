@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 
 from arrowfeed import __version__
 from arrowfeed.core.errors import warn
+from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, TREE_IDS
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage, Report, SourceReport
@@ -29,7 +30,10 @@ DataDescription = dict[str, Any]
 VERSION = 1
 _NAME = "arrowfeed"
 _MOST_BYTES = 2**27
-_TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
+_TOKEN_COLUMNS = (
+    *("input_ids", "labels", "loss_mask", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids"),
+    *(TREE_IDS, BRANCH_STARTS, BRANCH_LENGTHS),
+)
 _TIMINGS = ("runtime", "preparation_time", "compilation_time", "per_second")
 _OF_HELD_OUT_ROWS = ("test_split_size", "seed of the held-out rows")
 _UNKNOWN_CHANGE = "their order or content has changed, as with another shuffle or release of arrowfeed"
@@ -171,7 +175,8 @@ def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
 
 
 def _changes(saved: DataDescription, now: DataDescription) -> list[str]:
-    changes = _changed_settings(saved["settings"], now["settings"])
+    plain = {"tree_rows": False}  # It is recorded only for trees.
+    changes = _changed_settings(plain | saved["settings"], plain | now["settings"])
     if saved["input"] != now["input"] and "" not in (saved["input"], now["input"]):
         changes.append("the input data has changed")
     if saved["rows"] != now["rows"] and None not in (saved["rows"], now["rows"]):
