@@ -41,7 +41,9 @@ class Example:
     weight: float = 1.0
     """Its weight in the step's loss. A pass has one factor, so only examples of equal weight share it."""
     documents: Sequence[int] | None = None
-    """The lengths of the documents, if it is a packed row."""
+    """The lengths of the documents, if it is a packed row, or of the branches, if it is a tree."""
+    starts: Sequence[int] | None = None
+    """For a tree, how many earlier tokens each branch attends to."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +169,8 @@ class _Step:
         self.work = self.sum_of_rows(limits.work_of(lengths))
         for number, example in enumerate(examples):
             if example.documents is not None:
-                self.work[number] = limits.work_of(np.array(example.documents)).sum()
+                starts = np.array(0 if example.starts is None else example.starts)
+                self.work[number] = (limits.work_of(starts + example.documents) - limits.work_of(starts)).sum()
 
         self.shared_within = np.zeros(len(sequences), np.int64)
         """For each row, the tokens that it shares with an earlier row of its own example."""

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from accelerate import ParallelismConfig
 from accelerate.state import AcceleratorState, is_initialized
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_env
 from transformers import Trainer
@@ -136,6 +137,15 @@ def ranks_with_same_rows(trainer: Any) -> int:
 def count_items(trainer: Any, batches: list[Any]) -> Any:
     """Return `num_items_in_batch` for a step of these batches. All ranks must ask together."""
     return trainer._get_num_items_in_batch(batches, trainer.args.device)
+
+
+def will_split_rows(args: Any, model: Any) -> bool:
+    """Tell the same from the config, the launcher and the model, before there is a trainer."""
+    parallelism = getattr(args, "parallelism_config", None)
+    if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        parallelism = ParallelismConfig()
+    is_tensor_parallel = (getattr(model, "tp_size", None) or 1) > 1
+    return is_tensor_parallel or (parallelism is not None and parallelism.non_data_parallel_size > 1)
 
 
 def is_sharded(trainer: Any) -> bool:

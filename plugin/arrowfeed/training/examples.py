@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from accelerate.utils import send_to_device
 
-from arrowfeed.core.names import IGNORED, IMAGE_REFS
+from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, IMAGE_REFS, TREE_IDS
 from arrowfeed.rows.passes import Example
 from arrowfeed.training.images import ImageCollator
+from arrowfeed.training.tree_batches import TreeCollator, forest_in
 
 Collate = Callable[[list[Any]], Any]
 
@@ -26,6 +27,10 @@ class DrawnRow:
     example: Example
     may_fold: bool
     """Whether a batch of such rows is known to be one that folding takes."""
+
+    @property
+    def is_tree(self) -> bool:
+        return self.example.starts is not None
 
 
 class BatchOfRows(dict):
@@ -60,7 +65,7 @@ class RememberingCollator:
 
 
 def is_trls(collate: Any) -> bool:
-    """Return whether the collator is TRL's, with or without arrowfeed's images."""
+    """Return whether the collator is TRL's, with or without arrowfeed's images or trees."""
     return type(_for_text(collate)).__module__.startswith("trl.trainer.")
 
 
@@ -72,11 +77,13 @@ def trained_tokens_in(batch: Any) -> int:
 
 
 def _for_text(collate: Any) -> Any:
-    return collate.collate if isinstance(collate, ImageCollator) else collate
+    return collate.collate if isinstance(collate, ImageCollator | TreeCollator) else collate
 
 
 def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
     """TRL pads on the right, and puts the first answers of all pairs before the second."""
+    if forest_in(batch) is not None:
+        return [_example_of_tree(row) for row in rows]
     multiple = getattr(_for_text(collate), "pad_to_multiple_of", None) or 1
     needs_image = getattr(collate, "always_has_image", False)
     if "attention_mask" in batch:
@@ -94,6 +101,11 @@ def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
             width += _rounded_up(len(collate.expander.blank_ids), multiple)
         examples.append(Example(own, (width,), documents=row.get("seq_lengths")))
     return examples
+
+
+def _example_of_tree(row: Any) -> Example:
+    ids = np.array(row[TREE_IDS])
+    return Example([ids], (len(ids),), documents=row[BRANCH_LENGTHS], starts=row[BRANCH_STARTS])
 
 
 def _example_of_whole(batch: Any) -> Example:

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from arrowfeed.rows.forest import Forest
+from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.folding import Folding, FoldingRules, Passes
+from arrowfeed.training.folding.guard import problem_with_trees
 from tests.training.folding.gpu_kernels import KERNELS
 from tests.training.folding.models import tiny
 from tests.training.folding.test_guard import leaking
@@ -108,17 +110,17 @@ def test_a_tree_is_never_run_as_a_plain_row():
 
 
 def test_a_failed_check_is_an_error_and_can_be_found_ahead(monkeypatch):
-    model, folding = tiny(), Folding(RULES, on_stop=print)
-    assert folding.problem_with_trees(model, torch.device("cpu")) is None
+    model = tiny()
+    assert problem_with_trees(Decoder(model), torch.device("cpu")) is None
     leaking(monkeypatch, 1e-6)
-    assert "one answer reaches another" in folding.problem_with_trees(model, torch.device("cpu"))
+    assert "one answer reaches another" in problem_with_trees(Decoder(model), torch.device("cpu"))
     with pytest.raises(ValueError, match="cannot train on trees, because one answer"):
         as_tree(model, *random_forest(0))
 
 
 def test_a_mask_of_another_kind_is_refused(monkeypatch):
     monkeypatch.setattr("arrowfeed.training.folding.masks._pattern", lambda *_: None)
-    assert "needs whole rows" in Folding(RULES, print).problem_with_trees(tiny(), torch.device("cpu"))
+    assert "needs whole rows" in problem_with_trees(Decoder(tiny()), torch.device("cpu"))
 
 
 def test_branches_that_are_not_trees_are_refused():

@@ -161,7 +161,9 @@ def test_positions_that_follow_the_padding_are_caught_though_the_first_batches_h
     skip_before("transformers", 5, 27, because="OPT makes its own mask, and is never folded")
     opt = {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}
     with pytest.warns(UserWarning, match="hidden states that differ"):
-        assert_same_training("GRPO", small, tmp_path, "opt", model=opt, num_generations=4, folded=False)
+        sides = (trainer_of(side, "GRPO", small, tmp_path, "opt", model=opt) for side in (arrowfeed, trl))
+        (_, mine), (_, theirs) = map(outcome, sides)
+    assert (mine - theirs).norm() < 1e-4 * theirs.norm()
 
 
 def test_when_folding_is_required_a_failed_check_is_an_error(small, tmp_path, monkeypatch):

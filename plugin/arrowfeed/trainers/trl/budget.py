@@ -17,6 +17,7 @@ from arrowfeed.trainers.trl.passes import PlannedPass, budget_of, pass_limits
 from arrowfeed.training.examples import DrawnRow, RememberingCollator, trained_tokens_in
 from arrowfeed.training.folding.folding import remember_source
 from arrowfeed.training.row_sizes import can_measure, token_columns, tokens_of_rows
+from arrowfeed.training.tree_batches import plain_tokens_in
 
 _QUOTED_TOKENS = 20
 _SIZES_TO_FILL_WITH = 32
@@ -30,6 +31,8 @@ def remembering_rows(trainer: Any) -> AbstractContextManager[None]:
 def limits_for(trainer: Any, drawn: Sequence[DrawnRow], examples: int | None = None) -> Limits:
     """Return the limits of a pass of these rows."""
     limits = pass_limits(trainer, examples)
+    if drawn[0].is_tree:
+        return replace(limits, layout=PassLayout.JOINED, tokens=budget_of(trainer))
     if limits.layout is PassLayout.JOINED or all(each.may_fold for each in drawn):
         return limits
     return replace(limits, layout=PassLayout.PADDED)
@@ -55,8 +58,8 @@ def collated_pass(trainer: Any, drawn: Sequence[DrawnRow], *, counts: bool = Tru
     batch = trainer.data_collator([dict(each.row) for each in drawn])
     inputs = remember_source(send_to_device(dict(batch), trainer.args.device, non_blocking=True), batch)
     if not counts:
-        return PlannedPass(inputs, 0.0, 0, 0, batch["input_ids"].numel())
-    return PlannedPass(inputs, 1.0, len(drawn), trained_tokens_in(batch), batch["input_ids"].numel())
+        return PlannedPass(inputs, 0.0, 0, 0, plain_tokens_in(batch))
+    return PlannedPass(inputs, 1.0, len(drawn), trained_tokens_in(batch), plain_tokens_in(batch))
 
 
 def check_sizes(trainer: Any, dataset: Any, name: str) -> np.ndarray | None:

@@ -7,15 +7,15 @@ up the tokenizer. It never asks for prompts or for data with images, so those ar
 import copy
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 from transformers import AutoProcessor, AutoTokenizer
 
 from arrowfeed.chat.compat import tokenizer_of
-from arrowfeed.core.compat import replaced
+from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.entry import TOKENS
 from arrowfeed.engine.peers import Peers
@@ -44,6 +44,7 @@ from arrowfeed.trainers.trl.regrouping import check_regrouping
 from arrowfeed.trainers.trl.relaxed_checks import relaxed_checks, teach_end_of_turn
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
 from arrowfeed.trainers.trl.state import AddedState, attributes_of
+from arrowfeed.trainers.trl.trees import TreeChoice, collate_trees
 
 Arguments = dict[str, Any]
 """Those of TRL's constructor, by name."""
@@ -79,12 +80,15 @@ def construct(trainer: Any, constructor: Callable[..., None], call: Arguments) -
             _prepare_ahead(trainer, request, call)
             meanwhile.enter_context(datasets.already_prepared(trainer))
         else:
-            meanwhile.enter_context(_preparing_when_asked(trainer, request, call, relaxed))
+            models = meanwhile.enter_context(_loaded_models(state.stock, call))
+            meanwhile.enter_context(_preparing_when_asked(trainer, request, call, relaxed, models))
         if state.kind.name == "sft" and settings.fast_prepare and not request.settings.unprepared:
             relaxed.enter_context(relaxed_checks(sys.modules[state.stock.__module__], call["args"]))
         if call["model"] is not given_model:  # They have been used, and TRL would warn that they are ignored.
             meanwhile.enter_context(replaced(call["args"], "model_init_kwargs", None))
         constructor(trainer, **call)
+    if state.kind.name == "sft" and state.tree_choice is None:
+        state.tree_choice = TreeChoice(trainer, call, trainer.model, request.settings)
     _finish(trainer, request)
 
 
@@ -154,8 +158,21 @@ def _as_the_constructor_will_have_it(request: Request, call: Arguments) -> Any:
     return processing_class
 
 
+@contextmanager
+def _loaded_models(stock: type, call: Arguments) -> Iterator[list[Any]]:
+    """Yield a list that begins with the model, once the constructor has loaded it."""
+    models = [] if isinstance(call["model"], str) else [call["model"]]
+
+    def load(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        models.append(create(*args, **kwargs))
+        return models[-1]
+
+    with wrapped(sys.modules[stock.__module__], "create_model_from_path", load):
+        yield models
+
+
 def _preparing_when_asked(
-    trainer: Any, request: Request, call: Arguments, relaxed: ExitStack
+    trainer: Any, request: Request, call: Arguments, relaxed: ExitStack, models: list[Any]
 ) -> AbstractContextManager[None]:
     """The constructor is shown one source, and a dict that gets the evaluation sets before it reads them."""
     assert request.train is not None
@@ -174,6 +191,8 @@ def _preparing_when_asked(
             return dataset
         relaxed.close()  # TRL's own preparation asks the same helpers, and needs their true answers.
         trainer._arrowfeed.trls_attributes = attributes_of(trainer)
+        if request.kind.name == "sft":
+            trainer._arrowfeed.tree_choice = TreeChoice(trainer, call, models[0], request.settings)
         prepared = datasets.prepare(trainer, request, processing_class)
         trainer._arrowfeed.has_one_eval_set = None in prepared.evaluation
         evaluation.update({"eval" if key is None else key: rows.dataset for key, rows in prepared.evaluation.items()})
@@ -203,6 +222,7 @@ def _finish(trainer: Any, request: Request) -> None:
     datasets.remember_own(trainer)
     datasets.check_folders(trainer, request)
     images.collate_images(trainer)
+    collate_trees(trainer)
     trainer.add_callback(DataRecord(trainer))
     check_regrouping(trainer)
     folding_choice(trainer).announce(trainer.args)

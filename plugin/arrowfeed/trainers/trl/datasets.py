@@ -28,8 +28,10 @@ from arrowfeed.trainers.data_record import with_mixed_metrics
 from arrowfeed.trainers.override import override_of, passed_call
 from arrowfeed.trainers.trl.completion_budget import check_prompts
 from arrowfeed.trainers.trl.images import collate_images
+from arrowfeed.trainers.trl.leak_probe import refuse_leaky_packing
 from arrowfeed.trainers.trl.prompts import as_trl_takes_them
 from arrowfeed.trainers.trl.reference_logps import cache_reference_logps
+from arrowfeed.trainers.trl.trees import are_trees, collate_trees
 
 _MARKS_OF_PREPARED_ROWS = {"labels", "chosen_ids", "completion_ids"}
 
@@ -44,7 +46,7 @@ def prepare(
     has_no_override = settings.skip_prepare_dataset or (method and method.__module__ == state.stock.__module__)
     override = None if has_no_override else override_of(trainer, state.stock, processing_class, attributes, method)
     with Peers.of_process_group().together(), replaced(state, "is_preparing", True):
-        prepared = prepare_splits(request, processing_class, trainer.prepare_reports, override)
+        prepared = _as_trees_if_possible(trainer, request, processing_class, override)
     if state.kind.generates:
         state.longest_prompt = max(state.longest_prompt, check_prompts(prepared, settings.config))
         prepared = as_trl_takes_them(prepared, request, rewards)
@@ -56,6 +58,28 @@ def prepare(
         precomputes = getattr(settings.config, "precompute_ref_log_probs", False)
         if precomputes and rows.report.path == FAST and isinstance(rows.dataset, Dataset):
             cache_reference_logps(trainer, rows.dataset)
+    return prepared
+
+
+def _as_trees_if_possible(trainer: Any, request: Request, processing_class: Any, override: Any) -> PreparedRequest:
+    """The guard costs a few passes, so under "auto" it runs only once the data has turned out to have trees."""
+    state, reports = trainer._arrowfeed, trainer.prepare_reports
+    earlier_reports, choice = dict(reports), state.tree_choice
+    if choice is not None:
+        if request.settings.tree_rows is True:
+            choice.check_the_model()
+        request = request.changed(tree_obstacle=choice.reason_against)
+    prepared = prepare_splits(request, processing_class, reports, override)
+    has_trees = [are_trees(rows.dataset, rows.report) for rows in prepared.splits]
+    if any(has_trees) and choice is not None and choice.reason_against is None:
+        choice.check_the_model()
+        if choice.obstacle:
+            reports.clear()
+            reports.update(earlier_reports)
+            return _as_trees_if_possible(trainer, request, processing_class, override)
+    state.has_trees |= any(has_trees)
+    state.has_plain_rows |= not all(has_trees)
+    state.trains_on_trees |= prepared.train is not None and has_trees[0]
     return prepared
 
 
@@ -127,6 +151,9 @@ def _prepared_later(trainer: Any, data: Any, name: str, **changes: Any) -> Any:
         state.has_images = True
     prepared = prepare(trainer, request, trainer.processing_class)
     collate_images(trainer)
+    collate_trees(trainer)
+    if state.has_trees:  # With nothing but trees so far, the model has not been probed.
+        refuse_leaky_packing(trainer)
     return prepared.eval_dataset
 
 
@@ -144,7 +171,10 @@ def prepare_dataset_hook(trainer: Any, method: Callable[..., Any], args: tuple, 
     call = passed_call(given, arguments)
     split = split_of_data(dataset, state.kind, call.settings.without_mixing(), name)
     request = Request(kind=state.kind, settings=split.settings, train=None, evaluation={None: split})
-    return prepare(trainer, request, call.processing_class, method=method).eval_dataset
+    prepared = prepare(trainer, request, call.processing_class, method=method)
+    if hasattr(trainer, "accelerator"):  # Inside the constructor, that is still to come.
+        collate_trees(trainer)
+    return prepared.eval_dataset
 
 
 def evaluate_hook(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -158,7 +188,8 @@ def evaluate_hook(trainer: Any, method: Callable[..., Any], args: tuple, kwargs:
 def predict_hook(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     data = args[0] if args else kwargs.pop("test_dataset")
     if not _is_ready_to_predict(trainer, data):
-        data = _prepared_later(trainer, data, "test", eval_packing=False)  # A prediction belongs to one example.
+        # A prediction belongs to one example.
+        data = _prepared_later(trainer, data, "test", eval_packing=False, tree_rows=False)
         if isinstance(data, dict):
             raise TypeError(f"`predict` takes one dataset, but was given {list(data)}. Call it for each.")
         if getattr(trainer.args, "precompute_ref_log_probs", False):

@@ -27,6 +27,8 @@ class FoldingChoice:
         folding = Folding(rules, on_stop=self._report_off)
         self._reports = trainer.prepare_reports
         self.folding: Folding | None = folding
+        self.for_trees = folding
+        """A tree has no plain form, so it is folded even where other batches are not."""
         self._outcome = "on"
         self.folds_training = self.shares_prefixes = True
         """Whether a training pass leaves out the padding, and whether it also computes a prefix once."""
@@ -118,7 +120,8 @@ def _obstacle_in_settings(trainer: Any, setting: bool | str) -> str | None:
         return "fold_batches=False"
     if setting == "auto" and not read_setting(args, "fast_prepare", True):
         return "fast_prepare=False"
-    if getattr(args, "packing", False) or getattr(trainer, "padding_free", False):
+    is_packed = getattr(args, "packing", False) or getattr(trainer, "padding_free", False)
+    if is_packed and not trainer._arrowfeed.trains_on_trees:
         return "packed rows have no padding to spare"
     if compat.uses_vision_collator(trainer) or trainer._arrowfeed.has_images:
         return HAS_IMAGES

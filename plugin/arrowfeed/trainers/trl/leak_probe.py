@@ -26,8 +26,11 @@ _LEAK_SHARE = 0.05
 def refuse_leaky_packing(trainer: Any) -> None:
     """Probe the model now if it is whole and on its device, and otherwise once the trainer has put it there."""
     was_probed = isinstance(trainer.data_collator, ImageCollator) and not will_be_sharded(trainer.args)
-    if was_probed or not checks_packing(trainer.args):
+    state = trainer._arrowfeed
+    has_only_trees = state.has_trees and not state.has_plain_rows  # Folding's guard checks those.
+    if was_probed or state.has_probed_packing or has_only_trees or not checks_packing(trainer.args):
         return
+    state.has_probed_packing = True
     if trainer.place_model_on_device and not is_sharded(trainer):
         _probe(trainer)
     else:

@@ -15,6 +15,7 @@ from arrowfeed.core.names import IGNORED
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.trl import budget
 from arrowfeed.trainers.trl.passes import Figures, PlannedPass, budget_of, running_a_pass
+from arrowfeed.training.tree_batches import plain_tokens_in
 
 
 def _is_planned(trainer: Any) -> bool:
@@ -59,10 +60,12 @@ def _in_passes(trainer: Any, step: Callable[..., Any], model: Any, batch: Any, *
         if len(members):
             passes.append(each)
             results.append(result)
-    figures.log(1, batch["input_ids"].numel())
+    figures.log(1, plain_tokens_in(batch))
 
     losses, *outputs = zip(*results, strict=True)
-    whole = partial(_as_one_batch, batch, plan[: len(passes)], getattr(trainer, "padding_free", False))
+    whole = partial(
+        _as_one_batch, batch, plan[: len(passes)], getattr(trainer, "padding_free", False) or drawn[0].is_tree
+    )
     return _mean_loss(trainer, passes, losses), *map(whole, outputs)
 
 

@@ -36,6 +36,7 @@ from arrowfeed.trainers.trl.passes import (
 )
 from arrowfeed.trainers.trl.regrouping import check_regrouping
 from arrowfeed.training.examples import BatchOfRows, DrawnRow, is_trls
+from arrowfeed.training.tree_batches import plain_tokens_in
 
 
 def plans_steps(trainer: Any) -> bool:
@@ -109,7 +110,7 @@ class _PlannedSteps:
             len(groups),
             lambda inputs: training_step(model, inputs, items),
             micro_batches=len(batches),
-            stock_tokens=sum(batch["input_ids"].numel() for batch in batches),
+            stock_tokens=sum(plain_tokens_in(batch) for batch in batches),
         )
         if folding_choice(trainer).adds_a_loss:  # Only folding's check can find that, inside a pass.
             check_regrouping(trainer)

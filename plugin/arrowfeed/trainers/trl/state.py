@@ -21,6 +21,10 @@ class AddedState:
         """The datasets that must not be prepared again, by their `id`."""
         self.has_images = False
         """Whether rows have images that arrowfeed has prepared."""
+        self.tree_choice: Any = None
+        self.has_trees = self.trains_on_trees = False
+        """Whether any dataset has tree rows, and whether the training set does."""
+        self.has_plain_rows = self.has_probed_packing = False
         self.collected: Any = None
         """The micro-batches of a trainer that generates, until their passes are planned."""
         self.longest_prompt = 0

@@ -13,17 +13,21 @@ from arrowfeed.trainers.trl import completion_steps
 from arrowfeed.trainers.trl.folding_choice import folding_choice, models_of
 from arrowfeed.trainers.trl.passes import SHARE_METRIC, budget_of
 from arrowfeed.training.folding.folding import Passes, remember_source
+from arrowfeed.training.tree_batches import forest_in, with_counts_as_mask
 
 
 @contextmanager
 def folding_batches(trainer: Any, inputs: Any = None, *, logs: bool = True) -> Iterator[Passes]:
     """Fold the passes of the trainer's models inside the block, and log the share of tokens that they computed."""
-    folding = folding_choice(trainer).folding
+    choice, forest = folding_choice(trainer), forest_in(inputs)
+    folding = choice.folding if forest is None else choice.for_trees
     if folding is None:
         yield Passes(trainer.state.global_step)
         return
     labels = inputs.get("labels") if hasattr(inputs, "get") else None
-    passes = Passes(trainer.state.global_step, labels, has_own_loss(trainer), most_tokens=budget_of(trainer))
+    passes = Passes(
+        trainer.state.global_step, labels, has_own_loss(trainer), most_tokens=budget_of(trainer), forest=forest
+    )
     with folding.active(models_of(trainer).values(), passes):
         yield passes
     if logs and passes.padded:
@@ -38,8 +42,13 @@ def _inputs_of(args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def with_folding(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Fold a whole step, so that a user's `compute_loss` is covered too."""
-    with folding_batches(trainer, _inputs_of(args, kwargs)):
-        return method(*args, **kwargs)
+    inputs = _inputs_of(args, kwargs)
+    with folding_batches(trainer, inputs):
+        if (forest := forest_in(inputs)) is None:
+            return method(*args, **kwargs)
+        if len(args) > 1:
+            return method(args[0], with_counts_as_mask(inputs, forest), *args[2:], **kwargs)
+        return method(*args, **kwargs | {"inputs": with_counts_as_mask(inputs, forest)})
 
 
 def training_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -56,8 +65,8 @@ def prediction_step(trainer: Any, method: Callable[..., Any], args: tuple, kwarg
 def compute_loss(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = _inputs_of(args, kwargs)
     positions = inputs.get("position_ids") if trainer._arrowfeed.has_images else None
-    with compat.counting_tokens_once(trainer, positions), folding_batches(trainer, inputs):
-        return method(*args, **kwargs)
+    with compat.counting_tokens_once(trainer, positions):
+        return with_folding(trainer, method, args, kwargs)
 
 
 def get_batch_samples(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

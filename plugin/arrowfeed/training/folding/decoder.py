@@ -184,6 +184,11 @@ class Decoder:
         return outputs
 
 
+def model_in(wrapped: nn.Module) -> PreTrainedModel | None:
+    """Return transformers' model inside any wrappers, or None if there is none."""
+    return next((module for module in wrapped.modules() if isinstance(module, PreTrainedModel)), None)
+
+
 def _files_of(decoder: nn.Module) -> set[ModuleType]:
     """Return the Python modules that define this model, the models inside it, and their base classes."""
     models = [module for module in decoder.modules() if isinstance(module, PreTrainedModel)]

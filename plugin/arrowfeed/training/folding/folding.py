@@ -19,11 +19,10 @@ from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.names import IGNORED
 from arrowfeed.rows.folding import Fold, plan_fold
 from arrowfeed.rows.forest import Forest
-from arrowfeed.training.folding.decoder import Decoder
-from arrowfeed.training.folding.guard import problem_with, rows_of_a_batch, rows_of_a_tree
+from arrowfeed.training.folding.decoder import Decoder, model_in
+from arrowfeed.training.folding.guard import briefly, problem_with, rows_of_a_batch, rows_of_a_tree
 
 _CHECKED_STEPS = 2
-_MADE_UP_TOKENS = 64
 # A pass is folded only if it has no other argument that is set, such as images, positions or a cache.
 _UNDERSTOOD = {
     "input_ids",
@@ -77,22 +76,11 @@ class Folding:
 
     def decoder_of(self, model: Any) -> Decoder | None:
         """Return the decoder inside any wrappers, or None if the model is not one of transformers'."""
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                if module not in self._decoders:
-                    self._decoders[module] = Decoder(module)
-                return self._decoders[module]
-        return None
-
-    def problem_with_trees(self, model: Any, device: torch.device) -> str | None:
-        """Run the guard on made-up tokens, before there is any data. The model must be whole, and on the device."""
-        decoder = self.decoder_of(model)
-        assert decoder is not None
-        ids = torch.arange(1, _MADE_UP_TOKENS, device=device)[None]
-        try:
-            return problem_with(decoder, decoder.module.forward, ids, torch.ones_like(ids), as_tree=True)
-        except Exception as error:
-            return self._problem_behind(error, "the model cannot run a tree")
+        if (inner := model_in(model)) is None:
+            return None
+        if inner not in self._decoders:
+            self._decoders[inner] = Decoder(inner)
+        return self._decoders[inner]
 
     @contextmanager
     def active(self, models: Iterable[Any], passes: Passes) -> Iterator[None]:
@@ -198,7 +186,7 @@ class Folding:
         """Return the problem to stop folding for, or raise if the run cannot go on."""
         if isinstance(error, torch.OutOfMemoryError):
             raise error
-        problem = f"{what} ({type(error).__name__}: {str(error)[:200]})"
+        problem = f"{what} ({briefly(error)})"
         if self._rules.is_sharded:  # The other ranks wait for this one in the layers that it has not reached.
             raise RuntimeError(
                 f"With sharded weights, training cannot go on: {problem}. Set fold_batches=False and tree_rows=False."

@@ -64,6 +64,21 @@ def problem_with(
     return next(filter(None, problems), None)
 
 
+def problem_with_trees(decoder: Decoder, device: torch.device) -> str | None:
+    """Run the check on made-up tokens, before there is any data. The model must be whole, and on its device."""
+    ids = torch.arange(1, _WIDTH, device=device)[None]
+    try:
+        return problem_with(decoder, decoder.module.forward, ids, torch.ones_like(ids), as_tree=True)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"the model cannot run a tree ({briefly(error)})"
+
+
+def briefly(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:200]}"
+
+
 def _difference(compared: SideBySide, is_low_precision: bool) -> str | None:
     if compared.adds_a_loss:
         return ADDS_A_LOSS
