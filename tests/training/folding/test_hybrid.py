@@ -1,7 +1,6 @@
 """Models with recurrent or convolution layers are folded, and get stock TRL's losses and gradients in float32."""
 
 import copy
-import gc
 import json
 import pickle
 import sys
@@ -180,7 +179,6 @@ def test_a_copy_made_before_the_backward_pass_keeps_no_trace_and_the_patch_ends_
     assert "__call__" in vars(kind)
     assert b"arrowfeed" not in pickle.dumps(copy.deepcopy(model.model.layers))
     del outputs
-    gc.collect()
     assert "__call__" not in vars(kind)
 
 

@@ -88,16 +88,18 @@ class MixerMask:
     def _call_on_rows(
         self, mixer: nn.Module, args: tuple, kwargs: dict[str, Any], inputs: Tensor, mask: Tensor | None
     ) -> Any:
-        def as_rows(value: Any) -> Any:
-            if value is self:
-                return mask
-            if isinstance(value, tuple):
-                return tuple(map(as_rows, value))
-            if isinstance(value, Tensor) and value.shape[:2] == (1, len(self._order)):
-                return _pick(value.squeeze(0), inputs)
-            return value
+        named = {name: self._as_rows(value, inputs, mask) for name, value in kwargs.items()}
+        return nn.Module.__call__(mixer, *self._as_rows(args, inputs, mask), **named)
 
-        return nn.Module.__call__(mixer, *as_rows(args), **{name: as_rows(value) for name, value in kwargs.items()})
+    def _as_rows(self, value: Any, inputs: Tensor, mask: Tensor | None) -> Any:
+        """Return what a mixer's argument would be for the rows that hold the folded tokens `inputs`."""
+        if value is self:
+            return mask
+        if isinstance(value, tuple):
+            return tuple(self._as_rows(item, inputs, mask) for item in value)
+        if isinstance(value, Tensor) and value.shape[:2] == (1, len(self._order)):
+            return _pick(value.squeeze(0), inputs)
+        return value
 
     def _folded(self, outputs: list[Any]) -> Any:
         """Join the groups' outputs. One that is not by token, such as a last state, has no folded form."""
