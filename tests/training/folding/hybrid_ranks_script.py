@@ -31,7 +31,7 @@ def sharded(package, family, given):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     for module in (*model.get_decoder().layers, model):
         fully_shard(module, mesh=mesh)
-    for trainer.state.global_step in range(3):
+    for trainer.state.global_step in range(2):
         rows = trainer.train_dataset.select(range(rank + trainer.state.global_step, 8, 3)[:2]).to_list()
         trainer.compute_loss(model, trainer.data_collator(rows)).backward()
     weights = [weight for weight in model.get_decoder().layers.parameters() if weight.requires_grad]

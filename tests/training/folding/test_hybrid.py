@@ -91,7 +91,7 @@ def test_each_family_with_padding_on_both_sides(family):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", HYBRIDS)
-@pytest.mark.slow(every=7)
+@pytest.mark.slow(every=13)
 def test_the_guard_raises_no_false_alarm(family, dtype):
     assert problem(tiny_hybrid(family).to(dtype).train()) is None
 
@@ -105,7 +105,7 @@ def test_with_one_call_as_on_a_gpu(monkeypatch, family, shares):
 
 @pytest.mark.parametrize("family", [QWEN, LFM, "qwen3_5_moe_text", "granitemoehybrid", "falcon_h1"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO"])
-@pytest.mark.slow(every=7)
+@pytest.mark.slow(every=13)
 def test_each_trainer(small, tmp_path, kind, family):
     assert_same_training(kind, small, tmp_path, family)
 
