@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, TREE_IDS
+from arrowfeed.core.names import TREE_IDS
 from arrowfeed.rows.forest import Forest
-
-TREE_COLUMNS = (TREE_IDS, BRANCH_STARTS, BRANCH_LENGTHS)
+from arrowfeed.rows.trees import TREE_COLUMNS, forest_of
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ class TreeCollator:
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
         if TREE_IDS not in rows[0]:
             return self.collate(rows)
-        ids, starts, lengths, labels = (_joined(rows, name) for name in (*TREE_COLUMNS, "labels"))
-        forest = Forest(starts, lengths)
+        joined = {name: _joined(rows, name) for name in TREE_COLUMNS}
+        ids, labels, forest = joined[TREE_IDS], joined["labels"], forest_of(joined)
         if not forest.size == len(ids) == len(labels):
             raise ValueError(
                 f"Tree rows have {len(ids):,} ids and {len(labels):,} labels for branches of {forest.size:,} tokens. "

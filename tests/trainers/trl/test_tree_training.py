@@ -114,6 +114,11 @@ class OwnLoss(arrowfeed.SFTTrainer):
         return model(**inputs, num_items_in_batch=num_items_in_batch).loss
 
 
+class OwnPreparation(arrowfeed.SFTTrainer):
+    def _prepare_dataset(self, *args, **kwargs):
+        return super()._prepare_dataset(*args, **kwargs).filter(lambda row: len(row["input_ids"]) > 3)
+
+
 TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 OBSTACLES = {
     "fold_batches is False": {"fold_batches": False},
@@ -125,6 +130,7 @@ OBSTACLES = {
 }
 DOUBTS = {
     "your own loss": {"trainer": OwnLoss},
+    "your _prepare_dataset": {"trainer": OwnPreparation},
     "compute_metrics": {"given": {"compute_metrics": lambda _: {}}},
     "NEFTune": {"neftune_noise_alpha": 5.0},
 }
@@ -143,6 +149,13 @@ def test_otherwise_the_rows_are_plain_and_the_report_says_why(tmp_path, monkeypa
 def test_a_loss_of_your_own_gets_trees_on_request(tmp_path):
     ours = on_trees(tmp_path, trainer=OwnLoss, tree_rows=True)
     assert_same_outcome(outcome(ours), outcome(on_branches(ours.train_dataset, tmp_path)))
+
+
+def test_a_loss_that_is_set_later_gets_no_tree_unasked(tmp_path):
+    trainer = on_trees(tmp_path)
+    trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
+    with pytest.raises(ValueError, match="your own loss may expect a row"):
+        trainer.train()
 
 
 def test_a_model_that_fails_the_guard_gets_plain_rows_before_training(tmp_path, monkeypatch):

@@ -28,6 +28,12 @@ def folding_batches(trainer: Any, inputs: Any = None, *, logs: bool = True) -> I
     passes = Passes(
         trainer.state.global_step, labels, has_own_loss(trainer), most_tokens=budget_of(trainer), forest=forest
     )
+    # The constructor has not seen a loss that was set later, or rows that were prepared ahead.
+    if forest is not None and passes.has_own_loss and trainer._arrowfeed.later_settings.tree_rows is not True:
+        raise ValueError(
+            "The batch is a tree, and your own loss may expect a row for each example. If it does not, set "
+            "tree_rows=True. Otherwise prepare the data with tree_rows=False."
+        )
     with folding.active(models_of(trainer).values(), passes):
         yield passes
     if logs and passes.padded:

@@ -16,6 +16,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import TREE_IDS
 from arrowfeed.engine.report import Report
 from arrowfeed.hosts import compat
+from arrowfeed.rows.trees import TREE_COLUMNS
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.trainers.compat import (
     LOSS_METHODS,
@@ -25,18 +26,23 @@ from arrowfeed.trainers.compat import (
     will_be_sharded,
     will_split_rows,
 )
+from arrowfeed.trainers.override import has_own_preparation
 from arrowfeed.training.folding.decoder import Decoder, model_in
 from arrowfeed.training.folding.guard import problem_with_trees
-from arrowfeed.training.tree_batches import TREE_COLUMNS, TreeCollator
+from arrowfeed.training.tree_batches import TreeCollator
 
 
 class TreeChoice:
-    """Why a trainer cannot take trees. `call` has the arguments of TRL's constructor, and `model` is loaded."""
+    """Why a trainer cannot take trees. `call` has the arguments of TRL's constructor, and `model` is loaded.
+
+    `inspect` has no trainer, and a model without weights.
+    """
 
     def __init__(self, trainer: Any, call: dict[str, Any], model: Any, settings: Settings) -> None:
         self._args, self._model = call["args"], model
         self._decoder = None if (inner := model_in(model)) is None else Decoder(inner)
         self._has_own_loss = call.get("compute_loss_func") is not None or overrides(trainer, *LOSS_METHODS)
+        self._has_own_preparation = trainer is not None and has_own_preparation(type(trainer), trainer._arrowfeed.stock)
         self._was_checked = False
         self.obstacle = _in_settings(call, model, settings) or self._in_model()
         """Why trees would be trained wrongly, or not at all."""
@@ -77,6 +83,8 @@ class TreeChoice:
         assert self._decoder is not None
         if self._has_own_loss:
             return "your own loss may expect a row for each example. If it does not, set tree_rows=True"
+        if self._has_own_preparation:
+            return "your _prepare_dataset may expect plain rows from super(). If it does not, set tree_rows=True"
         if call.get("compute_metrics") is not None:
             return "your compute_metrics may expect a row for each example. If it does not, set tree_rows=True"
         if self._args.neftune_noise_alpha:
