@@ -27,6 +27,8 @@ class DrawnRow:
     example: Example
     may_fold: bool
     """Whether a batch of such rows is known to be one that folding takes."""
+    token_weight: float | None = None
+    """The weight of each of its trained tokens, if it may share a pass with rows that have another."""
 
     @property
     def is_tree(self) -> bool:

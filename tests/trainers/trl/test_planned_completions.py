@@ -318,6 +318,18 @@ def test_a_batch_with_unknown_values_runs_as_trl_made_it(small, tmp_path):
         assert_same(with_a_further_value(arrowfeed), with_a_further_value(trl))
 
 
+def test_the_trial_does_not_clear_the_gradient_of_a_batch_that_ran_before_it(small, tmp_path):
+    def with_a_further_value_at_first(package):
+        further = [{}, {"own": torch.arange(8)}]
+        trainer = build(package, "GRPO", small, tmp_path, max_steps=1, max_batch_tokens=200, steps_per_generation=2)
+        generate = trainer._generate_and_score_completions
+        trainer._generate_and_score_completions = lambda rows: generate(rows) | further.pop()
+        return outcome(trainer)
+
+    with pytest.warns(UserWarning, match="max_batch_tokens does not bound it"):
+        assert_same(with_a_further_value_at_first(arrowfeed), with_a_further_value_at_first(trl))
+
+
 def test_two_ranks_train_as_trl_also_when_one_or_both_skip_every_row(tmp_path):
     run_ranks(
         2, "-m", "tests.trainers.trl.completions_script", tmp_path, env={"ARROWFEED_CACHE": str(tmp_path / "cache")}

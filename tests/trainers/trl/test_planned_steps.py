@@ -145,8 +145,23 @@ def test_other_layouts_of_a_batch(small, tmp_path, settings):
     assert BUDGET / 2 < max(tokens) <= BUDGET
 
 
-def test_a_model_whose_loss_is_a_mean_over_each_micro_batch_has_those_divided(small, tmp_path):
-    settings = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"padding_free": True, "max_length": None, "pad_to_multiple_of": 48}, {"gradient_checkpointing": True}],
+    ids=["padded", "padding-free", "checkpointed"],
+)
+def test_micro_batches_are_joined_also_where_the_loss_is_a_mean_over_each(small, tmp_path, settings):
+    """That is the loss of Qwen3.5 and Gemma 4 when they are loaded with their vision towers."""
+    settings = settings | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 12, "max_steps": 2}
+    stock, ours = build(trl, "SFT", small, tmp_path, **settings), planned("SFT", small, tmp_path, **settings)
+    stock.model_accepts_loss_kwargs = ours.model_accepts_loss_kwargs = False
+    passes = watch_passes(ours)
+    assert_same(outcome(ours), outcome(stock))
+    assert sum(step == 1 for step, _ in passes) <= 3  # Stock TRL makes 8.
+
+
+def test_another_loss_that_is_a_mean_over_each_micro_batch_has_those_divided(small, tmp_path):
+    settings = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, "loss_type": "dft"}
     stock, ours = build(trl, "SFT", small, tmp_path, **settings), planned("SFT", small, tmp_path, **settings)
     stock.model_accepts_loss_kwargs = ours.model_accepts_loss_kwargs = False
     tokens = watch_tokens(ours.model, with_gradients=True)
@@ -450,6 +465,21 @@ def test_callbacks_see_the_events_of_stock_trl(small, tmp_path):
         return callback.seen
 
     assert events(planned("SFT", small, tmp_path)) == events(build(trl, "SFT", small, tmp_path))
+
+
+def test_steps_are_whole_again_after_a_callback_has_ended_an_epoch_within_one(small, tmp_path):
+    class EndsTheEpoch(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_epoch_stop, self.has_ended = not hasattr(self, "has_ended"), True
+
+    def gradients(trainer):
+        trainer.add_callback(EndsTheEpoch())
+        return outcome(trainer)[1]
+
+    settings = {"max_steps": 8, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    ours = gradients(planned("Reward", small, tmp_path, **settings))
+    theirs = gradients(build(trl, "Reward", small, tmp_path, **settings))
+    assert ((ours - theirs).norm(dim=1) < 1e-4 * theirs.norm(dim=1)).all()
 
 
 def test_without_the_settings_nothing_is_planned(small, tmp_path):

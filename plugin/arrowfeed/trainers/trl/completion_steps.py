@@ -119,11 +119,13 @@ def _train(trainer: Any, model: Any, batches: list[MicroBatch], run: RunPass) ->
     """Train on the rows of these micro-batches, and return their loss."""
     collected, completions = trainer._arrowfeed.collected, _completions_of(trainer, batches)
     loss = torch.zeros((), device=trainer.args.device)
+    # A trial clears the gradients, so it must not be put off to later rows of the same step.
+    is_trial_due = budget_of(trainer) is not None and collected.trial.is_due(trainer)
     passes: Iterator[PlannedPass]
     if completions is None:
         passes, count = map(_as_dealt, batches), len(batches)
     else:
-        if budget_of(trainer) and collected.trial.is_due(trainer):
+        if is_trial_due:
             _try_the_fullest(trainer, model, completions, run)
         is_skipped = has_no_gradient(trainer, completions) if _skips_rows(trainer) else np.zeros(len(completions), bool)
         loss += loss_of_skipped(trainer, completions, is_skipped, len(batches))

@@ -35,6 +35,7 @@ from arrowfeed.trainers.trl.passes import (
     try_passes,
 )
 from arrowfeed.trainers.trl.regrouping import check_regrouping
+from arrowfeed.trainers.trl.token_weights import can_weight_tokens, token_weights_of
 from arrowfeed.training.examples import BatchOfRows, DrawnRow, is_trls
 from arrowfeed.training.tree_batches import plain_tokens_in
 
@@ -83,7 +84,9 @@ class _PlannedSteps:
                 "loader of your own, or those settings."
             )
         self._waiting.append(inputs)
-        if len(self._waiting) < trainer.current_gradient_accumulation_steps:
+        # The count alone would be out of step for good once a callback has ended an epoch within a step.
+        is_whole = len(self._waiting) >= trainer.current_gradient_accumulation_steps
+        if not (is_whole or trainer.accelerator.sync_gradients):
             return torch.zeros((), device=trainer.args.device)
         batches, self._waiting = self._waiting, []
 
@@ -131,10 +134,15 @@ class _PlannedSteps:
         if self._mean is _Mean.OVER_THE_STEP:
             return list(batch.drawn)
         count = len(batch.drawn) if self._mean is _Mean.OVER_EXAMPLES else max(1, batch.trained_tokens)
+        if self._mean is _Mean.OVER_TOKENS and can_weight_tokens(self._trainer):
+            return [replace(each, token_weight=1 / count) for each in batch.drawn]
         return [replace(each, example=replace(each.example, weight=1 / count)) for each in batch.drawn]
 
     def _pass_of(self, drawn: Sequence[DrawnRow]) -> PlannedPass:
         made = budget.collated_pass(self._trainer, drawn)
+        if drawn[0].token_weight is not None:  # The pass's weight undoes TRL's division by its tokens.
+            token_weights = token_weights_of(drawn, made.inputs["input_ids"])
+            return replace(made, weight=made.trained_tokens, token_weights=token_weights)
         # Dividing by the count gives exactly 1 for a pass like a micro-batch, which multiplying by the weight may not.
         in_micro_batch = round(1 / drawn[0].example.weight)
         if self._mean is _Mean.OVER_EXAMPLES:

@@ -8,6 +8,7 @@ from arrowfeed.hosts import compat
 from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.trainers.trl.folding_choice import folding_choice
+from arrowfeed.trainers.trl.token_weights import can_weight_tokens
 
 _DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
 
@@ -91,6 +92,6 @@ def _obstacle_to_balancing(trainer: Any) -> str | None:
         return "the lengths of completions are not known ahead, and each rank trains on those that it has made"
     if compat.is_a(trainer, "SFTTrainer") and args.world_size > 1 and not args.average_tokens_across_devices:
         return "without average_tokens_across_devices, a token's weight depends on its rank"
-    if compat.is_a(trainer, "SFTTrainer") and not trainer.model_accepts_loss_kwargs:
-        return "this model's loss is a mean over each micro-batch"
+    if compat.is_a(trainer, "SFTTrainer") and not (trainer.model_accepts_loss_kwargs or can_weight_tokens(trainer)):
+        return "this model's loss is a mean over each micro-batch, and only TRL's own loss and collator can keep that"
     return obstacle_to_regrouping(trainer)
