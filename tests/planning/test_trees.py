@@ -4,15 +4,18 @@ import json
 import random
 from collections import Counter
 from itertools import accumulate, islice, pairwise
+from unittest import mock
 
 import pytest
 import trl
 from datasets import Dataset, load_from_disk
+from transformers import HfArgumentParser
 
 import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.core.names import BRANCH_STARTS, TREE_IDS
 from arrowfeed.engine.window import Window
+from arrowfeed.hosts.sample_check import Mismatch
 from arrowfeed.route.configs import with_defaults
 from arrowfeed.route.kinds import KINDS
 from arrowfeed.route.prepare import prepare_splits
@@ -20,6 +23,7 @@ from arrowfeed.route.resolve import resolve
 from arrowfeed.rows.trees import TREE_COLUMNS, plain_rows
 from arrowfeed.settings.resolved import Settings
 from tests.chat.reference import shipped
+from tests.images import image_chats, processor_of
 from tests.support import sentence
 from tests.trainers.trl.both import assistant, build, rows_of, user, with_template
 
@@ -250,6 +254,31 @@ def test_true_is_refused_before_anything_is_prepared(qwen, reason, cache_dir):
     with pytest.raises(ValueError, match=f"tree_rows is True, but .*{reason}"):
         prepare(packed if reason == "already packed" else chats(), qwen, tree_rows=True, **settings)
     assert not list(cache_dir.rglob("tokens"))
+
+
+def test_images_stay_plain_rows(tmp_path):
+    data, processor = Dataset.from_list(image_chats(tmp_path, 12)), processor_of("llava")
+    rows = prepare(data, processor, split_turns=False).train
+    assert (rows.report.tree_obstacle, rows.report.tokens_shareable) == ("the data has images", 0)
+    with pytest.raises(ValueError, match="cannot have trees: the data has images"):
+        prepare(data, processor, split_turns=False, tree_rows=True)
+
+
+@pytest.mark.filterwarnings("ignore:arrowfeed and this release")
+def test_true_is_refused_if_a_mixture_has_to_be_left_to_trl(qwen, monkeypatch):
+    monkeypatch.setattr("arrowfeed.hosts.sft.SFTHost.check", mock.Mock(side_effect=Mismatch("other ids")))
+    with pytest.raises(ValueError, match="cannot have trees: TRL's own preparation is used"):
+        prepare([{"path": chats(), "max_repeats": 2}], qwen, tree_rows=True)
+
+
+@pytest.mark.parametrize(("given", "read"), [("true", True), ("False", False), ("auto", "auto")])
+def test_the_setting_is_read_from_a_flag_and_from_dataset_kwargs(given, read, tmp_path):
+    flags = ["--output_dir", str(tmp_path), "--use_cpu", "--bf16", "false", "--tree_rows", given]
+    [parsed] = HfArgumentParser(arrowfeed.SFTConfig).parse_args_into_dataclasses(flags)
+    stock = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, dataset_kwargs={"tree_rows": given})
+    assert Settings.of(parsed).tree_rows == Settings.of(stock).tree_rows == read
+    with pytest.raises(ValueError, match="`tree_rows` is 'yes'"):
+        Settings.of(stock).changed(tree_rows="yes")
 
 
 def test_the_report_recommends_sharing_only_where_it_saves_over_a_quarter(qwen):

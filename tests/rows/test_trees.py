@@ -17,10 +17,11 @@ def random_examples(rng):
     """Return ids, labels, and what each example shares with the one before. Three ids make common starts likely."""
     ids, labels, shared = [], [], []
     opening = rng.integers(3, size=rng.integers(12))
-    for _ in range(rng.integers(1, 12)):
+    most_branches = rng.choice([1, 7])
+    for _ in range(rng.integers(1, 80 // most_branches)):
         path = opening
-        for branch in range(rng.integers(1, 8)):
-            kept = rng.integers(len(path) // 2, len(path) + 1)
+        for branch in range(rng.integers(most_branches) + 1):
+            kept = rng.integers(len(path) // 2, len(path) + 1) if branch else len(path)
             path = np.append(path[:kept], rng.integers(3, size=rng.integers(1, 12)))
             is_trained = (rng.random(len(path)) < 0.4) & (np.arange(len(path)) >= kept)
             ids.append(path)
@@ -89,6 +90,15 @@ def test_scattered_rollouts_of_a_task_share_a_row_and_its_prompt():
     assert [row[BRANCH_STARTS] for row in rows] == [[0, 20, 20, 20]] * 10
     assert rows == again != other
     assert fitted.share_of_common_starts() == 600 / 880
+
+
+def test_examples_with_one_system_prompt_fill_their_rows():
+    rng = np.random.default_rng(0)
+    trees = unsplit([[*range(300), *rng.integers(10**6, size=rng.integers(50, 500))] for _ in range(500)])
+    rows = rows_of(trees, FittedTrees(trees, 1024).packed_with_shared_starts(0, np.zeros(500)))
+    sizes = [len(row[TREE_IDS]) for row in rows]
+    assert sum(sizes) == trees.depths.sum() - 300 * (500 - len(rows))
+    assert 0.98 * 1024 < np.mean(sizes) < max(sizes) <= 1024
 
 
 def test_a_large_tree_is_divided_where_the_least_is_repeated():

@@ -2,7 +2,7 @@
 
 A tree that is too large for a row is divided, and each part holds its own copy of the tokens that it took from the
 part before. Whole trees are then packed by best fit, over their sizes alone. To let trees share their starts, they are
-sorted by their first branches, and runs of neighbours that fill a row are packed as one.
+sorted by their first branches, and groups with a common start that fit a row are packed as one.
 """
 
 from dataclasses import dataclass, replace
@@ -59,12 +59,10 @@ class FittedTrees:
             return self.one_to_a_row()
         openings = self._openings(len(self.roots))
         order = openings.order()
-        links = self._links(openings, order)
-        runs = Ragged(order, np.append(np.flatnonzero(links == 0), len(order)))
-        sizes = np.add.reduceat(self.sizes[order] - links, runs.offsets[:-1])
-        # Runs leave gaps, which can cost more rows than a little sharing saves.
+        groups, sizes = _grouped(openings.links(order), self.sizes[order], self._capacity, seed)
+        # Groups leave gaps, which can cost more rows than a little sharing saves.
         plans = (
-            _flattened(plan_best_fit(sizes, self._capacity, seed), runs),
+            _flattened(plan_best_fit(sizes, self._capacity, seed), groups.with_values(order[groups.values])),
             plan_best_fit(self.sizes, self._capacity, seed, batches),
         )
         rows = min(plans, key=len)
@@ -82,12 +80,9 @@ class FittedTrees:
         if count < 2:
             return 0.0
         openings = self._openings(count)
-        return float(self._links(openings, openings.order()).sum() / self.sizes[:count].sum())
-
-    def _links(self, openings: "_Openings", order: np.ndarray) -> np.ndarray:
-        """Return what each tree takes from the one before it in this order, which is nothing where a run begins."""
-        links, sizes = openings.links(order), self.sizes[order]
-        return divided_starts(np.where(links < _LEAST_SHARE * sizes, 0, links), sizes, self._capacity)
+        order = openings.order()
+        sizes = self.sizes[order]
+        return float(divided_starts(openings.links(order), sizes, self._capacity).sum() / sizes.sum())
 
     def _openings(self, count: int) -> "_Openings":
         """Read the first branches of the first trees."""
@@ -147,6 +142,31 @@ def divided_starts(starts: np.ndarray, depths: np.ndarray, capacity: int) -> np.
             stop = max(bounds[tree], np.searchsorted(origins, ends[stop] - capacity))
             starts[stop] = 0
     return starts
+
+
+def _grouped(links: np.ndarray, sizes: np.ndarray, capacity: int, seed: int) -> tuple[Ragged, np.ndarray]:
+    """Return groups of sorted trees that each fit a row, and the most tokens that each group has.
+
+    A family is a run of trees that each share with the one before. A large one is cut into runs of neighbours, which
+    share the most. If its trees have little more in common than they all have, best fit beside that part does better.
+    """
+    links = np.where(links < _LEAST_SHARE * sizes, 0, links)
+    families, starts = np.append(np.flatnonzero(links == 0), len(links)), divided_starts(links, sizes, capacity)
+    numbers, added = np.cumsum(starts == 0) - 1, sizes - starts
+    for family in np.flatnonzero(numbers[families[1:] - 1] - numbers[families[:-1]] > 1).tolist():
+        first, stop = families[family : family + 2]
+        common, runs = links[first + 1 : stop].min(), numbers[stop - 1] - numbers[first] + 1
+        own = np.maximum(sizes[first:stop] - common, 1)
+        if own.sum() > (runs - 1) * (capacity - common):
+            continue
+        plan = plan_best_fit(own, capacity - common, seed)
+        if len(plan) < runs and own.sum() + len(plan) * common <= added[first:stop].sum():
+            numbers[first + plan.values] = numbers[first] + np.repeat(np.arange(len(plan)), plan.lengths)
+            own[plan.values[plan.offsets[:-1]]] += common
+            added[first:stop] = own
+    members = np.argsort(numbers, kind="stable")
+    firsts = np.flatnonzero(np.diff(numbers[members], prepend=-1))
+    return Ragged(members, np.append(firsts, len(members))), np.add.reduceat(added[members], firsts)
 
 
 def _flattened(rows: Ragged, groups: Ragged) -> Ragged:
