@@ -49,13 +49,19 @@ def attention_of(config: Any) -> str:
     return config._attn_implementation
 
 
+def first_layers_config(config: Any) -> Any:
+    """Return the config of the text model's first layer. Where layers differ in size, the model's own has no sizes."""
+    config = config.get_text_config()
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+
+
 def has_only_attention(model: Any) -> bool:
     """Return whether the model has no recurrent or convolution layer.
 
     Earlier releases mark a model that has one. Later ones list its layers, unless none of those is attention.
     """
     config = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False) or not hasattr(config, "num_attention_heads"):
+    if getattr(model, "_is_stateful", False) or not hasattr(first_layers_config(config), "num_attention_heads"):
         return False
     layer_types = set(getattr(config, "layer_types", None) or ())
     return layer_types <= {"full_attention", "sliding_attention", "chunked_attention"}

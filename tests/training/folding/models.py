@@ -1,7 +1,14 @@
 """Tiny random models of many families, with weights large enough for a wrong mask or position to show."""
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 2048, "initializer_range": 0.2}
@@ -17,6 +24,8 @@ FAMILIES = {
     "qwen3": {},
     "gemma2": WINDOW | {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
     "gemma3_text": WINDOW,
+    "gemma4_text": WINDOW
+    | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 2048},
     "gpt_oss": WINDOW | EXPERTS | {"attn_implementation": "eager"},
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
@@ -27,6 +36,10 @@ FAMILIES = {
 
 
 def tiny(family="llama", *, scores=False, seed=0, **changes):
+    if family not in CONFIG_MAPPING or (
+        scores and CONFIG_MAPPING[family] not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    ):
+        pytest.skip(f"this release of transformers has no such {family}")
     settings = SIZES | FAMILIES.get(family, {}) | changes
     loading = {"attn_implementation": settings.pop("attn_implementation", "sdpa")}
     torch.manual_seed(seed)

@@ -49,7 +49,7 @@ def assert_same(found, expected):
         assert (mine - theirs).norm() < 1e-4 * theirs.norm()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gpt_oss", "gpt2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gemma4_text", "gpt_oss", "gpt2", "deepseek_v3"])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_forests(family, seed):
     model, (forest, ids) = tiny(family).train(), random_forest(seed)

@@ -157,6 +157,14 @@ def test_an_exception_falls_back(small, tmp_path, monkeypatch, failing_call):
     )
 
 
+def test_an_exception_in_the_check_of_a_sharded_model_is_raised(small, tmp_path, monkeypatch):
+    """The other ranks would go on to a layer that this one never reaches."""
+    monkeypatch.setattr("arrowfeed.trainers.trl.folding_choice.is_sharded", lambda _: True)
+    monkeypatch.setattr(attention.FoldedMask, "attend", lambda *_, **__: 1 / 0)
+    with pytest.raises(RuntimeError, match=r"sharded weights.*ZeroDivisionError.*fold_batches=False"):
+        trainer_of(arrowfeed, "Reward", small, tmp_path).train()
+
+
 def test_positions_that_follow_the_padding_are_caught_though_the_first_batches_have_none(small, tmp_path):
     skip_before("transformers", 5, 27, because="OPT makes its own mask, and is never folded")
     opt = {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, PretrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
+from arrowfeed.chat.compat import first_layers_config
 from arrowfeed.training.eagle3.attention import UnrolledAttention, document_lengths
 from arrowfeed.training.eagle3.loss import Scores, TargetOutputs, distillation_loss
 from arrowfeed.training.eagle3.target import Target
@@ -134,7 +135,7 @@ def _drop_needless_map(draft: Eagle3Draft, tensors: dict[str, Tensor], prefix: s
 
 def draft_config(target: PretrainedConfig, layers: Sequence[int], draft_vocab_size: int) -> LlamaConfig:
     """The sizes of the target's first layer, as far as a Llama layer can have them."""
-    first_layer = target.per_layer_config[0] if getattr(target, "is_heterogeneous", False) else target
+    first_layer = first_layers_config(target)
 
     def setting(name: str, default: Any = None) -> Any:
         value = getattr(first_layer, name, None)

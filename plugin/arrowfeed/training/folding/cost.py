@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from arrowfeed.chat.compat import first_layers_config
 from arrowfeed.rows.folding import Fold
 from arrowfeed.training.folding import varlen
 from arrowfeed.training.folding.attention import FLEX, is_flash
@@ -31,8 +32,9 @@ class LayerSizes:
 
     @classmethod
     def of(cls, config: Any) -> "LayerSizes":
-        config = config.get_text_config()
-        hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+        config = first_layers_config(config)
+        # The planner also asks about models that cannot be folded, and those may not name their sizes.
+        hidden, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", 1)
         width = getattr(config, "head_dim", None) or hidden // heads
         query_width = heads * width
         key_width = int(np.max(getattr(config, "num_key_value_heads", None) or heads)) * width

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from arrowfeed.chat.compat import attention_of, has_only_attention
+from arrowfeed.chat.compat import attention_of, first_layers_config, has_only_attention
 from arrowfeed.core.compat import allow_more_compiling, forward_hooks_of
 from arrowfeed.rows.folding import Fold
 from arrowfeed.rows.forest import Forest
@@ -59,7 +59,7 @@ class Decoder:
             return "scales its queries by their place in the row"
         if hasattr(self._config, "rel_extent"):
             return "biases its attention by distances in the row"
-        if self.module is self.model or not self.layers:
+        if self.module is self.model or not self.layers or not hasattr(self._config, "hidden_size"):
             return "has a decoder that cannot be told from its head"
         if self._has_attention and not self._uses("create_causal_mask"):
             return "does not make its causal mask with transformers' function"
@@ -87,7 +87,7 @@ class Decoder:
     def _has_attention(self) -> bool:
         if self._layer_types:
             return bool(self._layer_types & _WITH_ATTENTION)
-        return not self._is_hybrid or hasattr(self._config, "num_attention_heads")
+        return not self._is_hybrid or hasattr(first_layers_config(self._config), "num_attention_heads")
 
     def _hands_its_mixers_a_mask(self) -> bool:
         if not self.mixers or has_stray_convolution(self._text_model(), self.mixers):
