@@ -8,6 +8,7 @@ import torch
 import transformers
 from datasets import Dataset
 
+from arrowfeed.rows.trees import plain_rows
 from tests.images import model_of, picture, processor_of
 from tests.matrix.data import MAX_LENGTH, NOTE
 from tests.support import small_tokenizer, tiny_llama
@@ -62,6 +63,8 @@ class Kind:
     checks_a_sample = True
     reads_chats = True
     reports_unused = True
+    own_settings = ()
+    """Those that TRL's config does not have."""
     table_settings = (("dataset_columns", {"prompt": "question", "completion": "answer"}), ("as_chat", True))
     cause_and_fix = (
         "column 'conversations': a message has a content part of type 'hologram', which is not known. "
@@ -115,6 +118,15 @@ class Kind:
         """Return the examples of clean rows. `trainer` builds stock TRL's on them."""
         stock = trainer(packing=False) if self.packs else trainer()
         return [example for row in stock.train_dataset for example in self.examples(row, stock.data_collator)]
+
+
+class Trees(Kind):
+    own_settings = (("tree_rows", True),)
+
+    def examples(self, row, collator):
+        if "tree_ids" not in row:
+            return super().examples(row, collator)
+        return [[own["input_ids"].tolist(), own["labels"].tolist()] for own in plain_rows(row)]
 
 
 class Images(Kind):
@@ -273,6 +285,7 @@ _CUT = {"max_length": MAX_LENGTH}
 KINDS = {
     "sft": Kind("sft", "SFT", _CUT | {"assistant_only_loss": True}),
     "packed": Kind("sft", "SFT", _CUT | {"assistant_only_loss": True, "packing": True}),
+    "trees": Trees("sft", "SFT", _CUT | {"assistant_only_loss": True, "packing": True}),
     "images": Images("sft", "SFT", _CUT | {"pad_to_multiple_of": None}),
     "dpo": Pairs("dpo", "DPO", _CUT),
     "kto": Labelled("kto", "KTO", _CUT),

@@ -99,7 +99,7 @@ class Workspace:
     def recipe(self, name, route, *, skips=True):
         kind, files = KINDS[name], self.folder / name
         data = str(files / ("chats.jsonl" if skips else "strict/chats.jsonl"))
-        settings = {"on_bad_row": "skip"} if skips else {}
+        settings = dict(kind.own_settings) | ({"on_bad_row": "skip"} if skips else {})
         if route.is_mixed:
             table = {"path": str(files / "table.jsonl"), "alias": "table", "max_repeats": TABLE_REPEATS}
             data = [table | dict(kind.table_settings), {"path": data, "alias": "chats"}]

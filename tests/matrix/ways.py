@@ -44,7 +44,7 @@ def _read(kind, train, evaluation, reports, collator):
 
     rows = list(train)
     named = evaluation if isinstance(evaluation, dict) else {} if evaluation is None else {"eval": evaluation}
-    batch = {} if kind.generates else collator(rows[:2])
+    batch = {} if kind.generates or "tree_ids" in rows[0] else collator(rows[:2])  # Only a trainer collates trees.
     return Seen(
         rows=len(rows),
         kl_completions=[row["KL_completion_ids"] for row in rows if "KL_completion_ids" in row],

@@ -332,3 +332,11 @@ def test_all_but_our_sft_trainer_fail_on_trees(qwen, folder):
         build(trl, rows, qwen)
     with pytest.raises((KeyError, ValueError)):
         build(trl, rows, qwen, dataset_kwargs={"skip_prepare_dataset": True}).train()
+
+
+def test_our_trainer_trains_a_folder_and_names_the_form_that_a_checkpoint_had(qwen, folder, tmp_path):
+    run = {"output_dir": str(tmp_path / "run"), "per_device_train_batch_size": 1, "save_strategy": "steps"}
+    assert build(arrowfeed, str(folder), qwen, max_steps=1).train().training_loss > 0
+    build(arrowfeed, chats(4), qwen, split_turns=True, tree_rows=False, max_steps=1, **run).train()
+    with pytest.warns(UserWarning, match="tree_rows was False and is now 'auto'"):
+        build(arrowfeed, chats(4), qwen, split_turns=True, max_steps=2, **run).train(resume_from_checkpoint=True)
