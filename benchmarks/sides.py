@@ -26,7 +26,7 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
-from arrowfeed.training.folding import attention, mixers, varlen
+from arrowfeed.training.folding import attention, mixers_on_rows, varlen
 from benchmarks.made_up import Row
 from benchmarks.random_models import Architecture
 
@@ -143,7 +143,7 @@ def _with_the_head_of_a_gpu() -> Any:
 
 def _with_the_mixers_of_a_gpu() -> Any:
     """A CPU would run a recurrent layer on several groups of rows, and so save padding that a GPU computes."""
-    return patch.object(mixers, "_MOST_CALLS_ON_A_CPU", 1)
+    return patch.object(mixers_on_rows, "_MOST_CALLS_ON_A_CPU", 1)
 
 
 def _models(workload: Workload) -> dict[str, Any]:

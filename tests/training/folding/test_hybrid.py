@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import arrowfeed
 from arrowfeed.rows.folding import plan_fold
-from arrowfeed.training.folding import mixers
+from arrowfeed.training.folding import mixers, mixers_on_rows
 from arrowfeed.training.folding.cost import Estimate
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.guard import problem_with
@@ -99,7 +99,7 @@ def test_the_guard_raises_no_false_alarm(family, dtype):
 @pytest.mark.parametrize("shares", [True, False])
 @pytest.mark.parametrize("family", [QWEN, LFM, "mamba2"])
 def test_with_one_call_as_on_a_gpu(monkeypatch, family, shares):
-    monkeypatch.setattr(mixers, "_MOST_CALLS_ON_A_CPU", 1)
+    monkeypatch.setattr(mixers_on_rows, "_MOST_CALLS_ON_A_CPU", 1)
     assert_same_gradient(tiny_hybrid(family), shares=shares)
 
 
@@ -205,7 +205,7 @@ def test_quantized_linear_layers_with_adapters(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=four_bits, device_map="cpu")
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["in_proj"], init_lora_weights=False), model)
     mixer = model.model.layers[0].conv
-    assert list(mixers._linear_layers(mixer)) == [mixer.in_proj, mixer.out_proj]
+    assert list(mixers_on_rows._linear_layers(mixer)) == [mixer.in_proj, mixer.out_proj]
     assert mixer.out_proj.weight.dtype == torch.uint8
     assert_same_gradient(model.train())
 

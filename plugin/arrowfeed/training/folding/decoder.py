@@ -20,6 +20,8 @@ from arrowfeed.training.folding.attention import FLEX, accept_folded_masks, is_f
 from arrowfeed.training.folding.cost import Estimate, LayerSizes
 from arrowfeed.training.folding.masks import MIXER_MASK_MAKER, making_folded_masks
 from arrowfeed.training.folding.mixers import MixerMask, has_stray_convolution, possible_mixers
+from arrowfeed.training.folding.mixers_on_rows import MixersOnRows
+from arrowfeed.training.folding.mixers_on_runs import MixersOnRuns, can_hand_on_states
 from arrowfeed.training.folding.noise import Noise
 from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice
 
@@ -76,8 +78,8 @@ class Decoder:
             return f"attends with {implementation!r}, which needs whole rows"
         if "chunked_attention" in self._layer_types or not getattr(self._config, "is_causal", True):
             return "has a mask that is neither causal nor a sliding window"
-        if self._is_hybrid:
-            return "has recurrent or convolution layers"
+        if self._is_hybrid and not can_hand_on_states(self.files, self._layer_types):
+            return "has recurrent layers that cannot start a branch from its parent's state"
         return None
 
     def _uses(self, function: str) -> bool:
@@ -157,7 +159,7 @@ class Decoder:
         inputs = {"input_ids": row, "position_ids": plan.positions[None], "use_cache": False}
         if "cache_position" in inspect.signature(type(self.module).forward).parameters:
             inputs["cache_position"] = plan.positions
-        mixer_mask = MixerMask(plan, self.mixers) if self._is_hybrid and isinstance(plan, FoldOnDevice) else None
+        mixer_mask = self._mixer_mask(plan) if self._is_hybrid else None
         if self._is_hybrid and not self._uses(MIXER_MASK_MAKER):
             options["attention_mask"] = mixer_mask
         with (
@@ -170,6 +172,11 @@ class Decoder:
         if mixer_mask is not None and mixer_mask.calls == 0:
             raise RuntimeError("the model's recurrent or convolution layers were not handed their mask")
         return outputs
+
+    def _mixer_mask(self, plan: ForestOnDevice) -> MixerMask:
+        if isinstance(plan, FoldOnDevice) and not plan.is_tree:
+            return MixersOnRows(plan, self.mixers)
+        return MixersOnRuns(plan, self.mixers, self.files)
 
     def folded(self, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, /, **options: Any) -> Any:
         """Run the batch folded, and return the decoder's outputs in the batch's shape."""

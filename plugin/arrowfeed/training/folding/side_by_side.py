@@ -134,10 +134,11 @@ class SideBySide:
         """Padding reaches only the first few tokens after it, so those have a comparison of their own."""
         self._has_mixed = True
         output = mix(mask, mixer, *arguments)
-        with torch.no_grad():
-            one, other = (states.float() for states in mask.after_two_paddings(mixer, *arguments))
-        error = float((one - other).norm() / other.norm().clamp(min=1e-20))
-        self.errors[AFTER_PADDING] = max(self.errors[AFTER_PADDING], error)
+        if not self._plan.is_tree:
+            with torch.no_grad():
+                one, other = (states.float() for states in mask.after_two_paddings(mixer, *arguments))
+            error = float((one - other).norm() / other.norm().clamp(min=1e-20))
+            self.errors[AFTER_PADDING] = max(self.errors[AFTER_PADDING], error)
         return self._with_the_plain_value(output, self._plain_mixed[mixer].popleft())
 
     def _with_the_plain_value(self, folded: Any, padded: Any) -> Any:
