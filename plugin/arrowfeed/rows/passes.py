@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,11 @@ class Limits:
     def work_of(self, length: np.ndarray) -> np.ndarray:
         """Return the work of rows of these lengths. The unit is the work of a token without attention."""
         return length + np.square(length, dtype=np.float64) / self.break_even
+
+
+def rounded_up(width: Any, multiple: int | None) -> Any:
+    """Return a width, or an array of them, as `pad_to_multiple_of` pads it."""
+    return width + -width % (multiple or 1)
 
 
 class Planner:

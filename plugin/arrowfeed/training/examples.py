@@ -12,7 +12,7 @@ import numpy as np
 from accelerate.utils import send_to_device
 
 from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, IMAGE_REFS, TREE_IDS
-from arrowfeed.rows.passes import Example
+from arrowfeed.rows.passes import Example, rounded_up
 from arrowfeed.training.images import ImageCollator
 from arrowfeed.training.tree_batches import TreeCollator, forest_in
 
@@ -86,7 +86,7 @@ def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
     """TRL pads on the right, and puts the first answers of all pairs before the second."""
     if forest_in(batch) is not None:
         return [_example_of_tree(row) for row in rows]
-    multiple = getattr(_for_text(collate), "pad_to_multiple_of", None) or 1
+    multiple = getattr(_for_text(collate), "pad_to_multiple_of", None)
     needs_image = getattr(collate, "always_has_image", False)
     if "attention_mask" in batch:
         lengths = batch["attention_mask"].numpy().sum(axis=1)
@@ -97,10 +97,10 @@ def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
     examples = []
     for number, row in enumerate(rows):
         own = sequences[number :: len(rows)]
-        width = _rounded_up(max(map(len, own)), multiple)
+        width = rounded_up(max(map(len, own)), multiple)
         if needs_image and not row.get(IMAGE_REFS):  # A pass of such rows gets a blank image.
             own = [np.append(ids, collate.expander.blank_ids) for ids in own]
-            width += _rounded_up(len(collate.expander.blank_ids), multiple)
+            width += rounded_up(len(collate.expander.blank_ids), multiple)
         examples.append(Example(own, (width,), documents=row.get("seq_lengths")))
     return examples
 
@@ -118,7 +118,3 @@ def _example_of_whole(batch: Any) -> Example:
         )
     ids = np.asarray(batch["input_ids"])
     return Example(list(ids.reshape(-1, ids.shape[-1])), (ids.shape[-1],))
-
-
-def _rounded_up(length: int, multiple: int) -> int:
-    return length + -length % multiple

@@ -243,6 +243,25 @@ def test_a_prompts_rows_go_together_only_if_that_beats_trls_sorting(small, tmp_p
     assert share <= (0.5 if has_long_prompts else 1)
 
 
+def short_prompts():
+    prompts = Dataset.from_dict({"prompt": list("abcdefgh"), "is_flat": [False, True] * 4})
+    return {"train_dataset": prompts, "eval_dataset": None}
+
+
+def test_the_figures_are_trls_while_the_passes_are_its_micro_batches(small, tmp_path):
+    settings = {"given": lambda: lora() | short_prompts(), "beta": 0.5, "learning_rate": 1.0, "num_iterations": 2}
+    ours, stock = (outcome(build(side, "GRPO", small, tmp_path, **settings))[0][-1] for side in (arrowfeed, trl))
+    del stock["step_time"]
+    assert stock["kl"] > 0
+    assert {name: ours[name] for name in stock} == pytest.approx(stock, rel=1e-3, abs=1e-6)
+
+
+def test_longrope_has_its_rows_planned_while_a_batch_is_too_narrow_to_change_it(small, tmp_path):
+    assert compared("GRPO", small, tmp_path, family="phi3", given=short_prompts)[1] == 0.5
+    compared("RLOO", small, tmp_path, family="phi3", given=short_prompts, max_batch_tokens=60)
+    assert compared("GRPO", small, tmp_path, family="phi3")[1] == 1
+
+
 BUDGETS = {
     "GRPO with a reference": (
         "GRPO",
@@ -281,6 +300,7 @@ def test_the_fullest_pass_runs_in_the_first_step_even_if_its_rows_are_all_skippe
         ({"entropy_coef": 0.1}, "entropy bonus"),
         ({"top_entropy_quantile": 0.5}, "top_entropy_quantile"),
         ({"family": "mixtral", "router_aux_loss_coef": 1.0}, "auxiliary loss"),
+        ({"family": "phi3"}, "rotary embedding changes for a whole batch at 48 tokens"),
         ({"max_completion_length": None}, "without max_completion_length"),
         ({"max_completion_length": 200}, "a completion alone can have 200 tokens"),
     ],

@@ -12,11 +12,11 @@ from arrowfeed.hosts import compat
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.route.prepare import PreparedRequest
 from arrowfeed.route.request import SplitResult
-from arrowfeed.rows.passes import Planner
+from arrowfeed.rows.passes import Planner, rounded_up
 from arrowfeed.settings.options import check_budget, read_setting
 from arrowfeed.trainers.trl.completion_losses import obstacle_to_passes
-from arrowfeed.trainers.trl.completions import rounded_up
 from arrowfeed.trainers.trl.passes import budget_of
+from arrowfeed.trainers.trl.regrouping import width_that_changes_positions
 
 _BYTES_AT_ONCE = 2**24
 _SHOWN_CHARACTERS = 200
@@ -35,6 +35,12 @@ def _obstacle_to_a_budget(trainer: Any) -> str | None:
         return "without max_completion_length, a completion can have any length"
     if {"image", "images"} & set(getattr(trainer.train_dataset, "column_names", None) or ()):
         return "the data has images, which TRL prepares for each micro-batch"
+    width = width_that_changes_positions(trainer.model.config)
+    if trainer._arrowfeed.longest_prompt + trainer.args.max_completion_length >= width:
+        return (
+            f"the model's rotary embedding changes for a whole batch at {width:,} tokens, "
+            "which the longest prompt and max_completion_length together reach"
+        )
     return obstacle_to_passes(trainer)
 
 
@@ -94,6 +100,6 @@ def warn_of_long_rows(trainer: Any, planner: Planner) -> None:
 def warn_of_unplanned(trainer: Any) -> None:
     if budget_of(trainer) is not None:
         warn_on_this_rank(
-            "A batch of completions has images, or other values that arrowfeed does not know. Such a batch runs as "
-            "TRL has made it, and max_batch_tokens does not bound it."
+            "A batch of completions has images or other values that arrowfeed does not know, or is so wide that the "
+            "model's rotary embedding changes. It runs as TRL has made it, and max_batch_tokens does not bound it."
         )

@@ -13,6 +13,7 @@ from arrowfeed.rows.passes import Planner
 from arrowfeed.trainers.trl.completion_budget import warn_of_long_rows
 from arrowfeed.trainers.trl.completions import examples_of
 from arrowfeed.trainers.trl.passes import SHARE_METRIC, agreed, budget_of, pass_limits, running_a_pass
+from arrowfeed.trainers.trl.regrouping import width_that_changes_positions
 from arrowfeed.trainers.trl.steps import folding_batches
 
 # Rows are moved only if no other argument is set, such as images or a wish for the entropy.
@@ -29,8 +30,9 @@ def log_probabilities(trainer: Any, method: Callable[..., Any], args: tuple, kwa
     stock_tokens = call["input_ids"].numel()
     others = [value for name, value in call.items() if name not in _UNDERSTOOD]
     is_unknown = any(value is not None and value is not False for value in others)
+    is_too_wide = call["input_ids"].shape[1] >= width_that_changes_positions(trainer.model.config)
     with folding_batches(trainer, logs=False) as folded:
-        if budget_of(trainer) is None or agreed(trainer, int(is_unknown)):
+        if budget_of(trainer) is None or agreed(trainer, int(is_unknown or is_too_wide)):
             result, padded_tokens = method(*args, **kwargs), stock_tokens
         else:
             scores, padded_tokens = _scored_in_passes(trainer, method, call)

@@ -17,7 +17,7 @@ from transformers import Trainer
 
 from arrowfeed.core.compat import replaced
 from arrowfeed.hosts import compat
-from arrowfeed.rows.passes import PassLayout, Planner
+from arrowfeed.rows.passes import PassLayout, Planner, rounded_up
 from arrowfeed.settings.options import check_switch, read_setting
 from arrowfeed.trainers.trl.completion_budget import check_completion_budget, warn_of_long_rows, warn_of_unplanned
 from arrowfeed.trainers.trl.completion_losses import (
@@ -34,7 +34,6 @@ from arrowfeed.trainers.trl.completions import (
     can_be_joined,
     longest_possible,
     padded_tokens_of,
-    rounded_up,
 )
 from arrowfeed.trainers.trl.passes import (
     PADDED_PER_COMPUTED,
@@ -49,6 +48,7 @@ from arrowfeed.trainers.trl.passes import (
     running_a_pass,
     try_passes,
 )
+from arrowfeed.trainers.trl.regrouping import width_that_changes_positions
 
 
 @dataclass
@@ -142,7 +142,9 @@ def _train(trainer: Any, model: Any, batches: list[MicroBatch], run: RunPass) ->
 
 def _completions_of(trainer: Any, batches: Sequence[MicroBatch]) -> Completions | None:
     """Return the rows of the micro-batches, or None if those of any rank have to run as they are."""
-    if agreed(trainer, int(not can_be_joined(batches))):
+    width = max(batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1] for batch in batches)
+    is_too_wide = width >= width_that_changes_positions(trainer.model.config)
+    if agreed(trainer, int(is_too_wide or not can_be_joined(batches))):
         warn_of_unplanned(trainer)
         return None
     return Completions(batches, trainer.args.pad_to_multiple_of)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arrowfeed.rows.passes import Example
+from arrowfeed.rows.passes import Example, rounded_up
 
 MicroBatch = dict[str, Any]
 
@@ -47,10 +47,6 @@ def can_be_joined(batches: Sequence[MicroBatch]) -> bool:
 
 def padded_tokens_of(batch: MicroBatch) -> int:
     return batch["prompt_ids"].numel() + batch["completion_ids"].numel()
-
-
-def rounded_up(width: Any, multiple: int | None) -> Any:
-    return width + -width % (multiple or 1)
 
 
 def examples_of(ids: np.ndarray, mask: np.ndarray, prompt_width: int, multiple: int | None) -> list[Example]:

@@ -169,6 +169,8 @@ class Figures:
     def __init__(self, trainer: Any, mode: str) -> None:
         self._metrics = compat.metrics_of(trainer, mode)
         self._skips_nan = compat.generates(trainer)
+        # TRL sorts completions by length, so a mean over tokens would count the long ones for more than it does.
+        self._by_token = set() if compat.generates(trainer) and mode == "train" else BY_TOKEN
         self._values: dict[str, list[tuple[int, float]]] = defaultdict(list)
         """For each metric, the number of a pass and a value that it gave."""
         self._sizes: list[tuple[float, int, float]] = []
@@ -201,7 +203,7 @@ class Figures:
         for name, found in self._values.items():
             if found:
                 numbers, values = zip(*found, strict=True)
-                weights = (trained if name in BY_TOKEN else examples)[list(numbers)]
+                weights = (trained if name in self._by_token else examples)[list(numbers)]
                 mean = np.average(values, weights=weights if weights.any() else None)
                 self._metrics[name] += [float(mean)] * micro_batches
 

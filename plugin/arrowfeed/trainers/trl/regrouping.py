@@ -45,10 +45,13 @@ def obstacle_to_regrouping(trainer: Any) -> str | None:
         return "a layer of the model adds a loss of its own for each batch"
     if args.neftune_noise_alpha:
         return "neftune_noise_alpha scales its noise by the padded width of each micro-batch"
-    width = _width_that_changes_positions(trainer.model.config)
-    if width is not None and (getattr(args, "max_length", None) or math.inf) > width:
-        advice = ". With a max_length of at most that, it never does" if hasattr(args, "max_length") else ""
-        return f"the model's rotary embedding changes for a whole batch when one row has over {width:,} tokens{advice}"
+    # A trainer that generates has no max_length, and looks at the width of each batch.
+    width = width_that_changes_positions(trainer.model.config)
+    if not compat.generates(trainer) and (args.max_length or math.inf) > width:
+        return (
+            f"the model's rotary embedding changes for a whole batch when one row has over {width:,} tokens. "
+            "With a max_length of at most that, it never does"
+        )
     if args.optim in ("lomo", "adalomo"):
         return "LOMO changes the weights after each micro-batch"
     if args.n_gpu > 1:
@@ -73,8 +76,8 @@ def _keeps_only_the_last_gradient(args: Any) -> bool:
     return zero.get("stage") in (1, 2) and zero.get("offload_optimizer", {}).get("device", "none") != "none"
 
 
-def _width_that_changes_positions(config: Any) -> int | None:
-    """Return the width of a batch above which the model turns its positions at other rates, if there is one."""
+def width_that_changes_positions(config: Any) -> float:
+    """Return the width of a batch above which the model turns its positions at other rates. For most it is infinite."""
     config = config.get_text_config()
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in (parameters, *parameters.values()):  # Each type of layer may have its own.
@@ -83,7 +86,7 @@ def _width_that_changes_positions(config: Any) -> int | None:
             return rope.get("original_max_position_embeddings", config.max_position_embeddings)
         if "dynamic" in kind:
             return config.max_position_embeddings
-    return None
+    return math.inf
 
 
 def _obstacle_to_balancing(trainer: Any) -> str | None:
