@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import trl
 from datasets import Dataset, load_from_disk
+from datasets.distributed import split_dataset_by_node
 from transformers import HfArgumentParser
 
 import arrowfeed
@@ -229,6 +230,16 @@ def test_a_stream_whose_splits_come_late_stays_plain_and_says_what_that_costs(qw
     rows = prepare(data, qwen).train
     assert all("input_ids" in row for row in rows.dataset)
     assert "stream's first rows. Set tree_rows=True" in rows.report.lines()["trees"][1]
+
+
+@pytest.mark.parametrize("splits_first", [False, True])
+def test_the_ranks_of_a_divided_stream_agree_on_its_form(qwen, splits_first):
+    halves = [chats(), chats(most_turns=1)] if splits_first else [chats(most_turns=1), chats()]
+    stream = Dataset.from_list([*halves[0], *halves[1]]).to_iterable_dataset(num_shards=2)
+    for rank, half in enumerate(halves):
+        rows = list(prepare(split_dataset_by_node(stream, rank, 2), qwen).train.dataset)
+        assert {TREE_IDS in row for row in rows} == {splits_first}
+        assert examples_in(rows) == examples_in(prepare(half, qwen).train.dataset)
 
 
 OBSTACLES = {

@@ -94,6 +94,13 @@ def is_split_between_ranks(stream: IterableDataset) -> bool:
     return stream._distributed is not None
 
 
+def of_all_ranks(stream: IterableDataset) -> IterableDataset:
+    """Return the stream as it was before `split_dataset_by_node`, without its format."""
+    whole = stream.with_format(None)
+    whole._distributed = None
+    return whole
+
+
 def set_own_epoch(stream: IterableDataset, epoch: int) -> None:
     """`set_epoch` writes to memory that all loader workers share. This changes it for the calling one alone."""
     stream._epoch = epoch

@@ -27,6 +27,7 @@ from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import arrange, tokenize
 from arrowfeed.engine.streams import head_of, in_stream
+from arrowfeed.io.compat import is_split_between_ranks, of_all_ranks
 from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.planning.compat import stream_from
 from arrowfeed.planning.look_ahead import split_streams
@@ -103,7 +104,9 @@ def _begins_with_splits(parts: Sequence[SourceJob]) -> bool:
     notes = Notes()
     for part in parts:
         if part.job.shape.is_conversational:
-            tokenize(part.head, part.job, part.run, notes, locate=None)
+            is_divided = is_split_between_ranks(part.inputs)
+            head = head_of(of_all_ranks(part.inputs), part.run.name) if is_divided else part.head
+            tokenize(head, part.job, part.run, notes, locate=None)
     return bool(notes.counts["totals"].get("rows_added"))
 
 
@@ -145,7 +148,7 @@ class StreamDriver:
         if self.sources[0].is_whole(streams[0]):
             self.start_counting()
         start, given = json.loads(state["window"] or "{}"), state["rows"]
-        if start and start.get("trees", False) != self.report.tree_rows:
+        if (start or given) and start.get("trees", False) != self.report.tree_rows:
             raise ValueError(_OTHER_FORM[self.report.tree_rows])
         form = {"trees": True} if self.report.tree_rows else {}
         has_shares = self.is_mixture and self.sources[0].part.source.share is not None
