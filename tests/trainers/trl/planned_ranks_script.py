@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import torch
@@ -117,6 +118,12 @@ def lora():
     return {"given": {"peft_config": config}, "gradient_checkpointing": True}
 
 
+def with_a_mean_over_each_micro_batch(planning):
+    """Qwen3.5 has such a loss when it is loaded with its vision tower."""
+    with mock.patch.object(transformers.LlamaForCausalLM, "accepts_loss_kwargs", False, create=True):
+        return compared("SFT", planning, max_steps=2)
+
+
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 5}
 UNEVEN = {"accelerator_config": {"even_batches": False}, "per_device_train_batch_size": 8}
 seen = {
@@ -124,6 +131,8 @@ seen = {
     "Reward, budget": compared("Reward", BUDGET, **EVALUATING),
     "SFT, both": compared("SFT", BUDGET | BALANCE, resumes=True),
     "SFT, balance": compared("SFT", BALANCE),
+    "mean, balance": with_a_mean_over_each_micro_batch(BALANCE),
+    "mean, both": with_a_mean_over_each_micro_batch(BUDGET | BALANCE),
     "DPO, balance": compared("DPO", BALANCE, resumes=True),
     "packed, balance": compared("SFT", BALANCE, packing=True, max_length=100),
     "stream, both": compared("SFT", BUDGET | BALANCE, streams=True, resumes=True),

@@ -10,6 +10,7 @@ from tests.support import run_ranks
 RESUMED = ["DPO, budget", "SFT, both", "DPO, balance", "stream, both"]
 SHARDED = ["FSDP2, SFT", "FSDP2, DPO with LoRA"]
 CASES = [*RESUMED, "Reward, budget", "SFT, balance", "packed, balance", "uneven, budget", *SHARDED]
+CASES += ["mean, balance", "mean, both"]
 
 
 @pytest.fixture(scope="module")
