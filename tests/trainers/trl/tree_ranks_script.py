@@ -22,6 +22,10 @@ for planned in ({}, {"max_batch_tokens": 400, "balance_ranks": True}):
     stock = on_branches(ours.train_dataset, folder, per_device_train_batch_size=rows // 2)
     assert_same_outcome(outcome(ours), outcome(stock))
 
+own_data = on_trees(folder, data=chats(most_turns=1 + rank), per_device_train_batch_size=2)
+assert "input_ids" in own_data.train_dataset.column_names
+assert rank == 0 or "only some of the ranks" in str(own_data.prepare_reports["train"])
+
 
 def sharded(trainer, parts):
     """accelerate offers FSDP2 only on accelerators, so the model is sharded here."""

@@ -11,6 +11,7 @@ import arrowfeed
 from arrowfeed.rows.folding import plan_fold
 from arrowfeed.training.folding import varlen
 from arrowfeed.training.folding.cost import DeviceSpeed, Estimate, LayerSizes
+from arrowfeed.training.folding.decoder import Decoder
 from tests.training.folding.models import tiny
 from tests.training.folding.test_same_training import outcome, trainer_of
 
@@ -72,3 +73,15 @@ def test_the_report_says_when_folding_did_not_pay(small, tmp_path, monkeypatch, 
     else:
         assert shares == [1, 1] and "2 of 2 passes ran as they were" in trainer.prepare_reports["train"].folding
         assert "2 of 2 passes" in "".join(capsys.readouterr())
+
+
+def test_the_estimate_reads_no_weight_by_its_name():
+    """ZeRO-3 would gather it, on the ranks that get so far."""
+
+    class Gathering(dict):
+        def __getitem__(self, name):
+            raise AssertionError(name)
+
+    embeddings = (model := tiny()).get_input_embeddings()
+    embeddings._parameters = Gathering(embeddings._parameters)
+    assert Decoder(model).estimate(plan_fold(np.ones((4, 9), int), np.ones((4, 9))), torch.device("cpu")).pays

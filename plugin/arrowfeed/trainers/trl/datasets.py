@@ -71,8 +71,8 @@ def _as_trees_if_possible(trainer: Any, request: Request, processing_class: Any,
         request = request.changed(tree_obstacle=choice.reason_against)
     prepared = prepare_splits(request, processing_class, reports, override)
     has_trees = [are_trees(rows.dataset, rows.report) for rows in prepared.splits]
-    if any(has_trees) and choice is not None and choice.reason_against is None:
-        choice.check_the_model()
+    if choice is not None and choice.reason_against is None:
+        choice.check_the_rows(has_trees)
         if choice.obstacle:
             reports.clear()
             reports.update(earlier_reports)

@@ -53,6 +53,13 @@ class TreeChoice:
         """Return why the data is not to be prepared as trees."""
         return self.obstacle or self._doubt
 
+    def check_the_rows(self, has_trees: list[bool]) -> None:
+        """Check the model if any of the prepared datasets has trees. Each rank may have been given data of its own."""
+        if any(theirs != has_trees for theirs in gather_object([has_trees])):
+            self.obstacle = "only some of the ranks' datasets have split conversations. For trees, set tree_rows=True"
+        elif any(has_trees):
+            self.check_the_model()
+
     def check_the_model(self) -> None:
         """Run folding's guard now, if the model can run. A sharded one is checked in its first step."""
         if self._was_checked or self.obstacle or not self._can_run_now():

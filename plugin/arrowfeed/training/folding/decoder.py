@@ -34,7 +34,7 @@ _WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe", "mamba"}
 # A mixer's input and the outputs of its linear layers are copied to the rows. They are about this many times as wide.
 _SPREAD_BY_A_MIXER = 8
 
-Plan = TypeVar("Plan", bound=ForestOnDevice)
+_Plan = TypeVar("_Plan", bound=ForestOnDevice)
 
 
 class Decoder:
@@ -131,7 +131,8 @@ class Decoder:
         """Return the type in which a pass that starts now multiplies."""
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
-        return self.model.get_input_embeddings().weight.dtype
+        # Under ZeRO-3, reading a weight by its name gathers it, and not every rank gets here.
+        return next(self.model.get_input_embeddings().parameters()).dtype
 
     def estimate(self, fold: Fold, device: torch.device) -> Estimate:
         return Estimate(fold, self.sizes, attention_of(self._config), device, self.precision(device))
@@ -140,7 +141,7 @@ class Decoder:
         by_segment = self.estimate(fold, device).by_segment
         return self._accepted(FoldOnDevice(fold, device, attention_of(self._config), by_segment, is_tree=as_tree))
 
-    def _accepted(self, plan: Plan) -> Plan:
+    def _accepted(self, plan: _Plan) -> _Plan:
         if plan.implementation == FLEX:
             allow_more_compiling(self)  # Folded rows and the guard's batch are new shapes to FlexAttention.
         accept_folded_masks(plan, self.files)
