@@ -26,7 +26,7 @@ import trl
 from datasets import Dataset
 
 import arrowfeed
-from arrowfeed.training.folding import attention, mixers_on_rows, varlen
+from arrowfeed.training.folding import attention, varlen
 from benchmarks.made_up import Row
 from benchmarks.random_models import Architecture
 
@@ -103,7 +103,7 @@ def trainer_for(workload: Workload, *, ours: bool) -> Iterator[Any]:
     if ours:
         settings |= {"print_report": False} | workload.our_settings
     gc.collect()  # An earlier trainer refers to itself, and would keep its models.
-    with tempfile.TemporaryDirectory() as folder, _with_the_head_of_a_gpu(), _with_the_mixers_of_a_gpu():
+    with tempfile.TemporaryDirectory() as folder, _with_the_head_of_a_gpu():
         args = config_type(folder, **settings)
         models = _models(workload)
         if kind in GENERATING:
@@ -139,11 +139,6 @@ def _with_the_head_of_a_gpu() -> Any:
     In this module the name decides only that. The choice of kernels is made in another.
     """
     return patch("trl.trainer.utils._use_triton", lambda device: True, create=True)
-
-
-def _with_the_mixers_of_a_gpu() -> Any:
-    """A CPU would run a recurrent layer on several groups of rows, and so save padding that a GPU computes."""
-    return patch.object(mixers_on_rows, "_MOST_CALLS_ON_A_CPU", 1)
 
 
 def _models(workload: Workload) -> dict[str, Any]:

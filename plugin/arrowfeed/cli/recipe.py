@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import transformers
@@ -116,9 +115,26 @@ class Recipe:
 
     def _limits(self, budget: int) -> Limits:
         from arrowfeed.trainers.trl.passes import most_padded_tokens  # It loads transformers' Trainer.
+        from arrowfeed.training.folding.decoder import Decoder
 
-        model = SimpleNamespace(config=self._model_config() or transformers.LlamaConfig())
-        return Limits(layout=PassLayout.SHARED, tokens=budget, padded_tokens=most_padded_tokens(model, budget))
+        model = self._model_without_weights
+        decoder = None if model is None else Decoder(model)
+        return Limits(layout=PassLayout.SHARED, tokens=budget, padded_tokens=most_padded_tokens(decoder, budget))
+
+    @cached_property
+    def _model_without_weights(self) -> Any:
+        """It is None if this machine cannot build the model."""
+        import torch
+
+        config = self._model_config() or transformers.LlamaConfig()
+        takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+        try:
+            with torch.device("meta"):
+                return loader.from_config(config, trust_remote_code=getattr(self.args, "trust_remote_code", False))
+        except (ImportError, ValueError) as error:  # A machine that only prepares need not be able to run it.
+            warn(f"The model cannot be built here ({str(error).splitlines()[0]}), so it is taken for a usual one.")
+            return None
 
     def processing_class(self, *, or_tokenizer: bool = False) -> Any:
         """What TRL would load: the processor of a model that takes images, and otherwise the tokenizer."""

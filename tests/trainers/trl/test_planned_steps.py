@@ -443,12 +443,14 @@ def test_an_offloaded_optimizer_needs_accumulation_below_zero_3(small, tmp_path,
     assert ("offloaded optimizer" in (obstacle_to_regrouping(trainer) or "")) == is_refused
 
 
-def test_a_model_with_convolutions_keeps_its_padded_rows_within_the_budget(small, tmp_path):
-    settings = {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}, "max_steps": 2}
+@pytest.mark.parametrize(("conv_bias", "least", "most"), [(True, 200, 400), (False, 400, 1600)])
+def test_padded_rows_stay_within_the_budget_only_if_a_mixer_runs_on_them(small, tmp_path, conv_bias, least, most):
+    model = {"layer_types": ["conv", "full_attention"], "conv_bias": conv_bias}
+    settings = {"family": "lfm2", "model": model, "max_steps": 2}
     ours = planned("DPO", small, tmp_path, max_batch_tokens=400, **settings)
     passes = watch_passes(ours)
     assert_same(outcome(ours), outcome(build(trl, "DPO", small, tmp_path, **settings)))
-    assert 200 < max(inputs["input_ids"].numel() for _, inputs in passes) <= 400
+    assert least < max(inputs["input_ids"].numel() for _, inputs in passes) <= most
     assert ours.prepare_reports["train"].folding.startswith("on")
 
 

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import arrowfeed
-from arrowfeed.rows import mixer_rows
 from tests.support import small_tokenizer
 from tests.training.folding import test_same_training
 from tests.training.folding.hybrids import tiny_hybrid
@@ -20,7 +19,6 @@ folder, tokenizer = Path(sys.argv[1]), small_tokenizer()
 torch.distributed.init_process_group("gloo")
 rank, mesh = torch.distributed.get_rank(), init_device_mesh("cpu", (2,))
 test_same_training.tiny = tiny_hybrid
-mixer_rows._PLACES_PER_CALL = [4, 1000][rank]  # The ranks call their mixers a different number of times.
 
 
 def sharded(package, family, given):

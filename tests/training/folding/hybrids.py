@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from transformers import CONFIG_MAPPING, masking_utils
 
 from tests.training.folding import models
@@ -57,3 +58,10 @@ def tiny_hybrid(family="qwen3_5_text", **changes):
         if name.endswith(".bias"):  # They start at zero.
             torch.nn.init.normal_(weight, std=0.3)
     return model
+
+
+def qwen3_5_with_vision(seed=0):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32}
+    torch.manual_seed(seed)
+    config = transformers.Qwen3_5Config(text_config=models.SIZES | DELTA, vision_config=vision)
+    return transformers.Qwen3_5ForConditionalGeneration(config)

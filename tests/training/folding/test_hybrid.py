@@ -14,14 +14,14 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import arrowfeed
 from arrowfeed.rows.folding import plan_fold
+from arrowfeed.trainers.trl.passes import most_padded_tokens
 from arrowfeed.training.folding import mixers, mixers_on_rows
 from arrowfeed.training.folding.cost import Estimate
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.guard import problem_with
 from tests.support import run_ranks
 from tests.training.folding import test_same_training
-from tests.training.folding.hybrids import DELTA, HYBRIDS, needs_the_mixers_mask, tiny_hybrid
-from tests.training.folding.models import SIZES
+from tests.training.folding.hybrids import HYBRIDS, needs_the_mixers_mask, qwen3_5_with_vision, tiny_hybrid
 from tests.training.folding.test_same_training import assert_same_outcome, assert_same_training, outcome, trainer_of
 
 pytestmark = [pytest.mark.filterwarnings("error:Batches are not folded"), needs_the_mixers_mask]
@@ -30,9 +30,8 @@ QWEN, LFM = "qwen3_5_text", "lfm2"
 
 
 @pytest.fixture(autouse=True)
-def hybrids_in_several_groups(monkeypatch):
+def hybrids(monkeypatch):
     monkeypatch.setattr(test_same_training, "tiny", tiny_hybrid)
-    monkeypatch.setattr("arrowfeed.rows.mixer_rows._PLACES_PER_CALL", 4)
     monkeypatch.setattr(Estimate, "pays", True)  # The copies cost more than such narrow layers do.
 
 
@@ -96,11 +95,20 @@ def test_the_guard_raises_no_false_alarm(family, dtype):
     assert problem(tiny_hybrid(family).to(dtype).train()) is None
 
 
-@pytest.mark.parametrize("shares", [True, False])
-@pytest.mark.parametrize("family", [QWEN, LFM, "mamba2"])
-def test_with_one_call_as_on_a_gpu(monkeypatch, family, shares):
-    monkeypatch.setattr(mixers_on_rows, "_MOST_CALLS_ON_A_CPU", 1)
-    assert_same_gradient(tiny_hybrid(family), shares=shares)
+@pytest.mark.parametrize("family", [QWEN, LFM])
+def test_rows_that_share_nothing(family):
+    assert_same_gradient(tiny_hybrid(family), shares=False)
+
+
+@pytest.mark.parametrize("conv_bias", [False, True])
+def test_a_mixer_is_shown_padded_rows_only_if_padding_can_reach_its_state(conv_bias):
+    model, shapes = tiny_hybrid(LFM, conv_bias=conv_bias), []
+    with model.model.layers[0].conv.register_forward_hook(lambda *call: shapes.append(len(call[-1]))):
+        folded(model, *batch())
+    assert shapes == [6 if conv_bias else 1]
+    assert most_padded_tokens(Decoder(model), 100) == (100 if conv_bias else 400)
+    assert_same_gradient(model)
+    assert problem(model) is None
 
 
 @pytest.mark.parametrize("family", [QWEN, LFM, "qwen3_5_moe_text", "granitemoehybrid", "falcon_h1"])
@@ -127,13 +135,7 @@ def test_the_routers_auxiliary_loss_counts_a_prompt_for_each_row(small, tmp_path
 
 
 def test_qwen3_5_with_its_vision_tower_is_folded_on_text(small, tmp_path, monkeypatch):
-    def with_vision(family, seed=0, **_):
-        vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32}
-        torch.manual_seed(seed)
-        config = transformers.Qwen3_5Config(text_config=SIZES | DELTA, vision_config=vision)
-        return transformers.Qwen3_5ForConditionalGeneration(config)
-
-    monkeypatch.setattr(test_same_training, "tiny", with_vision)
+    monkeypatch.setattr(test_same_training, "tiny", lambda family, seed=0, **_: qwen3_5_with_vision(seed))
     assert_same_training("DPO", small, tmp_path)
 
 
@@ -149,7 +151,7 @@ def test_the_linear_layers_inside_a_mixer_see_each_token_once():
     linear.forward = lambda states: tokens.append(states.shape[:2].numel()) or type(linear).forward(linear, states)
     folded(model, ids, mask)
     distinct, columns_of_left_padding = int(mask.sum()) - 2 * 12 - 15, 9
-    assert len(tokens) > 1 and sum(tokens) == distinct + columns_of_left_padding
+    assert tokens == [distinct + columns_of_left_padding]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -191,7 +193,7 @@ def test_lora_dropout_is_drawn_once_for_a_token_and_again_the_same_under_checkpo
     model, (ids, mask), projected = peft.inject_adapter_in_model(lora, tiny_hybrid(LFM)).train(), batch(), []
     with model.model.layers[0].conv.in_proj.register_forward_hook(lambda *call: projected.extend(call[-1])):
         expected = with_seed(0)
-    # The first prompt's three rows are in different groups, and no other row has a token there.
+    # These are the first prompt's three rows.
     assert sum(torch.equal(row[:12], projected[0][:12]) for row in projected) == 3
     assert not torch.equal(with_seed(1), expected)
     checkpointed(model)

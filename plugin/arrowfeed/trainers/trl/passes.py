@@ -16,7 +16,6 @@ import torch
 from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor
 
-from arrowfeed.chat.compat import has_only_attention
 from arrowfeed.core.compat import wrapped
 from arrowfeed.hosts import compat
 from arrowfeed.rows.passes import Limits, PassLayout
@@ -25,6 +24,7 @@ from arrowfeed.trainers.compat import without_synchronising
 from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.token_weights import weighting_tokens
 from arrowfeed.training.folding.cost import LayerSizes
+from arrowfeed.training.folding.decoder import Decoder
 
 SHARE_METRIC = "computed_token_share"
 BY_TOKEN = {"entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected", "kl", "cispo_clip_ratio"}
@@ -67,16 +67,16 @@ def pass_limits(trainer: Any, examples: int | None = None) -> Limits:
     return Limits(
         layout=layout,
         tokens=budget,
-        padded_tokens=budget and most_padded_tokens(trainer.model, budget),
+        padded_tokens=budget and most_padded_tokens(choice.for_trees.decoder_of(trainer.model), budget),
         examples=examples,
         break_even=sizes.weights / sizes.query_width,
     )
 
 
-def most_padded_tokens(model: Any, budget: int) -> int:
+def most_padded_tokens(decoder: Decoder | None, budget: int) -> int:
     """Return the bound on a folded pass's rows times its width."""
-    # A recurrence or a convolution runs on the padded rows, and holds as much for a token as the rest of its layer.
-    return budget * (PADDED_PER_COMPUTED if has_only_attention(model) else 1)
+    # A mixer that runs on the padded rows holds as much for a token as the rest of its layer.
+    return budget if decoder is not None and decoder.mixes_padded_rows else PADDED_PER_COMPUTED * budget
 
 
 def agreed(trainer: Any, count: int) -> int:

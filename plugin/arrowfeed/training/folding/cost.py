@@ -29,6 +29,10 @@ class LayerSizes:
     key_width: int
     spread_width: float = 0
     """The numbers that a folded layer copies for each token of the padded batch, apart from attention."""
+    copied_width: float = 0
+    """Those that it copies for each distinct token."""
+    added_launches: int = 0
+    """The kernels that folding adds to it, apart from attention."""
 
     @classmethod
     def of(cls, config: Any) -> "LayerSizes":
@@ -120,8 +124,8 @@ class Estimate:
         return 1 if self._implementation == "eager" else 0.5
 
     def _folded_time(self, pairs: float, copied: float, added_launches: int) -> float:
-        copied += self._sizes.spread_width * self._fold.places.size
-        return self._time(len(self._fold.sources), pairs, copied, added_launches)
+        copied += self._sizes.spread_width * self._fold.places.size + self._sizes.copied_width * len(self._fold.sources)
+        return self._time(len(self._fold.sources), pairs, copied, added_launches + self._sizes.added_launches)
 
     def _time(self, tokens: int, pairs: float, copied: float, added_launches: int) -> float:
         work = 2 * self._sizes.weights * tokens + 4 * self._sizes.query_width * pairs + self._speed.copy * copied

@@ -21,7 +21,7 @@ from arrowfeed.training.folding.cost import Estimate, LayerSizes
 from arrowfeed.training.folding.masks import MIXER_MASK_MAKER, making_folded_masks
 from arrowfeed.training.folding.mixers import MixerMask, has_stray_convolution, possible_mixers
 from arrowfeed.training.folding.mixers_on_rows import MixersOnRows
-from arrowfeed.training.folding.mixers_on_runs import MixersOnRuns, can_hand_on_states
+from arrowfeed.training.folding.mixers_on_runs import MixersOnRuns, can_hand_on_states, padding_leaves_no_state
 from arrowfeed.training.folding.noise import Noise
 from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice
 
@@ -31,8 +31,9 @@ _KERNEL_LIBRARIES = ("bitsandbytes", "torchao", "liger_kernel", "fla", "mamba_ss
 # These are values of a config's `layer_types`. The last of each set is from earlier releases of transformers.
 _WITH_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding", "attention"}
 _WITHOUT_ATTENTION = {"linear_attention", "conv", "mlp", "moe", "mamba"}
-# A mixer's input and the outputs of its linear layers are copied to the rows. They are about this many times as wide.
-_SPREAD_BY_A_MIXER = 8
+# What a mixer copies for a token is about this many times as wide as the model.
+_COPIED_BY_A_MIXER = 8
+_LAUNCHES_FOR_RUNS = 64  # The copies, and a few calls of a recurrence in the place of one.
 
 _Plan = TypeVar("_Plan", bound=ForestOnDevice)
 
@@ -78,7 +79,7 @@ class Decoder:
             return f"attends with {implementation!r}, which needs whole rows"
         if "chunked_attention" in self._layer_types or not getattr(self._config, "is_causal", True):
             return "has a mask that is neither causal nor a sliding window"
-        if self._is_hybrid and not can_hand_on_states(self.files, self._layer_types):
+        if self._is_hybrid and not self._can_hand_on_states:
             return "has recurrent layers that cannot start a branch from its parent's state"
         return None
 
@@ -98,13 +99,27 @@ class Decoder:
         return self._uses(MIXER_MASK_MAKER) or not self._has_attention
 
     @cached_property
+    def _can_hand_on_states(self) -> bool:
+        return can_hand_on_states(self.mixers, self.files, self._layer_types)
+
+    @cached_property
+    def mixes_padded_rows(self) -> bool:
+        """Whether the recurrent or convolution layers of a folded batch run on all of its rows."""
+        return self._is_hybrid and not (self._can_hand_on_states and padding_leaves_no_state(self.mixers))
+
+    @cached_property
     def noise(self) -> Noise:
         return Noise(self._text_model(), self.model.get_input_embeddings())
 
     @cached_property
     def sizes(self) -> LayerSizes:
-        spread_width = _SPREAD_BY_A_MIXER * self._config.hidden_size if self._is_hybrid else 0
-        return replace(LayerSizes.of(self._config), spread_width=spread_width)
+        sizes = LayerSizes.of(self._config)
+        if not self._is_hybrid:
+            return sizes
+        copied = _COPIED_BY_A_MIXER * self._config.hidden_size
+        if self.mixes_padded_rows:
+            return replace(sizes, spread_width=copied)
+        return replace(sizes, copied_width=copied, added_launches=_LAUNCHES_FOR_RUNS)
 
     def _text_model(self) -> nn.Module:
         """Leave out the towers of a model that takes images, which do not run on text."""
@@ -175,7 +190,7 @@ class Decoder:
         return outputs
 
     def _mixer_mask(self, plan: ForestOnDevice) -> MixerMask:
-        if isinstance(plan, FoldOnDevice) and not plan.is_tree:
+        if isinstance(plan, FoldOnDevice) and not plan.is_tree and self.mixes_padded_rows:
             return MixersOnRows(plan, self.mixers)
         return MixersOnRuns(plan, self.mixers, self.files)
 

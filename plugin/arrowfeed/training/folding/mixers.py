@@ -35,6 +35,10 @@ def _may_be_mixer(module: nn.Module) -> bool:
     return any(name.endswith("mask") for name in inspect.signature(type(module).forward).parameters)
 
 
+def has_convolution(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Conv1d) for part in module.modules())
+
+
 def has_stray_convolution(module: nn.Module, mixers: list[nn.Module]) -> bool:
     """Return whether a convolution lies outside all possible mixers, where it would run across folded rows."""
     inside = {part for mixer in mixers for part in mixer.modules()}

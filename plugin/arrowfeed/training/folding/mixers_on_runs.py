@@ -9,6 +9,7 @@ with their initial states.
 import math
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from contextvars import copy_context
 from functools import cached_property, partial
 from itertools import product
 from types import ModuleType
@@ -21,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from arrowfeed.core.compat import wrapped
 from arrowfeed.rows.runs import NONE, Call, plan_calls, with_earlier_tokens
-from arrowfeed.training.folding.mixers import MixerMask, pick
+from arrowfeed.training.folding.mixers import MixerMask, has_convolution, pick
 from arrowfeed.training.folding.on_device import ForestOnDevice, sent_to
 
 CONVOLUTION = "causal_conv1d_fn"
@@ -29,17 +30,25 @@ DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 MAMBA_2, FUSED_MAMBA_2 = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"
 
 _CHUNK_OF_A_DELTA_RULE = 64
-_MOST_KEPT_FOR_A_TOKEN = 1.5
+_MOST_KEPT_FOR_A_TOKEN = 1.3
 
 Scan = Callable[..., tuple[Tensor, Tensor | None]]
 """It takes the initial states or None, whether the last states are needed, and inputs of [rows, columns, ...]."""
 
 
-def can_hand_on_states(files: Collection[ModuleType], layer_types: set[str]) -> bool:
+def can_hand_on_states(mixers: list[nn.Module], files: Collection[ModuleType], layer_types: set[str]) -> bool:
     """Return whether a model's mixers use the functions that this file knows. The guard shows if they use others."""
-    names = {name for file in files for name in vars(file)}
+    if any(hasattr(mixer, CONVOLUTION) for mixer in mixers):  # In earlier releases each holds its own kernels.
+        return False
+    names = {name for file in files for name, value in vars(file).items() if value is not None}
     has_known_recurrence = not names.isdisjoint({*DELTA_RULES, MAMBA_2})
     return CONVOLUTION in names and (has_known_recurrence or "conv" in layer_types)
+
+
+def padding_leaves_no_state(mixers: list[nn.Module]) -> bool:
+    """A mixer sets its inputs to zero at the padding. Only a bias can make something of those."""
+    parts = [part for mixer in mixers if has_convolution(mixer) for part in mixer.modules()]
+    return not any(isinstance(getattr(part, "bias", None), Tensor) for part in parts)
 
 
 class _Layout:
@@ -134,7 +143,8 @@ class MixersOnRuns(MixerMask):
         # PyTorch's code keeps whole chunks for the backward pass. If many runs are short, it is better to run it again.
         kept = sum(len(call.runs) * chunk * math.ceil(call.tokens.shape[1] / chunk) for call in calls)
         if self.plan.is_tree and torch.is_grad_enabled() and kept > _MOST_KEPT_FOR_A_TOKEN * self.plan.forest.size:
-            scan = partial(checkpoint, scan, use_reentrant=False, preserve_rng_state=False)
+            # The context says which kernels from the hub this model has, and ends with the mixer's call.
+            scan = partial(checkpoint, partial(copy_context().run, scan), use_reentrant=False, preserve_rng_state=False)
 
         # One copy serves all calls. A copy for each would make a gradient of the whole row for each.
         parts = [layout.spread(each).split([call.tokens.size for call in calls]) for each in inputs]
