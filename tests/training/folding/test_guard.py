@@ -8,12 +8,14 @@ import pytest
 import torch
 import trl
 from transformers import AutoModelForCausalLM
+from trl.models.activation_offloading import OffloadActivations
 
 import arrowfeed
 from arrowfeed.core.compat import uses_tf32
 from arrowfeed.training.folding import attention, masks
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.folding import on_the_cpu, remember_source
+from arrowfeed.training.folding.guard import problem_with_trees
 from arrowfeed.training.folding.on_device import SegmentKeys
 from tests.support import skip_before
 from tests.training.folding.models import tiny
@@ -113,6 +115,40 @@ def test_shared_keys_that_get_no_gradient_are_caught_in_bf16(small, tmp_path, mo
     monkeypatch.setattr(SegmentKeys, "pick", lambda keys, states: pick(keys, states.detach()))
     with pytest.warns(UserWarning, match="gradients that differ"):
         trainer_of(arrowfeed, "Reward", small, tmp_path, bf16=True).train()
+
+
+class SquareInPlace(torch.autograd.Function):
+    """Like Liger's kernels, its backward pass writes over what it has saved."""
+
+    @staticmethod
+    def forward(context, states):
+        context.save_for_backward(states.clone())
+        return states.square()
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.saved_tensors[0].data.mul_(2 * gradient).clone()
+
+
+@pytest.mark.parametrize("kind", ["in place", "compiled"])
+def test_a_kernel_whose_backward_pass_runs_only_once_raises_no_false_alarm(kind):
+    """transformers compiles FlexAttention, and a compiled graph may use up its buffers."""
+    activate = SquareInPlace.apply
+    if kind == "compiled":
+        activate = torch.compile(lambda states: states.softmax(-1) * states, backend="aot_eager", dynamic=True)
+    model = tiny().train()
+    for layer in model.model.layers:
+        layer.mlp.act_fn.forward = activate
+    model(torch.arange(24).view(2, 12)).logits.sum().backward()  # The guard also runs after a real step.
+    assert problem_with_trees(Decoder(model), torch.device("cpu")) is None
+
+
+def test_the_check_stays_out_of_trls_activation_offloading(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+    offloading = OffloadActivations(use_pin_memory=False, use_streams=False)
+    with offloading:
+        assert problem_with_trees(Decoder(tiny().train()), torch.device("cpu")) is None
+        assert not offloading.tracker
 
 
 def test_tf32_is_seen_when_set_as_transformers_sets_it(monkeypatch):

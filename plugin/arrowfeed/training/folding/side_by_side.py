@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.rows.folding import Fold
@@ -75,7 +76,27 @@ class SideBySide:
         if self._plain_states is None:
             self._plain_states = states.clone()
         self._plain_arguments.append((tuple(args_left), kwargs))
-        return forward(states, *args_left, **kwargs)
+        if not self._with_gradients:
+            return forward(states, *args_left, **kwargs)
+        with self._keeping_a_graph():
+            states = states.detach().requires_grad_()
+            outputs = forward(states.clone(), *args_left, **kwargs)
+        self._look_for_a_loss(layer, states, _states_in(outputs))
+        return outputs
+
+    @contextmanager
+    def _keeping_a_graph(self) -> Iterator[None]:
+        """Each graph gets one backward pass, since Liger's kernels and compiled ones use up what they have saved."""
+        torch.clear_autocast_cache()  # A weight that was cast without gradients would get none.
+        # TRL's activation offloading expects a single backward pass through all that it is handed.
+        with torch.set_grad_enabled(self._with_gradients), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            yield
+
+    def _look_for_a_loss(self, layer: nn.Module, states: Tensor, output: Tensor) -> None:
+        weights = [weight for weight in layer.parameters() if weight.requires_grad]
+        with _backward_pass_of(layer, states.device):
+            gradients = torch.autograd.grad(output, [states, *weights], torch.zeros_like(output), allow_unused=True)
+        self.adds_a_loss |= any(bool((each.abs() > 0).any()) for each in gradients if each is not None)
 
     def _layer(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given, *args_left = args or [kwargs.pop("hidden_states")]
@@ -84,8 +105,7 @@ class SideBySide:
             self._compare(STATES, given.squeeze(axis), self._plan.gather(self._plain_states, axis), axis)
             self._has_begun = True
 
-        torch.clear_autocast_cache()  # A weight that was cast without gradients would get none.
-        with torch.set_grad_enabled(self._with_gradients):
+        with self._keeping_a_graph():
             states = given.detach().requires_grad_(self._with_gradients)
             plain = self._plain_layer(forward, states, axis)
             outputs = forward(states.clone(), *args_left, **kwargs)
@@ -151,17 +171,12 @@ class SideBySide:
         return plain[None] + (folded - folded.detach())
 
     def _compare_gradients(self, layer: nn.Module, states: Tensor, folded: Tensor, plain: Tensor, axis: int) -> None:
-        weights = [weight for weight in layer.parameters() if weight.requires_grad]
         direction = torch.randn(folded.shape, generator=torch.Generator().manual_seed(0)).to(folded)
         # The first run of tokens then gets a gradient only from the rows that share it, and a missing one shows.
         silent = np.append(self._groups[0], self._plan.fold.padding_token)
         direction.index_fill_(axis, torch.from_numpy(silent).to(folded.device), 0)
-        with _gradients_set_aside(weights), torch.autocast(states.device.type, enabled=False):
-            from_nothing = torch.autograd.grad(
-                folded, [states, *weights], torch.zeros_like(folded), retain_graph=True, allow_unused=True
-            )
-            [found], [expected] = (torch.autograd.grad(output, states, direction) for output in (folded, plain))
-        self.adds_a_loss |= any(bool((each.abs() > 0).any()) for each in from_nothing if each is not None)
+        with _backward_pass_of(layer, states.device):
+            [found], [expected] = (torch.autograd.grad(output, states, direction.clone()) for output in (folded, plain))
         # A recurrence forgets. What it sends back to early tokens can be less than the rounding of later ones.
         floor = _FLOOR_IN_A_RECURRENCE if self._has_mixed else 0
         self._compare(GRADIENTS, found.squeeze(axis), expected.squeeze(axis), axis, floor)
@@ -197,13 +212,14 @@ def _states_in(outputs: Any) -> Tensor:
 
 
 @contextmanager
-def _gradients_set_aside(weights: list[nn.Parameter]) -> Iterator[None]:
-    """A tiled kernel adds to its weights' gradients by itself, even under `torch.autograd.grad`."""
-    kept = [(weight, weight.grad) for weight in weights if weight.is_leaf]
+def _backward_pass_of(layer: nn.Module, device: torch.device) -> Iterator[None]:
+    """Set the weights' gradients aside. A tiled kernel adds to them by itself, even under `torch.autograd.grad`."""
+    kept = [(weight, weight.grad) for weight in layer.parameters() if weight.requires_grad and weight.is_leaf]
     for weight, _ in kept:
         weight.grad = None
     try:
-        yield
+        with torch.autocast(device.type, enabled=False):
+            yield
     finally:
         for weight, gradient in kept:
             weight.grad = gradient
