@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import trl
+from transformers import AutoConfig, AutoModelForImageTextToText
 from trl.chat_template_utils import qwen3_chat_template
 
 import arrowfeed
@@ -13,6 +14,7 @@ from arrowfeed.core.errors import DataError
 from tests.support import run_ranks, skip_before
 from tests.trainers.trl.both import with_template
 from tests.trainers.trl.tree_runs import USUAL, branches_of, chats, model_of, on_branches, on_trees
+from tests.training.folding.models import WINDOW
 from tests.training.folding.test_guard import leaking, with_a_loss_in_backward
 from tests.training.folding.test_same_training import assert_same_outcome, outcome
 
@@ -37,6 +39,28 @@ def test_each_family(tmp_path, family, packs):
     report = trainer.prepare_reports["train"]
     assert log["computed_token_share"] == pytest.approx(report.tree_tokens / report.tokens_out)
     assert report.folding == "on"
+
+
+SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
+OWN_WAYS = {"opt": {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0}, "gemma4_text": SHARED_KEYS}
+
+
+@pytest.mark.parametrize("family", OWN_WAYS)
+def test_a_head_that_calls_its_decoder_in_its_own_way(tmp_path, family):
+    """With label smoothing TRL calls the model's own `forward`, and not the fused head's."""
+    assert_as_branches(tmp_path, family, model=OWN_WAYS[family], label_smoothing_factor=0.1)
+
+
+@pytest.mark.parametrize(("family", "text"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
+def test_a_model_that_takes_images_and_computes_its_own_loss(tmp_path, family, text):
+    def with_a_tower():
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = AutoConfig.for_model(family, text_config=model_of(text).config.to_dict(), vision_config=vision)
+        return {"model": AutoModelForImageTextToText.from_config(config)}
+
+    ours = on_trees(tmp_path, given=with_a_tower(), trainer=OwnLoss, tree_rows=True)
+    plain = on_trees(tmp_path, given=with_a_tower(), trainer=OwnLoss, fold_batches=False)
+    assert_same_outcome(outcome(ours), outcome(plain))
 
 
 LORA = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "k_proj"], init_lora_weights=False)

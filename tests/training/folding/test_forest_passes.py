@@ -109,6 +109,15 @@ def test_a_tree_is_never_run_as_a_plain_row():
             as_tree(model, forest, **call)
 
 
+def test_a_call_that_goes_round_the_decoder_is_refused():
+    model, (forest, ids) = tiny(), random_forest(1)
+    with Folding(RULES, on_stop=print).active([model], Passes(0, forest=forest)):
+        with pytest.raises(ValueError, match="without passing through"):
+            type(model.model).forward(model.model, ids)
+        model.generate(ids[:, :4], max_new_tokens=2)
+    model(ids)
+
+
 def test_a_failed_check_is_an_error_and_can_be_found_ahead(monkeypatch):
     model = tiny()
     assert problem_with_trees(Decoder(model), torch.device("cpu")) is None

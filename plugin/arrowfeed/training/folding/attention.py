@@ -53,6 +53,13 @@ class FoldedMask:
         self.plan, self._make, self._pattern = plan, make, pattern
         self._window = None if pattern is None else pattern.window
 
+    def __getitem__(self, index: Any) -> "FoldedMask":
+        """Gemma 4 slices its masks before the layers that share keys. In training it keeps all of them."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise TypeError("the model takes a part of its attention mask")
+        return self
+
     def attend(self, attend: Attend, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Take states of [1, heads, tokens, width], and return the output as [1, tokens, heads, width]."""
         self.plan.calls += 1

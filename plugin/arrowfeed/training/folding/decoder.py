@@ -43,7 +43,7 @@ class Decoder:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        self.module = model.base_model
+        self.module = _without_shell(model.base_model)
         self._config = model.config.get_text_config()
         self.files = _files_of(self.module)
         self.layers = _layers_of(self._text_model())
@@ -210,6 +210,12 @@ class Decoder:
 def model_in(wrapped: nn.Module) -> PreTrainedModel | None:
     """Return transformers' model inside any wrappers, or None if there is none."""
     return next((module for module in wrapped.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def _without_shell(base: nn.Module) -> nn.Module:
+    """OPT's base model only holds the decoder, and its head calls that directly."""
+    parts = list(base.children())
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], PreTrainedModel) else base
 
 
 def _files_of(decoder: nn.Module) -> set[ModuleType]:

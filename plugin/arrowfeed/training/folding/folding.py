@@ -31,6 +31,11 @@ _UNDERSTOOD = {
     "output_router_logits",
     "return_dict",
     "num_items_in_batch",
+    # The heads of models that take images hand these on, also for text.
+    "labels",
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+    "vision_aspect_ratio",
 }
 
 
@@ -69,6 +74,7 @@ class Folding:
         self._decoders: dict[PreTrainedModel, Decoder] = {}
         self._checked_steps: dict[tuple[Decoder, bool, bool], set[int]] = defaultdict(set)
         self._passes: Passes | None = None
+        self._is_in_a_tree = False
         # A rank that has stopped alone still takes part in the checks, or the others would wait for it.
         self._has_stopped = self._all_have_stopped = False
         self.folded_passes = self.unpaid_passes = 0
@@ -93,7 +99,19 @@ class Folding:
                     patches.enter_context(wrapped(decoder.module, "forward", partial(self._forward, decoder, passes)))
             elif passes.forest is not None:
                 patches.enter_context(replaced(self._passes, "forest", passes.forest))
+            if passes.forest is not None:
+                for decoder in self._decoders.values():
+                    refuse = partial(self._refuse_as_a_plain_row, passes.forest)
+                    patches.enter_context(decoder.model.get_input_embeddings().register_forward_pre_hook(refuse))
             yield
+
+    def _refuse_as_a_plain_row(self, forest: Forest, embeddings: Any, inputs: tuple) -> None:
+        """A call that goes round the decoder's `forward`, to a model inside it, would let branches see each other."""
+        if not self._is_in_a_tree and inputs and inputs[0].shape == (1, forest.size):
+            raise ValueError(
+                "The batch is a tree, but it reached a part of the model without passing through its `base_model`. "
+                "Call the whole model with `input_ids`, or set tree_rows=False."
+            )
 
     def _forward(
         self, decoder: Decoder, passes: Passes, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -102,7 +120,8 @@ class Folding:
         # Generation can take another number of passes on each rank, so it must not reach the check's collectives.
         may_be_generating = given.get("use_cache") or "position_ids" in given
         if passes.forest is not None and (_has_size_of(passes.forest, given) or not may_be_generating):
-            return self._tree(decoder, passes, passes.forest, forward, given)
+            with replaced(self, "_is_in_a_tree", True):
+                return self._tree(decoder, passes, passes.forest, forward, given)
         if may_be_generating or self._all_have_stopped:
             return forward(*args, **kwargs)
         if passes.has_own_loss and decoder.has_foreign_hooks():
@@ -211,8 +230,9 @@ def _arguments_by_name(decoder: Decoder, args: tuple, kwargs: dict[str, Any]) ->
 
 
 def _is_understood(given: dict[str, Any]) -> bool:
-    has_other_input = any(name not in _UNDERSTOOD and value is not False for name, value in given.items())
-    return not has_other_input and given.get("return_dict", True)
+    others = (value for name, value in given.items() if name not in _UNDERSTOOD)
+    are_off = all(isinstance(value, int) and not value for value in others)  # Gemma 4 gets `logits_to_keep=0`.
+    return are_off and given.get("return_dict", True)
 
 
 def _has_size_of(forest: Forest, given: dict[str, Any]) -> bool:
