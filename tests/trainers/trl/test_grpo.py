@@ -1,6 +1,7 @@
 """GRPO's prompts come from any shape, and a saved adapter is the next stage's model."""
 
 import json
+import re
 
 import peft
 import pytest
@@ -123,12 +124,20 @@ def test_one_adapter_goes_through_sft_dpo_and_grpo(in_a_checkout, model_folder, 
     def weights(stage):
         return peft.load_peft_weights(f"outputs/{stage}", device="cpu")
 
+    def assert_folded(printed):
+        """The adapter keeps the dropout that SFT gave it."""
+        assert "folding    on\n" in printed.err
+        assert float(re.findall(r"'computed_token_share': '?([\d.]+)", printed.out)[-1]) < 0.9
+
     short = ["--max_steps", "2", "--learning_rate", "0.01"]
     main(["sft", "--config", "recipes/sft/lora.yaml", "--output_dir", "outputs/sft", *short])
     main(["dpo", "--config", "recipes/preference/dpo.yaml", "--model_name_or_path", "outputs/sft", *short])
-    assert "trained further with its own LoRA settings" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "trained further with its own LoRA settings" in printed.err
+    assert_folded(printed)
     grpo = ["--config", "recipes/grpo/lora.yaml", "--model_name_or_path", "outputs/dpo", "--max_completion_length", "4"]
     main(["grpo", *grpo, "--max_steps", "1", "--learning_rate", "0"])
+    assert_folded(capsys.readouterr())
     assert weights("sft").keys() == weights("dpo").keys()
     assert not all(torch.equal(weights("sft")[name], weight) for name, weight in weights("dpo").items())
     assert all(torch.equal(weights("grpo")[name], weight) for name, weight in weights("dpo").items())

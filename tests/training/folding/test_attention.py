@@ -7,9 +7,11 @@ import pytest
 import torch
 import trl
 from torch.overrides import TorchFunctionMode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import arrowfeed
 from arrowfeed.rows.folding import plan_fold
+from arrowfeed.training.folding.attention import Causal, FoldedMask
 from arrowfeed.training.folding.block_mask import block_mask_of
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.on_device import FoldOnDevice
@@ -94,6 +96,26 @@ def test_a_plain_causal_model_gets_no_dense_mask(monkeypatch, kernel):
     with Largest() as largest:
         run_folded(model, *batch)
     assert 0 < largest.size <= 4 * 200
+
+
+@pytest.mark.parametrize("as_tree", [False, True])
+def test_a_device_without_the_flash_kernel_gets_no_grouped_heads(monkeypatch, as_tree):
+    """A GPU would then hold all scores, where stock's padded batch gets the efficient kernel."""
+    sdpa, heads = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watched(query, key, *args, **options):
+        heads.add((query.shape[1], key.shape[1]))
+        return sdpa(query, key, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # It does not know the meta device.
+    model, (ids, mask) = tiny("qwen3").to("meta"), random_batch(1, 4, 20)
+    decoder = Decoder(model)
+    plan = decoder.plan(plan_fold(ids, mask), model.device, as_tree=as_tree)
+    query, key = (torch.empty(1, count, plan.forest.size, 8, device="meta") for count in (4, 2))
+    with torch.no_grad():
+        FoldedMask(plan, None, Causal()).attend(sdpa_attention_forward, decoder.layers[0].self_attn, query, key, key)
+    assert heads == {(4, 4)}
 
 
 @pytest.mark.parametrize("window", [None, 1, 7, 300])

@@ -144,8 +144,9 @@ def test_a_kernel_whose_backward_pass_runs_only_once_raises_no_false_alarm(kind)
 
 
 def test_the_check_stays_out_of_trls_activation_offloading(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
-    offloading = OffloadActivations(use_pin_memory=False, use_streams=False)
+    with monkeypatch.context() as patches:
+        patches.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+        offloading = OffloadActivations(use_pin_memory=False, use_streams=False)
     with offloading:
         assert problem_with_trees(Decoder(tiny().train()), torch.device("cpu")) is None
         assert not offloading.tracker

@@ -21,7 +21,6 @@ from arrowfeed.training.folding import varlen
 from arrowfeed.training.folding.block_mask import block_mask_of
 from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice, SegmentKeys, segment_keys
 from arrowfeed.training.folding.varlen import Attend
-from arrowfeed.training.kernels import kernels_for_any_shape
 
 FLEX = "flex_attention"
 _LOOK_UP_BACK_END = AttentionInterface.__getitem__
@@ -103,7 +102,7 @@ class FoldedMask:
         else:
             plan, mask = self.plan, None if self._padded is None else self._padded.to(query.device)
         padded = [plan.spread(states.transpose(1, 2).squeeze(0)).transpose(1, 2) for states in (query, key, value)]
-        with kernels_for_any_shape():
+        with varlen.lean_sdpa(query.device):
             output, _ = attend(*padded, mask)
         return plan.gather(output)[None]
 

@@ -21,7 +21,7 @@ from arrowfeed.training.folding.attention import around_attention
 from arrowfeed.training.folding.decoder import Decoder
 from arrowfeed.training.folding.on_device import FoldOnDevice
 from arrowfeed.training.folding.side_by_side import ATTENTION_OUTPUTS, FINAL_STATES, GRADIENTS, SideBySide
-from arrowfeed.training.folding.varlen import Attend
+from arrowfeed.training.folding.varlen import Attend, lean_sdpa
 
 ADDS_A_LOSS = "a layer adds a loss of its own in the backward pass, which depends on the tokens of the whole batch"
 
@@ -53,7 +53,12 @@ def problem_with(
     plan = partial(_plan_of, decoder, as_tree)
     devices = [] if ids.is_cpu else [ids.device]
     try:
-        with torch.no_grad(), decoder.noise.silenced(), torch.random.fork_rng(devices, device_type=ids.device.type):
+        with (
+            torch.no_grad(),
+            decoder.noise.silenced(),
+            torch.random.fork_rng(devices, device_type=ids.device.type),
+            lean_sdpa(ids.device),
+        ):
             problems = [_leak(decoder, forward, plan(*made_up), *made_up)]
             for batch, checks_gradients in [(made_up, with_gradients), ((ids, mask), False)]:
                 compared = SideBySide(decoder, plan(*batch), *batch, with_gradients=checks_gradients)

@@ -5,14 +5,17 @@ All take states of [1, heads, tokens, width], and return [1, tokens, heads, widt
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.backends import cuda
+from transformers.integrations import sdpa_attention
 
+from arrowfeed.core.compat import replaced
 from arrowfeed.training.folding.on_device import SegmentKeys
 from arrowfeed.training.kernels import kernels_for_any_shape
 
@@ -67,7 +70,18 @@ def by_torch_kernel(
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     bounds = keys.query_bounds.to(query.device), keys.key_bounds.to(query.device)
     output = varlen_attn(query, key, value, *bounds, max(keys.query_lengths), max(keys.key_lengths), **options)
-    return output[None]
+    return output[None].contiguous()  # The kernel copies the query's strides, and a model may `view` its output.
+
+
+@contextmanager
+def lean_sdpa(device: torch.device) -> Iterator[None]:
+    """Keep SDPA from the kernel that holds all scores, where the flash kernel cannot run, as on a T4 or in float32.
+
+    Without a mask, transformers leaves grouped heads to SDPA. On a GPU only those two kernels take them.
+    """
+    repeats_heads = replaced(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False)
+    with kernels_for_any_shape(), nullcontext() if device.type == "cpu" else repeats_heads:
+        yield
 
 
 def by_segment(
@@ -77,7 +91,7 @@ def by_segment(
     queries = query.split(keys.query_lengths, dim=2)
     own_keys, own_values = (keys.pick(states).split(keys.key_lengths, dim=2) for states in (key, value))
     attend_once = partial(_one_segment, attend, is_sdpa, window)
-    with kernels_for_any_shape():
+    with lean_sdpa(query.device):
         outputs = list(map(attend_once, queries, own_keys, own_values))
     return torch.cat(outputs, dim=1)
 
