@@ -39,14 +39,14 @@ def wrong_answer(outline: Outline, bound: BoundTemplate, text: str, written: Col
     for at in outline.answers:
         message, number = outline.messages[at], at + 1
         if not _says_something(message, written):
-            what = "has reasoning but no answer" if _reasoning_of(message) else "is an empty answer"
+            what = "has reasoning but no answer" if reasoning_of(message) else "is an empty answer"
             return Wrong(f"message {number} {what}, so the model would learn to stop there", "fill it in or remove it")
-        if bound.switch_turned_off and any(label in written for label in _reasoning_of(message)):
+        if bound.switch_turned_off and any(label in written for label in reasoning_of(message)):
             return Wrong(
                 f"message {number} has reasoning, but `{bound.switch_turned_off}` turns thinking off in its prompt",
                 "turn thinking on for the row, or remove the reasoning",
             )
-        if after_a_closed_block and after_a_closed_block & _reasoning_of(message):
+        if after_a_closed_block and after_a_closed_block & reasoning_of(message):
             return Wrong(
                 f"message {number} has reasoning, but the chat template closes the reasoning before it",
                 "take out of its prompt whatever turns thinking off, or remove the reasoning",
@@ -67,7 +67,7 @@ def doubts_about_answers(
     doubts = []
     if any(at > 0 and outline.messages[at - 1]["role"] == "assistant" for at in outline.answers):
         doubts.append(IN_A_ROW)
-    reasoning = (label for at in outline.answers for label in _reasoning_of(outline.messages[at]))
+    reasoning = (label for at in outline.answers for label in reasoning_of(outline.messages[at]))
     if by_spans and bound.leaves_reasoning_unlabelled and any(label in written for label in reasoning):
         doubts.append(UNLABELLED_REASONING)
     return doubts
@@ -98,7 +98,7 @@ def _says_something(message: Message, written: Collection[str]) -> bool:
     return any(label in written for label in labels_in(str(others)))
 
 
-def _reasoning_of(message: Message) -> set[str]:
+def reasoning_of(message: Message) -> set[str]:
     content = message.get("content")
     block = content.partition(CLOSING)[0] if isinstance(content, str) and CLOSING in content else ""
     return labels_in(block + (message.get("reasoning_content") or ""))

@@ -45,11 +45,11 @@ class RenderBatch:
         self._chosen = np.zeros(len(conversations), np.int64)
 
     def texts(self, goal: Goal) -> pa.LargeStringArray:
-        return self._write(goal).texts
+        return self.write(goal).texts
 
-    def texts_and_answers(self, goal: Goal) -> tuple[pa.LargeStringArray, Spans, np.ndarray]:
-        """The texts, the spans of all the answers, and whether each span is trained."""
-        texts, spans, answers = self._write(goal)
+    def answers(self, written: Written) -> tuple[Spans, np.ndarray]:
+        """Return the spans of all the answers, and whether each span is trained."""
+        texts, spans, answers = written
         filled = spans.starts < spans.stops
         spans, answers = spans.where(filled), answers[filled]
         conversations, messages = self._conversations, self._first_messages[spans.rows] + np.maximum(answers, 0)
@@ -57,10 +57,10 @@ class RenderBatch:
         if conversations.trained is not None:
             trained = (answers == UNKNOWN) | conversations.trained[messages]
         if conversations.part_flags is None:
-            return texts, spans, trained
-        return texts, *divided(texts, spans, trained, messages, conversations, self._notes)
+            return spans, trained
+        return divided(texts, spans, trained, messages, conversations, self._notes)
 
-    def _write(self, goal: Goal) -> Written:
+    def write(self, goal: Goal) -> Written:
         conversations = self._conversations
         self._compiler.earn(len(conversations.roles))
         templates = self._templates.of_rows(conversations, self._notes)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, partial
 from itertools import dropwhile
+from os.path import commonprefix
 from typing import Any
 
 import jinja2
@@ -17,7 +18,7 @@ from arrowfeed.chat.marks import Part, marked_parts
 from arrowfeed.chat.template import Message, Template, Tools, Transcript
 
 AFTER_PROMPT = "\0after_prompt"
-"""Among a row's `chat_template_kwargs`, this asks for an `AfterPrompt`."""
+"""Among a row's `chat_template_kwargs`, this asks for an `AfterPrompt`. It is True, or the template of the answer."""
 
 
 class Goal(Enum):
@@ -154,13 +155,50 @@ class AfterPrompt(BoundTemplate):
 
     def parts(self, tools: Tools, messages: list[Message], goal: Goal) -> list[Part]:
         if not goal.has_spans:
-            return [Part("".join(part.text for part in self.parts(tools, messages, Goal.SPANS)))]
-        whole = self._plain.parts(tools, messages, goal)
+            return [Part(_text_of(self.parts(tools, messages, Goal.SPANS)))]
         history, (prompt,) = (self._plain.parts(tools, messages[:-1], each) for each in (Goal.SPANS, Goal.PROMPT))
-        opening = Part(prompt.text.removeprefix("".join(part.text for part in history)))
-        if not (answer := list(dropwhile(lambda part: part.answer != len(messages) - 1, whole))):
+        if writer := self._variables.get(AFTER_PROMPT):
+            whole, (before,) = writer.parts(tools, messages, goal), writer.parts(tools, messages[:-1], Goal.TEXT)
+            start = answer_start(_text_of(history), prompt.text, before.text, _text_of(whole))
+            answer = [] if start is None else _divided(whole, start)[1]
+        else:
+            whole = self._plain.parts(tools, messages, goal)
+            answer = list(dropwhile(lambda part: part.answer != len(messages) - 1, whole))
+        if all(part.answer != len(messages) - 1 for part in answer):
             raise NoSpans("it does not mark each answer separately")
-        return [*history, opening, *answer]
+        kept = _common_length(_text_of(history), prompt.text)
+        return [*_divided(history, kept)[0], Part(prompt.text[kept:]), *answer]
 
     def parts_of(self, transcript: Transcript, goal: Goal) -> None:
         return None
+
+
+def answer_start(history: str, prompt: str, before: str, turn: str) -> int | None:
+    """Return where `turn` goes on after the cue with which `prompt` ends, or None if it lacks that.
+
+    The first two texts may be of another template than the last two. `history` and `before` are without the answer.
+    """
+    if turn.startswith(prompt):
+        return len(prompt)
+    cue = prompt[_common_length(history, prompt) :]
+    # The blanks after `<think>` may come from the data, and an outline has none.
+    if not (bare := cue.rstrip()) or (found := turn.find(bare, _common_length(before, turn))) < 0:
+        return None
+    return found + _common_length(cue, turn[found:])
+
+
+def _common_length(first: str, second: str) -> int:
+    return len(first if second.startswith(first) else commonprefix([first, second]))  # noqa: RUF071
+
+
+def _text_of(parts: list[Part]) -> str:
+    return "".join(part.text for part in parts)
+
+
+def _divided(parts: list[Part], length: int) -> tuple[list[Part], list[Part]]:
+    """Return the parts of the first `length` characters, and those of the rest."""
+    for at, (text, answer) in enumerate(parts):
+        if length < len(text):
+            return [*parts[:at], Part(text[:length], answer)], [Part(text[length:], answer), *parts[at + 1 :]]
+        length -= len(text)
+    return parts, []

@@ -195,13 +195,13 @@ class Habits:
         return next(filter(self._writes_call, forms), None) or next(accepted, given)
 
     @cached_property
-    def _usual_call(self) -> CallForm:
+    def usual_call(self) -> CallForm:
         return self.call_form(CallForm("", False, True))
 
     @cached_property
     def _exchange(self) -> list[Message]:
         """A question, a call in the template's usual form, its result and an answer."""
-        return exchange(self._usual_call, label(0))
+        return exchange(self.usual_call, label(0))
 
     def _chat_with(self, role: str) -> list[Message]:
         """Return the shortest conversation that has a message of this role."""
@@ -227,17 +227,15 @@ class Habits:
     def writes_arguments_alike(self) -> bool:
         """Whether it writes all the arguments of a call, or none."""
         arguments = {"a": label(5), "b": label(6), "c": int(label(7)), "d": [label(8)], "e": {"f": label(9)}}
-        text = self._call_text(self._usual_call, arguments | {label(10): None, label(11): False, label(12): 0})
-        return all(label(number) in text for number in range(5, 13)) or label(3) not in self._call_text(
-            self._usual_call
-        )
+        text = self._call_text(self.usual_call, arguments | {label(10): None, label(11): False, label(12): 0})
+        return all(label(number) in text for number in range(5, 13)) or label(3) not in self._call_text(self.usual_call)
 
     def _writes_result(self, shape: str) -> bool:
         """Whether it writes all the values of a result of this `result_shape`, apart and not as Python prints them."""
         first, *rest = shape.split(_GAP)
         labels = [label(20 + index) for index in range(len(rest))]
         result = exact_json.loads(first + "".join(map(add, labels, rest)))
-        text, plain = (self.text(exchange(self._usual_call, each)) for each in (result, label(0)))
+        text, plain = (self.text(exchange(self.usual_call, each)) for each in (result, label(0)))
         if isinstance(result, str) or text.count("'") > plain.count("'") + shape.count("'"):
             return False
         # A template may take a record's `type` for that of a part, and write only a marker for it.
@@ -287,7 +285,7 @@ class Habits:
         question, answer, _, end = self._exchange
         calls, results = [], []
         for number, own in enumerate(answered, 1):
-            calls.append(call_of(self._usual_call, label(10 + number), None, id_prefix and f"{id_prefix}{number}"))
+            calls.append(call_of(self.usual_call, label(10 + number), None, id_prefix and f"{id_prefix}{number}"))
             link = {"tool_call_id": f"{id_prefix}{own}", "name": label(10 + own)} if id_prefix else {}
             results.append(say("tool", 20 + number) | link)
         return self.text([question, answer | {"tool_calls": calls}, *results, end])

@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowfeed.chat import probes
+from arrowfeed.chat import kernels, probes
 from arrowfeed.chat.answers import Wrong, doubts_about_answers, lost_from_answer, wrong_answer
 from arrowfeed.chat.bound import BoundTemplate, Goal
 from arrowfeed.chat.outlines import Hole, Outline
 from arrowfeed.core.errors import printable
+from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations
+from arrowfeed.schema.in_loss import answers_in_loss
 
 _LEAVES_OUT = "the chat template leaves out"
 CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"
@@ -101,7 +103,7 @@ def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str
         message, key = outline.messages[hole.message], hole.path[0]
         if key == "tool_calls":
             return CALLS_LEFT_OUT if (hole.message, hole.path[:2]) in nameless else ARGUMENTS_LEFT_OUT
-        if key == "reasoning_content" or (key == "content" and _ENDS_REASONING.match(hole.following)):
+        if _is_reasoning(hole):
             is_earlier = hole.message < last and _writes_as_last(bound, *outline.alone(hole))
             return EARLIER_REASONING_LEFT_OUT if is_earlier else REASONING_LEFT_OUT
         if key == "content":
@@ -109,6 +111,35 @@ def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str
         return f"{_LEAVES_OUT} what a message holds under the key {_quoted(key)}"
 
     return list(map(name, lost))
+
+
+def may_lose_reasoning(conversations: Conversations, bound: BoundTemplate) -> np.ndarray:
+    """Return, at the speed of a search, which rows have reasoning in a trained answer that is not their last message."""
+    earlier = answers_in_loss(conversations).copy()
+    earlier[conversations.offsets[1:][conversations.lengths > 0] - 1] = False
+    if earlier.any():
+        reasons = is_valid(conversations.texts("reasoning")).copy()
+        contents = kernels.Column.of(conversations.contents)
+        for marker in filter(_ENDS_REASONING.match, bound.template.markers):
+            reasons |= kernels.contains(contents, marker)
+        earlier &= reasons
+    return conversations.count_per_row(earlier) > 0
+
+
+def loses_reasoning(outline: Outline, runner: BoundTemplate, writers: list[BoundTemplate]) -> bool:
+    """Return whether an earlier answer that is trained lacks reasoning that one of the writers gives a last answer."""
+    if (text := runner.text_if_accepted(outline.messages)) is None:
+        return False
+    written, earlier = probes.labels_in(text), set(outline.answers) - {len(outline.messages) - 1}
+    lost = (hole for hole in outline.holes if hole.label not in written and hole.message in earlier)
+    return any(
+        _writes_as_last(writer, *outline.alone(hole)) for hole in filter(_is_reasoning, lost) for writer in writers
+    )
+
+
+def _is_reasoning(hole: Hole) -> bool:
+    key = hole.path[0]
+    return key == "reasoning_content" or (key == "content" and bool(_ENDS_REASONING.match(hole.following)))
 
 
 @lru_cache(maxsize=4096)

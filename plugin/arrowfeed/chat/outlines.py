@@ -64,6 +64,11 @@ class Outline:
         self.answers = [] if outlines.scored is None else np.flatnonzero(outlines.scored[own] & self.trained).tolist()
         """The messages that are answers in the loss."""
 
+    @property
+    def forms(self) -> list[str]:
+        """Return a text for each message, which is the same wherever in a row the message stands."""
+        return [form.text for form in self._forms]
+
     @cached_property
     def holes(self) -> list[Hole]:
         places = ((at, number, *hole) for at, form in enumerate(self._forms) for number, hole in enumerate(form.holes))

@@ -61,6 +61,23 @@ def exchange(form: CallForm, result: Any, arguments: Any = None, name: str = lab
     ]
 
 
+def conversation(kinds: str, form: CallForm) -> list[Message]:
+    """Return a question for each `q`, an answer for each `a`, and a call with its result for each `c`.
+
+    A capital has reasoning. Each message has the label of its index.
+    """
+    messages: list[Message] = []
+    for kind in kinds:
+        index = len(messages)
+        reasoning = {"reasoning_content": label(1000 + index)} if kind.isupper() else {}
+        if kind in "cC":
+            _, call, result, _ = exchange(form, label(index + 1), {"q": label(index)}, "find")
+            messages += [call | reasoning, result]
+        else:
+            messages.append(say("user" if kind == "q" else "assistant", index) | reasoning)
+    return messages
+
+
 def probe(run: Render, kinds: Sequence[str], *, prompt: bool = False) -> Transcript | None:
     """Return the transcript of messages of these roles or kinds, or None if the template refuses them."""
     # Some templates take a call's arguments only as an object, and others only as JSON text.

@@ -10,6 +10,7 @@ from arrowfeed.chat import kernels
 from arrowfeed.chat.habits import ThinkBlocks
 from arrowfeed.chat.kernels import PYTHON_WHITESPACE, Column
 from arrowfeed.chat.markers import KEPT_AS_TEXT
+from arrowfeed.core import exact_json
 from arrowfeed.core.breaks import broken
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid, with_values_at
@@ -125,5 +126,7 @@ def with_variable(conversations: Conversations, rows: np.ndarray, name: str, val
     """Give these rows a template variable, unless they have it."""
     given = conversations.template_kwargs
     kwargs = pa.nulls(len(conversations), TEXT) if given is None else given
-    merged = {row: json.dumps({name: value} | conversations.template_kwargs_of(row)) for row in rows.tolist()}
-    return replace(conversations, template_kwargs=with_values_at(kwargs, merged)) if merged else conversations
+    before = kwargs.take(rows).to_pylist()
+    merged = {text: json.dumps({name: value} | exact_json.loads(text or "{}")) for text in set(before)}
+    values = dict(zip(rows.tolist(), map(merged.get, before), strict=True))
+    return replace(conversations, template_kwargs=with_values_at(kwargs, values)) if values else conversations

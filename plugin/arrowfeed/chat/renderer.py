@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -13,27 +14,31 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from arrowfeed.chat import probes
 from arrowfeed.chat.batch import RenderBatch
 from arrowfeed.chat.bound import BoundTemplate, Goal
 from arrowfeed.chat.compat import has_own_method, is_processor, tokenizer_of
 from arrowfeed.chat.compiler.planner import Compiler
+from arrowfeed.chat.compiler.plans import Written
 from arrowfeed.chat.fitting import fitted
 from arrowfeed.chat.habits import SWITCHES, Habits
-from arrowfeed.chat.history import Cut, cuts_of, split_rows
+from arrowfeed.chat.history import OTHER_OPENING, Cut, Cuts, Splitter
 from arrowfeed.chat.inlining_guard import ENOUGH_MESSAGES, inlining_is_exact
-from arrowfeed.chat.losses import TEXT_LEFT_OUT, losses_of, shortened_rows
+from arrowfeed.chat.losses import TEXT_LEFT_OUT, loses_reasoning, losses_of, may_lose_reasoning, shortened_rows
 from arrowfeed.chat.markers import with_markers_as_text
 from arrowfeed.chat.outlines import Outline, Outlines
 from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
 from arrowfeed.chat.selection import Templates
+from arrowfeed.chat.turns import Turns, bounds_of, spans_between
 from arrowfeed.chat.unread import account_for_template_inputs
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Spans
+from arrowfeed.core.ragged import Ragged, Spans, common_lengths
 from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.in_loss import left_out_in_part
 
 _MOST_VERDICTS = 100_000
+_CHATS = ("qaqa", "qcca")
 
 
 def has_marks(template: str) -> bool:
@@ -43,6 +48,11 @@ def has_marks(template: str) -> bool:
     except jinja2.TemplateSyntaxError:
         return False
     return any(kind == "block_begin" and name == "generation" for (_, kind, _), (_, _, name) in pairwise(tokens))
+
+
+def may_drop_reasoning(processing_class: Any) -> bool:
+    """A template that has no word for reasoning treats every answer's alike."""
+    return bool(re.search("think|thought|reason", str(processing_class.chat_template), re.IGNORECASE))
 
 
 def variables_read(processing_class: Any) -> tuple[str, ...]:
@@ -61,6 +71,7 @@ class Renderer:
         self._owner, self._template, self._today = processing_class, template, today or date.today()
         self._templates, self._compiler = Templates(processing_class, template, self._today), Compiler()
         self._verdicts: dict[tuple[Any, ...], Any] = {}
+        self._splitter = lru_cache(maxsize=1024)(Splitter)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self._owner, self._template, self._today)
@@ -114,26 +125,55 @@ class Renderer:
         [bound] = self._templates.of_rows(conversations.take(np.array([row])), Notes())
         return bound.spelled(conversations.messages(row)) if bound else conversations.messages(row)
 
-    def split_turns(
-        self, conversations: Conversations, notes: Notes, spare_template: str | None
-    ) -> tuple[Conversations, np.ndarray]:
-        """Return rows in which each trained answer has its context of inference, and the row that each came from."""
+    def probe_text(self, conversations: Conversations) -> str:
+        """Return a made-up chat as the templates of these rows write it, which shows their markers."""
+        bounds = [bound for bound, _ in self._templates.groups(conversations)]
+        chats = ((bound, probes.conversation(kinds, bound.habits.usual_call)) for bound in bounds for kinds in _CHATS)
+        return "".join(dict.fromkeys(bound.text_if_accepted(messages) or "" for bound, messages in chats))
+
+    def may_drop(self, conversations: Conversations) -> np.ndarray:
+        """Return the rows that `drops_reasoning` has to look at. They need not be fitted."""
+        chosen = np.zeros(len(conversations), bool)
+        for bound, rows in self._templates.groups(conversations):
+            chosen[rows] = may_lose_reasoning(conversations, bound)[rows]
+        return np.flatnonzero(chosen)
+
+    def drops_reasoning(self, conversations: Conversations, spare_template: str | None) -> np.ndarray:
+        """Return the rows that lose the reasoning of an earlier answer that is trained, unless they are split."""
+        rows = self.may_drop(conversations)
+        own, drops = conversations.take(rows), np.zeros(len(rows), bool)
+
+        def judge(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, row: int) -> Any:
+            spare = self._spare(own, row, bound, spare_template)
+            return loses_reasoning(outline, runner, [bound, spare] if spare else [bound])
+
+        for verdict, alike in self._by_outline(own, ("drops", spare_template), judge):
+            drops[alike] = verdict
+        return rows[drops]
+
+    def cuts(
+        self, conversations: Conversations, notes: Notes, spare_template: str | None, *, abridges: bool
+    ) -> list[Cuts]:
+        """Return for each conversation the rows in which each trained answer has its context of inference."""
 
         def find_cuts(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, row: int) -> Any:
-            if spare_template is None:
-                return cuts_of(outline, runner, None)
-            kwargs = json.dumps({"chat_template": spare_template} | conversations.template_kwargs_of(row))
-            return cuts_of(outline, runner, self._templates.choose(kwargs, bound.has_tools))
+            splitter = self._splitter(bound, self._spare(conversations, row, bound, spare_template))
+            return splitter.cuts(outline, runner, abridges=abridges)
 
-        plans = [[Cut(length, [])] for length in conversations.lengths.tolist()]
-        noticed: dict[str, list[np.ndarray]] = {}
-        for (cuts, notices), rows in self._by_outline(conversations, ("cuts", spare_template), find_cuts):
+        plans = [Cuts([Cut(length)]) for length in conversations.lengths.tolist()]
+        for cuts, rows in self._by_outline(conversations, ("cuts", spare_template, abridges), find_cuts):
             for row in rows.tolist():
                 plans[row] = cuts
-            for label in notices:
-                noticed.setdefault(label, []).append(rows)
-        _mark(notes, noticed)
-        return split_rows(conversations, plans, spare_template, notes)
+        notes.mark("noticed", OTHER_OPENING, np.flatnonzero([plan.has_other_opening for plan in plans]))
+        return plans
+
+    def _spare(
+        self, conversations: Conversations, row: int, bound: BoundTemplate, source: str | None
+    ) -> BoundTemplate | None:
+        kwargs = conversations.template_kwargs_of(row)
+        if source is None or kwargs.get("chat_template"):
+            return None
+        return self._templates.choose(json.dumps(kwargs | {"chat_template": source}), bound.has_tools)
 
     def render(
         self, conversations: Conversations, notes: Notes, *, add_generation_prompt: bool = False
@@ -144,21 +184,45 @@ class Renderer:
         self._notice_shortened(conversations, texts, notes)
         return texts
 
-    def render_with_spans(
-        self, conversations: Conversations, notes: Notes, *, are_split: bool = False
-    ) -> tuple[pa.LargeStringArray, Spans]:
-        """Return the texts and their trained spans. `are_split` is for the rows of `split_turns`."""
-        goal = Goal.TURNS if are_split else Goal.SPANS
-        texts, spans, trained = self._checked_batch(conversations, notes, goal).texts_and_answers(goal)
-        self._notice_shortened(conversations, texts, notes)
-        return texts, spans.where(trained)
+    def render_with_spans(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
+        """Return the texts and their trained spans."""
+        written, spans, trained = self._answers(conversations, notes, Goal.SPANS)
+        return written.texts, spans.where(trained)
+
+    def render_turns(self, turns: Turns, notes: Notes, *, answers_only: bool) -> tuple[Written, Spans]:
+        """Return the rows of split conversations, and the spans that no row before has trained.
+
+        Without `answers_only`, those are all from the answer at which the row before ends up to the row's own last.
+        An answer that stands there again is not trained again, with its reasoning or without.
+        """
+        written, spans, trained = self._answers(turns.conversations, notes, Goal.TURNS)
+        if answers_only:
+            return written, spans.where(trained)
+        texts, rows = Ragged.from_strings(written.texts), np.arange(len(turns.previous))
+        starts = bounds_of(written, rows, turns.previous)[0]
+        if turns.prompts is not None:
+            prompts = self.render(turns.prompts, Notes(), add_generation_prompt=True)
+            starts = np.maximum(starts, common_lengths(Ragged.from_strings(prompts), texts))
+        stops = bounds_of(written, rows, turns.conversations.lengths - 1)[1]
+        stops = np.where(turns.is_last | (stops == 0), texts.lengths, stops)
+        return written, spans_between(starts, stops, spans.where(~trained))
+
+    def unchecked_turns(self, turns: Turns) -> pa.LargeStringArray:
+        """Return just the texts of `render_turns`."""
+        return RenderBatch(self._templates, self._compiler, turns.conversations, Notes()).texts(Goal.TURNS)
+
+    def _answers(self, conversations: Conversations, notes: Notes, goal: Goal) -> tuple[Written, Spans, np.ndarray]:
+        batch = self._checked_batch(conversations, notes, goal)
+        written = batch.write(goal)
+        self._notice_shortened(conversations, written.texts, notes)
+        return written, *batch.answers(written)
 
     def spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
         """Return where the answers and the parts of weight 0 lie in the texts that `render` gives."""
         rows = np.flatnonzero(conversations.count_per_row(left_out_in_part(conversations)))
         with notes.only_faults(rows) as own:
             batch = RenderBatch(self._templates, self._compiler, conversations.take(rows), own)
-            _, spans, trained = batch.texts_and_answers(Goal.SPANS)
+            spans, trained = batch.answers(batch.write(Goal.SPANS))
         spans = spans.where(~trained)
         return replace(spans, rows=rows[spans.rows])
 

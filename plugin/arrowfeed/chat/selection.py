@@ -91,10 +91,13 @@ class Templates:
 
     def _bind(self, source: str, kwargs_text: str, has_tools: bool, uses_method: bool) -> BoundTemplate:
         kwargs = json.loads(kwargs_text)
-        bind = AfterPrompt if kwargs.pop(AFTER_PROMPT, False) else BoundTemplate
+        after_prompt = kwargs.pop(AFTER_PROMPT, False)
         apply = partial(self._apply, {"chat_template": source, "tokenize": False, **kwargs}) if uses_method else None
-        habits = self._habits(source, has_tools)
-        return bind(self._compiled(source), self._variables | kwargs, habits, has_tools=has_tools, apply=apply)
+        habits, variables = self._habits(source, has_tools), self._variables | kwargs
+        if isinstance(after_prompt, str):
+            variables[AFTER_PROMPT] = self._bound(after_prompt, json.dumps(kwargs), has_tools, uses_method)
+        bind = AfterPrompt if after_prompt else BoundTemplate
+        return bind(self._compiled(source), variables, habits, has_tools=has_tools, apply=apply)
 
     def _apply(self, fixed: dict[str, Any], messages: list[Any], **options: Any) -> str:
         return self._owner.apply_chat_template(messages, **(options | fixed))

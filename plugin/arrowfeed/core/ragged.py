@@ -174,3 +174,12 @@ class Spans:
         """Return the spans for a batch of just these rows, which are in ascending order."""
         own = self.where(np.isin(self.rows, rows))
         return Spans(np.searchsorted(rows, own.rows), own.starts, own.stops)
+
+
+def common_lengths(first: Ragged, second: Ragged) -> np.ndarray:
+    """For each row, the number of leading values that are equal."""
+    lengths = np.minimum(first.lengths, second.lengths)
+    first, second = first.slice_rows(0, lengths), second.slice_rows(0, lengths)
+    differences = np.append(np.flatnonzero(first.values != second.values), len(first.values))
+    starts = first.offsets[:-1]
+    return np.minimum(differences[np.searchsorted(differences, starts)] - starts, lengths)

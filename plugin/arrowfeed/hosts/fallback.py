@@ -30,6 +30,7 @@ _NOT_ABOUT_ROWS = (
 
 
 def warn_of_ignored(options: SFTOptions, reason: str, applied: tuple[str, ...] = ()) -> None:
+    applied += ("split_turns",) * (options.split_turns is False)
     settings = [item for item in fields(SFTOptions) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
     if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
         warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.")

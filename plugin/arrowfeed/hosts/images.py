@@ -11,6 +11,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.chat.batch import DERIVED
+from arrowfeed.chat.history import SPLIT
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
@@ -158,7 +159,7 @@ class _ImageHost(TRLHost):
                 check = SampleCheck(row, job, run, self.clean(job), always_clean=True)  # type: ignore[arg-type]
             except NothingToCompare:
                 continue
-            if len(ours := check.through(job)) == 1 == len(check.given):
+            if len(ours := check.through(job)) == 1 == len(check.given) and SPLIT not in check.report.repaired:
                 self.masks_differ |= bool(check.report.repaired.keys() & {repairs.WEIGHT, DERIVED})
                 given = check.given[0] | {"images": list(map(load, ours[0][IMAGE_REFS]))}
                 self.compared += 1

@@ -7,12 +7,20 @@ Those that mean nothing for its shape are left out, and one that an earlier rele
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from arrowfeed.chat.history import SPLIT
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.folders import PreparedSplit, prepared_splits
-from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, entry_settings, read_setting, with_settings
+from arrowfeed.settings.options import (
+    IMPLY_ASSISTANT_ONLY,
+    check_switch,
+    entry_settings,
+    is_on,
+    read_setting,
+    with_settings,
+)
 from arrowfeed.settings.written import RECIPE_ENTRIES, written_in
 
-_ASSISTANT_ONLY, _COMPLETION_ONLY = "assistant_only_loss", "completion_only_loss"
+_ASSISTANT_ONLY, _COMPLETION_ONLY, _SPLIT_TURNS = "assistant_only_loss", "completion_only_loss", "split_turns"
 _FOR_CHATS = (*IMPLY_ASSISTANT_ONLY, _ASSISTANT_ONLY)
 _LOSS_SETTINGS = {"sft": (*_FOR_CHATS, _COMPLETION_ONLY), "draft": ("train_only_last_turn",)}
 _TEXT_SETTINGS = {"as_chat": False, "is_preformatted": False, "chat_template": None}
@@ -62,10 +70,11 @@ def has_chats(sources: Sequence[LabelSettings]) -> bool:
     return any(_ASSISTANT_ONLY in source for source in sources)
 
 
-def _loss_of(args: Any, kind: str) -> dict[str, bool]:
-    loss = {name: bool(read_setting(args, name, False)) for name in _LOSS_SETTINGS.get(kind, ())}
+def _loss_of(args: Any, kind: str) -> dict[str, Any]:
+    loss: dict[str, Any] = {name: bool(read_setting(args, name, False)) for name in _LOSS_SETTINGS.get(kind, ())}
     if kind == "sft":
-        loss[_ASSISTANT_ONLY] = any(loss[name] for name in _FOR_CHATS)
+        loss[_SPLIT_TURNS] = check_switch(_SPLIT_TURNS, read_setting(args, _SPLIT_TURNS, "auto"))
+        loss[_ASSISTANT_ONLY] = any(is_on(loss[name]) for name in _FOR_CHATS)
         # Left at None, it is on wherever there is a completion.
         loss[_COMPLETION_ONLY] = read_setting(args, _COMPLETION_ONLY, None) is not False
     return loss
@@ -85,7 +94,7 @@ def _chooses_a_loss(args: Any, kind: str, entry: Collection[str] = ()) -> bool:
     if not read_setting(args, "skip_prepare_dataset", False):  # With that, TRL needs `assistant_only_loss` off.
         written.update(written_in(args) or ())
     values = {name: read_setting(args, name, None) for name in names}
-    return any(value or (value is False and name in written) for name, value in values.items())
+    return any(is_on(value) or (value is False and name in written) for name, value in values.items())
 
 
 def _entries_of(args: Any) -> dict[str, dict[str, Any]]:
@@ -103,7 +112,9 @@ def note_entries(args: Any, entries: Mapping[str, Mapping[str, Any]], kind: str)
 def _unusual(source: LabelSettings, kind: str) -> dict[str, bool]:
     """Return the source's settings of the loss that are not those of a config at its defaults."""
     usual = _loss_of(None, kind)
-    return {name: source[name] for name in usual if source.get(name) not in (None, usual[name])}
+    unusual = {name: source[name] for name in usual if source.get(name) not in (None, usual[name])}
+    # Earlier releases recorded False for their default.
+    return {name: value for name, value in unusual.items() if name != _SPLIT_TURNS or value}
 
 
 def loss_in_words(splits: Sequence[PreparedSplit], kind: str) -> str:
@@ -156,7 +167,7 @@ def _configs_for(alias: str | None, args: Any, *, is_training: bool) -> list[Any
     if not by_alias or (alias is None and not is_training):
         return [args]
     fitting = [by_alias[alias]] if alias in by_alias else by_alias.values()
-    return [with_settings(args, entry_settings(own)) for own in fitting]
+    return [with_settings(args, entry_settings(own, args)) for own in fitting]
 
 
 def _check_source(split: PreparedSplit, source: LabelSettings, choices: Sequence[Mapping[str, Any]]) -> None:
@@ -169,7 +180,9 @@ def _check_source(split: PreparedSplit, source: LabelSettings, choices: Sequence
             "cannot be applied to token ids. Leave such settings out to train the folder as it is, or prepare the "
             "source data again."
         )
-    unknown = [name for name in asked if asked[name] and name != _COMPLETION_ONLY and source.get(name, False) is None]
+    unknown = [
+        name for name in asked if is_on(asked[name]) and name != _COMPLETION_ONLY and source.get(name, False) is None
+    ]
     if unknown:
         warn(
             f"{where} does not record whether it was prepared with {' and '.join(unknown)}, and its labels are "
@@ -181,4 +194,8 @@ def _differences(split: PreparedSplit, source: LabelSettings, asked: Mapping[str
     known = [name for name in asked if name in source and (source[name] is not None or name in _TEXT_SETTINGS)]
     if split.report.get("share_trained") == 1 and asked.get(_COMPLETION_ONLY) is False:
         known = [name for name in known if name != _COMPLETION_ONLY]
+    # "auto" asks for no other loss than False does, and gives the same rows unless it has split some.
+    if not is_on(source.get(_SPLIT_TURNS)) and not is_on(asked.get(_SPLIT_TURNS)):
+        was_split = source.get(_SPLIT_TURNS) == "auto" and SPLIT in split.report.get("repaired", ())
+        known = [name for name in known if name != _SPLIT_TURNS or was_split]
     return [name for name in known if source[name] != asked[name]]

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import IterableDataset
 
-from arrowfeed.chat.renderer import variables_read
+from arrowfeed.chat.renderer import may_drop_reasoning, variables_read
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import TREE_IDS
 from arrowfeed.engine.formatting import FormattedRows, FormattingFunc
@@ -28,7 +28,7 @@ from arrowfeed.planning.plan import Outcome
 from arrowfeed.schema import repairs
 from arrowfeed.schema.clean_rows import clean_rows
 from arrowfeed.schema.shapes import ExampleShape, detect_shape
-from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY
+from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, is_on
 from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.sft_labels import Labeller, Loss
 
@@ -77,7 +77,7 @@ class SFTHost(TRLHost):
             completion_only=self.completion_only,
             assistant_only=settings.assistant_only_loss,
             last_turn_only=settings.last_turn_only,
-            split_turns=settings.split_turns,
+            split_turns=self._split_turns(shape),
         )
         self.uses_training_template = self.template is not None and not loss.as_served
         already_packed = shape.kind == "tokenized" and "seq_lengths" in head.column_names
@@ -89,15 +89,27 @@ class SFTHost(TRLHost):
             seed=settings.seed,
             max_images=settings.max_images,
         )
-        labeller = Labeller(self.processing_class, shape, loss, self.template, compat.RULES)
+        spare = training_template(self.processing_class) if loss.split_turns == "auto" else None
+        labeller = Labeller(self.processing_class, shape, loss, self.template, compat.RULES, spare)
         labeller.tokenizing.refuse_token(None if shape.kind == "tokenized" else self.image_token)
         return SFTJob(shape, labeller, lengths, already_packed=already_packed, formatted=shape is _FORMATTED)
+
+    def _split_turns(self, shape: ExampleShape) -> bool | str:
+        """Where "auto" can split nothing it is False, so the job is the one that earlier checkpoints have recorded."""
+        if (asked := self.settings.split_turns) != "auto":
+            return asked
+        if not shape.is_conversational or self.settings.last_turn_only or not may_drop_reasoning(self.processing_class):
+            return False
+        # A template that an override has chosen is not one that TRL has put in the place of the model's own.
+        return "auto" if self.template is None or self.template == training_template(self.processing_class) else False
 
     def _needs_conversations(self, shape: ExampleShape) -> DataError:
         fix = "give the data as messages"
         if shape.kind == "text_pairs" and self.processing_class.chat_template:
             fix = "set as_chat=True"
-        setting = next(name for name in (*IMPLY_ASSISTANT_ONLY, "assistant_only_loss") if getattr(self.settings, name))
+        setting = next(
+            name for name in (*IMPLY_ASSISTANT_ONLY, "assistant_only_loss") if is_on(getattr(self.settings, name))
+        )
         return DataError(
             f"`{setting}` needs conversations, but the {self.name} dataset gives plain text in "
             f"{list(shape.columns)}. Turn the setting off, or {fix}."
@@ -177,6 +189,14 @@ class SFTHost(TRLHost):
 
     def fall_back(self, report: Report, part: SourceJob | None = None) -> Any:
         report.training_template = self.template is not None
+        may_split = part.job.labeller.may_split if part else may_drop_reasoning(self.processing_class)  # type: ignore[attr-defined]
+        if may_split and self.settings.split_turns == "auto" and self.settings.fast_prepare:
+            warn(
+                f"TRL's own preparation is used ({report.reason}), and it splits no conversation. Earlier reasoning is "
+                "then left out, or stays in the context of later answers. split_turns=False accepts that."
+            )
+            self.settings = self.settings.changed(split_turns=False)  # The rows that are repaired for TRL stay whole.
+            part = part and self.part()
         return super().fall_back(report, part)
 
 

@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.names import IGNORED
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, common_lengths
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.report import Report
-from arrowfeed.tokens.prefixes import common_lengths
 
 ANSWER_COLUMNS = ("chosen_ids", "rejected_ids", "completion_ids")
 _ROWS_AT_ONCE = 1000

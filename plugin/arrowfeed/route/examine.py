@@ -25,7 +25,7 @@ from arrowfeed.route.request import DataSplit
 from arrowfeed.schema.columns.layouts import CHAT_EXTRAS
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
-from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY
+from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, is_on
 from arrowfeed.settings.resolved import Settings
 
 _TURN_LOSSES = ("assistant_only_loss", *IMPLY_ASSISTANT_ONLY)
@@ -69,7 +69,7 @@ def with_turn_losses_for_chats(split: DataSplit, kind: Kind) -> DataSplit:
         with naming_source(source.alias, len(sources)):
             is_text = not (host.obstacle() or host.holds_trees) and host.part().job.shape.kind.startswith("text")
         texts += is_text
-        if is_text and not any(source.settings.get(name) for name in _TURN_LOSSES):
+        if is_text and not any(is_on(source.settings.get(name)) for name in _TURN_LOSSES):
             sources[at] = replace(source, settings={**source.settings, **without})
     return split if texts == len(sources) else split.with_sources(sources)
 

@@ -49,7 +49,7 @@ class DataSplit(Mixture):
 
     def settings_of(self, source: MixedSource) -> Settings:
         """Return the source's settings. The config's `dataset_columns` is for the sources that have those columns."""
-        own = entry_settings(source.settings)
+        own = entry_settings(source.settings, self.settings.config)
         if mapped := set((self.settings.columns or {}).values()):
             fitting = [each for each in self.sources if _may_have(each.dataset, mapped)]
             if fitting and not any(each is source for each in fitting):

@@ -20,7 +20,7 @@ class Branches:
     """How many tokens each example takes from the start of the one before it."""
 
     @cached_property
-    def _parents(self) -> np.ndarray:
+    def parents(self) -> np.ndarray:
         """Return for each branch that shares a token the branch that holds the last of those as its own."""
         parents, seeking = np.arange(len(self.shared)) - 1, np.flatnonzero(self.shared)
         while len(seeking := seeking[self.shared[parents[seeking]] >= self.shared[seeking]]):
@@ -37,7 +37,7 @@ class Branches:
             found.append(np.stack([at, origins + starts, origins + stops])[:, starts < stops])
             if not (goes_on := pieces.starts[at] < shared).any():
                 break
-            at, branches, stops = at[goes_on], self._parents[branches[goes_on]], np.minimum(stops, shared)[goes_on]
+            at, branches, stops = at[goes_on], self.parents[branches[goes_on]], np.minimum(stops, shared)[goes_on]
         stretches = np.hstack(found[::-1])
         _, starts, stops = stretches[:, np.argsort(stretches[0], kind="stable")]
         return Ragged(own.gather(starts, stops).values, offsets_of(pieces.lengths))

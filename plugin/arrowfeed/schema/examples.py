@@ -125,8 +125,11 @@ class Conversations:
     def take(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> Conversations:
         """Return these rows, whole or cut to these lengths."""
         lengths = self.lengths[rows] if lengths is None else lengths
-        chosen = self.with_messages(ranges(self.offsets[rows], lengths), lengths)
-        return replace(chosen, **self._taken(_ROW_FIELDS, rows))
+        return self.of_messages(rows, ranges(self.offsets[rows], lengths), lengths)
+
+    def of_messages(self, rows: np.ndarray, messages: np.ndarray, lengths: np.ndarray) -> Conversations:
+        """Return these rows, refilled as by `with_messages`."""
+        return replace(self.with_messages(messages, lengths), **self._taken(_ROW_FIELDS, rows))
 
     def first(self, counts: np.ndarray) -> Conversations:
         """Return every row cut to its first `count` messages."""
@@ -167,6 +170,9 @@ class Chats:
     conversations: Conversations
     prompt_lengths: np.ndarray | None = None
     """For prompt-completion data, how many of each row's messages are the prompt."""
+
+    def take(self, rows: np.ndarray) -> Chats:
+        return Chats(self.conversations.take(rows), None if self.prompt_lengths is None else self.prompt_lengths[rows])
 
 
 @dataclass(frozen=True)

@@ -26,15 +26,22 @@ def left_out_in_part(conversations: Conversations) -> np.ndarray:
 
 def share_before_answer(conversations: Conversations) -> np.ndarray:
     """Estimate from the bytes of each row's messages what share of its text precedes the first answer."""
-    texts = [
-        each for each in (conversations.contents, conversations.reasoning, conversations.extras) if each is not None
-    ]
-    ends = offsets_of(sum(map(_sizes, texts), np.full(len(conversations.roles), _TURN_BYTES)))
+    ends = offsets_of(message_sizes(conversations))
     answers = np.append(np.flatnonzero(conversations.has_role("assistant")), len(conversations.roles))
     starts, stops = conversations.offsets[:-1], conversations.offsets[1:]
     firsts = np.minimum(answers[np.searchsorted(answers, starts)], stops)
-    tools = 0 if conversations.tools is None else _sizes(conversations.tools)
+    tools = tool_sizes(conversations)
     return (ends[firsts] - ends[starts] + tools) / np.maximum(ends[stops] - ends[starts] + tools, 1)
+
+
+def message_sizes(conversations: Conversations) -> np.ndarray:
+    """Estimate the bytes that a template writes for each message."""
+    columns = (conversations.contents, conversations.reasoning, conversations.extras)
+    return sum((_sizes(each) for each in columns if each is not None), np.full(len(conversations.roles), _TURN_BYTES))
+
+
+def tool_sizes(conversations: Conversations) -> np.ndarray:
+    return np.zeros(len(conversations), np.int64) if conversations.tools is None else _sizes(conversations.tools)
 
 
 def _sizes(texts: pa.Array) -> np.ndarray:

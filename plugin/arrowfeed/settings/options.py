@@ -123,7 +123,7 @@ class TRLOptions(PrepareOptions):
     def __post_init__(self) -> None:
         self.fold_batches = check_switch("fold_batches", self.fold_batches)
         self.max_batch_tokens = check_budget(self.max_batch_tokens)
-        for name in ("fast_prepare", "as_chat", "split_turns", "balance_ranks", "fetch_images"):
+        for name in ("fast_prepare", "as_chat", "balance_ranks", "fetch_images"):
             if not isinstance(value := getattr(self, name, False), bool):
                 raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
         self.dataset_columns, self.image_dir = self.columns, self.image_dir and str(self.image_dir)
@@ -139,8 +139,10 @@ class SFTOptions(TRLOptions):
     on_too_long: str = setting("truncate", "What to do with an example longer than max_length.", TOO_LONG_POLICIES)
     last_turn_only: bool = setting(False, "Train on the last assistant turn alone. Implies assistant_only_loss.")
     check_packing: bool = setting(True, "Refuse to pack for a model in which packed documents see each other.")
-    split_turns: bool = setting(
-        False, "Train each assistant turn in the context that it has at inference. Implies assistant_only_loss."
+    split_turns: str = setting(
+        "auto",
+        "Train each assistant turn in the context that it has at inference: auto (where the template would drop "
+        "earlier reasoning), true (always, which implies assistant_only_loss) or false.",
     )
     tree_rows: str = setting(
         "auto", "Hold each distinct prefix once: auto (within a split conversation), true (also between them) or false."
@@ -149,6 +151,7 @@ class SFTOptions(TRLOptions):
 
     def __post_init__(self) -> None:
         check_choice("on_too_long", self.on_too_long, TOO_LONG_POLICIES)
+        self.split_turns = check_switch("split_turns", self.split_turns)
         self.tree_rows = check_switch("tree_rows", self.tree_rows)
         if self.max_images is not None:
             self.max_images = int(_within("max_images", self.max_images, 1, 2**31, "a number of at least 1"))
@@ -177,9 +180,15 @@ def warn_of_mistyped_keys(config: Any) -> None:
             warn(f"`dataset_kwargs` has {name!r}, which is not a setting. Did you mean {close!r}?")
 
 
-def entry_settings(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what a mixture's entry changes. Turning `assistant_only_loss` off also turns off what implies it."""
-    implied = dict.fromkeys(IMPLY_ASSISTANT_ONLY, False) if entry.get("assistant_only_loss") is False else {}
+def is_on(value: Any) -> bool:
+    """`split_turns="auto"` leaves the loss as it is, so it does not count."""
+    return bool(value) and str(value).lower() not in ("auto", "false")
+
+
+def entry_settings(entry: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """Return what a mixture's entry changes. Turning `assistant_only_loss` off also resets what implies it."""
+    implying = [name for name in IMPLY_ASSISTANT_ONLY if is_on(read_setting(config, name, False))]
+    implied = {name: getattr(SFTOptions, name) for name in implying if entry.get("assistant_only_loss") is False}
     return {**implied, **entry}
 
 

@@ -17,6 +17,7 @@ from arrowfeed.settings.options import (
     NO_MIXING,
     MixOptions,
     SFTOptions,
+    is_on,
     is_users_field,
     read_setting,
     warn_of_mistyped_keys,
@@ -86,7 +87,7 @@ class Settings(SFTOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.fast_prepare and any(getattr(self, name) for name in IMPLY_ASSISTANT_ONLY):
+        if self.fast_prepare and any(is_on(getattr(self, name)) for name in IMPLY_ASSISTANT_ONLY):
             self.assistant_only_loss = True
         self._is_frozen = True
 

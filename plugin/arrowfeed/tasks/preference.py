@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, common_lengths
 from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import Tokens, Window
@@ -20,7 +20,6 @@ from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
 from arrowfeed.tasks.scoring import reject_empty, scored
 from arrowfeed.tasks.tokenizing import Tokenizing
 from arrowfeed.tokens.encoder import Encoded
-from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_TOO_LONG = "the prompt fills max_length"
 IDENTICAL = "chosen and rejected are the same within max_length"

@@ -17,7 +17,6 @@ from arrowfeed.core.tables import lengths_of, plain
 from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import PIECE_WITHOUT_TARGET, TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import SHARED, Tokens, Window
-from arrowfeed.rows.branches import shareable
 from arrowfeed.rows.lists import labels_from
 from arrowfeed.rows.packing import Pieces, check_packing
 from arrowfeed.rows.tree_packing import blocks_of
@@ -27,7 +26,8 @@ from arrowfeed.schema.examples import Chats, Examples, Tokenized
 from arrowfeed.schema.in_loss import share_before_answer
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.settings.options import TOO_LONG_POLICIES
-from arrowfeed.tasks.sft_labels import Labeller
+from arrowfeed.tasks.branching import Part, branches_of, joined
+from arrowfeed.tasks.sft_labels import Labeller, with_mask
 from arrowfeed.tasks.sft_trees import SelectedTrees, count_shared_starts, tokens_as_trees
 
 NO_TARGET = "no token to train on"
@@ -116,24 +116,36 @@ class SFTJob(Job):
 
     def tokenize(self, chunk: pa.Table, notes: Notes) -> tuple[np.ndarray, Tokens]:
         examples = self.labeller.tokenizing.with_markers_as_text(self.read(chunk, notes), notes)
-        examples, owners = self.labeller.split(examples, notes)
-        tokens: Any = self._tokens(chunk, examples, owners, notes)
-        ids, owners = tokens["input_ids"], np.arange(len(chunk)) if owners is None else owners
+        tokens: Any
+        owners, tokens = self._branches(chunk, examples, notes)
+        ids = tokens["input_ids"]
         if self.already_packed:
             _check_packed(chunk, ids, notes)
-        usable = notes.usable(len(chunk))
+        usable, lengths = notes.usable(len(chunk)), ids.lengths + tokens.get(SHARED, 0)
         notes.count("totals", "rows_added", usable[owners].sum() - usable.sum())
-        notes.count("totals", "tokens_in", ids.lengths[usable[owners]].sum())
+        notes.count("totals", "tokens_in", lengths[usable[owners]].sum())
         if isinstance(examples, Tokenized) and examples.labels is not None:
             tokens["labels"] = ids.with_values(examples.labels)
         if isinstance(examples, Chats) and examples.prompt_lengths is None and not self.labeller.loss.assistant_only:
-            tokens["opening"] = (ids.lengths * share_before_answer(examples.conversations)).astype(np.int64)
-        if isinstance(examples, Chats) and self.labeller.loss.as_served:
-            tokens[SHARED] = shared = shareable(ids, tokens["trained"].values.view(bool), owners)
-            tokens |= {name: tokens[name].slice_rows(shared, ids.lengths) for name in ("input_ids", "trained")}
+            # Of a split conversation, the last row stands for the whole, and the first has the opening.
+            lasts = np.searchsorted(owners, owners, "right") - 1
+            opening = (lengths[lasts] * share_before_answer(examples.conversations)[owners]).astype(np.int64)
+            tokens["opening"] = np.minimum(opening, lengths) * (np.diff(owners, prepend=-1) > 0)
         if self.formatted:
             tokens["text"] = Ragged.from_strings(plain(chunk["text"].cast(pa.large_string())))
         return owners, tokens
+
+    def _branches(self, chunk: pa.Table, examples: Examples, notes: Notes) -> Part:
+        split = self.labeller.rows_to_split(examples)
+        if len(split) == 0:
+            shared = {SHARED: np.zeros(len(chunk), np.int64)} if self.labeller.may_split else {}
+            return np.arange(len(chunk)), self._tokens(chunk, examples, None, notes) | shared
+        assert isinstance(examples, Chats)
+        parts = branches_of(examples, split, self.labeller, partial(self._tokens, chunk), notes)
+        if len(others := np.setdiff1d(np.arange(len(chunk)), split)):
+            tokens = self._tokens(chunk, examples.take(others), others, notes)
+            parts.append((others, tokens | {SHARED: np.zeros_like(others)}))
+        return joined(parts)
 
     def _tokens(self, chunk: pa.Table, examples: Examples, owners: np.ndarray | None, notes: Notes) -> Tokens:
         """`owners` has the row of each example, if rows were split."""
@@ -261,12 +273,6 @@ def _labels(window: Window, pieces: Pieces, ids: Ragged) -> np.ndarray:
     if "trained" in window:
         return labels_from(ids.values, window.lists("trained", pieces).values.view(bool))
     return ids.values
-
-
-def with_mask(ids: Ragged, trained: np.ndarray | None) -> Tokens:
-    """`trained` has a flag for each id. None stands for all."""
-    mask = ids.with_values(np.ones(len(ids.values), np.int8) if trained is None else trained.view(np.int8))
-    return {"input_ids": ids, "trained": mask, "targets": mask.count_nonzero()}
 
 
 def _check_packed(chunk: pa.Table, ids: Ragged, notes: Notes) -> None:

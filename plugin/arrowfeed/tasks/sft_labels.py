@@ -1,14 +1,19 @@
 """Supervised examples to token ids and labels, before any length limit."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.chat.compiler.plans import Written
+from arrowfeed.chat.history import PROMPT_KEPT, SPLIT, TRAILING, Cuts
+from arrowfeed.chat.renderer import Renderer
+from arrowfeed.chat.turns import Splits, Turns, rows_with_own_template, with_own_template
 from arrowfeed.core.names import IGNORED
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
+from arrowfeed.engine.window import Tokens
 from arrowfeed.rows.lists import after_prefix
 from arrowfeed.schema.examples import Chats, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.in_loss import left_out_in_part
@@ -26,28 +31,49 @@ class Loss:
     completion_only: bool = True
     assistant_only: bool = False
     last_turn_only: bool = False
-    split_turns: bool = False
+    split_turns: bool | str = False
+    """With "auto", only the conversations that would lose reasoning are split."""
 
     @property
     def as_served(self) -> bool:
         """Whether each trained answer follows the prompt that the model's own template gives it at inference."""
-        return self.split_turns or self.last_turn_only
+        return self.split_turns is True or self.last_turn_only
 
 
 class Labeller:
     def __init__(
-        self, tokenizer: Any, shape: ExampleShape, loss: Loss, chat_template: str | None = None, rules: Rules = NEWEST
+        self,
+        tokenizer: Any,
+        shape: ExampleShape,
+        loss: Loss,
+        chat_template: str | None = None,
+        rules: Rules = NEWEST,
+        spare_template: str | None = None,
     ) -> None:
-        """`chat_template` is TRL's training template. For answers as served, it is a spare beside the model's own."""
+        """`chat_template` is TRL's training template, if TRL would use it.
+
+        A row that is split has the model's own. The spare one, by default the same, writes the answers that it cannot.
+        """
         self.loss = loss
+        self.may_split = shape.is_conversational and (loss.as_served or loss.split_turns == "auto")
+        self.most_rows: int | None = None
+        """How many rows of a split conversation are made. The sample check needs only a few."""
         self._column = shape.names.get("completion") or shape.names.get("output") or shape.columns[0]
-        self._spare_template = chat_template if loss.as_served else None
+        self._spare_template = spare_template or chat_template
         self.tokenizing = Tokenizing(tokenizer, shape, None if loss.as_served else chat_template, rules)
+        has_two = self.may_split and not loss.as_served and chat_template is not None
+        self._own_renderer = Renderer(tokenizer) if has_two else None
 
     def settings(self) -> dict[str, Any]:
         names = ("completion_only_loss", "assistant_only_loss", "last_turn_only", "split_turns")
         loss = dict(zip(names, astuple(self.loss), strict=True))
-        return {**loss, "training template": self._spare_template, **self.tokenizing.settings}
+        templates: dict[str, Any] = {"training template": self._spare_template if self.loss.as_served else None}
+        if self.may_split and not self.loss.as_served:
+            templates["templates of split rows"] = [
+                self._own_renderer and self._own_renderer.identity,
+                self._spare_template,
+            ]
+        return {**loss, **templates, **self.tokenizing.settings}
 
     def fit(self, examples: Examples, notes: Notes) -> Examples:
         """The examples in the form that the template reads. Rejects those without an answer."""
@@ -56,15 +82,50 @@ class Labeller:
         if not is_paired or self.loss.assistant_only:
             reject_empty(examples, self._column, notes)
         examples = scored(examples, notes, in_prompt=not self.loss.completion_only, only_last=self.loss.last_turn_only)
+        if self._own_renderer is not None and isinstance(examples, Chats):
+            examples = self._with_own_template(examples, self._own_renderer)
         return self.tokenizing.fit_answers([examples], notes)[0]
 
-    def split(self, examples: Examples, notes: Notes) -> tuple[Examples, np.ndarray | None]:
-        """The examples to label, and if they were split, the row that each came from."""
-        if not (self.loss.as_served and isinstance(examples, Chats)):
-            return examples, None
-        conversations = trained_where_scored(examples.conversations)
-        pieces, owners = self.tokenizing.renderer.split_turns(conversations, notes, self._spare_template)
-        return Chats(pieces), owners
+    def _with_own_template(self, chats: Chats, own: Renderer) -> Chats:
+        """Give the rows that will be split the model's own template, in the place of TRL's training template."""
+        if len(rows := own.may_drop(chats.conversations)) == 0:
+            return chats
+        [fitted] = own.with_thinking([own.fit(chats.conversations.take(rows), Notes())], Notes())
+        rows = rows[own.drops_reasoning(own.with_markers_as_text(fitted, Notes()), self._spare_template)]
+        return replace(chats, conversations=with_own_template(chats.conversations, rows))
+
+    def rows_to_split(self, examples: Examples) -> np.ndarray:
+        """Return the rows whose answers are trained as they are served."""
+        if not (self.may_split and isinstance(examples, Chats)):
+            return np.empty(0, np.int64)
+        conversations = examples.conversations
+        if self.loss.as_served:
+            return np.arange(len(conversations))
+        if self._own_renderer is None:
+            return self.tokenizing.renderer.drops_reasoning(conversations, self._spare_template)
+        return rows_with_own_template(conversations)
+
+    def split(self, chats: Chats, rows: np.ndarray, notes: Notes, *, abridges: bool = True) -> Splits:
+        """Return where these rows are cut."""
+        conversations = trained_where_scored(chats.conversations)
+        with notes.of_pieces(rows) as own:
+            found = self.tokenizing.renderer.cuts(
+                conversations.take(rows), own, self._spare_template, abridges=abridges
+            )
+        plans = [Cuts([])] * len(conversations)
+        for row, plan in zip(rows.tolist(), found, strict=True):
+            is_trailing = plan.ends_untrained and self.loss.assistant_only
+            plans[row] = plan._replace(rows=plan.rows[: len(plan.rows) - is_trailing][: self.most_rows])
+        if self.loss.assistant_only:
+            notes.mark("noticed", TRAILING, rows[[plan.ends_untrained for plan in found]])
+        skips_prompt = self.loss.completion_only and not self.loss.assistant_only
+        splits = Splits.of(conversations, plans, chats.prompt_lengths if skips_prompt else None)
+        notes.mark("repaired", SPLIT, splits.owners[splits.starts > 0] if self.loss.as_served else rows)
+        notes.mark("repaired", PROMPT_KEPT, splits.owners[splits.after_prompt.astype(bool)])
+        return splits
+
+    def render(self, turns: Turns, notes: Notes) -> tuple[Written, Spans]:
+        return self.tokenizing.renderer.render_turns(turns, notes, answers_only=self.loss.assistant_only)
 
     def label(self, examples: Examples, notes: Notes) -> tuple[Ragged, np.ndarray | None]:
         """The ids, and whether each is trained. None stands for all."""
@@ -86,9 +147,11 @@ class Labeller:
     ) -> tuple[pa.LargeStringArray, Ragged, np.ndarray | None]:
         """Texts, ids, and which of the ids are trained, prompts aside. None stands for all."""
         tokenizing = self.tokenizing
+        if isinstance(examples, Turns):
+            written, spans = self.render(examples, notes)
+            return written.texts, *tokenizing.ids_and_mask(written.texts, spans, notes)
         if isinstance(examples, Chats) and self.loss.assistant_only:
-            conversations, are_split = examples.conversations, self.loss.as_served
-            texts, spans = tokenizing.renderer.render_with_spans(conversations, notes, are_split=are_split)
+            texts, spans = tokenizing.renderer.render_with_spans(examples.conversations, notes)
             ids, trained = tokenizing.ids_and_mask(texts, spans, notes)
             if tokenizing.rules.masks_by_end_characters:
                 count_misread_spans(texts, spans, ids.with_values(trained), tokenizing.encoder, notes)
@@ -99,6 +162,12 @@ class Labeller:
             ids, left_out = tokenizing.ids_and_mask(texts, spans, notes)
             return texts, ids, ~left_out
         return texts, tokenizing.ids(texts, notes), None
+
+
+def with_mask(ids: Ragged, trained: np.ndarray | None) -> Tokens:
+    """`trained` has a flag for each id. None stands for all."""
+    mask = ids.with_values(np.ones(len(ids.values), np.int8) if trained is None else trained.view(np.int8))
+    return {"input_ids": ids, "trained": mask, "targets": mask.count_nonzero()}
 
 
 SPAN_EDGE = "mask kept to its span"

@@ -11,7 +11,7 @@ from arrowfeed.chat.compat import adds_special_tokens, is_processor, tokenizer_o
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Ragged, Spans, ranges
+from arrowfeed.core.ragged import Ragged, Spans, common_lengths, ranges
 from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts
 from arrowfeed.schema.messages import as_messages
 from arrowfeed.schema.shapes import ExampleShape
@@ -19,7 +19,6 @@ from arrowfeed.tasks.plain_text import TextEnds, joined_texts
 from arrowfeed.tokens.buffers import framed
 from arrowfeed.tokens.encoder import Encoded, Encoder
 from arrowfeed.tokens.literal import ChatEncoder
-from arrowfeed.tokens.prefixes import common_lengths
 
 PROMPT_DIVERGES = "the prompt alone is tokenized differently from the start of prompt + completion"
 
@@ -109,6 +108,10 @@ class Tokenizing:
         inside = np.zeros(len(whole.values), bool)
         inside[ranges(whole.offsets[:-1] + len(self._frame[0]), ids.lengths)] = mask
         return whole, inside
+
+    def anchors(self, conversations: Conversations) -> tuple[str, ...]:
+        """Return the markers before which `ids_and_mask` may be given a chat's text in parts."""
+        return () if self._adds_specials else self.encoder.anchors(self.renderer.probe_text(conversations))
 
     def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         match examples:

@@ -15,10 +15,10 @@ import pyarrow as pa
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.parallel import map_in_threads, thread_count
-from arrowfeed.core.ragged import Ragged, Spans
+from arrowfeed.core.ragged import Ragged, Spans, common_lengths
 from arrowfeed.tokens.buffers import after_bytes, from_lists, has_prefix, joined
 from arrowfeed.tokens.engine import Engine, engine_for
-from arrowfeed.tokens.prefixes import common_lengths, settled
+from arrowfeed.tokens.prefixes import anchors_in, settled
 from arrowfeed.tokens.reference import Offsets, Original, identity_of_original
 from arrowfeed.tokens.snapshot import Snapshot, UnsupportedTokenizer
 
@@ -106,6 +106,11 @@ class Encoder:
         reusable = has_prefix(texts, known.prompts)
         tails = self.encode(after_bytes(texts, size * reusable), notes, add_special_tokens=add_special_tokens)
         return joined(known.ids.slice_rows(0, count * reusable), tails)
+
+    def anchors(self, text: str) -> tuple[str, ...]:
+        """Return the added tokens of this text at which the tokenizer is known to start anew."""
+        snapshot = self._snapshot()
+        return anchors_in(snapshot, text) if snapshot and snapshot.frame is not None else ()
 
     def _settled(self, known: Encoded, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
         snapshot, nothing = self._snapshot(), np.zeros(len(known.prompts), np.int64)

@@ -5,6 +5,8 @@ both have the same ids up to the prompt's last such token, and only the prompt's
 is the assistant's header.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,15 +18,6 @@ from arrowfeed.tokens.guards import can_hide
 from arrowfeed.tokens.snapshot import Json, Snapshot
 
 _MOST_CANDIDATES = 4
-
-
-def common_lengths(first: Ragged, second: Ragged) -> np.ndarray:
-    """For each row, the number of leading values that are equal."""
-    lengths = np.minimum(first.lengths, second.lengths)
-    first, second = first.slice_rows(0, lengths), second.slice_rows(0, lengths)
-    differences = np.append(np.flatnonzero(first.values != second.values), len(first.values))
-    starts = first.offsets[:-1]
-    return np.minimum(differences[np.searchsorted(differences, starts)] - starts, lengths)
 
 
 def settled(
@@ -69,3 +62,12 @@ def _always_matches(token: Json, snapshot: Snapshot) -> bool:
     others = [other["content"] for other in snapshot.pipeline["added_tokens"] if not other["normalized"]]
     others.remove(content)
     return not can_hide([*others, content[1:]], [content])
+
+
+@lru_cache(maxsize=16)
+def anchors_in(snapshot: Snapshot, text: str) -> tuple[str, ...]:
+    """Return the added tokens of this text before which any text can be cut, and its parts encoded apart."""
+    present = (token for token in snapshot.added if token["content"] in text)
+    # One kind takes the blanks before it, and a letter could decide whether the token before is a word of its own.
+    apart = (token for token in present if not token["lstrip"] and not token["content"][0].isalnum())
+    return tuple(token["content"] for token in apart if _always_matches(token, snapshot))

@@ -18,9 +18,9 @@ import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from arrowfeed.core.parallel import map_in_threads
+from arrowfeed.core.ragged import common_lengths
 from arrowfeed.tokens.guards import BYTE_ALPHABET, UNSAFE_FILE
 from arrowfeed.tokens.native import Native
-from arrowfeed.tokens.prefixes import common_lengths
 from arrowfeed.tokens.reference import Copy
 from arrowfeed.tokens.snapshot import Snapshot
 

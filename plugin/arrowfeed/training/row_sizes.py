@@ -7,12 +7,11 @@ import pyarrow as pa
 from datasets import Dataset
 
 from arrowfeed.core.names import TREE_IDS
-from arrowfeed.core.ragged import Ragged
+from arrowfeed.core.ragged import Ragged, common_lengths
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.rows.passes import PassLayout
-from arrowfeed.tokens.prefixes import common_lengths
 
 _SIDES = ("input_ids", TREE_IDS, "chosen_ids", "rejected_ids", "completion_ids")
 _BYTES_AT_ONCE = 2**24

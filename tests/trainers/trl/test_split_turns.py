@@ -9,6 +9,8 @@ from datasets import Dataset
 import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.chat import history
+from arrowfeed.hosts import sft_check
+from arrowfeed.hosts.sample_check import Mismatch
 from tests.chat.reference import shipped, with_reasoning_aliases
 from tests.schema.dialects import conversation
 from tests.schema.forms import write_jsonl
@@ -27,7 +29,7 @@ from tests.trainers.trl.both import (
 pytestmark = pytest.mark.filterwarnings("ignore:For .* rows", "ignore:.* are dropped")
 
 THREE = [turn for n in "123" for turn in (user(f"q{n}"), assistant(f"a{n}", reasoning_content=f"r{n}"))]
-SPLIT = {"split_turns": True, "max_length": 4096}
+SPLIT = {"split_turns": True, "tree_rows": False, "max_length": 4096}
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +122,7 @@ def test_packing_streams_and_length_policies_see_the_same_pieces(qwen):
         examples(ours(Dataset.from_list(rows).to_iterable_dataset(), qwen, max_steps=1, **SPLIT).train_dataset)
         == pieces
     )
-    short = {"split_turns": True, "max_length": len(pieces[1][0])}
+    short = SPLIT | {"max_length": len(pieces[1][0])}
     assert examples(ours(rows, qwen, on_too_long="drop", **short).train_dataset) == pieces[:2] + pieces[3:]
     with pytest.raises(DataError, match="row 1, "):
         ours(rows[::-1], qwen, on_too_long="error", **short)
@@ -144,7 +146,60 @@ def test_what_cannot_be_trained_as_at_inference_is_noticed(qwen):
 
 def test_without_it_the_report_says_that_trl_has_swapped_the_template(qwen):
     rows = [{"messages": THREE}]
-    swapped = ours(rows, qwen, assistant_only_loss=True)
+    swapped = ours(rows, qwen, assistant_only_loss=True, split_turns=False)
     assert "TRL's training template" in str(swapped.prepare_reports["train"])
     assert examples(swapped.train_dataset) == examples(stock(rows, qwen, assistant_only_loss=True).train_dataset)
     assert "training template" not in str(ours(rows, qwen).prepare_reports["train"])
+
+
+LAST_REASONS = [user("q1"), assistant("a1"), *THREE[2:4]]
+
+
+def trained_texts(trainer):
+    return [trained_text(trainer, row) for row in range(len(trainer.train_dataset))]
+
+
+@pytest.mark.parametrize("settings", [{}, {"assistant_only_loss": True}], ids=str)
+def test_by_default_only_conversations_that_would_lose_reasoning_are_split(qwen, settings):
+    untrained = [THREE[0], THREE[1] | {"weight": 0}, *THREE[2:4]]
+    whole = [{"messages": LAST_REASONS}, {"messages": THREE[:2]}]
+    trainer = ours([whole[0], {"messages": THREE}, whole[1]], qwen, tree_rows=False, **settings)
+    rows = examples(trainer.train_dataset)
+    assert [rows[0], rows[4]] == examples(stock(whole, qwen, **settings).train_dataset)
+    assert [ids for ids, _ in rows[1:4]] == [qwen.apply_chat_template(THREE[:n], return_dict=False) for n in (2, 4, 6)]
+    question = "" if settings else "<|im_start|>user\nq{n}<|im_end|>\n<|im_start|>assistant\n"
+    expected = [(question + "<think>\nr{n}\n</think>\n\na{n}<|im_end|>\n").format(n=n) for n in "123"]
+    assert trained_texts(trainer)[1:4] == expected
+    report = trainer.prepare_reports["train"]
+    assert (report.repaired[history.SPLIT], report.noticed) == (1, {})
+    assert "same ids and labels as TRL on a sample of 2 whole" in report.check
+    assert history.SPLIT not in ours([{"messages": untrained}], qwen, **settings).prepare_reports["train"].repaired
+
+
+def test_a_prompt_stays_out_of_the_loss_of_a_split_completion(qwen):
+    row = {"prompt": THREE[:1], "completion": THREE[1:4]}
+    first, second = trained_texts(ours([row], qwen, tree_rows=False))
+    assert (first, second[:19]) == ("<think>\nr1\n</think>\n\na1<|im_end|>\n", "<|im_start|>user\nq2")
+    assert "q1" in trained_text(ours([row], qwen, tree_rows=False, completion_only_loss=False))
+    assert len(ours([{"prompt": THREE[:3], "completion": THREE[3:4]}], qwen, tree_rows=False).train_dataset) == 1
+
+
+@pytest.mark.parametrize("settings", [{"split_turns": False}, {"fast_prepare": False}], ids=str)
+@pytest.mark.parametrize("assistant_only_loss", [False, True])
+def test_splitting_can_be_turned_off(qwen, settings, assistant_only_loss):
+    rows, loss = [{"messages": THREE}], {"assistant_only_loss": assistant_only_loss}
+    trainer = build(arrowfeed, rows, qwen, **settings, **loss)
+    assert examples(trainer.train_dataset) == examples(stock(rows, qwen, **loss).train_dataset)
+
+
+@pytest.mark.filterwarnings("ignore:.*sample")
+def test_after_a_failed_check_trl_gets_whole_conversations_and_a_warning_says_so(qwen, monkeypatch):
+    def differ(*_):
+        raise Mismatch("the input_ids differ")
+
+    monkeypatch.setattr(sft_check, "require_equal", differ)
+    rows = [{"conversation": THREE}]
+    with pytest.warns(UserWarning, match="splits no conversation"):
+        trainer = build(arrowfeed, rows, qwen, assistant_only_loss=True, dataset_columns={"messages": "conversation"})
+    expected = stock([{"messages": THREE}], qwen, assistant_only_loss=True)
+    assert examples(trainer.train_dataset) == examples(expected.train_dataset)

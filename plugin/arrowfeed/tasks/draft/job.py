@@ -24,7 +24,8 @@ from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.schema.values import TEXT
 from arrowfeed.tasks.draft.masks import NO_ANSWER_FOUND, AnswerMasker, PlainMasker
 from arrowfeed.tasks.draft.templates import resolve_template, template_variables
-from arrowfeed.tasks.sft import NO_TARGET, NO_TARGET_LEFT, with_mask
+from arrowfeed.tasks.sft import NO_TARGET, NO_TARGET_LEFT
+from arrowfeed.tasks.sft_labels import with_mask
 
 
 @dataclass(frozen=True, kw_only=True)

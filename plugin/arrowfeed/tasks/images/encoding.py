@@ -23,7 +23,7 @@ from arrowfeed.core.tables import owners_of, plain
 from arrowfeed.engine.window import Tokens, Window
 from arrowfeed.images.expansion import Expander, Expansion
 from arrowfeed.rows.packing import Pieces
-from arrowfeed.schema.examples import Chats, TextPairs, Texts
+from arrowfeed.schema.examples import Chats, Conversations, TextPairs, Texts
 from arrowfeed.schema.images import read_with_images
 from arrowfeed.schema.values import TEXT, BadValue
 from arrowfeed.tasks.images.finding import FOUND
@@ -84,6 +84,10 @@ class ImageTokenizing(Tokenizing):
     def of(self, pictures: list[list[Picture]]) -> "ImageTokenizing":
         (own := copy.copy(self))._pictures = pictures
         return own
+
+    def anchors(self, conversations: Conversations) -> tuple[str, ...]:
+        """Return none, since a row's images are counted from the start of its text."""
+        return ()
 
     def texts(self, examples: Texts | TextPairs | Chats, notes: Notes) -> pa.LargeStringArray:
         if isinstance(examples, Chats):

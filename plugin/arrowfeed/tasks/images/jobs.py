@@ -25,7 +25,8 @@ from arrowfeed.tasks.images import encoding
 from arrowfeed.tasks.images.encoding import STARTS, STOPS, ImageTokenizing, KeptImages
 from arrowfeed.tasks.images.finding import FOUND
 from arrowfeed.tasks.preference import DPOJob
-from arrowfeed.tasks.sft import Lengths, SFTJob, trees_of, with_mask
+from arrowfeed.tasks.sft import Lengths, SFTJob, trees_of
+from arrowfeed.tasks.sft_labels import with_mask
 from arrowfeed.tokens.buffers import joined
 
 IMAGE_TOO_LONG = "an image does not fit max_length"
