@@ -152,7 +152,7 @@ def test_abridged_rows_give_the_tokens_of_whole_ones(name, loss, monkeypatch):
     rng = random.Random(name + loss)
     options = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}}
     rows = [{"messages": random_trace(rng), **options} for _ in range(6)]
-    monkeypatch.setattr(branching, "BATCH_BYTES", rng.choice([5_000, 2**20]))
+    monkeypatch.setattr(branching, "ROW_BYTES_AT_ONCE", rng.choice([5_000, 2**20]))
     ours, notes = tokens_of(job_for(shipped(name), rows, LOSSES[loss]), rows)
     assert branching.ABRIDGED in paths_of(notes)
     assert branching.WHOLE not in paths_of(notes)

@@ -106,7 +106,7 @@ def test_other_loss_settings_and_another_template_are_refused(save, small, way):
     ("shape", "prepared", "asked", "named"),
     [
         ("chat", {"assistant_only_loss": True}, {"last_turn_only": True}, "last_turn_only=False"),
-        ("chat", {"assistant_only_loss": True}, {"split_turns": True}, "split_turns=False"),
+        ("chat", {"assistant_only_loss": True}, {"split_turns": True}, "split_turns='auto'"),
         ("chat", {"last_turn_only": True}, {"assistant_only_loss": True}, "last_turn_only=True"),
         ("chat", {"last_turn_only": True}, {"dataset_kwargs": {"last_turn_only": False}}, "last_turn_only=True"),
         ("text_pairs", {}, {"completion_only_loss": False}, "completion_only_loss=True"),

@@ -33,7 +33,7 @@ DERIVED = "spans derived from the template"
 END_MARKER = "end marker added to the last answer"
 
 _JOIN_THEM = "make one turn, with one loss flag, of the assistant's messages that follow each other, or "
-_MARK_IT = "use a chat template that puts each answer between {% generation %} and {% endgeneration %}"
+MARK_IT = "use a chat template that puts each answer between {% generation %} and {% endgeneration %}"
 
 
 class RenderBatch:
@@ -110,7 +110,7 @@ class RenderBatch:
         except NoSpans as error:
             cause = f"the chat template does not show which text is the assistant's: {printable(str(error))}"
             in_a_row = ("assistant", "assistant") in pairwise(message["role"] for message in messages)
-            self._notes.reject([row], column=None, cause=cause, fix=_JOIN_THEM * in_a_row + _MARK_IT)
+            self._notes.reject([row], column=None, cause=cause, fix=_JOIN_THEM * in_a_row + MARK_IT)
         except Exception as error:
             cause = f"the chat template fails on it ({type(error).__name__}: {printable(str(error))})"
             self._notes.reject(
@@ -142,7 +142,7 @@ class RenderBatch:
             rows[unmarked],
             column=None,
             cause="some answers must stay out of the loss, but the chat template does not mark each answer separately",
-            fix=_MARK_IT,
+            fix=MARK_IT,
         )
         return rows[~unmarked]
 

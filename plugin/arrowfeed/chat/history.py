@@ -157,7 +157,7 @@ class _Chat:
 
 
 class Splitter:
-    """Finds the cuts under one template. The `spare` one, TRL's training template, writes the answers that it cannot."""
+    """Finds the cuts under one template. The `spare` one, TRL's training template, writes what it cannot."""
 
     def __init__(self, own: BoundTemplate, spare: BoundTemplate | None) -> None:
         self._own, self._spare = own, spare

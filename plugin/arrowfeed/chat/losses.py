@@ -114,7 +114,7 @@ def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str
 
 
 def may_lose_reasoning(conversations: Conversations, bound: BoundTemplate) -> np.ndarray:
-    """Return, at the speed of a search, which rows have reasoning in a trained answer that is not their last message."""
+    """Return, by a search alone, which rows have reasoning in a trained answer that is not their last message."""
     earlier = answers_in_loss(conversations).copy()
     earlier[conversations.offsets[1:][conversations.lengths > 0] - 1] = False
     if earlier.any():

@@ -12,7 +12,6 @@ from functools import partial
 import numpy as np
 
 from arrowfeed.chat.history import FEW_CUTS
-from arrowfeed.chat.stitching import Stitched, along_paths, stitched
 from arrowfeed.chat.turns import Splits, Turns
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, common_lengths, groups_of, offsets_of
@@ -22,6 +21,7 @@ from arrowfeed.rows.branches import Branches, shareable
 from arrowfeed.rows.packing import Pieces
 from arrowfeed.schema.examples import Chats
 from arrowfeed.tasks.sft_labels import Labeller, with_mask
+from arrowfeed.tasks.stitching import Stitched, along_paths, stitched
 from arrowfeed.tokens.cuts import spans_of_pieces
 
 ABRIDGED = "split turn by turn"
@@ -29,15 +29,15 @@ WHOLE = "each row of a split conversation whole"
 NO_ANCHOR = "no added token of the template is known to part the tokens"
 DIFFERS = "its rows are not made of their latest turns"
 
-BATCH_BYTES = 4 * 2**20
+ROW_BYTES_AT_ONCE = 4 * 2**20
 
-Part = tuple[np.ndarray, Tokens]
+Owned = tuple[np.ndarray, Tokens]
 """The row of the chunk that each example is from, and their tokens."""
 Encode = Callable[[Turns, np.ndarray, Notes], Tokens]
 """Gives the plain tokens of rows, given the row of the chunk that each is from."""
 
 
-def branches_of(chats: Chats, rows: np.ndarray, labeller: Labeller, encode: Encode, notes: Notes) -> list[Part]:
+def branches_of(chats: Chats, rows: np.ndarray, labeller: Labeller, encode: Encode, notes: Notes) -> list[Owned]:
     """Return the examples of these rows. Those of one row are in order."""
     anchors = labeller.tokenizing.anchors(chats.conversations)
     splits = labeller.split(chats, rows, notes, abridges=bool(anchors))
@@ -56,7 +56,7 @@ def branches_of(chats: Chats, rows: np.ndarray, labeller: Labeller, encode: Enco
     return parts
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def in_row_order(parts: Sequence[Owned]) -> Owned:
     """Return all the examples, in the order of their rows."""
 
     def join(columns: list) -> Ragged | np.ndarray:
@@ -67,13 +67,13 @@ def joined(parts: Sequence[Part]) -> Part:
     return _taken((owners, tokens), np.argsort(owners, kind="stable"))
 
 
-def _taken(part: Part, chosen: np.ndarray) -> Part:
+def _taken(part: Owned, chosen: np.ndarray) -> Owned:
     owners, tokens = part
     at = np.arange(len(owners))[chosen]
     return owners[at], {name: column.take(at) for name, column in tokens.items()}
 
 
-def _in_batches(splits: Splits, tokenize: Callable[[Splits], Tokens]) -> list[Part]:
+def _in_batches(splits: Splits, tokenize: Callable[[Splits], Tokens]) -> list[Owned]:
     """A batch that begins inside a conversation also gets the row before it, whole, to branch from."""
     parts = []
     for at in _batches(splits):
@@ -88,7 +88,7 @@ def _batches(splits: Splits) -> Iterator[np.ndarray]:
     """Only a conversation that is larger than a batch is divided."""
     before = offsets_of(splits.sizes())[:-1]
     before_conversation = np.maximum.accumulate(before * (splits.starts == 0))
-    numbers = before_conversation // BATCH_BYTES + (before - before_conversation) // BATCH_BYTES
+    numbers = before_conversation // ROW_BYTES_AT_ONCE + (before - before_conversation) // ROW_BYTES_AT_ONCE
     yield from groups_of(numbers).values()
 
 

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.chat.batch import MARK_IT
 from arrowfeed.core.names import TREE_IDS
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, offsets_of
@@ -26,7 +27,7 @@ from arrowfeed.schema.examples import Chats, Examples, Tokenized
 from arrowfeed.schema.in_loss import share_before_answer
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.settings.options import TOO_LONG_POLICIES
-from arrowfeed.tasks.branching import Part, branches_of, joined
+from arrowfeed.tasks.branching import Owned, branches_of, in_row_order
 from arrowfeed.tasks.sft_labels import Labeller, with_mask
 from arrowfeed.tasks.sft_trees import SelectedTrees, count_shared_starts, tokens_as_trees
 
@@ -135,17 +136,21 @@ class SFTJob(Job):
             tokens["text"] = Ragged.from_strings(plain(chunk["text"].cast(pa.large_string())))
         return owners, tokens
 
-    def _branches(self, chunk: pa.Table, examples: Examples, notes: Notes) -> Part:
+    def _branches(self, chunk: pa.Table, examples: Examples, notes: Notes) -> Owned:
         split = self.labeller.rows_to_split(examples)
         if len(split) == 0:
             shared = {SHARED: np.zeros(len(chunk), np.int64)} if self.labeller.may_split else {}
             return np.arange(len(chunk)), self._tokens(chunk, examples, None, notes) | shared
         assert isinstance(examples, Chats)
         parts = branches_of(examples, split, self.labeller, partial(self._tokens, chunk), notes)
+        if not self.labeller.loss.as_served:  # Nobody has asked for the split, and a whole row may need no marks.
+            for row in set(split.tolist()) & notes.faults.keys():
+                if (fault := notes.faults[row]).fix.endswith(MARK_IT):
+                    notes.faults[row] = replace(fault, fix=f"{fault.fix}, or set split_turns=False")
         if len(others := np.setdiff1d(np.arange(len(chunk)), split)):
             tokens = self._tokens(chunk, examples.take(others), others, notes)
             parts.append((others, tokens | {SHARED: np.zeros_like(others)}))
-        return joined(parts)
+        return in_row_order(parts)
 
     def _tokens(self, chunk: pa.Table, examples: Examples, owners: np.ndarray | None, notes: Notes) -> Tokens:
         """`owners` has the row of each example, if rows were split."""
