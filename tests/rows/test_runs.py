@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from arrowfeed.rows.forest import Forest
-from arrowfeed.rows.runs import NONE, plan_calls, with_earlier_tokens
+from arrowfeed.rows.runs import ABSENT, plan_calls, with_earlier_tokens
 
 
 def random_forest(seed):
@@ -18,10 +18,10 @@ def random_forest(seed):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_each_token_follows_its_whole_path_and_there_is_little_padding(seed):
-    forest, paths, seen = random_forest(seed), {NONE: []}, []
+    forest, paths, seen = random_forest(seed), {ABSENT: []}, []
     calls = plan_calls(forest)
     for call in calls:
-        own = [row[row != NONE].tolist() for row in call.tokens]
+        own = [row[row != ABSENT].tolist() for row in call.tokens]
         ended = {run: paths[parent] + tokens for run, parent, tokens in zip(call.runs, call.parents, own, strict=True)}
         seen += [(path[-len(tokens) :], path) for path, tokens in zip(ended.values(), own, strict=True)]
         paths |= ended if call.has_children else {}
@@ -44,6 +44,6 @@ def test_each_token_has_the_end_of_its_path_before_it(count):
         row, places = with_earlier_tokens(forest, count)
         assert len(row) == forest.size + count * len(forest.starts)
         for path in forest.paths():
-            padded = np.append(np.full(count, NONE), path)
+            padded = np.append(np.full(count, ABSENT), path)
             for back in range(count + 1):
                 assert (row[places[path] - back] == padded[count - back : len(padded) - back]).all()

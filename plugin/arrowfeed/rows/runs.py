@@ -11,7 +11,7 @@ import numpy as np
 
 from arrowfeed.rows.forest import Forest
 
-NONE = -1
+ABSENT = -1
 """It stands for a place that holds no token, and for the parent of a root."""
 _MOST_PADDING = 0.25
 _MOST_ROWS = 16  # flash-linear-attention compiles a kernel again for each number of rows.
@@ -29,7 +29,7 @@ def plan_calls(forest: Forest) -> list[Call]:
     """Return calls that hold each token once, in an order in which a run comes after its parent."""
     firsts, lengths, parents = _runs_of(forest)
     heights = np.zeros(len(firsts), np.int64)
-    for run in np.flatnonzero(parents != NONE)[::-1]:
+    for run in np.flatnonzero(parents != ABSENT)[::-1]:
         heights[parents[run]] = max(heights[parents[run]], heights[run] + 1)
     order = np.lexsort((-lengths, -heights))
     levels = np.split(order, np.flatnonzero(np.diff(heights[order])) + 1)
@@ -38,7 +38,7 @@ def plan_calls(forest: Forest) -> list[Call]:
     calls = []
     for runs in _divided(groups, lengths):
         columns = np.arange(lengths[runs[0]])
-        tokens = np.where(columns < lengths[runs, None], firsts[runs, None] + columns, NONE)
+        tokens = np.where(columns < lengths[runs, None], firsts[runs, None] + columns, ABSENT)
         calls.append(Call(runs.tolist(), parents[runs].tolist(), tokens, has_children=bool(heights[runs[0]])))
     return calls
 
@@ -46,7 +46,7 @@ def plan_calls(forest: Forest) -> list[Call]:
 def _runs_of(forest: Forest) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each run's first token, its length and its parent."""
     branches = zip(forest.paths(window=2), forest.starts, strict=True)
-    forks = np.array([path[0] if start else NONE for path, start in branches])
+    forks = np.array([path[0] if start else ABSENT for path, start in branches])
     firsts = np.union1d(forest.offsets[:-1], forks + 1)
     before = firsts - 1
     before[np.searchsorted(firsts, forest.offsets[:-1])] = forks
@@ -74,7 +74,7 @@ def _divided(groups: list[np.ndarray], lengths: np.ndarray) -> list[np.ndarray]:
 def with_earlier_tokens(forest: Forest, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return a row in which each branch follows the `count` tokens before it, and each token's own place in it."""
     stops = np.cumsum(forest.lengths + count)
-    row = np.full(stops[-1], NONE)
+    row = np.full(stops[-1], ABSENT)
     for path, stop in zip(forest.paths(window=count + 1), stops, strict=True):
         row[stop - len(path) : stop] = path
     shifts = np.repeat(stops - forest.offsets[1:], forest.lengths)

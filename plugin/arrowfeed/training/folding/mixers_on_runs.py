@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from arrowfeed.core.compat import wrapped
-from arrowfeed.rows.runs import NONE, Call, plan_calls, with_earlier_tokens
+from arrowfeed.rows.runs import ABSENT, Call, plan_calls, with_earlier_tokens
 from arrowfeed.training.folding.mixers import MixerMask, has_convolution, pick
 from arrowfeed.training.folding.on_device import ForestOnDevice, sent_to
 
@@ -55,7 +55,7 @@ class _Layout:
     """Places that each hold a token or zeros, and the place whose output each token takes."""
 
     def __init__(self, tokens: np.ndarray, places: np.ndarray, device: torch.device) -> None:
-        empty = np.flatnonzero(tokens == NONE)
+        empty = np.flatnonzero(tokens == ABSENT)
         self._tokens, self._empty, self._places = sent_to(device, np.maximum(tokens, 0), empty, places)
 
     def spread(self, folded: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ class MixersOnRuns(MixerMask):
 
 
 def _initial_states(call: Call, last_states: dict[int, Tensor]) -> Tensor | None:
-    known = [last_states[parent] for parent in call.parents if parent != NONE]
+    known = [last_states[parent] for parent in call.parents if parent != ABSENT]
     if not known:
         return None
     if len(call.parents) == 1:
