@@ -1,12 +1,13 @@
 """Run by test_tree_training.py on two processes. Each asserts what it sees, and then writes FOLDER/RANK.txt."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from tests.trainers.trl.tree_runs import branches_of, chats, on_branches, on_trees
 from tests.training.folding.test_same_training import assert_same_outcome, outcome
@@ -56,5 +57,29 @@ for family, parts in [("gemma3_text", list), ("qwen3_5_text", list), ("qwen3", w
     found = gradient(ours, own.to_list(), parts)
     expected = gradient(on_branches(own, folder, family), branches_of(own).to_list(), parts)
     assert (found - expected).norm() < 1e-4 * expected.norm(), family
+
+
+def as_accelerate_shards(trainer, rows, precision):
+    """The final norm and the head are one unit, and there is no autocast."""
+    model, mesh = trainer.model.train(), init_device_mesh("cpu", (2,))
+    embeddings, tail = model.model.embed_tokens, [model.model.norm, model.lm_head]
+    shard = partial(fully_shard, mesh=mesh, mp_policy=MixedPrecisionPolicy(precision))
+    for module in (*model.model.layers, *([] if model.config.tie_word_embeddings else [embeddings])):
+        shard(module)
+    shard([embeddings, *tail] if model.config.tie_word_embeddings else tail, reshard_after_forward=False)
+    shard(model)
+    for trainer.state.global_step in range(3):
+        trainer.compute_loss(model, trainer.data_collator(rows)).backward()
+    return [weight.grad.full_tensor() for weight in model.parameters()]
+
+
+for is_tied, precision, tolerance in [(True, None, 1e-4), (False, torch.bfloat16, 0.1), (True, torch.bfloat16, 0.1)]:
+    tied = {"tie_word_embeddings": is_tied}
+    ours = on_trees(folder, model=tied)
+    own = ours.train_dataset.select([2 + rank])
+    found = as_accelerate_shards(ours, own.to_list(), precision)
+    expected = as_accelerate_shards(on_branches(own, folder, model=tied), branches_of(own).to_list(), precision)
+    for mine, theirs in zip(found, expected, strict=True):
+        assert (mine - theirs).norm() < tolerance * theirs.norm(), (is_tied, precision)
 
 (folder / f"{rank}.txt").write_text("done")

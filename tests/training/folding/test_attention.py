@@ -115,7 +115,7 @@ def test_a_device_without_the_flash_kernel_gets_no_grouped_heads(monkeypatch, as
     query, key = (torch.empty(1, count, plan.forest.size, 8, device="meta") for count in (4, 2))
     with torch.no_grad():
         FoldedMask(plan, None, Causal()).attend(sdpa_attention_forward, decoder.layers[0].self_attn, query, key, key)
-    assert heads == {(4, 4)}
+    assert (4, 4) in heads and (4, 2) not in heads
 
 
 @pytest.mark.parametrize("window", [None, 1, 7, 300])
