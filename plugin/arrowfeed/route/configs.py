@@ -8,6 +8,7 @@ from typing import Any
 import arrowfeed
 from arrowfeed.route.kinds import Kind
 from arrowfeed.settings.options import json_object
+from arrowfeed.settings.templates import locate_shipped_template
 from arrowfeed.settings.written import WRITTEN
 
 
@@ -31,4 +32,5 @@ def with_defaults(kind: Kind, settings: dict[str, Any]) -> Any:
         config.dataset_kwargs = json_object("dataset_kwargs", config.dataset_kwargs)
     if getattr(config, "packing_strategy", None) == "bfd-requeue":  # Its earlier name, which TRL still takes.
         config.packing_strategy = "bfd_split"
+    locate_shipped_template(config)
     return config

@@ -22,6 +22,7 @@ from arrowfeed.engine.job import BAD_ROW_POLICIES
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.io.files import local_path
+from arrowfeed.settings.templates import locate_shipped_template
 
 Options = TypeVar("Options", bound="MixOptions")
 
@@ -127,6 +128,7 @@ class TRLOptions(PrepareOptions):
             if not isinstance(value := getattr(self, name, False), bool):
                 raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
         self.dataset_columns, self.image_dir = self.columns, self.image_dir and str(self.image_dir)
+        locate_shipped_template(self)
         super().__post_init__()
 
     @property
