@@ -1,6 +1,9 @@
 """`arrowfeed compare`."""
 
 import tempfile
+import warnings
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, usage
@@ -8,7 +11,7 @@ from arrowfeed.core.errors import DataError, printable
 
 _ABOUT = """\
 Prepare your training data with stock TRL and with arrowfeed, each from an empty cache, and print both times and every
-difference. Loads the tokenizer alone.
+difference. Loads no weights.
 Exits with 1 if there is a difference. Each source of a mixture is compared whole.
 
   --format KIND         sft (the default), dpo, kto or reward
@@ -51,18 +54,31 @@ def _differs(recipe: Any, train: Any) -> bool:
     packing = recipe.args.packing_strategy if getattr(recipe.args, "packing", False) else None
     # Wrapped rows are compared as one run of tokens, which shuffling them would break up.
     settings = {"print_report": False, **NO_MIXING} | ({"shuffle_dataset": False} if packing == "wrapped" else {})
+    is_sft = recipe.kind.name == "sft"
+    as_trained, plain = ({"tree_obstacle": recipe.tree_obstacle}, {"tree_rows": False}) if is_sft else ({}, {})
     with tempfile.TemporaryDirectory() as cache, without_dataset_caching():
-        ours = recipe.prepare(train, fast_prepare=True, prepare_cache_dir=cache, **settings)
+        own = settings | {"fast_prepare": True, "prepare_cache_dir": cache}
+        ours = recipe.prepare(train, **own, **as_trained)
         print(ours.report, end="\n\n")
         if IMAGE_REFS in ours.dataset.column_names:
             return _differs_from_the_collator(recipe, train, ours.processing_class)
         try:
-            stock = recipe.prepare(train, fast_prepare=False, **settings)
+            stock = recipe.prepare(train, fast_prepare=False, **settings, **plain)
         except Exception as error:
             cause = error.__cause__ if isinstance(error, DataError) and error.__cause__ else error  # TRL's own words.
             print(printable(f"Stock TRL cannot prepare this data: {type(cause).__name__}: {cause}"))
             return True
-        return _print_outcome(stock, ours, packing) > 0
+        is_reshaped = is_sft and (ours.report.tree_rows or ours.report.rows_added)
+        return _print_outcome(stock, ours, _unsplit(recipe, train, own) if is_reshaped else ours, packing) > 0
+
+
+def _unsplit(recipe: Any, train: Any, settings: dict[str, Any]) -> Any:
+    """Prepare a plain row for each conversation, so that splitting does not hide the other differences."""
+    [source] = train.sources
+    source = replace(source, settings={name: value for name, value in source.settings.items() if name != "split_turns"})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They would be about rows that nobody trains on.
+        return recipe.prepare(replace(train, sources=(source,)), split_turns=False, tree_rows=False, **settings)
 
 
 def _differs_from_the_collator(recipe: Any, train: Any, processor: Any) -> bool:
@@ -77,12 +93,14 @@ def _differs_from_the_collator(recipe: Any, train: Any, processor: Any) -> bool:
     return bool(lines)
 
 
-def _print_outcome(stock: Any, ours: Any, packing: str | None) -> int:
+def _print_outcome(stock: Any, ours: Any, unsplit: Any, packing: str | None) -> int:
     from arrowfeed.chat.compat import tokenizer_of
-    from arrowfeed.inspection.differences import differences
+    from arrowfeed.inspection.differences import changes_by_splitting, differences
 
-    count = 0
-    for line in differences(stock.dataset, ours.dataset, tokenizer_of(ours.processing_class), packing):
+    count, lines = 0, differences(stock.dataset, unsplit.dataset, tokenizer_of(ours.processing_class), packing)
+    if unsplit is not ours:
+        lines = chain(lines, changes_by_splitting(unsplit.dataset, ours.dataset))
+    for line in lines:
         print(printable(line))
         count += 1
     slow, fast = stock.report, ours.report

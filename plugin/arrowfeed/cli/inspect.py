@@ -7,15 +7,15 @@ import warnings
 from typing import Any
 
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
-from arrowfeed.core.errors import printable
+from arrowfeed.core.errors import printable, warn
 
 _ABOUT = """\
 Show what a training recipe will learn: the report, the lengths, and sample rows with the trained tokens marked.
-It takes the recipe's own flags and YAML, and loads the tokenizer alone.
+A conversation that is trained as a tree is drawn. It takes the recipe's own flags and YAML, and loads no weights.
 
   --format KIND  sft (the default), dpo, kto, reward, grpo, rloo, distill or draft
   --samples N    how many rows to show (default 3), or of each source of a mixture (default 1)
-  --full         show long passages whole
+  --full         show long passages and large trees whole
   --json         print JSON instead, for scripts
   --html FILE    also write one self-contained page
   --removed FILE also write, as JSON Lines, each row that dedup or decontaminate removed and what it matched"""
@@ -47,10 +47,15 @@ def main(argv: list[str]) -> None:
     train = first_rows_if_streamed(train)
     test = test if recipe.args.dedup != "off" else None  # It then decides which training rows are left.
     quiet = {"print_report": False} | ({"total_tokens": None} if recipe.data.is_streamed else {})
-    prepared, unpacked = recipe.prepare(train, test, **quiet), quiet | {"packing": False, "shuffle_dataset": False}
+    prepared = _as_trained(recipe, train, test, quiet)
+    unpacked = quiet | {"packing": False, "shuffle_dataset": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The first preparation gave them.
-        whole = recipe.prepare(train, test, max_length=None, max_images=None, **unpacked)
+        # Uncut plain rows of long conversations can be far larger than the data. Trees give the same lengths.
+        is_split = recipe.kind.name == "sft" and (prepared.report.tree_rows or prepared.report.rows_added)
+        compact = {"tree_rows": "auto", "tree_obstacle": None} if is_split else {}
+        whole = recipe.prepare(train, test, max_length=None, max_images=None, **unpacked | compact)
+        unpacked |= {"tree_obstacle": None} if prepared.report.tree_rows else {}
         split, alone = recipe.training_split(train), {}
         for source in split.sources if len(split.sources) > 1 else ():
             alone[source.alias] = recipe.prepare(split.alone(source), **unpacked | NO_MIXING).dataset
@@ -85,6 +90,24 @@ def main(argv: list[str]) -> None:
         print(f"Wrote {printable(str(removed_file))}", file=sys.stderr)
 
 
+def _as_trained(recipe: Any, train: Any, test: Any, settings: dict[str, Any]) -> Any:
+    """Prepare as the trainer would. The model's code is slow to import, so it is asked only if there are trees."""
+    from arrowfeed.engine.folders import prepared_splits
+    from arrowfeed.settings.options import read_setting
+
+    if recipe.kind.name != "sft":
+        return recipe.prepare(train, test, **settings)
+    prepared = recipe.prepare(train, test, tree_obstacle=None, **settings)
+    if not prepared.report.tree_rows or recipe.tree_obstacle is None:
+        return prepared
+    if prepared_splits(train) or read_setting(recipe.args, "tree_rows", "auto") is True:
+        warn(f"The trainer would refuse these trees: {recipe.tree_obstacle}. Prepare the data with tree_rows=False.")
+        return prepared
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The first preparation gave them.
+        return recipe.prepare(train, test, tree_obstacle=recipe.tree_obstacle, **settings)
+
+
 def _cutting(recipe: Any, train: Any, prepared: Any) -> Any:
     """Return what becomes of a long example, or None if no other `max_length` would lose more or less."""
     from arrowfeed.engine.folders import prepared_splits
@@ -97,8 +120,13 @@ def _cutting(recipe: Any, train: Any, prepared: Any) -> Any:
         return None
     if recipe.kind.name == "draft":
         return Cutting(keeps_end=prepared.processing_class.truncation_side == "left")
+    packs = getattr(args, "packing", False)
+    # What conversations share with each other depends on which of them meet in a row.
+    divides = prepared.report.tree_rows and not (packs and read_setting(args, "tree_rows", "auto") is True)
     if recipe.kind.name == "reward" or read_setting(args, "on_too_long", "truncate") != "truncate":
-        return Cutting(drops=True)
-    if getattr(args, "packing", False):  # Only "bfd" cuts, and it keeps the start.
-        return Cutting() if args.packing_strategy == "bfd" else None
-    return Cutting(keeps_end=getattr(args, "truncation_mode", None) == "keep_end")
+        return Cutting(drops=True, divides_trees=divides)
+    if packs:  # Only "bfd" cuts, and it keeps the start.
+        return Cutting(divides_trees=divides) if args.packing_strategy == "bfd" else None
+    if getattr(args, "truncation_mode", None) == "keep_end":
+        return Cutting(keeps_end=True)
+    return Cutting(divides_trees=divides)

@@ -92,6 +92,24 @@ class Recipe:
             request = resolve(self.kind, train, test, Settings.of(self.args).changed(**settings))
             return prepare_without_a_trainer(request, self.for_preparing)
 
+    @cached_property
+    def tree_obstacle(self) -> str | None:
+        """Why the SFT trainer would not take trees, as far as the settings and a model without weights show it."""
+        import torch
+
+        from arrowfeed.trainers.trl.trees import TreeChoice  # It loads transformers' Trainer.
+
+        config = self._model_config() or transformers.LlamaConfig()
+        takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+        try:
+            with torch.device("meta"):
+                model = loader.from_config(config, trust_remote_code=self.args.trust_remote_code)
+        except (ImportError, ValueError) as error:  # A machine that only prepares need not be able to run it.
+            warn(f"The model cannot be built here ({str(error).splitlines()[0]}), so it is taken to run trees.")
+            return None
+        return TreeChoice(None, {"args": self.args}, model, Settings.of(self.args)).reason_against
+
     def training_split(self, train: Any) -> DataSplit:
         """Return the data with the sources that a preparation finds in it."""
         return examined(split_of_data(train, self.kind, Settings.of(self.args), "train"), self.kind)

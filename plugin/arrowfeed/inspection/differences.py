@@ -1,6 +1,6 @@
 """Every way in which two preparations of the same data differ."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +9,7 @@ from datasets import Dataset
 from xxhash import xxh3_128_digest
 
 from arrowfeed.core.names import IGNORED
-from arrowfeed.inspection.summary import TokenSequence, sequences_of
+from arrowfeed.inspection.sequences import TokenSequence, sequences_of, untangled
 
 _TOKENS_SHOWN = 8
 
@@ -41,6 +41,33 @@ def differences(stock: Dataset, ours: Dataset, tokenizer: Any, packing: str | No
             yield f"only in {owner}'s {_place(item)}: {size}, starting {text(item.ids)}"
     if packing is None and (np.diff([my.row for _, my in equal]) < 0).any():
         yield "the rows are in another order"
+
+
+def changes_by_splitting(unsplit: Dataset, ours: Dataset) -> Iterator[str]:
+    """Yield a line for each conversation that `ours` has in another form. A tree counts as its branches."""
+    wholes = list(sequences_of(unsplit))
+    unmatched = Counter(map(_as_trained, wholes))
+    branches = tokens = trained = 0
+    for item in untangled(sequences_of(ours)):  # They are many times the data, so none is kept.
+        if unmatched[key := _as_trained(item)]:
+            unmatched[key] -= 1
+        else:
+            branches, tokens, trained = branches + 1, tokens + len(item.ids), trained + _targets(item)
+    for item in wholes:
+        if unmatched[key := _as_trained(item)]:
+            unmatched[key] -= 1
+            size = f"{len(item.ids):,} tokens, {_targets(item):,} trained"
+            yield f"{_place(item)}: changed by split_turns. Without it: {size}"
+    if branches:
+        yield (
+            f"only with split_turns: {branches:,} branches, with {tokens:,} tokens as plain rows, {trained:,} trained. "
+            "They train each answer as it is served, and split_turns=False turns that off"
+        )
+
+
+def _as_trained(item: TokenSequence) -> bytes:
+    """No loss reads the first label, and a tree does not keep it."""
+    return _digest(item.ids) + _digest(item.labels[1:])
 
 
 def _read(dataset: Dataset, packing: str | None) -> list[TokenSequence]:

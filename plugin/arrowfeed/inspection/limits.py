@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.names import IGNORED
+from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, TREE_IDS
 from arrowfeed.core.ragged import Ragged, common_lengths
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.report import Report
+from arrowfeed.rows.forest import Forest
+from arrowfeed.rows.tree_packing import divided_starts
+from arrowfeed.rows.trees import shared_after_leaving_out
 
 ANSWER_COLUMNS = ("chosen_ids", "rejected_ids", "completion_ids")
 _ROWS_AT_ONCE = 1000
@@ -21,10 +24,22 @@ class Cutting:
 
     drops: bool = False
     keeps_end: bool = False
+    divides_trees: bool = False
+    """Whether the tokens to compute follow from the trees alone, of which a large one becomes several rows."""
+
+
+def joined_forest(table: pa.Table) -> Forest:
+    """Return the trees of all rows."""
+    return Forest(*(Ragged.from_arrow(table[name]).values.astype(np.int64) for name in (BRANCH_STARTS, BRANCH_LENGTHS)))
 
 
 def side_lengths(table: pa.Table) -> np.ndarray:
-    """Return the tokens of each example, with a row for each side of a pair. A packed row holds several examples."""
+    """Return the tokens of each example, with a row for each side of a pair.
+
+    A packed row holds several examples, and each branch of a tree is one.
+    """
+    if TREE_IDS in table.column_names:
+        return joined_forest(table).depths[None]
     if "seq_lengths" in table.column_names:
         return Ragged.from_arrow(table["seq_lengths"]).values[None].astype(np.int64)
     if "input_ids" in table.column_names:
@@ -44,16 +59,37 @@ def limits_of(whole: pa.Table, report: Report, max_length: int | None, cutting: 
     else:
         parts = (whole.slice(start, _ROWS_AT_ONCE) for start in range(0, len(whole), _ROWS_AT_ONCE))
         needed = np.concatenate([_least_length(part, cutting) for part in parts])
-    return [
-        _reported(report, limit) if limit == max_length else _predicted(sides, needed, limit)
-        for limit in _limits_to_try(sides.max(axis=0), max_length)
-    ]
+    forest = joined_forest(whole) if cutting.divides_trees and TREE_IDS in whole.column_names else None
+    sizes = sides.max(axis=0) if forest is None else tree_sizes(forest)
+    lines = []
+    for limit in _limits_to_try(sizes, max_length):
+        line = _reported(report, limit) if limit == max_length else _predicted(sides, needed, limit)
+        if forest is not None:
+            line["tree_tokens"] = _tokens_as_trees(forest, np.flatnonzero((needed > 0) & (needed <= limit)), limit)
+        lines.append(line)
+    return lines
+
+
+def tree_sizes(forest: Forest) -> np.ndarray:
+    return np.add.reduceat(forest.lengths, np.flatnonzero(forest.starts == 0))
+
+
+def _tokens_as_trees(forest: Forest, kept: np.ndarray, limit: int) -> int:
+    depths = np.minimum(forest.depths[kept], limit)
+    starts = divided_starts(shared_after_leaving_out(forest.starts, kept), depths, limit)
+    return int((depths - starts).sum())
 
 
 def _least_length(table: pa.Table, cutting: Cutting) -> np.ndarray:
     """Return the least `max_length` that leaves each example something to learn from, without which it is dropped."""
+    if TREE_IDS in table.column_names:
+        forest = joined_forest(table)
+        trained = Ragged.from_lengths(Ragged.from_arrow(table["labels"]).values != IGNORED, forest.lengths)
+        needed = _up_to_a_trained_token(trained, cutting)
+        return needed if cutting.keeps_end else np.where(needed > 0, forest.starts + needed, 0)
     if "input_ids" in table.column_names:
-        return _up_to_a_trained_token(table, cutting)
+        flags = _trained_flags(table)
+        return np.ones(len(table), np.int64) if flags is None else _up_to_a_trained_token(flags, cutting)
     is_pair = "chosen_ids" in table.column_names
     if not is_pair:
         return np.ones(len(table), np.int64) if cutting.keeps_end else lengths_of(table["prompt_ids"]) + 1
@@ -63,14 +99,15 @@ def _least_length(table: pa.Table, cutting: Cutting) -> np.ndarray:
     return lengths_of(table["prompt_ids"]) + common_lengths(chosen, rejected) + 1
 
 
-def _up_to_a_trained_token(table: pa.Table, cutting: Cutting) -> np.ndarray:
+def _trained_flags(table: pa.Table) -> Ragged | None:
+    """Return None where all tokens are trained."""
     if "labels" in table.column_names:
         labels = Ragged.from_arrow(table["labels"])
-        trained = labels.with_values(labels.values != IGNORED)
-    elif "loss_mask" in table.column_names:
-        trained = Ragged.from_arrow(table["loss_mask"])
-    else:
-        return np.ones(len(table), np.int64)
+        return labels.with_values(labels.values != IGNORED)
+    return Ragged.from_arrow(table["loss_mask"]) if "loss_mask" in table.column_names else None
+
+
+def _up_to_a_trained_token(trained: Ragged, cutting: Cutting) -> np.ndarray:
     trained = _backwards(trained) if cutting.keeps_end else trained
     places, starts = np.append(np.flatnonzero(trained.values), len(trained.values)), trained.offsets[:-1]
     needed = places[np.searchsorted(places, starts)] - starts + 1

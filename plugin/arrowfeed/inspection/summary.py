@@ -1,59 +1,20 @@
 """What a model will learn from a prepared dataset, as JSON values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import accumulate, cycle, groupby, islice, pairwise
+from itertools import cycle, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.core.names import IGNORED, IMAGE_REFS, IMAGE_TOKENS
+from arrowfeed.core.names import IGNORED, IMAGE_REFS, IMAGE_TOKENS, TREE_IDS
 from arrowfeed.engine.report import Report
 from arrowfeed.images.files import name_of, thumbnail
-from arrowfeed.inspection.limits import ANSWER_COLUMNS, Cutting, limits_of, side_lengths
+from arrowfeed.inspection.limits import Cutting, joined_forest, limits_of, side_lengths, tree_sizes
+from arrowfeed.inspection.sequences import TokenSequence, sequences_of
+from arrowfeed.inspection.tree_runs import described_tree, run_edges
 from arrowfeed.schema.values import BadValue
-
-_COLUMNS = ("input_ids", "labels", "loss_mask", "seq_lengths", "prompt_ids", *ANSWER_COLUMNS, "label")
-
-
-@dataclass(frozen=True)
-class TokenSequence:
-    """What the model reads in one piece: an example, a document of a packed row, or one side of a pair."""
-
-    row: int
-    title: str
-    ids: np.ndarray
-    labels: np.ndarray
-
-
-def sequences_of(dataset: Dataset) -> Iterator[TokenSequence]:
-    tokens = dataset.select_columns([name for name in _COLUMNS if name in dataset.column_names])
-    for number, row in enumerate(tokens.with_format("numpy")):
-        yield from _documents(number, row) if "input_ids" in row else _answers(number, row)
-
-
-def _documents(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
-    ids, labels = row["input_ids"], row.get("labels", row["input_ids"])
-    labels = np.where(row["loss_mask"], ids, IGNORED) if "loss_mask" in row and "labels" not in row else labels
-    lengths = row.get("seq_lengths", [len(ids)])
-    for position, (start, stop) in enumerate(pairwise(accumulate(lengths, initial=0)), start=1):
-        title = f"document {position} of {len(lengths)}" if "seq_lengths" in row else ""
-        yield TokenSequence(number, title, ids[start:stop], labels[start:stop])
-
-
-def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
-    prompt = np.asarray(row.get("prompt_ids", []), np.int64)
-    if row.keys().isdisjoint(ANSWER_COLUMNS):
-        yield TokenSequence(number, "prompt", prompt, np.full(len(prompt), IGNORED))
-    for name in ANSWER_COLUMNS:
-        if name in row:
-            answer = np.asarray(row[name], np.int64)
-            title = name.removesuffix("_ids") if name != "completion_ids" else "good" if row["label"] else "bad"
-            ignored = np.full(len(prompt), IGNORED)
-            yield TokenSequence(number, title, np.concatenate([prompt, answer]), np.concatenate([ignored, answer]))
-
 
 SUMMARY_VERSION = 1
 _PACKED_ROWS_SHOWN, _REMOVED_SHOWN = 32, 10
@@ -90,6 +51,7 @@ def summarize(
             "longest": int(lengths.max()),
             "histogram": _histogram(lengths),
         },
+        "trees": _trees(whole) if TREE_IDS in prepared.column_names and TREE_IDS in whole.column_names else None,
         "limits": limits_of(whole.data.table, report, max_length, cutting) if cutting else [],
         "removed": [row._asdict() for row in islice(report.removed, _REMOVED_SHOWN)],
         "samples": [
@@ -103,6 +65,18 @@ def summarize(
     }
 
 
+def _trees(whole: Dataset) -> dict[str, int]:
+    forest = joined_forest(whole.data.table)
+    sizes = tree_sizes(forest)
+    return {
+        "count": len(sizes),
+        "branches": len(forest.starts),
+        "median": int(np.median(sizes)),
+        "p95": int(np.percentile(sizes, 95)),
+        "largest": int(sizes.max()),
+    }
+
+
 def _samples(dataset: Dataset, count: int, tokenizer: Any, image_token: int | None) -> Iterator[dict[str, Any]]:
     shown = _spread(len(dataset), count)
     for row, items in groupby(sequences_of(dataset.select(shown)), lambda item: item.row):
@@ -110,8 +84,11 @@ def _samples(dataset: Dataset, count: int, tokenizer: Any, image_token: int | No
         # A row's documents have its images one after another, and both sides of a pair have them all.
         images = cycle(zip(own.get(IMAGE_REFS, ()), own.get(IMAGE_TOKENS, ()), strict=True))
         for item in items:
-            pieces = _pieces(item, tokenizer, _images_in(item.ids, image_token, images) if own else {})
-            yield {"row": shown[row], "title": item.title, "tokens": len(item.ids), "pieces": pieces}
+            own_images = _images_in(item.ids, image_token, images) if own else {}
+            edges = _piece_edges(item, tokenizer, own_images)
+            pieces = _pieces(item, edges, tokenizer, own_images)
+            sample = {"row": shown[row], "title": item.title, "tokens": len(item.ids), "pieces": pieces}
+            yield sample if item.tree is None else sample | {"tree": described_tree(item.tree, item.labels, edges)}
 
 
 def _images_in(ids: np.ndarray, token: int | None, images: Iterator[tuple[str, int]]) -> dict[int, tuple[int, Any]]:
@@ -144,25 +121,34 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
     ]
 
 
-def _pieces(item: TokenSequence, tokenizer: Any, images: Mapping[int, tuple[int, Any]]) -> list[dict[str, Any]]:
-    """Runs of tokens that are alike, with each special token alone, and each image as one piece."""
-    special_ids = [
-        *tokenizer.all_special_ids,
-        *(id for id, token in tokenizer.added_tokens_decoder.items() if token.special),
-    ]
-    trained, special = item.labels != IGNORED, np.isin(item.ids, special_ids)
-    begins = np.concatenate([[True], (trained[1:] != trained[:-1]) | special[1:] | special[:-1], [False]])
+def _special_ids(tokenizer: Any) -> set[int]:
+    return {*tokenizer.all_special_ids, *(id for id, token in tokenizer.added_tokens_decoder.items() if token.special)}
+
+
+def _piece_edges(item: TokenSequence, tokenizer: Any, images: Mapping[int, tuple[int, Any]]) -> list[int]:
+    """Return where each piece begins, and then the end. Its tokens are alike, or are one special token or one image."""
+    trained, special = item.labels != IGNORED, np.isin(item.ids, list(_special_ids(tokenizer)))
+    begins = np.ones(len(item.ids) + 1, bool)
+    begins[1:-1] = (trained[1:] != trained[:-1]) | special[1:] | special[:-1]
     for first, (end, _) in images.items():
         begins[first:end], begins[[first, end]] = False, True
+    if item.tree is not None:
+        begins[run_edges(item.tree)] = True
+    return np.flatnonzero(begins).tolist()
+
+
+def _pieces(
+    item: TokenSequence, edges: Sequence[int], tokenizer: Any, images: Mapping[int, tuple[int, Any]]
+) -> list[dict[str, Any]]:
+    special_ids = _special_ids(tokenizer)
     return [
         {
             "text": _text(item.ids, start, start + 1 if start in images else stop, tokenizer),
-            "trained": bool(trained[start]),
-            "special": bool(special[start]),
+            "trained": bool(item.labels[start] != IGNORED),
+            "special": int(item.ids[start]) in special_ids,
         }
         | ({"image": images[start][1]} if start in images else {})
-        for start, stop in pairwise([*np.flatnonzero(begins).tolist(), len(item.ids)])
-        if stop > start
+        for start, stop in pairwise(edges)
     ]
 
 
