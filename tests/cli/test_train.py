@@ -14,6 +14,7 @@ from tests.trainers.trl.both import rows_of
 RECIPES = {
     "sft/lora": "sft",
     "sft/full": "sft",
+    "sft/agent": "sft",
     "preference/dpo": "dpo",
     "preference/kto": "kto",
     "preference/reward": "reward",
