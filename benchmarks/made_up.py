@@ -24,6 +24,8 @@ class Lengths:
     system: int = 0
     prompt: tuple[int, int]
     answer: tuple[int, int]
+    turns: int = 1
+    """Of a chat with reasoning. Each has a prompt, reasoning as long as an answer, and an answer."""
 
     def divided_by(self, divisor: int) -> "Lengths":
         prompt, answer = (tuple(max(1, bound // divisor) for bound in pair) for pair in (self.prompt, self.answer))
@@ -50,7 +52,13 @@ def made_up_rows(kind: str, tokenizer: Any, lengths: Lengths, count: int) -> lis
 
     system = [{"role": "system", "content": text(lengths.system, lengths.system) or "Be brief."}]
 
+    def turn() -> list[Row]:
+        reasoning = {"reasoning_content": text(*lengths.answer)}
+        return [{"role": "user", "content": text(*lengths.prompt)}, answer()[0] | reasoning]
+
     def row(number: int) -> Row:
+        if kind == "reasoning":
+            return {"messages": system + [message for _ in range(lengths.turns) for message in turn()]}
         if kind == "text":
             return {"text": text(*lengths.prompt) + text(*lengths.answer)}
         prompt = [*system, {"role": "user", "content": text(*lengths.prompt)}]

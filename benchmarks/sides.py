@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class Workload:
     """The start of the names of the trainer and its config."""
     model: Architecture
     tokenizer: Any
-    rows: list[Row]
+    rows: list[Row] | Dataset
     """They are trained in this order, and again if the steps need more."""
     steps: int
     device: str = "cpu"
@@ -66,6 +66,8 @@ class Workload:
     completions: Sequence[tuple[int, int]] = ()
     """For each step of a trainer that generates, the tokens of a group's shortest and longest completion."""
     half_have_equal_rewards: bool = False
+    for_stock: dict[str, Any] = field(default_factory=dict)
+    """Fields that have another value on stock's side."""
 
 
 @dataclass
@@ -82,6 +84,8 @@ class Step:
 class Run:
     steps: list[Step]
     peak_gib: float
+    added_gib: float
+    """The part of the peak that was not held before training."""
 
     def seconds(self, first: int, stop: int | None = None) -> float:
         """Return the mean time of these steps."""
@@ -94,6 +98,7 @@ class Run:
 @contextmanager
 def trainer_for(workload: Workload, *, ours: bool) -> Iterator[Any]:
     """Build one side's trainer. Both sides get the same weights, batches, completions and rewards."""
+    workload = workload if ours else replace(workload, **workload.for_stock)
     kind, package = workload.kind, arrowfeed if ours else trl
     config_type = getattr(package, f"{kind}Config")
     settings = QUIET | {"max_steps": workload.steps, "use_cpu": workload.device == "cpu"}
@@ -111,9 +116,10 @@ def trainer_for(workload: Workload, *, ours: bool) -> Iterator[Any]:
         if kind in ("GRPO", "RLOO"):
             models["reward_funcs"] = _fixed_rewards(workload, args.num_generations)
         rows = _before_shuffling(workload.rows, args.seed) if kind == "KTO" else workload.rows
+        data = Dataset.from_list(rows) if isinstance(rows, list) else rows
         torch.manual_seed(0)  # For the adapter.
         trainer = getattr(package, f"{kind}Trainer")(
-            args=args, train_dataset=Dataset.from_list(rows), processing_class=workload.tokenizer, **models
+            args=args, train_dataset=data, processing_class=workload.tokenizer, **models
         )
         trainer.remove_callback(transformers.PrinterCallback)
         yield trainer
@@ -199,6 +205,7 @@ def train(trainer: Any, between_steps: Callable[[], None] = lambda: None) -> Run
         model.get_input_embeddings().register_forward_pre_hook(clock.count)
     trainer.add_callback(clock)
     _forget_peak(device)
+    held = _peak_bytes(device)
     with ExitStack() as patches:
         for path, (owner, name) in ATTENTION_PATHS.items():
             patches.enter_context(patch.object(owner, name, clock.noting(path, getattr(owner, name))))
@@ -206,7 +213,8 @@ def train(trainer: Any, between_steps: Callable[[], None] = lambda: None) -> Run
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     for step, entry in zip(clock.steps, logs, strict=True):
         step.loss, step.gradient_norm = entry["loss"], entry.get("grad_norm", math.nan)
-    return Run(clock.steps, _peak_bytes(device) / 2**30)
+    peak = _peak_bytes(device)
+    return Run(clock.steps, peak / 2**30, (peak - held) / 2**30)
 
 
 def run(workload: Workload, *, ours: bool, between_steps: Callable[[], None] = lambda: None) -> Run:

@@ -52,7 +52,7 @@ class Maker:
 
     def preferences(self, name: str, kind: str, model: Architecture, steps: int) -> StepCase:
         file, steps = self.files.labelled if kind == "KTO" else self.files.preferences, self.steps or steps
-        tokenizer = _tokenizer_for(file, self._sized(model))
+        tokenizer = tokenizer_for(file, self._sized(model))
         table = arrowfeed.load_data(file).data.table
         rows = clean_preferences(detect_preferences(table, ShapeSettings(), kind.lower()).read(table, Notes()))
         # TRL would drop the others, and the steps would then start elsewhere.
@@ -80,7 +80,7 @@ class Maker:
 
     def _chats(self, model: Architecture, batch: int, accumulation: int, steps: int) -> tuple[Workload, str]:
         """Stock TRL cannot read every shape of a chat, so both sides get the same rows of tokens."""
-        tokenizer = _tokenizer_for(self.files.chats, self._sized(model))
+        tokenizer = tokenizer_for(self.files.chats, self._sized(model))
 
         def tokenized(data: Any) -> list[Row]:
             settings = {"assistant_only_loss": True, "max_length": None, "print_report": False}
@@ -145,7 +145,7 @@ def _longest(row: Row, tokenizer: Any, *, whole: bool) -> int:
     return max(len(tokenizer.encode(part)) for part in parts)
 
 
-def _tokenizer_for(file: str, model: Architecture) -> Any:
+def tokenizer_for(file: str, model: Architecture) -> Any:
     """A vocabulary that was trained on the file makes up for much of its small size."""
     return trained_tokenizer(_texts_in(arrowfeed.load_data(file).to_list()), model.sizes["vocab_size"])
 
@@ -164,7 +164,7 @@ def slowest_ranks(files: Files) -> Iterator[list[Any]]:
     limits = Limits(layout=PassLayout.SHARED, break_even=sizes.weights / sizes.query_width)
     for kind, file in (("dpo", files.preferences), ("kto", files.labelled)):
         settings = {"loss_type": "apo_zero_unpaired"} if kind == "kto" else {}
-        tokenizer = _tokenizer_for(file, QWEN3_06B)
+        tokenizer = tokenizer_for(file, QWEN3_06B)
         rows = arrowfeed.prepare_dataset(file, tokenizer, kind, max_length=MAX_LENGTH, print_report=False, **settings)
         collate = RememberingCollator(rows.collator.collate)
         work = Planner([collate([row]).drawn[0].example for row in rows.dataset], limits).work
@@ -177,7 +177,7 @@ def slowest_ranks(files: Files) -> Iterator[list[Any]]:
 
 
 CASES: dict[str, Callable[[Maker], StepCase]] = {
-    "reward": partial(Maker.preferences, name="Reward", kind="Reward", model=_MODEL, steps=3),
+    "reward": partial(Maker.preferences, name="Reward", kind="Reward", model=_MODEL, steps=2),
     "dpo": partial(Maker.preferences, name="DPO", kind="DPO", model=_MODEL, steps=4),
     "kto": partial(Maker.preferences, name="KTO", kind="KTO", model=_MODEL, steps=2),
     "hybrid": partial(Maker.preferences, name="DPO, hybrid", kind="DPO", model=QWEN35_08B.with_layers(4), steps=2),
@@ -188,7 +188,7 @@ CASES: dict[str, Callable[[Maker], StepCase]] = {
         lengths=Lengths(prompt=(768, 768), answer=(16, 128)),
         groups=1,
         half_have_equal_rewards=False,
-        steps=2,
+        steps=1,
     ),
     "grpo-completions": partial(
         Maker.grpo,
@@ -196,7 +196,7 @@ CASES: dict[str, Callable[[Maker], StepCase]] = {
         lengths=Lengths(prompt=(32, 96), answer=(256, 1024)),
         groups=2,
         half_have_equal_rewards=True,
-        steps=2,
+        steps=1,
     ),
     "nothing": Maker.nothing_to_share,
     "budget": Maker.sft_with_a_budget,

@@ -1,10 +1,12 @@
-"""The benchmark of steps, with tiny models and the example data."""
+"""The benchmarks of steps and of trees, with tiny models and the example data."""
 
 from dataclasses import replace
 
 import pytest
 import trl.trainer.utils
 
+from benchmarks import trees
+from benchmarks.made_up import EXAMPLES
 from benchmarks.sides import CHECKED_STEPS, run
 from benchmarks.step_cases import CASES, Files, Maker, slowest_ranks
 from benchmarks.steps import check_same_training, row_of, two_processes
@@ -14,7 +16,7 @@ MAKER = Maker(Files(), steps=1, is_tiny=True)
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow(every=4)
+@pytest.mark.slow(every=5)
 def test_both_sides_train_alike(name):
     if name == "hybrid":
         skip_before("transformers", 5, 17, because="there may be no Qwen3.5")
@@ -45,6 +47,19 @@ def test_stocks_head_scores_only_the_labelled_positions(monkeypatch):
 def test_balancing_evens_out_the_ranks():
     rows = list(slowest_ranks(Files()))
     assert len(rows) == 4 and all(1 <= float(balanced) < float(drawn) for *_, drawn, balanced in rows)
+
+
+def test_an_epoch_of_trees_is_stocks_on_packed_rows_that_attend_by_document():
+    def run_both(case):
+        return run(case.workload, ours=False), run(case.workload, ours=True)
+
+    chats = trees.first_chats(str(EXAMPLES / "chat.jsonl"), 6, trees.MODEL.tiny())
+    assert trees.epoch_row(chats, run_both)[0] == 6  # It raises unless the loss and the gradient's norm agree.
+
+
+def test_trees_have_fewer_tokens_than_plain_rows(small):
+    for *_, plain, as_trees, _ in trees.token_rows([str(EXAMPLES / "chat.jsonl")], small):
+        assert int(as_trees.replace(",", "")) < int(plain.replace(",", ""))
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 """The device and the sizes that the cases run with: real ones on a GPU, and tiny ones on a CPU."""
 
+import copy
 import gc
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,24 @@ import torch
 import transformers
 
 from benchmarks.made_up import Lengths, made_up_rows, own_tokenizer
-from benchmarks.random_models import QWEN3_06B, Architecture
+from benchmarks.random_models import QWEN3_06B, Architecture, shipped_template
 from benchmarks.sides import GENERATING, Workload
+from benchmarks.tree_sides import as_trees
 from tests.gpu.runner import Skipped
 
 _TINY_ROWS = 16
 """A tiny model's rows are this many times shorter."""
+_TINY_TURNS = 3
+
+
+@dataclass(frozen=True)
+class Trees:
+    """A step is an epoch of so many chats with reasoning. Stock gets their plain rows."""
+
+    chats: int
+    max_length: int
+    packs: bool = True
+    stock_packs: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class Training:
     max_batch_tokens: int | None = None
     lora: dict[str, Any] | None = None
     half_have_equal_rewards: bool = False
+    trees: Trees | None = None
     has_varlen: bool = True
     """If not, the case runs as on a release of torch that has no kernel for variable lengths."""
 
@@ -52,6 +66,23 @@ class Bench:
 
     def workload(self, training: Training, *, batches: int, steps: int) -> Workload:
         """Return a workload with rows for so many steps' `batches`, which further steps repeat."""
+        if (trees := training.trees) is None:
+            return self._workload(training, batches, steps)
+        packing = {"packs": trees.packs, "stock_packs": trees.stock_packs}
+        return as_trees(self.chats(training, steps), self.max_length(trees), **packing)
+
+    def chats(self, training: Training, steps: int) -> Workload:
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.chat_template = shipped_template("qwen3")
+        lengths = self.shortened(training.lengths)
+        lengths = replace(lengths, turns=min(lengths.turns, _TINY_TURNS)) if self.is_tiny else lengths
+        rows = made_up_rows("reasoning", tokenizer, lengths, training.trees.chats)
+        return replace(self._workload(training, 0, steps), tokenizer=tokenizer, rows=rows)
+
+    def max_length(self, trees: Trees) -> int:
+        return trees.max_length // (_TINY_ROWS if self.is_tiny else 1)
+
+    def _workload(self, training: Training, batches: int, steps: int) -> Workload:
         lengths, settings = self.shortened(training.lengths), dict(training.settings)
         settings |= {"per_device_train_batch_size": training.batch}
         settings |= {"gradient_accumulation_steps": training.accumulation}

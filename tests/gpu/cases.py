@@ -8,9 +8,9 @@ import torch
 from benchmarks.made_up import Lengths
 from benchmarks.random_models import GEMMA3_1B, LFM2_350M, QWEN3_06B, QWEN3_4B, QWEN35_08B, SMALL_MOE, Architecture
 from tests.gpu import other_trainers
-from tests.gpu.bench import Training
+from tests.gpu.bench import Training, Trees
 from tests.gpu.comparisons import gradients, no_false_alarm, planted_fault, step_times
-from tests.gpu.memory import too_large_a_budget
+from tests.gpu.memory import too_large_a_budget, tree_against_plain_row
 from tests.gpu.recipes import RECIPES, launch, recipe
 from tests.gpu.runner import Case
 
@@ -48,6 +48,13 @@ NO_VARLEN = replace(DPO, has_varlen=False)
 TF32 = replace(DPO, dtype=torch.float32, settings={"tf32": True})
 AUTOCAST = replace(DPO, dtype=torch.float32, settings={"bf16": True})
 
+TURNS = Lengths(system=384, prompt=(16, 64), answer=(16, 128), turns=6)
+TREES = Training("SFT", TURNS, trees=Trees(chats=4, max_length=4096), batch=4)
+TREE_HYBRID = replace(TREES, model=QWEN35_08B)
+ONE_LARGE_TREE = replace(TREES, lengths=replace(TURNS, turns=72), trees=Trees(chats=1, max_length=16_384))
+LONG_CHATS = replace(TURNS, turns=16)
+TREE_EPOCH = Training("SFT", LONG_CHATS, trees=Trees(chats=4, max_length=16_384, stock_packs=True), batch=1)
+
 
 def _gradients(name: str, training: Training, *, folds: bool = True) -> Case:
     return Case(f"gradients: {name}", partial(gradients, training, folds=folds))
@@ -60,6 +67,8 @@ def _times(name: str, training: Training, *, folds: bool = True) -> Case:
 CASES = [
     _gradients("DPO", DPO),
     _gradients("DPO, Qwen3.5", HYBRID),
+    _gradients("trees, Qwen3.5", TREE_HYBRID),
+    _gradients("trees", TREES),
     _gradients("SFT", SFT),
     Case("planted fault: DPO", partial(planted_fault, DPO)),
     _gradients("SFT, LoRA with dropout", SFT_LORA),
@@ -73,6 +82,7 @@ CASES = [
     _gradients("DPO, tf32 without autocast", TF32),
     _gradients("DPO, float32 with autocast", AUTOCAST),
     _times("DPO", DPO),
+    _times("trees", TREE_EPOCH),
     _times("SFT, nothing to share", NOTHING_SHARED, folds=False),
     _times("SFT, LoRA with dropout", SFT_LORA),
     _times("GRPO, half the groups equal", GRPO_HALF),
@@ -82,12 +92,20 @@ CASES = [
     _times("DPO, batch of 16", replace(DPO, batch=16)),
     # FlexAttention compiles for long, so it starts while there is much to run beside it.
     _gradients("DPO, FlexAttention", FLEX),
+    _gradients("trees, FlexAttention", replace(TREES, attention="flex_attention")),
     _gradients("DPO, 4B with LoRA", DPO_4B),
     Case("launch: accelerate/fsdp2", partial(launch, "fsdp2")),
     Case("launch: accelerate/single_gpu", partial(launch, "single_gpu")),
     _gradients("DPO, FlashAttention", FLASH),
     _gradients("GRPO, FlashAttention", replace(GRPO, attention="flash_attention")),
     _gradients("DPO, window, FlashAttention", replace(WINDOW, attention="flash_attention")),
+    _gradients("trees, FlashAttention", replace(TREES, attention="flash_attention")),
+    Case("memory: a tree", partial(tree_against_plain_row, ONE_LARGE_TREE)),
+    Case("memory: a tree, Qwen3.5", partial(tree_against_plain_row, replace(ONE_LARGE_TREE, model=QWEN35_08B))),
+    _gradients("trees by default, LoRA", replace(TREES, trees=replace(TREES.trees, packs=False), batch=2, lora={})),
+    _gradients("trees, sliding window", replace(TREES, model=WINDOW.model)),
+    _gradients("trees, mixture of experts", replace(TREES, model=SMALL_MOE, settings={"router_aux_loss_coef": 0.0})),
+    _gradients("trees, without varlen", replace(TREES, has_varlen=False)),
     _gradients("DPO, LFM2", CONVOLUTIONS),
     Case("memory: too large a budget", partial(too_large_a_budget, TOO_LARGE)),
     _gradients("KTO", KTO),
@@ -117,6 +135,7 @@ _IF_TIME_IS_LEFT = [
     _times("DPO, mixture of experts", MOE),
     _times("RLOO, LoRA", RLOO),
     _times("distillation", DISTILLATION),
+    _times("trees, Qwen3.5", replace(TREE_HYBRID, lengths=LONG_CHATS, trees=Trees(chats=1, max_length=16_384))),
     _times("DPO, FlexAttention", FLEX),
 ]
 CASES += [replace(case, is_extra=True) for case in _IF_TIME_IS_LEFT]

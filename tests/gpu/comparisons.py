@@ -76,7 +76,9 @@ def _expected_path(training: Training, bench: Bench) -> str:
         return training.attention.removesuffix("_attention")
     is_bf16 = training.dtype == torch.bfloat16 or training.settings.get("bf16")
     is_recent = Version(torch.__version__).release >= (2, 11) and torch.cuda.get_device_capability() >= (8, 0)
-    return "varlen" if training.has_varlen and is_bf16 and is_recent else "padded"
+    if training.has_varlen and is_bf16 and is_recent:
+        return "varlen"
+    return "segments" if training.trees else "padded"
 
 
 def _kernels_for(training: Training) -> AbstractContextManager[Any]:
@@ -126,6 +128,7 @@ def _gradient(workload: Workload, *, ours: bool, plant: Callable[[Any], None] | 
     if ours:
         report = trainer.prepare_reports["train"]
         assert report.path == "fast", f"the data was left to TRL, because {report.reason}"
+        assert report.tree_rows or not workload.for_stock, f"the rows are no trees, because {report.tree_obstacle}"
     # The trainer refers to itself, and would keep the gradient until it is collected.
     total, summed.total = summed.total, {}
     return total, result
@@ -197,7 +200,7 @@ def _plant_wrong_positions(trainer: Any, first_step: int) -> None:
 
 def step_times(training: Training, bench: Bench, *, folds: bool = True) -> str:
     """Train the same batches twice, and time the second round, so that neither side pays for compiling a kernel."""
-    batches = CHECKED_STEPS if bench.is_tiny else 4
+    batches = CHECKED_STEPS if bench.is_tiny or training.trees else 4
     workload = bench.workload(training, batches=batches, steps=batches + (1 if bench.is_tiny else batches))
     stock = run(workload, ours=False)
     with _kernels_for(training), overruled_guard() as guard:

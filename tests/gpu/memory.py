@@ -1,15 +1,34 @@
-"""A budget that the device cannot hold shows before the first step."""
+"""A tree needs about the memory of a plain row, and too large a budget shows before the first step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from benchmarks.sides import trainer_for
+from benchmarks.sides import run, trainer_for
+from benchmarks.tree_sides import beside_a_plain_row
 from tests.gpu.bench import Bench, Training
+from tests.gpu.comparisons import FROZEN
+from tests.gpu.watching import overruled_guard
 
+_TIMES_A_PLAIN_ROW = 1.3
 _GPU_BYTES, _TINY_TOKENS = 6 * 2**30, 400
+
+
+def tree_against_plain_row(training: Training, bench: Bench) -> str:
+    """Neither the weights nor an optimizer's state count, since they would hide the difference."""
+    chats = bench.chats(replace(training, settings=training.settings | FROZEN), steps=1)
+    workload = beside_a_plain_row(chats, bench.max_length(training.trees))
+    plain = run(workload, ours=False)
+    with overruled_guard():
+        tree = run(workload, ours=True)
+    size = len(workload.for_stock["rows"][0]["input_ids"])
+    figures = f"{plain.added_gib:.1f} / {tree.added_gib:.1f} GiB for a plain row / a tree of {size:,} tokens"
+    assert tree.steps[0].attention_paths, "the rows were no trees"
+    assert bench.is_tiny or tree.added_gib <= _TIMES_A_PLAIN_ROW * plain.added_gib, figures  # A tiny step adds nothing.
+    return figures
 
 
 def too_large_a_budget(training: Training, bench: Bench) -> str:
