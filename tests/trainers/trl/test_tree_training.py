@@ -48,18 +48,24 @@ OWN_WAYS = {"opt": {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0}, "
 @pytest.mark.parametrize("family", OWN_WAYS)
 def test_a_head_that_calls_its_decoder_in_its_own_way(tmp_path, family):
     """With label smoothing TRL calls the model's own `forward`, and not the fused head's."""
+    skip_before("transformers", 5, 27, because="OPT makes its own mask")
     assert_as_branches(tmp_path, family, model=OWN_WAYS[family], label_smoothing_factor=0.1)
 
 
-@pytest.mark.parametrize(("family", "text"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
+@pytest.mark.parametrize(
+    ("family", "text"), [("gemma3", "gemma3_text"), ("gemma4", "gemma4_text"), ("mistral3", "mistral")]
+)
 def test_a_model_that_takes_images_and_computes_its_own_loss(tmp_path, family, text):
-    def with_a_tower():
+    skip_before("transformers", 5, 27, because="Gemma 3 cannot train without token types")
+
+    def image_model():
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = AutoConfig.for_model(family, text_config=model_of(text).config.to_dict(), vision_config=vision)
+        parts = {"text_config": model_of(text).config.to_dict()}
+        config = AutoConfig.for_model(family, **parts, vision_config=None if family == "gemma4" else vision)
         return {"model": AutoModelForImageTextToText.from_config(config)}
 
-    ours = on_trees(tmp_path, given=with_a_tower(), trainer=OwnLoss, tree_rows=True)
-    plain = on_trees(tmp_path, given=with_a_tower(), trainer=OwnLoss, fold_batches=False)
+    ours = on_trees(tmp_path, given=image_model(), trainer=OwnLoss, tree_rows=True)
+    plain = on_trees(tmp_path, given=image_model(), trainer=OwnLoss, fold_batches=False)
     assert_same_outcome(outcome(ours), outcome(plain))
 
 

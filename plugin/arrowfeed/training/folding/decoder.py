@@ -214,8 +214,8 @@ def model_in(wrapped: nn.Module) -> PreTrainedModel | None:
 
 def _without_shell(base: nn.Module) -> nn.Module:
     """OPT's base model only holds the decoder, and its head calls that directly."""
-    parts = list(base.children())
-    return parts[0] if len(parts) == 1 and isinstance(parts[0], PreTrainedModel) else base
+    parts = dict(base.named_children())
+    return parts["decoder"] if parts.keys() == {"decoder"} and isinstance(parts["decoder"], PreTrainedModel) else base
 
 
 def _files_of(decoder: nn.Module) -> set[ModuleType]:
