@@ -150,6 +150,18 @@ def test_compare_finds_no_difference_in_trees_of_whole_conversations(run, loss):
     assert "No differences" in run("compare", *RECIPE, *trees, "--assistant_only_loss", loss)
 
 
+def test_each_source_of_a_mixture_is_shown_and_compared_with_the_loss_that_it_has_there(run, jsonl, capsys):
+    sources = [{"path": str(jsonl([chat(3)], "chats.jsonl"))}, {"path": str(jsonl([{"text": "Salt."}], "notes.jsonl"))}]
+    flags = ["--datasets", json.dumps(sources), *QWEN3]
+    chats, notes = summary_of(run, *flags)["samples"]
+    assert chats["tree"]["branches"] == 3 and "tree" not in notes
+    assert "Salt." in "".join(piece["text"] for piece in notes["pieces"])
+    with pytest.raises(SystemExit, match=r"^1$"):
+        run("compare", *flags)
+    of_chats, _, of_notes = capsys.readouterr().out.partition("The source notes")
+    assert "row 0: changed by split_turns" in of_chats and "No differences" in of_notes
+
+
 def test_the_agent_recipe_trains_trees_that_are_cut_nowhere(run, capsys):
     main(["sft", *RECIPE, "--max_steps", "1", "--output_dir", "out"])
     printed = "".join(capsys.readouterr())
@@ -157,6 +169,7 @@ def test_the_agent_recipe_trains_trees_that_are_cut_nowhere(run, capsys):
     assert report["tree_rows"] and report["rows_out"] == report["rows_in"]
     assert not (report["tokens_cut"] or report["dropped"] or report["noticed"] or report["unused"])
     assert f"{report['tree_tokens']:,} as trees" in printed and "the rows are plain" not in printed
+    assert "not the model's own" not in printed
     assert Path("out/chat_template.jinja").read_text(encoding="utf-8") == SHIPPED["qwen3"]
 
 

@@ -99,7 +99,7 @@ def _print_outcome(stock: Any, ours: Any, unsplit: Any, packing: str | None) -> 
 
     count, lines = 0, differences(stock.dataset, unsplit.dataset, tokenizer_of(ours.processing_class), packing)
     if unsplit is not ours:
-        lines = chain(lines, changes_by_splitting(unsplit.dataset, ours.dataset))
+        lines = chain(lines, changes_by_splitting(unsplit.dataset, ours.dataset, packing))
     for line in lines:
         print(printable(line))
         count += 1

@@ -55,7 +55,8 @@ def main(argv: list[str]) -> None:
         is_split = recipe.kind.name == "sft" and (prepared.report.tree_rows or prepared.report.rows_added)
         compact = {"tree_rows": "auto", "tree_obstacle": None} if is_split else {}
         whole = recipe.prepare(train, test, max_length=None, max_images=None, **unpacked | compact)
-        unpacked |= {"tree_obstacle": None} if prepared.report.tree_rows else {}
+        if is_split:
+            unpacked["tree_obstacle"] = prepared.report.tree_obstacle
         split, alone = recipe.training_split(train), {}
         for source in split.sources if len(split.sources) > 1 else ():
             alone[source.alias] = recipe.prepare(split.alone(source), **unpacked | NO_MIXING).dataset

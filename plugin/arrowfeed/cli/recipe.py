@@ -5,7 +5,7 @@ import difflib
 import inspect
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -22,8 +22,9 @@ from arrowfeed.cli.target import TargetArguments
 from arrowfeed.cli.training import parse, take_flag
 from arrowfeed.core.errors import warn
 from arrowfeed.engine.peers import Peers
+from arrowfeed.hosts.tokenizer import set_tokens_and_template
 from arrowfeed.route.configs import config_type_of
-from arrowfeed.route.examine import examined
+from arrowfeed.route.examine import examined, with_turn_losses_for_chats
 from arrowfeed.route.kinds import KINDS, Kind
 from arrowfeed.route.public import prepare_without_a_trainer
 from arrowfeed.route.request import DataSplit
@@ -95,24 +96,19 @@ class Recipe:
     @cached_property
     def tree_obstacle(self) -> str | None:
         """Why the SFT trainer would not take trees, as far as the settings and a model without weights show it."""
-        import torch
-
         from arrowfeed.trainers.trl.trees import TreeChoice  # It loads transformers' Trainer.
 
-        config = self._model_config() or transformers.LlamaConfig()
-        takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        loader: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
-        try:
-            with torch.device("meta"):
-                model = loader.from_config(config, trust_remote_code=self.args.trust_remote_code)
-        except (ImportError, ValueError) as error:  # A machine that only prepares need not be able to run it.
-            warn(f"The model cannot be built here ({str(error).splitlines()[0]}), so it is taken to run trees.")
+        if (model := self._model_without_weights) is None:
             return None
         return TreeChoice(None, {"args": self.args}, model, Settings.of(self.args)).reason_against
 
     def training_split(self, train: Any) -> DataSplit:
-        """Return the data with the sources that a preparation finds in it."""
-        return examined(split_of_data(train, self.kind, Settings.of(self.args), "train"), self.kind)
+        """Return the data with the sources that a preparation finds in it, each with the loss that it gets there."""
+        split = examined(split_of_data(train, self.kind, Settings.of(self.args), "train"), self.kind)
+        if self.kind.name != "sft" or len(split.sources) == 1:
+            return split
+        set_tokens_and_template(self.for_preparing, self.args)
+        return with_turn_losses_for_chats(replace(split, processing_class=self.for_preparing), self.kind)
 
     def predict_folding(self, prepared: Prepared) -> dict[str, Any] | None:
         """Return None where no batch is folded, or where that depends on completions."""

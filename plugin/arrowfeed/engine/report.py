@@ -13,6 +13,7 @@ FAST = "fast"
 UNREADABLE = "unreadable line"
 DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
 TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
+_TWO_TEMPLATES = "the model's own for split conversations, and TRL's training template for any others"
 _NO_SPLIT_AT_FIRST = "no conversation is split in the stream's first rows. Set tree_rows=True"
 _NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
@@ -251,10 +252,11 @@ class Report:
         images = f"{self.images:,}, in {self.image_tokens:,} tokens ({self.image_tokens / max(self.tokens_out, 1):.1%})"
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
+        swapped = _TWO_TEMPLATES if self.rows_added else TRAINING_TEMPLATE
         return {
             "path": [path + ", streamed" if self.streamed else path],
             "check": [*(self.check or "").split("\n")],
-            "template": [TRAINING_TEMPLATE if self.training_template else None, *_shares(self.template)],
+            "template": [swapped if self.training_template else None, *_shares(self.template)],
             "tokenizer": [*_shares(self.tokenizer)],
             "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
             "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],

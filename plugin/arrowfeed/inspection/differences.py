@@ -43,8 +43,11 @@ def differences(stock: Dataset, ours: Dataset, tokenizer: Any, packing: str | No
         yield "the rows are in another order"
 
 
-def changes_by_splitting(unsplit: Dataset, ours: Dataset) -> Iterator[str]:
+def changes_by_splitting(unsplit: Dataset, ours: Dataset, packing: str | None) -> Iterator[str]:
     """Yield a line for each conversation that `ours` has in another form. A tree counts as its branches."""
+    if packing == "wrapped":
+        yield "split_turns changes conversations, and wrapped packing then moves all that follows them"
+        return
     wholes = list(sequences_of(unsplit))
     unmatched = Counter(map(_as_trained, wholes))
     branches = tokens = trained = 0

@@ -59,6 +59,7 @@ def _histogram(summary: Summary) -> Iterator[str]:
 def _tree_sizes(summary: Summary) -> Iterator[str]:
     if trees := summary["trees"]:
         yield "Tokens per tree: median {median:,}, 95th percentile {p95:,}, largest {largest:,}".format(**trees)
+    if trees and summary["limits"]:
         yield "max_length cuts a longer branch. A larger tree becomes several rows, which repeat its start."
 
 
