@@ -137,9 +137,7 @@ def test_each_trained_answer_follows_its_prompt_of_inference(name):
                     messages[:at], tools=fitted.tools_of(0), add_generation_prompt=True, tokenize=False, **options
                 )
                 expected = tokenizer.encode(prompt, add_special_tokens=False)
-                assert tokenizer.decode(ids).startswith(prompt), (loss, word)
-                # Only the prompt's last token may be merged with the answer's first, as it is in TRL.
-                assert ids[: len(expected) - 1].tolist() == expected[:-1]
+                assert ids[: len(expected)].tolist() == expected, (loss, word)
                 assert word not in prompt
                 checked += 1
     assert checked

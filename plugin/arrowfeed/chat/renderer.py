@@ -29,7 +29,7 @@ from arrowfeed.chat.markers import with_markers_as_text
 from arrowfeed.chat.outlines import Outline, Outlines
 from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
 from arrowfeed.chat.selection import Templates
-from arrowfeed.chat.turns import Turns, bounds_of, spans_without
+from arrowfeed.chat.turns import Turns, bounds_of, trained_between
 from arrowfeed.chat.unread import account_for_template_inputs
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans, common_lengths
@@ -205,7 +205,7 @@ class Renderer:
             starts = np.maximum(starts, common_lengths(Ragged.from_strings(prompts), texts))
         stops = bounds_of(written, rows, turns.conversations.lengths - 1)[1]
         stops = np.where(turns.is_last | (stops == 0), texts.lengths, stops)
-        return written, spans_without(starts, stops, spans.where(~trained))
+        return written, trained_between(starts, stops, spans.where(~trained))
 
     def unchecked_turns(self, turns: Turns) -> pa.LargeStringArray:
         """Return just the texts of `render_turns`."""

@@ -127,7 +127,7 @@ def bounds_of(written: Written, rows: np.ndarray, answers: np.ndarray) -> tuple[
     return starts, stops
 
 
-def spans_without(starts: np.ndarray, stops: np.ndarray, left_out: Spans) -> Spans:
+def trained_between(starts: np.ndarray, stops: np.ndarray, left_out: Spans) -> Spans:
     """Return each row's bytes from its start to its stop, without those that are left out."""
     own = np.arange(len(starts))
     rows = np.concatenate([own, left_out.rows])

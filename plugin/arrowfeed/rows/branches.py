@@ -59,7 +59,7 @@ class Branches:
 def shareable(ids: Ragged, trained: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Return how many tokens each plain example can take from the one before it, if that has the same owner."""
     shared = np.zeros(len(ids), np.int64)
-    for example in np.flatnonzero(owners[1:] == owners[:-1]) + 1:
+    for example in (np.flatnonzero(owners[1:] == owners[:-1]) + 1).tolist():
         before, own = ids[example - 1], ids[example]
         most = max(0, min(len(before), len(own) - 1))
         ends = (before[:most] != own[:most]) | trained[ids.offsets[example] : ids.offsets[example] + most]

@@ -5,6 +5,7 @@ the distinct text. Two rows of each conversation are compared with their whole t
 its rows are rendered and encoded whole. Either way, only a few MB of rows exist at a time.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -163,5 +164,5 @@ def _also_shared(shared: np.ndarray, ids: Ragged, trained: np.ndarray, owners: n
 
 
 def _name_path(notes: Notes, path: str) -> None:
-    counts = notes.counts.pop("template", {})
+    counts = notes.counts.pop("template", Counter())
     notes.add_counts({"template": {f"{label} ({path})": count for label, count in counts.items()}})

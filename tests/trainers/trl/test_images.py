@@ -1,6 +1,7 @@
 """Training on images: TRL's batches, and the same loss and gradients when packed."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -174,6 +175,12 @@ def test_each_piece_of_a_split_conversation_has_its_own_images(tmp_path):
     assert result.dataset["image_refs"] == [paths[:1], paths]
     trained = [processor.decode([label for label in row if label >= 0]) for row in result.dataset["labels"]]
     assert [[word in text for word in ("R1", "R2", "image_pad")] for text in trained] == [[1, 0, 0], [0, 1, 0]]
+    by_default = arrowfeed.prepare_dataset(data, processor, assistant_only_loss=True)
+    assert list(by_default.dataset) == list(result.dataset)
+    with pytest.warns(UserWarning, match="images' own tokens"):
+        all_tokens = arrowfeed.prepare_dataset(data, processor).dataset
+    trained = [processor.decode([label for label in row if label >= 0]) for row in all_tokens["labels"]]
+    assert [re.findall(r"[QRA]\d", text) for text in trained] == [["Q1", "R1", "A1"], ["Q2", "R2", "A2"]]
 
 
 def test_tools_are_written_beside_images(tmp_path):

@@ -203,3 +203,32 @@ def test_after_a_failed_check_trl_gets_whole_conversations_and_a_warning_says_so
         trainer = build(arrowfeed, rows, qwen, assistant_only_loss=True, dataset_columns={"messages": "conversation"})
     expected = stock([{"messages": THREE}], qwen, assistant_only_loss=True)
     assert examples(trainer.train_dataset) == examples(expected.train_dataset)
+
+
+def test_a_stream_that_was_not_split_resumes_only_unsplit(qwen, tmp_path):
+    def train(steps, **settings):
+        rows = Dataset.from_list([{"messages": THREE}] * 8).to_iterable_dataset()
+        run = {"output_dir": str(tmp_path), "per_device_train_batch_size": 1, "save_strategy": "steps"}
+        trainer = build(arrowfeed, rows, qwen, max_steps=steps, **run, **settings)
+        return trainer.train(resume_from_checkpoint=steps > 1).global_step
+
+    train(1, split_turns=False)
+    with pytest.raises(DataError, match="split_turns was False and is now 'auto'"):
+        train(2)
+    assert train(2, split_turns=False) == 2
+
+
+def test_a_folder_is_refused_only_if_the_config_would_not_have_split_its_rows(qwen, tmp_path):
+    def saved(name, messages, **settings):
+        rows = Dataset.from_list([{"messages": messages}])
+        arrowfeed.prepare_dataset(rows, qwen, assistant_only_loss=True, **settings).save(tmp_path / name)
+        return str(tmp_path / name)
+
+    def rows_in(folder, **settings):
+        return len(build(arrowfeed, folder, qwen, assistant_only_loss=True, **settings).train_dataset)
+
+    assert rows_in(saved("whole", THREE, split_turns=False)) == 1
+    assert rows_in(saved("short", THREE[:2]), split_turns=False) == 1
+    assert rows_in(split := saved("split", THREE)) == 3
+    with pytest.raises(DataError, match="prepared with split_turns='auto', but this run has split_turns=False"):
+        rows_in(split, split_turns=False)
