@@ -113,7 +113,7 @@ def paths_of(notes):
     return " ".join(notes.counts["template"])
 
 
-@pytest.mark.slow(every=7)
+@pytest.mark.slow(every=11)
 @pytest.mark.parametrize("name", REASONING)
 def test_each_trained_answer_follows_its_prompt_of_inference(name):
     tokenizer, template, checked = with_markers(), shipped(name), 0

@@ -128,6 +128,8 @@ class StreamDriver:
         self.keeps_shards = is_read_once and not (plan.options.total_tokens or plan.options.decontaminate)
         self.sources = [StreamSource(part, screen, self.report) for part in parts]
         inputs, settings = table_key(parts[0].head), job.token_settings() | job.row_settings()
+        if any(part.job.token_settings().get("split_turns") == "auto" for part in parts):
+            settings["split_turns"] = "auto"  # A resumed run must see that, whichever source has it.
         if self.is_mixture:
             ColumnMerger(parts, [source.first_examples() for source in self.sources])  # It refuses unlike forms.
             self.report.share_of = plan.options.share_of

@@ -36,6 +36,11 @@ def setting(default: Any, help: str, choices: tuple[str, ...] | None = None) -> 
     return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
 
 
+def switch(help: str) -> Any:
+    """Declare a setting that is "auto" by default. Its flag without a value means true."""
+    return field(default="auto", metadata={"help": help, "nargs": "?", "const": "true"})
+
+
 @dataclass
 class MixOptions:
     """Which rows of its sources the training set has."""
@@ -141,13 +146,12 @@ class SFTOptions(TRLOptions):
     on_too_long: str = setting("truncate", "What to do with an example longer than max_length.", TOO_LONG_POLICIES)
     last_turn_only: bool = setting(False, "Train on the last assistant turn alone. Implies assistant_only_loss.")
     check_packing: bool = setting(True, "Refuse to pack for a model in which packed documents see each other.")
-    split_turns: str = setting(
-        "auto",
+    split_turns: str = switch(
         "Train each assistant turn in the context that it has at inference: auto (where the template would drop "
         "earlier reasoning), true (always, which implies assistant_only_loss) or false.",
     )
-    tree_rows: str = setting(
-        "auto", "Hold each distinct prefix once: auto (within a split conversation), true (also between them) or false."
+    tree_rows: str = switch(
+        "Hold each distinct prefix once: auto (within a split conversation), true (also between them) or false."
     )
     max_images: int | None = setting(None, "The most images in a row, packed or not.")
 

@@ -15,7 +15,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from arrowfeed import __version__
-from arrowfeed.core.errors import warn
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, TREE_IDS
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
@@ -88,10 +88,23 @@ class DataRecord(TrainerCallback):
         lineage = getattr(trainer.prepare_reports.get("train"), "lineage", None) or Lineage("", {})
         saved, now = state.stateful_callbacks.get(_NAME), _record_of(trainer, lineage)
         state.stateful_callbacks[_NAME] = now
-        if saved is None or state.global_step == 0 or args.ignore_data_skip or not state.is_world_process_zero:
+        if saved is None or state.global_step == 0 or args.ignore_data_skip:
+            return
+        _refuse_newly_split_stream(saved, now)
+        if not state.is_world_process_zero:
             return
         if problem := _problem_with(saved, now, is_judged_by_rows=isinstance(trainer.train_dataset, Dataset)):
             warn(f"{problem}. {_CONSEQUENCE}.")
+
+
+def _refuse_newly_split_stream(saved: DataDescription, now: DataDescription) -> None:
+    """Release 0.2.0 split nothing by default, so the same program would now go on from its place in other rows."""
+    was, is_now = (record.get("settings", {}).get("split_turns") for record in (saved, now))
+    if now["rows"] is None and was is False and is_now == "auto":
+        raise DataError(
+            "This checkpoint of a stream cannot be resumed, because split_turns was False and is now 'auto', which "
+            "may give other rows. Set split_turns=False."
+        )
 
 
 def _problem_with(saved: DataDescription, now: DataDescription, *, is_judged_by_rows: bool) -> str | None:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 import pytest
 from datasets import Dataset
+from transformers import HfArgumentParser
 
 import arrowfeed
 from arrowfeed import DataError
@@ -229,6 +230,15 @@ def test_a_folder_is_refused_only_if_the_config_would_not_have_split_its_rows(qw
 
     assert rows_in(saved("whole", THREE, split_turns=False)) == 1
     assert rows_in(saved("short", THREE[:2]), split_turns=False) == 1
-    assert rows_in(split := saved("split", THREE)) == 3
+    split = saved("split", THREE)
+    assert rows_in(split) == 3
     with pytest.raises(DataError, match="prepared with split_turns='auto', but this run has split_turns=False"):
         rows_in(split, split_turns=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"), [([], "auto"), (["--split_turns"], True), (["--split_turns=false"], False)]
+)
+def test_the_flag_needs_no_value(flags, value):
+    [config] = HfArgumentParser(arrowfeed.SFTConfig).parse_args_into_dataclasses([*flags, "--bf16=false", "--use_cpu"])
+    assert config.split_turns == value
