@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowfeed.rows.forest import Forest
+from arrowfeed.rows.forest import Forest, common_length
 
 # A batch that would keep more than this share of its tokens runs as it is.
 _MOST_SHARE = 0.9
@@ -80,7 +80,7 @@ def plan_fold(ids: np.ndarray, mask: np.ndarray, *, shares: bool = True) -> Fold
         first, stop = int(firsts[row]), int(stops[row])
         start = first
         if shares and previous is not None:
-            start = max(first, _common_length(rows[row, :stop], rows[previous, :stop]))
+            start = max(first, common_length(rows[row, :stop], rows[previous, :stop]))
             places[row, first:start] = places[previous, first:start]
         if start < stop:
             places[row, start:stop] = folded_tokens + np.arange(stop - start)
@@ -96,6 +96,21 @@ def _sources(segments: list[Segment], width: int) -> np.ndarray:
     return np.concatenate([*runs, [width - 1]])
 
 
-def _common_length(one: np.ndarray, other: np.ndarray) -> int:
-    differences = np.flatnonzero(one != other)
-    return int(differences[0]) if len(differences) else len(one)
+def fold_trees(forest: Forest, ids: np.ndarray) -> tuple[Forest, np.ndarray] | None:
+    """Return the forest with each distinct prefix once, and each token's place in it. None if that saves too little.
+
+    The trees of a batch often begin alike, and stored trees repeat the tokens that more than one branch trains.
+    """
+    paths, ids = [path.astype(np.int32) for path in forest.paths()], ids.astype(np.int32)
+    places, starts, lengths = np.empty(forest.size, np.int64), [], []
+    size, before = 0, np.empty(0, np.int32)
+    for path in sorted(paths, key=lambda path: ids[path].tobytes()):
+        shared = common_length(ids[path], ids[before])
+        places[path[:shared]] = places[before[:shared]]
+        if shared < len(path):
+            places[path[shared:]] = size + np.arange(len(path) - shared)
+            size += len(path) - shared
+            starts.append(shared)
+            lengths.append(len(path) - shared)
+        before = path
+    return (Forest(np.array(starts), np.array(lengths)), places) if size <= _MOST_SHARE * forest.size else None

@@ -63,3 +63,9 @@ class Forest:
             ends[path] = path[-1] + 1  # A later branch through the same tokens moves their end further.
             oldest.append(path[np.maximum(np.arange(start, len(path)) - (window or len(path)) + 1, 0)])
         return np.concatenate(oldest), ends
+
+
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length

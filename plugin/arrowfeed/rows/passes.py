@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from arrowfeed.rows.forest import common_length
+
 _TRIES = 5
 
 
@@ -198,7 +200,7 @@ class _Prefixes:
         order = sorted(range(len(keys)), key=lambda row: keys[row].tobytes())
         self._places = np.argsort(order)
         self._lengths = [len(sequence) for sequence in sequences]
-        with_next = [_common_length(keys[one], keys[other]) - 1 for one, other in pairwise(order)]
+        with_next = [common_length(keys[one], keys[other]) - 1 for one, other in pairwise(order)]
         self._with_next = np.array(with_next, np.int64).clip(min=0)
 
     def shared_with(self, row: int) -> np.ndarray:
@@ -262,9 +264,3 @@ class _Pass:
 def _best_of(allowed: np.ndarray, scores: np.ndarray) -> int:
     candidates = np.flatnonzero(allowed)
     return int(candidates[scores[candidates].argmax()])
-
-
-def _common_length(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length

@@ -37,7 +37,8 @@ def test_each_family(tmp_path, family, packs):
     own = {"packing": True, "tree_rows": True} if packs else {}
     trainer, log = assert_as_branches(tmp_path, family, own=own, gradient_checkpointing=packs)
     report = trainer.prepare_reports["train"]
-    assert log["computed_token_share"] == pytest.approx(report.tree_tokens / report.tokens_out)
+    as_stored = report.tree_tokens / report.tokens_out  # Trees that are not packed also share their system prompt.
+    assert log["computed_token_share"] == pytest.approx(as_stored) if packs else log["computed_token_share"] < as_stored
     assert report.folding == "on"
 
 

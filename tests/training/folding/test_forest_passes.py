@@ -59,6 +59,17 @@ def test_random_forests(family, seed):
     assert_same(with_gradient(model, as_tree(model, forest, ids)), expected)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_trees_that_begin_alike_compute_each_distinct_prefix_once(seed):
+    model, (forest, ids) = tiny("gemma3_text").train(), random_forest(seed, branches=20, longest=3)
+    ids, passes = 3 + (ids % 8 == 0).long(), Passes(0, forest=forest)
+    expected = with_gradient(model, one_by_one(model, forest, ids))
+    with Folding(RULES, on_stop=print).active([model], passes):
+        assert_same(with_gradient(model, model.base_model(ids).last_hidden_state[0]), expected)
+    prefixes = {tuple(ids[0, path[:stop]].tolist()) for path in forest.paths() for stop in range(1, len(path) + 1)}
+    assert passes.computed == len(prefixes) < 0.9 * forest.size
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_each_kernel_of_a_gpu(monkeypatch, kernel):
     model, (forest, ids), calls = tiny("gemma3_text").train(), random_forest(0, branches=30), []

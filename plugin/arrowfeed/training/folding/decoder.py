@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from types import ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -23,7 +24,7 @@ from arrowfeed.training.folding.mixers import MixerMask, has_stray_convolution, 
 from arrowfeed.training.folding.mixers_on_rows import MixersOnRows
 from arrowfeed.training.folding.mixers_on_runs import MixersOnRuns, can_hand_on_states, padding_leaves_no_state
 from arrowfeed.training.folding.noise import Noise
-from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice
+from arrowfeed.training.folding.on_device import FoldOnDevice, ForestOnDevice, sent_to
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "arrowfeed")
 _KERNEL_LIBRARIES = ("bitsandbytes", "torchao", "liger_kernel", "fla", "mamba_ssm")
@@ -162,10 +163,23 @@ class Decoder:
         accept_folded_masks(plan, self.files)
         return plan
 
-    def as_tree(self, forward: Callable[..., Any], forest: Forest, ids: Tensor, /, **options: Any) -> Any:
-        """Run a row whose tokens are this forest. The outputs have the row's shape."""
+    def as_tree(
+        self,
+        forward: Callable[..., Any],
+        forest: Forest,
+        ids: Tensor,
+        places: np.ndarray | None = None,
+        /,
+        **options: Any,
+    ) -> Any:
+        """Run a row whose tokens are this forest, or lie at these `places` in it. The outputs have the row's shape."""
         plan = self._accepted(ForestOnDevice(forest, ids.device, attention_of(self._config)))
-        return self.run(forward, plan, ids, torch.ones_like(ids), **options)
+        if places is None:
+            return self.run(forward, plan, ids, torch.ones_like(ids), **options)
+        [picks] = sent_to(ids.device, places)
+        distinct = ids.new_empty(1, forest.size).index_copy_(1, picks, ids)
+        outputs = self.run(forward, plan, distinct, torch.ones_like(ids), **options)
+        return _spread(outputs, lambda states: states.index_select(0, picks.to(states.device))[None])
 
     def run(
         self, forward: Callable[..., Any], plan: ForestOnDevice, ids: Tensor, mask: Tensor, /, **options: Any
@@ -180,7 +194,7 @@ class Decoder:
             options["attention_mask"] = mixer_mask
         with (
             making_folded_masks(plan, mask, self.files, mixer_mask),
-            self.noise.as_for_rows_of(ids.shape[1], plan.forest.size),
+            self.noise.as_for_rows_of(mask.shape[1], plan.forest.size),
         ):
             outputs = forward(**options | inputs)
         if self._has_attention and plan.calls == 0:
@@ -197,14 +211,18 @@ class Decoder:
     def folded(self, forward: Callable[..., Any], fold: Fold, ids: Tensor, mask: Tensor, /, **options: Any) -> Any:
         """Run the batch folded, and return the decoder's outputs in the batch's shape."""
         plan = self.plan(fold, ids.device)
-        outputs = self.run(forward, plan, ids, mask, **options)
-        outputs["last_hidden_state"] = plan.spread(outputs["last_hidden_state"].squeeze(0))
-        if outputs.get("hidden_states"):
-            outputs["hidden_states"] = tuple(plan.spread(states.squeeze(0)) for states in outputs["hidden_states"])
-        if outputs.get("router_logits"):  # The auxiliary loss then counts a shared prefix once for each row.
-            spread = (plan.spread(logits.flatten(0, -2)).flatten(0, 1) for logits in outputs["router_logits"])
-            outputs["router_logits"] = tuple(spread)
-        return outputs
+        return _spread(self.run(forward, plan, ids, mask, **options), plan.spread)
+
+
+def _spread(outputs: Any, spread: Callable[[Tensor], Tensor]) -> Any:
+    """Give a folded pass's outputs the batch's shape. `spread` turns an axis of tokens into rows and columns."""
+    outputs["last_hidden_state"] = spread(outputs["last_hidden_state"].squeeze(0))
+    if outputs.get("hidden_states"):
+        outputs["hidden_states"] = tuple(spread(states.squeeze(0)) for states in outputs["hidden_states"])
+    if outputs.get("router_logits"):  # The auxiliary loss then counts a shared prefix once for each row.
+        by_row = (spread(logits.flatten(0, -2)).flatten(0, 1) for logits in outputs["router_logits"])
+        outputs["router_logits"] = tuple(by_row)
+    return outputs
 
 
 def model_in(wrapped: nn.Module) -> PreTrainedModel | None:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from arrowfeed.core.compat import changes_to, replaced, wrapped
 from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.names import IGNORED
-from arrowfeed.rows.folding import Fold, plan_fold
+from arrowfeed.rows.folding import Fold, fold_trees, plan_fold
 from arrowfeed.rows.forest import Forest
 from arrowfeed.training.folding.decoder import Decoder, model_in
 from arrowfeed.training.folding.guard import briefly, problem_with, rows_of_a_batch, rows_of_a_tree
@@ -173,8 +173,9 @@ class Folding:
         if problem := self._check(decoder, passes, forward, partial(rows_of_a_tree, forest, ids)):
             raise ValueError(f"This model cannot train on trees, because {problem}. Set tree_rows=False.")
         passes.padded += int(forest.depths.sum())
-        passes.computed += forest.size
-        return decoder.as_tree(forward, forest, ids, **given)
+        distinct, places = fold_trees(forest, on_the_cpu(ids)[0]) or (forest, None)
+        passes.computed += distinct.size
+        return decoder.as_tree(forward, distinct, ids, places, **given)
 
     def _steps_checked(self, decoder: Decoder, passes: Passes) -> set[int]:
         """Passes with gradients have checks of their own, and so have trees."""
