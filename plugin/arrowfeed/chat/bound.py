@@ -182,7 +182,9 @@ def answer_start(history: str, prompt: str, before: str, turn: str) -> int | Non
         return len(prompt)
     cue = prompt[_common_length(history, prompt) :]
     # The blanks after `<think>` may come from the data, and an outline has none.
-    if not (bare := cue.rstrip()) or (found := turn.find(bare, _common_length(before, turn))) < 0:
+    bare, kept = cue.rstrip(), _common_length(before, turn)
+    # A template that ends each question with the answer's opening has no cue, so only `before` shows the place.
+    if (found := turn.find(bare, kept)) < 0 or (not bare and kept < len(before)):
         return None
     return found + _common_length(cue, turn[found:])
 

@@ -82,6 +82,8 @@ class Derivation:
                 parts.append(Part(text, answer))
                 continue
             start, stop = (edge - len(before.text) for edge in reply)  # The part before is the turn's opening.
+            if start < 0:
+                return None
             parts += [Part(text[:start], answer), Part(text[start:stop]), Part(text[stop:], answer)]
         return parts
 
@@ -211,6 +213,8 @@ def _reply_in(own: list[str], relabelled: list[str], unanswered: list[str]) -> t
     """
     if own == relabelled:
         return None
+    if unanswered[:1] != own[:1]:  # Without the reply before it, a turn may go on from the last one, with no opening.
+        unanswered = [own[0], *unanswered]
     first, after = _shared_blocks(own, unanswered), len(own) - _shared_blocks(own[::-1], relabelled[::-1])
     after = next((index for index in range(after, len(own)) if own[index] in unanswered[first:]), len(own))
     start, stop = (sum(map(len, own[:index])) for index in (first, max(first, after)))

@@ -218,7 +218,8 @@ def _abridged_cuts(chat: _Chat, judge: Callable[[int, int, int], _Verdict]) -> C
     """Compare each answer with the next one only. Return None if the template refuses an abridged row."""
     stops = [*(answer + 1 for answer in chat.answers[1:]), len(chat.messages)]
     verdicts = [judge(chat.since(at, stop), at, stop) for at, stop in zip(chat.answers, stops, strict=True)]
-    if any(verdict.is_refused for verdict in verdicts):
+    # Some templates refuse a greeting alone, for want of a question. That is not the fault of abridging.
+    if any(verdict.is_refused for verdict in verdicts[bisect_left(chat.answers, chat.head) :]):
         return None
     cuts = _cuts(chat, verdicts)
     if len(cuts.rows) <= FEW_CUTS:

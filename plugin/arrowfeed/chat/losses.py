@@ -21,6 +21,7 @@ from arrowfeed.core.errors import printable
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations
 from arrowfeed.schema.in_loss import answers_in_loss
+from arrowfeed.schema.think_blocks import CLOSING, OPENING
 
 _LEAVES_OUT = "the chat template leaves out"
 CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"
@@ -120,7 +121,8 @@ def may_lose_reasoning(conversations: Conversations, bound: BoundTemplate) -> np
     if earlier.any():
         reasons = is_valid(conversations.texts("reasoning")).copy()
         contents = kernels.Column.of(conversations.contents)
-        for marker in filter(_ENDS_REASONING.match, bound.template.markers):
+        # Fitting makes reasoning of a think block also for a template that has other markers.
+        for marker in {OPENING, CLOSING, *filter(_ENDS_REASONING.match, bound.template.markers)}:
             reasons |= kernels.contains(contents, marker)
         earlier &= reasons
     return conversations.count_per_row(earlier) > 0

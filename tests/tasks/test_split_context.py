@@ -1,0 +1,58 @@
+"""Split conversations under templates with unusual openings, judged by `apply_chat_template`."""
+
+import re
+
+import pytest
+
+from arrowfeed.tasks import branching
+from tests.chat.reference import shipped
+from tests.tasks.test_branching import LOSSES, examples_of, job_for, paths_of, trace, with_markers
+
+
+def trained_words(examples):
+    return [re.findall(r"[qacrt]\d+z", with_markers().decode(ids[trained])) for ids, trained in examples]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_template_without_a_generation_cue_trains_every_reasoning(loss):
+    """DeepSeek-R1-0528 ends each question with the answer's opening, and writes no reasoning at all."""
+    messages = trace("qA" * 5, inline=True)
+    rows, tokenizer = [{"messages": messages}], with_markers()
+    examples, notes = examples_of(job_for(shipped("deepseekv3_v2"), rows, LOSSES[loss]), rows)
+    assert not notes.counts["noticed"]
+    for at, (ids, _), words in zip(range(1, 10, 2), examples, trained_words(examples), strict=True):
+        prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(ids).startswith(prompt + messages[at]["content"])
+        assert words == [f"q{at - 1}z"] * (loss == "auto") + [f"r{at}z", f"a{at}z"]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("name", ["diffusion_gemma", "gemma4_v10"])
+def test_results_inside_a_turn_are_trained_only_with_all_tokens(name, loss):
+    rows = [{"messages": trace("qAqCCCAqA"), "chat_template_kwargs": {"enable_thinking": True}}]
+    examples, _ = examples_of(job_for(shipped(name), rows, LOSSES[loss]), rows)
+    results = [word for words in trained_words(examples) for word in words if word.startswith("t")]
+    assert results == ["t3z", "t4z", "t5z"] * (loss == "auto")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10"])
+def test_think_blocks_are_split_like_reasoning_under_its_own_key(name):
+    def texts(inline):
+        rows = [{"messages": trace("qAqAqA", inline=inline)}]
+        examples, _ = examples_of(job_for(shipped(name), rows, LOSSES["auto, answers only"]), rows)
+        return [with_markers().decode(ids) for ids, _ in examples]
+
+    assert len(texts(inline=True)) == 3
+    assert texts(inline=True) == texts(inline=False)
+
+
+def test_a_greeting_that_the_template_refuses_alone_keeps_the_work_linear():
+    rows = [{"messages": trace("a" + "qA" * 6)}]
+    job = job_for(shipped("qwen3_5_think"), rows, LOSSES["true"])
+    examples, notes = examples_of(job, rows)
+    assert branching.WHOLE not in paths_of(notes)
+    assert trained_words(examples) == [["a0z", "r2z", "a2z"], *([f"r{at}z", f"a{at}z"] for at in range(4, 13, 2))]
+    for at, (ids, _) in zip(range(3, 14, 2), examples, strict=True):
+        assert with_markers().decode(ids) == with_markers().apply_chat_template(
+            rows[0]["messages"][:at], tokenize=False
+        )
