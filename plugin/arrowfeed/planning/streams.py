@@ -40,7 +40,10 @@ from arrowfeed.rows.mixing import places_of
 
 _MOST_TOKENS_HELD = 2**25
 _OTHER_FORM = {
-    True: "The stream's position counts plain rows, but its rows are now trees. Resume with tree_rows=False.",
+    True: (
+        "The stream's position counts plain rows, but its rows are now trees. Resume with tree_rows=False. "
+        "If release 0.2.0 saved it without split_turns, also set split_turns=False."
+    ),
     False: "The stream's position counts trees, but its rows are now plain. Resume with the settings that saved it.",
 }
 
