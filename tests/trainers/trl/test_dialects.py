@@ -49,7 +49,7 @@ def test_random_conversations_in_each_dialect_get_the_tokens_of_the_canonical_fo
     for message in (message for row in plain for message in row["messages"] if isinstance(message["content"], dict)):
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
     settings = LONG | {"assistant_only_loss": template != "glm4moe", "max_steps": 1}
-    mine = ours(file_of(list(map(write, rows)), tmp_path), tokenizer, **settings)
+    mine = ours(file_of(list(map(write, rows)), tmp_path), tokenizer, split_turns=False, **settings)
     assert examples(mine.train_dataset) == examples(stock(as_it_is(plain), tokenizer, **settings).train_dataset)
 
 

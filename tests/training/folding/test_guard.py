@@ -147,6 +147,7 @@ def test_the_check_stays_out_of_trls_activation_offloading(monkeypatch):
     with monkeypatch.context() as patches:
         patches.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
         offloading = OffloadActivations(use_pin_memory=False, use_streams=False)
+    monkeypatch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)  # It is made for accelerators.
     with offloading:
         assert problem_with_trees(Decoder(tiny().train()), torch.device("cpu")) is None
         assert not offloading.tracker

@@ -45,8 +45,7 @@ def prepare(
     request = request.changed(trainer_attributes=attributes())
     has_no_override = settings.skip_prepare_dataset or (method and method.__module__ == state.stock.__module__)
     override = None if has_no_override else override_of(trainer, state.stock, processing_class, attributes, method)
-    with Peers.of_process_group().together(), replaced(state, "is_preparing", True):
-        prepared = _as_trees_if_possible(trainer, request, processing_class, override)
+    prepared = _as_trees_if_possible(trainer, request, processing_class, override)
     if state.kind.generates:
         state.longest_prompt = max(state.longest_prompt, check_prompts(prepared, settings.config))
         prepared = as_trl_takes_them(prepared, request, rewards)
@@ -69,7 +68,9 @@ def _as_trees_if_possible(trainer: Any, request: Request, processing_class: Any,
         if request.settings.tree_rows is True:
             choice.check_the_model()
         request = request.changed(tree_obstacle=choice.reason_against)
-    prepared = prepare_splits(request, processing_class, reports, override)
+    # The checks stay outside this block. A collective would time out while another rank is still preparing.
+    with Peers.of_process_group().together(), replaced(state, "is_preparing", True):
+        prepared = prepare_splits(request, processing_class, reports, override)
     has_trees = [are_trees(rows.dataset, rows.report) for rows in prepared.splits]
     if choice is not None and choice.reason_against is None:
         choice.check_the_rows(has_trees)
