@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from arrowfeed.core.compat import is_sharded_inside, uses_tf32
 from arrowfeed.rows.folding import Fold, plan_fold
@@ -160,8 +159,10 @@ def rows_of_a_tree(forest: Forest, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Return the ids and the mask of the branches to check. Together they are no larger than the tree."""
     fits = 2 * forest.depths.max() <= forest.size
     branches = _longest_two(forest.starts, forest.depths)[: 2 if fits else 1]
-    rows = [ids[0, torch.from_numpy(path)] for branch, path in enumerate(forest.paths()) if branch in branches]
-    return pad_sequence(rows, batch_first=True), pad_sequence(list(map(torch.ones_like, rows)), batch_first=True)
+    paths = [path for branch, path in enumerate(forest.paths()) if branch in branches]
+    # The shorter one goes on with its first tokens. Padding would need a mask as large as the square of the rows.
+    rows = ids[0, torch.from_numpy(np.stack([np.resize(path, forest.depths.max()) for path in paths]))]
+    return rows, torch.ones_like(rows)
 
 
 def _longest_two(starts: np.ndarray, depths: np.ndarray) -> list[int]:
