@@ -1,11 +1,14 @@
 """The report, the warning and `inspect` give the same figures for what max_length cuts, and the data bears them out."""
 
+import copy
 import json
 import warnings
 
 import pytest
 
 import arrowfeed
+from tests.chat.reference import shipped
+from tests.cli.test_trees import chat
 from tests.schema.forms import write_jsonl
 from tests.trainers.trl.both import assistant, rows_of
 
@@ -90,3 +93,36 @@ def test_dpo_gives_the_shares_of_the_pairs_that_are_trained_and_of_their_answers
     for text in (warning, str(prepared.report)):
         assert f"{lost / sum(map(sum, sides)):.1%}" in text
         assert f"{lost / sum(answer for _, answer in sides):.1%} of the tokens to train on" in text
+
+
+@pytest.mark.parametrize("as_mixture", [False, True])
+@pytest.mark.parametrize("more", [0, -3], ids=["no kept row is cut", "one is"])
+def test_the_turns_that_are_dropped_whole_count_as_cut(small, tmp_path, more, as_mixture):
+    rows = [chat(6, question="Why, " * 30)]
+    tokenizer, file = copy.deepcopy(small), write_jsonl(tmp_path / "a.jsonl", rows)
+    tokenizer.chat_template = shipped("qwen3")
+    whole = arrowfeed.prepare_dataset(file, tokenizer, assistant_only_loss=True, max_length=None)
+    limit = len(whole.dataset[2]["input_ids"]) + more
+    labels = list(whole.dataset["labels"])
+    lost = sum(label != -100 for row in labels for label in row[limit:])
+    data = [{"path": file}, {"path": write_jsonl(tmp_path / "b.jsonl", rows)}] if as_mixture else file
+    prepared, warning = prepared_with_its_warning(data, tokenizer, assistant_only_loss=True, max_length=limit)
+    assert prepared.report.dropped
+    assert (prepared.report.trained_cut, bool(prepared.report.rows_cut)) == (lost * (1 + as_mixture), bool(more))
+    for text in (warning, str(prepared.report)):
+        assert f"{lost / whole.report.tokens_trained:.1%} of the tokens to train on" in text
+
+
+@pytest.mark.filterwarnings("ignore:max_length=", "ignore:.*rows of the train dataset")
+@pytest.mark.parametrize("answers_only", ["true", "false"])
+def test_inspect_predicts_the_share_of_trained_tokens_that_trees_lose(run, tmp_path, answers_only):
+    file = write_jsonl(tmp_path / "rows.jsonl", [chat(9), chat(1), chat(3, question="Why, " * 60)])
+    flags = ["inspect", "--dataset_name", file, "--chat_template_path", "trl:qwen3"]
+    flags += ["--assistant_only_loss", answers_only, "--max_length"]
+    predicted, reported = (json.loads(run(*flags, limit, "--json")) for limit in (200, 100))
+    report = reported["report"]
+    share = report["trained_cut"] / (report["trained_cut"] + report["tokens_trained"])
+    for summary in (predicted, reported):
+        assert [line["share_trained_lost"] for line in summary["limits"] if line["max_length"] == 100] == [share]
+    assert share > 0
+    assert f"  {share:.1%}  " in run(*flags, 200).partition("trained tokens lost")[2]

@@ -174,7 +174,7 @@ def carried(source: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -
 def count_cuts(notes: Notes, cut: np.ndarray, trained: int = 0) -> None:
     """`cut` has the tokens that each kept example loses, or a row of them for each side of a pair.
 
-    `trained` is how many of all those would have been trained.
+    `trained` is how many tokens to train on their input rows lose.
     """
     notes.count("totals", "trained_cut", trained)
     notes.count("totals", "tokens_cut", cut.sum())

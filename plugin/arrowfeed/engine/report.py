@@ -97,7 +97,7 @@ class Report:
     tokens_cut: int = 0
     """Those that the examples which are trained on have lost. A dropped example counts under `dropped` alone."""
     trained_cut: int = 0
-    """Those of `tokens_cut` that would have been trained."""
+    """Those of `tokens_cut` that would have been trained, and those of a kept conversation's dropped turns."""
     rows_cut: int = 0
     images: int = 0
     image_tokens: int = 0
@@ -219,9 +219,13 @@ class Report:
         return self.tokens_cut / max(self.tokens_out + self.tokens_cut, 1)
 
     @property
+    def share_trained_cut(self) -> float:
+        return self.trained_cut / max(self.tokens_trained + self.trained_cut, 1)
+
+    @property
     def cut_of_trained(self) -> str:
         """A prompt is seldom cut, so the answers can lose a much larger share than the whole examples."""
-        share = self.trained_cut / max(self.tokens_trained + self.trained_cut, 1)
+        share = self.share_trained_cut
         return f", and {share:.1%} of the tokens to train on" if self.trained_cut and share != self.share_cut else ""
 
     @property
@@ -248,7 +252,6 @@ class Report:
     def _lines(self) -> dict[str, list[str | None]]:
         path = f"{self.path} ({self.reason})" if self.reason else self.path
         so_far = " so far" if self.streamed else ""
-        cut = f"{self.tokens_cut:,} tokens ({self.share_cut:.1%}) from {self.rows_cut:,} rows{self.cut_of_trained}"
         images = f"{self.images:,}, in {self.image_tokens:,} tokens ({self.image_tokens / max(self.tokens_out, 1):.1%})"
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
@@ -263,7 +266,7 @@ class Report:
             "trees": [*self._tree_lines()],
             "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
             "images": [images if self.images else None],
-            "cut": [cut if self.tokens_cut else None, f"{self.images_cut:,} images" if self.images_cut else None],
+            "cut": [self._cut_line(), f"{self.images_cut:,} images" if self.images_cut else None],
             "fill": [f"{self.fill:.2%}" if self.fill else None],
             "dropped": [*_amounts(self.dropped)],
             "repaired": [*_amounts(self.repaired)],
@@ -274,6 +277,13 @@ class Report:
             "time": [f"{self.seconds:.2f} s{self._cache_use()}"],
             "folding": [self.folding],
         }
+
+    def _cut_line(self) -> str | None:
+        if self.tokens_cut:
+            return f"{self.tokens_cut:,} tokens ({self.share_cut:.1%}) from {self.rows_cut:,} rows{self.cut_of_trained}"
+        if self.trained_cut:
+            return f"{self.share_trained_cut:.1%} of the tokens to train on, in turns that are dropped whole"
+        return None
 
     def _tree_lines(self) -> list[str]:
         lines = []
@@ -351,6 +361,11 @@ def review_outcome(report: Report, max_length: int | str | None, against_cutting
             f"max_length={max_length} cuts {report.share_cut:.1%} of the tokens of the {report.name} dataset, from "
             f"{report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows{report.cut_of_trained}. "
             f"{against_cutting}."
+        )
+    elif report.trained_cut:
+        warn(
+            f"max_length={max_length} cuts {report.share_trained_cut:.1%} of the tokens to train on of the "
+            f"{report.name} dataset, in turns that are dropped whole. {against_cutting}."
         )
 
 

@@ -93,7 +93,8 @@ def check_prepared(
 
 def _warn_of_earlier_cuts(split: PreparedSplit, max_length: int | None) -> None:
     saved = _settings_in(split.record).get("max_length")
-    has_lost = split.report.get("tokens_cut") or TOO_LONG in (split.report.get("dropped") or ())
+    is_cut = split.report.get("tokens_cut") or split.report.get("trained_cut")
+    has_lost = is_cut or TOO_LONG in (split.report.get("dropped") or ())
     if has_lost and saved is not None and (max_length is None or max_length > saved):
         warn(
             f"{split.folder} was prepared with max_length={saved}, and max_length={max_length} cannot bring back what "

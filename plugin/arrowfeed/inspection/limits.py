@@ -1,5 +1,6 @@
 """What other values of `max_length` would cut and drop, counted as the report counts it for the chosen one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, TREE_IDS
-from arrowfeed.core.ragged import Ragged, common_lengths
-from arrowfeed.core.tables import lengths_of
+from arrowfeed.core.ragged import Ragged, common_lengths, offsets_of
+from arrowfeed.core.tables import lengths_of, owners_of
 from arrowfeed.engine.report import Report
 from arrowfeed.rows.forest import Forest
 from arrowfeed.rows.tree_packing import divided_starts
@@ -67,7 +68,26 @@ def limits_of(whole: pa.Table, report: Report, max_length: int | None, cutting: 
         if forest is not None:
             line["tree_tokens"] = _tokens_as_trees(forest, np.flatnonzero((needed > 0) & (needed <= limit)), limit)
         lines.append(line)
+    if forest is not None and not cutting.drops:
+        shares = _shares_of_trained(whole, forest, [line["max_length"] for line in lines])
+        for line, share in zip(lines, shares, strict=True):
+            line["share_trained_lost"] = report.share_trained_cut if line["max_length"] == max_length else share
     return lines
+
+
+def _shares_of_trained(whole: pa.Table, forest: Forest, limits: list[int]) -> Iterator[float]:
+    """Yield for each limit what share of their tokens to train on the conversations that stay would lose."""
+    flags, offsets = Ragged.from_arrow(whole["labels"]).values != IGNORED, offsets_of(forest.lengths)
+    # A tree's first token never has a label, but the report counts it if its text is trained from the start.
+    roots = offsets[:-1][(forest.starts == 0) & (forest.lengths > 1)]
+    flags[roots] = flags[roots + 1]
+    places, owners = np.flatnonzero(flags), owners_of(lengths_of(whole[BRANCH_LENGTHS]))
+    before = np.searchsorted(places, offsets)
+    for limit in limits:
+        stops = offsets[:-1] + np.clip(limit - forest.starts, 0, forest.lengths)
+        kept = np.searchsorted(places, stops) - before[:-1]
+        uncut = np.diff(before)[np.isin(owners, owners[kept > 0])].sum()
+        yield float((uncut - kept.sum()) / max(uncut, 1))
 
 
 def tree_sizes(forest: Forest) -> np.ndarray:

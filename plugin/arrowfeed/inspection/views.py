@@ -68,10 +68,12 @@ def _limits(summary: Summary) -> Iterator[str]:
         return
     unit = "branches" if summary["trees"] else "examples"
     of_trees = "  tokens as trees" if "tree_tokens" in summary["limits"][0] else ""
-    yield f"max_length  {unit} cut   tokens cut   share  {unit} dropped{of_trees}"
+    of_trained = "  trained tokens lost" if "share_trained_lost" in summary["limits"][0] else ""
+    yield f"max_length  {unit} cut   tokens cut   share  {unit} dropped{of_trained}{of_trees}"
     for limit in summary["limits"]:
         line = "{max_length:>10,}  {examples_cut:>12,}  {tokens_lost:>11,}  {share_lost:>6.1%}".format(**limit)
         line += f"  {limit['examples_dropped']:>16,}"
+        line += f"  {limit['share_trained_lost']:>19.1%}" if of_trained else ""
         line += f"  {limit['tree_tokens']:>15,}" if of_trees else ""
         yield line + ("  (your setting)" if limit["max_length"] == summary["max_length"] else "")
 

@@ -202,5 +202,5 @@ def _warn_of_cuts(job: Job, report: Report) -> None:
     """The job is shown only the cuts of the drawn rows, since each source has been reviewed as a whole."""
     drawn = Report(name=report.name, rows_in=sum(source.rows for source in report.sources.values()))
     drawn.add({"totals": {name: getattr(report, name) for name in (*CUT_TOTALS, "tokens_out", "tokens_trained")}})
-    if drawn.tokens_cut and drawn.tokens_trained:
+    if (drawn.tokens_cut or drawn.trained_cut) and drawn.tokens_trained:
         job.review(drawn)

@@ -231,11 +231,14 @@ class SFTJob(Job):
         split = self.lengths.packing == "bfd_split"
         notes.dropped(NO_TARGET, len(np.unique(pieces.rows[~kept & ~had_target])))
         notes.dropped(PIECE_WITHOUT_TARGET if split else NO_TARGET_LEFT, (~kept & had_target).sum())
+        # A conversation that is trained on has also lost the turns of which nothing is left.
+        input_rows = window.rows[pieces.rows]
+        trained_cut = (in_example[pieces.rows] - targets)[np.isin(input_rows, input_rows[kept])].sum()
         pieces = pieces.take(kept)
         if "opening" in window and not split:
             notes.count("noticed", CUT_BEFORE_ANSWER, (pieces.stops < window.numbers("opening")[pieces.rows]).sum())
         if not split:
-            count_cuts(notes, lengths[pieces.rows] - pieces.lengths, (in_example[pieces.rows] - targets[kept]).sum())
+            count_cuts(notes, lengths[pieces.rows] - pieces.lengths, trained_cut)
         return pieces, targets[kept]
 
     def _limited(self, window: Window, notes: Notes) -> Pieces:
