@@ -56,3 +56,31 @@ def test_a_greeting_that_the_template_refuses_alone_keeps_the_work_linear():
         assert with_markers().decode(ids) == with_markers().apply_chat_template(
             rows[0]["messages"][:at], tokenize=False
         )
+
+
+@pytest.mark.parametrize("turns", [3, 8])
+@pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v2", "deepseekv3_v6", "qwen3"])
+def test_a_later_system_message_is_trained_or_makes_a_bad_row(name, turns):
+    messages = [{"role": "system", "content": "s90z"}, *trace("qA" * turns, inline=True)]
+    rows = [{"messages": [*messages[:5], {"role": "system", "content": "s91z"}, *messages[5:]]}, {"messages": messages}]
+    examples, notes = examples_of(job_for(shipped(name), rows, LOSSES["auto"]), rows)
+    if name == "qwen3":
+        assert not notes.faults
+        assert sum(with_markers().decode(ids[trained]).count("s91z") for ids, trained in examples) == 1
+    else:
+        assert (list(notes.faults), len(examples)) == ([0], turns)
+        assert "moves message 6" in notes.faults[0].cause
+    assert not examples_of(job_for(shipped(name), rows, LOSSES["auto, answers only"]), rows)[1].faults
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("name", ["lfm2_2_5_v4", "lfm2_2_5_vl_v2", "qwen3"])
+def test_the_answer_after_blank_reasoning_follows_its_prompt(name, loss):
+    messages, tokenizer = trace("qAqAqAqAqAqA"), with_markers()
+    messages[3]["reasoning_content"], messages[7]["reasoning_content"] = " \n", ""
+    rows = [{"messages": messages}]
+    examples, _ = examples_of(job_for(shipped(name), rows, LOSSES[loss]), rows)
+    for at in range(1, 12, 2):
+        [ids] = [ids for ids, trained in examples if f"a{at}z" in tokenizer.decode(ids[trained])]
+        prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(ids).startswith(prompt)

@@ -34,6 +34,7 @@ OTHER_OPENING = (
 FEW_CUTS = 3
 """So many rows of a conversation are simply rendered whole."""
 _MOST_VERDICTS = 100_000
+_TURN_ROLES = frozenset(("user", "assistant", *TOOL_ROLES))
 # A question, a plain answer, and an answer with a call and its result. A capital has reasoning.
 _PROBES = ("qAqAqaqAqaqaqAqAqA", "qAqCCCCAqcCccaqCqCcAqaqCCA")
 
@@ -59,6 +60,8 @@ class Cuts(NamedTuple):
     """Whether the last row has no answer of its own."""
     obstacle: str = ""
     """Why the rows are not abridged, if the template is the reason."""
+    moved: int | None = None
+    """A message that the template writes in the part of a row that an earlier row has trained."""
 
 
 class _Turn(NamedTuple):
@@ -168,9 +171,13 @@ class Splitter:
         messages = outline.messages
         answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and outline.trained[at]]
         chat = _Chat(messages, answers, runner, self._spare)
-        if not answers or chat.turn(0, len(messages)) is None:
+        if not answers or (whole := chat.turn(0, len(messages))) is None:
             return Cuts([Cut(len(messages))])
-        if not abridges or len(answers) <= FEW_CUTS:
+        cuts = self._cuts(chat, outline, abridges=abridges)
+        return cuts._replace(moved=_moved_message(messages, whole.text, cuts))
+
+    def _cuts(self, chat: _Chat, outline: Outline, *, abridges: bool) -> Cuts:
+        if not abridges or len(chat.answers) <= FEW_CUTS:
             return _whole_cuts(chat)
         if self._passes_probes:
             cuts = _abridged_cuts(chat, partial(self._verdict, chat, outline.forms))
@@ -238,6 +245,22 @@ def _cuts(chat: _Chat, verdicts: list[_Verdict]) -> Cuts:
     rest = [] if rows and rows[-1].length == length else [Cut(length)]
     has_other_opening = any(verdict.has_other_opening for verdict in verdicts)
     return Cuts(rows + rest, 0, has_other_opening, ends_untrained=bool(rest) and not verdicts[-1].is_kept)
+
+
+def _moved_message(messages: list[Message], text: str, cuts: Cuts) -> int | None:
+    """Return the first message that `text` has before the end of the row before its own.
+
+    DeepSeek's templates gather all the system messages at the start.
+    """
+
+    def place(at: int) -> int:
+        return max(map(text.rfind, probes.labels_in(str(messages[at]))), default=-1)
+
+    for before, cut in pairwise(cuts.rows):
+        for at in range(before.length, cut.length):
+            if messages[at]["role"] not in _TURN_ROLES and 0 <= place(at) < place(before.length - 1):
+                return at
+    return None
 
 
 def _sample_agrees(chat: _Chat, cuts: Cuts) -> bool:

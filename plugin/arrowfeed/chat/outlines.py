@@ -120,7 +120,7 @@ class Outlines:
         self._outlines = replace(
             conversations,
             contents=_of_texts(conversations.contents, markers),
-            reasoning=None if reasoning is None else _of_texts(reasoning, markers),
+            reasoning=None if reasoning is None else _of_reasoning(reasoning, markers),
             extras=_of_extras(conversations, bound, self.unread_keys),
         )
 
@@ -157,6 +157,13 @@ def _of_texts(texts: pa.LargeStringArray, markers: Sequence[str]) -> pa.LargeStr
     bounds = offsets_of(np.bincount(owners, minlength=len(texts)))
     outlines = Ragged(written.values, written.offsets[bounds]).to_strings()
     return pc.if_else(texts.is_valid(), outlines, None) if texts.null_count else outlines
+
+
+def _of_reasoning(texts: pa.LargeStringArray, markers: Sequence[str]) -> pa.LargeStringArray:
+    """Blank reasoning stays blank, since a template may write a block for it and none for an empty one."""
+    outlines = _of_texts(texts, markers)
+    is_blank = pc.and_(pc.equal(outlines, _text("")), pc.not_equal(texts, _text("")))
+    return pc.if_else(is_blank, _text(" "), outlines)
 
 
 def _stretches(column: Column, markers: Sequence[str]) -> tuple[np.ndarray, ...]:

@@ -116,6 +116,13 @@ class Labeller:
         for row, plan in zip(rows.tolist(), found, strict=True):
             is_trailing = plan.ends_untrained and self.loss.assistant_only
             plans[row] = plan._replace(rows=plan.rows[: len(plan.rows) - is_trailing][: self.most_rows])
+            if plan.moved is not None and not self.loss.assistant_only:
+                cause = (
+                    f"the chat template moves message {plan.moved + 1} before earlier answers, "
+                    "so it cannot be trained when the conversation is split"
+                )
+                fix = "move its text into the next question, or set assistant_only_loss=True or split_turns=False"
+                notes.reject([row], column=None, cause=cause, fix=fix)
         if self.loss.assistant_only:
             notes.mark("noticed", TRAILING, rows[[plan.ends_untrained for plan in found]])
         skips_prompt = self.loss.completion_only and not self.loss.assistant_only
