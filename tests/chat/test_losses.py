@@ -42,8 +42,8 @@ def noticed(tokenizer, template, messages, **columns):
         ("llama3_1", [ASK, REASONED], losses.REASONING_LEFT_OUT),
         ("llama3_1", [ASK, REASONED, ASK, END], losses.REASONING_LEFT_OUT),
         ("deepseek_r1_distill", [ASK, THINKING], losses.REASONING_LEFT_OUT),
-        ("qwen3", [ASK, THINKING, ASK, END], losses.EARLIER_REASONING_LEFT_OUT),
-        ("gptoss", [ASK, REASONED, ASK, END], losses.EARLIER_REASONING_LEFT_OUT),
+        ("qwen3", [ASK, THINKING, ASK, END], losses.CONTEXT_REASONING_LEFT_OUT),
+        ("gptoss", [ASK, REASONED, ASK, END], losses.CONTEXT_REASONING_LEFT_OUT),
         ("qwen3", [ASK, END | {"content": "So<think>Hm.</think>Low."}], losses.TEXT_LEFT_OUT),
         (calls(""), [ASK, calling(call({"a": "Tide?"}))], losses.ARGUMENTS_LEFT_OUT),
         (
@@ -122,7 +122,7 @@ def test_rows_are_counted_one_by_one_and_once(smollm):
     batch = conversations_of([[ASK, END, ASK, END], [ASK, THINKING, ASK, THINKING], [ASK, THINKING]] * 50)
     for _ in range(2):
         renderer.render(batch, notes)
-    assert notes.counts["noticed"] == {losses.EARLIER_REASONING_LEFT_OUT: 50}
+    assert notes.counts["noticed"] == {losses.CONTEXT_REASONING_LEFT_OUT: 50}
 
 
 @pytest.mark.parametrize(

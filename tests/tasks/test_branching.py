@@ -7,12 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 
-from arrowfeed.chat import history
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.steps import tokenize, whole_window
 from arrowfeed.hosts.tokenizer import training_template
+from arrowfeed.schema import repairs
 from arrowfeed.schema.shapes import ShapeSettings, detect_shape
 from arrowfeed.tasks import branching
 from arrowfeed.tasks.sft import Lengths, SFTJob
@@ -230,6 +230,6 @@ def test_the_loss_on_all_tokens_trains_each_message_once(name, kinds):
     examples, notes = examples_of(job_for(shipped(name), rows, LOSSES["auto"]), rows)
     text = "".join(with_markers().decode(ids[trained]) for ids, trained in examples)
     assert sorted(re.findall(r"[sqacrt]\d+z", text)) == sorted(re.findall(r"[sqacrt]\d+z", str(messages)))
-    assert (notes.counts["repaired"][history.SPLIT], dict(notes.counts["noticed"])) == (1, {})
+    assert (notes.counts["repaired"][repairs.SPLIT], dict(notes.counts["noticed"])) == (1, {})
     if name == "qwen3":
         assert text.count("<|im_start|>") == text.count("<|im_end|>\n") == len(messages)

@@ -4,8 +4,13 @@ import re
 
 import pytest
 
+import arrowfeed
+from arrowfeed.chat import losses
+from arrowfeed.engine.report import TRAINING_TEMPLATE
 from arrowfeed.tasks import branching
+from arrowfeed.tasks.sft_labels import Loss
 from tests.chat.reference import shipped
+from tests.schema.forms import write_jsonl
 from tests.tasks.test_branching import LOSSES, examples_of, job_for, paths_of, trace, with_markers
 
 
@@ -84,3 +89,33 @@ def test_the_answer_after_blank_reasoning_follows_its_prompt(name, loss):
         [ids] = [ids for ids, trained in examples if f"a{at}z" in tokenizer.decode(ids[trained])]
         prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, tokenize=False)
         assert tokenizer.decode(ids).startswith(prompt)
+
+
+def noticed(row, loss, ending=""):
+    return list(examples_of(job_for(shipped("qwen3") + ending, [row], loss), [row])[1].counts["noticed"])
+
+
+def test_a_split_is_advised_only_where_it_would_train_the_reasoning():
+    messages = trace("qAqA")
+    assert noticed({"messages": messages}, Loss()) == [losses.EARLIER_REASONING_LEFT_OUT]
+    assert noticed({"messages": messages}, LOSSES["auto"]) == []
+    weightless = [messages[0], messages[1] | {"weight": 0}, *messages[2:]]
+    for row in ({"messages": weightless}, {"prompt": messages[:3], "completion": messages[3:]}):
+        for loss in (Loss(), LOSSES["auto"]):
+            assert noticed(row, loss) == [losses.CONTEXT_REASONING_LEFT_OUT]
+    # Qwen3's template writes no reasoning before the first question, and a changed one has no training template.
+    assert noticed({"messages": trace("AqAqA")}, LOSSES["auto"], "{# mine #}") == [losses.REASONING_LEFT_OUT]
+
+
+def prepared(name, chats, tmp_path, **settings):
+    tokenizer = with_markers()
+    tokenizer.chat_template = shipped(name)
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
+    return arrowfeed.prepare_dataset(file, tokenizer, max_length=None, **settings)
+
+
+@pytest.mark.filterwarnings("ignore:.*rows of the train dataset")
+@pytest.mark.parametrize(("kinds", "is_split"), [("qaqA", False), ("qAqA", True), ("qAq", True)])
+def test_the_report_names_the_template_that_was_used(kinds, is_split, tmp_path):
+    line = prepared("qwen3", [trace(kinds)], tmp_path, assistant_only_loss=True).report.lines()["template"][0]
+    assert line.startswith("the model's own for split" if is_split else TRAINING_TEMPLATE)

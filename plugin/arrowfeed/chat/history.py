@@ -23,7 +23,6 @@ from arrowfeed.chat.outlines import Outline
 from arrowfeed.chat.template import Message
 from arrowfeed.schema.examples import TOOL_ROLES
 
-SPLIT = "conversation split where its history is rewritten"
 PROMPT_KEPT = "answer written after its prompt, which the template would rewrite"
 TRAILING = "the messages after the last trained answer are left out, because they would rewrite it"
 OTHER_OPENING = (

@@ -28,7 +28,8 @@ CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"
 TOOLS_LEFT_OUT = f"{_LEAVES_OUT} the list of tools, so use a template that writes it"
 ARGUMENTS_LEFT_OUT = f"{_LEAVES_OUT} arguments of a tool call"
 REASONING_LEFT_OUT = f"{_LEAVES_OUT} reasoning, so it is not trained"
-EARLIER_REASONING_LEFT_OUT = f"{_LEAVES_OUT} the reasoning of earlier turns. In SFT, split_turns=True trains it"
+EARLIER_REASONING_LEFT_OUT = f'{_LEAVES_OUT} the reasoning of earlier turns. In SFT, split_turns="auto" trains it'
+CONTEXT_REASONING_LEFT_OUT = f"{_LEAVES_OUT} the reasoning of earlier turns that are only context, as at inference"
 BESIDE_CALL_LEFT_OUT = f"{_LEAVES_OUT} the text beside a tool call"
 TEXT_LEFT_OUT = f"{_LEAVES_OUT} a part of a message's text or of a tool's result"
 OUT_OF_ORDER = "tool results are not in the order of their calls, and the chat template writes no link. Sort them"
@@ -63,14 +64,14 @@ def losses_of(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, goa
     written = probes.labels_in(text)
     holes = [] if written.issuperset(outline.labels) else outline.holes
     lost = [hole for hole in holes if hole.label not in written and (outline.trained[hole.message] or not trained_only)]
-    notices = _names(lost, outline, bound) if lost else []
+    notices = _names(lost, outline, bound, goal) if lost else []
     with_text = {hole.message for hole in holes if hole.label in written and hole.path[0] == "content"}
     # A call that is lost whole is named before its arguments, in whichever order they are stored.
     for hole, name in sorted(zip(lost, notices, strict=True), key=lambda pair: "arguments" in pair[0].path):
         if name == TEXT_LEFT_OUT and hole.message not in with_text:
             role = _quoted(outline.messages[hole.message]["role"])
             return Losses(wrong=Wrong(f"{_LEAVES_OUT} message {hole.message + 1}, whose role is {role}", _MOVE_IT))
-        is_reasoning = name in (REASONING_LEFT_OUT, EARLIER_REASONING_LEFT_OUT)
+        is_reasoning = name in (REASONING_LEFT_OUT, EARLIER_REASONING_LEFT_OUT, CONTEXT_REASONING_LEFT_OUT)
         if not is_reasoning and (wrong := lost_from_answer(hole, outline)):
             return Losses(wrong=wrong)
     if wrong := wrong_answer(outline, bound, text, written):
@@ -96,9 +97,10 @@ def _is_out_of_order(outline: Outline) -> bool:
     return False
 
 
-def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str]:
+def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate, goal: Goal) -> list[str]:
     nameless = {(hole.message, hole.path[:2]) for hole in lost if "arguments" not in hole.path}
     last = max((at for at, message in enumerate(outline.messages) if message["role"] == "assistant"), default=0)
+    in_loss = set(outline.answers)
 
     def name(hole: Hole) -> str:
         message, key = outline.messages[hole.message], hole.path[0]
@@ -106,7 +108,9 @@ def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate) -> list[str
             return CALLS_LEFT_OUT if (hole.message, hole.path[:2]) in nameless else ARGUMENTS_LEFT_OUT
         if _is_reasoning(hole):
             is_earlier = hole.message < last and _writes_as_last(bound, *outline.alone(hole))
-            return EARLIER_REASONING_LEFT_OUT if is_earlier else REASONING_LEFT_OUT
+            if not is_earlier or goal is Goal.TURNS:  # Such a row has been split already.
+                return REASONING_LEFT_OUT
+            return EARLIER_REASONING_LEFT_OUT if hole.message in in_loss else CONTEXT_REASONING_LEFT_OUT
         if key == "content":
             return BESIDE_CALL_LEFT_OUT if message.get("tool_calls") else TEXT_LEFT_OUT
         return f"{_LEAVES_OUT} what a message holds under the key {_quoted(key)}"

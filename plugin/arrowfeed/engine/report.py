@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from arrowfeed.core.errors import DataError, printable, warn
 from arrowfeed.engine.entry import Entry
+from arrowfeed.schema.repairs import SPLIT
 
 FAST = "fast"
 UNREADABLE = "unreadable line"
 DUPLICATE, CONTAMINATED = "duplicate", "contains a test question"
-TRAINING_TEMPLATE = "TRL's training template, not the model's own, which split_turns=True would use"
+TRAINING_TEMPLATE = "TRL's training template, not the model's own"
 _TWO_TEMPLATES = "the model's own for split conversations, and TRL's training template for any others"
 _NO_SPLIT_AT_FIRST = "no conversation is split in the stream's first rows. Set tree_rows=True"
 _NOTHING = ("", "0", "0.0%", "0.00")
@@ -255,7 +256,7 @@ class Report:
         images = f"{self.images:,}, in {self.image_tokens:,} tokens ({self.image_tokens / max(self.tokens_out, 1):.1%})"
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
-        swapped = _TWO_TEMPLATES if self.rows_added else TRAINING_TEMPLATE
+        swapped = _TWO_TEMPLATES if SPLIT in self.repaired else TRAINING_TEMPLATE
         return {
             "path": [path + ", streamed" if self.streamed else path],
             "check": [*(self.check or "").split("\n")],

@@ -11,7 +11,6 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.chat.batch import DERIVED
-from arrowfeed.chat.history import SPLIT
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
@@ -35,6 +34,7 @@ from arrowfeed.planning.stream_rows import undecoded
 from arrowfeed.schema import repairs
 from arrowfeed.schema.clean_rows import clean_rows
 from arrowfeed.schema.images import IMAGE_PARTS, image_columns, other_media_columns
+from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.schema.shapes import ShapeSettings
 from arrowfeed.tasks.images.detection import first_image_row
 from arrowfeed.tasks.images.encoding import ImageTokenizing, found_in

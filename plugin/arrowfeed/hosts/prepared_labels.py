@@ -7,9 +7,9 @@ Those that mean nothing for its shape are left out, and one that an earlier rele
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from arrowfeed.chat.history import SPLIT
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.folders import PreparedSplit, prepared_splits
+from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.settings.options import (
     IMPLY_ASSISTANT_ONLY,
     check_switch,

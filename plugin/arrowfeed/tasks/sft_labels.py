@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.chat.compiler.plans import Written
-from arrowfeed.chat.history import PROMPT_KEPT, SPLIT, TRAILING, Cuts
+from arrowfeed.chat.history import PROMPT_KEPT, TRAILING, Cuts
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.turns import Splits, Turns, rows_with_own_template, with_own_template
 from arrowfeed.core.names import IGNORED
@@ -17,6 +17,7 @@ from arrowfeed.engine.window import Tokens
 from arrowfeed.rows.lists import after_prefix
 from arrowfeed.schema.examples import Chats, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.in_loss import left_out_in_part
+from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.scoring import reject_empty, scored, trained_where_scored
 from arrowfeed.tasks.tokenizing import NEWEST, Rules, Tokenizing

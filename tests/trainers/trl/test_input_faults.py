@@ -282,7 +282,7 @@ def test_every_repair_is_in_the_table_of_differences():
     table = (ROOT / "docs" / "differences.md").read_text()
     labels = [label for module in (repairs, fitting) for name, label in vars(module).items() if name.isupper()]
     labels += [dialect.label for dialect in DIALECTS]
-    labels += [batch.DERIVED, batch.END_MARKER, history.SPLIT, history.PROMPT_KEPT, encoding.TOOLS_WRITTEN]
+    labels += [batch.DERIVED, batch.END_MARKER, history.PROMPT_KEPT, encoding.TOOLS_WRITTEN]
     labels += [markers.WRITTEN_ONCE, markers.KEPT_AS_TEXT, reasoning.BLOCK_MOVED, reasoning.THINKING_ON]
     labels += [extras.WEIGHT_ZERO, extras.VARIABLE_COLUMN, extras.REASONING_COLUMN]
     assert [label for label in labels if isinstance(label, str) and f"`{label}`" not in table] == []

@@ -12,6 +12,7 @@ from arrowfeed import DataError
 from arrowfeed.chat import history
 from arrowfeed.hosts import sft_check
 from arrowfeed.hosts.sample_check import Mismatch
+from arrowfeed.schema import repairs
 from tests.chat.reference import shipped, with_reasoning_aliases
 from tests.schema.dialects import conversation
 from tests.schema.forms import write_jsonl
@@ -97,7 +98,7 @@ def test_a_tool_loop_stays_in_one_row_and_a_new_question_starts_another(qwen, tm
         (False, False, True),
     ]
     assert list(trainer.train_dataset["id"]) == [7, 7]
-    assert trainer.prepare_reports["train"].repaired[history.SPLIT] == 1
+    assert trainer.prepare_reports["train"].repaired[repairs.SPLIT] == 1
 
 
 def test_a_last_answer_learns_to_stop_where_the_template_has_no_end_marker():
@@ -172,9 +173,9 @@ def test_by_default_only_conversations_that_would_lose_reasoning_are_split(qwen,
     expected = [(question + "<think>\nr{n}\n</think>\n\na{n}<|im_end|>\n").format(n=n) for n in "123"]
     assert trained_texts(trainer)[1:4] == expected
     report = trainer.prepare_reports["train"]
-    assert (report.repaired[history.SPLIT], report.noticed) == (1, {})
+    assert (report.repaired[repairs.SPLIT], report.noticed) == (1, {})
     assert "same ids and labels as TRL on a sample of 2 whole" in report.check
-    assert history.SPLIT not in ours([{"messages": untrained}], qwen, **settings).prepare_reports["train"].repaired
+    assert repairs.SPLIT not in ours([{"messages": untrained}], qwen, **settings).prepare_reports["train"].repaired
 
 
 def test_a_prompt_stays_out_of_the_loss_of_a_split_completion(qwen):
