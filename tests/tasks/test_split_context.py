@@ -5,7 +5,7 @@ import re
 import pytest
 
 import arrowfeed
-from arrowfeed.chat import losses
+from arrowfeed.chat import losses, selection
 from arrowfeed.engine.report import TRAINING_TEMPLATE
 from arrowfeed.tasks import branching
 from arrowfeed.tasks.sft_labels import Loss
@@ -119,3 +119,12 @@ def prepared(name, chats, tmp_path, **settings):
 def test_the_report_names_the_template_that_was_used(kinds, is_split, tmp_path):
     line = prepared("qwen3", [trace(kinds)], tmp_path, assistant_only_loss=True).report.lines()["template"][0]
     assert line.startswith("the model's own for split" if is_split else TRAINING_TEMPLATE)
+
+
+@pytest.mark.parametrize("loss", ["auto", "auto, answers only"])
+def test_chats_without_earlier_reasoning_compile_one_template(loss, monkeypatch):
+    sources, compiled = [], selection._compiled
+    monkeypatch.setattr(selection, "_compiled", lambda source: sources.append(source) or compiled(source))
+    rows = [{"messages": trace(kinds, text=lambda: "<b>x</b> ")} for kinds in ("qaqaqa", "qaqA")]
+    examples, _ = examples_of(job_for(shipped("qwen3"), rows, LOSSES[loss]), rows)
+    assert (len(examples), len(sources)) == (2, 1)

@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
 from arrowfeed.chat import kernels, probes
 from arrowfeed.chat.answers import Wrong, doubts_about_answers, lost_from_answer, wrong_answer
@@ -21,7 +22,7 @@ from arrowfeed.core.errors import printable
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import USUAL_ROLES, Conversations
 from arrowfeed.schema.in_loss import answers_in_loss
-from arrowfeed.schema.think_blocks import CLOSING, OPENING
+from arrowfeed.schema.think_blocks import OPENING
 
 _LEAVES_OUT = "the chat template leaves out"
 CALLS_LEFT_OUT = f"{_LEAVES_OUT} tool calls, so use a template that writes them"
@@ -34,7 +35,7 @@ BESIDE_CALL_LEFT_OUT = f"{_LEAVES_OUT} the text beside a tool call"
 TEXT_LEFT_OUT = f"{_LEAVES_OUT} a part of a message's text or of a tool's result"
 OUT_OF_ORDER = "tool results are not in the order of their calls, and the chat template writes no link. Sort them"
 
-_ENDS_REASONING = re.compile(r"(</|\[/|<\|?end)[^\ue000]*(think|thought|reason)|<channel\|>", re.IGNORECASE)
+_ENDS_REASONING = re.compile("(</|\\[/|<\\|?end)[^\ue000]*(think|thought|reason)|<channel\\|>", re.IGNORECASE)
 
 
 _MOVE_IT = "move its text to a message that the template writes, or use another chat template"
@@ -118,18 +119,22 @@ def _names(lost: list[Hole], outline: Outline, bound: BoundTemplate, goal: Goal)
     return list(map(name, lost))
 
 
-def may_lose_reasoning(conversations: Conversations, bound: BoundTemplate) -> np.ndarray:
-    """Return, by a search alone, which rows have reasoning in a trained answer that is not their last message."""
+def may_lose_reasoning(conversations: Conversations) -> np.ndarray:
+    """Return the rows that may have reasoning in a trained answer that is not their last message.
+
+    This is a search alone, so that data without reasoning needs no template for it. The rows need not be fitted.
+    """
     earlier = answers_in_loss(conversations).copy()
     earlier[conversations.offsets[1:][conversations.lengths > 0] - 1] = False
     if earlier.any():
         reasons = is_valid(conversations.texts("reasoning")).copy()
         contents = kernels.Column.of(conversations.contents)
-        # Fitting makes reasoning of a think block also for a template that has other markers.
-        for marker in {OPENING, CLOSING, *filter(_ENDS_REASONING.match, bound.template.markers)}:
-            reasons |= kernels.contains(contents, marker)
+        tagged = np.flatnonzero(earlier & (kernels.contains(contents, "<") | kernels.contains(contents, "[/")))
+        pattern = f"{OPENING}|{_ENDS_REASONING.pattern}"
+        found = pc.match_substring_regex(conversations.contents.take(tagged), pattern, ignore_case=True)
+        reasons[tagged] |= found.to_numpy(zero_copy_only=False)
         earlier &= reasons
-    return conversations.count_per_row(earlier) > 0
+    return np.flatnonzero(conversations.count_per_row(earlier))
 
 
 def loses_reasoning(outline: Outline, runner: BoundTemplate, writers: list[BoundTemplate]) -> bool:

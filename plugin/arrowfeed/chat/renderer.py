@@ -131,16 +131,10 @@ class Renderer:
         chats = ((bound, probes.conversation(kinds, bound.habits.usual_call)) for bound in bounds for kinds in _CHATS)
         return "".join(dict.fromkeys(bound.text_if_accepted(messages) or "" for bound, messages in chats))
 
-    def may_drop(self, conversations: Conversations) -> np.ndarray:
-        """Return the rows that `drops_reasoning` has to look at. They need not be fitted."""
-        chosen = np.zeros(len(conversations), bool)
-        for bound, rows in self._templates.groups(conversations):
-            chosen[rows] = may_lose_reasoning(conversations, bound)[rows]
-        return np.flatnonzero(chosen)
-
     def drops_reasoning(self, conversations: Conversations, spare_template: str | None) -> np.ndarray:
         """Return the rows that lose the reasoning of an earlier answer that is trained, unless they are split."""
-        rows = self.may_drop(conversations)
+        if len(rows := may_lose_reasoning(conversations)) == 0:
+            return rows
         own, drops = conversations.take(rows), np.zeros(len(rows), bool)
 
         def judge(outline: Outline, bound: BoundTemplate, runner: BoundTemplate, row: int) -> Any:

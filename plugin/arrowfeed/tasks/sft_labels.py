@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from arrowfeed.chat.compiler.plans import Written
 from arrowfeed.chat.history import PROMPT_KEPT, TRAILING, Cuts
+from arrowfeed.chat.losses import may_lose_reasoning
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.chat.turns import Splits, Turns, rows_with_own_template, with_own_template
 from arrowfeed.core.names import IGNORED
@@ -89,7 +90,7 @@ class Labeller:
 
     def _with_own_template(self, chats: Chats, own: Renderer) -> Chats:
         """Give the rows that will be split the model's own template, in the place of TRL's training template."""
-        if len(rows := own.may_drop(chats.conversations)) == 0:
+        if len(rows := may_lose_reasoning(chats.conversations)) == 0:
             return chats
         [fitted] = own.with_thinking([own.fit(chats.conversations.take(rows), Notes())], Notes())
         rows = rows[own.drops_reasoning(own.with_markers_as_text(fitted, Notes()), self._spare_template)]
