@@ -162,6 +162,16 @@ def test_abridged_rows_give_the_tokens_of_whole_ones(name, loss, monkeypatch):
         assert notes.counts[section] == plain_notes.counts[section]
 
 
+@pytest.mark.slow(every=7)
+@pytest.mark.parametrize("name", REASONING)
+def test_rounds_that_end_in_a_result_give_the_tokens_of_whole_rows(name, monkeypatch):
+    options = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}}
+    rows = [{"messages": trace(kinds), **options} for kinds in ("qC" * 7, "qCqCCqcqCqAqCqCqaqC")]
+    ours, _ = tokens_of(job_for(shipped(name), rows, LOSSES["true"]), rows)
+    without_anchors(monkeypatch)
+    assert ours.to_pydict() == tokens_of(job_for(shipped(name), rows, LOSSES["true"]), rows)[0].to_pydict()
+
+
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}"
 THINKS = "{% if m.reasoning_content and loop.last %}{{ m.reasoning_content }}{% endif %}"
 
@@ -192,7 +202,7 @@ def test_a_template_that_looks_far_gets_whole_rows(template, monkeypatch):
     assert ours.to_pydict() == tokens_of(job_for(template, rows, LOSSES["true"]), rows)[0].to_pydict()
 
 
-@pytest.mark.parametrize("kinds", ["qA" * 50, "q" + "c" * 50 + "A"], ids=["questions", "one loop"])
+@pytest.mark.parametrize("kinds", ["qA" * 50, "q" + "c" * 50 + "A", "qC" * 50], ids=["questions", "one loop", "calls"])
 def test_the_work_grows_with_the_turns(kinds, monkeypatch):
     from arrowfeed.chat.batch import RenderBatch
     from arrowfeed.chat.template import Template

@@ -11,7 +11,7 @@ of the rows is judged whole as well.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -36,6 +36,7 @@ _MOST_VERDICTS = 100_000
 _TURN_ROLES = frozenset(("user", "assistant", *TOOL_ROLES))
 # A question, a plain answer, and an answer with a call and its result. A capital has reasoning.
 _PROBES = ("qAqAqaqAqaqaqAqAqA", "qAqCCCCAqcCccaqCqCcAqaqCCA")
+_PROBE_OF_CALLS = "qCqCqcqCCqCqAqCqCqA"
 
 
 class Cut(NamedTuple):
@@ -79,12 +80,22 @@ class _Verdict(NamedTuple):
 
 
 class _Chat:
-    """Messages that are rendered from `since` after their head, and up to `stop`."""
+    """Messages that are rendered from `since` after their head, and up to `stop`.
+
+    With `calls_settle`, a call whose result a question follows is taken to change no more, like a plain answer.
+    """
 
     def __init__(
-        self, messages: list[Message], answers: list[int], own: BoundTemplate, spare: BoundTemplate | None
+        self,
+        messages: list[Message],
+        answers: list[int],
+        own: BoundTemplate,
+        spare: BoundTemplate | None,
+        *,
+        calls_settle: bool,
     ) -> None:
         self.messages, self.answers, self._own, self._spare = messages, answers, own, spare
+        self.calls_settle = calls_settle
         roles = [message["role"] for message in messages]
         self.head = next(
             (at for at, pair in enumerate(pairwise(roles), 1) if pair == ("user", "assistant")), len(roles)
@@ -99,15 +110,17 @@ class _Chat:
 
     @cached_property
     def _earlier_answers(self) -> list[tuple[int, int]]:
-        """Return for each message the answer before it, and the last one without calls that a question follows."""
+        """Return for each message the answer before it, and the last one that a question has settled."""
         found, previous, settled = [(0, 0)], 0, 0
         for at, (message, following) in enumerate(pairwise(self.messages)):
             if message["role"] == "assistant":
                 previous = at
+            is_plain_answer = message["role"] == "assistant" and not message.get("tool_calls")
+            ends_round = is_plain_answer or (self.calls_settle and message["role"] in TOOL_ROLES)
+            if ends_round and following["role"] == "user":
                 # A user's message with a marker in it may be a tool's result to the template.
                 has_marker = any(marker in str(following.get("content")) for marker in self._own.template.markers)
-                if following["role"] == "user" and not has_marker and not message.get("tool_calls"):
-                    settled = at
+                settled = settled if has_marker else previous
             found.append((previous, settled))
         return found
 
@@ -169,7 +182,9 @@ class Splitter:
         """`runner` is the form of the template that renders the outline."""
         messages = outline.messages
         answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and outline.trained[at]]
-        chat = _Chat(messages, answers, runner, self._spare)
+        asks_after_result = any(one["role"] in TOOL_ROLES and two["role"] == "user" for one, two in pairwise(messages))
+        calls_settle = abridges and asks_after_result and len(answers) > FEW_CUTS and self._calls_settle
+        chat = _Chat(messages, answers, runner, self._spare, calls_settle=calls_settle)
         if not answers or (whole := chat.turn(0, len(messages))) is None:
             return Cuts([Cut(len(messages))])
         cuts = self._cuts(chat, outline, abridges=abridges)
@@ -178,7 +193,7 @@ class Splitter:
     def _cuts(self, chat: _Chat, outline: Outline, *, abridges: bool) -> Cuts:
         if not abridges or len(chat.answers) <= FEW_CUTS:
             return _whole_cuts(chat)
-        if self._passes_probes:
+        if chat.calls_settle or self._can_abridge:
             cuts = _abridged_cuts(chat, partial(self._verdict, chat, outline.forms))
             if cuts is not None and _sample_agrees(chat, cuts):
                 return cuts
@@ -195,14 +210,22 @@ class Splitter:
         return verdict
 
     @cached_property
-    def _passes_probes(self) -> bool:
+    def _can_abridge(self) -> bool:
+        return self._passes_probes(_PROBES, calls_settle=False)
+
+    @cached_property
+    def _calls_settle(self) -> bool:
+        """Under gpt-oss they do not, since any later final answer takes their reasoning away."""
+        return self._passes_probes((*_PROBES, _PROBE_OF_CALLS), calls_settle=True)
+
+    def _passes_probes(self, conversations: Sequence[str], *, calls_settle: bool) -> bool:
         """Return whether made-up conversations get the same cuts and the same texts when they are abridged."""
         if self._own.apply:
             return False
-        for kinds in _PROBES:
+        for kinds in conversations:
             messages = probes.conversation(kinds, self._own.habits.usual_call)
             answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-            chat = _Chat(messages, answers, self._own, self._spare)
+            chat = _Chat(messages, answers, self._own, self._spare, calls_settle=calls_settle)
             if (cuts := _abridged_cuts(chat, chat.verdict)) is None:
                 continue  # The template refuses such a conversation.
             if [cut._replace(since=0) for cut in cuts.rows] != _whole_cuts(chat).rows:
