@@ -6,6 +6,7 @@ import pytest
 
 import arrowfeed
 from arrowfeed.chat import losses, selection
+from arrowfeed.core.errors import DataError
 from arrowfeed.engine.report import TRAINING_TEMPLATE
 from arrowfeed.tasks import branching
 from arrowfeed.tasks.sft_labels import Loss
@@ -128,3 +129,24 @@ def test_chats_without_earlier_reasoning_compile_one_template(loss, monkeypatch)
     rows = [{"messages": trace(kinds, text=lambda: "<b>x</b> ")} for kinds in ("qaqaqa", "qaqA")]
     examples, _ = examples_of(job_for(shipped("qwen3"), rows, LOSSES[loss]), rows)
     assert (len(examples), len(sources)) == (2, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*rows of the train dataset")
+@pytest.mark.parametrize("answers_only", [False, True])
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("gemma4_v10", "qAqAAqA"),
+        ("deepseekv3_v6", "qAqAAqA"),
+        ("deepseekv3_v5", "aqAqA"),
+        ("deepseekv3_v6", "aqAqA"),
+        ("deepseekv3", "qAqCCAqA"),
+    ],
+)
+def test_a_conversation_that_cannot_be_split_is_a_bad_row(name, kinds, answers_only, tmp_path):
+    chats = [trace(each, inline=True) for each in ("qAqA", kinds, "qa")]
+    with pytest.raises(DataError, match=r"chats\.jsonl\W+line 2.*split_turns=False.*on_bad_row"):
+        prepared(name, chats, tmp_path, assistant_only_loss=answers_only)
+    report = prepared(name, chats, tmp_path, assistant_only_loss=answers_only, on_bad_row="skip").report
+    assert (report.path, report.dropped, report.rows_out) == ("fast", {"bad row": 1}, 3)
+    assert "line 2" in report.skipped[0]
