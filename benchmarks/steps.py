@@ -106,18 +106,19 @@ def main() -> None:
         parser.error(f"there is no case {min(unknown)!r}. --help lists them")
     warnings.simplefilter("ignore")
     files = Files(preferences=args.preferences, labelled=args.labelled, chats=args.chats)
-    with TemporaryDirectory() as scratch, two_processes() as run_both:
+    with TemporaryDirectory() as scratch:
         use_caches_in(scratch)
         if names := [name for name in args.names if name in CASES]:
-            print_table(_HEADER, _rows(names, Maker(files, args.steps, args.tiny), run_both))
+            print_table(_HEADER, _rows(names, Maker(files, args.steps, args.tiny)))
         if "ranks" in args.names:
             print_table(["Data", "Ranks", "As drawn", "Balanced"], slowest_ranks(files))
 
 
-def _rows(names: list[str], maker: Maker, run_both: Callable[..., tuple[Run, Run]]) -> Iterator[list[str]]:
+def _rows(names: list[str], maker: Maker) -> Iterator[list[str]]:
     for name in names:
         case = CASES[name](maker)
-        stock, ours = run_both(case)
+        with two_processes() as run_both:  # New ones, because what a process has allocated before changes its speed.
+            stock, ours = run_both(case)
         check_same_training(case, stock, ours)
         yield row_of(case, stock, ours)
 
