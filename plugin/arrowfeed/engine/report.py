@@ -257,6 +257,7 @@ class Report:
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
         swapped = _TWO_TEMPLATES if SPLIT in self.repaired else TRAINING_TEMPLATE
+        whose = "the trees' " if self.tree_rows else ""
         return {
             "path": [path + ", streamed" if self.streamed else path],
             "check": [*(self.check or "").split("\n")],
@@ -265,7 +266,7 @@ class Report:
             "rows": [f"{self.rows_in:,} in, {added}{self.rows_out:,} out{so_far}" if self.rows_in else None],
             "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
             "trees": [*self._tree_lines()],
-            "trained": [f"{self.share_trained:.1%} of tokens" if self.tokens_trained else None],
+            "trained": [f"{self.share_trained:.1%} of {whose}tokens" if self.tokens_trained else None],
             "images": [images if self.images else None],
             "cut": [self._cut_line(), f"{self.images_cut:,} images" if self.images_cut else None],
             "fill": [f"{self.fill:.2%}" if self.fill else None],

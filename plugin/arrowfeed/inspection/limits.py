@@ -144,7 +144,7 @@ def _backwards(rows: Ragged) -> Ragged:
 def _limits_to_try(lengths: np.ndarray, max_length: int | None) -> list[int]:
     enough = 1 << int(max(lengths.max() - 1, 1)).bit_length()
     centre = min(max_length or enough, enough // 2)
-    nearby = {min(max(int(centre * factor), 1), enough) for factor in (0.25, 0.5, 1, 2, 4)}
+    nearby = {min(max(int(centre * factor), 1), enough) for factor in (0.25, 0.5, 1, 2, 4, 8, 16, 32)}
     return sorted({*nearby, enough, max_length or enough})
 
 
