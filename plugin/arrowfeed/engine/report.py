@@ -256,7 +256,7 @@ class Report:
         images = f"{self.images:,}, in {self.image_tokens:,} tokens ({self.image_tokens / max(self.tokens_out, 1):.1%})"
         added = f"{self.rows_added:,} more by splitting, " if self.rows_added else ""
         unlisted = len(self.skipped) - _SKIPPED_SHOWN
-        swapped = _TWO_TEMPLATES if SPLIT in self.repaired else TRAINING_TEMPLATE
+        swapped = _TWO_TEMPLATES if SPLIT in self.repaired or self.tree_rows else TRAINING_TEMPLATE
         whose = "the trees' " if self.tree_rows else ""
         return {
             "path": [path + ", streamed" if self.streamed else path],
@@ -296,6 +296,8 @@ class Report:
             )
             if not self.tree_rows:
                 lines.append(f"the rows are plain: {self.tree_obstacle or _NO_SPLIT_AT_FIRST}")
+        elif self.tree_rows:  # A stream has counted nothing yet.
+            lines.append("on")
         if self.tokens_shareable > WORTH_SHARING * self.tree_tokens:
             share = 1 - (self.tree_tokens - self.tokens_shareable) / self.tokens_in_rows
             lines.append(f"tree_rows=True with packing would save {share:.0%} of the tokens, estimated from a sample")
@@ -359,10 +361,12 @@ def review_outcome(report: Report, max_length: int | str | None, against_cutting
     if report.tokens_trained == 0:
         raise DataError(f"The {report.name} dataset has nothing to train on. {_why_empty(report, max_length)}")
     if report.tokens_cut:
+        dropped = sum(rows for reason, rows in report.dropped.items() if "max_length" in reason)
+        besides = f" It also drops {dropped:,} rows, whose tokens are lost too." if dropped else ""
         warn(
             f"max_length={max_length} cuts {report.share_cut:.1%} of the tokens of the {report.name} dataset, from "
             f"{report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows{report.cut_of_trained}. "
-            f"{against_cutting}."
+            f"{against_cutting}.{besides}"
         )
     elif report.trained_cut:
         warn(

@@ -265,7 +265,7 @@ def check_switch(name: str, value: Any) -> Any:
 def check_budget(value: Any) -> int | None:
     if value is None:
         return None
-    expected = "a whole number of tokens, or None for no limit"
+    expected = "a positive whole number of tokens, or None for no limit"
     budget = _within("max_batch_tokens", value, 1, 2**53, expected)
     if budget % 1:
         raise ValueError(f"`max_batch_tokens` is {value!r}, but must be {expected}.")

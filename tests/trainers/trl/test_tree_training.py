@@ -119,7 +119,9 @@ def test_predictions_are_for_plain_rows(tmp_path):
 
 def test_a_stream_and_enable_give_the_same_step(tmp_path):
     expected = outcome(on_trees(tmp_path))
-    assert_same_outcome(outcome(on_trees(tmp_path, data=chats().to_iterable_dataset())), expected)
+    streamed = on_trees(tmp_path, data=chats().to_iterable_dataset())
+    assert "\n  trees " in str(streamed.prepare_reports["train"])
+    assert_same_outcome(outcome(streamed), expected)
     arrowfeed.enable()
     try:
         assert_same_outcome(outcome(on_trees(tmp_path, trainer=trl.SFTTrainer)), expected)

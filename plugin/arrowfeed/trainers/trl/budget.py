@@ -119,9 +119,11 @@ def _problem_with(trainer: Any, drawn: Sequence[DrawnRow], planner: Planner, sub
     # Examples often start alike, so the end tells them apart.
     ending = drawn[largest].example.sequences[0][-_QUOTED_TOKENS:].clip(min=0).tolist()
     text = printable(repr(tokenizer_of(trainer.processing_class).decode(ending)))
+    is_pair = len(drawn[largest].example.sequences) > 1
+    shorter = "prepare the data with a lower max_length" + ", of which a pair can need twice as much" * is_pair
     return (
         f"{subject()} computes {sizes[largest]:,} tokens alone, but max_batch_tokens is {budget:,}. It ends in {text}. "
-        f"Raise max_batch_tokens to at least {sizes[largest]}, or lower max_length."
+        f"Raise max_batch_tokens to at least {sizes[largest]}, or {shorter}."
     )
 
 
