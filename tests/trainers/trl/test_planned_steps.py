@@ -512,7 +512,7 @@ def test_a_gradient_that_depends_on_who_shares_a_batch_is_refused(small, tmp_pat
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, True, "many"])
 def test_a_budget_that_is_no_count_is_refused(tmp_path, value):
-    with pytest.raises(ValueError, match=r"`max_batch_tokens` is .* a whole number of tokens"):
+    with pytest.raises(ValueError, match=r"`max_batch_tokens` is .* a positive whole number of tokens"):
         arrowfeed.SFTConfig(str(tmp_path), use_cpu=True, max_batch_tokens=value)
 
 
