@@ -260,7 +260,9 @@ def test_an_example_over_the_budget_is_named_by_its_file_and_line_before_trainin
     data = [{"path": str(write_jsonl(tmp_path / "a.jsonl", rows[:2]))}, {"path": str(file)}] if mixed else str(file)
     trainer = planned(kind, small, tmp_path, given={"train_dataset": data}, max_batch_tokens=120, max_length=300)
     passes = watch_passes(trainer)
-    with pytest.raises(DataError, match=r"long.jsonl line 7, computes \d+ tokens.*The end.*at least \d+, or lower max"):
+    with pytest.raises(
+        DataError, match=r"long.jsonl line 7, computes \d+ tokens.*The end.*at least \d+, or .* lower max"
+    ):
         trainer.train()
     assert passes == []
 
