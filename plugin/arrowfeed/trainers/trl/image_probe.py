@@ -44,8 +44,7 @@ def can_pack_images(call: dict[str, Any], request: Request, processor: Any) -> b
     if isinstance(call["model"], str):
         call["model"] = loaded_model(call["model"], call)
     model = call["model"]
-    if model.device.type == "cpu" and not getattr(model, "hf_device_map", None):
-        model.to(args.device)
+    put_on_its_device(model, args)
     unpadded = copy.copy(args)
     unpadded.pad_to_multiple_of, unpadded.padding_free = None, False
     try:
@@ -97,22 +96,36 @@ def packing_problem(model: Any, collator: ImageCollator, args: Any) -> str | Non
     return "give other results for a document with an image when it is packed"
 
 
+def put_on_its_device(model: Any, args: Any) -> None:
+    """Move the model as the trainer is about to, so that it can be probed before there is one."""
+    if model.device.type == "cpu" and not getattr(model, "hf_device_map", None):
+        model.to(args.device)
+
+
+@contextmanager
+def in_mode(model: Any, *, training: bool) -> Iterator[None]:
+    """Every module's own mode is put back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.train(training)
+        yield
+    finally:
+        model.train(modes[model])  # transformers also chooses its kernels in this call.
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
 @contextmanager
 def evaluating(model: Any, args: Any) -> Iterator[None]:
     """Every mode and random state is put back."""
-    modes, device = {module: module.training for module in model.modules()}, args.device
-    try:
-        model.eval()
-        with (
-            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager") if compiles(args) or has_compiled_part(model) else nullcontext(),
-        ):
-            yield
-    finally:
-        model.train(modes[model])  # transformers also chooses its kernels in this call.
-        for module, training in modes.items():
-            module.training = training
+    device = args.device
+    with (
+        in_mode(model, training=False),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager") if compiles(args) or has_compiled_part(model) else nullcontext(),
+    ):
+        yield
 
 
 def _document(expander: Expander, seed: int) -> dict[str, list[Any]]:

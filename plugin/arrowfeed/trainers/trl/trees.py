@@ -27,6 +27,7 @@ from arrowfeed.trainers.compat import (
     will_split_rows,
 )
 from arrowfeed.trainers.override import has_own_preparation
+from arrowfeed.trainers.trl.image_probe import in_mode, put_on_its_device
 from arrowfeed.training.folding.decoder import Decoder, model_in
 from arrowfeed.training.folding.guard import problem_with_trees
 from arrowfeed.training.tree_batches import TreeCollator
@@ -126,19 +127,12 @@ def _has_auxiliary_loss(decoder: Decoder, args: Any) -> bool:
 
 @contextmanager
 def _ready_to_train(model: Any, args: Any) -> Iterator[torch.device]:
-    """Put the model on its device, as the trainer is about to, and yield where its inputs go. Modes are put back."""
-    if model.device.type == "cpu" and not getattr(model, "hf_device_map", None):
-        model.to(args.device)
-    modes = {module: module.training for module in model.modules()}
+    """Yield the device to which the model's inputs go."""
+    put_on_its_device(model, args)
     precision = torch.float16 if args.fp16 else torch.bfloat16
-    try:
-        model.train()
-        with torch.enable_grad(), torch.autocast(args.device.type, precision, enabled=args.bf16 or args.fp16):
-            yield model.get_input_embeddings().weight.device
-    finally:
-        model.train(modes[model])  # transformers also chooses its kernels in this call.
-        for module, training in modes.items():
-            module.training = training
+    autocast = torch.autocast(args.device.type, precision, enabled=args.bf16 or args.fp16)
+    with in_mode(model, training=True), torch.enable_grad(), autocast:
+        yield model.get_input_embeddings().weight.device
 
 
 def are_trees(dataset: Any, report: Report) -> bool:
