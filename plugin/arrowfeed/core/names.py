@@ -60,3 +60,6 @@ def langchain_role(value: dict[str, Any]) -> str | None:
 
 TREE_IDS, BRANCH_STARTS, BRANCH_LENGTHS = "tree_ids", "branch_starts", "branch_lengths"
 """The columns of a tree row, beside `labels`. It has no `input_ids`, so that nothing takes it for a plain row."""
+
+TRACE = "arrowfeed_trace"
+"""The column of a training row that says where its examples are from, and what its spans are. See `rows/trace.py`."""

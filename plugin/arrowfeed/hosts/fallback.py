@@ -24,7 +24,7 @@ Clean = Callable[[Any], list[dict[str, Any]]]
 
 _OF_ANOTHER_LAYOUT = (KeyError, AttributeError, TypeError, UndefinedError)
 _NOT_ABOUT_ROWS = (
-    *("fast_prepare", "prepare_cache_dir", "executor", "print_report"),
+    *("fast_prepare", "prepare_cache_dir", "executor", "print_report", "record_examples"),
     *("check_packing", "fold_batches", "balance_ranks", "max_batch_tokens", "tree_rows", *NO_MIXING),
 )
 

@@ -123,15 +123,20 @@ class TRLOptions(PrepareOptions):
     max_batch_tokens: int | None = setting(
         None, "The most tokens that one forward pass computes. Each optimizer step keeps its examples."
     )
+    keep_columns: list[str] | None = setting(
+        None, "Your columns that reach `compute_loss`, with a value for each example."
+    )
+    record_examples: bool = setting(True, "Write each step's examples and their losses to `examples` in output_dir.")
     image_dir: str | None = setting(None, "The folder or URL at which images' paths start. By default the data file's.")
     fetch_images: bool = setting(False, "Read the images that the data names by a web address.")
 
     def __post_init__(self) -> None:
         self.fold_batches = check_switch("fold_batches", self.fold_batches)
         self.max_batch_tokens = check_budget(self.max_batch_tokens)
-        for name in ("fast_prepare", "as_chat", "balance_ranks", "fetch_images"):
+        for name in ("fast_prepare", "as_chat", "balance_ranks", "record_examples", "fetch_images"):
             if not isinstance(value := getattr(self, name, False), bool):
                 raise ValueError(f"`{name}` is {value!r}, but must be True or False.")
+        self.keep_columns = column_names(self.keep_columns)
         self.dataset_columns, self.image_dir = self.columns, self.image_dir and str(self.image_dir)
         locate_shipped_template(self)
         super().__post_init__()
@@ -305,6 +310,14 @@ def column_mapping(given: Any) -> dict[str, str] | None:
         f"`dataset_columns` is {given!r}, but must name your column for each part, as in "
         '{"prompt": "question", "completion": "answer"} or prompt=question,completion=answer.'
     )
+
+
+def column_names(given: Any) -> list[str] | None:
+    """Read `keep_columns`, which is a list of names or one name."""
+    names = [given] if isinstance(given, str) else given
+    if names is not None and not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f'`keep_columns` is {given!r}, but must be a list of names, as in ["difficulty"].')
+    return list(dict.fromkeys(names)) if names else None
 
 
 def json_object(name: str, text: str) -> dict[str, Any]:
