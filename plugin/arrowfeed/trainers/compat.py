@@ -21,6 +21,7 @@ LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
 TRAIN_SAMPLER = "_get_train_sampler"
 LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss")
 SAVE_RANDOM_STATE = "_save_rng_state"
+AFTER_A_STEP, SAVE_CHECKPOINT = "_maybe_log_save_evaluate", "_save_checkpoint"
 
 # The methods of `trl.experimental` are as unknown to us as a user's.
 _KNOWN_TRAINERS = ("transformers.", "trl.trainer.", "arrowfeed.")
@@ -78,6 +79,11 @@ def restore_batch_size(trainer: Any) -> None:
     """Early releases put a checkpoint's batch size in place of the config's, and so resume at the wrong row."""
     if not trainer.args.auto_find_batch_size:
         trainer._train_batch_size = trainer.args.train_batch_size
+
+
+def run_folder(trainer: Any, trial: Any) -> str:
+    """Return the folder of the checkpoints. Each trial of a search for hyperparameters has its own."""
+    return trainer._get_output_dir(trial)
 
 
 def use_one_gpu(args: Any) -> None:
