@@ -61,5 +61,8 @@ def langchain_role(value: dict[str, Any]) -> str | None:
 TREE_IDS, BRANCH_STARTS, BRANCH_LENGTHS = "tree_ids", "branch_starts", "branch_lengths"
 """The columns of a tree row, beside `labels`. It has no `input_ids`, so that nothing takes it for a plain row."""
 
+LOSS_WEIGHTS = "loss_weights"
+"""In `keep_columns` it names no column, but asks for the weights in the batch."""
+
 TRACE = "arrowfeed_trace"
 """The column of a training row that says where its examples are from, and what its spans are. See `rows/trace.py`."""

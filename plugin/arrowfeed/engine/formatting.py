@@ -21,11 +21,12 @@ _ROWS_AT_ONCE = 1000
 
 
 class FormattedRows(DatasetRows):
-    """The function's result for each row, as the one column `text`."""
+    """The function's result for each row, as the column `text`, beside the columns in `also`."""
 
-    def __init__(self, dataset: Dataset, function: FormattingFunc) -> None:
+    def __init__(self, dataset: Dataset, function: FormattingFunc, also: Sequence[str] = ()) -> None:
         super().__init__(dataset)
         self._function, self.columns = function, []
+        self._also = DatasetRows(dataset, list(also)) if also else None
 
     def table_and_positions(self) -> None:
         return None
@@ -36,7 +37,8 @@ class FormattedRows(DatasetRows):
     def take(self, rows: np.ndarray) -> pa.Table:
         blocks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
         texts = [self._texts(DatasetRows.take(self, block), block.tolist()) for block in blocks]
-        return pa.table({"text": pa.chunked_array(texts, pa.string())})
+        column = pa.chunked_array(texts, pa.string())
+        return pa.table({"text": column}) if self._also is None else self._also.take(rows).append_column("text", column)
 
     def _texts(self, table: pa.Table, rows: Sequence[int]) -> pa.Array:
         batch = PythonFormatter(self.dataset.features).format_batch(table)

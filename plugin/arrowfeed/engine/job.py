@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.core.names import TRACE
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.parallel import thread_count
 from arrowfeed.core.ragged import offsets_of
@@ -20,6 +21,7 @@ from arrowfeed.io.dataset_rows import Bounds, cut, row_sizes
 from arrowfeed.rows.images import pack_with_images
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import Pieces, pack
+from arrowfeed.rows.trace import Trace
 from arrowfeed.rows.trees import ExampleTrees
 from arrowfeed.schema.columns.extras import drop_weightless
 
@@ -41,6 +43,8 @@ class Selection:
     """If the rows have columns of images: for each example how many it has, and how many tokens those fill."""
     trees: ExampleTrees | None = None
     """The same examples as branches, if the job can make tree rows."""
+    trace: Trace | None = None
+    """Where the examples are from, with their spans. Only a selection that is to become rows has it."""
 
     def take(self, at: np.ndarray) -> "Selection":
         """Keep these examples, which are in rising order."""
@@ -49,7 +53,13 @@ class Selection:
             trees = trees.take(np.flatnonzero(np.isin(trees.examples, at)))
             trees = replace(trees, examples=np.searchsorted(at, trees.examples))
         numbers = self.rows[at], self.tokens[at], self.trained[at]
-        return Selection(*numbers, lambda own: self.gather(at[own]), images, trees)
+        trace = None if self.trace is None else self.trace.take(at)
+        return Selection(*numbers, lambda own: self.gather(at[own]), images, trees, trace)
+
+    def table(self, at: np.ndarray) -> pa.Table:
+        """Return some of the examples as training rows."""
+        table = self.gather(at)
+        return table if self.trace is None else table.append_column(TRACE, self.trace.take(at).to_arrow())
 
     def count(self, notes: Notes) -> None:
         notes.count("totals", "tokens_out", self.tokens.sum())
@@ -91,6 +101,8 @@ class Job(Shared, ABC):
     """For the columns that a trainer reads, in the rows of a source that lacks them."""
     row_form = "examples"
     """Sources can be mixed only if their rows have the same."""
+    has_trace = False
+    """Whether its rows say where their examples are from, and can have weights."""
     runs_own_code = False
     """Whether `tokenize` calls a user's function."""
 
@@ -116,15 +128,17 @@ class Job(Shared, ABC):
     def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
         """Return the training rows, as one table or more. The selection may be of several sources."""
         if self.row_capacity is None or self.packing is None:
-            return [selection.gather(np.arange(len(selection.rows)))]
+            return [selection.table(np.arange(len(selection.rows)))]
         if selection.images is not None:
             budgets = self.row_capacity, self.max_images
-            return pack_with_images(selection.tokens, selection.images[:, 0], selection.gather, *budgets, self.seed)
+            counts = selection.tokens, selection.images[:, 0]
+            return pack_with_images(*counts, selection.gather, *budgets, self.seed, selection.trace)
 
-        def gather(pieces: Pieces) -> dict[str, Items]:
+        def gather(pieces: Pieces) -> dict[str, Items | Trace]:
             table, starts = selection.gather(pieces.rows), offsets_of(selection.tokens[pieces.rows])[:-1]
             bounds = starts + pieces.starts, starts + pieces.stops
-            return {name: Items.of(table[name]).gather(*bounds) for name in table.column_names}
+            columns = {name: Items.of(table[name]).gather(*bounds) for name in table.column_names}
+            return {**columns, **({} if selection.trace is None else {TRACE: selection.trace.cut(pieces)})}
 
         return pack(Pieces.whole(selection.tokens), gather, self.row_capacity, self.packing, self.seed, selection.rows)
 
@@ -145,7 +159,7 @@ class Job(Shared, ABC):
     def drop_unwanted(self, chunk: pa.Table, notes: Notes) -> None:
         """Leave out the rows that ask for it. Runs before `tokenize`."""
         if self.shape.weight:
-            drop_weightless(chunk, self.shape.weight, notes)
+            drop_weightless(chunk, self.shape.weight, notes, weighs=self.shape.weighs)
 
     def examples(self, chunk: pa.Table, notes: Notes) -> Any:
         """Return what the rows say, before any template."""
@@ -166,7 +180,7 @@ class Job(Shared, ABC):
 
 def carried(source: pa.Table, rows: np.ndarray, without: Collection[str] = ()) -> dict[str, pa.ChunkedArray]:
     """Return the user's own columns, for the rows that are kept."""
-    table = source.select([name for name in source.column_names if name not in without])
+    table = source.select([name for name in source.column_names if name not in (*without, TRACE)])
     table = table if np.array_equal(rows, np.arange(len(source))) or not table.num_columns else table.take(rows)
     return dict(zip(table.column_names, table.columns, strict=True))
 

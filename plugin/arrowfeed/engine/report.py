@@ -19,7 +19,7 @@ _NO_SPLIT_AT_FIRST = "no conversation is split in the stream's first rows. Set t
 _NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
 CUT_TOTALS = ("tokens_cut", "trained_cut", "rows_cut", "images_cut")
-_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", *CUT_TOTALS)
+_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "weighted", *CUT_TOTALS)
 TOKENS_OUT = ("tokens_out", "tokens_trained", "tree_tokens", "tokens_shareable")
 _TOTALS_OUT = ("rows_out", *TOKENS_OUT, "images", "image_tokens")
 WORTH_SHARING = 0.25
@@ -87,6 +87,8 @@ class Report:
     tokens_out: int = 0
     """Those of the examples as plain rows."""
     tokens_trained: int = 0
+    weighted: int = 0
+    """The input rows that have a weight other than 0 and 1."""
     tree_rows: bool = False
     """Whether the rows are trees."""
     tree_tokens: int = 0
@@ -267,6 +269,7 @@ class Report:
             "tokens": [f"{self.tokens_in:,} in, {self.tokens_out:,} out{so_far}" if self.tokens_in else None],
             "trees": [*self._tree_lines()],
             "trained": [f"{self.share_trained:.1%} of {whose}tokens" if self.tokens_trained else None],
+            "weighted": [f"{self.weighted:,} rows" if self.weighted else None],
             "images": [images if self.images else None],
             "cut": [self._cut_line(), f"{self.images_cut:,} images" if self.images_cut else None],
             "fill": [f"{self.fill:.2%}" if self.fill else None],

@@ -19,9 +19,13 @@ from arrowfeed.engine.workers import Shared
 from arrowfeed.io.dataset_rows import Bounds
 from arrowfeed.rows.branches import Branches
 from arrowfeed.rows.packing import Pieces
+from arrowfeed.rows.trace import SPAN_COLUMNS, TokenRuns, Trace, ending_with, plain_spans, spans_of
 
 Tokens = dict[str, Ragged | np.ndarray]
 """Columns with a list of numbers, or one number, for each example. Flags are int8."""
+
+Tracer = Callable[[np.ndarray, TokenRuns], Trace]
+"""Given the input row and the spans of each of a window's examples, it returns their trace."""
 
 SHARED = "shared"
 """A job that stores this column has `Branches`: its `input_ids` and `trained` hold only each example's own tokens."""
@@ -82,7 +86,12 @@ class Window:
     """The examples of some input rows, in the order of those rows. A row may have no example, or several."""
 
     def __init__(
-        self, shards: Sequence[Shard], owners: np.ndarray, rows: np.ndarray, read_source: Callable[[], pa.Table]
+        self,
+        shards: Sequence[Shard],
+        owners: np.ndarray,
+        rows: np.ndarray,
+        read_source: Callable[[], pa.Table],
+        tracer: Tracer | None = None,
     ) -> None:
         """Input row `i` is row `rows[i]` of the shard `owners[i]`."""
         firsts, counts = np.zeros((2, len(rows)), np.int64)
@@ -93,6 +102,7 @@ class Window:
         """Each example's input row, counted from the window's first."""
         self._shards, self._owners, self._examples = shards, owners[self.rows], ranges(firsts, counts)
         self._groups, self._read_source = groups_of(self._owners), read_source
+        self._tracer = tracer
 
     @cached_property
     def source(self) -> pa.Table:
@@ -123,6 +133,16 @@ class Window:
         lists = Ragged.concatenate(parts)
         lists = lists.take(np.argsort(np.concatenate([*groups.values()]))) if len(parts) > 1 else lists
         return lists.with_values(lists.values.astype(np.int32)) if lists.values.dtype == np.uint16 else lists
+
+    def trace(self, pieces: Pieces, lengths: np.ndarray) -> Trace | None:
+        """Return the trace of pieces of the examples, which have these lengths. It is None if nobody will read it."""
+        if self._tracer is None:
+            return None
+        if SPAN_COLUMNS[0] not in self:
+            return self._tracer(self.rows, plain_spans(lengths)).cut(pieces)
+        own, parts, weights = map(self.lists, SPAN_COLUMNS)
+        spans = spans_of(own.with_values(own.values.astype(np.int64)), parts.values, weights.values)
+        return self._tracer(self.rows, ending_with(spans, lengths)).cut(pieces)
 
     def count_set(self, name: str, pieces: Pieces, in_whole: np.ndarray) -> np.ndarray:
         """Count the set flags of each piece, given those of each example. Flags are read only where that is needed."""
@@ -161,9 +181,11 @@ class StoredTokens(Shared):
         shards, *places = self._find(rows)
         return key_of([self.entries[shard].name for shard in shards], table_key(pa.table(places, ["shard", "row"])))
 
-    def window(self, rows: np.ndarray, read_source: Callable[[], pa.Table] = lambda: pa.table({})) -> Window:
+    def window(
+        self, rows: np.ndarray, read_source: Callable[[], pa.Table] = lambda: pa.table({}), tracer: Tracer | None = None
+    ) -> Window:
         shards, owners, within = self._find(rows)
-        return Window([self._open(shard) for shard in shards.tolist() or [0]], owners, within, read_source)
+        return Window([self._open(shard) for shard in shards.tolist() or [0]], owners, within, read_source, tracer)
 
     def _find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         shards, owners = np.unique(np.searchsorted(self._first_rows, rows, side="right") - 1, return_inverse=True)

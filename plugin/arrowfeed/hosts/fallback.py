@@ -24,7 +24,7 @@ Clean = Callable[[Any], list[dict[str, Any]]]
 
 _OF_ANOTHER_LAYOUT = (KeyError, AttributeError, TypeError, UndefinedError)
 _NOT_ABOUT_ROWS = (
-    *("fast_prepare", "prepare_cache_dir", "executor", "print_report", "record_examples"),
+    *("fast_prepare", "prepare_cache_dir", "executor", "print_report", "record_examples", "keep_columns"),
     *("check_packing", "fold_batches", "balance_ranks", "max_batch_tokens", "tree_rows", *NO_MIXING),
 )
 
@@ -34,6 +34,15 @@ def warn_of_ignored(options: SFTOptions, reason: str, applied: tuple[str, ...] =
     settings = [item for item in fields(SFTOptions) if item.name not in (*_NOT_ABOUT_ROWS, *applied)]
     if ignored := [item.name for item in settings if getattr(options, item.name) != item.default]:
         warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.")
+
+
+def refuse_weights(report: Report, reason: str) -> None:
+    """Raise if the rows that were left to TRL have weights. Evaluation does not use them."""
+    if report.weighted and report.name == "train":
+        raise DataError(
+            f"TRL's own preparation is used ({reason}), and it would lose the weights of {report.weighted:,} rows. "
+            "Only arrowfeed's preparation keeps weights other than 0 and 1."
+        )
 
 
 def prepared_by_trl(stock: Callable[..., Any], call: dict[str, Any], reason: str) -> Any:

@@ -29,6 +29,8 @@ class Host(ABC):
     kind: ClassVar[str]
     """Names the rows in the cache and in a prepared folder."""
     library = "TRL"
+    has_trace = False
+    """Whether the trainer follows each example to its loss, and so takes weights and `keep_columns`."""
     shape_kind: str | None = None
     """What the rows hold, if that decides which settings apply to them. `part` finds it."""
     uses_training_template = False

@@ -14,7 +14,7 @@ from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
 from arrowfeed.engine.folders import record_of
-from arrowfeed.engine.job import Run, carried
+from arrowfeed.engine.job import Run
 from arrowfeed.engine.streams import Detect
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean
@@ -140,7 +140,8 @@ def _with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
     def mismatched(table: pa.Table) -> list[pa.Table]:
         rows = np.arange(len(table))
         before = np.where(rows % batch_size, rows, np.minimum(rows + batch_size, len(rows))) - 1
-        return [pa.table(carried(table, rows) | {"KL_completion_ids": table["completion_ids"].take(before)})]
+        table = table.drop_columns([name for name in table.column_names if name == "KL_completion_ids"])
+        return [table.append_column("KL_completion_ids", table["completion_ids"].take(before))]
 
     source, stage = DatasetRows(dataset), Stage("kto", {"KL batch": batch_size})
     return map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)

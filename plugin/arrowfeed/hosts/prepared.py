@@ -155,11 +155,13 @@ def add_earlier_report(report: Report, dataset: Any) -> None:
     report.reason = report.reason or earlier.reason
     report.sources, report.share_of, report.mixing = earlier.sources, earlier.share_of, earlier.mixing
     report.check = earlier.check or report.check  # That one compared the source data.
+    weighted = max(report.weighted, earlier.weighted)
     # The earlier counts do not hold for a part of the rows.
     if report.rows_in == sum(split.report.get("rows_out", 0) for split in splits):
         rows_cut = max(report.rows_cut, earlier.rows_cut)  # A lower limit cuts the same rows again.
         report.add_source(earlier)
         report.rows_in, report.tokens_in, report.rows_cut = earlier.rows_in, earlier.tokens_in, rows_cut
+    report.weighted = weighted
 
 
 def _earlier_report(splits: Sequence[PreparedSplit], name: str) -> Report:

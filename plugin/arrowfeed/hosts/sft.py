@@ -27,7 +27,7 @@ from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome
 from arrowfeed.schema import repairs
 from arrowfeed.schema.clean_rows import clean_rows
-from arrowfeed.schema.shapes import ExampleShape, detect_shape
+from arrowfeed.schema.shapes import ExampleShape, detect_shape, with_weight_apart
 from arrowfeed.settings.options import IMPLY_ASSISTANT_ONLY, is_on
 from arrowfeed.tasks.sft import Lengths, SFTJob
 from arrowfeed.tasks.sft_labels import Labeller, Loss
@@ -68,6 +68,9 @@ class SFTHost(TRLHost):
 
     def job_for(self, head: pa.Table) -> SFTJob:
         settings, shape = self.settings, self._shape_of(head)
+        if formatted := shape is _FORMATTED:
+            weight = with_weight_apart(self.shape_settings(), head).weight
+            shape = replace(shape, weight=weight, weighs=weight is not None)
         self.shape_kind = shape.kind
         # An evaluation set of plain text beside chats has no turns, so all of it counts, as in TRL.
         if settings.assistant_only_loss and shape.kind in ("text", "text_pairs") and self.name == "train":
@@ -92,7 +95,7 @@ class SFTHost(TRLHost):
         spare = training_template(self.processing_class) if loss.split_turns == "auto" else None
         labeller = Labeller(self.processing_class, shape, loss, self.template, compat.RULES, spare)
         labeller.tokenizing.refuse_token(None if shape.kind == "tokenized" else self.image_token)
-        return SFTJob(shape, labeller, lengths, already_packed=already_packed, formatted=shape is _FORMATTED)
+        return SFTJob(shape, labeller, lengths, already_packed=already_packed, formatted=formatted)
 
     def _split_turns(self, shape: ExampleShape) -> bool | str:
         """Where "auto" can split nothing it is False, so the job is the one that earlier checkpoints have recorded."""
@@ -166,7 +169,11 @@ class SFTHost(TRLHost):
 
     def inputs(self, job: SFTJob) -> DatasetRows:
         function = self.settings.formatting_func
-        return FormattedRows(self.dataset, function) if job.formatted and function else super().inputs(job)
+        return (
+            FormattedRows(self.dataset, function, job.shape.applied)
+            if job.formatted and function
+            else super().inputs(job)
+        )
 
     def stream(self, job: SFTJob) -> IterableDataset:
         function = self.settings.formatting_func
@@ -176,7 +183,7 @@ class SFTHost(TRLHost):
         return sample_of(part) if isinstance(part.inputs, FormattedRows) else super().sample(part)
 
     def compare(self, sample: pa.Table, job: SFTJob, run: Run) -> str:
-        sample = sample.select(["text"]) if job.formatted else sample
+        sample = sample.select(job.inputs) if job.formatted else sample
         return check_sft(sample, job, run, self.stock, self.stock_call())
 
     def last_steps(self, prepared: Any, run: Run) -> Any:

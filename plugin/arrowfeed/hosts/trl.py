@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from arrowfeed.chat.compat import image_token_of, takes_images, tokenizer_of
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import IMAGE_REFS
+from arrowfeed.core.names import IMAGE_REFS, LOSS_WEIGHTS, TRACE
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Job, Run
@@ -42,6 +42,7 @@ _RUN_BYTES, _FEW_RUNS, _RUNS_TOGETHER = 32 * 2**20, 256, 8
 
 
 class TRLHost(Host):
+    has_trace = True
     trainer_name: ClassVar[str]
     image_columns: ClassVar[frozenset[str]] = TRL_IMAGE_COLUMNS | {IMAGE_REFS}
     """A job for text would train rows that have one of these without their images."""
@@ -87,15 +88,34 @@ class TRLHost(Host):
     def shape_settings(self, **settings: Any) -> ShapeSettings:
         columns = self.settings.columns
         # The recipe that prepared a folder also trains on it, and its mapping was for the source's columns.
-        if columns and record_of(self.dataset) and not set(columns.values()) <= set(self.dataset.column_names):
-            columns = None
+        if columns and self.is_prepared and not set(columns.values()) <= set(self.head.column_names):
+            columns = self._mapping_of_prepared(columns)
         return ShapeSettings(
             columns=columns,
             is_evaluation=self.name != "train",
             as_chat=self.settings.as_chat,
+            kept=self.kept,
             has_chat_template=bool(self.processing_class.chat_template),
             **settings,
         )
+
+    @property
+    def is_prepared(self) -> bool:
+        return bool(record_of(self.dataset)) or TRACE in self.head.column_names
+
+    def _mapping_of_prepared(self, columns: dict[str, str]) -> dict[str, str] | None:
+        """Prepared rows lack the column of their weights. Only pairs are read from their text again."""
+        parts = {key: name for key, name in columns.items() if key != "weight"}
+        return parts if self.kind != "sft" and set(parts.values()) <= set(self.head.column_names) else None
+
+    @property
+    def weighs_prepared_rows(self) -> bool:
+        """Whether the mapping names a weight that the rows of a prepared folder have not been given yet."""
+        return (self.settings.columns or {}).get("weight") in self.dataset.column_names
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        return tuple(name for name in self.settings.keep_columns or () if name != LOSS_WEIGHTS)
 
     def inputs(self, job: Any) -> DatasetRows:
         return DatasetRows(self.dataset, [name for name in self.dataset.column_names if name in job.inputs])
@@ -108,7 +128,7 @@ class TRLHost(Host):
         return sample_of(part, with_other_columns=part.job.keeps_columns)
 
     def ready(self) -> Outcome | None:
-        if not record_of(self.dataset) or self.prepares_again():
+        if not record_of(self.dataset) or self.prepares_again() or self.weighs_prepared_rows:
             return None
         dataset, report = taken_as_prepared(self.dataset, self.settings.config, self.name)
         return Outcome(dataset=dataset, report=report)
@@ -129,12 +149,21 @@ class TRLHost(Host):
 
     def part(self) -> SourceJob:
         self._check_images()
+        self._check_kept()
         job, head = self.job_for(self.head), self.head
         inputs = self.inputs(job) if isinstance(self.dataset, Dataset) else self.stream(job)
         if isinstance(inputs, IterableDataset) and inputs is not self.dataset:
             head = head_of(inputs, self.name)
         run = self.settings.run(self.name)
-        return SourceJob(source=self.source, job=job, run=run, inputs=inputs, head=head, detect=self.detector(job))
+        return SourceJob(
+            source=self.source, job=job, run=run, inputs=inputs, head=head, detect=self.detector(job), kept=self.kept
+        )
+
+    def _check_kept(self) -> None:
+        columns = self.head.column_names
+        for name in self.kept if TRACE not in columns else ():  # A trace may hold them.
+            if name not in columns:
+                raise DataError(f"keep_columns has {name!r}, but the columns of the {self.name} dataset are {columns}.")
 
     def _check_images(self) -> None:
         found = self.image_columns.intersection(self.head.column_names)
@@ -161,6 +190,7 @@ class TRLHost(Host):
 
     def fall_back(self, report: Report, part: SourceJob | None = None) -> Any:
         dataset, settings, reason = self.dataset, self.settings, str(report.reason)
+        self._refuse_what_trl_would_lose(reason)
         if part is not None:
             dataset = repaired_for_trl(dataset, self.head, part.job, self.clean(part.job), settings.on_bad_row, report)
         warn_of_ignored(
@@ -179,6 +209,15 @@ class TRLHost(Host):
                 report.dropped["dropped by TRL"] = len(dataset) - len(prepared)
             warn_of_losses(report)
         return prepared
+
+    def _refuse_what_trl_would_lose(self, reason: str) -> None:
+        if self.name == "train" and "weight" in (self.settings.columns or {}):
+            lost = "the weight in dataset_columns"
+        elif self.kept and self.settings.packs(self.name):
+            lost = "keep_columns under packing"
+        else:
+            return
+        raise ValueError(f"Only arrowfeed's own preparation applies {lost}, and it is not used here ({reason}).")
 
 
 def unreadable_as_arrow(dataset: Any) -> str | None:

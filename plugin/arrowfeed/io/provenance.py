@@ -1,4 +1,4 @@
-"""The origins of prepared rows. A row holds an origin's number and a line, and its dataset says what the numbers mean."""
+"""The origins of prepared rows. A row holds an origin's number and a line, and its dataset names the origins."""
 
 import json
 from collections.abc import Mapping

@@ -66,6 +66,8 @@ def choose(plan: SplitPlan) -> Choice:
             sizes.append(_sizes(part, tokens[-1], own))
             vars(own).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
             part.job.review(own)
+        if part.source.loss_weight != 1:
+            own.weighted = own.rows_in
         report.add_source(own)
     screened = [
         Screened(part, stored, own["rows"] > 0, _trained_extents(own))

@@ -16,7 +16,7 @@ from arrowfeed.io.hub import explaining_a_refusal, find_splits
 from arrowfeed.io.listing import is_read_here
 
 LOADING = ("path", "name", "data_dir", "data_files", "split", "columns", "revision")
-MIXING = ("alias", "share", "max_repeats", "fraction")
+MIXING = ("alias", "share", "max_repeats", "fraction", "loss_weight")
 _TAKEN = ("train", "test", "eval", "all")
 _SWITCH = re.compile(r"as_chat|fetch_images|is_preformatted|.*_(loss|only|turns?)")
 
@@ -28,7 +28,9 @@ def checked_entry(given: Any, known: Sequence[str], where: str) -> MixtureEntry:
     is_entry = isinstance(given, Mapping) and not isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict)
     entry = {str(key): value for key, value in given.items()} if is_entry else {"path": given}
     for key in entry.keys() - known:
-        close = ["share"] * (key == "weight") or difflib.get_close_matches(key, known, n=1)
+        close = ["share, for how much of the source is drawn, or loss_weight"] * (
+            key == "weight"
+        ) or difflib.get_close_matches(key, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"An entry takes {', '.join(known)}."
         raise ValueError(f"Unknown setting {key} in {where}. {fix}")
     path = entry.get("path")

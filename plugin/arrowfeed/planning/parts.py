@@ -1,7 +1,7 @@
 """A source with the job that prepares it, and the examples of several such parts as one selection."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,10 @@ from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.core.tables import is_json
 from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.streams import Detect, in_stream
+from arrowfeed.engine.tracing import Tracing
+from arrowfeed.io.provenance import Origins, origins_in
 from arrowfeed.io.schemas import common_schema, conform
+from arrowfeed.rows.trace import Trace
 from arrowfeed.rows.trees import ExampleTrees
 
 
@@ -25,9 +28,15 @@ class MixedSource:
     dataset: Any
     share: float | None = None
     max_repeats: float = 1
+    loss_weight: float = 1
     settings: Mapping[str, Any] = field(default_factory=dict)
     is_held_out: bool = False
     """Whether its rows were held out of a source, whose report lists the lines that could not be read."""
+
+    @property
+    def is_as_given(self) -> bool:
+        """Whether each row counts once."""
+        return self.max_repeats == self.loss_weight == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +52,23 @@ class SourceJob:
     """Says where a row of a stream came from."""
     was_stored: bool = False
     """Whether it is a Dataset that is read as a stream, because another source is one."""
+    kept: Sequence[str] = ()
+    """The columns that go with each example."""
+
+    def tracing(self, *, is_alone: bool) -> tuple[Tracing, Origins]:
+        """Return what the source adds to its examples' trace, and the origins of rows that were prepared before.
+
+        Beside other sources, such rows are this source's. Alone, they stay those of the sources that they had.
+        """
+        earlier = origins_in(self.source.dataset)
+        origins = {old: own if is_alone else replace(own, source=self.source.alias) for old, own in earlier.items()}
+        tracing = Tracing(
+            loss_weight=self.source.loss_weight,
+            weight_column=next(iter(self.job.shape.applied), None),
+            kept=self.kept,
+            renumbered={old: origin.number for old, origin in origins.items() if old != origin.number},
+        )
+        return tracing, {origin.number: origin for origin in origins.values()}
 
 
 class ColumnMerger:
@@ -69,6 +95,13 @@ class ColumnMerger:
 
         widest = reduce(common_schema, schemas, None) if schemas[1:] else schemas[0]
         self.schema = pa.schema([field for field in widest if is_kept(field)])  # type: ignore[union-attr]
+        traced = [own.trace.examples.values.schema for own in empty if own.trace is not None]
+        self._traced = reduce(common_schema, traced, None)
+
+    @property
+    def types(self) -> str:
+        """Those of all columns, for a key."""
+        return f"{self.schema} {self._traced}"
 
     def merged(self, selections: Sequence[tuple[int, Selection]], places: Sequence[np.ndarray]) -> Selection:
         """Each selection comes with the number of its part, and `places` has a rising row for each of its examples."""
@@ -89,10 +122,21 @@ class ColumnMerger:
             np.concatenate([getattr(own, name) for _, own in selections]) for name in ("tokens", "trained")
         )
         trees = _joined_trees([own for _, own in selections], firsts, order)
+        trace = self._joined_trace([own.trace for _, own in selections if own.trace is not None], order)
         if IMAGE_REFS not in self.schema.names:
-            return Selection(rows[order], tokens[order], trained[order], gather, trees=trees)
+            return Selection(rows[order], tokens[order], trained[order], gather, trees=trees, trace=trace)
         images = [np.zeros((len(own.rows), 2), int) if own.images is None else own.images for _, own in selections]
-        return Selection(rows[order], tokens[order], trained[order], gather, np.concatenate(images)[order], trees)
+        return Selection(
+            rows[order], tokens[order], trained[order], gather, np.concatenate(images)[order], trees, trace
+        )
+
+    def _joined_trace(self, traces: Sequence[Trace], order: np.ndarray) -> Trace | None:
+        """The columns that are kept may have another type in each source."""
+        conformed = [
+            replace(trace, examples=replace(trace.examples, values=conform(trace.examples.values, self._traced)))
+            for trace in traces
+        ]
+        return Trace.concatenate(conformed).take(order) if traces else None
 
     def _gather(self, part: int, selection: Selection, at: np.ndarray) -> pa.Table:
         table = selection.gather(at)

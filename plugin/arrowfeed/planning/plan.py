@@ -33,7 +33,7 @@ class SplitPlan:
 
     @property
     def takes_one_source_whole(self) -> bool:
-        return len(self.parts) == 1 and self.parts[0].source.max_repeats == 1 and not self.options.change_rows
+        return len(self.parts) == 1 and self.parts[0].source.is_as_given and not self.options.change_rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,10 +23,11 @@ from arrowfeed.engine.keys import table_key
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import CUT_TOTALS, Report
 from arrowfeed.engine.seen import RowKeys
-from arrowfeed.engine.window import StoredTokens
+from arrowfeed.engine.window import StoredTokens, Tracer
 from arrowfeed.engine.workers import WORKERS, Lazy
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut
 from arrowfeed.io.origins import locate_row
+from arrowfeed.io.provenance import name_origins, origins_of_rows
 from arrowfeed.planning.choosing import Choice, choose
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
@@ -49,6 +50,9 @@ def run_stored(plan: SplitPlan) -> Outcome:
     )
     dataset = open_dataset(entries, plan.parts[0].source.dataset.features, chosen.aliases, executor)
 
+    if chosen.origins:
+        name_origins(dataset, chosen.origins)
+
     tokens = [entry for own in choice.tokens for entry in own.entries]
     report.add_shards(entries, tokens)
     report.lineage = chain.lineage_of(job, tokens)
@@ -69,27 +73,52 @@ def held_out_rows(plan: SplitPlan, choice: Choice) -> dict[int, Dataset]:
     return {at: sources[at].select(rows, keep_in_memory=True) for at, rows in choice.held_out.items()}
 
 
+class _TracedRows:
+    """What the trace needs of a source's input rows."""
+
+    def __init__(self, part: SourceJob, *, is_alone: bool) -> None:
+        dataset = part.inputs.dataset
+        self._tracing, earlier = part.tracing(is_alone=is_alone)
+        origins, self._places = origins_of_rows(dataset, part.source.alias)
+        self.origins = {**origins, **earlier}
+        self._rows = DatasetRows(dataset, self._tracing.columns_in(dataset.column_names))
+        self._keys = RowKeys(self._rows, part.run.executor.store.seen) if self._rows.columns else None
+
+    def key(self, rows: np.ndarray) -> Any:
+        places = self._places.take(rows)
+        columns = self._keys and self._keys.of(rows, partial(self._rows.take, rows))
+        return [repr(self._tracing), table_key(pa.table([places.numbers, places.lines], ["origin", "line"])), columns]
+
+    def tracer(self, rows: np.ndarray) -> Tracer:
+        read = Lazy(partial(self._rows.take, rows) if self._keys else partial(pa.table, {}))
+        return partial(self._tracing.trace, read, self._places.take(rows))
+
+
 class _Source:
     """The stored tokens of one source, and the columns of its own that stay beside them."""
 
-    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+    def __init__(self, part: SourceJob, tokens: StoredTokens, *, is_alone: bool) -> None:
         self.job, self.tokens = part.job, tokens
         dataset = part.inputs.dataset
         unread = [name for name in dataset.column_names if name not in part.inputs.columns]
         self._others = DatasetRows(dataset, unread) if self.job.keeps_columns and unread else None
         self._other_keys = None if self._others is None else RowKeys(self._others, part.run.executor.store.seen)
         self.rows = part.inputs if self._others is None else DatasetRows(dataset)
+        self.traced = _TracedRows(part, is_alone=is_alone) if self.job.has_trace else None
 
     def key(self, rows: np.ndarray) -> Any:
         """The key of the tokens covers the columns that the job reads, so only the others are hashed here."""
-        if self._others is None or self._other_keys is None:
-            return self.tokens.key(rows)
-        return [self.tokens.key(rows), self.rows.columns, self._other_keys.of(rows, partial(self._others.take, rows))]
+        keys = [self.tokens.key(rows), self.traced and self.traced.key(rows)]
+        if self._others is not None and self._other_keys is not None:
+            keys += [self.rows.columns, self._other_keys.of(rows, partial(self._others.take, rows))]
+        return keys
 
-    def selecting(self, rows: np.ndarray) -> steps.Select:
+    def selecting(self, rows: np.ndarray, *, traces: bool = False) -> steps.Select:
         """Return a function that drops and cuts the examples of these rows. It can be sent to a worker."""
         own_columns = Lazy(partial(self.rows.take, rows) if self.job.keeps_columns else partial(pa.table, {}))
-        window = partial(self.tokens.window, rows, own_columns)
+        window = partial(
+            self.tokens.window, rows, own_columns, self.traced.tracer(rows) if self.traced and traces else None
+        )
         return partial(steps.select_from, window, self.job, chain.RowPlaces(self.rows.dataset, rows))
 
 
@@ -98,13 +127,15 @@ class _ChosenRows:
 
     def __init__(self, plan: SplitPlan, choice: Choice) -> None:
         self._job, self._executor = plan.parts[0].job, plan.run.executor
-        self._sources = list(map(_Source, plan.parts, choice.tokens))
+        self._sources = list(map(partial(_Source, is_alone=len(plan.parts) == 1), plan.parts, choice.tokens))
+        traced = (source.traced.origins for source in self._sources if source.traced)
+        self.origins = {number: origin for origins in traced for number, origin in origins.items()}
         self._picks = choice.picks if plan.shuffle_seed is None else self._shuffled(choice, plan.shuffle_seed)
         self._merger = self._executor.call(partial(self._merger_of, plan.parts)) if plan.parts[1:] else None
         self.aliases = (self._merger or self._job).aliases
         settings = {
             "sources": [source.job.row_settings() for source in self._sources],
-            "columns": self._merger and str(self._merger.schema),
+            "columns": self._merger and self._merger.types,
         }
         # A worker would have to import `datasets` for the merger, so several sources are arranged on threads.
         self.stage = Stage(self._job.kind, settings, start_seconds=None if self._merger else chain.START_SECONDS)
@@ -151,7 +182,7 @@ class _ChosenRows:
             keys = [self._sources[owner].key(rows[at]) for owner, at in groups_of(owners).items()]
             return [table_key(pa.table([owners], ["source"])), *keys]
 
-        return steps.assembling(self._job, self._selecting(bounds), bounds[1] - bounds[0], parents)
+        return steps.assembling(self._job, self._selecting(bounds, traces=True), bounds[1] - bounds[0], parents)
 
     def place_of(self, windows: Sequence[Bounds], entries: Sequence[Entry], row: int) -> str:
         """Return where a row that is not packed came from. Its window's examples are selected again to find out."""
@@ -168,21 +199,25 @@ class _ChosenRows:
         owners, rows = self._picks
         return owners[slice(*bounds)], rows[slice(*bounds)]
 
-    def _selecting(self, bounds: Bounds) -> steps.Select:
+    def _selecting(self, bounds: Bounds, *, traces: bool = False) -> steps.Select:
         owners, rows = self._between(bounds)
         if (merger := self._merger) is None:
-            return self._sources[0].selecting(rows)
+            return self._sources[0].selecting(rows, traces=traces)
 
         def select(notes: Notes) -> Selection:
             groups = groups_of(owners)
-            selections = [(owner, self._sources[owner].selecting(rows[at])(notes)) for owner, at in groups.items()]
+            selections = [
+                (owner, self._sources[owner].selecting(rows[at], traces=traces)(notes)) for owner, at in groups.items()
+            ]
             # A job may put its examples in another order than their rows, and they keep it.
             return merger.merged(selections, [np.sort(groups[owner][own.rows]) for owner, own in selections])
 
         return select
 
     def _merger_of(self, parts: Sequence[SourceJob]) -> ColumnMerger:
-        return ColumnMerger(parts, [source.selecting(np.empty(0, np.int64))(Notes()) for source in self._sources])
+        return ColumnMerger(
+            parts, [source.selecting(np.empty(0, np.int64), traces=True)(Notes()) for source in self._sources]
+        )
 
     def _shuffled(self, choice: Choice, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Where many shards are packed, each source's rows go a block of shards at a time, spread among the others'."""

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -21,8 +22,10 @@ from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import CONTAMINATED, CUT_TOTALS, UNREADABLE, Removal, Report, SourceReport
 from arrowfeed.engine.steps import select, tokenize
 from arrowfeed.engine.streams import Batch, table_of_batch, window_rows
+from arrowfeed.engine.tracing import Tracing
 from arrowfeed.engine.window import Shard, Window
 from arrowfeed.io.compat import can_seek
+from arrowfeed.io.provenance import Origin, RowOrigins
 from arrowfeed.io.reader import LINES_SKIPPED_IN
 from arrowfeed.planning.compat import fresh_reader, undivided
 from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
@@ -87,7 +90,7 @@ class _Rows:
 
 
 class StreamSource:
-    def __init__(self, part: SourceJob, screen: Screen, report: Report) -> None:
+    def __init__(self, part: SourceJob, screen: Screen, report: Report, *, is_alone: bool = True) -> None:
         """`report` is that of all sources together."""
         # The source is pickled for loader workers, and a process group cannot be.
         self.part = replace(part, run=replace(part.run, executor=replace(part.run.executor, peers=Peers())))
@@ -96,6 +99,9 @@ class StreamSource:
         """How many of its held-out rows are in the evaluation set."""
         self._screen, self._report, self._size = screen, report, window_rows(part.head, part.job)
         self._warned: set[str] | None = None
+        self._tracing, earlier = part.tracing(is_alone=is_alone) if part.job.has_trace else (Tracing(), {})
+        self._origin = Origin(part.source.alias, "", "row")
+        self.origins = {self._origin.number: self._origin, **earlier} if part.job.has_trace else {}
         self.start_counting()
 
     def start_counting(self) -> None:
@@ -160,6 +166,10 @@ class StreamSource:
         """Give the batch all the columns of the first rows. If it has further ones, find its shape again."""
         part, nulls = self.part, [None] * len(next(iter(batch.values())))
         table, stand_ins = table_of_batch(dict.fromkeys(part.head.column_names, nulls) | batch)
+        for name in set(stand_ins).intersection(part.kept):
+            raise DataError(
+                f"keep_columns has {name!r}, whose values are Python objects. Give it numbers, text or lists."
+            )
         job: Any = part.job
         if part.detect is not None and table.num_columns > part.head.num_columns:
             job = copy.copy(job)
@@ -182,7 +192,11 @@ class StreamSource:
             def source() -> pa.Table:
                 return rows.table if len(at) == len(rows.table) else rows.table.take(at)
 
-            return select(Window([tokens], np.zeros_like(at), at, source), rows.job, notes, locate)
+            places = RowOrigins(
+                np.full(len(at), self._origin.number, np.uint32), (rows.numbers[0] + at).astype(np.uint32)
+            )
+            tracer = partial(self._tracing.trace, source, places) if rows.job.has_trace else None
+            return select(Window([tokens], np.zeros_like(at), at, source, tracer), rows.job, notes, locate)
 
         tokens = Shard(tokenize(rows.table, rows.job, self.part.run, notes, locate))
         return select_from
@@ -205,6 +219,8 @@ class StreamSource:
         skipped = [fault.describe(self.part.locate(rows.numbers[row])) for row, fault in notes.bad_rows().items()]
         window, own = Report(name=self._own.name, skipped=skipped), self._own
         window.add(notes.counts)
+        if self.part.source.loss_weight != 1:
+            window.weighted = len(rows.table)
         vars(window).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
         self._report.add_source(window)
         own.add(notes.counts)

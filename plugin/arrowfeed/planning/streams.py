@@ -29,6 +29,7 @@ from arrowfeed.engine.steps import arrange, tokenize
 from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.compat import is_split_between_ranks, of_all_ranks
 from arrowfeed.io.dataset_rows import cut, row_sizes
+from arrowfeed.io.provenance import name_origins
 from arrowfeed.planning.compat import stream_from
 from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
@@ -68,7 +69,10 @@ def run_streamed(plan: SplitPlan) -> Outcome:
             source.split, source.evaluated = split, len(rows or ())
         held_out = {at: rows for at, (_, rows) in enumerate(found) if rows is not None}
     driver.start_counting()
-    return Outcome(dataset=stream_from(driver), report=driver.report, held_out=held_out)
+    stream = stream_from(driver)
+    if origins := {number: origin for source in driver.sources for number, origin in source.origins.items()}:
+        name_origins(stream, origins)
+    return Outcome(dataset=stream, report=driver.report, held_out=held_out)
 
 
 def _is_joined_by_trl(plan: SplitPlan) -> bool:
@@ -77,7 +81,7 @@ def _is_joined_by_trl(plan: SplitPlan) -> bool:
     if len(plan.parts) == 1 or plan.options.change_rows or first.job.kind not in ("sft", "dpo", "kto", "reward"):
         return False
     for part in plan.parts:
-        if part.was_stored or part.source.settings or part.source.share is not None or part.source.max_repeats != 1:
+        if part.was_stored or part.source.settings or part.source.share is not None or not part.source.is_as_given:
             return False
         if part.head.schema != first.head.schema or part.job.image_keys(part.head) is not None:
             return False
@@ -129,7 +133,7 @@ class StreamDriver:
         # Whether a row is held out follows from that row alone, so it does not matter who reads it.
         is_read_once = len(parts) == 1 and parts[0].source.max_repeats == 1
         self.keeps_shards = is_read_once and not (plan.options.total_tokens or plan.options.decontaminate)
-        self.sources = [StreamSource(part, screen, self.report) for part in parts]
+        self.sources = [StreamSource(part, screen, self.report, is_alone=len(parts) == 1) for part in parts]
         inputs, settings = table_key(parts[0].head), job.token_settings() | job.row_settings()
         if any(part.job.token_settings().get("split_turns") == "auto" for part in parts):
             settings["split_turns"] = "auto"  # A resumed run must see that, whichever source has it.

@@ -1,12 +1,14 @@
 """The way back to the host's own preparation, for a split that arrowfeed does not or cannot prepare exactly."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from datasets import Dataset, concatenate_datasets
 
 from arrowfeed.core.ragged import groups_of
 from arrowfeed.engine.report import Report
+from arrowfeed.hosts.fallback import refuse_weights
 from arrowfeed.hosts.held_out import HostOpenings, split_for_host
 from arrowfeed.hosts.prepared import add_earlier_report
 from arrowfeed.hosts.trl import shuffled_as_trl
@@ -45,6 +47,8 @@ def beyond_joining(split: DataSplit) -> list[str]:
             names.append("share")
         if source.max_repeats != 1:
             names.append("max_repeats")
+        if source.loss_weight != 1:
+            names.append("loss_weight")
     return list(dict.fromkeys(names))
 
 
@@ -63,25 +67,27 @@ def left_to_the_host(split: DataSplit, kind: Kind, reason: str) -> Outcome:
     host = kind.host_of(source, settings, split.processing_class, split.name)
     dataset = host.fall_back(report, host.part() if reason == MISMATCH else None)
     add_earlier_report(report, source.dataset)
+    refuse_weights(report, reason)
     return Outcome(dataset=dataset, report=report, held_out=held_out)
 
 
 def mixed_by_the_host(split: DataSplit, kind: Kind, plan: SplitPlan) -> Outcome:
     """After a failed sample check, arrowfeed still chooses the stored rows, and the host prepares each source's."""
     choice, prepared = choose(plan), []
+    refuse_weights(choice.report, MISMATCH)
     for owner, at in groups_of(choice.owners).items():
         source = split.sources[owner]
         chosen = replace(source, dataset=source.dataset.select(choice.rows[at], keep_in_memory=True))
         host = kind.host_of(chosen, split.settings_of(source), split.processing_class, split.name)
         prepared.append(host.fall_back(Report(name=split.name, reason=MISMATCH), host.part()))
-    dataset, report = shuffled_as_trl(_concatenated(prepared), plan.seed), choice.report
+    dataset, report = shuffled_as_trl(_concatenated(prepared, plan.parts[0].kept), plan.seed), choice.report
     report.path, report.reason, report.rows_out = "host", MISMATCH, len(dataset)
     return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice))
 
 
-def _concatenated(prepared: list[Dataset]) -> Dataset:
+def _concatenated(prepared: list[Dataset], kept: Sequence[str]) -> Dataset:
     """The sources' other columns need not fit together."""
     shared = [name for name in prepared[0].column_names if all(name in own.column_names for own in prepared)]
-    tokens = [name for name in shared if _TOKEN_COLUMN.fullmatch(name)]
+    tokens = [name for name in shared if _TOKEN_COLUMN.fullmatch(name) or name in kept]
     features = prepared[0].select_columns(tokens).features
     return concatenate_datasets([own.select_columns(tokens).cast(features) for own in prepared])

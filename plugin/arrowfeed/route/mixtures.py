@@ -29,7 +29,7 @@ def is_entry_list(data: Any, settings: Settings) -> bool:
 def load_mixture(
     given: Any, kind: Kind, settings: Settings, *, streaming: bool = False, where: str = "the mixture"
 ) -> Mixture:
-    entries = checked_entries(given, kind, where)
+    entries = _without_weightless(checked_entries(given, kind, where), where)
     shares, fractions = (weights_of(list(entries.values()), key) for key in ("share", "fraction"))
     if shares and fractions:
         raise ValueError("A mixture takes either `share` or TRL's `fraction`, which counts rows. Keep one of them.")
@@ -45,8 +45,18 @@ def load_mixture(
         read: Any = partial(stream_data, on_bad_row=policy) if streaming else settings.loader(policy)
         dataset = load_entry(entry, read, streaming=streaming)
         share, repeats = shares[number] if shares else None, entry.get("max_repeats") or 1
-        sources.append(MixedSource(alias=alias, dataset=dataset, share=share, max_repeats=repeats, settings=own))
+        mixing: dict[str, Any] = {"share": share, "max_repeats": repeats, "loss_weight": entry.get("loss_weight") or 1}
+        sources.append(MixedSource(alias=alias, dataset=dataset, settings=own, **mixing))
     return Mixture(sources=tuple(sources), fractions=tuple(fractions) if fractions else None)
+
+
+def _without_weightless(entries: dict[str, MixtureEntry], where: str) -> dict[str, MixtureEntry]:
+    kept = {alias: entry for alias, entry in entries.items() if entry.get("loss_weight") != 0}
+    if not kept:
+        raise ValueError(f"Every `loss_weight` of {where} is 0, so nothing would be trained. Raise one.")
+    if left_out := [alias for alias in entries if alias not in kept]:
+        warn(f"The loss_weight of {', '.join(map(repr, left_out))} is 0, so {where} is made of its other sources.")
+    return kept
 
 
 def checked_entries(given: Any, kind: Kind, where: str) -> dict[str, MixtureEntry]:

@@ -124,6 +124,7 @@ def _prepared(split: DataSplit, kind: Kind, compared: Sequence[DataSplit]) -> Sp
         return _rows(one, hosts, left_to_the_host(one, kind, reason), started)
 
     hosts: list[Host] = []
+    _check_weights(split, kind)
     if reason := split.settings.unprepared:
         return by_the_host(reason)
     split = with_turn_losses_for_chats(split, kind)
@@ -188,6 +189,23 @@ def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequenc
         tree_rows=settings.tree_rows,
         tree_obstacle=tree_obstacle,
     )
+
+
+def _check_weights(split: DataSplit, kind: Kind) -> None:
+    for source in split.sources:
+        settings = split.settings_of(source)
+        asked = {
+            "loss_weight": source.loss_weight != 1,
+            "a weight in dataset_columns": "weight" in (settings.columns or {}) and split.name == "train",
+            "keep_columns": bool(settings.keep_columns) and not kind.host.has_trace,
+        }
+        for name in (name for name, is_asked in asked.items() if is_asked):
+            if not kind.host.has_trace:
+                raise ValueError(f"{kind.title} cannot apply {name}. Only SFT, DPO, KTO and reward training do.")
+            if settings.unprepared:
+                raise ValueError(
+                    f"Only arrowfeed's own preparation applies {name}, and it is not used here ({settings.unprepared})."
+                )
 
 
 def _check_trees(split: DataSplit, kind: Kind, obstacle: str | None) -> None:

@@ -45,16 +45,24 @@ class DataSplit(Mixture):
 
     @property
     def takes_one_source_whole(self) -> bool:
-        return len(self.sources) == 1 and self.sources[0].max_repeats == 1 and not self.settings.change_rows
+        return len(self.sources) == 1 and self.sources[0].is_as_given and not self.settings.change_rows
 
     def settings_of(self, source: MixedSource) -> Settings:
         """Return the source's settings. The config's `dataset_columns` is for the sources that have those columns."""
         own = entry_settings(source.settings, self.settings.config)
-        if mapped := set((self.settings.columns or {}).values()):
-            fitting = [each for each in self.sources if _may_have(each.dataset, mapped)]
-            if fitting and not any(each is source for each in fitting):
-                own.setdefault("dataset_columns", None)
+        if mapping := self.settings.columns:
+            # Sources of any layout may have a weight.
+            parts, weight = (
+                {key: name for key, name in mapping.items() if (key == "weight") is flag} for flag in (False, True)
+            )
+            if (applied := self._fitting(parts, source) | self._fitting(weight, source)) != mapping:
+                own.setdefault("dataset_columns", applied or None)
         return self.settings.changed(**own) if own else self.settings
+
+    def _fitting(self, mapping: dict[str, str], source: MixedSource) -> dict[str, str]:
+        """Return the mapping if the source has its columns. If no source has them, each is to say so."""
+        fitting = [each for each in self.sources if mapping and _may_have(each.dataset, set(mapping.values()))]
+        return mapping if not fitting or any(each is source for each in fitting) else {}
 
     def alone(self, source: MixedSource) -> Mixture:
         """Return one source with the settings under which it is read here."""

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.core.names import TRACE
 from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.rows.best_fit import plan_best_fit
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.packing import row_blocks
+from arrowfeed.rows.trace import Trace
 
 _FULL_ENOUGH = 0.995
 _POOL, _CHOSEN = 96, 6
@@ -51,6 +53,7 @@ def pack_with_images(
     capacity: int,
     max_images: int | None,
     seed: int,
+    trace: Trace | None = None,
 ) -> Iterator[pa.Table]:
     """Joins the lists of each column that `gather` gives, and adds `seq_lengths`."""
     filled = np.flatnonzero(lengths)
@@ -62,6 +65,8 @@ def pack_with_images(
             name: Items.of(column).in_rows(_sums(lengths_of(column), block))
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
+        if trace is not None:
+            packed[TRACE] = trace.take(filled[block.values]).joined(block.offsets).to_arrow()
         yield pa.table({**packed, "seq_lengths": block.with_values(documents).to_arrow()})
 
 

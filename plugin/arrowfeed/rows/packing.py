@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +62,11 @@ class Pieces:
         return Pieces(self.rows[picks], self.starts[picks], self.stops[picks])
 
 
-Gather = Callable[[Pieces], Mapping[str, Items]]
+class Packable(Protocol):
+    def in_rows(self, lengths: np.ndarray) -> pa.Array: ...
+
+
+Gather = Callable[[Pieces], Mapping[str, Packable]]
 """The values of some pieces, end to end, for each column."""
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import IMAGE_REFS, IMAGE_TOKENS
+from arrowfeed.core.names import IMAGE_REFS, IMAGE_TOKENS, TRACE
 from arrowfeed.core.notes import Notes
 from arrowfeed.schema import repairs
 from arrowfeed.schema.alpaca import as_plain_text, read_requests, with_history
@@ -79,6 +79,10 @@ class ShapeSettings:
     """As the user set it: None honours supplied masks, False does not."""
     template_variables: tuple[str, ...] = ()
     """Those of `TEMPLATE_VARIABLES` that the chat template reads."""
+    kept: tuple[str, ...] = ()
+    """The columns that the user's own loss reads."""
+    weight: str | None = None
+    """The column that `columns` names as the rows' weight. `detected` moves it here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +101,8 @@ class Shape:
     """The other columns, which the report accounts for."""
     weight: str | None = None
     """The column in which 0 leaves a row out."""
+    weighs: bool = False
+    """Whether the other values of that column multiply the row's loss."""
     ending: str | None = None
     """The column that says why the answer's generation ended."""
     variables: tuple[str, ...] = ()
@@ -116,9 +122,16 @@ class Shape:
             *filling_columns(self.unread),
         )
 
+    @property
+    def applied(self) -> tuple[str, ...]:
+        """Return the columns that prepared rows must not keep, or they would be weighted twice if prepared again."""
+        return (self.weight,) if self.weight and self.weighs else ()
+
     def settings(self) -> dict[str, Any]:
         """Return all of the shape that can change the tokens, as JSON values."""
-        return {name: value for name, value in asdict(self).items() if name != "unread"}
+        # A stream's checkpoint compares this value, so a field that earlier releases lacked appears only if it is set.
+        values = asdict(self, dict_factory=lambda pairs: dict(pair for pair in pairs if pair != ("weighs", False)))
+        return {name: value for name, value in values.items() if name != "unread"}
 
     def start_reading(self, table: pa.Table, notes: Notes, takes_images: bool) -> Reading:
         reading = Reading(table, notes, takes_images=takes_images)
@@ -149,13 +162,15 @@ class Shape:
 
 def with_other_columns(shape: Any, table: pa.Table, settings: ShapeSettings, used: Sequence[str] = ()) -> Any:
     """Tell the shape of the table's other columns. The trainer itself reads those that are `used`."""
-    others = unread_columns(table.column_names, [*shape.columns, *used])
+    others = unread_columns(table.column_names, [*shape.columns, *used, TRACE])
     variables = tuple(name for name in others if name in settings.template_variables and shape.is_conversational)
-    weight = weight_column(table.select(others))
+    weight = settings.weight or weight_column(table.select(others))
     has_one_answer = shape.kind not in ("text", "tokenized") and "chosen" not in shape.names
     ending = next((name for name in others if name in ENDING_COLUMNS and has_one_answer), None)
-    unread = tuple(name for name in others if name not in (*variables, weight, ending))
-    return replace(shape, unread=unread, weight=weight, ending=ending, variables=variables)
+    unread = tuple(name for name in others if name not in (*variables, weight, ending, *settings.kept))
+    return replace(
+        shape, unread=unread, weight=weight, weighs=bool(settings.weight), ending=ending, variables=variables
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,10 +275,21 @@ def detect_shape(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
     return detected(table, settings, _detect, _SUGGESTED)
 
 
+def with_weight_apart(settings: ShapeSettings, table: pa.Table) -> ShapeSettings:
+    """Take the weight out of the mapping, since it is no part of a layout. Evaluation needs none."""
+    mapping = dict(settings.columns or {})
+    if (weight := mapping.pop("weight", None)) is None:
+        return settings
+    if weight not in table.column_names and not settings.is_evaluation:
+        raise DataError(f"dataset_columns maps 'weight' to {weight!r}, but the columns are {table.column_names}.")
+    return replace(settings, columns=mapping, weight=weight if weight in table.column_names else None)
+
+
 def detected(
     table: pa.Table, settings: ShapeSettings, detect: Callable[..., Any], suggested: Sequence[tuple[str, ...]]
 ) -> Any:
     """Return what `detect` finds. Its error gets a mapping to suggest, for one of the `suggested` sets of parts."""
+    settings = with_weight_apart(settings, table)
     refuse_logs(table, settings.columns, settings.text_field)
     if settings.as_chat and not settings.has_chat_template:
         raise DataError("as_chat=True needs a chat template, but the tokenizer has none. Give it one, or turn it off.")

@@ -123,9 +123,7 @@ class TRLOptions(PrepareOptions):
     max_batch_tokens: int | None = setting(
         None, "The most tokens that one forward pass computes. Each optimizer step keeps its examples."
     )
-    keep_columns: list[str] | None = setting(
-        None, "Your columns that reach `compute_loss`, with a value for each example."
-    )
+    keep_columns: list[str] | None = setting(None, "Your columns that reach `compute_loss` for each example.")
     record_examples: bool = setting(True, "Write each step's examples and their losses to `examples` in output_dir.")
     image_dir: str | None = setting(None, "The folder or URL at which images' paths start. By default the data file's.")
     fetch_images: bool = setting(False, "Read the images that the data names by a web address.")

@@ -13,7 +13,7 @@ from arrowfeed.core.ragged import Ragged, common_lengths
 from arrowfeed.engine.job import Job, Selection, carried, count_cuts
 from arrowfeed.engine.report import TOO_LONG, Report, review_outcome
 from arrowfeed.engine.window import Tokens, Window
-from arrowfeed.rows.packing import TRL_BATCH_ROWS
+from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces
 from arrowfeed.rows.truncation import check_truncation, truncate
 from arrowfeed.schema.examples import Tokenized
 from arrowfeed.schema.preferences import Labelled, PreferenceShape, Preferred
@@ -49,7 +49,7 @@ class PreferenceJob(Job):
     tokenizing: Tokenizing
     limit: Limit
 
-    keeps_columns = True
+    keeps_columns = has_trace = True
 
     @property
     def runs_own_code(self) -> bool:  # type: ignore[override]
@@ -105,19 +105,21 @@ class PreferenceJob(Job):
 
     def _selection(
         self,
-        rows: np.ndarray,
+        window: Window,
         sides: Sequence[Ragged],
         prompt_tokens: np.ndarray,
         kept: np.ndarray,
         table: Table,
         notes: Notes,
     ) -> Selection:
-        """`kept` has the numbers of the examples that are kept, in their order."""
+        """`kept` has the numbers of the examples that are kept, in their order. KTO's go on from side to side."""
         lengths = np.array([side.lengths[kept] for side in sides])
         seen, answers = np.minimum(lengths, self.limit.max_length or lengths), lengths - prompt_tokens[kept]
         trained = np.minimum(answers, seen) if self.limit.truncation_mode == "keep_end" else answers - (lengths - seen)
         count_cuts(notes, lengths - seen, (answers - trained).sum())
-        return Selection(rows[kept], seen.sum(0), trained.sum(0), lambda at: table(kept[at]))
+        examples, ones = kept % max(1, len(window.rows)), np.ones(len(window.rows), np.int64)
+        trace = window.trace(Pieces.whole(ones).take(examples), ones)
+        return Selection(window.rows[examples], seen.sum(0), trained.sum(0), lambda at: table(kept[at]), trace=trace)
 
 
 class DPOJob(PreferenceJob):
@@ -148,9 +150,9 @@ class DPOJob(PreferenceJob):
                 "chosen_ids": _part(chosen, at, shared, chosen.lengths),
                 "rejected_ids": _part(rejected, at, shared, rejected.lengths),
             }
-            return pa.table(carried(window.source, window.rows[at]) | columns)
+            return pa.table(carried(window.source, window.rows[at], without=self.shape.applied) | columns)
 
-        return self._selection(window.rows, [chosen, rejected], shared, np.flatnonzero(kept), table, notes)
+        return self._selection(window, [chosen, rejected], shared, np.flatnonzero(kept), table, notes)
 
 
 class RewardJob(PreferenceJob):
@@ -168,10 +170,10 @@ class RewardJob(PreferenceJob):
 
         def table(at: np.ndarray) -> pa.Table:
             chosen, rejected = (side.take(at).to_arrow() for side in sides)
-            own = carried(window.source, window.rows[at], without=renamed)
+            own = carried(window.source, window.rows[at], without=(*renamed, *self.shape.applied))
             return pa.table(own | {"chosen_ids": chosen, "rejected_ids": rejected})
 
-        return self._selection(window.rows, sides, np.zeros_like(longer), np.flatnonzero(kept), table, notes)
+        return self._selection(window, sides, np.zeros_like(longer), np.flatnonzero(kept), table, notes)
 
     def _ids(self, side: Any, notes: Notes) -> Ragged:
         return (
@@ -215,9 +217,9 @@ class KTOJob(PreferenceJob):
                 "completion_ids": _part(ids, at, prompt_tokens, ids.lengths),
                 "label": labels[at],
             }
-            return pa.table(carried(window.source, rows[at], without=pair) | columns)
+            return pa.table(carried(window.source, rows[at], without=(*pair, *self.shape.applied)) | columns)
 
-        return self._selection(rows, [ids], prompt_tokens, kept, table, notes)
+        return self._selection(window, [ids], prompt_tokens, kept, table, notes)
 
 
 def _same(first: Ragged, second: Ragged) -> np.ndarray:

@@ -61,7 +61,7 @@ class Lengths:
 
 
 class SFTJob(Job):
-    kind = "sft"
+    kind, has_trace = "sft", True
 
     def __init__(
         self,
@@ -166,7 +166,8 @@ class SFTJob(Job):
         def gather(at: np.ndarray) -> pa.Table:
             return self._table(window, pieces.take(at))
 
-        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, trees=trees_of(window, pieces))
+        trees, trace = trees_of(window, pieces), window.trace(pieces, window.numbers("input_ids"))
+        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, trees=trees, trace=trace)
 
     def arrange(self, selection: Selection, notes: Notes) -> Iterable[pa.Table]:
         if self.lengths.tree_rows:
@@ -179,7 +180,7 @@ class SFTJob(Job):
         if (
             self.packing is None and (np.diff(selection.rows) == 0).any()
         ):  # Split rows can be far larger than their input.
-            return map(selection.gather, blocks_of(selection.tokens))
+            return map(selection.table, blocks_of(selection.tokens))
         return super().arrange(selection, notes)
 
     def _tree_rows(self, selection: Selection, notes: Notes) -> Iterator[pa.Table]:
@@ -213,7 +214,12 @@ class SFTJob(Job):
         if self.keeps_columns:
             if "attention_mask" in window.source.column_names and self.shape.kind == "tokenized":
                 columns["attention_mask"] = ids.with_values(np.ones(len(ids.values), np.int8))
-            replaced = ["input_ids", "labels", *(self.shape.columns if self.shape.kind == "tokenized" else ())]
+            replaced = [
+                "input_ids",
+                "labels",
+                *self.shape.applied,
+                *(self.shape.columns if self.shape.kind == "tokenized" else ()),
+            ]
             own = carried(window.source, window.rows[pieces.rows], without=replaced)
             if self.formatted:
                 own["text"] = window.lists("text").take(pieces.rows).to_strings().cast(pa.string())

@@ -1,16 +1,18 @@
 """Supervised examples as tree rows, and what trees would save where the rows stay plain."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.names import PART_COLUMNS
+from arrowfeed.core.names import PART_COLUMNS, TRACE
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.engine.job import Selection
 from arrowfeed.engine.report import WORTH_SHARING
-from arrowfeed.rows.packing import TRL_BATCH_ROWS
+from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces
+from arrowfeed.rows.trace import Trace
 from arrowfeed.rows.tree_packing import MOST_SAMPLED, FittedTrees, TreeLayout, blocks_of
 from arrowfeed.rows.trees import TREE_COLUMNS
 
@@ -36,7 +38,7 @@ class SelectedTrees:
         for trees, table in self._tables(self._fitted.one_to_a_row()):
             own = self._selection.gather(self._examples.examples[self._fitted.roots[trees]])
             columns = {name: own[name] for name in own.column_names if name not in left_out}
-            yield pa.table(columns | {name: table[name] for name in TREE_COLUMNS})
+            yield pa.table(columns | {name: table[name] for name in table.column_names})
 
     def packed(self, seed: int, *, shares_starts: bool) -> Iterator[pa.Table]:
         pack = self._fitted.packed_with_shared_starts if shares_starts else self._fitted.packed
@@ -48,7 +50,18 @@ class SelectedTrees:
         lengths = (self._examples.depths - layout.starts)[layout.rows.values]
         for at in blocks_of(np.diff(offsets_of(lengths)[layout.rows.offsets])):
             rows = layout.rows.take(at)
-            yield at, self._examples.table(rows, layout.starts[rows.values])
+            table = self._examples.table(rows, starts := layout.starts[rows.values])
+            if (trace := self._selection.trace) is not None:
+                table = table.append_column(TRACE, self._trace_of(trace, rows, starts).to_arrow())
+            yield at, table
+
+    def _trace_of(self, trace: Trace, rows: Ragged, starts: np.ndarray) -> Trace:
+        """The neighbouring branches of one conversation are one example."""
+        examples = self._examples.examples[rows.values]
+        trace = trace.cut(Pieces(examples, starts, self._examples.depths[rows.values]))
+        input_rows = np.repeat(self._selection.rows[examples], trace.examples.lengths.lengths)
+        trace = trace.joined(rows.offsets)
+        return replace(trace, examples=trace.examples.merged(input_rows == np.roll(input_rows, 1)))
 
 
 def tokens_as_trees(selection: Selection, max_length: int | None) -> int:

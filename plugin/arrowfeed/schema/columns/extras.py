@@ -1,5 +1,7 @@
 """Columns beside an example that change how it is trained: its weight, ending, reasoning and template variables."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +12,7 @@ import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import as_mask, is_string, plain, rows_where, values_of
+from arrowfeed.core.tables import as_mask, distinct_values, is_string, plain, values_of
 from arrowfeed.schema.columns.first_rows import folded, unquoted
 from arrowfeed.schema.dialects.dialect import ENDING_KEYS
 from arrowfeed.schema.examples import Conversations
@@ -36,13 +38,40 @@ def weight_column(table: pa.Table) -> str | None:
     return None
 
 
-def drop_weightless(table: pa.Table, name: str, notes: Notes) -> None:
+def drop_weightless(table: pa.Table, name: str, notes: Notes, *, weighs: bool) -> None:
+    """Leave out the rows with the weight 0. `weighs` says that the user has named the column as their weight."""
     if name not in table.column_names:
         return
-    column = plain(table[name])
-    notes.drop(rows_where(column, lambda value: read_flag(value) is False), WEIGHT_ZERO)
-    others = rows_where(column, lambda value: is_filled(value) and read_flag(value) is None)
-    notes.mark("noticed", f"the column {name!r} is neither 0 nor 1, and it does not weight the loss", others)
+    weights = row_weights(table[name])
+    notes.drop(np.flatnonzero(weights == 0), WEIGHT_ZERO)
+    others = np.flatnonzero((weights != 0) & (weights != 1))
+    if not weighs:  # It may as well be what a parcel weighs.
+        fix = f'To use it, add "weight": {json.dumps(name, ensure_ascii=False)} to `dataset_columns`'
+        notes.mark("noticed", f"the column {name!r} is neither 0 nor 1, and it does not weight the loss. {fix}", others)
+        return
+    is_bad = np.isnan(weights[others])
+    notes.mark("totals", "weighted", others[~is_bad])
+    for row in others[is_bad].tolist():
+        cause = f"the weight is {table[name][row].as_py()!r:.40}"
+        notes.reject([row], column=name, cause=cause, fix="give a number from 0 up")
+
+
+def row_weights(column: pa.ChunkedArray) -> np.ndarray:
+    """Return the weight of each row. It is 1 where the cell is empty, and NaN where it holds no weight."""
+    values, places = distinct_values(plain(column))
+    return np.array(list(map(_weight, values)), np.float64)[places]
+
+
+def _weight(value: Any) -> float:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return 1
+    if (flag := read_flag(value)) is not None:
+        return flag
+    try:
+        weight = float(value)  # A CSV file gives text.
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+    return weight if 0 <= weight <= np.finfo(np.float32).max else math.nan
 
 
 def reject_cut_off(reading: Reading, name: str | None, wanted: np.ndarray | bool = True) -> None:

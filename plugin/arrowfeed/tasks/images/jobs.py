@@ -115,7 +115,8 @@ class ImageSFTJob(_WithImages, SFTJob):
             return table
 
         trees = trees_of(window, pieces)  # For the report, which says what plain rows cost.
-        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, kept.amounts(), trees)
+        trace = window.trace(pieces, window.numbers("input_ids"))
+        return Selection(window.rows[pieces.rows], pieces.lengths, trained, gather, kept.amounts(), trees, trace)
 
     def review(self, report: Report) -> None:
         if self.max_images is None or not report.images_cut:
