@@ -11,6 +11,7 @@ from datasets import Dataset, IterableDataset
 
 from arrowfeed.chat.renderer import variables_read
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.names import TRACE
 from arrowfeed.engine import chain
 from arrowfeed.engine.executor import Stage
 from arrowfeed.engine.folders import record_of
@@ -24,6 +25,7 @@ from arrowfeed.hosts.trl import TRLHost, shuffled_as_trl
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.planning.plan import Outcome
+from arrowfeed.rows.trace import Trace
 from arrowfeed.schema.clean_rows import clean_preferences
 from arrowfeed.schema.preference_shapes import detect_preferences
 from arrowfeed.tasks.packing import map_windows
@@ -115,21 +117,28 @@ class KTOHost(_PreferenceHost):
         return _with_kl_completions(prepared, batch_size, run) if self.has_kl_term else prepared
 
     def _warn_if_unbalanced(self, dataset: Dataset) -> None:
-        shards, labels = shards_of(dataset), DatasetRows(dataset, ["label"])
+        config, shards = self.settings.config, shards_of(dataset)
+        rows = DatasetRows(dataset, [name for name in ("label", TRACE) if name in dataset.column_names])
         bounds = list(pairwise(shards.starts.tolist())) if shards else [(0, len(dataset))]
-        good = sum(labels.each(lambda own: int(labels.read(*own)["label"].to_numpy().sum()), bounds))
-        bad = len(dataset) - good
-        ratio = (
-            max(good, 1)
-            * self.settings.config.desirable_weight
-            / (max(bad, 1) * self.settings.config.undesirable_weight)
-        )
+        counts, weights = np.sum(list(rows.each(lambda own: _totals_by_label(rows.read(*own)), bounds)), axis=0)
+        bad, good = weights
+        ratio = (good or 1) * config.desirable_weight / ((bad or 1) * config.undesirable_weight)
         if good != bad and not _BALANCED[0] <= round(ratio, 2) <= _BALANCED[1]:
-            low, high = (self.settings.config.desirable_weight * bound / ratio for bound in _BALANCED)
+            low, high = (config.desirable_weight * bound / ratio for bound in _BALANCED)
+            weighted = f", whose weights add up to {good:,g} and {bad:,g}" if (weights != counts).any() else ""
             warn(
-                f"The data has {good:,} desirable and {bad:,} undesirable examples. To balance them, set "
-                f"desirable_weight between {low:.2f} and {high:.2f}."
+                f"The data has {counts[1]:,.0f} desirable and {counts[0]:,.0f} undesirable examples{weighted}. "
+                f"To balance them, set desirable_weight between {low:.2f} and {high:.2f}."
             )
+
+
+def _totals_by_label(rows: pa.Table) -> list[np.ndarray]:
+    """Return how many undesirable and desirable rows there are, and the total weight of each."""
+    labels, weights = rows["label"].to_numpy().astype(np.int64), None
+    if TRACE in rows.column_names:
+        spans = Trace.from_arrow(rows[TRACE]).spans.field("weight")
+        weights = spans.values[spans.offsets[1:] - 1]
+    return [np.bincount(labels, minlength=2), np.bincount(labels, weights, minlength=2)]
 
 
 def _with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
