@@ -216,6 +216,7 @@ def _finish(trainer: Any, request: Request) -> None:
             "Change the data before you give it to the trainer."
         )
     check_completion_budget(trainer)
+    state.lists_sources = request.train is not None and request.train.is_listed
     if state.has_one_eval_set:
         trainer.eval_dataset = trainer.eval_dataset["eval"]
     state.trls_attributes = state.trls_attributes or attributes_of(trainer)

@@ -19,6 +19,7 @@ from arrowfeed.trainers.trl.construction import arguments_of, construct
 from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.planned_evaluation import EVALUATION_HOOKS
 from arrowfeed.trainers.trl.planned_steps import planning_steps, plans_steps
+from arrowfeed.trainers.trl.run_record import push_without_examples, recording
 from arrowfeed.trainers.trl.state import trl_class
 from arrowfeed.training.shard_order import order_for
 
@@ -35,7 +36,7 @@ def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwa
 
 
 def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    with planning_steps(trainer):
+    with planning_steps(trainer), recording(trainer, args[1] if len(args) > 1 else kwargs.get("trial")):
         output = stream_resume.train(trainer, method, args, kwargs)
     folding_choice(trainer).report_unpaid_passes(trainer.args)
     return output
@@ -50,6 +51,7 @@ METHOD_HOOKS: dict[str, Callable[..., Any]] = {
     compat.PREPARE: datasets.prepare_dataset_hook,
     compat.PREPARE_INPUTS: datasets.explaining_unread_prompts,
     compat.LOG_PROBABILITIES: completion_scoring.log_probabilities,
+    "push_to_hub": push_without_examples,
     "evaluate": datasets.evaluate_hook,
     "predict": datasets.predict_hook,
     LOAD_CHECKPOINT: renamed_weights.load_checkpoint,
