@@ -27,7 +27,12 @@ HOMES = {
         "torch.autograd.graph",
         "torch._dynamo.eval_frame",
     ],
-    "io/compat.py": ["datasets.arrow_dataset", "datasets.iterable_dataset", "datasets.packaged_modules"],
+    "io/compat.py": [
+        "datasets.arrow_dataset",
+        "datasets.iterable_dataset",
+        "datasets.packaged_modules",
+        "datasets.features.features",
+    ],
     "planning/compat.py": [
         "datasets.iterable_dataset",
         "torch.utils.data.dataloader",

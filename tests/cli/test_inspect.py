@@ -93,7 +93,10 @@ DIFFERENT = {
         [{"prompt": "word " * 30, "completion": "end"}, {"prompt": "a", "completion": " b"}],
         ["--packing", "--max_length", 16],
     ),
-    "Stock TRL cannot prepare this data: KeyError": ([{"instruction": "Add", "output": "3"}], []),
+    "row 0: TRL trains": (  # It cannot read the column, so it is given the cleaned rows.
+        [{"chat": [{"role": "assistant", "content": "Yo", "weight": 0}, {"role": "assistant", "content": "Hi"}]}],
+        ["--dataset_columns", '{"messages": "chat"}'],
+    ),
 }
 
 

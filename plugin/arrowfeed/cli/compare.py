@@ -12,6 +12,7 @@ from arrowfeed.core.errors import DataError, printable
 _ABOUT = """\
 Prepare your training data with stock TRL and with arrowfeed, each from an empty cache, and print both times and every
 difference. Loads no weights.
+Rows that TRL cannot read, or misreads, are also given to it as arrowfeed has cleaned them.
 Exits with 1 if there is a difference. Each source of a mixture is compared whole.
 
   --format KIND         sft (the default), dpo, kto or reward
@@ -20,6 +21,7 @@ _EXAMPLE = """\
 arrowfeed compare --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
   --dataset_name examples/data/chat.jsonl --assistant_only_loss"""
 _IMAGE_ROWS = 100
+_AS_CLEANED = {"dataset_columns": None, "as_chat": False, "on_bad_row": "error", "keep_columns": None}
 
 
 def main(argv: list[str]) -> None:
@@ -62,14 +64,50 @@ def _differs(recipe: Any, train: Any) -> bool:
         print(ours.report, end="\n\n")
         if IMAGE_REFS in ours.dataset.column_names:
             return _differs_from_the_collator(recipe, train, ours.processing_class)
-        try:
-            stock = recipe.prepare(train, fast_prepare=False, **settings, **plain)
-        except Exception as error:
-            cause = error.__cause__ if isinstance(error, DataError) and error.__cause__ else error  # TRL's own words.
-            print(printable(f"Stock TRL cannot prepare this data: {type(cause).__name__}: {cause}"))
-            return True
         is_reshaped = is_sft and (ours.report.tree_rows or ours.report.rows_added)
-        return _print_outcome(stock, ours, _unsplit(recipe, train, own) if is_reshaped else ours, packing) > 0
+        unsplit = _unsplit(recipe, train, own) if is_reshaped else ours
+        stock = _by_stock_trl(recipe, train, settings | plain, "this data")
+        if stock is not None and not _print_outcome(stock, ours, unsplit, packing):
+            return False
+        if (cleaned := _cleaned(recipe, train, ours.processing_class, was_read=stock is not None)) is None:
+            return True
+        print("\nStock TRL is now given the rows as arrowfeed has cleaned them. Its time leaves the cleaning out.")
+        again = _by_stock_trl(recipe, cleaned, settings | plain | _AS_CLEANED, "the cleaned rows")
+        return again is None or _print_outcome(again, ours, unsplit, packing) > 0 or stock is not None
+
+
+def _by_stock_trl(recipe: Any, train: Any, settings: dict[str, Any], what: str) -> Any:
+    """Return None if it fails, and print why."""
+    try:
+        return recipe.prepare(train, fast_prepare=False, **settings)
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, DataError) and error.__cause__ else error  # TRL's own words.
+        print(printable(f"Stock TRL cannot prepare {what}: {type(cause).__name__}: {cause}"))
+        return None
+
+
+def _cleaned(recipe: Any, train: Any, processing_class: Any, *, was_read: bool) -> Any:
+    """Return the source with its good rows in TRL's plain shape, or None if that would show nothing new."""
+    from datasets import Dataset, DatasetInfo
+
+    from arrowfeed.core.notes import Notes
+    from arrowfeed.core.tables import table_from_rows
+    from arrowfeed.io.features import exact_features, features_of
+
+    split = recipe.training_split(train).changed(fast_prepare=True)
+    [source] = split.sources
+    host = recipe.kind.host_of(source, split.settings_of(source).changed(split_turns=False), processing_class, "train")
+    part, notes = host.part(), Notes()
+    if (clean := host.clean(part.job)) is None or (was_read and part.job.shape.native):
+        return None
+    table = part.inputs.read(0, len(part.inputs))
+    part.job.drop_unwanted(table, notes)
+    part.job.tokenize(table, notes)  # Some rows are found to be bad only once they are rendered.
+    rows = clean(part.job.read(table.filter(notes.usable(len(table))), Notes()))
+    table = table_from_rows(rows)
+    dataset = Dataset(table, DatasetInfo(features=exact_features(features_of(table.schema, None))))
+    settings = {name: value for name, value in source.settings.items() if name not in _AS_CLEANED}
+    return replace(train, sources=(replace(source, dataset=dataset, settings=settings),))
 
 
 def _unsplit(recipe: Any, train: Any, settings: dict[str, Any]) -> Any:

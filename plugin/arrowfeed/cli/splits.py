@@ -12,10 +12,12 @@ from typing import Any
 import trl
 from datasets import IterableDataset
 
-from arrowfeed.core.errors import warn
+from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.tables import values_of
 from arrowfeed.engine.folders import is_prepared_folder, named_splits, prepared_splits
 from arrowfeed.engine.load import stream_data
 from arrowfeed.engine.peers import Peers
+from arrowfeed.engine.streams import head_of
 from arrowfeed.hosts.prepared_labels import note_entries
 from arrowfeed.io.files import as_path, is_path, reaching
 from arrowfeed.io.hub import find_splits
@@ -25,6 +27,10 @@ from arrowfeed.route.kinds import KINDS, Kind
 from arrowfeed.route.mixtures import checked_entries, load_mixture
 from arrowfeed.route.prepare import NO_DEDUP_FOR_STREAMS
 from arrowfeed.route.request import Mixture
+from arrowfeed.route.resolve import split_of_data
+from arrowfeed.schema.preference_shapes import detect_preferences
+from arrowfeed.schema.shapes import ShapeSettings, detect_shape
+from arrowfeed.schema.values import read_flag
 from arrowfeed.settings.options import setting
 from arrowfeed.settings.resolved import Settings
 
@@ -98,6 +104,25 @@ def load_splits(data: DataArguments, kind: str, args: Any) -> tuple[Any, Any]:
     if data.datasets and not isinstance(train, Mixture):
         note_entries(args, checked_entries(data.datasets, KINDS[kind], "`datasets`"), kind)
     return train, splits.get(data.dataset_test_split)
+
+
+def kind_of_data(data: Any, args: Any) -> str:
+    """Return "kto" for answers that are labelled good or bad, "dpo" for pairs that SFT cannot read, or else "sft"."""
+    split = split_of_data(data, KINDS["sft"], Settings.of(args), "train")
+    source = split.sources[0]
+    settings, head = split.settings_of(source), head_of(source.dataset, "train")
+    reading = ShapeSettings(columns=settings.columns, text_field=settings.dataset_text_field)
+    try:
+        shape = detect_preferences(head, reading, method="kto")
+    except DataError:
+        return "sft"
+    if not shape.is_paired:
+        return "sft" if None in map(read_flag, values_of(head[shape.names["label"]])) else "kto"
+    try:
+        detect_shape(head, reading)
+    except DataError:
+        return "dpo"
+    return "sft"
 
 
 def was_held_out(args: Any, train: Any) -> bool:

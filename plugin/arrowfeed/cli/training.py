@@ -129,6 +129,8 @@ def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str, comman
         fix = f"Did you mean {close[0]}?" if close else "--help-all lists the settings."
         if command in _WITHOUT_WEIGHTS:
             fix += " For another trainer than SFT, give --format."
+        elif command.endswith("--format messages"):
+            fix += " For another trainer than SFT, give --kind."
         raise ValueError(f"Unknown setting {name} in {where}. {fix}")
 
 

@@ -52,6 +52,7 @@ EXPORT_SHARD_BYTES = 32 * 2**20
 
 _SMALLEST_SHARD, _FEW_SHARDS, _MEASURED_ROWS = 2**15, 64, 16
 _PROBE = "arrowfeed.probe"
+_ONLY_BY_NAME = "these rows have weights, so open the folder with arrowfeed.load_data or name it to its trainer.arrow"
 
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\n---\r?\n?", re.DOTALL)
 _CARD = f"""
@@ -63,7 +64,8 @@ find its training and evaluation sets. Settings that you leave out of their conf
 For `load_dataset`, a split with other columns than the first is a config of its own. For stock TRL's SFTTrainer, set
 `dataset_kwargs={{"skip_prepare_dataset": True}}` and turn `assistant_only_loss` off: the labels are already made, and
 packing the rows a second time would lose the boundaries between documents. Rows that have `tree_ids` in the place
-of `input_ids` are trees, which only arrowfeed's SFTTrainer takes.
+of `input_ids` are trees, which only arrowfeed's SFTTrainer takes. A training set with weights opens only in
+arrowfeed, since any other trainer would lose them.
 """
 
 Change = Callable[[pa.Table], pa.Table]
@@ -76,13 +78,17 @@ class _Written(NamedTuple):
     highest_id: int
 
 
+def names_in(folder: Path) -> set[str]:
+    """Return what is already in the place to which an export goes."""
+    if not is_url(folder):
+        return {folder.name} if folder.is_file() else {path.name for path in folder.glob("*")}
+    write_object(folder / _PROBE, b"")  # So that a wrong bucket or permission is found before the work.
+    remove_object(folder / _PROBE)
+    return objects_under(folder).keys() - {_PROBE}
+
+
 def check_destination(folder: Path) -> None:
-    if is_url(folder):
-        write_object(folder / _PROBE, b"")  # So that a wrong bucket or permission is found before the work.
-        remove_object(folder / _PROBE)
-        names = objects_under(folder).keys() - {_PROBE}
-    else:
-        names = {folder.name} if folder.is_file() else {path.name for path in folder.glob("*")}
+    names = names_in(folder)
     if names and not (read_record(folder) or UNFINISHED in names):
         raise ValueError(
             f"{printable(str(folder))} already exists, and is not the output of `arrowfeed prepare`. "
@@ -110,8 +116,8 @@ def export(
     if is_url(folder):
         return _export_to_url(splits, folder, facts, executor, change)
     fix = "choose another --output_dir, then run again: the prepared shards are kept in the cache"
-    with explaining_no_room(str(local := folder.resolve()), fix), _scratch_beside(local) as scratch:
-        record = _write_splits(splits, new := scratch / "new", executor, change) | dict(facts)
+    with explaining_no_room(str(local := folder.resolve()), fix), scratch_beside(local) as scratch:
+        record = _write_splits(splits, new := scratch / "new", facts, executor, change)
         _write_for_datasets(record, new, _card_for(record, local, read_record(local)))
         write_object(new / RECORD_FILE, json.dumps(record).encode())
         if local.exists():
@@ -172,7 +178,7 @@ def _export_to_url(
     """The shards of an earlier export stay, since a run may be training on them."""
     earlier = read_record(url)
     write_object(url / UNFINISHED, b"")
-    record = _write_splits(splits, url, executor, change) | dict(facts)
+    record = _write_splits(splits, url, facts, executor, change)
     with suppress(FileExistsError):
         if read_record(url).get("shards") == earlier.get("shards"):
             commit = write_object if earlier else create_object
@@ -188,15 +194,15 @@ def _export_to_url(
 
 
 def _write_splits(
-    splits: Mapping[str, Sequence[Dataset]], folder: Path, executor: Executor, change: Change
+    splits: Mapping[str, Sequence[Dataset]], folder: Path, facts: Mapping[str, Any], executor: Executor, change: Change
 ) -> dict[str, Any]:
-    record: dict[str, Any] = {"format": FORMAT, "splits": list(splits), "shards": {}, "features": {}}
+    record: dict[str, Any] = {"format": FORMAT, "splits": list(splits), "shards": {}, "features": {}, **facts}
     for name, parts in splits.items():
         written = [shard for part in parts for shard in _write_shards(part, folder / name, executor, change)]
         record["shards"][name] = [[shard.digest, shard.size, shard.rows] for shard in written]
         record["highest_id"] = max(record.get("highest_id", -1), *(shard.highest_id for shard in written))
         record["features"][name] = parts[0].features.to_dict()
-        if TREE_IDS in parts[0].features:
+        if TREE_IDS in parts[0].features or _has_weights(record, name):
             record["format"] = TREES_FORMAT
         if not is_url(folder) and not (folder / name / f"{written[0].digest}.arrow").exists():
             raise DataError(f"Ray's workers do not share the folder {folder.parents[1]}. Set output_dir to a URL.")
@@ -221,7 +227,7 @@ def _write_shards(dataset: Dataset, folder: Path, executor: Executor, change: Ch
 
 def _write_for_datasets(record: dict[str, Any], folder: Path, card: bytes) -> None:
     for name, features in record["features"].items():
-        files = shard_names(record, name) or []
+        files = _files_for_datasets(record, name)
         write_object(folder / name / "state.json", json.dumps(saved_state(files, key_of(files)[:16])).encode())
         write_object(folder / name / "dataset_info.json", json.dumps({"features": features}).encode())
     write_object(folder / "README.md", card)
@@ -229,34 +235,55 @@ def _write_for_datasets(record: dict[str, Any], folder: Path, card: bytes) -> No
 
 
 def _card_for(record: dict[str, Any], folder: Path, earlier: dict[str, Any]) -> bytes:
-    """Return the folder's README.md with its splits listed anew. All the rest may be the user's, and stays."""
-    text = (read_object(folder / "README.md") or _CARD.encode()).decode(errors="surrogateescape")
-    header: dict[str, Any] = {}
-    comments = []
-    if match := _FRONT_MATTER.match(text):
-        with suppress(yaml.YAMLError, TypeError, ValueError):  # A header that cannot be read stays as text.
-            header, text = dict(yaml.safe_load(match[1])), text[match.end() :]
-            comments = re.findall(r"^#.*\n", f"{match[1]}\n", re.MULTILINE)
     configs: dict[str, list[dict[str, Any]]] = {}
     for name, features in record["features"].items():
         # `load_dataset` gives all splits of a config the same columns.
         config = "default" if features == record["features"][record["splits"][0]] else name
-        paths = [f"{name}/{file}" for file in shard_names(record, name) or ()]
+        paths = [f"{name}/{file}" for file in _files_for_datasets(record, name)]
         configs.setdefault(config, []).append({"split": name, "path": paths})
-    ours = {"default", *record["splits"], *earlier.get("splits", ())}
     sections: dict[str, list[dict[str, Any]]] = {
         "configs": [{"config_name": name, "data_files": files} for name, files in configs.items()],
         "dataset_info": [{"config_name": name, "description": description_of(record)} for name in configs],
     }
+    return card_with(folder, sections, ["default", *record["splits"], *earlier.get("splits", ())], _CARD)
+
+
+def _files_for_datasets(record: dict[str, Any], split: str) -> list[str]:
+    """Any other trainer would lose the weights, so `datasets` is told of a missing file whose name says why."""
+    return [_ONLY_BY_NAME] if _has_weights(record, split) else shard_names(record, split) or []
+
+
+def _has_weights(record: Mapping[str, Any], split: str) -> bool:
+    """Evaluation does not use them."""
+    return split == record["splits"][0] and bool(record.get("reports", {}).get(split, {}).get("weighted"))
+
+
+def read_card(folder: Path, default: str = "") -> tuple[dict[str, Any], str, str]:
+    """Return the header of the folder's README.md, the comments in that, and its text."""
+    text = (read_object(folder / "README.md") or default.encode()).decode(errors="surrogateescape")
+    if match := _FRONT_MATTER.match(text):
+        with suppress(yaml.YAMLError, TypeError, ValueError):  # A header that cannot be read stays as text.
+            comments = re.findall(r"^#.*\n", f"{match[1]}\n", re.MULTILINE)
+            return dict(yaml.safe_load(match[1])), "".join(comments), text[match.end() :]
+    return {}, "", text
+
+
+def card_with(folder: Path, sections: Mapping[str, list[dict[str, Any]]], earlier: list[Any], default: str) -> bytes:
+    """Return the folder's README.md with these entries in the place of those of the `earlier` configs.
+
+    All the rest may be the user's, and stays.
+    """
+    header, comments, text = read_card(folder, default)
     for key, own in sections.items():
+        ours = [*earlier, *(entry["config_name"] for entry in own)]
         before = header[key] if isinstance(header.get(key), list) else []
         header[key] = own + [each for each in before if isinstance(each, dict) and each.get("config_name") not in ours]
     listing = yaml.safe_dump(header, sort_keys=False, allow_unicode=True, width=2**30)
-    return f"---\n{''.join(comments)}{listing}---\n{text}".encode(errors="surrogateescape")
+    return f"---\n{comments}{listing}---\n{text}".encode(errors="surrogateescape")
 
 
 @contextmanager
-def _scratch_beside(folder: Path) -> Iterator[Path]:
+def scratch_beside(folder: Path) -> Iterator[Path]:
     """A hidden folder that is locked while in use, so that the next export can tell when its writer was killed."""
     prefix = f".{folder.name}-"
     folder.parent.mkdir(parents=True, exist_ok=True)

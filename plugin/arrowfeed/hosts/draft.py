@@ -8,7 +8,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.folders import record_of
+from arrowfeed.engine.folders import prepared_splits, record_of
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.hosts.draft_check import check_draft
 from arrowfeed.hosts.host import Host
@@ -39,6 +39,8 @@ class DraftHost(Host):
             )
         if "seq_lengths" in self.head.column_names:
             raise DataError(f"The {self.name} dataset is already packed. Give its examples one to a row.")
+        if self.name == "train" and any(split.report.get("weighted") for split in prepared_splits(dataset)):
+            raise DataError("The train dataset was prepared with weights, which a draft cannot apply. Leave them out.")
         reading = ShapeSettings(
             columns=settings.columns,
             is_evaluation=self.name != "train",

@@ -125,3 +125,8 @@ def reader_of(stream: IterableDataset) -> tuple[Any, dict[str, Any]]:
 def _has_only(kinds: set[str], step: Any) -> bool:
     sources = getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
     return type(step).__name__ in kinds and all(_has_only(kinds, source) for source in sources if source is not None)
+
+
+def features_for_a_card(features: Any) -> list[dict[str, Any]]:
+    """Return them as the header of a dataset's card lists them."""
+    return features._to_yaml_list()

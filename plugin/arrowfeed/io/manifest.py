@@ -9,7 +9,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.io.objects import read_object
 
 FORMAT, TREES_FORMAT = 2, 3
-"""Only a folder of tree rows has the later one, for which earlier releases refuse it."""
+"""Only a folder of tree rows or with weights has the later one, for which earlier releases refuse it."""
 RECORD_FILE = "arrowfeed.json"
 UNFINISHED = "arrowfeed.unfinished"
 """Stands in a folder at a URL while it is written."""

@@ -159,7 +159,7 @@ def _prepared(split: DataSplit, kind: Kind, compared: Sequence[DataSplit]) -> Sp
         report.lineage.settings.update({"test_split_size": size, "seed of the held-out rows": plan.seed})
     if plan.takes_one_source_whole:
         add_earlier_report(report, hosts[0].dataset)
-    return _rows(split, hosts, hosts[0].finish(outcome, plan), started)
+    return replace(_rows(split, hosts, hosts[0].finish(outcome, plan), started), plan=plan)
 
 
 def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequence[DataSplit]) -> SplitPlan:

@@ -117,6 +117,7 @@ def prepare_without_a_trainer(request: Request, processing_class: Any) -> Prepar
         processing_class=processing_class,
         args=config,
         labels={rows.name: rows.labels for rows in splits},
+        plans={rows.name: rows.plan for rows in splits},
     )
 
 

@@ -8,6 +8,7 @@ from datasets import Dataset, IterableDataset
 
 from arrowfeed.engine.report import Report
 from arrowfeed.planning.parts import MixedSource
+from arrowfeed.planning.plan import SplitPlan
 from arrowfeed.route.kinds import Kind
 from arrowfeed.settings.options import entry_settings
 from arrowfeed.settings.resolved import Settings
@@ -126,6 +127,8 @@ class SplitResult:
     """Whether it has only completions trained, if that holds for the evaluation sets too."""
     origin: tuple[Any, Callable[[int], str]] | None = None
     """Under `max_batch_tokens`, the dataset before any override changed it, and what gives a row's file and line."""
+    plan: SplitPlan | None = None
+    """The jobs and the choices that made the rows, if a driver has."""
 
 
 def _may_have(dataset: Any, columns: set[str]) -> bool:

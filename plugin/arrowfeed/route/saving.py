@@ -16,6 +16,8 @@ from arrowfeed.hosts.prepared_labels import has_chats
 from arrowfeed.hosts.prepared_tokens import describe_template, describe_tokenizer
 from arrowfeed.images.files import portable
 from arrowfeed.io.files import as_path
+from arrowfeed.planning.plan import SplitPlan
+from arrowfeed.route.messages import write_messages
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer
 from arrowfeed.training.eagle3.vocabulary import counts_in
@@ -36,14 +38,42 @@ class Prepared:
     """The settings, with their defaults."""
     labels: dict[str, list[dict[str, Any]]] = field(repr=False)
     """Under the names of `reports`, the settings with which each source was labelled."""
+    plans: dict[str, SplitPlan | None] = field(repr=False)
+    """Under the same names, the jobs and the choices that made the rows."""
 
     @property
     def report(self) -> Report:
         return self.reports["train"]
 
+    @property
+    def datasets(self) -> dict[str, Any]:
+        return {"train": self.dataset, **self.eval_datasets}
+
     def save(self, path_or_url: Any) -> None:
         """Write a folder for arrowfeed's trainers, and for `datasets`. The set "eval" is its split "test"."""
         save(self, path_or_url, {"eval": "test"})
+
+    def save_messages(self, path_or_url: Any, dialect: str = "trl") -> None:
+        """Write the chosen and cleaned rows, untokenized, as JSON Lines for other tools."""
+        write_messages(self, sets_of_splits(self, {"eval": "test"}), as_path(path_or_url), dialect)
+
+
+def sets_of_splits(prepared: Prepared, split_names: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the sets that make up each split of a folder. The held-out rows of a mixture are also joined as "test"."""
+    splits: dict[str, list[str]] = {}
+    for name, data in prepared.datasets.items():
+        if not isinstance(_stored(data), Dataset):
+            raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
+        check_split_names([*splits, split := split_names.get(name, name)])
+        splits[split] = [name]
+    held_out = [alias for alias, source in prepared.report.sources.items() if source.held_out and alias in splits]
+    if held_out and "test" not in splits:
+        splits["test"] = [name for alias in held_out for name in splits[alias]]
+    return splits
+
+
+def _stored(data: Any) -> Any:
+    return unmasked(data) if isinstance(data, StreamingMLMDataset) else data
 
 
 def _with_portable_images(table: pa.Table) -> pa.Table:
@@ -54,27 +84,21 @@ def _with_portable_images(table: pa.Table) -> pa.Table:
     return table.set_column(table.column_names.index(IMAGE_REFS), IMAGE_REFS, references)
 
 
+def _with_shared_columns(sets: list[Dataset]) -> list[Dataset]:
+    features = sets[0].features
+    shared = [name for name in features if all(own.features.get(name) == features[name] for own in sets)]
+    return [own.select_columns(shared) for own in sets] if sets[1:] else sets
+
+
 def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
     splits: dict[str, list[Dataset]] = {}
-    reports, labels = {}, {}
-    for name, data in {"train": prepared.dataset, **prepared.eval_datasets}.items():
-        data, split = unmasked(data) if isinstance(data, StreamingMLMDataset) else data, split_names.get(name, name)
-        if not isinstance(data, Dataset):
-            raise ValueError(f"The {name} dataset is a stream, which is prepared only while it is read. Load it whole.")
-        check_split_names([*splits, split])
-        splits[split], reports[split] = [data], prepared.reports[name].to_dict()
-        labels[split] = prepared.labels[name]
-    sources = prepared.report.sources
-    aliases = [alias for alias, source in sources.items() if source.held_out and alias in splits]
-    held_out = [splits[alias][0] for alias in aliases]
-    if held_out and "test" not in splits:
-        shared = [
-            name
-            for name in held_out[0].column_names
-            if all(own.features.get(name) == held_out[0].features[name] for own in held_out)
-        ]
-        splits["test"] = [own.select_columns(shared) for own in held_out]
-        labels["test"] = [source for alias in aliases for source in labels[alias]]
+    reports, labels, saved = {}, {}, set()
+    for split, names in sets_of_splits(prepared, split_names).items():
+        splits[split] = _with_shared_columns([_stored(prepared.datasets[name]) for name in names])
+        labels[split] = [source for name in names for source in prepared.labels[name]]
+        if saved.isdisjoint(names):  # The split that joins others has no report.
+            reports[split] = prepared.reports[names[0]].to_dict()
+        saved.update(names)
     tokenizer, executor = (
         open_tokenizer(tokenizer_of(prepared.processing_class)),
         Settings.of(prepared.args).open_executor(),

@@ -1,0 +1,260 @@
+"""The input rows of one source that are trained on, as plain rows for other tools.
+
+A file holds rows of one `Form`, because TRL decides by the first row how to read all of them. Its shapes have no flag
+for an answer that is not trained. It goes into a prompt instead, so a chat gives a row for each run of trained ones.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from arrowfeed.chat.renderer import Renderer
+from arrowfeed.core import exact_json
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.notes import Notes
+from arrowfeed.core.tables import Row, is_valid, rows_from_table
+from arrowfeed.engine.window import StoredTokens
+from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.origins import locate_row
+from arrowfeed.planning.parts import SourceJob
+from arrowfeed.schema.clean_rows import clean_rows, template_inputs
+from arrowfeed.schema.examples import Chats, Conversations
+from arrowfeed.schema.in_loss import answers_in_loss, left_out_in_part
+from arrowfeed.schema.preferences import Labelled
+from arrowfeed.tasks.scoring import scored
+
+_PAIR = ("prompt", "completion")
+_OPENAI_TEMPLATE = """\
+{% for message in messages %}<{{ message.role }}>{{ message.reasoning_content }}{{ '' + (message.content or '') }}
+{% for call in message.tool_calls or [] %}{{ call.id + call.type + call.function.name + call.function.arguments }}
+{% endfor %}{% if message.role == 'tool' %}{{ '' + message.tool_call_id }}{% endif %}{% endfor %}
+{% for tool in tools or [] %}{{ tool.type + tool.function.name }}{{ tool.function | tojson }}{% endfor %}"""
+"""It accepts only OpenAI's layout, with ids and with arguments as text, so fitting messages to it gives that layout."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """What rows must have in common to be read by one run of stock TRL."""
+
+    columns: tuple[str, ...]
+    is_chat: bool
+    assistant_only_loss: bool | None = None
+    completion_only_loss: bool | None = None
+
+    def with_prompts(self) -> "Form":
+        return replace(self, columns=_PAIR, completion_only_loss=True)
+
+
+@dataclass(frozen=True)
+class RowFindings:
+    """What some rows hold that decides how all the rows of their file are written."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The keys that they have and that TRL then needs in every row, with the value for a row that lacks one."""
+    needs_prompts: bool = False
+
+    def __or__(self, other: "RowFindings") -> "RowFindings":
+        return RowFindings({**self.defaults, **other.defaults}, self.needs_prompts or other.needs_prompts)
+
+
+class PlainSource(ABC):
+    form: Form
+
+    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+        self.part, self._tokens = part, tokens
+        self.job: Any = part.job
+
+    def are_trained(self, rows: np.ndarray) -> np.ndarray:
+        """Return which of these chosen rows the job does not drop, as it does a bad one or one that is too long."""
+        return np.isin(np.arange(len(rows)), self.job.select(self._tokens.window(rows), Notes()).rows)
+
+    @abstractmethod
+    def findings(self, rows: np.ndarray) -> RowFindings:
+        """Raise for a row that cannot be written."""
+
+    @abstractmethod
+    def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
+        """Return the plain rows that each of these input rows gives."""
+
+    def own_columns(self, rows: np.ndarray) -> list[Row]:
+        """Return the values of `keep_columns`, and of the columns that the trainer reads."""
+        dataset = self.part.inputs.dataset
+        names = [name for name in dataset.column_names if name in (*self.part.kept, *self.job.defaults)]
+        return rows_from_table(DatasetRows(dataset, names).take(rows)) if names else [{}] * len(rows)
+
+
+class SupervisedSource(PlainSource):
+    """It keeps the source's shape, for a loss that is not by turn."""
+
+    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+        super().__init__(part, tokens)
+        shape, self.loss = self.job.shape, self.job.labeller.loss
+        self.tokenizing = self.job.labeller.tokenizing
+        if shape.kind.endswith("pairs"):
+            self.form = Form(_PAIR, shape.is_conversational, False, self.loss.completion_only)
+        else:
+            self.form = Form(("messages" if shape.is_conversational else "text",), shape.is_conversational, False)
+
+    def examples(self, rows: np.ndarray) -> Any:
+        return self.tokenizing.fit_answers([self._scored(rows)], Notes())[0]
+
+    def _scored(self, rows: np.ndarray) -> Any:
+        examples, loss = self.job.examples(self.part.inputs.take(rows), Notes()), self.loss
+        return scored(examples, Notes(), in_prompt=not loss.completion_only, only_last=loss.last_turn_only)
+
+    def findings(self, rows: np.ndarray) -> RowFindings:
+        if not self.form.is_chat:
+            return RowFindings()
+        conversations = self.examples(rows).conversations
+        left_out = left_out_in_part(conversations) & conversations.scored
+        cause = "an answer has the weight 0 while the questions are trained"
+        self._refuse(rows[conversations.owners[left_out]], cause, "Set assistant_only_loss=True")
+        return _findings_in(conversations)
+
+    def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
+        return [[row] for row in _without_weights(self.examples(rows), self.tokenizing)]
+
+    def _refuse(self, rows: np.ndarray, cause: str, fix: str) -> None:
+        if len(rows):
+            place = locate_row(self.part.inputs.dataset, int(rows[0]))
+            raise DataError(f"{place}: {cause}, which TRL's plain shapes cannot say. {fix}.")
+
+
+class TurnSource(SupervisedSource):
+    """Chats of which only answers are trained. They are whole `messages` if all answers of their file are."""
+
+    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+        super().__init__(part, tokens)
+        # With a loss by turn, TRL would not give the last answer the prompt of the model's own template.
+        self.form = Form(_PAIR, True, False, True) if self.loss.last_turn_only else Form(("messages",), True, True)
+
+    def findings(self, rows: np.ndarray) -> RowFindings:
+        conversations = self.examples(rows).conversations
+        in_loss, fix = answers_in_loss(conversations), 'The dialect "openai" writes it with weights'
+        in_part = is_valid(conversations.texts("part_flags")) & in_loss
+        self._refuse(rows[conversations.owners[in_part]], "a part of an answer has the weight 0", fix)
+        needs_prompts = (conversations.has_role("assistant") & ~in_loss).any()
+        return replace(_findings_in(conversations), needs_prompts=bool(needs_prompts))
+
+    def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
+        chats = self.examples(rows)
+        whole = _without_weights(Chats(conversations := chats.conversations), self.tokenizing)
+        if form.columns != _PAIR:
+            return [[row] for row in whole]
+        in_loss, offsets = answers_in_loss(conversations), conversations.offsets
+        cause = "the chat opens with a trained answer, so it has no prompt, and other chats need one"
+        self._refuse(rows[in_loss[offsets[:-1]]], cause, 'Use the dialect "openai"')
+        return [_runs_of_answers(row, in_loss[start:]) for row, start in zip(whole, offsets, strict=False)]
+
+
+class OpenAISource(SupervisedSource):
+    """Chats in OpenAI's layout, whatever the model's template wants, with the weight 0 where they are not trained."""
+
+    def __init__(self, part: SourceJob, tokens: StoredTokens, processing_class: Any) -> None:
+        super().__init__(part, tokens)
+        self.form, self._renderer = Form(("messages",), True, True), Renderer(processing_class, _OPENAI_TEMPLATE)
+
+    def findings(self, rows: np.ndarray) -> RowFindings:
+        return _findings_in(self._scored(rows).conversations)
+
+    def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
+        conversations = self._renderer.fit(self._scored(rows).conversations, Notes())
+        messages, in_loss = conversations.flat_messages(), answers_in_loss(conversations)
+        for at in np.flatnonzero(conversations.has_role("assistant") & ~in_loss):
+            messages[at]["weight"] = 0
+        flags = conversations.texts("part_flags")
+        for at in np.flatnonzero(is_valid(flags) & in_loss):
+            parts = exact_json.loads(flags[at].as_py())
+            messages[at]["content"] = [{"type": "text", "text": text, "weight": int(bool(own))} for text, own in parts]
+        bounds = enumerate(pairwise(conversations.offsets))
+        return [[{"messages": messages[slice(*own)]} | template_inputs(conversations, row)] for row, own in bounds]
+
+
+class PreferenceSource(PlainSource):
+    """KTO's pairs become labelled answers and reward's prompts join their answers, so that all sources fit together."""
+
+    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+        super().__init__(part, tokens)
+        columns = {"dpo": ("prompt", "chosen", "rejected"), "kto": (*_PAIR, "label"), "reward": ("chosen", "rejected")}
+        self.form = Form(columns[self.job.kind], self.job.shape.sides[0].is_conversational)
+
+    def findings(self, rows: np.ndarray) -> RowFindings:
+        columns = self.part.inputs.dataset.column_names
+        margins = RowFindings({name: value for name, value in self.job.defaults.items() if name in columns})
+        if not self.form.is_chat:
+            return margins
+        examples = self.job.read(self.part.inputs.take(rows), Notes())
+        chats = examples.answers if isinstance(examples, Labelled) else examples.chosen
+        return margins | _findings_in(chats.conversations)
+
+    def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
+        examples = self.job.read(self.part.inputs.take(rows), Notes())
+        plain = partial(_without_weights, tokenizing=self.job.tokenizing)
+        if isinstance(examples, Labelled):
+            labelled = zip(plain(examples.answers), examples.labels.tolist(), strict=True)
+            return [[row | {"label": label}] for row, label in labelled]
+        return list(map(self._pair, plain(examples.chosen), plain(examples.rejected)))
+
+    def _pair(self, chosen: Row, rejected: Row) -> list[Row]:
+        if self.job.kind == "kto":
+            return [chosen | {"label": True}, rejected | {"label": False}]
+        if self.job.kind == "dpo":
+            sides = {"chosen": chosen.pop("completion"), "rejected": rejected["completion"]}
+            return [{"prompt": chosen.pop("prompt")} | sides | chosen]
+        return [{"chosen": _popped_whole(chosen), "rejected": _popped_whole(rejected)} | chosen]
+
+
+class PromptSource(PlainSource):
+    """The trainer's rows are plain already, and keep all columns for the reward functions."""
+
+    def __init__(self, part: SourceJob, tokens: StoredTokens) -> None:
+        super().__init__(part, tokens)
+        self.form = Form(("prompt",), self.job.shape.is_conversational)
+
+    def findings(self, rows: np.ndarray) -> RowFindings:
+        return RowFindings()
+
+    def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
+        window = self._tokens.window(rows, partial(DatasetRows(self.part.inputs.dataset).take, rows))
+        table = self.job.select(window, Notes()).gather(np.arange(len(rows)))
+        return [[row] for row in rows_from_table(table.drop_columns("prompt_ids"))]
+
+
+def _findings_in(conversations: Conversations) -> RowFindings:
+    variables = conversations.template_kwargs
+    has_variables = variables is not None and variables.null_count < len(variables)
+    return RowFindings({"chat_template_kwargs": {}} if has_variables else {})
+
+
+def _without_weights(examples: Any, tokenizing: Any) -> list[Row]:
+    if isinstance(examples, Chats):
+        examples = replace(examples, conversations=replace(examples.conversations, trained=None))
+    return clean_rows(examples, spell=tokenizing.spell)
+
+
+def _runs_of_answers(row: Row, in_loss: np.ndarray) -> list[Row]:
+    """Return a prompt and a completion for each run of trained answers that no other answer interrupts."""
+    messages, rows, start = row.pop("messages"), [], None
+    for at, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        if not in_loss[at]:
+            start = None
+            continue
+        if start is None:
+            start = at
+            rows.append({"prompt": messages[:start], "completion": []} | row)
+        rows[-1]["completion"] = messages[start : at + 1]
+    return rows
+
+
+def _popped_whole(side: Row) -> Any:
+    """Take the text or the messages out of one side of a pair."""
+    if "prompt" in side:
+        return side.pop("prompt") + side.pop("completion")
+    return side.pop("text" if "text" in side else "messages")
