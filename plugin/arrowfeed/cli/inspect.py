@@ -93,7 +93,7 @@ def main(argv: list[str]) -> None:
 
 def _as_trained(recipe: Any, train: Any, test: Any, settings: dict[str, Any]) -> Any:
     """Prepare as the trainer would. The model's code is slow to import, so it is asked only if there are trees."""
-    from arrowfeed.engine.folders import prepared_splits
+    from arrowfeed.io.prepared import prepared_splits
     from arrowfeed.settings.options import read_setting
 
     if recipe.kind.name != "sft":
@@ -111,8 +111,8 @@ def _as_trained(recipe: Any, train: Any, test: Any, settings: dict[str, Any]) ->
 
 def _cutting(recipe: Any, train: Any, prepared: Any) -> Any:
     """Return what becomes of a long example, or None if no other `max_length` would lose more or less."""
-    from arrowfeed.engine.folders import prepared_splits
     from arrowfeed.inspection.limits import Cutting
+    from arrowfeed.io.prepared import prepared_splits
     from arrowfeed.settings.options import read_setting
 
     args = prepared.args

@@ -14,7 +14,7 @@ from datasets import IterableDataset
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.tables import values_of
-from arrowfeed.engine.folders import is_prepared_folder, named_splits, prepared_splits
+from arrowfeed.engine.folders import is_prepared_folder, named_splits
 from arrowfeed.engine.load import stream_data
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.streams import head_of
@@ -22,6 +22,7 @@ from arrowfeed.hosts.prepared_labels import note_entries
 from arrowfeed.io.files import as_path, is_path, reaching
 from arrowfeed.io.hub import find_splits
 from arrowfeed.io.listing import find_files
+from arrowfeed.io.prepared import prepared_splits
 from arrowfeed.planning.stream_rows import dataset_of, undecoded
 from arrowfeed.route.kinds import KINDS, Kind
 from arrowfeed.route.mixtures import checked_entries, load_mixture

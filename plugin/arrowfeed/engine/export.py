@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ from arrowfeed.io.manifest import (
     shard_names,
 )
 from arrowfeed.io.objects import create_object, objects_under, read_object, remove_object, write_object
+from arrowfeed.io.provenance import named_origins
 
 EXPORT_SHARD_BYTES = 32 * 2**20
 """Small data gets smaller shards, so that a run on it also starts after a small part."""
@@ -202,6 +204,8 @@ def _write_splits(
         record["shards"][name] = [[shard.digest, shard.size, shard.rows] for shard in written]
         record["highest_id"] = max(record.get("highest_id", -1), *(shard.highest_id for shard in written))
         record["features"][name] = parts[0].features.to_dict()
+        if origins := dict.fromkeys(origin for part in parts for origin in named_origins(part)):
+            record.setdefault("origins", {})[name] = list(map(asdict, origins))
         if TREE_IDS in parts[0].features or _has_weights(record, name):
             record["format"] = TREES_FORMAT
         if not is_url(folder) and not (folder / name / f"{written[0].digest}.arrow").exists():

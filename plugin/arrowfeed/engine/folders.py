@@ -1,48 +1,30 @@
-"""Opens a prepared folder, and finds the folders behind a dataset and the splits that a folder's name stands for."""
+"""Opens a prepared folder, and finds the splits that a folder's name stands for."""
 
 import glob
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, DatasetInfo, Features, IterableDataset
+from datasets import Dataset, DatasetInfo, Features
 from datasets.table import ConcatenationTable, MemoryMappedTable
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import TREE_IDS
 from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.core.tables import is_list
 from arrowfeed.engine.blobs import Blob
 from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.stored import ShardList, StoredDataset
-from arrowfeed.io.compat import positions_of, shards_of
+from arrowfeed.io.compat import positions_of
 from arrowfeed.io.features import exact_features
 from arrowfeed.io.files import are_paths, as_path, format_of, is_path, is_url, listed, reaching
 from arrowfeed.io.listing import refuse_unfinished
-from arrowfeed.io.manifest import RECORD_FILE, SHARD_NAME, Record, read_record, shard_names
-
-ID_COLUMNS = ("input_ids", TREE_IDS, "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids")
-_DESCRIPTION = "Prepared by arrowfeed: "
-
-
-class PreparedSplit(NamedTuple):
-    folder: Path
-    name: str
-    record: Record
-
-    @property
-    def report(self) -> dict[str, Any]:
-        """The split that joins the held-out rows of a mixture has none."""
-        return self.record.get("reports", {}).get(self.name, {})
-
-
-def has_ids(dataset: Any) -> bool:
-    """Rows whose ids were removed are source data again. The columns of a stream may be unknown."""
-    return dataset.column_names is None or not set(dataset.column_names).isdisjoint(ID_COLUMNS)
+from arrowfeed.io.manifest import RECORD_FILE, Record, read_record, shard_names
+from arrowfeed.io.prepared import CARD_LINE, ID_COLUMNS, PreparedSplit, prepared_splits
+from arrowfeed.io.provenance import name_origins, numbers_by_source, origins_of_split
 
 
 def highest_id(table: pa.Table) -> int:
@@ -50,16 +32,6 @@ def highest_id(table: pa.Table) -> int:
     columns = [table[name] for name in ID_COLUMNS if name in table.column_names and is_list(table[name].type)]
     highest = (pc.max(pc.list_flatten(column)).as_py() for column in columns)
     return max((own for own in highest if own is not None), default=-1)
-
-
-def prepared_splits(dataset: Any) -> list[PreparedSplit]:
-    """Return each split that the rows came from, whether they are mapped, copied or streamed from it."""
-    if not isinstance(dataset, Dataset | IterableDataset) or not has_ids(dataset):
-        return []
-    if (shards := shards_of(dataset)) is not None and shards.record:
-        return [PreparedSplit(shards.shards[0].folder.parent, shards.record["split"], shards.record)]
-    found = {(split.folder.absolute(), split.name): split for split in (*_mapped_from(dataset), *_read_from(dataset))}
-    return [*found.values(), *_described(dataset)]
 
 
 def record_of(dataset: Any) -> Record:
@@ -71,47 +43,16 @@ def record_of(dataset: Any) -> Record:
     return splits[0].record if splits and not has_other_files else {}
 
 
-def _mapped_from(dataset: Any) -> Iterator[PreparedSplit]:
-    """`datasets` writes what `map` makes beside the shards, so any file of the split's folder counts."""
-    files = dataset.cache_files if isinstance(dataset, Dataset) else []
-    for place in dict.fromkeys(Path(file["filename"]).parent for file in files):
-        record = read_record(place.parent)
-        if place.name in record.get("splits", ()):
-            yield PreparedSplit(place.parent, place.name, record)
-
-
-def _read_from(dataset: Any) -> Iterator[PreparedSplit]:
-    """A copy names the files that it was read from. The folder may have been prepared again since then."""
-    shards = {}
-    for file in dataset.info.download_checksums or ():
-        place, _, name = file.replace("\\", "/").rpartition("/")
-        # A copy from the Hub must open without a connection.
-        if SHARD_NAME.fullmatch(name) and not place.startswith(("hf://", "http://", "https://")):
-            shards[place] = name
-    for place, name in shards.items():
-        path = as_path(place)
-        record = read_record(path.parent)
-        names = shard_names(record, path.name)
-        if path.name in record.get("splits", ()) and (names is None or name in names):
-            yield PreparedSplit(path.parent, path.name, record)
-
-
 def description_of(record: Record) -> str:
     """Return a line for the folder's card. `load_dataset` makes it the description of its copy of the rows."""
     facts = {name: value for name, value in record.items() if name not in ("shards", "features", "token_counts")}
+    if origins := facts.pop("origins", None):  # A card is published, so it gets no paths.
+        facts["sources"] = numbers_by_source(origins)
     facts["reports"] = {
         split: {name: report[name] for name in ("tokenizer", "template", "share_trained", "tokens_cut")}
         for split, report in record.get("reports", {}).items()
     }
-    return _DESCRIPTION + json.dumps(facts)
-
-
-def _described(dataset: Any) -> Iterator[PreparedSplit]:
-    """Joining datasets joins the lines of their descriptions."""
-    for line in (dataset.info.description or "").splitlines():
-        if line.startswith(_DESCRIPTION):
-            record = json.loads(line.removeprefix(_DESCRIPTION))
-            yield PreparedSplit(Path(dataset.info.dataset_name or "The dataset"), record["splits"][0], record)
+    return CARD_LINE + json.dumps(facts)
 
 
 def is_untouched(dataset: Any, split: PreparedSplit) -> bool:
@@ -205,6 +146,7 @@ def _open_split(folder: Path, name: str, record: dict[str, Any], executor: Execu
     features = exact_features(Features.from_dict(record["features"][name]))
     # The name of one shard leads from any copy of the rows to the manifest.
     info = DatasetInfo(features=features, download_checksums=listing_of([blobs[0].path]))
+    name_origins(info, origins_of_split(record, name))
     fingerprint = key_of(listed)[:16]
     if is_url(folder):
         here = Executor(executor.store, kind="threads")  # A trainer reads them, whoever has prepared them.

@@ -112,9 +112,8 @@ def sent_to_the_cluster(data: Any, executor: Executor) -> Any:
     bounds = rows.cut(FILE_BYTES_PER_SHARD, 1)
 
     entries = store_tables(here, Stage("loaded", {}), [partial(rows.read, *own) for own in bounds])
-    shards = ShardList(
-        entries, [stop - start for start, stop in bounds], executor, contents=Contents([], skipped_lines(data))
-    )
+    counts = [stop - start for start, stop in bounds]
+    shards = ShardList(entries, counts, executor, contents=Contents([], skipped_lines(data)), sent=data)
     return StoredDataset(shards, data.info.copy(), key_of([entry.name for entry in entries])[:16])
 
 
@@ -175,7 +174,7 @@ def open_dataset(
 
 def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | None:
     """Return None if the rows are too large for memory, which a compressed file shows only when it is read."""
-    contents, tables, size, limit = Contents(), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
+    contents, tables, size, limit = Contents(versions=files.versions), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
     for table in parse_extents(files.files, on_bad_row, contents) if files.size <= limit else ():
         tables.append(table)
         limit = limit if tables[1:] or _sparse_columns(table) else MEMORY_BYTES
@@ -204,8 +203,8 @@ def _through_the_store(files: FileShards, stage: Stage, executor: Executor) -> t
     stage = replace(stage, settings={"schema": schema.serialize().hex().decode()})
     widened = dict(zip(odd, executor.run(stage, [0] * len(odd), widening), strict=True))
     entries = [widened.get(at, entry) for at, entry in enumerate(read)]
-    contents = Contents(*([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped")))
-    return entries, schema.remove(schema.get_field_index(PLACE)), contents
+    listed, skipped = ([item for entry in read for item in entry.facts[key]] for key in ("files", "skipped"))
+    return entries, schema.remove(schema.get_field_index(PLACE)), Contents(listed, skipped, files.versions)
 
 
 def traced_table(entries: Sequence[Entry], contents: Contents) -> Table:

@@ -4,7 +4,7 @@ The chats are written to the store a shard at a time, each with the file and lin
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -21,7 +21,7 @@ from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.load import sent_to_the_cluster, store_tables, traced_table
 from arrowfeed.io.dataset_rows import DatasetRows, cut
 from arrowfeed.io.features import exact_features
-from arrowfeed.io.origins import PLACE, Contents, locate_row, places_of_rows, skipped_lines
+from arrowfeed.io.origins import PLACE, Contents, InputFile, locate_row, places_of_rows, skipped_lines
 from arrowfeed.schema.columns.first_rows import ROWS_LOOKED_AT, folded
 from arrowfeed.schema.columns.logs import MessageColumns, message_columns
 from arrowfeed.schema.message_rows import ChatPlan, ChatPlanner
@@ -29,7 +29,7 @@ from arrowfeed.schema.turns import FAULT
 from arrowfeed.schema.values import is_filled
 
 _SHARD_BYTES = 16 * 2**20
-_SKIPPED_LINE = re.compile(r"(.*?) line (\d+): ")
+_SKIPPED_LINE = re.compile(r"(.*?) (?:line|row) (\d+): ")
 # These names are `folded`. Any other column is a key of the message.
 _ABOUT_THE_CHAT = frozenset(
     {"system", "systemprompt", "systeminstruction", "instructions", "tools", "functions", "toolconfig", "documents"}
@@ -46,31 +46,32 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
     if columns is None or not columns.has_known_roles:
         return data
 
-    files, numbers, places = places_of_rows(data)
-    planner = ChatPlanner(rows, columns, numbers, places, partial(locate_row, data))
-    plan = planner.plan(_unreadable_lines(data, files))
+    places = places_of_rows(data)
+    planner = ChatPlanner(rows, columns, places.owners, places.lines.astype(np.int64), partial(locate_row, data))
+    plan = planner.plan(_unreadable_lines(data, places.files))
     shared = [name for name in rows.columns if folded(name) in _ABOUT_THE_CHAT or name in (mapping or {}).values()]
     firsts = plan.rows[plan.offsets[:-1]]
     sizes = np.add.reduceat(rows.sizes(0, len(data), plan.rows), plan.offsets[:-1])
 
     def table_of(start: int, stop: int) -> pa.Table:
         table = _chats(rows, plan, range(start, stop), columns, shared)
-        return table.append_column(PLACE, pa.array(places[firsts[start:stop]], pa.int64()))
+        return table.append_column(PLACE, pa.array(places.lines[firsts[start:stop]], pa.int64()))
 
     reads = [partial(table_of, *bounds) for bounds in cut(sizes, _SHARD_BYTES)]
     entries = store_tables(replace(executor, kind="threads"), Stage("loaded", {}), reads)
-    runs = [(files[number], len(list(run))) for number, run in groupby(numbers[firsts].tolist())]
-    contents = Contents([(name, f"chat at {unit}", count) for (name, unit), count in runs], skipped_lines(data))
-    table = traced_table(entries, contents)
+    runs = [(places.files[owner], len(list(run))) for owner, run in groupby(places.owners[firsts].tolist())]
+    files = [(file.name, f"chat at {file.unit}", count) for file, count in runs]
+    versions = {file.name: (file.path, file.version) for file in places.files}
+    table = traced_table(entries, Contents(files, skipped_lines(data), versions))
     features = exact_features(Features.from_arrow_schema(table.schema))
     info = DatasetInfo(features=features, download_checksums=data.info.download_checksums)
     chats = Dataset(table, info, fingerprint=key_of([entry.name for entry in entries])[:16])
     return sent_to_the_cluster(chats, executor)
 
 
-def _unreadable_lines(data: Dataset, files: list[tuple[str, str]]) -> list[tuple[int, int]]:
+def _unreadable_lines(data: Dataset, files: Sequence[InputFile]) -> list[tuple[int, int]]:
     """Return the number of the file, and of the line, for each line that was skipped in one of these files."""
-    numbers = {printable(name): number for number, (name, _) in enumerate(files)}
+    numbers = {printable(file.name): number for number, file in enumerate(files)}
     places = filter(None, map(_SKIPPED_LINE.match, skipped_lines(data)))
     return [(numbers[place[1]], int(place[2])) for place in places if place[1] in numbers]
 

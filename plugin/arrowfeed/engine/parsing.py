@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,13 @@ from arrowfeed.engine.entry import Entry, Facts
 from arrowfeed.engine.executor import Advance, Executor
 from arrowfeed.engine.keys import code_key, key_of
 from arrowfeed.engine.seen import WORTH_BYTES
-from arrowfeed.io.files import is_url
+from arrowfeed.io.files import full_name, is_url
 from arrowfeed.io.objects import request
 from arrowfeed.io.origins import PLACE, Contents
 from arrowfeed.io.raw import BadLines
 from arrowfeed.io.reader import DataFile
 from arrowfeed.io.schemas import common_schema, conform
+from arrowfeed.io.versions import version_by_content
 
 _MOST_SHARDS = 16_384  # Each takes one of a process's 65,530 memory maps.
 
@@ -45,6 +46,13 @@ class FileShards:
         identity = [code_key(), shard_bytes, list(map(str, paths)), stamps] if is_worth_it else None
         self.size, shards = executor.store.seen.get(identity, lambda: _scanned(paths, shard_bytes, executor))
         self.keys = [key_of([(str(paths[at]), *rest) for at, *rest in shard]) for shard in shards]
+        digests: list[list[tuple[int, str]]] = [[] for _ in paths]
+        for at, _, stop, _, digest in chain.from_iterable(shards):
+            digests[at].append((stop, digest))
+        self.versions = {
+            str(file.path): (full_name(file.path), version_by_content(file.size_and_date[0], own))
+            for file, own in zip(self.files, digests, strict=True)
+        }
         self.shards = [
             [self.files[at]._replace(parts=range(start, stop), lines_before=lines) for at, start, stop, lines, _ in own]
             for own in shards

@@ -24,13 +24,15 @@ from arrowfeed.engine.executor import Advance, Executor, Stage, Task
 from arrowfeed.engine.keys import key_of
 from arrowfeed.io.compat import FORMAT_TYPE
 from arrowfeed.io.dataset_rows import TableRows, row_sizes
-from arrowfeed.io.origins import PLACE, Contents
+from arrowfeed.io.origins import PLACE, Contents, Places, traced_as
 
 _ROWS_AT_ONCE, _DOWNLOADS_AT_ONCE = 256, 8
 
 
 class ShardList:
     """Each shard has `tables()`, and is an entry of a store or a blob."""
+
+    sent: Dataset | None = None
 
     def __init__(
         self,
@@ -41,13 +43,18 @@ class ShardList:
         aliases: Mapping[str, str] | None = None,
         contents: Contents | None = None,
         record: Mapping[str, Any] | None = None,
+        sent: Dataset | None = None,
     ) -> None:
-        """`contents` names the files that the rows were loaded from, and `record` is a prepared folder's."""
+        """`contents` names the files that the rows were loaded from, and `record` is a prepared folder's.
+
+        `sent` is the Dataset that the shards are a copy of. It knows the rows' places, and stays in this process.
+        """
         self.shards, self.starts, self.executor = shards, offsets_of(np.array(rows, np.int64)), executor
         self.aliases, self.contents, self.record = aliases or {}, contents or Contents(), record or {}
+        self.sent = sent
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("opened", "_places")}
+        return {name: value for name, value in vars(self).items() if name not in ("opened", "sent")}
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -78,15 +85,12 @@ class ShardList:
         table = pa.concat_tables(tables)
         return table if (np.diff(order) > 0).all() or not columns else table.take(np.argsort(order))
 
-    def place_of(self, position: int) -> str | None:
-        if not self.contents.files:
-            return None
-        owner = int(self.owners(np.array([position]))[0])
-        return self.contents.describe(position, self._places(owner)[position - self.starts[owner]])
-
-    @cached_property
-    def _places(self) -> Any:
-        return lru_cache(2)(lambda at: self.executor.call(lambda: self.opened(at).table[PLACE].to_numpy()))
+    def places_at(self, positions: np.ndarray) -> Places:
+        """Return where the loaded rows at these positions are from. No shard is read for that."""
+        lines = np.empty(len(positions), np.int64)
+        for owner, at in groups_of(self.owners(positions)).items():
+            lines[at] = self.measures[owner].read()[PLACE].to_numpy()[positions[at] - self.starts[owner]]
+        return self.contents.places(positions, lines)
 
     def sizes(self, start: int, stop: int, columns: Sequence[str]) -> np.ndarray:
         """Return the `row_sizes`, from a few bytes for each row that are stored beside the shards."""
@@ -96,16 +100,17 @@ class ShardList:
             table = entry.read()
             return sum((table[name].to_numpy() for name in columns), np.ones(len(table), np.int64))
 
-        sizes = np.concatenate(list(map_in_threads(summed, self._measured[first : last + 1], _DOWNLOADS_AT_ONCE)))
+        sizes = np.concatenate(list(map_in_threads(summed, self.measures[first : last + 1], _DOWNLOADS_AT_ONCE)))
         return sizes[start - self.starts[first] :][: stop - start]
 
     @cached_property
-    def _measured(self) -> list[Any]:
+    def measures(self) -> list[Any]:
+        """For each shard, a small entry with its rows' places and the sizes of their values."""
+
         def build(number: int, facts: Facts, advance: Advance) -> list[pa.Table]:
             table = self.opened(number).table
-            return [
-                pa.table({name: (row_sizes(table.select([name])) - 1).astype(np.int32) for name in table.column_names})
-            ]
+            sizes = {name: (row_sizes(table.select([name])) - 1).astype(np.int32) for name in table.column_names}
+            return [pa.table(sizes | ({PLACE: table[PLACE]} if PLACE in sizes else {}))]
 
         def task_of(number: int) -> Task:
             return Task(lambda: self.shards[number].name, partial(build, number))
@@ -150,6 +155,7 @@ class StoredDataset(Dataset):
         tables = map_in_threads(lambda at: shards.opened(at).table, range(len(shards.shards)), _DOWNLOADS_AT_ONCE)
         table = InMemoryTable(pa.concat_tables(own.select(self.column_names) for own in tables))
         whole = Dataset(table, copy.deepcopy(self.info), fingerprint=self.identity)
+        self.origin = traced_as(whole, StoredDataset(shards, self.info, self.identity))
         return whole if self.positions is None else whole.select(self.positions, keep_in_memory=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,11 +11,12 @@ from datasets import IterableDataset
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.engine.folders import PreparedSplit, is_untouched, prepared_splits, splits_at
+from arrowfeed.engine.folders import is_untouched, splits_at
 from arrowfeed.engine.report import TOKENS_OUT, TOO_LONG, Report
 from arrowfeed.hosts.prepared_labels import check_labels, loss_in_words, loss_to_follow
 from arrowfeed.hosts.prepared_tokens import check_template, check_tokenizer
 from arrowfeed.io.compat import shards_of
+from arrowfeed.io.prepared import PreparedSplit, prepared_splits
 from arrowfeed.settings.written import written_in
 
 _CUTTING = ("max_length", "truncation_mode")

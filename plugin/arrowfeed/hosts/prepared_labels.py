@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from arrowfeed.core.errors import DataError, warn
-from arrowfeed.engine.folders import PreparedSplit, prepared_splits
+from arrowfeed.io.prepared import PreparedSplit, prepared_splits
 from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.settings.options import (
     IMPLY_ASSISTANT_ONLY,

@@ -8,9 +8,10 @@ from xxhash import xxh3_128_hexdigest
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError
 from arrowfeed.engine.entry import read_tables
-from arrowfeed.engine.folders import PreparedSplit, highest_id
+from arrowfeed.engine.folders import highest_id
 from arrowfeed.io.files import is_url
 from arrowfeed.io.listing import find_files
+from arrowfeed.io.prepared import PreparedSplit
 from arrowfeed.tasks.mlm.vocabulary import is_sentencepiece
 
 _SAMPLED_TOKENS, _LAST_TOKENS = 17, 32

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -55,6 +56,19 @@ def positions_of(dataset: Dataset) -> np.ndarray | None:
     if shards_of(dataset) is not None:
         return dataset.positions
     return None if (indices := indices_of(dataset)) is None else indices.to_numpy().astype(np.int64)
+
+
+def mapped_files(dataset: Dataset) -> list[tuple[Path, int, int]]:
+    """Return the file, first row and length of each block of the stored table, if all are mapped from lasting files."""
+    from datasets.config import TEMP_CACHE_DIR_PREFIX
+
+    found = []
+    for block, *_ in getattr(dataset.data, "blocks", [[dataset.data]]):
+        path, replays = getattr(block, "path", ""), getattr(block, "replays", ())
+        if not path or TEMP_CACHE_DIR_PREFIX in path or any(name == "filter" for name, _, _ in replays):
+            return []
+        found.append((Path(path), sum(args[0] for name, args, _ in replays if name == "slice"), len(block)))
+    return found
 
 
 def fingerprint_of(dataset: Dataset) -> str:
@@ -120,6 +134,31 @@ def reader_of(stream: IterableDataset) -> tuple[Any, dict[str, Any]]:
     """The builder that reads the stream's files, and its arguments. None if a further step follows the reading."""
     step = stream._ex_iterable
     return getattr(getattr(step, "generate_tables_fn", None), "__self__", None), getattr(step, "kwargs", {})
+
+
+def readers_of(stream: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Return the function and the arguments of each step that reads rows. Any other dataset has none."""
+    found, steps = [], [vars(stream).get("_ex_iterable")] if hasattr(stream, "__dict__") else []
+    while steps:
+        step = steps.pop()
+        if read := getattr(step, "generate_tables_fn", None) or getattr(step, "generate_examples_fn", None):
+            found.append((read, step.kwargs))
+        elif step is not None:
+            steps += getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
+    return found
+
+
+def files_read_by(kwargs: Mapping[str, Any]) -> list[str]:
+    """Return the file of each shard, from the arguments of a reader of files."""
+    files = kwargs.get("base_files", kwargs.get("files"))
+    return [file for file in files if isinstance(file, str)] if isinstance(files, list) else []
+
+
+def datasets_read_by(read: Any, kwargs: Mapping[str, Any]) -> list[Dataset]:
+    """Return the shards, if this is the reader that `to_iterable_dataset` makes."""
+    from datasets import Dataset
+
+    return kwargs["shards"] if read is Dataset._generate_tables_from_shards else []
 
 
 def _has_only(kinds: set[str], step: Any) -> bool:

@@ -49,6 +49,11 @@ def local_path(name: Any, setting: str) -> Path:
     return path
 
 
+def full_name(path: Path) -> str:
+    """Return a name that holds in any directory. A link keeps its own last part, since that gives the format."""
+    return str(path if is_url(path) else path.parent.resolve() / path.name)
+
+
 def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ _SAMPLE_LINES = 8
 _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
 _LISTS_ON_LINES = re.compile(rb'\[(?=[^\r\n]*"(role|from)")[^\r\n]*\][ \t]*[\r\n]\s*\[')
 _ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
+_LINE_END = re.compile(rb"[\r\n]")
 _LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
 
@@ -45,13 +47,16 @@ def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Fi
     is_conversations = _LISTS_ON_LINES.match(start) or (is_named_lines and _ONE_CONVERSATION.match(start))
     is_document = (start.startswith(b"[") or _INDENTED_OBJECT.match(start)) and not _second_line_is_row(start)
     if not is_named_lines and start.startswith(b"{") and (key := key_of_rows(path)) is not None:
-        blocks = _read_document(document := Document(path, chunks), bad, row_starts_under(document, key))
+        starts = row_starts_under(document := Document(path, chunks), key)
     elif is_document and not is_conversations:
-        blocks = _read_document(document := Document(path, chunks), bad, row_starts(document))
+        starts = row_starts(document := Document(path, chunks))
     else:
         return read_json_lines(path, chunks, bad)
+    if not _LINE_END.search(start.rstrip()):  # The line would be the same for every row.
+        starts, bad = (row for row, _ in enumerate(starts)), replace(bad, unit="row")
     names: set[str] = set()
-    return (_batch(path, rows, places, names) for rows, places in blocks if rows)
+    blocks = _read_document(document, bad, starts)
+    return (replace(_batch(path, rows, places, names), unit=bad.unit) for rows, places in blocks if rows)
 
 
 def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[FileBatch]:

@@ -51,7 +51,7 @@ def _is_sound(record: Any) -> bool:
     splits = record.get("splits")
     if not (isinstance(splits, list) and splits and all(isinstance(name, str) for name in splits)):
         return False
-    sections = ("shards", "features", "reports", "settings", "labels", "mixing", "tokens", "vocabulary")
+    sections = ("shards", "features", "reports", "settings", "labels", "mixing", "tokens", "vocabulary", "origins")
     if not all(isinstance(record.get(name, {}), dict) for name in sections):
         return False
     return record["format"] == 1 or all(_lists_split(record, name) for name in splits)

@@ -145,13 +145,14 @@ class BadLines:
     policy: str = "error"
     skipped: list[str] = field(default_factory=list)
     lines_before: Callable[[], int] = int
+    unit: str = "line"
 
     def __post_init__(self) -> None:
         if self.policy not in ("error", "skip"):
             raise ValueError(f"`on_bad_row` is {self.policy!r}, but must be 'error' or 'skip'.")
 
     def reject(self, path: Path, line: int, cause: str, fix: str) -> None:
-        self.reject_row(f"{path} line {self.lines_before() + line}", cause, fix)
+        self.reject_row(f"{path} {self.unit} {self.lines_before() + line}", cause, fix)
 
     def reject_row(self, place: str, cause: str, fix: str) -> None:
         problem = printable(f"{place}: {cause}")

@@ -90,6 +90,36 @@ class DataFile:
             for batch in read(self.path, raw.read_range(self.path, start, stop, blocks=4), bad):
                 yield replace(batch, lines_before=bad.lines_before)
 
+    def read_around(self, places: np.ndarray, unit: str) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        """Yield the batches that may have these sorted places, each with the places of its rows.
+
+        The unit "row" also counts the rows of a file of lines, as `datasets` does, while none is bad.
+        """
+        count, bad = 0, BadLines("skip")
+        for batch in self._batches_around(places, unit, bad):
+            own = np.add(batch.places, batch.lines_before())
+            if batch.unit != unit:
+                if unit == "line" or bad.skipped:
+                    return
+                own = np.arange(count, count := count + len(own))
+            yield batch.table, own
+            if own[-1] > places[-1]:
+                return
+
+    def _batches_around(self, places: np.ndarray, unit: str, bad: BadLines) -> Iterator[FileBatch]:
+        if (self._layout, unit) not in (("lines", "line"), ("parquet", "row")):
+            yield from self.read(bad)
+            return
+        before = 0
+        for part in range(len(self.part_sizes)):
+            parts = range(part, part + 1)
+            count = self.scan(parts)[1] if unit == "line" else self._footer.row_group(part).num_rows
+            if ((before <= places) & (places <= before + count + 1)).any():
+                self._known_lines = before
+                yield from self.read(bad, parts)
+            if (before := before + count) > places[-1]:
+                return
+
     def read_at_once(self, bad: BadLines, column: str) -> Iterable[FileBatch]:
         """For a file system on which many small reads of a Parquet file are slow."""
         if self._layout != "parquet":
@@ -134,7 +164,7 @@ class DataFile:
 
     def _lines_before(self, offset: int) -> int:
         def count(start: int, stop: int) -> int:
-            return sum(chunk.count(b"\n") for chunk in raw.read_range(self.path, start, stop))
+            return _scan(raw.read_range(self.path, self._line_start(start), self._line_start(stop)))[1]
 
         if self._known_lines is not None:
             return self._known_lines
@@ -197,11 +227,20 @@ def iter_batches(
 
 
 def _scan(chunks: Iterable[bytes]) -> tuple[str, int]:
-    digest, lines = xxh3_128(), 0
+    """A line may end in LF, CRLF or CR, as for `line_blocks`."""
+    digest, lines, last = xxh3_128(), 0, b""
     for chunk in chunks:
         digest.update(chunk)
         lines += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # Unlike `count`, frees the GIL.
+        if b"\r" in chunk or last == b"\r":
+            lines += _count_lone_returns(chunk) - (last + chunk[:1] == b"\r\n")
+        last = chunk[-1:]
     return digest.hexdigest(), lines
+
+
+def _count_lone_returns(chunk: bytes) -> int:
+    data = np.frombuffer(chunk + b" ", np.uint8)
+    return int(np.count_nonzero(data[np.flatnonzero(data == ord("\r")) + 1] != ord("\n")))
 
 
 def _find_format(path: Path, head: bytes) -> str:

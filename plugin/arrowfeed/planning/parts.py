@@ -16,7 +16,7 @@ from arrowfeed.core.tables import is_json
 from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.streams import Detect, in_stream
 from arrowfeed.engine.tracing import Tracing
-from arrowfeed.io.provenance import Origins, origins_in
+from arrowfeed.io.provenance import Origin, origins_in
 from arrowfeed.io.schemas import common_schema, conform
 from arrowfeed.rows.trace import Trace
 from arrowfeed.rows.trees import ExampleTrees
@@ -55,7 +55,7 @@ class SourceJob:
     kept: Sequence[str] = ()
     """The columns that go with each example."""
 
-    def tracing(self, *, is_alone: bool) -> tuple[Tracing, Origins]:
+    def tracing(self, *, is_alone: bool) -> tuple[Tracing, list[Origin]]:
         """Return what the source adds to its examples' trace, and the origins of rows that were prepared before.
 
         Beside other sources, such rows are this source's. Alone, they stay those of the sources that they had.
@@ -68,7 +68,7 @@ class SourceJob:
             kept=self.kept,
             renumbered={old: origin.number for old, origin in origins.items() if old != origin.number},
         )
-        return tracing, {origin.number: origin for origin in origins.values()}
+        return tracing, list(origins.values())
 
 
 class ColumnMerger:

@@ -49,9 +49,7 @@ def run_stored(plan: SplitPlan) -> Outcome:
         chosen.stage, chain.counts(windows), lambda at: chosen.task(windows[at]), plan.run.label("Arranging")
     )
     dataset = open_dataset(entries, plan.parts[0].source.dataset.features, chosen.aliases, executor)
-
-    if chosen.origins:
-        name_origins(dataset, chosen.origins)
+    name_origins(dataset.info, chosen.origins)
 
     tokens = [entry for own in choice.tokens for entry in own.entries]
     report.add_shards(entries, tokens)
@@ -79,8 +77,8 @@ class _TracedRows:
     def __init__(self, part: SourceJob, *, is_alone: bool) -> None:
         dataset = part.inputs.dataset
         self._tracing, earlier = part.tracing(is_alone=is_alone)
-        origins, self._places = origins_of_rows(dataset, part.source.alias)
-        self.origins = {**origins, **earlier}
+        origins, self._places = origins_of_rows(dataset, part.source.alias, is_held_out=part.source.is_held_out)
+        self.origins = [*origins, *earlier]
         self._rows = DatasetRows(dataset, self._tracing.columns_in(dataset.column_names))
         self._keys = RowKeys(self._rows, part.run.executor.store.seen) if self._rows.columns else None
 
@@ -129,7 +127,7 @@ class _ChosenRows:
         self._job, self._executor = plan.parts[0].job, plan.run.executor
         self._sources = list(map(partial(_Source, is_alone=len(plan.parts) == 1), plan.parts, choice.tokens))
         traced = (source.traced.origins for source in self._sources if source.traced)
-        self.origins = {number: origin for origins in traced for number, origin in origins.items()}
+        self.origins = [origin for origins in traced for origin in origins]
         self._picks = choice.picks if plan.shuffle_seed is None else self._shuffled(choice, plan.shuffle_seed)
         self._merger = self._executor.call(partial(self._merger_of, plan.parts)) if plan.parts[1:] else None
         self.aliases = (self._merger or self._job).aliases

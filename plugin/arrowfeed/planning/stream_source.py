@@ -99,9 +99,9 @@ class StreamSource:
         """How many of its held-out rows are in the evaluation set."""
         self._screen, self._report, self._size = screen, report, window_rows(part.head, part.job)
         self._warned: set[str] | None = None
-        self._tracing, earlier = part.tracing(is_alone=is_alone) if part.job.has_trace else (Tracing(), {})
+        self._tracing, earlier = part.tracing(is_alone=is_alone) if part.job.has_trace else (Tracing(), [])
         self._origin = Origin(part.source.alias, "", "row")
-        self.origins = {self._origin.number: self._origin, **earlier} if part.job.has_trace else {}
+        self.origins = [self._origin, *earlier] if part.job.has_trace else []
         self.start_counting()
 
     def start_counting(self) -> None:

@@ -70,8 +70,7 @@ def run_streamed(plan: SplitPlan) -> Outcome:
         held_out = {at: rows for at, (_, rows) in enumerate(found) if rows is not None}
     driver.start_counting()
     stream = stream_from(driver)
-    if origins := {number: origin for source in driver.sources for number, origin in source.origins.items()}:
-        name_origins(stream, origins)
+    name_origins(stream.info, (origin for source in driver.sources for origin in source.origins))
     return Outcome(dataset=stream, report=driver.report, held_out=held_out)
 
 

@@ -49,7 +49,7 @@ def examined(split: DataSplit, kind: Kind) -> DataSplit:
 
 
 def with_a_source_for_each_shape(split: DataSplit) -> DataSplit:
-    """For an override, after which the rows no longer know their files. No file is skipped, since it may mend them."""
+    """For an override, after which the rows may not know their files. No file is skipped, since it may mend them."""
     if split.fractions or not split.settings.fast_prepare or split.settings.unprepared:
         return split
     return split.with_sources(list(_by_shape(split.changed(on_bad_row="error")).sources))

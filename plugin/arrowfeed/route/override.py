@@ -7,25 +7,32 @@ returns the whole of its split, and what the override makes of that is trained.
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
+from functools import wraps
+from inspect import signature
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 
 from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import PART_COLUMNS, TREE_IDS
-from arrowfeed.engine.folders import prepared_splits
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.io.dataset_rows import DatasetRows
+from arrowfeed.io.origins import traced_as
+from arrowfeed.io.prepared import prepared_splits
 from arrowfeed.route.fallback import beyond_joining
 from arrowfeed.route.request import DataSplit, SplitResult
 from arrowfeed.rows.identity import column_hashes
 from arrowfeed.settings.resolved import Settings
 
 _TOKEN_COLUMNS = {"input_ids", TREE_IDS, "chosen_ids", "completion_ids"}
+_ROWS_COMPARED = 1000
 _NOT_TEXT = ("input_ids", "label", "labels", "attention_mask", "assistant_masks", "completion_mask", "loss_mask")
 
 
@@ -59,6 +66,7 @@ class Override:
         """`run` calls the user's method, and has its call of `super()` answered by the function that it is given."""
         self._run, self._processing_class = run, processing_class
         self._changes_prepared_rows: PrepareCall | None = None
+        self._traced: list[object] = []
 
     def around(self, prepare: Prepare, splits: Sequence[DataSplit]) -> list[SplitResult]:
         """Prepare the splits, with each of their sources passed through the override."""
@@ -68,6 +76,7 @@ class Override:
 
         def enter(seen: list[_Seen]) -> None:
             if len(seen) == len(places):
+                following.close()
                 each = iter(seen)
                 prepared[:] = prepare([_overridden(split, list(islice(each, len(split.sources)))) for split in splits])
                 return
@@ -102,14 +111,41 @@ class Override:
                 if split.name == "train":
                     self._changes_prepared_rows = call
 
-        enter([])
+        with ExitStack() as following:
+            following.enter_context(self._following_maps())
+            enter([])
         return [replace(rows, dataset=returned.get(at, rows.dataset)) for at, rows in enumerate(prepared)]
+
+    def _following_maps(self) -> AbstractContextManager[None]:
+        """`map` copies the rows, which would lose their files and lines."""
+        stock = Dataset.map
+
+        @wraps(stock)
+        def following(dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
+            mapped = stock(dataset, *args, **kwargs)
+            given = signature(stock).bind(dataset, *args, **kwargs).arguments
+            if len(mapped) == len(dataset) > 0 and (not given.get("batched") or _keeps_a_column(dataset, mapped)):
+                self._traced.append(traced_as(mapped, dataset))
+            return mapped
+
+        return replaced(Dataset, "map", following)
 
     def finish(self, held_out: SplitResult) -> SplitResult:
         """Give held-out rows what the override does after `super()`. They have had what it does before."""
         if (call := self._changes_prepared_rows) is None:
             return held_out
         return replace(held_out, dataset=self._run(replace(call, name=held_out.name), lambda _: held_out.dataset))
+
+
+def _keeps_a_column(given: Dataset, mapped: Dataset) -> bool:
+    """A batch may come back in another order. A column that is as it was shows that it has not."""
+    shared = [name for name in given.column_names if name in mapped.column_names]
+    before, after = (DatasetRows(dataset, shared).read(0, _ROWS_COMPARED) for dataset in (given, mapped))
+    return any(before[name].equals(after[name]) and not _is_constant(before[name]) for name in shared)
+
+
+def _is_constant(column: pa.ChunkedArray) -> bool:
+    return len(column) > 1 and column[1:].equals(column[:-1])
 
 
 def _seen(call: PrepareCall, *, has_called_super: bool) -> _Seen:

@@ -13,13 +13,13 @@ from typing import Any
 from datasets import Dataset
 
 from arrowfeed.core.errors import warn
-from arrowfeed.engine.folders import prepared_splits
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import in_stream
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import add_earlier_report
 from arrowfeed.hosts.sample_check import Mismatch
 from arrowfeed.io.origins import locate_row
+from arrowfeed.io.prepared import prepared_splits
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan, naming_place, naming_source
 from arrowfeed.planning.stored import run_stored

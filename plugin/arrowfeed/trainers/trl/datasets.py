@@ -9,7 +9,6 @@ from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.compat import replaced
 from arrowfeed.core.names import IMAGE_REFS
-from arrowfeed.engine.folders import prepared_splits
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import FAST
 from arrowfeed.engine.streams import head_of
@@ -19,6 +18,7 @@ from arrowfeed.hosts.prepared import check_prepared
 from arrowfeed.hosts.prepared_labels import has_chats, sources_of
 from arrowfeed.hosts.prepared_tokens import check_highest_id
 from arrowfeed.io.files import are_paths
+from arrowfeed.io.prepared import prepared_splits
 from arrowfeed.route.mixtures import is_entry_list
 from arrowfeed.route.override import PrepareCall
 from arrowfeed.route.prepare import PreparedRequest, prepare_splits

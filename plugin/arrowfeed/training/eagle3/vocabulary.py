@@ -16,10 +16,10 @@ from datasets import Dataset, IterableDataset
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.executor import Executor
-from arrowfeed.engine.folders import prepared_splits
 from arrowfeed.hosts.specforge import masked_batches
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.files import as_path
+from arrowfeed.io.prepared import prepared_splits
 
 STREAM_ROWS = 10_000
 
