@@ -333,6 +333,19 @@ def test_the_command_finds_the_kind_and_writes_the_test_split(run, jsonl, rows, 
     assert [list(row) for row in lines_of("out/test.jsonl")] == [columns]
 
 
+@pytest.mark.parametrize(
+    ("row", "key"),
+    [
+        (chat("a", 1) | {"label": "geography"}, "messages"),
+        (chat("a", 1) | PAIRS[0], "messages"),
+        ({"conversations": PAIRS[0]["prompt"], "chosen": "Yes", "rejected": "No"}, "rejected"),
+    ],
+)
+def test_the_kind_is_sft_only_for_data_that_has_its_own_chats(run, jsonl, row, key):
+    run("prepare", "--format", "messages", "--dataset_name", jsonl([row]), "--output_dir", "out")
+    assert key in lines_of("out/train.jsonl")[0]
+
+
 def test_the_command_says_what_it_lacks(run, jsonl):
     flags = ["prepare", "--format", "messages", "--dataset_name", jsonl(PAIRS)]
     with pytest.raises(SystemExit, match="--output_dir"):

@@ -98,13 +98,15 @@ def _cleaned(recipe: Any, train: Any, processing_class: Any, *, was_read: bool) 
     [source] = split.sources
     host = recipe.kind.host_of(source, split.settings_of(source).changed(split_turns=False), processing_class, "train")
     part, notes = host.part(), Notes()
-    if (clean := host.clean(part.job)) is None or (was_read and part.job.shape.native):
+    if (clean := host.clean(part.job)) is None:
         return None
     table = part.inputs.read(0, len(part.inputs))
     part.job.drop_unwanted(table, notes)
     part.job.tokenize(table, notes)  # Some rows are found to be bad only once they are rendered.
-    rows = clean(part.job.read(table.filter(notes.usable(len(table))), Notes()))
-    table = table_from_rows(rows)
+    examples = part.job.read(table.filter(notes.usable(len(table))), reading := Notes())
+    if was_read and part.job.shape.native and not reading.counts["repaired"]:
+        return None
+    table = table_from_rows(clean(examples))
     dataset = Dataset(table, DatasetInfo(features=exact_features(features_of(table.schema, None))))
     settings = {name: value for name, value in source.settings.items() if name not in _AS_CLEANED}
     return replace(train, sources=(replace(source, dataset=dataset, settings=settings),))

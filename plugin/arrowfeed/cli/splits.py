@@ -108,7 +108,7 @@ def load_splits(data: DataArguments, kind: str, args: Any) -> tuple[Any, Any]:
 
 
 def kind_of_data(data: Any, args: Any) -> str:
-    """Return "kto" for answers that are labelled good or bad, "dpo" for pairs that SFT cannot read, or else "sft"."""
+    """Return "kto" for answers that are labelled good or bad, "dpo" for data that is only pairs, or else "sft"."""
     split = split_of_data(data, KINDS["sft"], Settings.of(args), "train")
     source = split.sources[0]
     settings, head = split.settings_of(source), head_of(source.dataset, "train")
@@ -119,11 +119,10 @@ def kind_of_data(data: Any, args: Any) -> str:
         return "sft"
     if not shape.is_paired:
         return "sft" if None in map(read_flag, values_of(head[shape.names["label"]])) else "kto"
-    try:
-        detect_shape(head, reading)
-    except DataError:
-        return "dpo"
-    return "sft"
+    with suppress(DataError):
+        if not set(detect_shape(head, reading).columns) <= set(shape.columns):
+            return "sft"
+    return "dpo"
 
 
 def was_held_out(args: Any, train: Any) -> bool:
