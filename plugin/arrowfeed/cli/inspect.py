@@ -6,6 +6,7 @@ import sys
 import warnings
 from typing import Any
 
+from arrowfeed.cli.inspect_run import inspect_run
 from arrowfeed.cli.training import help_if_asked, take_flag, usage
 from arrowfeed.core.errors import printable, warn
 
@@ -18,7 +19,13 @@ A conversation that is trained as a tree is drawn. It takes the recipe's own fla
   --full         show long passages and large trees whole
   --json         print JSON instead, for scripts
   --html FILE    also write one self-contained page
-  --removed FILE also write, as JSON Lines, each row that dedup or decontaminate removed and what it matched"""
+  --removed FILE also write, as JSON Lines, each row that dedup or decontaminate removed and what it matched
+
+With --run DIR and no recipe, it shows what a run has trained on: the loss of each source over time, the steps that
+stand out, and the examples with the highest loss. DIR is the run's output_dir.
+
+  --step N       list the examples of that step by loss, with file, line and text
+  --samples N    how many examples to list (default 10, or all of a step). --full, --json and --html work too"""
 _EXAMPLE = "arrowfeed inspect --config recipes/sft/lora.yaml --html inspect.html"
 _PIECE_CHARACTERS = 400
 
@@ -26,10 +33,17 @@ _PIECE_CHARACTERS = 400
 def main(argv: list[str]) -> None:
     help_if_asked(argv, usage("inspect", _ABOUT, _EXAMPLE))
     page_file, argv = take_flag(argv, "--html")
-    removed_file, argv = take_flag(argv, "--removed")
     samples, argv = take_flag(argv, "--samples")
     if samples is not None and not samples.isdecimal():
         raise ValueError(f"--samples is {samples!r}, but must be a whole number.")
+    limit = None if "--full" in argv else _PIECE_CHARACTERS
+    run, argv = take_flag(argv, "--run")
+    if run is not None:
+        inspect_run(run, argv, None if samples is None else int(samples), page_file, limit)
+        return
+    if take_flag(argv, "--step")[0] is not None:
+        raise ValueError("--step needs --run, with the output_dir of the run.")
+    removed_file, argv = take_flag(argv, "--removed")
     from arrowfeed.chat.compat import image_token_of, tokenizer_of
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.splits import first_rows_if_streamed
@@ -73,7 +87,6 @@ def main(argv: list[str]) -> None:
         image_token=image_token_of(prepared.processing_class) if report.images else None,
     )
     summary["folding"] = recipe.predict_folding(prepared)
-    limit = None if "--full" in argv else _PIECE_CHARACTERS
     if "--json" in argv:
         print(json.dumps(summary, indent=2))
     else:

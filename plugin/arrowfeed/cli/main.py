@@ -29,7 +29,7 @@ COMMANDS = {
     "try-draft": ("try_draft:main", "generate with a target and its draft, and print the accepted length"),
     "regenerate": ("regenerate:main", "write a dataset's answers again with a draft's target"),
     "train-tokenizer": ("train_tokenizer:main", "train a tokenizer"),
-    "inspect": ("inspect:main", "show what the model will learn, without loading it"),
+    "inspect": ("inspect:main", "show what the model will learn, or the losses and examples of a run"),
     "prepare": ("prepare:main", "prepare data ahead of training, without model weights"),
     "compare": ("compare:main", "prepare your data with stock TRL and with arrowfeed"),
     "cache": ("cache:main", "list and prune the cache"),
@@ -81,6 +81,8 @@ def _run(name: str, arguments: list[str], *, is_program: bool) -> None:
         return command(arguments)
     if is_program and Peers().rank == 0:
         status = _STATUS.get(name, "loading libraries, the data and the model")
+        if name == "inspect" and any(argument.partition("=")[0] == "--run" for argument in arguments):
+            status = "reading the run's examples"
         print(f"arrowfeed {name}: {status}", file=sys.stderr, flush=True)
     if name not in _WITHOUT_RECIPE and "--help-all" not in arguments:
         check_early(name, arguments)

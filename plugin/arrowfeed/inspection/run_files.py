@@ -22,7 +22,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.io.provenance import Origin, Origins
 
 EXAMPLES_FOLDER = "examples"
-EXAMPLE_FILES = f"*{EXAMPLES_FOLDER}/*arrowfeed-*.parquet*"
+EXAMPLE_FILES = f"*{EXAMPLES_FOLDER}/*arrowfeed-[0-9]*-*.parquet*"
 """A pattern for the paths of all files that are written here, which leaves out a user's own."""
 EXAMPLE = np.dtype(
     [("step", "i4"), ("origin", "u4"), ("line", "u4"), ("trained_tokens", "i4"), ("loss", "f4"), ("has_loss", "?")]
@@ -125,7 +125,7 @@ def _stored(name: str) -> str | None:
 def _table_of(examples: np.ndarray, origins: Origins, kind: str) -> pa.Table:
     numbers, owners = np.unique(examples["origin"], return_inverse=True)
     used = [origins.get(number) for number in numbers.tolist()]
-    is_unknown = np.array([origin is None for origin in used])[owners]
+    is_unknown = np.array([origin is None or not origin.unit for origin in used])[owners]
     columns = {
         "step": pa.array(examples["step"], pa.int64()),
         "source": pa.array([origin and _stored(origin.source) for origin in used], pa.string()).take(owners),
@@ -165,7 +165,7 @@ def read_run(run: Path) -> RecordedRun:
                 f"{file.path} has format {facts.get('version')}, and this arrowfeed reads {_VERSION}. "
                 "Read it with the release that wrote it."
             )
-        pieces.append(_examples_of(table, [Origin(**fields) for fields in facts["origins"]], places))
+        pieces.append(_examples_of(table, [Origin(**entry) for entry in facts["origins"]], places))
     examples = np.concatenate(pieces)
     return RecordedRun(facts["kind"], examples[np.argsort(examples["step"], kind="stable")], list(places))
 
@@ -178,8 +178,10 @@ def _examples_of(table: pa.Table, origins: list[Origin], places: dict[Origin | N
     examples["has_loss"] = table["loss"].is_valid().to_numpy()
     sources, files = (table[name].combine_chunks() for name in ("source", "file"))
     source_codes, file_codes = (names.indices.fill_null(-1).to_numpy().astype(np.int64) for names in (sources, files))
-    _, firsts, owners = np.unique((source_codes << 32) + file_codes, return_index=True, return_inverse=True)
-    by_names = {(_stored(origin.source), _stored(origin.file)): origin for origin in origins}
-    used = [by_names.get((sources[row].as_py(), files[row].as_py())) for row in firsts.tolist()]
+    has_line = table["line"].is_valid().to_numpy()
+    codes = (source_codes << 33) + 2 * file_codes + has_line
+    _, firsts, owners = np.unique(codes, return_index=True, return_inverse=True)
+    by_names = {(_stored(origin.source), _stored(origin.file), bool(origin.unit)): origin for origin in origins}
+    used = [by_names.get((sources[row].as_py(), files[row].as_py(), has_line[row])) for row in firsts.tolist()]
     examples["origin"] = np.array([places.setdefault(origin, len(places)) for origin in used])[owners]
     return examples

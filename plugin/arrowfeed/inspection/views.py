@@ -155,6 +155,12 @@ def _piece(piece: dict[str, Any], style: str, limit: int | None) -> str:
 
 
 def as_page(summary: Summary, report: Report, *, title: str, piece_limit: int | None) -> str:
+    lines = {label: values for label, values in report.lines().items() if label != "sources"}
+    own = {"title": title, "report_lines": lines, "sources": report.sources}
+    return filled_page("page.jinja", piece_limit, **summary | own)
+
+
+def filled_page(template_name: str, piece_limit: int | None, /, **values: Any) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(
         number="{:,}".format,
@@ -165,7 +171,5 @@ def as_page(summary: Summary, report: Report, *, title: str, piece_limit: int | 
         tree_headline=tree_headline,
     )
     folder = files("arrowfeed.inspection")
-    template = environment.from_string(folder.joinpath("page.jinja").read_text(encoding="utf-8"))
-    style = folder.joinpath("page.css").read_text(encoding="utf-8")
-    lines = {label: values for label, values in report.lines().items() if label != "sources"}
-    return template.render(summary, title=title, style=style, report_lines=lines, sources=report.sources)
+    template = environment.from_string(folder.joinpath(template_name).read_text(encoding="utf-8"))
+    return template.render(values, style=folder.joinpath("page.css").read_text(encoding="utf-8"))

@@ -125,7 +125,7 @@ class RunRecord(TrainerCallback):
             self._seen_origins |= new
             if not new <= self._origins.keys():  # A stream may name its files only as it comes to them.
                 self._origins = {**self._origins, **origins_in(self._trainer.train_dataset)}
-                self._aliases = {origin.source for origin in self._origins.values()}
+                self._aliases = {origin.source for origin in self._origins.values() if origin.source}
         if self._writer is not None:
             self._writer.add(examples)
 
@@ -138,7 +138,7 @@ class RunRecord(TrainerCallback):
         numbers, owners = np.unique(examples["origin"], return_inverse=True)
         sums = np.stack([np.bincount(owners, counts * examples["loss"]), np.bincount(owners, counts)], axis=1)
         for number, own in zip(numbers.tolist(), sums, strict=True):
-            if (origin := self._origins.get(number)) is not None:
+            if (origin := self._origins.get(number)) is not None and origin.source:
                 self._sums[_log_key(origin.source)] += own
 
     def _write(self) -> None:
