@@ -6,7 +6,7 @@ tests/test_compat.py fails when one of the names goes.
 import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -89,6 +89,17 @@ def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
 def uses_vision_collator(trainer: Any) -> bool:
     """Return whether TRL's collator prepares the data, as it does for rows with a column of images."""
     return getattr(trainer, "_is_vision_dataset", False)
+
+
+def columns_for_collator(trainer: Any) -> list[str]:
+    """Return the columns that the trainer does not hide from its collator."""
+    trainer._set_signature_columns_if_needed()
+    return list(trainer._signature_columns)
+
+
+def keeping_columns(trainer: Any, names: Sequence[str]) -> AbstractContextManager[None]:
+    """A loader that is made inside the block also gives these columns to its collator."""
+    return replaced(trainer, "_signature_columns", list(dict.fromkeys([*columns_for_collator(trainer), *names])))
 
 
 def keep_columns(trainer: Any, names: Sequence[str]) -> None:

@@ -114,13 +114,13 @@ def has_own_loss(trainer: Any) -> bool:
 
 
 def _is_set_by_the_user(trainer: Any, name: str) -> bool:
-    """Return whether the object has a method of its own. The planner's, which wraps the class's, does not count."""
+    """Return whether the object has a method of its own. Ours, which wrap the class's, do not count."""
     if name not in vars(trainer):
         return False
     method = vars(trainer)[name]
-    if isinstance(method, partial) and getattr(method.func, "__module__", "").startswith("arrowfeed."):
-        return getattr(method.args[0], "__func__", None) is not getattr(type(trainer), name)
-    return True
+    while isinstance(method, partial) and getattr(method.func, "__module__", "").startswith("arrowfeed."):
+        method = method.args[0]
+    return getattr(method, "__func__", None) is not getattr(type(trainer), name, False)
 
 
 def compiles(args: Any) -> bool:

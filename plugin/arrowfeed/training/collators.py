@@ -1,10 +1,11 @@
 """TRL's collators, made safe for a training loop that only calls `model(**batch)`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Any
 
-from arrowfeed.core.names import TREE_IDS
+from arrowfeed.core.names import TRACE, TREE_IDS
 
 _NAMES = {
     "sft": "DataCollatorForLanguageModeling",
@@ -12,6 +13,11 @@ _NAMES = {
     "kto": "DataCollatorForUnpairedPreference",
     "reward": "DataCollatorForPreference",
 }
+
+
+def has_weights(rows: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether any of these prepared rows has a weight that its labels do not express."""
+    return any(weight not in (0, 1) for row in rows if row.get(TRACE) for weight in row[TRACE]["span_weight"])
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,11 @@ class WithPositions:
             raise ValueError(
                 "These are tree rows, which only arrowfeed's SFTTrainer takes. For another loop, prepare the data "
                 "with tree_rows=False."
+            )
+        if has_weights(rows):
+            raise ValueError(
+                "These rows have weights, which `model(**batch)` would ignore. Train them with one of arrowfeed's "
+                "trainers, or prepare the data without weights."
             )
         batch = self.collate(rows)
         if "position_ids" in batch:

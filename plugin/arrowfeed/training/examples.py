@@ -1,19 +1,24 @@
-"""Batches that remember their examples, so that a step can be collated again in other groups.
+"""Batches that know their examples: their trace, and their rows, so that a step can be collated again in other groups.
 
 Any collator works that way, since it is only ever given a list of rows. The examples are measured where the collator
 runs, on its tensors, before those move to a device.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from accelerate.utils import send_to_device
+from transformers import BatchEncoding, BatchFeature
 
-from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, IMAGE_REFS, TREE_IDS
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, IMAGE_REFS, TRACE, TREE_IDS
 from arrowfeed.rows.passes import Example, rounded_up
+from arrowfeed.training.batch_trace import BatchTrace, pair_trace, token_trace
+from arrowfeed.training.collators import has_weights
 from arrowfeed.training.images import ImageCollator
+from arrowfeed.training.kept_columns import kept_inputs
 from arrowfeed.training.tree_batches import TreeCollator, forest_in
 
 Collate = Callable[[list[Any]], Any]
@@ -38,14 +43,79 @@ class DrawnRow:
 class BatchOfRows(dict):
     """A collator's batch. To any other code it is a plain dict."""
 
+    trace: BatchTrace | None = None
     drawn: Sequence[DrawnRow] = ()
     trained_tokens = 0
 
+    def __getattr__(self, name: str) -> Any:
+        """The collator may have given one of transformers' mappings, whose keys are also attributes."""
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def holding(self, inputs: Mapping[str, Any]) -> "BatchOfRows":
+        """Return a batch of the same examples with these inputs."""
+        batch = BatchOfRows(inputs)
+        vars(batch).update(vars(self))
+        return batch
+
     def to(self, device: Any, non_blocking: bool = False) -> "BatchOfRows":
         """accelerate moves a batch by this method if it has one, and otherwise makes a new dict."""
-        moved = BatchOfRows(send_to_device(dict(self), device, non_blocking))
-        moved.drawn, moved.trained_tokens = self.drawn, self.trained_tokens
-        return moved
+        return self.holding(send_to_device(dict(self), device, non_blocking))
+
+
+@dataclass(frozen=True)
+class TracingCollator:
+    """Gives a batch its trace and its kept columns. The collator inside sees neither."""
+
+    collate: Collate
+    is_sft: bool
+    is_training: bool
+    """Evaluation is unweighted."""
+    columns: tuple[str, ...]
+    hidden: frozenset[str]
+    hands_over_weights: bool
+    """The user's loss applies the weights, so the trace keeps none."""
+    needs_trace: bool
+    """Some rows were prepared with weights."""
+
+    def __call__(self, rows: Any) -> Any:
+        if not (isinstance(rows, list) and rows and isinstance(rows[0], Mapping)):  # A user's loader may give anything.
+            return self.collate(rows)
+        if self.needs_trace and not any(TRACE in row for row in rows):
+            raise DataError(f"The rows were prepared with weights, but have lost their column {TRACE!r}. Keep it.")
+        made = self.collate([{name: value for name, value in row.items() if name not in self.hidden} for row in rows])
+        is_weighted = self.is_training and has_weights(rows)
+        # A batch of the user's own class may have methods that their loss needs.
+        is_plain = type(made) in (dict, BatchOfRows, BatchEncoding, BatchFeature)
+        if not (self.columns or (self.is_training and is_plain) or is_weighted):
+            return made
+        batch = BatchOfRows(made if isinstance(made, Mapping) else {})
+        trace = self._trace_of(rows, batch)
+        if is_weighted and trace.owners is None:
+            raise ValueError(
+                "The rows have weights, but your collator moves or changes their tokens, so it is unknown which are "
+                "whose. Keep the rows in their order and only pad, join or cut them, or remove the weights."
+            )
+        trace = trace if self.is_training else replace(trace, weights=None)
+        if self.columns:
+            self._add_columns(batch, kept_inputs(self.columns, rows, trace, by_token=self.is_sft))
+        batch.trace = replace(trace, weights=None) if self.hands_over_weights else trace
+        return batch
+
+    def _trace_of(self, rows: list[Any], batch: BatchOfRows) -> BatchTrace:
+        if not self.is_sft:
+            return pair_trace(rows, batch, is_trls=is_trls(self))
+        blank = _blank_image_of(self)
+        added = 0 if blank is None or any(row.get(IMAGE_REFS) for row in rows) else len(blank)
+        return token_trace(rows, batch, is_trls=is_trls(self), added_to_first=added)
+
+    def _add_columns(self, batch: BatchOfRows, kept: dict[str, Any]) -> None:
+        """The collator may give a column itself, as TRL's do `margin` and `label`."""
+        for name, values in kept.items():
+            if name in self.columns and getattr(batch.get(name), "ndim", 1) > 1:
+                raise ValueError(f"keep_columns names {name!r}, which is an input of the model. Rename the column.")
+            batch.setdefault(name, values)
 
 
 @dataclass(frozen=True)
@@ -54,16 +124,20 @@ class RememberingCollator:
 
     def __call__(self, rows: list[Any]) -> BatchOfRows:
         if is_trls(self.collate):
-            batch = BatchOfRows(self.collate(rows))
+            batch = as_batch(self.collate(rows))
             examples = _examples_in(batch, rows, self.collate)
         else:
             # It may order, pad and change its rows in any way, so each is measured alone.
             examples = [_example_of_whole(self.collate([dict(row)])) for row in rows]
-            batch = BatchOfRows(self.collate([dict(row) for row in rows]))
+            batch = as_batch(self.collate([dict(row) for row in rows]))
         may_fold = is_trls(self.collate) and "attention_mask" in batch and "position_ids" not in batch
         batch.drawn = [DrawnRow(row, example, may_fold) for row, example in zip(rows, examples, strict=True)]
         batch.trained_tokens = trained_tokens_in(batch)
         return batch
+
+
+def as_batch(made: Any) -> BatchOfRows:
+    return made if isinstance(made, BatchOfRows) else BatchOfRows(made)
 
 
 def is_trls(collate: Any) -> bool:
@@ -79,7 +153,16 @@ def trained_tokens_in(batch: Any) -> int:
 
 
 def _for_text(collate: Any) -> Any:
-    return collate.collate if isinstance(collate, ImageCollator | TreeCollator) else collate
+    while isinstance(collate, TracingCollator | ImageCollator | TreeCollator):
+        collate = collate.collate
+    return collate
+
+
+def _blank_image_of(collate: Any) -> list[int] | None:
+    """Return the tokens that the collator adds to the first row of a batch without images, if it adds any."""
+    while isinstance(collate, TracingCollator | TreeCollator):
+        collate = collate.collate
+    return collate.expander.blank_ids if getattr(collate, "always_has_image", False) else None
 
 
 def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
@@ -87,7 +170,7 @@ def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
     if forest_in(batch) is not None:
         return [_example_of_tree(row) for row in rows]
     multiple = getattr(_for_text(collate), "pad_to_multiple_of", None)
-    needs_image = getattr(collate, "always_has_image", False)
+    blank = _blank_image_of(collate)
     if "attention_mask" in batch:
         lengths = batch["attention_mask"].numpy().sum(axis=1)
         # They are copied, because a loader's worker frees a tensor's memory when it sends the batch.
@@ -98,9 +181,9 @@ def _examples_in(batch: Any, rows: list[Any], collate: Any) -> list[Example]:
     for number, row in enumerate(rows):
         own = sequences[number :: len(rows)]
         width = rounded_up(max(map(len, own)), multiple)
-        if needs_image and not row.get(IMAGE_REFS):  # A pass of such rows gets a blank image.
-            own = [np.append(ids, collate.expander.blank_ids) for ids in own]
-            width += rounded_up(len(collate.expander.blank_ids), multiple)
+        if blank is not None and not row.get(IMAGE_REFS):  # A pass of such rows gets a blank image.
+            own = [np.append(ids, blank) for ids in own]
+            width += rounded_up(len(blank), multiple)
         examples.append(Example(own, (width,), documents=row.get("seq_lengths")))
     return examples
 

@@ -1,31 +1,24 @@
 """Holds a trainer's rows against `max_batch_tokens`: plans them, collates a pass, and names one that is too large."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import gather_object
 
 from arrowfeed.chat.compat import tokenizer_of
-from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import DataError, printable
 from arrowfeed.rows.passes import Limits, PassLayout, Planner
-from arrowfeed.trainers.compat import batching_of
+from arrowfeed.trainers.trl.loaders import remembering_collator, tracing
 from arrowfeed.trainers.trl.passes import PlannedPass, budget_of, pass_limits
-from arrowfeed.training.examples import DrawnRow, RememberingCollator, trained_tokens_in
+from arrowfeed.training.examples import DrawnRow, RememberingCollator, as_batch, trained_tokens_in
 from arrowfeed.training.folding.folding import remember_source
 from arrowfeed.training.row_sizes import can_measure, token_columns, tokens_of_rows
 from arrowfeed.training.tree_batches import plain_tokens_in
 
 _QUOTED_TOKENS = 20
 _SIZES_TO_FILL_WITH = 32
-
-
-def remembering_rows(trainer: Any) -> AbstractContextManager[None]:
-    """The batches of a loader that is made inside the block remember their rows."""
-    return replaced(trainer, "data_collator", RememberingCollator(trainer.data_collator))
 
 
 def limits_for(trainer: Any, drawn: Sequence[DrawnRow], examples: int | None = None) -> Limits:
@@ -53,11 +46,15 @@ def plan_with_all_ranks(trainer: Any, drawn: Sequence[DrawnRow], name: str) -> l
     return plan + [np.empty(0, np.int64)] * (max(counts) - len(plan))
 
 
-def collated_pass(trainer: Any, drawn: Sequence[DrawnRow], *, counts: bool = True) -> PlannedPass:
+def collated_pass(
+    trainer: Any, drawn: Sequence[DrawnRow], *, counts: bool = True, is_training: bool = True
+) -> PlannedPass:
     """Collate these rows, and move them to the device. A pass that does not count has no weight in any result."""
-    batch = trainer.data_collator([dict(each.row) for each in drawn])
-    inputs = remember_source(send_to_device(dict(batch), trainer.args.device, non_blocking=True), batch)
+    collate = tracing(trainer, trainer.data_collator, is_training=is_training)
+    batch = as_batch(collate([each.row for each in drawn]))
+    inputs = remember_source(batch.to(trainer.args.device, non_blocking=True), batch)
     if not counts:
+        inputs.trace = inputs.trace and replace(inputs.trace, counts=False)
         return PlannedPass(inputs, 0.0, 0, 0, plain_tokens_in(batch))
     return PlannedPass(inputs, 1.0, len(drawn), trained_tokens_in(batch), plain_tokens_in(batch))
 
@@ -88,8 +85,7 @@ def rows_to_try(trainer: Any, sizes: np.ndarray, in_step: int) -> list[DrawnRow]
 
 def drawn_rows(trainer: Any, dataset: Any, rows: Sequence[int]) -> list[DrawnRow]:
     """Return these rows as the trainer's loader would give them."""
-    with remembering_rows(trainer):
-        _, collate = batching_of(trainer)
+    collate = remembering_collator(trainer)
     return [collate([dataset[row]]).drawn[0] for row in rows]
 
 

@@ -44,6 +44,7 @@ from arrowfeed.trainers.trl.regrouping import check_regrouping
 from arrowfeed.trainers.trl.relaxed_checks import relaxed_checks, teach_end_of_turn
 from arrowfeed.trainers.trl.saved_adapter import is_saved_adapter, with_loaded_adapter
 from arrowfeed.trainers.trl.state import AddedState, attributes_of
+from arrowfeed.trainers.trl.traced_steps import check_weights
 from arrowfeed.trainers.trl.trees import TreeChoice, collate_trees
 
 Arguments = dict[str, Any]
@@ -226,6 +227,7 @@ def _finish(trainer: Any, request: Request) -> None:
     collate_trees(trainer)
     trainer.add_callback(DataRecord(trainer))
     check_regrouping(trainer)
+    check_weights(trainer)
     folding_choice(trainer).announce(trainer.args)
     if state.kind.name == "sft" and settings.fast_prepare and not settings.skip_prepare_dataset:
         if datasets.holds_chats(trainer, request):

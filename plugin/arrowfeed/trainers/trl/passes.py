@@ -22,7 +22,6 @@ from arrowfeed.rows.passes import Limits, PassLayout
 from arrowfeed.settings.options import check_budget, read_setting
 from arrowfeed.trainers.compat import without_synchronising
 from arrowfeed.trainers.trl.folding_choice import folding_choice
-from arrowfeed.trainers.trl.token_weights import weighting_tokens
 from arrowfeed.training.folding.cost import LayerSizes
 from arrowfeed.training.folding.decoder import Decoder
 
@@ -45,7 +44,6 @@ class PlannedPass:
     examples: float
     trained_tokens: int
     padded_tokens: int
-    token_weights: Tensor | None = None
 
 
 def budget_of(trainer: Any) -> int | None:
@@ -118,12 +116,7 @@ def _train_on(trainer: Any, model: Any, each: PlannedPass, run: RunPass, *, is_l
         backward(loss * each.weight, **options)
 
     synchronising = nullcontext() if is_last else without_synchronising(trainer, model)
-    with (
-        synchronising,
-        wrapped(accelerator, "backward", weighted),
-        weighting_tokens(model, each.token_weights),
-        running_a_pass(trainer),
-    ):
+    with synchronising, wrapped(accelerator, "backward", weighted), running_a_pass(trainer):
         loss = run(each.inputs)
     if each.weight != 1 and not was_weighted:
         raise ValueError(

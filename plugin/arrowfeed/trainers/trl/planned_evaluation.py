@@ -1,7 +1,7 @@
 """Evaluates a batch that is over `max_batch_tokens` in several passes, and gives the result of the whole batch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,9 @@ from arrowfeed.core.compat import wrapped
 from arrowfeed.core.names import IGNORED
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.trl import budget
+from arrowfeed.trainers.trl.loaders import traced_loader
 from arrowfeed.trainers.trl.passes import Figures, PlannedPass, budget_of, running_a_pass
+from arrowfeed.trainers.trl.traced_steps import following_steps
 from arrowfeed.training.tree_batches import plain_tokens_in
 
 
@@ -23,15 +25,18 @@ def _is_planned(trainer: Any) -> bool:
 
 
 def _loader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    with budget.remembering_rows(trainer) if _is_planned(trainer) else nullcontext():
-        return method(*args, **kwargs)
+    return traced_loader(trainer, lambda: method(*args, **kwargs), is_training=False, remembers=_is_planned(trainer))
 
 
 def _loop(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not _is_planned(trainer):
+    loader = args[0] if args else kwargs["dataloader"]
+    traced_loader(trainer, lambda: loader, is_training=False, remembers=False)  # It may be the user's own.
+    with following_steps(trainer, is_training=False), _planning(trainer):
         return method(*args, **kwargs)
-    with wrapped(trainer, "prediction_step", partial(_in_passes, trainer)):
-        return method(*args, **kwargs)
+
+
+def _planning(trainer: Any) -> AbstractContextManager[None]:
+    return wrapped(trainer, "prediction_step", partial(_in_passes, trainer)) if _is_planned(trainer) else nullcontext()
 
 
 EVALUATION_HOOKS: dict[str, Callable[..., Any]] = {
@@ -54,7 +59,7 @@ def _in_passes(trainer: Any, step: Callable[..., Any], model: Any, batch: Any, *
     for members in plan:
         # A rank that has run out of examples repeats one, and forgets the result.
         rows = [drawn[at] for at in members] or drawn[:1]
-        each = budget.collated_pass(trainer, rows, counts=len(members) > 0)
+        each = budget.collated_pass(trainer, rows, counts=len(members) > 0, is_training=False)
         with figures.of(each), running_a_pass(trainer):
             result = step(model, each.inputs, *args, **kwargs)
         if len(members):

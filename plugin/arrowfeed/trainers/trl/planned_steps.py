@@ -35,7 +35,7 @@ from arrowfeed.trainers.trl.passes import (
     try_passes,
 )
 from arrowfeed.trainers.trl.regrouping import check_regrouping
-from arrowfeed.trainers.trl.token_weights import can_weight_tokens, token_weights_of
+from arrowfeed.trainers.trl.token_losses import can_weight_tokens
 from arrowfeed.training.examples import BatchOfRows, DrawnRow, is_trls
 from arrowfeed.training.tree_batches import plain_tokens_in
 
@@ -140,9 +140,10 @@ class _PlannedSteps:
 
     def _pass_of(self, drawn: Sequence[DrawnRow]) -> PlannedPass:
         made = budget.collated_pass(self._trainer, drawn)
-        if drawn[0].token_weight is not None:  # The pass's weight undoes TRL's division by its tokens.
-            token_weights = token_weights_of(drawn, made.inputs["input_ids"])
-            return replace(made, weight=made.trained_tokens, token_weights=token_weights)
+        # Some models' loss is a mean over each micro-batch's tokens, so one factor for the pass is not enough.
+        if drawn[0].token_weight is not None:
+            made.inputs.trace = made.inputs.trace.scaled(np.array([each.token_weight for each in drawn]))
+            return replace(made, weight=made.trained_tokens)  # That undoes TRL's division by the pass's tokens.
         # Dividing by the count gives exactly 1 for a pass like a micro-batch, which multiplying by the weight may not.
         in_micro_batch = round(1 / drawn[0].example.weight)
         if self._mean is _Mean.OVER_EXAMPLES:

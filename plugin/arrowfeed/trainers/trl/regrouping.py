@@ -8,7 +8,7 @@ from arrowfeed.hosts import compat
 from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.trainers.trl.folding_choice import folding_choice
-from arrowfeed.trainers.trl.token_weights import can_weight_tokens
+from arrowfeed.trainers.trl.token_losses import can_weight_tokens
 
 _DPO_LOSSES_BY_BATCH = ("aot", "aot_unpaired", "sft")
 

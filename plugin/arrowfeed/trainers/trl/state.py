@@ -34,6 +34,9 @@ class AddedState:
         self.folding_choice: Any = None
         self.origins: list[tuple[Any, Callable[[int], str]]] = []
         """Prepared datasets, each with what gives the file and line of a row. They are kept only under a budget."""
+        self.followed: Any = None
+        """The batch whose loss is being computed."""
+        self.has_untraced_batches = False
         self.step_losses: Any = None
         self.lists_sources = False
         """Whether the user has named the sources of the training set."""

@@ -12,6 +12,7 @@ from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.trainers.trl import completion_steps
 from arrowfeed.trainers.trl.folding_choice import folding_choice, models_of
 from arrowfeed.trainers.trl.passes import SHARE_METRIC, budget_of
+from arrowfeed.trainers.trl.traced_steps import following, marked_if_trls
 from arrowfeed.training.folding.folding import Passes, remember_source
 from arrowfeed.training.tree_batches import forest_in, with_counts_as_mask
 
@@ -46,33 +47,46 @@ def _inputs_of(args: tuple, kwargs: dict[str, Any]) -> Any:
     return args[1] if len(args) > 1 else kwargs.get("inputs")
 
 
+def _with_inputs(args: tuple, kwargs: dict[str, Any], inputs: Any) -> tuple[tuple, dict[str, Any]]:
+    return ((args[0], inputs, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"inputs": inputs})
+
+
 def with_folding(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Fold a whole step, so that a user's `compute_loss` is covered too."""
     inputs = _inputs_of(args, kwargs)
     with folding_batches(trainer, inputs):
-        if (forest := forest_in(inputs)) is None:
-            return method(*args, **kwargs)
-        if len(args) > 1:
-            return method(args[0], with_counts_as_mask(inputs, forest), *args[2:], **kwargs)
-        return method(*args, **kwargs | {"inputs": with_counts_as_mask(inputs, forest)})
+        if (forest := forest_in(inputs)) is not None:
+            args, kwargs = _with_inputs(args, kwargs, with_counts_as_mask(inputs, forest))
+        return method(*args, **kwargs)
+
+
+def _followed(
+    trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], *, is_training: bool
+) -> Any:
+    """Inside `train` and `evaluate` the batch is followed already. A loop of the user's own begins here."""
+    model = args[0] if args else kwargs["model"]
+    with following(trainer, model, _inputs_of(args, kwargs), is_training=is_training) as inputs:
+        return with_folding(trainer, method, *_with_inputs(args, kwargs, inputs))
 
 
 def training_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """A step that also generates is not folded as a whole."""
-    hook = completion_steps.train_on_completions if compat.generates(trainer) else with_folding
-    return hook(trainer, method, args, kwargs)
+    if compat.generates(trainer):
+        return completion_steps.train_on_completions(trainer, method, args, kwargs)
+    return _followed(trainer, method, args, kwargs, is_training=True)
 
 
 def prediction_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    hook = completion_steps.evaluate_completions if compat.generates(trainer) else with_folding
-    return hook(trainer, method, args, kwargs)
+    if compat.generates(trainer):
+        return completion_steps.evaluate_completions(trainer, method, args, kwargs)
+    return _followed(trainer, method, args, kwargs, is_training=False)
 
 
 def compute_loss(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = _inputs_of(args, kwargs)
     positions = inputs.get("position_ids") if trainer._arrowfeed.has_images else None
     with compat.counting_tokens_once(trainer, positions):
-        return with_folding(trainer, method, args, kwargs)
+        return _followed(trainer, marked_if_trls(trainer, method), args, kwargs, is_training=trainer.model.training)
 
 
 def get_batch_samples(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -1,26 +1,28 @@
 """TRL's trainers, with arrowfeed's preparation and cheaper steps."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import trl
 from transformers import Trainer
 
-from arrowfeed.core.compat import replaced
+from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.engine.report import Report
 from arrowfeed.hosts import compat
 from arrowfeed.trainers import stream_resume
 from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SAMPLER
 from arrowfeed.trainers.stream_resume import install
-from arrowfeed.trainers.trl import budget, completion_scoring, datasets, renamed_weights, steps
+from arrowfeed.trainers.trl import completion_scoring, datasets, renamed_weights, steps
 from arrowfeed.trainers.trl.construction import arguments_of, construct
 from arrowfeed.trainers.trl.folding_choice import folding_choice
+from arrowfeed.trainers.trl.loaders import traced_loader
 from arrowfeed.trainers.trl.planned_evaluation import EVALUATION_HOOKS
 from arrowfeed.trainers.trl.planned_steps import planning_steps, plans_steps
 from arrowfeed.trainers.trl.run_record import push_without_examples, recording
 from arrowfeed.trainers.trl.state import trl_class
+from arrowfeed.trainers.trl.traced_steps import following_steps
+from arrowfeed.training.examples import BatchOfRows
 from arrowfeed.training.shard_order import order_for
 
 
@@ -31,12 +33,26 @@ def _train_sampler(trainer: Any, method: Callable[..., Any], args: tuple, kwargs
 
 
 def _train_dataloader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    with budget.remembering_rows(trainer) if plans_steps(trainer) else nullcontext():
-        return stream_resume.stream_dataloader(trainer, method, args, kwargs)
+    make = partial(stream_resume.stream_dataloader, trainer, method, args, kwargs)
+    return traced_loader(trainer, make, is_training=True, remembers=plans_steps(trainer))
+
+
+def _prepared_batch(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Trainer makes the batch anew, from its keys alone."""
+    given = args[0] if args else next(iter(kwargs.values()))
+    prepared = datasets.explaining_unread_prompts(trainer, method, args, kwargs)
+    return given.holding(prepared) if isinstance(given, BatchOfRows) and isinstance(prepared, dict) else prepared
 
 
 def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    with planning_steps(trainer), recording(trainer, args[1] if len(args) > 1 else kwargs.get("trial")):
+    # The user's own `get_train_dataloader` may never reach the hook above.
+    own_loader = partial(traced_loader, trainer, is_training=True, remembers=False)
+    with (
+        wrapped(trainer, "get_train_dataloader", own_loader),
+        following_steps(trainer, is_training=True),
+        planning_steps(trainer),
+        recording(trainer, args[1] if len(args) > 1 else kwargs.get("trial")),
+    ):
         output = stream_resume.train(trainer, method, args, kwargs)
     folding_choice(trainer).report_unpaid_passes(trainer.args)
     return output
@@ -49,7 +65,7 @@ METHOD_HOOKS: dict[str, Callable[..., Any]] = {
     "train": _train,
     "get_train_dataloader": _train_dataloader,
     compat.PREPARE: datasets.prepare_dataset_hook,
-    compat.PREPARE_INPUTS: datasets.explaining_unread_prompts,
+    compat.PREPARE_INPUTS: _prepared_batch,
     compat.LOG_PROBABILITIES: completion_scoring.log_probabilities,
     "push_to_hub": push_without_examples,
     "evaluate": datasets.evaluate_hook,

@@ -1,0 +1,181 @@
+"""Follows a batch's trace to the loss, in SFT, DPO, KTO and reward training.
+
+A batch is followed from outside the trainer's outermost `training_step`, so the user's code may copy it freely. A loss
+counts as the batch's only if it was computed on the batch's own tokens. Weights that reach no loss are an error.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from arrowfeed.core.compat import replaced, wrapped
+from arrowfeed.core.errors import warn
+from arrowfeed.core.names import LOSS_WEIGHTS
+from arrowfeed.hosts import compat
+from arrowfeed.trainers.trl.folding_choice import models_of
+from arrowfeed.trainers.trl.loaders import applies_own_weights, kept_columns_of
+from arrowfeed.trainers.trl.preference_losses import compute_preference_loss, obstacle_to_weighting_pairs
+from arrowfeed.trainers.trl.step_losses import step_losses
+from arrowfeed.trainers.trl.token_losses import TokenLosses, obstacle_to_weighting_tokens
+from arrowfeed.training.batch_trace import BatchTrace
+from arrowfeed.training.examples import BatchOfRows
+from arrowfeed.training.folding.folding import remember_source
+from arrowfeed.training.kept_columns import EXAMPLE_INDEX
+
+
+def check_weights(trainer: Any) -> None:
+    """Raise if the training rows are known to have weights that the trainer's loss cannot honour."""
+    if not compat.generates(trainer) and trainer.prepare_reports["train"].weighted and not applies_own_weights(trainer):
+        _check_the_loss(trainer)
+
+
+def _check_the_loss(trainer: Any) -> None:
+    find = obstacle_to_weighting_tokens if compat.is_a(trainer, "SFTTrainer") else obstacle_to_weighting_pairs
+    if obstacle := find(trainer):
+        _refuse(obstacle)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(
+        f"The rows have weights, but {reason}. Change that, or remove the weights. To apply them in a compute_loss "
+        f"of your own, list {LOSS_WEIGHTS!r} in keep_columns."
+    )
+
+
+def following_steps(trainer: Any, *, is_training: bool) -> AbstractContextManager[None]:
+    """Follow each batch of the training or the evaluation that runs inside the block."""
+
+    def follow(step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with following(trainer, model, inputs, is_training=is_training) as batch:
+            return step(model, batch, *args, **kwargs)
+
+    if compat.generates(trainer):
+        return nullcontext()
+    return wrapped(trainer, "training_step" if is_training else "prediction_step", follow)
+
+
+@contextmanager
+def following(trainer: Any, model: Any, inputs: Any, *, is_training: bool) -> Iterator[Any]:
+    """Follow the batch inside the block, and yield it on the device. Only the outermost block does anything."""
+    state = trainer._arrowfeed
+    if state.followed is not None or compat.generates(trainer):
+        yield inputs
+        return
+    trace = inputs.trace if is_training and isinstance(inputs, BatchOfRows) else None
+    if trace is not None:  # The model then gets these very tensors.
+        inputs = remember_source(inputs.to(trainer.args.device, non_blocking=True), inputs)
+    elif is_training:
+        _check_untraced(trainer)
+    followed = _FollowedBatch(trainer, inputs, trace)
+    with replaced(state, "followed", followed), followed.watching(model):
+        yield inputs
+    followed.finish()
+
+
+def marked_if_trls(trainer: Any, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a `compute_loss` that was looked up before the batch was followed, if it is TRL's own."""
+    state = trainer._arrowfeed
+    if compat.generates(trainer) or compute_loss.__module__ != state.stock.__module__:
+        return compute_loss
+    return lambda *args, **kwargs: state.followed.trls_loss(compute_loss, *args, **kwargs)
+
+
+def _check_untraced(trainer: Any) -> None:
+    if trainer.prepare_reports["train"].weighted:
+        raise ValueError(
+            "The rows have weights, but this batch has lost them. Take the batches from the trainer's "
+            "`get_train_dataloader`, and let any loader of your own be a DataLoader whose batches are not made anew."
+        )
+    if step_losses(trainer).step is not None and not trainer._arrowfeed.has_untraced_batches:
+        trainer._arrowfeed.has_untraced_batches = True
+        warn(
+            "The batches do not come straight from a DataLoader's collator, as under dispatch_batches. So the log has "
+            "no loss by source or part, and no examples are recorded."
+        )
+
+
+class _FollowedBatch:
+    def __init__(self, trainer: Any, inputs: Any, trace: BatchTrace | None) -> None:
+        self._trainer, self._trace = trainer, trace
+        self._is_located = trace is not None and trace.owners is not None
+        self._tokens = {name: inputs[name] for name in ("input_ids", "labels") if self._is_located and name in inputs}
+        is_sft = compat.is_a(trainer, "SFTTrainer")
+        self._token_losses = TokenLosses(trainer, trace) if trace is not None and is_sft else None
+        self._pair_losses: Tensor | None = None
+        self._is_in_trls_loss = self._has_weighted_pairs = False
+        if trace is not None and trace.weights is not None:
+            _check_the_loss(trainer)
+
+    @contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        trainer, stock = self._trainer, self._trainer._arrowfeed.stock
+        original = stock.compute_loss
+
+        @wraps(original)
+        def compute_loss(caller: Any, *args: Any, **kwargs: Any) -> Any:
+            bound = partial(original, caller)
+            return self.trls_loss(bound, *args, **kwargs) if caller is trainer else bound(*args, **kwargs)
+
+        with ExitStack() as hooks:
+            if columns := kept_columns_of(trainer):
+                hide = partial(_without, {*columns, EXAMPLE_INDEX})
+                for each in {model, *models_of(trainer).values()}:
+                    hooks.enter_context(each.register_forward_pre_hook(hide, with_kwargs=True, prepend=True))
+            if self._is_located:
+                # The user's classes may stand on either side of arrowfeed's, so TRL's own method is the one to mark.
+                hooks.enter_context(replaced(stock, "compute_loss", compute_loss))
+            if self._is_located and self._token_losses is not None:
+                hooks.enter_context(model.register_forward_hook(self._after_forward, with_kwargs=True))
+            yield
+
+    def trls_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run TRL's own `compute_loss`."""
+        if self._is_in_trls_loss or not self._is_located:
+            return compute(model, inputs, *args, **kwargs)
+        assert self._trace is not None
+        with replaced(self, "_is_in_trls_loss", True):
+            if self._token_losses is not None or not self._holds_the_batch(inputs):
+                return compute(model, inputs, *args, **kwargs)
+            result, self._pair_losses = compute_preference_loss(
+                self._trainer,
+                lambda model: compute(model, inputs, *args, **kwargs),
+                model,
+                inputs,
+                examples=len(self._trace.origins),
+                weights=self._trace.weights,
+            )
+            self._has_weighted_pairs = True
+            return result
+
+    @torch.compiler.disable
+    def _after_forward(self, model: Any, args: tuple, kwargs: dict[str, Any], outputs: Any) -> None:
+        assert self._token_losses is not None
+        if kwargs.get("fused_lm_head") and kwargs.get("shift_labels") is None and self._holds_the_batch(kwargs):
+            self._token_losses.take(outputs, is_trls_loss=self._is_in_trls_loss)
+
+    def _holds_the_batch(self, inputs: Mapping[str, Any]) -> bool:
+        """A loss may change the ids or the labels in their places. Only if both are copies must the device be read."""
+        pairs = [(own, given) for name, own in self._tokens.items() if isinstance(given := inputs.get(name), Tensor)]
+        if not pairs or any(own.shape != given.shape for own, given in pairs):
+            return False
+        if any(own is given for own, given in pairs):
+            return True
+        return any(torch.equal(own.to(given.device), given) for own, given in pairs)
+
+    def finish(self) -> None:
+        trace, by_token = self._trace, self._token_losses
+        if trace is None:
+            return
+        if trace.weights is not None and not (self._has_weighted_pairs or (by_token and by_token.was_weighted)):
+            _refuse("your own loss does not come from TRL's `compute_loss` on the whole batch")
+        if trace.counts:
+            losses = (self._pair_losses,) if by_token is None else by_token.results()
+            step_losses(self._trainer).add(trace.origins, trace.lines, trace.trained_tokens, *losses)
+
+
+def _without(names: set[str], model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return args, {name: value for name, value in kwargs.items() if name not in names}

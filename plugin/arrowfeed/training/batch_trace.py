@@ -1,0 +1,213 @@
+"""What a batch knows of its examples: where they are from, their weights, and which of its tokens are whose.
+
+It is worked out where the collator runs, from the rows' column (`rows/trace.py`) and the collator's tensors. TRL's
+collators put the tokens at known places. Those of any other collator are looked for, and may not be found.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import IGNORED, TRACE, TREE_IDS
+from arrowfeed.core.ragged import offsets_of
+from arrowfeed.core.tables import owners_of
+from arrowfeed.rows.trees import forest_of
+from arrowfeed.training.collators import has_weights
+
+Row = Mapping[str, Any]
+NOBODY = -1
+
+_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")
+
+
+@dataclass(frozen=True)
+class BatchTrace:
+    origins: np.ndarray
+    lines: np.ndarray
+    trained_tokens: np.ndarray
+    rows: np.ndarray
+    """Which of the collator's rows holds each example."""
+    owners: np.ndarray | None = None
+    """The example of each token of `input_ids`, and `NOBODY` for padding. It is None if that is unknown."""
+    parts: np.ndarray | None = None
+    """The `ChatPart` of each token, in SFT."""
+    weights: np.ndarray | None = None
+    """The weight of each token in SFT, and otherwise of each example. It is None if all are 1."""
+    counts: bool = True
+    """Whether the batch is trained on. A pass that is only tried, or that fills a step, is not."""
+
+    def scaled(self, by_row: np.ndarray) -> BatchTrace:
+        """Return an SFT batch's trace with the weights of each row's tokens multiplied by a factor."""
+        factors = by_row.astype(np.float32)[self.rows][self.owners]
+        return replace(self, weights=factors if self.weights is None else factors * self.weights)
+
+
+def token_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool, added_to_first: int = 0) -> BatchTrace:
+    """Return the trace of an SFT batch. A collator of images may have added untrained tokens to the first row."""
+    ids, labels = batch.get("input_ids"), batch.get("labels")
+    has_tokens = _is_matrix(ids) and _is_matrix(labels) and ids.shape == labels.shape
+    if _tokens_of(rows[0]) is None:  # The collator has tokenized the rows, as TRL's does for images.
+        is_known = is_trls and has_tokens and "attention_mask" in batch
+        return _trace_of_whole_rows(rows, batch if is_known else None)
+
+    sizes = np.array([len(_tokens_of(row)) for row in rows])
+    traces = [_checked_trace(row, size) for row, size in zip(rows, sizes.tolist(), strict=True)]
+    lengths = _joined(traces, "length", np.int64)
+    owners = owners_of(lengths)
+    places = None
+    if has_tokens:
+        places = _trls_places(sizes, ids.shape, added_to_first) if is_trls else _found_places(rows, ids.numpy())
+    trace = BatchTrace(
+        origins=_joined(traces, "origin", np.uint32),
+        lines=_joined(traces, "line", np.uint32),
+        trained_tokens=np.zeros(len(lengths), np.int64),
+        rows=owners_of(np.array([len(trace["length"]) for trace in traces])),
+    )
+    if places is not None:
+        is_trained = labels.numpy()[:, 1:] != IGNORED
+        owners_in_batch = _laid_out(owners, places, ids.shape, NOBODY)
+        trained = owners_in_batch[:, 1:][is_trained]
+        if NOBODY not in trained:
+            span_lengths = _joined(traces, "span_length", np.int64)
+            parts, weights = _joined(traces, "span_part", np.int8), _joined(traces, "span_weight", np.float32)
+            is_weighted = has_weights(rows)
+            return replace(
+                trace,
+                trained_tokens=np.bincount(trained, minlength=len(lengths)),
+                owners=owners_in_batch,
+                parts=_laid_out(np.repeat(parts, span_lengths), places, ids.shape, 0),
+                weights=_laid_out(np.repeat(weights, span_lengths), places, ids.shape, 0) if is_weighted else None,
+            )
+    return replace(trace, trained_tokens=np.bincount(owners[_trained_in(rows)], minlength=len(lengths)))
+
+
+def pair_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool) -> BatchTrace:
+    """Return the trace of a batch of pairs or of labelled answers."""
+    has_tokens = _is_matrix(batch.get("input_ids")) and _is_matrix(batch.get("attention_mask"))
+    is_known = has_tokens and (is_trls or _has_answers_in_order(rows, batch))
+    trace = _trace_of_whole_rows(rows, batch if is_known else None)
+    if not has_weights(rows):
+        return trace
+    weights = [next(iter(row[TRACE]["span_weight"]), 1) if row.get(TRACE) else 1 for row in rows]
+    return replace(trace, weights=np.array(weights, np.float32))
+
+
+def _trace_of_whole_rows(rows: Sequence[Row], batch: Any | None) -> BatchTrace:
+    """Each row is one example. The batch has the first sequences of all, and then any second ones."""
+    places = [(row[TRACE]["origin"][0], row[TRACE]["line"][0]) if row.get(TRACE) else (0, 0) for row in rows]
+    origins, lines = np.array(places, np.uint32).T
+    if batch is None:
+        lengths = [sum(len(row[name]) for name in _ANSWERS if name in row) for row in rows]
+        return BatchTrace(origins, lines, np.array(lengths), np.arange(len(rows)))
+    is_real = batch["attention_mask"].numpy() != 0
+    if "labels" in batch:
+        is_trained = batch["labels"].numpy()[:, 1:] != IGNORED
+    else:  # A reward model scores all of a sequence.
+        is_trained = batch["completion_mask"].numpy()[:, 1:] != 0 if "completion_mask" in batch else is_real
+    trained_tokens = is_trained.sum(axis=1).reshape(-1, len(rows)).sum(axis=0)
+    owners = np.where(is_real, np.arange(len(is_real))[:, None] % len(rows), NOBODY)
+    return BatchTrace(origins, lines, trained_tokens, np.arange(len(rows)), owners, np.zeros(owners.shape, np.int8))
+
+
+def _checked_trace(row: Row, size: int) -> dict[str, Any]:
+    """Return the row's column with every list filled. Of a row that has changed since, keep only what still holds."""
+    trace = row.get(TRACE)
+    plain = {"span_length": [size], "span_part": [0], "span_weight": [1]}
+    if trace and sum(trace["length"]) == size:
+        if not len(trace["span_length"]):
+            return {**trace, **plain}
+        return dict(trace) if len(trace["span_weight"]) else {**trace, "span_weight": [1] * len(trace["span_length"])}
+    if has_weights([row]):
+        raise DataError(
+            f"A row has {size:,} tokens, but its weights were prepared for {sum(row[TRACE]['length']):,}. Change the "
+            "rows before they are prepared, and cut them with max_length."
+        )
+    if trace and len(trace["length"]) == 1:
+        return {**trace, **plain, "length": [size]}
+    lengths = _documents_of(row, size)
+    return {**plain, "length": lengths, "origin": [0] * len(lengths), "line": [0] * len(lengths)}
+
+
+def _documents_of(row: Row, size: int) -> Any:
+    if TREE_IDS in row:
+        forest = forest_of(row)
+        return np.diff(forest.offsets[:-1][forest.starts == 0], append=size)
+    lengths = row.get("seq_lengths")
+    return lengths if lengths is not None and sum(lengths) == size else [size]
+
+
+def _trls_places(sizes: np.ndarray, shape: Sequence[int], added_to_first: int) -> np.ndarray:
+    """Return the place of each of the rows' tokens in the flattened batch. TRL pads on the right, or joins the rows."""
+    firsts = offsets_of(sizes)[:-1]
+    if shape[0] == len(sizes):
+        starts = np.arange(len(sizes)) * shape[1]
+    else:
+        starts = firsts + added_to_first * (np.arange(len(sizes)) > 0)
+    return np.arange(sizes.sum()) + np.repeat(starts - firsts, sizes)
+
+
+def _found_places(rows: Sequence[Row], ids: np.ndarray) -> np.ndarray | None:
+    """Return the same for a collator that pads on either side, joins the rows or cuts their ends, and else None.
+
+    A token that was cut off has the place just after the batch.
+    """
+    sequences, width = [np.asarray(_tokens_of(row)) for row in rows], ids.shape[1]
+    if len(ids) == 1:
+        sequences = [np.concatenate(sequences)]
+    if len(ids) != len(sequences):
+        return None
+    places = []
+    for number, (own, collated) in enumerate(zip(sequences, ids, strict=True)):
+        kept = min(len(own), width)
+        found = [start for start in {0, width - kept} if np.array_equal(collated[start : start + kept], own[:kept])]
+        if len(found) != 1:
+            return None
+        places += [number * width + found[0] + np.arange(kept), np.full(len(own) - kept, ids.size)]
+    return np.concatenate(places)
+
+
+def _has_answers_in_order(rows: Sequence[Row], batch: Any) -> bool:
+    """Return whether the batch has the sequences that TRL's collator would give it. Either end may have been cut."""
+    answers = [name for name in _ANSWERS if name in rows[0]]
+    expected = [[*row.get("prompt_ids", ()), *row[name]] for name in answers for row in rows]
+    ids, is_real = batch["input_ids"].numpy(), batch["attention_mask"].numpy() != 0
+    if len(expected) != len(ids) or ids.shape != is_real.shape:
+        return False
+    for whole, collated, real in zip(expected, ids, is_real, strict=True):
+        own = collated[real]
+        if not (np.array_equal(own, whole[: len(own)]) or np.array_equal(own, whole[-len(own) :])):
+            return False
+    return True
+
+
+def _laid_out(values: np.ndarray, places: np.ndarray, shape: Sequence[int], filler: int) -> np.ndarray:
+    flat = np.full(shape[0] * shape[1] + 1, filler, values.dtype)
+    flat[places] = values
+    return flat[:-1].reshape(shape)
+
+
+def _trained_in(rows: Sequence[Row]) -> np.ndarray:
+    """Return which of the rows' tokens have a label that is predicted."""
+    labels = [np.asarray(row.get("labels", _tokens_of(row)))[: len(_tokens_of(row))] for row in rows]
+    starts = offsets_of(np.array([len(_tokens_of(row)) for row in rows]))[:-1]
+    return np.concatenate(
+        [start + 1 + np.flatnonzero(own[1:] != IGNORED) for start, own in zip(starts, labels, strict=True)]
+    )
+
+
+def _tokens_of(row: Row) -> Any:
+    return row.get(TREE_IDS, row.get("input_ids"))
+
+
+def _joined(traces: Sequence[dict[str, Any]], field: str, dtype: type) -> np.ndarray:
+    return np.concatenate([np.asarray(trace[field], dtype) for trace in traces])
+
+
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2 and value.is_cpu
