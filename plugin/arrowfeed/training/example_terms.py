@@ -8,7 +8,7 @@ loss and its graph as they were. Nothing is read from the device.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -118,23 +118,22 @@ def following_examples(model: Any, input_ids: Tensor, examples: int) -> Iterator
     """
     changed: list[tuple[Any, str, Tensor]] = []
 
-    class Model(wrapt.ObjectProxy):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            outputs = model(*args, **kwargs)
-            if kwargs.get("input_ids") is input_ids and isinstance(outputs, Mapping):
-                for name, meaning in _meanings_in(outputs, len(input_ids), examples).items():
-                    changed.append((outputs, name, outputs[name]))
-                    outputs[name] = _following(outputs[name], meaning)  # type: ignore[index]
-            return outputs
+    def forward(model: Any, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        outputs = model(*args, **kwargs)
+        if kwargs.get("input_ids") is input_ids and isinstance(outputs, dict):
+            for name, meaning in _meanings_in(outputs, len(input_ids), examples).items():
+                changed.append((outputs, name, outputs[name]))
+                outputs[name] = _following(outputs[name], meaning)
+        return outputs
 
     try:
-        yield Model(model)
+        yield wrapt.FunctionWrapper(model, forward)
     finally:
         for outputs, name, tensor in changed:
             outputs[name] = tensor
 
 
-def _meanings_in(outputs: Mapping[str, Any], rows: int, examples: int) -> dict[str, _Meaning]:
+def _meanings_in(outputs: dict[str, Any], rows: int, examples: int) -> dict[str, _Meaning]:
     meanings: dict[str, _Meaning] = {}
     for name, value in outputs.items():
         if not isinstance(value, Tensor) or not value.requires_grad:
