@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from arrowfeed.training.example_terms import following_examples, plain, terms_of
+from arrowfeed.training.example_terms import following_examples, terms_of, unfollowed
 
 PAIRS = 3
 IDS = torch.zeros(2 * PAIRS, 4, dtype=torch.long)
@@ -53,7 +53,7 @@ def test_losses_and_weighted_gradients_are_those_of_a_loop(name):
     loss = followed(loss_of, source)
     alone = torch.stack([loss_of(source[pair::PAIRS]) for pair in range(PAIRS)])
 
-    assert type(plain(loss)) is torch.Tensor and torch.equal(plain(loss), loss_of(source))
+    assert type(unfollowed(loss)) is torch.Tensor and torch.equal(unfollowed(loss), loss_of(source))
     torch.testing.assert_close(terms_of(loss).losses(), alone.detach())
     found, expected = terms_of(loss).weighted(WEIGHTS), (WEIGHTS * alone).mean()
     torch.testing.assert_close(found, expected)
@@ -99,8 +99,8 @@ def test_any_other_loss_is_unknown_and_unchanged(name):
     loss, expected = followed(UNKNOWN[name], source), UNKNOWN[name](source * 1)
 
     assert terms_of(loss) is None
-    assert torch.equal(plain(loss), expected)
-    assert torch.equal(*(torch.autograd.grad(each, source)[0] for each in (plain(loss), expected)))
+    assert torch.equal(unfollowed(loss), expected)
+    assert torch.equal(*(torch.autograd.grad(each, source)[0] for each in (unfollowed(loss), expected)))
 
 
 def test_a_pass_over_other_rows_is_not_followed():

@@ -82,10 +82,10 @@ class _Followed(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options = {name: plain(value) for name, value in (kwargs or {}).items()}
+        options = {name: unfollowed(value) for name, value in (kwargs or {}).items()}
         # An operation in place changes its first operand, so the meanings are read before it runs.
         meanings = [_meaning_of(tensor) for tensor in _with_gradient([*args, *(kwargs or {}).values()])]
-        args = plain(args)
+        args = unfollowed(args)
         result = function(*args, **options)
         if not meanings or None in meanings or not _with_gradient([result]):
             return result
@@ -97,10 +97,10 @@ class _Followed(Tensor):
         return result
 
 
-def plain(value: Any) -> Any:
+def unfollowed(value: Any) -> Any:
     """Return a tensor, or a list or tuple of them, as it is without being followed."""
     if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
+        return type(value)(map(unfollowed, value))
     return value.plain if isinstance(value, _Followed) else value
 
 
@@ -166,7 +166,7 @@ def _with_gradient(values: Any) -> list[Tensor]:
     for value in values:
         if isinstance(value, list | tuple):
             found += _with_gradient(value)
-        elif isinstance(value, Tensor) and plain(value).requires_grad:
+        elif isinstance(value, Tensor) and unfollowed(value).requires_grad:
             found.append(value)
     return found
 

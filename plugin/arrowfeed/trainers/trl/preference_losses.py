@@ -10,7 +10,7 @@ from torch import Tensor
 from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.compat import has_own_loss
-from arrowfeed.training.example_terms import following_examples, plain, terms_of
+from arrowfeed.training.example_terms import following_examples, terms_of, unfollowed
 
 
 def obstacle_to_weighting_pairs(trainer: Any) -> str | None:
@@ -38,7 +38,7 @@ def compute_preference_loss(
     with following_examples(model, inputs["input_ids"], examples) as followed:
         result = compute(followed)
     loss, *others = result if isinstance(result, tuple) else (result,)
-    terms, loss = terms_of(loss), plain(loss)
+    terms, loss = terms_of(loss), unfollowed(loss)
     if weights is not None and (weights != 1).any():
         if terms is None:
             raise ValueError(f"The data has weights, but {_why_unknown(trainer)}. Change that, or leave them out.")
