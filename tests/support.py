@@ -13,6 +13,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from arrowfeed.core.names import TRACE
+
 ROOT = Path(__file__).parent.parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -88,6 +90,11 @@ def sentence(rng: random.Random, most_words=12):
     """Never blank, since a blank answer is a bad row."""
     text = " ".join(rng.choices(WORDS, k=rng.randint(1, most_words)))
     return text if text.strip() else f"a{text}"
+
+
+def without_trace(rows):
+    """Rows that are alike but for where they are from."""
+    return [{name: value for name, value in row.items() if name != TRACE} for row in rows]
 
 
 def run_python(*args, timeout=240, env=None, cwd=ROOT, check=True):

@@ -14,6 +14,7 @@ from datasets import Dataset, load_from_disk
 import arrowfeed
 from arrowfeed.cli.main import main
 from arrowfeed.io.origins import locate_row
+from tests.support import without_trace
 from tests.trainers.trl.both import ours, rows_of
 
 ROWS = rows_of("text")
@@ -75,7 +76,7 @@ def test_trainers_mlm_and_tokenizer_training_read_it(bucket, small, tmp_path):
     def results(path):
         masked = arrowfeed.StreamingMLMDataset(small, 64, apply_mlm_mask=False, dataset=path)
         merges = arrowfeed.train_tokenizer(path, num_merges=20).merges
-        return ours(path, small).train_dataset.to_list(), [row["input_ids"].tolist() for row in masked], merges
+        return without_trace(ours(path, small).train_dataset), [row["input_ids"].tolist() for row in masked], merges
 
     assert results(f"{bucket}/data/train.jsonl") == results(str(tmp_path / "a.jsonl"))
 

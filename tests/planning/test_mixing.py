@@ -298,7 +298,10 @@ def test_after_a_failed_sample_check_trl_prepares_the_same_choice(small, monkeyp
 
 PACKED = {"path": Dataset.from_dict({"input_ids": [[5, 6, 7]], "seq_lengths": [[1, 2]]})}
 MISTAKES = {
-    "Unknown setting weight in entry 1 of the mixture. Did you mean share?": ([source("text", weight=1)], {}),
+    "Unknown setting weight in entry 1 of the mixture. Did you mean share or loss_weight?": (
+        [source("text", weight=1)],
+        {},
+    ),
     "Entry 2 of the mixture has no `share`": ([source("text", share=1), source("chat")], {}),
     "`share` is '50%' in entry 1": ([source("text", share="50%")], {}),
     "`max_repeats` is 0 in entry 1": ([source("text", max_repeats=0)], {}),

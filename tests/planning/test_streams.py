@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from arrowfeed import DataError
 from tests.planning.sources import prepare, rows, tags
-from tests.support import skip_before
+from tests.support import skip_before, without_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*worker")
 
@@ -197,7 +197,7 @@ def test_streams_that_are_alike_give_the_rows_and_shards_of_their_concatenation(
     joined, expected = (
         prepare(data, small, packing=True, max_length=200).dataset for data in (entries, concatenate_datasets(streams))
     )
-    assert (joined.num_shards, list(joined)) == (6, list(expected))
+    assert (joined.num_shards, without_trace(joined)) == (6, without_trace(expected))
 
 
 def test_a_stream_beside_stored_rows_that_are_alike_stays_a_source_of_its_own(small):
@@ -214,7 +214,7 @@ def test_streams_that_are_alike_keep_a_key_that_comes_late(small):
     chats[-1]["messages"] += rows("chat", 1)[0]["messages"]
     entries = [{"path": generated(own), "alias": alias} for own, alias in ((chats[:20], "a"), (chats[20:], "b"))]
     joined, expected = (prepare(data, small, assistant_only_loss=True).dataset for data in (entries, generated(chats)))
-    assert list(joined) == list(expected)
+    assert without_trace(joined) == without_trace(expected)
 
 
 @pytest.mark.parametrize("sources", [1, 2])

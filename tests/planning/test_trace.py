@@ -111,6 +111,35 @@ def test_the_rows_of_two_preparations_can_be_joined(small, mixture):
     check_mixed(concatenate_datasets(parts), mixture)
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_folder_has_the_weights_that_are_asked_for_once_or_is_refused(packing, small, mixture, tmp_path):
+    path, settings = mixture[1]["path"], {"packing": packing, **QUIET}
+
+    def weights(folder):
+        return {
+            (token, weight)
+            for token, *_, weight, _ in by_token(prepare_dataset(folder, small, **WEIGHTED, **settings).dataset)
+        }
+
+    expected = {(n, n % 4 / 2) for n in range(200, 230) if n % 4}
+    prepare_dataset(path, small, **WEIGHTED, **settings).save(tmp_path / "with")
+    assert weights(tmp_path / "with") == expected
+    prepare_dataset(path, small, **settings).save(tmp_path / "without")
+    if packing:
+        with pytest.raises(DataError, match="was prepared without the weights in 'w'"):
+            weights(tmp_path / "without")
+    else:
+        assert weights(tmp_path / "without") == expected
+
+
+def test_a_chat_with_a_message_in_each_row_has_its_weight(small, tmp_path):
+    rows = [
+        {"chat_id": n, "role": role, "content": "one", "w": n + 1} for n in range(3) for role in ("user", "assistant")
+    ]
+    prepared = prepare_dataset(write(tmp_path / "a.jsonl", rows), small, **WEIGHTED, **QUIET).dataset
+    assert {(line, weight) for *_, line, weight, _ in by_token(prepared)} == {(1, 1), (5, 2), (9, 3)}
+
+
 def test_weights_are_not_lost_when_the_tokens_were_changed(small, mixture):
     rows = prepare_dataset(mixture, small, **QUIET).dataset
     rows = rows.map(lambda row: {name: row[name][1:] for name in ("input_ids", "labels")}, keep_in_memory=True)

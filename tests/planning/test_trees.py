@@ -14,7 +14,7 @@ from transformers import HfArgumentParser
 
 import arrowfeed
 from arrowfeed import DataError
-from arrowfeed.core.names import BRANCH_STARTS, TREE_IDS
+from arrowfeed.core.names import BRANCH_STARTS, TRACE, TREE_IDS
 from arrowfeed.engine.window import Window
 from arrowfeed.hosts.sample_check import Mismatch
 from arrowfeed.route.configs import with_defaults
@@ -143,11 +143,11 @@ def test_no_conversation_is_expanded_to_all_its_branches(qwen, monkeypatch):
 
 
 def test_a_tree_keeps_the_users_columns_but_not_its_source(qwen):
-    rows = prepare(chats(), qwen, max_length=260, max_batch_tokens=4096).train
-    assert rows.dataset.column_names == ["id", *TREE_COLUMNS]
+    rows = prepare(chats(), qwen, max_length=260).train
+    assert rows.dataset.column_names == ["id", *TREE_COLUMNS, TRACE]
     numbers = list(rows.dataset["id"])
     assert numbers == sorted(numbers) != sorted(set(numbers))
-    assert [rows.origin[1](at) for at in range(len(numbers))] == [f"row {number}" for number in numbers]
+    assert [row[TRACE]["line"] for row in rows.dataset] == [[number] for number in numbers]
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

@@ -16,6 +16,7 @@ import arrowfeed
 from arrowfeed.engine.store import open_store
 from tests.chat_server import serving
 from tests.released import runs
+from tests.support import without_trace
 
 RELEASES = sorted(Path(__file__).with_name("samples").iterdir())
 RECORDED = {release: json.loads((release / "expected.json").read_bytes()) for release in RELEASES}
@@ -93,7 +94,7 @@ def test_a_prepared_mixture_is_evaluated_on_each_sources_held_out_rows(expected)
 
 def test_a_prepared_folder_is_replaced_by_a_new_one(expected):
     runs.prepare("unpacked", "--output_dir", "prepared/packed")
-    assert arrowfeed.load_data("prepared/packed").to_list() == arrowfeed.load_data("prepared/unpacked").to_list()
+    assert without_trace(arrowfeed.load_data("prepared/packed")) == arrowfeed.load_data("prepared/unpacked").to_list()
 
 
 @for_each("resumed", but=["mixture-held-out"])

@@ -142,10 +142,6 @@ class Job(Shared, ABC):
 
         return pack(Pieces.whole(selection.tokens), gather, self.row_capacity, self.packing, self.seed, selection.rows)
 
-    def input_rows(self, selection: Selection) -> np.ndarray:
-        """Return the input row of each training row, if the job does not pack."""
-        return selection.rows
-
     @property
     def inputs(self) -> tuple[str, ...]:
         """The columns that `tokenize` reads."""

@@ -13,6 +13,7 @@ from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.settings.options import (
     IMPLY_ASSISTANT_ONLY,
     check_switch,
+    column_mapping,
     entry_settings,
     is_on,
     read_setting,
@@ -38,9 +39,26 @@ def describe_source(dataset: Any, args: Any, kind: str, shape: str | None, alias
     """Return the record of a source, whose alias is None outside a mixture. A prepared one may have several."""
     settings = _loss_of(args, kind) | _text_settings_of(args, kind)
     settings = {name: settings[name] for name in _FOR_SHAPE.get(shape or "", settings)}
+    weight = {"weight_column": name} if (name := _weight_column_of(args)) else {}
     # Rows that were prepared before keep their labels, whatever this config says.
     earlier = [source for split in prepared_splits(dataset) for source in sources_of(split, kind)]
-    return [source | {"alias": alias or source.get("alias")} for source in earlier or [settings]]
+    return [source | weight | {"alias": alias or source.get("alias")} for source in earlier or [settings]]
+
+
+def _weight_column_of(args: Any) -> str | None:
+    return (column_mapping(read_setting(args, "dataset_columns", None)) or {}).get("weight")
+
+
+def check_weight_column(splits: Sequence[PreparedSplit], columns: Collection[str], args: Any, kind: str) -> None:
+    """Refuse a weight that the rows were not given when they were prepared, and whose column they have lost."""
+    name = _weight_column_of(args)
+    for split in splits if name and name not in columns else ():
+        is_applied = any(source.get("weight_column") == name for source in sources_of(split, kind))
+        if split.name == split.record["splits"][0] and not is_applied:
+            raise DataError(
+                f"{split.folder} was prepared without the weights in {name!r}, and does not have that column. "
+                "Prepare the source data again, or take the weight out of dataset_columns."
+            )
 
 
 def sources_of(split: PreparedSplit, kind: str) -> list[LabelSettings]:

@@ -46,7 +46,7 @@ class Outcome:
     entries: Sequence[Entry] = ()
     """The stored shards of the dataset."""
     locate: Callable[[int], str] | None = None
-    """Gives the file and line of a row, if each row is from one line."""
+    """Gives the file and line of a row, if each row is from one line and has no trace that says so."""
 
 
 @contextmanager

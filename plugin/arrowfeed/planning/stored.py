@@ -61,7 +61,7 @@ def run_stored(plan: SplitPlan) -> Outcome:
         job.review(report)
     else:
         _warn_of_cuts(job, report)
-    locate = None if job.row_capacity else partial(chosen.place_of, windows, entries)
+    locate = None if job.has_trace or job.row_capacity else partial(chosen.place_of, windows, entries)
     return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice), entries=entries, locate=locate)
 
 
@@ -186,7 +186,7 @@ class _ChosenRows:
         """Return where a row that is not packed came from. Its window's examples are selected again to find out."""
         starts = offsets_of(np.array([entry.rows for entry in entries]))
         window = int(np.searchsorted(starts, row, side="right")) - 1
-        selected = self._executor.call(lambda: self._job.input_rows(self._selecting(windows[window])(Notes())))
+        selected = self._executor.call(lambda: self._selecting(windows[window])(Notes()).rows)
         owner, input_row = (numbers[selected[row - starts[window]]] for numbers in self._between(windows[window]))
         return locate_row(self._sources[owner].rows.dataset, input_row)
 

@@ -238,5 +238,5 @@ def _rows(split: DataSplit, hosts: Sequence[Host], outcome: Outcome, started: fl
         held_out={split.sources[at].alias: split.held_out(at, rows) for at, rows in outcome.held_out.items()},
         labels=labels,
         completion_only=hosts[0].completion_only if has_decided else None,
-        origin=(outcome.dataset, outcome.locate) if outcome.locate and split.settings.max_batch_tokens else None,
+        locate=outcome.locate if split.settings.max_batch_tokens else None,
     )

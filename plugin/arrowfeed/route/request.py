@@ -125,8 +125,8 @@ class SplitResult:
     """For a prepared folder, the settings with which each source was labelled."""
     completion_only: bool | None
     """Whether it has only completions trained, if that holds for the evaluation sets too."""
-    origin: tuple[Any, Callable[[int], str]] | None = None
-    """Under `max_batch_tokens`, the dataset before any override changed it, and what gives a row's file and line."""
+    locate: Callable[[int], str] | None = None
+    """Under `max_batch_tokens`, it gives the file and line of a prompt."""
     plan: SplitPlan | None = None
     """The jobs and the choices that made the rows, if a driver has."""
 

@@ -194,11 +194,6 @@ class SFTJob(Job):
         if not shares_starts:
             count_shared_starts(selection, self.lengths.max_length, tokens, notes)
 
-    def input_rows(self, selection: Selection) -> np.ndarray:
-        if self.lengths.tree_rows:
-            return SelectedTrees(selection, self.lengths.max_length).input_rows
-        return selection.rows
-
     def review(self, report: Report) -> None:
         # The later pieces of a chat would lack their context.
         splitting = "" if self.shape.is_conversational else ' pack with packing_strategy="bfd_split",'

@@ -267,7 +267,7 @@ def test_an_example_over_the_budget_is_named_by_its_file_and_line_before_trainin
     assert passes == []
 
     trainer.train_dataset = trainer.train_dataset.select(range(len(trainer.train_dataset))[::-1])
-    with pytest.raises(DataError, match=r"prepared row \d, computes"):
+    with pytest.raises(DataError, match=r"long.jsonl line 7, computes"):
         trainer.train()
 
 

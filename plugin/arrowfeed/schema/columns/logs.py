@@ -68,7 +68,7 @@ def message_columns(head: pa.Table, mapping: Mapping[str, str] | None, text_fiel
     """Return None unless each of these first rows is a message, and the user has not chosen a column to train."""
     names = {folded(name): name for name in head.column_names}
     is_chosen = text_field != "text" and text_field in head.column_names
-    if is_chosen or set(mapping or ()) - {"system", "tools"} or _coding_agent_of(head):
+    if is_chosen or set(mapping or ()) - {"system", "tools", "weight"} or _coding_agent_of(head):
         return None
     if not _EXAMPLE_COLUMNS.isdisjoint(names) or not any(key in names for key in (*_BODIES, "data", "kwargs")):
         return None

@@ -9,12 +9,14 @@ from accelerate.utils import gather_object
 
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, printable
+from arrowfeed.core.names import TRACE
+from arrowfeed.io.provenance import origins_in
 from arrowfeed.rows.passes import Limits, PassLayout, Planner
 from arrowfeed.trainers.trl.loaders import remembering_collator, tracing
 from arrowfeed.trainers.trl.passes import PlannedPass, budget_of, pass_limits
 from arrowfeed.training.examples import DrawnRow, RememberingCollator, as_batch, trained_tokens_in
 from arrowfeed.training.folding.folding import remember_source
-from arrowfeed.training.row_sizes import can_measure, token_columns, tokens_of_rows
+from arrowfeed.training.row_sizes import can_measure, tokens_of_rows
 from arrowfeed.training.tree_batches import plain_tokens_in
 
 _QUOTED_TOKENS = 20
@@ -68,7 +70,7 @@ def check_sizes(trainer: Any, dataset: Any, name: str) -> np.ndarray | None:
     drawn = drawn_rows(trainer, dataset, [largest])
 
     def subject() -> str:
-        return f"The largest example of the {name} data, {_place_of(trainer, dataset, largest)},"
+        return f"The largest example of the {name} data, {_place_of(dataset, largest)},"
 
     if problem := _problem_with(trainer, drawn, planner_for(trainer, drawn), subject):
         raise DataError(problem)
@@ -123,12 +125,10 @@ def _problem_with(trainer: Any, drawn: Sequence[DrawnRow], planner: Planner, sub
     )
 
 
-def _place_of(trainer: Any, dataset: Any, row: int) -> str:
-    """Return the file and line if the row is still where arrowfeed put it. A user may have changed the dataset."""
-    columns = token_columns(dataset)
-    tokens = dataset.select_columns(columns).with_format(None)[row]
-    for prepared, locate in trainer._arrowfeed.origins:
-        is_comparable = row < len(prepared) and token_columns(prepared) == columns
-        if is_comparable and prepared.select_columns(columns).with_format(None)[row] == tokens:
-            return printable(locate(row))
-    return f"prepared row {row}"
+def _place_of(dataset: Any, row: int) -> str:
+    """Return the file and line of a row that holds one example."""
+    trace = dataset.select_columns(TRACE).with_format(None)[row][TRACE] if TRACE in dataset.column_names else None
+    origin = origins_in(dataset).get(trace["origin"][0]) if trace and len(trace["origin"]) == 1 else None
+    if trace is None or origin is None or not origin.unit:
+        return f"prepared row {row}"
+    return printable(f"{origin.file} {origin.unit} {trace['line'][0]}".lstrip())

@@ -79,7 +79,7 @@ def _prompt_lengths(dataset: Dataset) -> np.ndarray:
 
 
 def _place_of(rows: SplitResult, row: int) -> str:
-    return f"prepared row {row}" if rows.origin is None else printable(rows.origin[1](row))
+    return f"prepared row {row}" if rows.locate is None else printable(rows.locate(row))
 
 
 def _end_of(prompt: Any) -> str:

@@ -52,8 +52,6 @@ def prepare(
     state.later_settings = state.later_settings or prepared.settings
     for rows in prepared.splits:
         _remember(trainer, rows.dataset)
-        if rows.origin is not None:
-            state.origins.append(rows.origin)
         precomputes = getattr(settings.config, "precompute_ref_log_probs", False)
         if precomputes and rows.report.path == FAST and isinstance(rows.dataset, Dataset):
             cache_reference_logps(trainer, rows.dataset)

@@ -1,6 +1,5 @@
 """What arrowfeed keeps on a TRL trainer, as `trainer._arrowfeed`."""
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -32,8 +31,6 @@ class AddedState:
         self.has_one_eval_set = False
         self.is_preparing = False
         self.folding_choice: Any = None
-        self.origins: list[tuple[Any, Callable[[int], str]]] = []
-        """Prepared datasets, each with what gives the file and line of a row. They are kept only under a budget."""
         self.followed: Any = None
         """The batch whose loss is being computed."""
         self.has_untraced_batches = False
