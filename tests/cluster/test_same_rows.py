@@ -8,6 +8,7 @@ from datasets import Dataset, load_from_disk
 
 import arrowfeed
 from arrowfeed.engine.stored import StoredDataset
+from arrowfeed.io.provenance import origins_in
 from tests.chat.reference import shipped
 from tests.cluster.servers import offline_ray
 from tests.cluster.test_end_to_end import lines
@@ -61,6 +62,7 @@ def assert_same_on_both(source, tokenizer, kind, bucket, tmp_path, cache=None, *
     assert {name: rows.to_list() for name, rows in saved.items()} == {
         name: rows.to_list() for name, rows in expected.items()
     }
+    assert origins_in(ours.dataset) == origins_in(theirs.dataset)
     counts = (
         "rows_in",
         "rows_out",

@@ -84,7 +84,7 @@ def texts_at(found):
     return [read_rows(origin, [line])[0]["text"] for origin, line in found]
 
 
-@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("is_large", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_places_that_lead_back_to_the_rows(name, is_large, tmp_path, request):
     if is_large:

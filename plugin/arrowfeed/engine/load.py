@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import takewhile
+from itertools import repeat, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse_extents, widen_shard
 from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.engine.workers import Lazy
+from arrowfeed.io.compat import stream_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
 from arrowfeed.io.files import Paths, are_paths, is_url, listed, reaching
@@ -131,16 +132,15 @@ def store_tables(
 
 def stream_data(paths: Paths, *, on_bad_row: str) -> IterableDataset:
     files = find_files(paths)
-    stream = IterableDataset.from_generator(
-        _rows, gen_kwargs={"files": list(map(str, files)), "on_bad_row": on_bad_row}
-    )
+    stream = stream_of(file_rows, files=list(map(str, files)), on_bad_row=on_bad_row)
     stream.info.download_checksums = listing_of(files)
     return stream
 
 
-def _rows(files: list[str], on_bad_row: str) -> Iterator[dict[str, Any]]:
+def file_rows(files: list[str], on_bad_row: str) -> Iterator[tuple[tuple[str, int], dict[str, Any]]]:
+    """Yield each row after its key, which is its unit and its place."""
     for _, batch in iter_batches(files, on_bad_row):
-        yield from rows_from_table(batch.table)
+        yield from zip(zip(repeat(batch.unit), map(int, batch.places)), rows_from_table(batch.table), strict=True)
 
 
 def loaded_if_paths(data: Any, load: Callable[[Paths], Dataset]) -> Any:

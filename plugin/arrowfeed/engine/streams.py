@@ -13,6 +13,7 @@ from arrowfeed.core.names import PART_COLUMNS
 from arrowfeed.core.tables import table_from_rows
 from arrowfeed.engine.job import Job
 from arrowfeed.io.dataset_rows import DatasetRows, cut, row_sizes
+from arrowfeed.io.origins import PLACE
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 
 Batch = dict[str, list[Any]]
@@ -32,7 +33,8 @@ def head_of(dataset: Dataset | IterableDataset, name: str) -> pa.Table:
         head = DatasetRows(dataset).read(0, min(len(dataset), HEAD_ROWS))
     else:
         rows = list(islice(dataset.with_format(None), HEAD_ROWS))
-        head, _ = table_of_batch({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))})
+        names = [name for name in dict.fromkeys(chain(*rows)) if name != PLACE]
+        head, _ = table_of_batch({name: [row.get(name) for row in rows] for name in names})
     if len(head) == 0:
         raise DataError(f"The {name} dataset has no rows. Check its path, its split and any filter.")
     return head

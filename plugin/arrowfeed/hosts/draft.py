@@ -8,11 +8,12 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.engine.folders import prepared_splits, record_of
+from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.hosts.draft_check import check_draft
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import taken_as_prepared
+from arrowfeed.io.prepared import prepared_splits
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.stored import run_stored

@@ -93,11 +93,11 @@ def without_dataset_caching() -> Iterator[None]:
             datasets.enable_caching()
 
 
-def stream_of(rows: Callable[[], Iterator[tuple[int, dict[str, Any]]]]) -> IterableDataset:
-    """Unlike `from_generator`, this neither hashes the function nor makes a folder."""
+def stream_of(rows: Callable[..., Iterator[tuple[Any, dict[str, Any]]]], **kwargs: Any) -> IterableDataset:
+    """Unlike `from_generator`, this neither hashes the function nor makes a folder. A list gives the shards."""
     from datasets.iterable_dataset import ExamplesIterable, IterableDataset
 
-    return IterableDataset(ExamplesIterable(rows, {}))
+    return IterableDataset(ExamplesIterable(rows, kwargs))
 
 
 def format_type_of(stream: IterableDataset) -> str | None:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from arrowfeed.core.errors import DataError
@@ -16,6 +16,8 @@ _SECRET_IN_URL = re.compile(
     r"://[^/:@]+:(?!\d+/)[^@]*@|^https?://[^/]*@|[?&](x-amz-|x-goog-|[\w-]*(signature|sig|token|key|secret|password)=)",
     re.IGNORECASE,
 )
+
+_LOGIN = re.compile(r"(?<=://)[^/:@]+:(?!:|\d+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/]*@")
 
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -51,7 +53,13 @@ def local_path(name: Any, setting: str) -> Path:
 
 def full_name(path: Path) -> str:
     """Return a name that holds in any directory. A link keeps its own last part, since that gives the format."""
-    return str(path if is_url(path) else path.parent.resolve() / path.name)
+    return without_secrets(str(path)) if is_url(path) else str(path.parent.resolve() / path.name)
+
+
+def without_secrets(url: str) -> str:
+    """Return the URL without its login, and without a query, which may be a signature."""
+    has_query = re.search(r"https?://", url) or _SECRET_IN_URL.search(url)  # In a bucket, "?" may be part of a name.
+    return _LOGIN.sub("", url.partition("?")[0] if has_query else url)
 
 
 def is_url(path: object) -> bool:
@@ -80,7 +88,7 @@ def is_path(name: str | os.PathLike[str]) -> bool:
     return looks_like_path or format_of(Path(text)) is not None or os.path.lexists(text)
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: PurePath) -> str | None:
     """Return the format that the file's name gives, under any compression."""
     name = path.with_suffix("") if path.suffix.lower() in _COMPRESSION_SUFFIXES else path
     return FORMAT_OF_SUFFIX.get(name.suffix.lower())

@@ -13,8 +13,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
@@ -36,6 +38,7 @@ _SAMPLE_LINES = 8
 _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t])\S)')
 _LISTS_ON_LINES = re.compile(rb'\[(?=[^\r\n]*"(role|from)")[^\r\n]*\][ \t]*[\r\n]\s*\[')
 _ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
+_SECOND_OBJECT = re.compile(rb'\}[ \t]*\{[ \t]*"')
 _LINE_END = re.compile(rb"[\r\n]")
 _LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
@@ -70,6 +73,18 @@ def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Itera
         schema, (rows, places) = None, _read_lines(path, first, lines, bad)
         if rows:
             yield _batch(path, rows, places, names)
+
+
+def lines_of_objects(path: Path) -> Iterator[np.ndarray]:
+    """Yield the lines of a file's rows without parsing them, for as long as each line is plainly one whole object."""
+    with suppress(DataError):
+        for first, lines in raw.line_blocks(path, raw.as_utf8(path, raw.read_chunks(path))):
+            texts = pc.ascii_trim_whitespace(lines.to_strings())
+            filled = np.flatnonzero(pc.binary_length(texts))
+            is_object = pc.and_(pc.starts_with(texts, "{"), pc.ends_with(texts, "}"))
+            if is_object.true_count < len(filled) or _SECOND_OBJECT.search(lines.values.data):
+                return
+            yield first + filled
 
 
 def _uniform_schema(lines: Ragged) -> pa.Schema | None:

@@ -51,10 +51,6 @@ class Places:
     def take(self, rows: np.ndarray | slice) -> Places:
         return Places(self.files, self.owners[rows], self.lines[rows])
 
-    def describe(self, row: int) -> str:
-        file = self.files[self.owners[row]]
-        return f"{file.name} " * bool(file.name) + f"{file.unit} {self.lines[row]}"
-
 
 @dataclass
 class Contents:
@@ -115,16 +111,24 @@ def traced_as(copy: Dataset, original: Dataset) -> object:
 
 def locate_row(dataset: Dataset, row: int) -> str:
     """Gives "FILE line N" for a row that `load_data` read and nothing has copied since, and otherwise "row N"."""
+    place = _place_of(dataset, row)
+    file = NO_FILE if place is None else place.files[place.owners[0]]
+    if place is None or file == NO_FILE:
+        return f"row {row}"
+    return f"{file.name} " * bool(file.name) + f"{file.unit} {place.lines[0]}"
+
+
+def _place_of(dataset: Dataset, row: int) -> Places | None:
     if (shards := shards_of(dataset)) is not None:
         positions = dataset.positions_at([row])
         if shards.sent is not None:
-            return locate_row(shards.sent, positions[0])
-        return shards.places_at(positions).describe(0) if shards.contents.files else f"row {row}"
+            return _place_of(shards.sent, positions[0])
+        return shards.places_at(positions) if shards.contents.files else None
     position = int(row) if (indices := indices_of(dataset)) is None else indices[int(row)].as_py()
     for chunk in (column.chunk(0) for column in dataset.data.fast_slice(position, 1).columns):
         if origin := _origin_of(chunk):
-            return origin.places_of(chunk).describe(0)
-    return f"row {row}"
+            return origin.places_of(chunk)
+    return None
 
 
 def skipped_lines(dataset: Dataset) -> list[str]:
@@ -175,10 +179,15 @@ def places_of_rows(dataset: Dataset, *, with_lines: bool = True) -> Places:
     elif shards.contents.files:
         rows = np.arange(len(owners))
         enter(shards.places_at(rows) if with_lines else shards.contents.places(rows, lines), 0)
-    if (positions := positions_of(dataset)) is not None:
-        owners, lines = owners[positions], lines[positions]
-    lines[owners == 0] = np.flatnonzero(owners == 0)
-    return Places(list(files), owners, lines)
+    return in_order_of(dataset, Places(list(files), owners, lines))
+
+
+def in_order_of(dataset: Dataset, stored: Places) -> Places:
+    """Return the places of a dataset's rows, from those of its stored table, in which `NO_FILE` is the first file."""
+    places = stored if (positions := positions_of(dataset)) is None else stored.take(positions)
+    untraced = np.flatnonzero(places.owners == 0)
+    places.lines[untraced] = untraced
+    return places
 
 
 def rows_by_file(dataset: Dataset) -> list[tuple[str, range]]:

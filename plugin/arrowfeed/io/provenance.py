@@ -15,7 +15,7 @@ from arrowfeed.core.tables import rows_from_table
 from arrowfeed.io.compat import datasets_read_by, files_read_by, mapped_files, positions_of, readers_of, shards_of
 from arrowfeed.io.files import as_path, full_name
 from arrowfeed.io.manifest import Record
-from arrowfeed.io.origins import NO_FILE, InputFile, Places, places_of_rows
+from arrowfeed.io.origins import NO_FILE, InputFile, Places, in_order_of, places_of_rows
 from arrowfeed.io.prepared import prepared_splits, splits_with
 from arrowfeed.io.reader import DataFile
 from arrowfeed.io.versions import is_other_version, version_by_date
@@ -97,7 +97,7 @@ def _with_mapped_files(dataset: Dataset) -> Places:
     """`datasets` forgets the files that it has loaded. Its own Arrow files at least show a row's text."""
     shards, positions = shards_of(dataset), positions_of(dataset)
     if shards is not None and shards.sent is not None:
-        return _with_mapped_files(shards.sent).take(slice(None) if positions is None else positions)
+        return in_order_of(dataset, _with_mapped_files(shards.sent))
     places = places_of_rows(dataset)
     untraced = np.flatnonzero(places.owners == 0)
     if shards is not None or not len(untraced) or not (blocks := mapped_files(dataset)):

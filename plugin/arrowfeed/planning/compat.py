@@ -4,14 +4,15 @@ A batched `map` reads one source only, and a generator can neither seek nor lear
 """
 
 import copy
+import inspect
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-from datasets import IterableDataset
+from datasets import Features, IterableDataset, Value
 from datasets.iterable_dataset import ExamplesIterable, _BaseExamplesIterable, shift_ex_examples_rngs
 
 from arrowfeed.core.compat import replaced
@@ -29,6 +30,16 @@ _KEYS_OF_0_2_0 = dict.fromkeys(
         "num_examples_since_previous_state",
     ]
 )
+
+
+# The steps that `with_column` knows.
+_CARRYING = {
+    *("MappedExamplesIterable", "FilteredExamplesIterable", "FormattedExamplesIterable", "SelectColumnsIterable"),
+    *("RebatchedArrowExamplesIterable", "BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable"),
+    *("SkipExamplesIterable", "TakeExamplesIterable", "RepeatExamplesIterable", "StepExamplesIterable"),
+    *("CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"),
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
+}
 
 
 class PreparedRows(_BaseExamplesIterable):
@@ -107,6 +118,48 @@ def mixture_behind(stream: Any) -> Any:
 def fresh_reader(stream: IterableDataset) -> IterableDataset:
     """Return the stream with plain values and a position of its own."""
     return _with_step(stream, _copied(stream._ex_iterable))
+
+
+def with_column(
+    stream: IterableDataset, name: str, reader: Callable[[Any], Any], function: Callable[[Any, Any], Any]
+) -> IterableDataset | None:
+    """Return a stream of the same steps that has a further column of int64, or None if a step cannot carry one.
+
+    Args:
+        stream: It stays as it is.
+        name: The column's.
+        reader: Makes a function that reads a shard add the column.
+        function: Adapts the function of a `map` or a filter. It is also given the step, if that is a batched `map`.
+    """
+
+    def widened(features: Features | None) -> Features | None:
+        return features and Features({**features, name: Value("int64")})
+
+    steps = [last := _copied(stream._ex_iterable)]
+    while steps:
+        step = steps.pop()
+        kind = type(step).__name__
+        if kind == "ExamplesIterable":
+            step.generate_examples_fn = reader(step.generate_examples_fn)
+            continue
+        if kind == "ArrowExamplesIterable":
+            step.generate_tables_fn = reader(step.generate_tables_fn)
+            continue
+        is_formatted = getattr(getattr(step, "formatting", None), "format_type", None) is not None
+        if kind not in _CARRYING or is_formatted or inspect.iscoroutinefunction(getattr(step, "function", None)):
+            return None
+        if kind == "SelectColumnsIterable":
+            step.column_names = [*step.column_names, name]
+        if kind == "MappedExamplesIterable":
+            step.function = function(step.function, step if step.batched else None)
+        if kind == "FilteredExamplesIterable":
+            step.function, step.mask_function = function(step.function, None), function(step.mask_function, None)
+        if hasattr(step, "_features"):
+            step._features = widened(step._features)
+        steps += getattr(step, "ex_iterables", None) or [step.ex_iterable]
+    changed = _with_step(stream, last)
+    changed.info.features = widened(stream.features)
+    return changed
 
 
 def undivided(batches: Iterator[Any]) -> Iterator[Any]:

@@ -52,6 +52,10 @@ class SourceJob:
     """Says where a row of a stream came from."""
     was_stored: bool = False
     """Whether it is a Dataset that is read as a stream, because another source is one."""
+    order: np.ndarray | None = None
+    """The rows of such a Dataset as they are read, if it was shuffled for that."""
+    origins: Sequence[Origin] = ()
+    """Those of a stream's rows (`stream_places.py`). The first stands for any row whose place is unknown."""
     kept: Sequence[str] = ()
     """The columns that go with each example."""
 

@@ -31,6 +31,7 @@ from arrowfeed.planning.compat import fresh_reader, undivided
 from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.screening import Screen, task_columns
+from arrowfeed.planning.stream_places import taken_from
 from arrowfeed.planning.stream_rows import undecoded
 from arrowfeed.rows.held_out import Split
 from arrowfeed.rows.identity import task_hashes, with_added
@@ -87,6 +88,7 @@ class _Rows:
     stand_ins: list[str]
     job: Job
     numbers: range
+    places: RowOrigins
 
 
 class StreamSource:
@@ -100,8 +102,8 @@ class StreamSource:
         self._screen, self._report, self._size = screen, report, window_rows(part.head, part.job)
         self._warned: set[str] | None = None
         self._tracing, earlier = part.tracing(is_alone=is_alone) if part.job.has_trace else (Tracing(), [])
-        self._origin = Origin(part.source.alias, "", "row")
-        self.origins = [self._origin, *earlier] if part.job.has_trace else []
+        self.origins = [*part.origins, *earlier]
+        self._unknown = next(iter(part.origins), Origin(""))
         self.start_counting()
 
     def start_counting(self) -> None:
@@ -142,7 +144,8 @@ class StreamSource:
 
     def first_examples(self) -> Selection:
         """Return the examples of the first rows, which show the source's columns. They are not counted."""
-        rows = _Rows(self.part.head, [], self.part.job, range(len(self.part.head)))
+        nowhere = np.zeros(len(self.part.head), np.uint32)
+        rows = _Rows(self.part.head, [], self.part.job, range(len(nowhere)), RowOrigins(nowhere, nowhere))
         return self._tokenized(rows, Notes())(np.arange(len(rows.table)), Notes())
 
     def marked_batches(self) -> Iterator[MarkedBatch]:
@@ -164,7 +167,8 @@ class StreamSource:
 
     def _rows_of(self, batch: Batch, numbers: range) -> _Rows:
         """Give the batch all the columns of the first rows. If it has further ones, find its shape again."""
-        part, nulls = self.part, [None] * len(next(iter(batch.values())))
+        places = taken_from(batch, self._unknown)
+        part, nulls = self.part, [None] * len(places.lines)
         table, stand_ins = table_of_batch(dict.fromkeys(part.head.column_names, nulls) | batch)
         for name in set(stand_ins).intersection(part.kept):
             raise DataError(
@@ -180,7 +184,7 @@ class StreamSource:
                     f"its first rows have them in {list(part.job.shape.columns)}. Give all rows one shape, or set "
                     "dataset_columns."
                 )
-        return _Rows(table, stand_ins, job, numbers)
+        return _Rows(table, stand_ins, job, numbers, places)
 
     def _tokenized(self, rows: _Rows, notes: Notes) -> Callable[[np.ndarray, Notes], Selection]:
         """Return a function that drops and cuts the examples of some of these rows."""
@@ -192,10 +196,7 @@ class StreamSource:
             def source() -> pa.Table:
                 return rows.table if len(at) == len(rows.table) else rows.table.take(at)
 
-            places = RowOrigins(
-                np.full(len(at), self._origin.number, np.uint32), (rows.numbers[0] + at).astype(np.uint32)
-            )
-            tracer = partial(self._tracing.trace, source, places) if rows.job.has_trace else None
+            tracer = partial(self._tracing.trace, source, rows.places.take(at)) if rows.job.has_trace else None
             return select(Window([tokens], np.zeros_like(at), at, source, tracer), rows.job, notes, locate)
 
         tokens = Shard(tokenize(rows.table, rows.job, self.part.run, notes, locate))

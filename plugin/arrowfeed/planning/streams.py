@@ -20,6 +20,7 @@ import pyarrow as pa
 from datasets import IterableDataset, concatenate_datasets
 
 from arrowfeed.core.errors import warn
+from arrowfeed.core.names import TRACE
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.job import CHUNK_BYTES, Selection
@@ -29,12 +30,13 @@ from arrowfeed.engine.steps import arrange, tokenize
 from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.compat import is_split_between_ranks, of_all_ranks
 from arrowfeed.io.dataset_rows import cut, row_sizes
-from arrowfeed.io.provenance import name_origins
+from arrowfeed.io.provenance import Origin, name_origins
 from arrowfeed.planning.compat import stream_from
 from arrowfeed.planning.look_ahead import split_streams
 from arrowfeed.planning.parts import ColumnMerger, SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
+from arrowfeed.planning.stream_places import with_places
 from arrowfeed.planning.stream_source import Cursor, StreamSource, WindowExamples
 from arrowfeed.planning.tree_choice import in_final_form
 from arrowfeed.rows.mixing import places_of
@@ -51,7 +53,8 @@ _OTHER_FORM = {
 
 def run_streamed(plan: SplitPlan) -> Outcome:
     """Prepare sources that are all streams, a window at a time, while they are read."""
-    plan = _joined(plan) if _is_joined_by_trl(plan) else plan
+    given = plan.parts
+    plan = _joined(plan) if _is_joined_by_trl(plan) else replace(plan, parts=list(map(with_places, given)))
     for part in plan.parts:
         if part.source.max_repeats % 1:
             raise ValueError(f"A stream repeats only whole, so give {part.source.alias!r} a whole max_repeats.")
@@ -63,7 +66,7 @@ def run_streamed(plan: SplitPlan) -> Outcome:
     driver, held_out = StreamDriver(plan, screen), {}
     if size := plan.options.test_split_size:
         # The rows that the job reads must line up with the user's own, so these sources are not shuffled.
-        readers = {part.source.alias: StreamSource(part, screen, driver.report).marked_batches for part in plan.parts}
+        readers = {part.source.alias: StreamSource(part, screen, driver.report).marked_batches for part in given}
         found = split_streams([part.source.dataset for part in plan.parts], readers, size, plan.seed)
         for source, (split, rows) in zip(driver.sources, found, strict=True):
             source.split, source.evaluated = split, len(rows or ())
@@ -84,18 +87,25 @@ def _is_joined_by_trl(plan: SplitPlan) -> bool:
             return False
         if part.head.schema != first.head.schema or part.job.image_keys(part.head) is not None:
             return False
+        if TRACE in part.head.column_names:  # Each source gives its own alias to rows that were prepared before.
+            return False
     return True
 
 
 def _joined(plan: SplitPlan) -> SplitPlan:
     """Make one source of all, which has TRL's rows in TRL's order, and keeps their shards for ranks and workers."""
-    streams = [part.inputs for part in plan.parts]
+    placed = list(map(with_places, plan.parts))
+    if any(own.inputs is part.inputs for own, part in zip(placed, plan.parts, strict=True)):
+        placed = list(plan.parts)  # Joined streams need the same columns.
+    streams = [part.inputs for part in placed]
     inputs = concatenate_datasets(streams)
     if not any(stream.features for stream in streams):
         inputs.info.features = None  # They were guessed from a few rows, and would drop any key that comes later.
     inputs.info.download_checksums = dict(ChainMap(*(stream.info.download_checksums or {} for stream in streams)))
     head = head_of(inputs, plan.run.name)
-    return replace(plan, parts=[replace(plan.parts[0], inputs=inputs, head=head, run=plan.run, locate=in_stream)])
+    origins = [Origin(""), *(origin for part in placed for origin in part.origins)]
+    joined = replace(plan.parts[0], inputs=inputs, head=head, run=plan.run, locate=in_stream, origins=origins)
+    return replace(plan, parts=[joined])
 
 
 def _shuffled(part: SourceJob, seed: int | None) -> SourceJob:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 
 from arrowfeed.core.errors import warn
@@ -169,16 +170,17 @@ def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequenc
     tree_obstacle = next(filter(None, (host.tree_obstacle() for host in hosts)), None)
     _check_trees(split, kind, tree_obstacle)
     for host in hosts:
-        alias, rows = host.source.alias, host.dataset
+        alias, rows, order = host.source.alias, host.dataset, None
         locate: Any = in_stream if is_one else partial(in_stream, name=alias)
         if was_stored := split.is_streamed and isinstance(rows, Dataset):
-            # A share may use only the first rows, which are then a fair sample.
-            rows = rows if host.source.share is None else rows.shuffle(settings.mixing_seed, keep_in_memory=True)
+            if host.source.share is not None:  # It may use only the first rows, which are then a fair sample.
+                order = np.random.default_rng(settings.mixing_seed).permutation(len(rows))
+                rows = rows.select(order, keep_in_memory=True)
             host.source, locate = replace(host.source, dataset=rows.to_iterable_dataset()), partial(locate_row, rows)
         with naming_source(alias, len(hosts)):
             part = host.part()
         run = replace(part.run, name=split.name if is_one else alias)
-        parts.append(replace(part, locate=locate, run=run, was_stored=was_stored))
+        parts.append(replace(part, locate=locate, run=run, was_stored=was_stored, order=order))
     return SplitPlan(
         parts=parts,
         run=parts[0].run if is_one else settings.run(split.name),
