@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from arrowfeed.training.example_terms import following_examples, terms_of, unfollowed
 
 PAIRS = 3
-IDS = torch.zeros(2 * PAIRS, 4, dtype=torch.long)
+IDS = torch.arange(8 * PAIRS).view(2 * PAIRS, 4)
 WEIGHTS = torch.tensor([0.5, 3.0, 1e-9])
 
 
@@ -103,7 +103,8 @@ def test_any_other_loss_is_unknown_and_unchanged(name):
     assert torch.equal(*(torch.autograd.grad(each, source)[0] for each in (unfollowed(loss), expected)))
 
 
-def test_a_pass_over_other_rows_is_not_followed():
+def test_only_a_pass_over_the_batchs_own_rows_is_followed():
+    assert terms_of(followed(KNOWN["one mean"], log_probs(), IDS.clone())) is not None
     assert terms_of(followed(KNOWN["one mean"], log_probs(), IDS.flip(0))) is None
 
 

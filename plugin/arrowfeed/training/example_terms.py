@@ -3,7 +3,7 @@
 The model's output becomes a tensor that notes which example each of its rows belongs to. An operation that keeps the
 examples apart passes that on, and a mean over them becomes a term. Any other operation gives a plain tensor, so a loss
 that is not a sum of such means is unknown and never wrong. The operations run on the plain tensors, which leaves the
-loss and its graph as they were. Nothing is read from the device.
+loss and its graph as they were. No value is read from the device.
 """
 
 from __future__ import annotations
@@ -120,7 +120,7 @@ def following_examples(model: Any, input_ids: Tensor, examples: int) -> Iterator
 
     def forward(model: Any, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         outputs = model(*args, **kwargs)
-        if kwargs.get("input_ids") is input_ids and isinstance(outputs, dict):
+        if torch.is_grad_enabled() and isinstance(outputs, dict) and _are_same(kwargs.get("input_ids"), input_ids):
             for name, meaning in _meanings_in(outputs, len(input_ids), examples).items():
                 changed.append((outputs, name, outputs[name]))
                 outputs[name] = _following(outputs[name], meaning)
@@ -131,6 +131,11 @@ def following_examples(model: Any, input_ids: Tensor, examples: int) -> Iterator
     finally:
         for outputs, name, tensor in changed:
             outputs[name] = tensor
+
+
+def _are_same(given: Any, ids: Tensor) -> bool:
+    """Only a copy has to be read. KTO makes one on a CPU that accelerate calls "cpu:0"."""
+    return given is ids or (isinstance(given, Tensor) and torch.equal(given, ids.to(given.device)))
 
 
 def _meanings_in(outputs: dict[str, Any], rows: int, examples: int) -> dict[str, _Meaning]:

@@ -22,9 +22,12 @@ OURS_ONLY = ("fold_batches", "max_batch_tokens", "balance_ranks")
 class Loop:
     """Goes before a trainer of TRL. It knows an example by its ids, and its weight by the dataset's columns."""
 
-    def train(self, *args):
+    def remember_rows(self):
         self.rows = {_key(self.data_collator([row])): row for row in self.train_dataset}
         self.losses = defaultdict(list)
+
+    def train(self, *args):
+        self.remember_rows()
         return super().train(*args)
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -69,8 +72,9 @@ def weighted_rows(kind, count=11):
 
 
 def weighted(kind, tokenizer, folder, rows, *, package=arrowfeed, given=None, **settings):
-    folder.mkdir(exist_ok=True)
-    given = {"train_dataset": str(write_jsonl(folder / "rows.jsonl", rows)), "eval_dataset": None} | (given or {})
+    given = {"eval_dataset": None} | (given or {})
+    if "train_dataset" not in given:
+        given["train_dataset"] = str(write_jsonl(folder / "rows.jsonl", rows))
     settings = STEPS | {"dataset_columns": {"weight": "w"}} | settings
     return trainer_of(package, kind, tokenizer, folder, given=given, **settings)
 
@@ -97,5 +101,5 @@ def assert_same_examples(examples, losses):
     """`losses` has the loop's for each step and line, of which an example that is drawn twice has two."""
     found = sorted((each["step"], each["line"], each["loss"]) for each in examples)
     expected = sorted((*place, loss) for place, own in losses.items() for loss in own)
-    assert [each[:2] for each in found] == [each[:2] for each in expected]
+    assert [each[:2] for each in found] == [each[:2] for each in expected], (found, expected)
     assert [each[2] for each in found] == pytest.approx([each[2] for each in expected], 1e-3, 1e-4)
