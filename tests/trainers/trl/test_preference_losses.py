@@ -13,6 +13,7 @@ from datasets import Dataset
 
 import arrowfeed
 from arrowfeed.cli.main import main
+from arrowfeed.engine.load import stream_data
 from arrowfeed.trainers.trl.preference_losses import compute_preference_loss, obstacle_to_weighting_pairs
 from tests.images import image_chats
 from tests.schema.forms import write_jsonl
@@ -31,7 +32,7 @@ from tests.trainers.trl.preference_runs import (
     weighted_rows,
 )
 from tests.trainers.trl.test_images import as_preferences, built
-from tests.trainers.trl.test_own_loss import WAYS, package_with, passing_on
+from tests.trainers.trl.test_own_loss import WAYS, package_with
 from tests.training.folding.test_same_training import Gradients, outcome
 
 pytestmark = pytest.mark.filterwarnings("error:The loss of each source", "ignore:The data has")
@@ -151,7 +152,7 @@ def test_a_reference_that_shares_the_model_is_not_weighted(small, tmp_path, kind
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stream_is_weighted_and_recorded(small, tmp_path, kind):
     rows = weighted_rows(kind, 12)
-    stream = arrowfeed.load_data(str(write_jsonl(tmp_path / "rows.jsonl", rows)), streaming=True)
+    stream = stream_data(str(write_jsonl(tmp_path / "rows.jsonl", rows)), on_bad_row="error")
     ours = weighted(kind, small, tmp_path, rows, given={"train_dataset": stream})
     loop = looped(kind, small, tmp_path, rows, given={"train_dataset": Dataset.from_list(rows).to_iterable_dataset()})
     assert_same_steps(ours, loop)
@@ -246,15 +247,6 @@ def test_a_release_of_trl_that_mixes_examples_refuses_weights_and_records_no_los
 
 @pytest.mark.slow(every=4)
 @pytest.mark.parametrize("way", WAYS)
-def test_an_override_that_calls_super_is_weighted(small, tmp_path, way):
-    rows = weighted_rows("Reward")
-    loop = looped("Reward", small, tmp_path, rows)
-    package = package_with(way, "Reward", passing_on("Reward", "compute_loss"))
-    assert_same_steps(weighted("Reward", small, tmp_path, rows, package=package), loop)
-
-
-@pytest.mark.slow(every=4)
-@pytest.mark.parametrize("way", WAYS)
 def test_an_own_loss_that_mixes_examples_refuses_weights(small, tmp_path, way):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         return model(**inputs).logits.log_softmax(0)[: len(inputs["input_ids"]) // 2].mean()
@@ -262,6 +254,37 @@ def test_an_own_loss_that_mixes_examples_refuses_weights(small, tmp_path, way):
     package = package_with(way, "Reward", {"compute_loss": compute_loss})
     with pytest.raises(ValueError, match="weights"):
         weighted("Reward", small, tmp_path, weighted_rows("Reward"), package=package).train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_own_collator_is_weighted_only_if_it_keeps_the_order(small, tmp_path, kind):
+    rows = weighted_rows(kind)
+    loop = looped(kind, small, tmp_path, rows)
+    in_order = {"data_collator": lambda rows: loop.data_collator(rows)}
+    assert_same_steps(weighted(kind, small, tmp_path, rows, given=in_order), loop)
+    assert_same_examples(recorded(tmp_path), loop.losses)
+    with pytest.raises(ValueError, match="The rows have weights"):
+        weighted(
+            kind, small, tmp_path, rows, given={"data_collator": lambda rows: loop.data_collator(rows[::-1])}
+        ).train()
+
+
+@pytest.mark.slow(every=4)
+@pytest.mark.parametrize("way", WAYS)
+def test_a_term_that_the_user_adds_has_no_weight(small, tmp_path, way):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super(own, self).compute_loss(model, inputs, return_outputs=True)
+        assert type(loss) is type(outputs.logits) is torch.Tensor
+        return loss + outputs.logits.var()
+
+    package, rows = package_with(way, "Reward", {"compute_loss": compute_loss}), weighted_rows("Reward")
+    own = next(base for base in package.RewardTrainer.__mro__ if base.__name__ == "Own")
+    loop = looped("Reward", small, tmp_path, rows)
+    weighted_loss = loop.compute_loss
+    loop.compute_loss = lambda model, inputs, **_: weighted_loss(model, inputs) + model(**inputs).logits.var()
+    assert_same_steps(weighted("Reward", small, tmp_path, rows, package=package), loop)
+    assert_same_examples(recorded(tmp_path), loop.losses)
 
 
 @pytest.mark.slow

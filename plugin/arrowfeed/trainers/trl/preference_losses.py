@@ -41,7 +41,7 @@ def compute_preference_loss(
     terms, loss = terms_of(loss), unfollowed(loss)
     if weights is not None and (weights != 1).any():
         if terms is None:
-            raise ValueError(f"The data has weights, but {_why_unknown(trainer)}. Change that, or leave them out.")
+            raise ValueError(f"The rows have weights, but {_why_unknown(trainer)}. Change that, or remove the weights.")
         loss = terms.weighted(torch.tensor(weights, dtype=torch.float32))
     elif terms is None and loss.requires_grad and not obstacle_to_weighting_pairs(trainer):
         warn_on_this_rank(f"The loss of each source and example is not recorded, because {_why_unknown(trainer)}.")
