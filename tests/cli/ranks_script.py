@@ -27,6 +27,7 @@ def signalled(owner, name, number):
 
 CASES = {
     "sound": {},
+    "messages": {},
     "missing file": {1: lambda: Path("data.jsonl").unlink()},
     "output in the way": {1: lambda: Path("out").write_text("mine")},
     "interrupted": {1: lambda: signalled(splits, "all_splits", signal.SIGINT)},
@@ -49,6 +50,7 @@ def be_rank(case, rank, port, folder):
     CASES[case].get(rank, lambda: None)()
     timeout = ["--ddp_timeout", "1"] if case == "rank 1 killed" else []
     recipe = ["--model_name_or_path", "model", "--dataset_name", "data.jsonl", "--print_report", "false"]
+    recipe += ["--format", "messages"] if case == "messages" else []
     main(["prepare", *recipe, "--output_dir", "out", *timeout])
 
 

@@ -16,8 +16,9 @@ def ended(tmp_path_factory, model_folder):
     return json.loads(run_python("-m", "tests.cli.ranks_script", folder, model_folder, env=env).stdout)
 
 
-def test_two_ranks_prepare_and_end(ended):
-    assert [code for code, _ in ended["sound"]] == [0, 0]
+@pytest.mark.parametrize("case", ["sound", "messages"])
+def test_two_ranks_prepare_and_end(ended, case):
+    assert [code for code, _ in ended[case]] == [0, 0]
 
 
 ENDINGS = {
