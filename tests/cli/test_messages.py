@@ -275,6 +275,14 @@ def test_what_another_tool_would_train_otherwise_is_named(jsonl):
         prepare_dataset(jsonl([chat("a", 1)]), unknown, **BY_TURN).save_messages("unknown")
 
 
+def test_a_number_that_datasets_misreads_is_written_exactly_and_named(jsonl):
+    ours = prepare_dataset(jsonl([with_a_call("add", {"a": 0.7}), with_a_call("add", {"a": 0.5})]), tokenizer())
+    with pytest.warns(UserWarning, match="will change a number in a message of 1 rows"):
+        ours.save_messages("out")
+    theirs = prepare_dataset(arrowfeed.load_data("out/train.jsonl"), tokenizer(), fast_prepare=False)
+    assert values(theirs.dataset) == values(ours.dataset)
+
+
 def test_the_last_turn_alone_has_our_ids(jsonl):
     thinking = chat("a", 1, 1)
     thinking["messages"][1]["reasoning_content"] = thinking["messages"][3]["reasoning_content"] = "Hm"
@@ -374,6 +382,16 @@ def test_compare_shows_what_trl_misreads_and_then_the_cleaned_rows(run, jsonl, c
         run("compare", "--dataset_name", jsonl([sharegpt(1)]))
     as_given, _, cleaned = capsys.readouterr().out.partition("as arrowfeed has cleaned them")
     assert "Differences: 1" in as_given and "No differences" in cleaned
+
+
+@pytest.mark.parametrize("entry", [{"dataset_columns": {"weight": "w"}}, {"loss_weight": 2}])
+def test_compare_counts_weights_as_a_difference(run, jsonl, capsys, entry):
+    sources = [{"path": str(jsonl([chat("a", 1) | {"w": 2}])), **entry}]
+    with pytest.raises(SystemExit, match=r"^1$"):
+        run("compare", "--datasets", json.dumps(sources))
+    assert (
+        "1 rows have a weight other than 0 and 1, which TRL does not apply\nDifferences: 1" in capsys.readouterr().out
+    )
 
 
 def test_a_folder_with_weights_opens_only_where_they_are_applied(jsonl, run):

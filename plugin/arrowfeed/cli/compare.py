@@ -140,6 +140,8 @@ def _print_outcome(stock: Any, ours: Any, unsplit: Any, packing: str | None) -> 
     count, lines = 0, differences(stock.dataset, unsplit.dataset, tokenizer_of(ours.processing_class), packing)
     if unsplit is not ours:
         lines = chain(lines, changes_by_splitting(unsplit.dataset, ours.dataset, packing))
+    if weighted := ours.report.weighted:
+        lines = chain(lines, [f"{weighted:,} rows have a weight other than 0 and 1, which TRL does not apply"])
     for line in lines:
         print(printable(line))
         count += 1

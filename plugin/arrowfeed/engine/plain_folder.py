@@ -24,7 +24,7 @@ from arrowfeed.io.files import is_url
 from arrowfeed.io.objects import remove_object, request, write_object
 
 _SECTION = "arrowfeed_settings"
-_FILE_NAME = re.compile(r"\w[\w-]*\.jsonl")
+_FILE_NAME = re.compile(r"\w[\w.-]*\.jsonl")
 _CARD = f"""
 Rows that arrowfeed has chosen and cleaned, as JSON Lines. `datasets.load_dataset` reads this folder by its name.
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from datasets import Features, Json, List, Value
 
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
 from arrowfeed.engine.plain_folder import PlainConfig, check_plain_destination, publish_files, scratch_for
 from arrowfeed.planning.parts import SourceJob
@@ -55,6 +55,11 @@ def write_messages(prepared: Any, splits: Mapping[str, Sequence[str]], folder: P
         configs = _configs(files, layout, prepared)
         publish_files(scratch, folder, configs, [file.path.name for file in reversed(files.values())])
 
+    for file in (file for file in files.values() if file.misread):
+        warn(
+            f"`datasets.load_dataset` will change a number in a message of {file.misread:,} rows of {file.path.name}, "
+            "as it reads 0.7 as 0.7000000000000001. The file has it exactly, and `arrowfeed.load_data` reads it so."
+        )
     trained = [file.path.name for (split, _), file in files.items() if split == next(iter(splits))]
     name_what_is_not_said(trained, sets["train"], layout, prepared)
     return [
@@ -99,6 +104,7 @@ def _findings(groups: list[RowGroup]) -> list[tuple[Form, RowFindings]]:
 class _File:
     path: Path
     rows: int = 0
+    misread: int = 0
     has_only_text: bool = True
     keys: frozenset[str] = frozenset()
 
@@ -106,6 +112,7 @@ class _File:
         with self.path.open("ab") as file:
             file.writelines(lines.texts)
         self.rows += len(lines.texts)
+        self.misread += lines.misread
         self.has_only_text &= lines.has_only_text
         self.keys |= lines.keys
 

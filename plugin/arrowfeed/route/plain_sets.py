@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from datasets import Json
 
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
@@ -84,6 +85,8 @@ class JsonLines(NamedTuple):
     has_only_text: bool
     """Whether each message has a role and a text, and nothing else."""
     keys: set[str]
+    misread: int
+    """How many rows have a number in a message that `datasets` does not read exactly."""
 
 
 class PlainLayout:
@@ -128,13 +131,21 @@ class PlainLayout:
         for form, by_place in placed.items():
             rows = [row for place in sorted(by_place) for row in by_place[place]]
             has_only_text = not form.is_chat or all(_has_only_text(row, form) for row in rows)
-            lines[form] = JsonLines(list(map(_line, rows)), has_only_text, set(chain.from_iterable(rows)))
+            misread = 0 if has_only_text else sum(_is_misread([row[name] for name in form.columns]) for row in rows)
+            lines[form] = JsonLines(list(map(_line, rows)), has_only_text, set(chain.from_iterable(rows)), misread)
         return lines
 
 
 def _has_only_text(row: Row, form: Form) -> bool:
     messages = (message for name in form.columns if name != "label" for message in row[name])
     return all(len(message) == 2 and isinstance(message.get("content"), str) for message in messages)
+
+
+def _is_misread(messages: list[Any]) -> bool:
+    try:
+        return Json().decode_example(Json().encode_example(messages)) != messages
+    except (ValueError, OverflowError):
+        return True
 
 
 def _line(row: Row) -> bytes:
