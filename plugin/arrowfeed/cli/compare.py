@@ -41,7 +41,10 @@ def main(argv: list[str]) -> None:
     for source in split.sources:
         if len(split.sources) > 1:
             print(f"\nThe source {source.alias}")
-        differs |= _differs(recipe, split.alone(source))
+        alone = split.alone(source)
+        differs |= _differs(
+            recipe, replace(alone, sources=(replace(alone.sources[0], loss_weight=source.loss_weight),))
+        )
     if len(split.sources) > 1:
         print("\nA source differs, as shown above." if differs else "\nNo source differs.")
     if differs:
@@ -109,7 +112,7 @@ def _cleaned(recipe: Any, train: Any, processing_class: Any, *, was_read: bool) 
     table = table_from_rows(clean(examples))
     dataset = Dataset(table, DatasetInfo(features=exact_features(features_of(table.schema, None))))
     settings = {name: value for name, value in source.settings.items() if name not in _AS_CLEANED}
-    return replace(train, sources=(replace(source, dataset=dataset, settings=settings),))
+    return replace(train, sources=(replace(source, dataset=dataset, settings=settings, loss_weight=1),))
 
 
 def _unsplit(recipe: Any, train: Any, settings: dict[str, Any]) -> Any:

@@ -81,9 +81,9 @@ def _write_messages(argv: list[str]) -> None:
     _refuse_streams(recipe)
     check_plain_destination(as_path(output))
     train, test = load_splits(recipe.data, recipe.kind.name, recipe.args)
-    if kind is None and (kind := kind_of_data(train, recipe.args)) != "sft":
-        print(f"The columns are those of {kind}, so that is the --kind.", file=sys.stderr)
-        recipe = read_recipe([*argv, "--format", kind], command)
+    if kind is None and (found := kind_of_data(train, recipe.args)) != "sft":
+        print(f"The columns are those of {found}, so that is the --kind.", file=sys.stderr)
+        recipe = read_recipe([*argv, "--format", found], command)
 
     def write(prepared: Any, names: dict[str, str]) -> None:
         for line in write_messages(prepared, sets_of_splits(prepared, names), as_path(output), dialect):

@@ -83,7 +83,7 @@ def _listed_on(header: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Return the configs and the files of an earlier export. A card cannot name a file outside its folder."""
     entries = [entry for entry in header.get(_SECTION) or () if isinstance(entry, dict)]
     files = [str(name) for entry in entries for name in entry.get("files") or ()]
-    return [entry.get("config_name") for entry in entries], list(filter(_FILE_NAME.fullmatch, files))
+    return [str(entry.get("config_name")) for entry in entries], list(filter(_FILE_NAME.fullmatch, files))
 
 
 def _sections(configs: Sequence[PlainConfig], scratch: Path) -> dict[str, list[dict[str, Any]]]:

@@ -189,7 +189,7 @@ class PreferenceSource(PlainSource):
         if not self.form.is_chat:
             return margins
         examples = self.job.read(self.part.inputs.take(rows), Notes())
-        chats = examples.answers if isinstance(examples, Labelled) else examples.chosen
+        chats: Any = examples.answers if isinstance(examples, Labelled) else examples.chosen
         return margins | _findings_in(chats.conversations)
 
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:

@@ -125,8 +125,8 @@ class PlainLayout:
 
     def lines(self, groups: list[RowGroup]) -> dict[Form, JsonLines]:
         placed: defaultdict[Form, dict[int, list[Row]]] = defaultdict(dict)
-        for source, rows, places in groups:
-            placed[self.form_of(source.form)].update(zip(places.tolist(), self.rows(source, rows), strict=True))
+        for source, inputs, places in groups:
+            placed[self.form_of(source.form)].update(zip(places.tolist(), self.rows(source, inputs), strict=True))
         lines = {}
         for form, by_place in placed.items():
             rows = [row for place in sorted(by_place) for row in by_place[place]]

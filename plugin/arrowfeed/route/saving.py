@@ -92,7 +92,8 @@ def _with_shared_columns(sets: list[Dataset]) -> list[Dataset]:
 
 def save(prepared: Prepared, destination: Any, split_names: Mapping[str, str]) -> None:
     splits: dict[str, list[Dataset]] = {}
-    reports, labels, saved = {}, {}, set()
+    reports, labels = {}, {}
+    saved: set[str] = set()
     for split, names in sets_of_splits(prepared, split_names).items():
         splits[split] = _with_shared_columns([_stored(prepared.datasets[name]) for name in names])
         labels[split] = [source for name in names for source in prepared.labels[name]]
