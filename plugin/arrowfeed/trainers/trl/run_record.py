@@ -48,7 +48,7 @@ class RunRecord(TrainerCallback):
     """It lasts for one call of `train`."""
 
     def __init__(self, trainer: Any, trial: Any) -> None:
-        self._trainer, self._trial, self._queue = trainer, trial, step_losses(trainer)
+        self._trainer, self._search_trial, self._queue = trainer, trial, step_losses(trainer)
         self._writer: ExampleWriter | None = None
         self._origins: Origins = {}
         self._seen_origins: set[int] = set()
@@ -66,7 +66,7 @@ class RunRecord(TrainerCallback):
         attempts = [*state.stateful_callbacks.get(_ATTEMPTS, []), [attempt, state.global_step]]
         state.stateful_callbacks[_ATTEMPTS] = attempts
         if self._trainer._arrowfeed.later_settings.record_examples and state.is_world_process_zero:
-            folder = Path(run_folder(self._trainer, self._trial), EXAMPLES_FOLDER)
+            folder = Path(run_folder(self._trainer, self._search_trial), EXAMPLES_FOLDER)
             self._writer = ExampleWriter(folder, attempt, self._trainer._arrowfeed.kind.name)
             with self._going_on_without_the_folder(folder):
                 # An attempt counts up to the step from which the next one went on.
