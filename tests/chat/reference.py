@@ -59,7 +59,7 @@ def conversations_of(chats, tools=None, kwargs=None, trained=None):
         extras=as_json([extras(message) for message in messages]),
         tools=as_json(tools),
         template_kwargs=as_json(kwargs),
-        trained=None if trained is None else np.array(trained, bool),
+        weights=None if trained is None else np.array(trained, np.float32),
     )
 
 

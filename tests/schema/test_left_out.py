@@ -73,8 +73,8 @@ def test_the_keys_of_a_wrapper_and_of_system_blocks_are_listed():
 def flags_of(*messages):
     conversations, reading = read_after_question(*messages)
     assert (reading.notes.faults, reading.left_out) == ({}, [])
-    flags = conversations.part_flags
-    return None if flags is None else json.loads(flags[1].as_py()), conversations.trained is None
+    texts = [[text, weight] for kind, text, weight in conversations.stretches(1) if kind == "text"]
+    return texts or None, conversations.trained is None
 
 
 @pytest.mark.parametrize("flag", [{"train": False}, {"weight": 0}, {"loss_mask": "0"}])
@@ -121,8 +121,7 @@ def test_ranges_include_their_ends_and_leave_the_rest_untrained():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        (assistant([text("Yo", weight=0.5)]), "a part's weight is 0.5"),
-        (assistant([{"type": "thinking", "thinking": "Hm", "train": False}, text("Yo")]), "holds reasoning or a call"),
+        (assistant([text("Yo", weight=-0.5)]), "a part's weight is -0.5"),
         (assistant("Yo", train_detail=[{"begin_offset": 5, "end_offset": 9, "train": True}]), "text of 2 characters"),
     ],
 )

@@ -297,7 +297,7 @@ BAD_ROWS = [
     (GOOD[1], {"messages": [user("Hi"), assistant(None)]}, "null content and no tool call", True),
     (GOOD[1], {"messages": [user("Hi"), None]}, "a message is null", True),
     (GOOD[1], {"messages": [{"content": "Hi"}]}, "has no role", True),
-    (GOOD[1], {"messages": [assistant("Yo", weight=0.5)]}, "weight is 0.5", True),
+    (GOOD[1], {"messages": [assistant("Yo", weight=-0.5)]}, "weight is -0.5", True),
     (GOOD[1], {"messages": [call('{"a": ')]}, "not valid JSON", True),
     (GOOD[1], {"messages": [call("[" * 101 + "]" * 101)]}, "nested more than 100", True),
     (GOOD[1], {"messages": [user("\udc00"), assistant("Yo")]}, "lone surrogate U+DC00", False),

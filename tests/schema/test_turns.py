@@ -139,7 +139,7 @@ def test_an_empty_function_call_is_no_call():
     assert (messages, notes.faults, notes.counts["repaired"]) == ([assistant("Yo", function_call="")], {}, {})
 
 
-@pytest.mark.parametrize(("key", "value"), [("loss_scale", 2.0), ("loss_weight", 0.5), ("loss", 0.37)])
+@pytest.mark.parametrize(("key", "value"), [("loss_mask", 2.0), ("train", "often"), ("loss", 0.37)])
 def test_a_loss_key_that_is_no_flag_is_trained_with_a_notice(key, value):
     messages, notes = outcome(assistant("Yo", **{key: value}))
     assert (messages, notes.counts["noticed"]) == ([assistant("Yo")], {turns.UNWEIGHTED[key]: 1})

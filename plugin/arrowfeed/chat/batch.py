@@ -1,6 +1,7 @@
 """One batch of conversations on its way to text: each row gets the plan of its shape, or one of its own."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -14,17 +15,19 @@ from arrowfeed.chat.compiler.plans import Plan, Written, write
 from arrowfeed.chat.compiler.shapes import ChatStructures, codes_of, has_rare_tool_use
 from arrowfeed.chat.derivation import NoSpans
 from arrowfeed.chat.inlining_guard import ENOUGH_MESSAGES, inlining_is_exact
-from arrowfeed.chat.kernels import Values
+from arrowfeed.chat.kernels import Column, Values
 from arrowfeed.chat.marks import UNKNOWN
-from arrowfeed.chat.part_spans import divided
+from arrowfeed.chat.parts import division_of, has_several_parts, without_replies
+from arrowfeed.chat.segments import NO_MESSAGE, Segments
 from arrowfeed.chat.selection import Templates
 from arrowfeed.chat.template import Message, Tools
+from arrowfeed.chat.weighing import with_part_weights
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import printable
+from arrowfeed.core.names import ChatPart
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.ragged import Spans
 from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.in_loss import left_out_in_part
+from arrowfeed.schema.in_loss import has_any_weight
 from arrowfeed.schema.values import TEXT
 
 BY_TURN = "compiled turn by turn"
@@ -47,18 +50,46 @@ class RenderBatch:
     def texts(self, goal: Goal) -> pa.LargeStringArray:
         return self.write(goal).texts
 
-    def answers(self, written: Written) -> tuple[Spans, np.ndarray]:
-        """Return the spans of all the answers, and whether each span is trained."""
+    def answers(self, written: Written, goal: Goal) -> Segments:
+        """Return the segments of all the answers, also of those that are not trained."""
         texts, spans, answers = written
-        filled = spans.starts < spans.stops
-        spans, answers = spans.where(filled), answers[filled]
-        conversations, messages = self._conversations, self._first_messages[spans.rows] + np.maximum(answers, 0)
-        trained = np.ones(len(answers), bool)
-        if conversations.trained is not None:
-            trained = (answers == UNKNOWN) | conversations.trained[messages]
-        if conversations.part_flags is None:
-            return spans, trained
-        return divided(texts, spans, trained, messages, conversations, self._notes)
+        conversations, is_known = self._conversations, answers != UNKNOWN
+        messages = np.where(is_known, self._first_messages[spans.rows] + answers, NO_MESSAGE)
+        weights = np.where(is_known, conversations.every_weight[messages], np.float32(1))
+        parts = np.full(len(answers), ChatPart.ANSWER, np.int8)
+        segments = Segments(spans.rows, spans.starts, spans.stops, messages, parts, weights)
+        segments = segments.take(spans.starts < spans.stops)
+        if goal is Goal.ANSWERS and conversations.has_role("tool").any():
+            for bound, rows in self._templates.groups(conversations):
+                if bound.around_replies:
+                    segments = without_replies(texts, segments, rows, *bound.around_replies)
+        segments = self._with_parts(texts, segments)
+        if conversations.part_weights is None:
+            return segments
+        return with_part_weights(texts, segments, conversations, self._notes)
+
+    def _with_parts(self, texts: pa.LargeStringArray, segments: Segments) -> Segments:
+        """Divide the answers that have reasoning or calls."""
+        conversations = self._conversations
+        has_several = has_several_parts(conversations) & conversations.has_role("assistant")
+        if not has_several.any():
+            return segments
+        is_known = segments.messages != NO_MESSAGE
+        is_doubtful = ~is_known & (conversations.count_per_row(has_several) > 0)[segments.rows]
+        segments = replace(segments, parts=np.where(is_doubtful, np.int8(ChatPart.OTHER), segments.parts))
+        is_divided = is_known & has_several[segments.messages]
+        groups, column = [segments.take(~is_divided)], Column.of(texts)
+        for bound, rows in self._templates.groups(conversations):
+            own = segments.take(is_divided & np.isin(segments.rows, rows))
+            origins, is_first = column.starts[own.rows], own.are_first
+            starts, stops = origins + own.starts, origins + own.stops
+            answers = Column(column.buffer, starts[is_first], stops[np.roll(is_first, -1)])
+            bounds, parts = division_of(answers, conversations, own.messages[is_first], bound.habits.part_markers)
+            numbers = np.cumsum(is_first) - 1
+            inner = [(each[numbers] - origins).clip(own.starts, own.stops) for each in bounds.T]
+            for (first, last), part in zip(pairwise([own.starts, *inner, own.stops]), parts[numbers].T, strict=True):
+                groups.append(replace(own, starts=first, stops=last, parts=part))
+        return Segments.joined(groups)
 
     def write(self, goal: Goal) -> Written:
         conversations = self._conversations
@@ -122,9 +153,9 @@ class RenderBatch:
         """One plan for all the rows, or one for each."""
         self._chosen[rows] = len(self._plans) + np.arange(len(plans))
         self._plans += plans
-        if self._has_untrained_answers.any():
+        if goal.has_spans and self._has_weights.any():
             unknown = np.array([any(answer == UNKNOWN for _, _, answer in plan.spans) for plan in plans])
-            rows = self._without(rows, unknown & self._has_untrained_answers[rows])
+            rows = self._without(rows, unknown & self._has_weights[rows])
         self._notes.count("template", path, len(rows))
         if goal.has_spans and not bound.template.has_marks:
             self._repaired.setdefault(DERIVED, []).append(rows)
@@ -132,16 +163,17 @@ class RenderBatch:
             self._repaired.setdefault(END_MARKER, []).append(rows)
 
     @cached_property
-    def _has_untrained_answers(self) -> np.ndarray:
+    def _has_weights(self) -> np.ndarray:
         conversations = self._conversations
-        return conversations.count_per_row(left_out_in_part(conversations)) > 0
+        return conversations.count_per_row(has_any_weight(conversations)) > 0
 
     def _without(self, rows: np.ndarray, unmarked: np.ndarray) -> np.ndarray:
         self._chosen[rows[unmarked]] = 0
         self._notes.reject(
             rows[unmarked],
             column=None,
-            cause="some answers must stay out of the loss, but the chat template does not mark each answer separately",
+            cause="some messages have a weight or must stay out of the loss, "
+            "but the chat template does not mark each answer separately",
             fix=MARK_IT,
         )
         return rows[~unmarked]

@@ -24,6 +24,7 @@ AFTER_PROMPT = "\0after_prompt"
 class Goal(Enum):
     TEXT = "the text"
     PROMPT = "the text and the generation prompt"
+    ANSWERS = "the text, with its answers marked if that takes no further run of the template"
     SPANS = "the text and its trained parts"
     TURNS = "as SPANS, for the rows of a split conversation, whose last answer must learn to stop like any other"
 
@@ -103,11 +104,19 @@ class BoundTemplate:
 
     def parts_of(self, transcript: Transcript, goal: Goal) -> list[Part] | None:
         """None where one run of the template does not show the spans."""
+        if goal is Goal.ANSWERS:
+            parts = self._derivation.turns(transcript) if self.around_replies else self.parts_of(transcript, Goal.SPANS)
+            return parts or [Part(transcript.text)]
         if not goal.has_spans:
             return [Part(transcript.text)]
         if self.template.has_marks:
             return marked_parts(transcript)
         return self._derivation.parts(transcript, closes=goal is Goal.TURNS)
+
+    @property
+    def around_replies(self) -> tuple[str, str] | None:
+        """The markers around the tools' replies that the answers of `Goal.ANSWERS` still hold, if they hold any."""
+        return None if self.template.has_marks else self._derivation.around_replies
 
     @cached_property
     def thinking_switch(self) -> str | None:

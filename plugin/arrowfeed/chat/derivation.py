@@ -10,7 +10,7 @@ One that does not write one turn per visit is run on prefixes of the conversatio
 
 import re
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from arrowfeed.chat.markers import TAG
@@ -56,7 +56,7 @@ class Derivation:
         """
         if any(map(_is_reply, transcript.messages)) and self._encloses_replies:
             return None
-        parts = self._by_turns(transcript)
+        parts = self.turns(transcript)
         if parts and closes and self.lacks_end_marker and (answer := parts[-1].answer) is not None:
             ending = (CALL, "tool") if transcript.messages[answer].get("tool_calls") else _NOT_LAST
             if not parts[-1].text.endswith(tuple(self._ends)):
@@ -65,7 +65,7 @@ class Derivation:
 
     def parts_around_replies(self, run: Render, messages: list[Message], transcript: Transcript) -> list[Part] | None:
         """For a template that writes replies inside the turn of their call. None for any other."""
-        if not self._encloses_replies or (turns := self._by_turns(transcript)) is None:
+        if not self._encloses_replies or (turns := self.turns(transcript)) is None:
             return None
         changed = [each | {"content": label(0)} if _is_reply(each) else each for each in messages]
         others = [run(changed, False), run([each for each in messages if not _is_reply(each)], False)]
@@ -87,7 +87,19 @@ class Derivation:
             parts += [Part(text[:start], answer), Part(text[start:stop]), Part(text[stop:], answer)]
         return parts
 
-    def _by_turns(self, transcript: Transcript) -> list[Part] | None:
+    @cached_property
+    def around_replies(self) -> tuple[str, str] | None:
+        """The markers before and after the replies inside a turn, if the template writes them there."""
+        transcript = probe(self._run, ("user", CALL, "tool", "assistant")) if self._encloses_replies else None
+        parts = transcript and self.parts_around_replies(self._run, transcript.messages, transcript)
+        for call, reply in pairwise(parts or ()):
+            before, after = (re.search(rf"({TAG})\Z", each.text) for each in (call, reply))
+            if label(2) in reply.text and before and after:
+                return before[1], after[1]
+        return None
+
+    def turns(self, transcript: Transcript) -> list[Part] | None:
+        """As `parts`, but an answer keeps any replies that the template writes inside its turn."""
         stretches, messages = transcript.stretches(), transcript.messages
         answers = answers_of([item for _, item in stretches if is_answer(item)], messages)
         if answers is None:

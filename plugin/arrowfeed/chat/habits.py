@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from arrowfeed.chat.compiler.symbols import Text
 from arrowfeed.chat.markers import Markers
+from arrowfeed.chat.parts import PartMarkers
 from arrowfeed.chat.probes import TOOLS, CallForm, call_of, exchange, label, say
 from arrowfeed.chat.template import Message, Template
 from arrowfeed.core import exact_json
@@ -25,6 +26,7 @@ from arrowfeed.schema.think_blocks import CLOSING, OPENING
 SWITCHES = {"enable_thinking": (True, False), "thinking": (True, False), "reasoning_effort": ("high", "none")}
 """The variables with which templates turn thinking on and off, and the value for each."""
 
+_THINKING = {name: on for name, (on, _) in SWITCHES.items() if isinstance(on, bool)}
 _REASONING_FORMS = ("reasoning_content", "thinking", "reasoning", "a thinking part")
 _MADE_UP_ROLE, _GAP = "zqrole", "\0"
 _LONG_TEXT = "One, two: three? Four!\nFive.\n\n" * 4000
@@ -142,11 +144,14 @@ class Habits:
         )
 
     @cached_property
+    def part_markers(self) -> PartMarkers:
+        return PartMarkers.of(lambda messages: self.text(messages, _THINKING), self.usual_call)
+
+    @cached_property
     def think_blocks(self) -> ThinkBlocks:
-        thinking = {name: on for name, (on, _) in SWITCHES.items() if isinstance(on, bool)}
         question, answer = say("user", 1), say("assistant", 2)
         apart, inside = (
-            self.text([question, answer | own], thinking)
+            self.text([question, answer | own], _THINKING)
             for own in ({"reasoning_content": label(0)}, {"content": f"{OPENING}\n{label(0)}\n{CLOSING}\n\n{label(2)}"})
         )
         if label(0) in apart:

@@ -144,7 +144,7 @@ def with_markers_as_text(
     owners, is_answer = conversations.owners, conversations.has_role("assistant")
     is_judged = is_answer & _holding(Column.of(conversations.contents), markers.searched)
     changed: dict[str, Any] = {}
-    for name in ("contents", "reasoning", "extras", "part_flags"):
+    for name in ("contents", "reasoning", "extras", "part_weights"):
         changed[name], places = _broken_in(getattr(conversations, name), rows[owners] & ~is_judged, markers.tokens)
         notes.mark("repaired", KEPT_AS_TEXT, owners[places])
     changed["tools"], places = _broken_in(conversations.tools, rows, markers.tokens)

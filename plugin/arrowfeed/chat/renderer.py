@@ -28,14 +28,16 @@ from arrowfeed.chat.losses import TEXT_LEFT_OUT, loses_reasoning, losses_of, may
 from arrowfeed.chat.markers import with_markers_as_text
 from arrowfeed.chat.outlines import Outline, Outlines
 from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
+from arrowfeed.chat.segments import NO_MESSAGE, Segments
 from arrowfeed.chat.selection import Templates
-from arrowfeed.chat.turns import Turns, bounds_of, trained_between
+from arrowfeed.chat.turns import Turns, bounds_of
 from arrowfeed.chat.unread import account_for_template_inputs
+from arrowfeed.chat.weighing import with_prompts
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans, common_lengths
 from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
 from arrowfeed.schema.examples import Conversations
-from arrowfeed.schema.in_loss import left_out_in_part
+from arrowfeed.schema.in_loss import has_any_weight
 
 _MOST_VERDICTS = 100_000
 _CHATS = ("qaqa", "qcca")
@@ -180,18 +182,40 @@ class Renderer:
 
     def render_with_spans(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
         """Return the texts and their trained spans."""
-        written, spans, trained = self._answers(conversations, notes, Goal.SPANS)
-        return written.texts, spans.where(trained)
+        texts, answers = self.render_answers(conversations, notes)
+        return texts, answers.take(answers.weights > 0).whole_answers()
 
-    def render_turns(self, turns: Turns, notes: Notes, *, answers_only: bool) -> tuple[Written, Spans]:
-        """Return the rows of split conversations, and the spans that no row before has trained.
+    def render_answers(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Segments]:
+        """Return the texts and the segments of their answers. A row whose answers cannot be found is rejected."""
+        written, answers = self._answers(conversations, notes, Goal.SPANS)
+        return written.texts, answers
 
-        Without `answers_only`, those are all from the answer at which the row before ends up to the row's own last.
+    def render_whole(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Segments]:
+        """Return what `render` does, with the segments of the answers that are cheap to find.
+
+        A row that has any weight gets all its segments, or is rejected.
+        """
+        rows = np.flatnonzero(conversations.count_per_row(has_any_weight(conversations)))
+        written, answers = self._answers(replace(conversations, part_weights=None), notes, Goal.ANSWERS)
+        if len(rows) == 0:
+            return written.texts, answers
+        weighted, lengths = conversations.take(rows), Ragged.from_strings(written.texts).lengths
+        with notes.only_faults(rows) as own:
+            batch = RenderBatch(self._templates, self._compiler, weighted, own)
+            exact = with_prompts(batch.answers(batch.write(Goal.SPANS), Goal.SPANS), lengths[rows], weighted, own)
+        exact = replace(exact, rows=rows[exact.rows], messages=np.full(len(exact), NO_MESSAGE))
+        exact = exact.take(lengths[exact.rows] > 0)  # A rejected row has no text.
+        return written.texts, Segments.joined([answers.take(~np.isin(answers.rows, rows)), exact])
+
+    def render_turns(self, turns: Turns, notes: Notes, *, answers_only: bool) -> tuple[Written, Segments]:
+        """Return the rows of split conversations. What no row before has trained lies in segments with a weight.
+
+        Without `answers_only`, that is all from the answer at which the row before ends up to the row's own last.
         An answer that stands there again is not trained again, with its reasoning or without.
         """
-        written, spans, trained = self._answers(turns.conversations, notes, Goal.TURNS)
+        written, answers = self._answers(turns.conversations, notes, Goal.TURNS)
         if answers_only:
-            return written, spans.where(trained)
+            return written, answers
         texts, rows = Ragged.from_strings(written.texts), np.arange(len(turns.previous))
         starts = bounds_of(written, rows, turns.previous)[0]
         if turns.prompts is not None:
@@ -199,26 +223,21 @@ class Renderer:
             starts = np.maximum(starts, common_lengths(Ragged.from_strings(prompts), texts))
         stops = bounds_of(written, rows, turns.conversations.lengths - 1)[1]
         stops = np.where(turns.is_last | (stops == 0), texts.lengths, stops)
-        return written, trained_between(starts, stops, spans.where(~trained))
+        whole = with_prompts(answers, texts.lengths, turns.conversations, notes)
+        within = replace(
+            whole, starts=np.maximum(whole.starts, starts[whole.rows]), stops=np.minimum(whole.stops, stops[whole.rows])
+        )
+        return written, within.take(within.starts < within.stops)
 
     def unchecked_turns(self, turns: Turns) -> pa.LargeStringArray:
         """Return just the texts of `render_turns`."""
         return RenderBatch(self._templates, self._compiler, turns.conversations, Notes()).texts(Goal.TURNS)
 
-    def _answers(self, conversations: Conversations, notes: Notes, goal: Goal) -> tuple[Written, Spans, np.ndarray]:
+    def _answers(self, conversations: Conversations, notes: Notes, goal: Goal) -> tuple[Written, Segments]:
         batch = self._checked_batch(conversations, notes, goal)
         written = batch.write(goal)
         self._notice_shortened(conversations, written.texts, notes)
-        return written, *batch.answers(written)
-
-    def spans_left_out(self, conversations: Conversations, notes: Notes) -> Spans:
-        """Return where the answers and the parts of weight 0 lie in the texts that `render` gives."""
-        rows = np.flatnonzero(conversations.count_per_row(left_out_in_part(conversations)))
-        with notes.only_faults(rows) as own:
-            batch = RenderBatch(self._templates, self._compiler, conversations.take(rows), own)
-            spans, trained = batch.answers(batch.write(Goal.SPANS))
-        spans = spans.where(~trained)
-        return replace(spans, rows=rows[spans.rows])
+        return written, batch.answers(written, goal)
 
     def _by_habits(self, conversations: Conversations) -> dict[Habits, np.ndarray]:
         """Return the mask of the rows for each template."""

@@ -10,7 +10,7 @@ from arrowfeed.chat.compiler.plans import Written
 from arrowfeed.chat.history import Cuts
 from arrowfeed.chat.kernels import Column, contains
 from arrowfeed.chat.reasoning import with_variable
-from arrowfeed.core.ragged import Spans, offsets_of, ranges
+from arrowfeed.core.ragged import offsets_of, ranges
 from arrowfeed.schema.examples import Chats, Conversations
 from arrowfeed.schema.in_loss import message_sizes, tool_sizes
 
@@ -96,8 +96,7 @@ class Splits:
         places = np.repeat(self.conversations.offsets[self.owners], counts) + messages
         rows = self.conversations.of_messages(self.owners, places, counts)
         trained = ~rows.has_role("assistant") | (messages >= np.repeat(self.starts, counts))
-        trained = trained if rows.trained is None else trained & rows.trained
-        rows = replace(rows, trained=None if trained.all() else trained)
+        rows = rows.with_weights(rows.every_weight * trained)
         for value in filter(None, set(self.after_prompt)):
             rows = with_variable(rows, np.flatnonzero(self.after_prompt == value), AFTER_PROMPT, value)
         prompts = self.conversations.take(self.owners, self.prompt_lengths) if self.prompt_lengths.any() else None
@@ -125,14 +124,3 @@ def bounds_of(written: Written, rows: np.ndarray, answers: np.ndarray) -> tuple[
     starts, stops = np.zeros((2, len(rows)), np.int64)
     starts[found], stops[found] = written.spans.starts[order[first[found]]], written.spans.stops[order[stop[found] - 1]]
     return starts, stops
-
-
-def trained_between(starts: np.ndarray, stops: np.ndarray, left_out: Spans) -> Spans:
-    """Return each row's bytes from its start to its stop, without those that are left out."""
-    own = np.arange(len(starts))
-    rows = np.concatenate([own, left_out.rows])
-    opened = np.concatenate([starts, left_out.stops])[order := np.argsort(rows, kind="stable")]
-    closed = np.concatenate([left_out.starts, stops])[np.argsort(np.concatenate([left_out.rows, own]), kind="stable")]
-    rows = rows[order]
-    spans = Spans(rows, np.maximum(opened, starts[rows]), np.minimum(closed, stops[rows]))
-    return spans.where(spans.starts < spans.stops)

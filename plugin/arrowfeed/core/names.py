@@ -1,8 +1,19 @@
 """The names by which a file reader can tell examples from other data, and the label that the loss ignores."""
 
+from enum import IntEnum
 from typing import Any
 
 IGNORED = -100
+
+
+class ChatPart(IntEnum):
+    """What a span of a chat holds. Any other data is all `OTHER`."""
+
+    OTHER = 0
+    ANSWER = 1
+    REASONING = 2
+    TOOL_CALL = 3
+
 
 IMAGE_REFS, IMAGE_TOKENS = "image_refs", "image_tokens"
 """The columns of a prepared row that give, for each of its images, where it lies and how many tokens it fills."""

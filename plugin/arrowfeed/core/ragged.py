@@ -166,14 +166,20 @@ class Spans:
     rows: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    given_values: np.ndarray | None = None
+
+    @property
+    def values(self) -> np.ndarray:
+        """What each span gives its tokens in a mask: True, or a number above 0. A token gets the largest."""
+        return np.ones(len(self.rows), bool) if self.given_values is None else self.given_values
 
     def where(self, chosen: np.ndarray) -> Spans:
-        return Spans(self.rows[chosen], self.starts[chosen], self.stops[chosen])
+        return Spans(self.rows[chosen], self.starts[chosen], self.stops[chosen], self.values[chosen])
 
     def of_rows(self, rows: np.ndarray) -> Spans:
         """Return the spans for a batch of just these rows, which are in ascending order."""
         own = self.where(np.isin(self.rows, rows))
-        return Spans(np.searchsorted(rows, own.rows), own.starts, own.stops)
+        return Spans(np.searchsorted(rows, own.rows), own.starts, own.stops, own.values)
 
 
 def common_lengths(first: Ragged, second: Ragged) -> np.ndarray:

@@ -44,6 +44,14 @@ class Chat:
     others: dict[str, Any]
     """The columns that are no part of the example."""
 
+    @property
+    def asked(self) -> list[Message]:
+        """The messages without those weights that do not change what the target is asked."""
+        return [
+            {key: value for key, value in each.items() if key != "weight" or (each["role"], value) == ("assistant", 0)}
+            for each in self.messages
+        ]
+
     def first_prompt(self) -> dict[str, Any]:
         """A row of the messages before the first answer that is trained, as a chat template takes them."""
         messages = copy.deepcopy(list(takewhile(lambda message: not is_trained_answer(message), self.messages)))
@@ -54,7 +62,7 @@ class Chat:
 
 def is_trained_answer(message: Message) -> bool:
     """Whether it is one that is trained."""
-    return message["role"] == "assistant" and "weight" not in message
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def read_chats(dataset: Any, columns: dict[str, str] | None, on_bad_row: str) -> Iterator[Chat | str]:
@@ -150,8 +158,13 @@ def _messages(chats: Chats, row: int) -> list[Message]:
     given = max(greeting, 0 if chats.prompt_lengths is None else chats.prompt_lengths[row])
     unanswered: list[str] = []
     for at, message in enumerate(messages):
+        if conversations.weights is not None and conversations.weights[start + at] != 1:
+            # The shortest decimal that gives these 32 bits is the one that the data had.
+            message["weight"] = float(str(conversations.weights[start + at])) or 0
         if message["role"] == "assistant":
-            if at < given or not (conversations.trained is None or conversations.trained[start + at]):
+            if at >= given and conversations.stretches(start + at):
+                warn("The weights of an answer's parts are left out, because that answer is written anew.")
+            if at < given:
                 message["weight"] = 0
             calls = [_call(call, f"c{at:04}{number:04}") for number, call in enumerate(message.pop("tool_calls", ()))]
             message |= {"tool_calls": calls} if calls else {}

@@ -43,7 +43,7 @@ async def rewrite_all(chats: Iterable[Chat | str], server: Server, concurrency: 
         if isinstance(chat, str):
             return Rewritten(problems={SKIPPED: chat})
         # Repeats are numbered among themselves, so a row keeps its stored answers when others are added or removed.
-        seen[key := key_of(chat.messages, chat.inputs)] += 1
+        seen[key := key_of(chat.asked, chat.inputs)] += 1
         sample = f"{key} {seen[key]}"
         async with turns:
             return await rewrite(chat, server, sample)
@@ -85,6 +85,7 @@ async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
         except NoAnswer as reason:
             result.problems[FAILED], result.failure = f"{where}: {reason}", reason
             break
+        new = new | {key: old[key] for key in old.keys() & {"weight"}}
         if is_cut:
             result.problems.setdefault(CUT, where)
         is_called_in_text = following.get("role") == "tool" and "tool_calls" not in old

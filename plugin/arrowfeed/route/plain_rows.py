@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from arrowfeed.chat.renderer import Renderer
-from arrowfeed.core import exact_json
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import Row, is_valid, rows_from_table
@@ -26,7 +25,6 @@ from arrowfeed.schema.clean_rows import clean_rows, template_inputs
 from arrowfeed.schema.examples import Chats, Conversations
 from arrowfeed.schema.in_loss import answers_in_loss, left_out_in_part
 from arrowfeed.schema.preferences import Labelled
-from arrowfeed.tasks.scoring import scored
 
 _PAIR = ("prompt", "completion")
 _OPENAI_TEMPLATE = """\
@@ -104,8 +102,8 @@ class SupervisedSource(PlainSource):
         return self.tokenizing.fit_answers([self._scored(rows)], Notes())[0]
 
     def _scored(self, rows: np.ndarray) -> Any:
-        examples, loss = self.job.examples(self.part.inputs.take(rows), Notes()), self.loss
-        return scored(examples, Notes(), in_prompt=not loss.completion_only, only_last=loss.last_turn_only)
+        examples = self.job.examples(self.part.inputs.take(rows), Notes())
+        return self.job.labeller.scored(examples, Notes())
 
     def findings(self, rows: np.ndarray) -> RowFindings:
         if not self.form.is_chat:
@@ -114,6 +112,9 @@ class SupervisedSource(PlainSource):
         left_out = left_out_in_part(conversations) & conversations.scored
         cause = "an answer has the weight 0 while the questions are trained"
         self._refuse(rows[conversations.owners[left_out]], cause, "Set assistant_only_loss=True")
+        is_context = (conversations.every_weight == 0) & ~conversations.has_role("assistant")
+        cause = "a question has the weight 0 while others are trained"
+        self._refuse(rows[conversations.owners[is_context]], cause, "Set assistant_only_loss=True")
         return _findings_in(conversations)
 
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
@@ -136,7 +137,7 @@ class TurnSource(SupervisedSource):
     def findings(self, rows: np.ndarray) -> RowFindings:
         conversations = self.examples(rows).conversations
         in_loss, fix = answers_in_loss(conversations), 'The dialect "openai" writes it with weights'
-        in_part = is_valid(conversations.texts("part_flags")) & in_loss
+        in_part = is_valid(conversations.texts("part_weights")) & in_loss
         self._refuse(rows[conversations.owners[in_part]], "a part of an answer has the weight 0", fix)
         needs_prompts = (conversations.has_role("assistant") & ~in_loss).any()
         return replace(_findings_in(conversations), needs_prompts=bool(needs_prompts))
@@ -160,17 +161,21 @@ class OpenAISource(SupervisedSource):
         self.form, self._renderer = Form(("messages",), True, True), Renderer(processing_class, _OPENAI_TEMPLATE)
 
     def findings(self, rows: np.ndarray) -> RowFindings:
-        return _findings_in(self._scored(rows).conversations)
+        conversations = self._scored(rows).conversations
+        in_part = np.flatnonzero(is_valid(conversations.texts("part_weights")) & answers_in_loss(conversations))
+        lost = [at for at in in_part if any(kind != "text" and not own for kind, _, own in conversations.stretches(at))]
+        cause = "an answer's reasoning or calls have the weight 0"
+        self._refuse(rows[conversations.owners[lost]], cause, "Give that weight to the whole message")
+        return _findings_in(conversations)
 
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
         conversations = self._renderer.fit(self._scored(rows).conversations, Notes())
         messages, in_loss = conversations.flat_messages(), answers_in_loss(conversations)
         for at in np.flatnonzero(conversations.has_role("assistant") & ~in_loss):
             messages[at]["weight"] = 0
-        flags = conversations.texts("part_flags")
-        for at in np.flatnonzero(is_valid(flags) & in_loss):
-            parts = exact_json.loads(flags[at].as_py())
-            messages[at]["content"] = [{"type": "text", "text": text, "weight": int(bool(own))} for text, own in parts]
+        for at in np.flatnonzero(is_valid(conversations.texts("part_weights")) & in_loss):
+            texts = [each for each in conversations.stretches(at) if each.kind == "text"]
+            messages[at]["content"] = [{"type": "text", "text": text, "weight": int(own)} for _, text, own in texts]
         bounds = enumerate(pairwise(conversations.offsets))
         return [[{"messages": messages[slice(*own)]} | template_inputs(conversations, row)] for row, own in bounds]
 
@@ -233,7 +238,7 @@ def _findings_in(conversations: Conversations) -> RowFindings:
 
 def _without_weights(examples: Any, tokenizing: Any) -> list[Row]:
     if isinstance(examples, Chats):
-        examples = replace(examples, conversations=replace(examples.conversations, trained=None))
+        examples = replace(examples, conversations=replace(examples.conversations, weights=None))
     return clean_rows(examples, spell=tokenizing.spell)
 
 

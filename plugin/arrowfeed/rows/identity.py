@@ -21,6 +21,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import is_string, plain, values_of
 from arrowfeed.rows.lists import labels_from
+from arrowfeed.rows.trace import SPAN_COLUMNS
 from arrowfeed.rows.words import ODD, mixed
 from arrowfeed.schema.content import PARTS, canonical_json, is_bookkeeping, is_context, is_empty, switches_of, turns_of
 from arrowfeed.schema.examples import Chats, Conversations
@@ -82,7 +83,11 @@ def token_hashes(columns: Mapping[str, Ragged | np.ndarray]) -> np.ndarray:
         columns.setdefault("labels", ids.with_values(labels_from(ids.values.astype(np.int32), mask.values != 0)))
     elif ids is not None:
         columns.setdefault("labels", ids)
+    # The same tokens may have parts in one source and none in another.
+    lengths, _, weights = (columns.pop(name, None) for name in SPAN_COLUMNS)
     hashes = []
+    if isinstance(lengths, Ragged) and isinstance(weights, Ragged):
+        hashes.append(_weights_of_tokens(lengths, weights))
     for name, column in columns.items():
         if isinstance(column, Ragged):  # Shards store their ids in different widths.
             column = _hashes(column.values.astype(np.int32), column.offsets[:-1], column.offsets[1:])
@@ -111,11 +116,26 @@ def _of_chats(chats: Chats, turns: TrainedTurns) -> np.ndarray:
     # A system message is not counted, so that two rows can be nearly alike though only one has it.
     numbers = _numbers_among(conversations, ~is_context(conversations))
     is_left_out = _is_left_out(conversations, chats.prompt_lengths, turns).astype(np.uint64)
-    of_messages = combined([is_left_out, _text_hashes(conversations.part_flags, len(numbers))])
+    weights = conversations.every_weight
+    of_weights = _weight_hashes(np.where((weights == 0) | (is_left_out > 0), np.float32(1), weights))
+    of_messages = combined([is_left_out, _text_hashes(conversations.part_weights, len(numbers)) + of_weights])
     sums = _sums(mixed(of_messages * (2 * numbers.astype(np.uint64) + 1)))
     is_chat = np.ones(len(conversations), np.uint64)  # The same words as plain text are trained without a template.
     switches = _text_hashes(switches_of(conversations), len(conversations))
     return combined([is_chat, np.diff(sums[conversations.offsets]), switches])
+
+
+def _weight_hashes(weights: np.ndarray) -> np.ndarray:
+    """The weight 1 hashes to 0."""
+    return mixed(weights.view(np.uint32).astype(np.uint64)) * (weights != 1)
+
+
+def _weights_of_tokens(lengths: Ragged, weights: Ragged) -> np.ndarray:
+    """Hash where each example's tokens have which weight, however its spans are divided."""
+    edges = offsets_of(lengths.values)
+    origins = np.repeat(edges[lengths.offsets[:-1]], lengths.lengths)
+    starts, stops = (mixed((each - origins).astype(np.uint64)) for each in (edges[:-1], edges[1:]))
+    return np.diff(_sums(_weight_hashes(weights.values) * (stops - starts))[lengths.offsets])
 
 
 def _sums(hashes: np.ndarray) -> np.ndarray:
@@ -124,7 +144,7 @@ def _sums(hashes: np.ndarray) -> np.ndarray:
 
 
 def _is_left_out(conversations: Conversations, prompt_lengths: np.ndarray | None, turns: TrainedTurns) -> np.ndarray:
-    """For each message, whether it is an answer that is not trained, or any message of weight 0."""
+    """For each message, whether it is an answer that is not trained."""
     is_answer, owners = conversations.has_role("assistant"), conversations.owners
     left_out = np.zeros(len(owners), bool) if conversations.trained is None else ~conversations.trained
     if prompt_lengths is not None and turns.completion_only:

@@ -15,11 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.core.names import ChatPart
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import as_one_array, owners_of
 from arrowfeed.rows.packing import Pieces
@@ -27,15 +27,6 @@ from arrowfeed.rows.packing import Pieces
 SPAN_COLUMNS = ("span_lengths", "span_parts", "span_weights")
 """The columns of stored tokens that hold an example's spans. They cover its own tokens, or are empty."""
 KEPT = "columns"
-
-
-class ChatPart(IntEnum):
-    """What a span of a chat holds. Any other data is all `OTHER`."""
-
-    OTHER = 0
-    ANSWER = 1
-    REASONING = 2
-    TOOL_CALL = 3
 
 
 @dataclass(frozen=True)
@@ -106,7 +97,7 @@ class TokenRuns:
 def spans_of(lengths: Ragged, parts: np.ndarray | None = None, weights: np.ndarray | None = None) -> TokenRuns:
     """Return spans with these lengths. By default they are of no part, and have the weight 1."""
     count = len(lengths.values)
-    parts = np.zeros(count, np.int8) if parts is None else parts.astype(np.int8, copy=False)
+    parts = np.full(count, ChatPart.OTHER, np.int8) if parts is None else parts.astype(np.int8, copy=False)
     weights = np.ones(count, np.float32) if weights is None else weights.astype(np.float32, copy=False)
     return TokenRuns(lengths, pa.table({"part": parts, "weight": weights}))
 

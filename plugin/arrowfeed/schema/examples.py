@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from arrowfeed.core import exact_json
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import as_mask, is_valid, owners_of
+from arrowfeed.schema.weights import Stretch
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 STAND_INS = {"developer": "system", "observation": "tool", "ipython": "tool"}
@@ -28,8 +30,8 @@ _ROLE_OF_NAME = {
 KNOWN_NAMES = (*_ROLE_OF_NAME, *_CALL_ROLES)
 
 
-TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_flags", "cut_off")
-_MESSAGE_FIELDS = (*TEXT_COLUMNS, "trained", "scored")
+TEXT_COLUMNS = ("roles", "contents", "reasoning", "extras", "parts", "part_weights", "cut_off")
+_MESSAGE_FIELDS = (*TEXT_COLUMNS, "weights", "scored")
 _ROW_FIELDS = ("tools", "template_kwargs")
 
 
@@ -50,13 +52,12 @@ class Conversations:
     """A JSON object of the message's other keys, such as `tool_calls`; null where it has none."""
     parts: pa.LargeStringArray | None = None
     """A JSON list of the content's texts, with an object for each image; null unless it has several or an image."""
-    part_flags: pa.LargeStringArray | None = None
-    """A JSON list of [text, trained] pairs that join to the content; null unless some of an answer's text is kept out
-    of the loss while the rest of the message is trained."""
+    part_weights: pa.LargeStringArray | None = None
+    """A JSON list of an answer's `Stretch`es; null unless its parts differ in weight."""
     cut_off: pa.LargeStringArray | None = None
     """Says in words what shows that an answer is incomplete; null for any other message."""
-    trained: np.ndarray | None = None
-    """False for an assistant message that must stay out of the loss."""
+    weights: np.ndarray | None = None
+    """Each message's weight in the loss, as float32. With 0, none of its parts is trained either."""
     scored: np.ndarray | None = None
     """True for an assistant's message that a job's loss is meant for, and which is therefore checked as an answer."""
     tools: pa.LargeStringArray | None = None
@@ -75,6 +76,25 @@ class Conversations:
     def owners(self) -> np.ndarray:
         """Return the row of each message."""
         return owners_of(self.lengths)
+
+    @property
+    def every_weight(self) -> np.ndarray:
+        return np.ones(len(self.roles), np.float32) if self.weights is None else self.weights
+
+    @cached_property
+    def trained(self) -> np.ndarray | None:
+        """False for an assistant's message that must stay out of the loss. It is None if there is no such message."""
+        if self.weights is None:
+            return None
+        trained = (self.weights > 0) | ~self.has_role("assistant")
+        return None if trained.all() else trained
+
+    def with_weights(self, weights: np.ndarray) -> Conversations:
+        return replace(self, weights=None if (weights == 1).all() else weights.astype(np.float32, copy=False))
+
+    def stretches(self, message: int) -> list[Stretch]:
+        """Return the parts of the message at this flat place, if they differ in weight."""
+        return list(map(Stretch._make, _parsed(self.part_weights, message) or ()))
 
     def has_role(self, role: str) -> np.ndarray:
         return as_mask(pc.equal(self.roles, role))

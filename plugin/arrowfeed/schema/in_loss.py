@@ -1,5 +1,7 @@
 """Which of a batch's messages the loss covers."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,9 +21,27 @@ def answers_in_loss(conversations: Conversations) -> np.ndarray:
 
 def left_out_in_part(conversations: Conversations) -> np.ndarray:
     """Return which messages are answers that are kept out of the loss, wholly or in part."""
-    flags, trained = conversations.part_flags, conversations.trained
-    left_out = np.zeros(len(conversations.roles), bool) if flags is None else is_valid(flags)
-    return left_out if trained is None else left_out | (~trained & conversations.has_role("assistant"))
+    left_out = _with_a_part(conversations, lambda weight: weight == 0)
+    return left_out if conversations.trained is None else left_out | ~conversations.trained
+
+
+def has_other_weight(conversations: Conversations) -> np.ndarray:
+    """Return which messages have a weight other than 0 and 1, wholly or in part."""
+    weights = conversations.every_weight
+    return (weights > 0) & ((weights != 1) | _with_a_part(conversations, lambda weight: weight not in (0, 1)))
+
+
+def has_any_weight(conversations: Conversations) -> np.ndarray:
+    """Return which messages have a weight other than 1, wholly or in part."""
+    return (conversations.every_weight != 1) | is_valid(conversations.texts("part_weights"))
+
+
+def _with_a_part(conversations: Conversations, is_wanted: Callable[[float], bool]) -> np.ndarray:
+    found = np.zeros(len(conversations.roles), bool)
+    if conversations.part_weights is not None:
+        places = np.flatnonzero(is_valid(conversations.part_weights)).tolist()
+        found[places] = [any(is_wanted(each.weight) for each in conversations.stretches(at)) for at in places]
+    return found
 
 
 def share_before_answer(conversations: Conversations) -> np.ndarray:

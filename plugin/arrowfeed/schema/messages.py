@@ -264,9 +264,9 @@ def _with_turns(
         for at, column in enumerate(TEXT_COLUMNS)
     }
     columns |= {column: _unless_all_null(columns[column]) for column in TEXT_COLUMNS[2:]}
-    trained = np.concatenate([np.ones(len(chosen), bool), np.array([turn[-1] for turn in read], bool)])
+    weights = np.concatenate([np.ones(len(chosen)), [turn[-1] for turn in read]])
     firsts = np.where(chosen, len(chosen) + offsets_of(counts * chosen)[:-1], np.arange(len(chosen)))
-    both = replace(conversations, **columns, trained=None if trained.all() else trained)
+    both = replace(conversations, **columns).with_weights(weights)
     return both.with_messages(ranges(firsts, counts), np.diff(offsets_of(counts)[conversations.offsets]))
 
 
@@ -334,9 +334,8 @@ def join_conversations(parts: Sequence[Conversations]) -> Conversations:
         for column in TEXT_COLUMNS
         if any(getattr(part, column) is not None for part in parts)
     }
-    if any(part.trained is not None for part in parts):
-        flags = [np.ones(len(part.roles), bool) if part.trained is None else part.trained for part in parts]
-        columns["trained"] = np.concatenate(flags)
+    if any(part.weights is not None for part in parts):
+        columns["weights"] = np.concatenate([part.every_weight for part in parts])
     bases = offsets_of(np.array([len(part.roles) for part in parts]))
     starts = np.stack([base + part.offsets[:-1] for base, part in zip(bases, parts, strict=False)], axis=1)
     lengths = np.stack([part.lengths for part in parts], axis=1)

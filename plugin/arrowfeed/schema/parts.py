@@ -8,9 +8,9 @@ from arrowfeed.schema.dialects import DIALECTS
 from arrowfeed.schema.dialects.dialect import Parts, Piece, ReadPart, text, without_null_keys
 from arrowfeed.schema.dialects.opentelemetry import OPENTELEMETRY
 from arrowfeed.schema.fields import Findings, Untaken
-from arrowfeed.schema.loss_flags import LOSS_KEYS, take_loss_flags
 from arrowfeed.schema.media import ONLY_TEXT_AND_IMAGES, media_piece, name_of_part, without_its_data
 from arrowfeed.schema.values import BadValue
+from arrowfeed.schema.weights import LOSS_KEYS, take_weight
 
 _REMARKS = {"type", "annotations", "citations", "logprobs", "cache_control", "_meta", "detail", "partMetadata"}
 """The keys that the formats allow in a part beside its payload."""
@@ -21,21 +21,21 @@ _KEYED = {name: (dialect.label, read) for dialect in DIALECTS[::-1] for name, re
 
 
 def read_parts(parts: list[Any], found: Findings, *, is_answer: bool) -> list[Piece]:
-    """Only the parts of an answer have loss flags."""
+    """Only the parts of an answer have weights."""
     pieces = []
     for part in parts:
         if not isinstance(part, dict):
             found.labels.add(repairs.TEXT_PARTS)
             pieces.append(text(part))
             continue
-        fields, trained = Untaken(without_null_keys(part)), True
+        fields, weight = Untaken(without_null_keys(part)), 1.0
         if is_answer and not LOSS_KEYS.isdisjoint(fields):
-            trained = take_loss_flags(fields, "a part", found.labels)
+            weight = take_weight(fields, "a part", found.labels)
         payloads = _take_payloads(fields)
         readable = [fields, *payloads] if not payloads or _reader_of(fields) else payloads
         for payload in readable:
             piece = _read_part(payload, found.labels)
-            pieces.append(piece if trained else piece._replace(trained=False))
+            pieces.append(piece if weight == 1 else piece._replace(weight=weight))
         for rest in (fields, *payloads):
             found.leave_out(rest, part)
     return pieces

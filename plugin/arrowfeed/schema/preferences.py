@@ -14,7 +14,7 @@ from arrowfeed.core.tables import as_mask, is_valid, values_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.extras import reject_cut_off
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
-from arrowfeed.schema.in_loss import left_out_in_part
+from arrowfeed.schema.in_loss import has_other_weight, left_out_in_part
 from arrowfeed.schema.messages import join_conversations
 from arrowfeed.schema.prompts import shared_messages, split_texts
 from arrowfeed.schema.shapes import ExampleShape, Shape, emptied
@@ -100,14 +100,19 @@ class PreferenceShape(Shape):
     def _unweighted(self, reading: Reading, chats: Chats) -> Chats:
         """These losses cover whole answers and no prompt, so a weight either changes nothing or cannot be honoured."""
         conversations = chats.conversations
-        if conversations.trained is None and conversations.part_flags is None:
+        if conversations.weights is None and conversations.part_weights is None:
             return chats
         if self.method != "reward" and chats.prompt_lengths is not None:
             answers = conversations.after(chats.prompt_lengths)
             untrained = answers.owners[left_out_in_part(answers)]
             cause = "a message or a part of the answer has weight 0, but preference training scores whole answers"
             reading.notes.reject(untrained, column=None, cause=cause, fix="remove the weight")
-        return replace(chats, conversations=replace(conversations, trained=None, part_flags=None))
+        if chats.prompt_lengths is not None:
+            scored = conversations if self.method == "reward" else conversations.after(chats.prompt_lengths)
+            cause = "a message or a part has a weight, but preference training scores whole answers"
+            fix = 'remove it. To weight the whole row, map a column to "weight" in `dataset_columns`'
+            reading.notes.reject(scored.owners[has_other_weight(scored)], column=None, cause=cause, fix=fix)
+        return replace(chats, conversations=replace(conversations, weights=None, part_weights=None))
 
 
 def _with_other_answer(reading: Reading, whole: Conversations, answer: Conversations, column: str) -> list[Chats]:

@@ -8,8 +8,8 @@ from arrowfeed.core import exact_json
 from arrowfeed.schema import repairs
 from arrowfeed.schema.dialects.dialect import Object
 from arrowfeed.schema.fields import Findings, Untaken
-from arrowfeed.schema.loss_flags import FlaggedTexts, merged
 from arrowfeed.schema.values import BadValue, checked_json
+from arrowfeed.schema.weights import Stretch, checked_weight, merged
 
 TWO_TURNS = "a text and the call after it have different loss flags, so they are written as two turns"
 ALTERNATIVES = (
@@ -36,9 +36,9 @@ class Turn:
     others: Object = field(default_factory=dict)
     """The other keys, and a content that is not text."""
     parts: bytes | None = None
-    flagged: FlaggedTexts | None = None
-    """The content's stretches, if some of them are not trained."""
-    trained: bool = True
+    weight: float = 1.0
+    weighed: list[Stretch] | None = None
+    """Its reasoning, text and calls, if those differ in weight."""
     is_fragment: bool = False
     is_preamble: bool = False
     reply_id: Any = None
@@ -52,21 +52,25 @@ class Turn:
     def as_entries(self) -> tuple[Any, ...]:
         """Return its value for each of the columns, in their order."""
         extras = checked_json(self.others, "a message") if self.others else None
-        part_flags = exact_json.dumps(self.flagged) if self.flagged and self.trained else None
+        part_weights = exact_json.dumps(list(map(list, self.weighed))) if self.weighed and self.trained else None
         cut_off = None
         if self.ending and self.is_cut_off and self.trained:
             cut_off = f"its {self.ending[0]} is {self.ending[1]!r}"
-        return self.role, self.content, self.reasoning, extras, self.parts, part_flags, cut_off, self.trained
+        return self.role, self.content, self.reasoning, extras, self.parts, part_weights, cut_off, self.weight
 
-    def flag_texts(self, texts: FlaggedTexts) -> None:
-        """Keep some of the content out of the loss, or the whole message if that leaves nothing to train."""
-        texts = merged(texts)
-        if all(trained for _, trained in texts):
-            return
-        if any(trained for _, trained in texts) or self.reasoning or "tool_calls" in self.others:
-            self.flagged = texts
-        else:
-            self.trained = False
+    def weigh(self, stretches: list[Stretch]) -> None:
+        """Give the answer's parts these weights. One that all its parts have is that of the whole message."""
+        stretches = merged(stretches)
+        weights = {checked_weight(each.weight, "the product of a message's weights") for each in stretches}
+        if len({each.weight for each in stretches if each.kind == "call"}) > 1:
+            raise BadValue("the calls of one answer have different weights", "give them one weight")
+        self.weighed = stretches if len(weights) > 1 else None
+        if len(weights) == 1:
+            self.weight = weights.pop()
+
+    @property
+    def trained(self) -> bool:
+        return self.weight > 0
 
     @property
     def is_cut_off(self) -> bool:
@@ -77,8 +81,12 @@ class Turn:
         """A `status` may as well be about the message's delivery."""
         return self.ending is not None and self.ending[0] != "status" and self.ending[1].lower() not in _GOES_ON
 
-    def texts(self) -> FlaggedTexts:
-        return self.flagged or [(self.content or "", True)]
+    def stretches(self, *kinds: str) -> list[Stretch]:
+        """Return what the answer holds of these kinds."""
+        texts = {"reasoning": self.reasoning, "text": self.content}
+        whole = [Stretch(kind, text or "", self.weight) for kind, text in texts.items()]
+        whole += [Stretch("call", "", self.weight)] * ("tool_calls" in self.others)
+        return [each for each in self.weighed or whole if each.kind in kinds]
 
 
 def refuse_two_readings(turn: Turn) -> None:
@@ -159,31 +167,33 @@ def _joined(first: Turn, second: Turn, found: Findings) -> Turn:
 
     # The pieces of one reply join as its parts would, and separate messages as paragraphs.
     gap = "" if _are_one_reply(first, second) else "\n\n"
-    texts, if_appended = first.texts() + second.texts(), first.if_appended
+    earlier, later_texts = first.stretches("text"), second.stretches("text")
+    texts, if_appended = earlier + later_texts, first.if_appended
     reasoning = gap.join(filter(None, [first.reasoning, second.reasoning]))
     if not gap:
         is_final = first.has_ended
         content, other_content = _streamed(first.content, if_appended[0], second.content, is_final)
         reasoning, other_reasoning = _streamed(first.reasoning, if_appended[1], second.reasoning, is_final)
         if_appended = other_content, other_reasoning
-        if content != "".join(text for text, _ in texts):
-            texts = [(content.removesuffix(second.content or ""), not first.flagged), *second.texts()]
+        if content != "".join(each.text for each in texts):
+            weight = min((each.weight for each in earlier), default=first.weight)
+            texts = [Stretch("text", content.removesuffix(second.content or ""), weight), *later_texts]
     elif first.content and second.content:
-        texts = [*first.texts(), (gap, second.texts()[0][1]), *second.texts()]
+        texts = [*earlier, later_texts[0]._replace(text=gap), *later_texts]
     later = second.others.get("tool_calls", [])
     calls = [call for call in first.others.get("tool_calls", []) if gap or not call.get("id") or call not in later]
     turn = replace(
         second,
-        content="".join(text for text, _ in texts),
+        content="".join(each.text for each in texts),
         reasoning=reasoning or None,
         if_appended=if_appended,
         others=first.others | second.others | ({"tool_calls": calls + later} if calls else {}),
         parts=None,
-        flagged=None,
-        trained=first.trained and second.trained,
         ending=first.ending if first.is_cut_off and gap else second.ending or first.ending,
     )
-    turn.flag_texts(texts)
+    thoughts, calling = (first.stretches(kind) + second.stretches(kind) for kind in ("reasoning", "call"))
+    if turn.trained:
+        turn.weigh([*thoughts, *texts, *calling])
     return turn
 
 

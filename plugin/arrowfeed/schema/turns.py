@@ -26,19 +26,22 @@ from arrowfeed.schema.dialects.dialect import (
 from arrowfeed.schema.dialects.openai import custom_call
 from arrowfeed.schema.examples import TOOL_ROLES, USUAL_ROLES, usual_role
 from arrowfeed.schema.fields import Findings, Untaken
-from arrowfeed.schema.loss_flags import (
+from arrowfeed.schema.media import NEEDS_PROCESSOR, without_its_data
+from arrowfeed.schema.parts import are_parts, are_text_parts, is_lone_part, read_parts
+from arrowfeed.schema.turn import TWO_TURNS, Turn, append_turn, refuse_two_readings
+from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_text, decoded, is_filled, is_missing
+from arrowfeed.schema.weights import (
+    FLAG_KEYS,
     LOSS_KEYS,
     OPPOSITE_KEYS,
     RANGE_KEYS,
     UNWEIGHTED,
+    WEIGHT_KEYS,
+    Stretch,
     asks_for_loss,
-    flagged_ranges,
-    take_loss_flags,
+    take_weight,
+    weighed_ranges,
 )
-from arrowfeed.schema.media import NEEDS_PROCESSOR, without_its_data
-from arrowfeed.schema.parts import are_parts, is_lone_part, read_parts
-from arrowfeed.schema.turn import TWO_TURNS, Turn, append_turn, refuse_two_readings
-from arrowfeed.schema.values import FILL_IT_IN, BadValue, checked_text, decoded, is_filled, is_missing
 
 FAULT = "__arrowfeed_fault__"
 """The key of a message that holds the cause and the fix, a line each, of what was found wrong with its chat."""
@@ -132,7 +135,8 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
         raise BadValue(cause, fix)
     keys = {key.lower() if key.lower() in _MAIN_KEYS else key: value for key, value in message.items()}
     if float in map(type, keys.values()):
-        keys = {key: None if is_missing(value) else value for key, value in keys.items()}
+        # A weight that is NaN may as well be a computation that failed.
+        keys = {key: None if is_missing(value) and key not in WEIGHT_KEYS else value for key, value in keys.items()}
     if keys.keys() != message.keys():
         labels.add(repairs.RENAMED)
     filled = [key for key in CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
@@ -172,7 +176,7 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
         labels.add(repairs.ROLE_NAME)
     _make_json(rest, found)
     _take_marks(turn)
-    _take_loss_flags(turn, found)
+    _take_weight(turn, found)
     _take_reasoning(turn, labels)
     if turn.role in TOOL_ROLES and (rest.get("is_error") is True or rest.get("status") == "error"):
         labels.add(FAILED_RESULT)
@@ -182,6 +186,9 @@ def _read_message(rest: Object, found: Findings) -> list[Turn]:
     content = rest.pop("content") if has_content else rest.pop("value", None)
     if isinstance(content, str) and isinstance(rest.get("images"), list):  # As Ollama writes them.
         content = [*({"type": "image", "image": each} for each in rest.pop("images")), content]
+    if isinstance(rest.get("reasoning_content"), list) and _are_weighed_texts(rest["reasoning_content"]):
+        thoughts = [part | {"type": "reasoning"} for part in rest.pop("reasoning_content")]  # As axolotl takes them.
+        content = [*thoughts, *(content if isinstance(content, list) else [content or ""])]
     if content is None:
         if not (rest.get("tool_calls") or turn.reasoning or _may_say_more(turn)):
             raise BadValue(f"a message of role {turn.role!r:.40} has null content and no tool call", FILL_IT_IN)
@@ -235,27 +242,33 @@ def _take_marks(turn: Turn) -> None:
             turn.ending = key, rest[key]
 
 
-def _take_loss_flags(turn: Turn, found: Findings) -> None:
-    if LOSS_KEYS.isdisjoint(turn.others):
+def _take_weight(turn: Turn, found: Findings) -> None:
+    rest = turn.others
+    if LOSS_KEYS.isdisjoint(rest):
         return
-    if turn.role != "assistant":  # It is not trained in any case, so only a flag that asks for that is followed.
-        flags = {key: turn.others.pop(key) for key in sorted(LOSS_KEYS.intersection(turn.others))}
-        found.leave_out(Untaken({key: flag for key, flag in flags.items() if _asks_for_training(key, flag)}))
-    elif not take_loss_flags(turn.others, "a message", found.labels):
-        turn.trained = False
+    if turn.role != "assistant":
+        # No flag has such a message trained where the settings do not. torchtune writes `masked: false` everywhere.
+        asking = [key for key in FLAG_KEYS if key in rest and asks_for_loss(key, rest[key]) is not False]
+        flags = {key: rest.pop(key) for key in asking}
+        found.leave_out(Untaken({key: flag for key, flag in flags.items() if key not in OPPOSITE_KEYS}))
+        # A table in which only the answers have weights is padded with NaN.
+        rest |= {key: None for key in WEIGHT_KEYS if key in rest and is_missing(rest[key])}
+    turn.weight = take_weight(rest, "a message", found.labels)
 
 
-def _asks_for_training(key: str, flag: Any) -> bool:
-    """torchtune writes `masked: false` on every message, and a table has a weight of 1 in every row."""
-    if key == "weight":
-        return asks_for_loss(key, flag) is None
-    return asks_for_loss(key, flag) is not False and key not in OPPOSITE_KEYS
+def _are_weighed_texts(parts: list[Any]) -> bool:
+    bare = [{key: part[key] for key in part.keys() - LOSS_KEYS} for part in parts if isinstance(part, dict)]
+    return len(bare) == len(parts) and are_text_parts(bare)
 
 
-def _take_ranges(turn: Turn) -> None:
+def _take_ranges(turn: Turn, *, has_weighed_parts: bool = False) -> None:
     for key in RANGE_KEYS:
         if turn.role == "assistant" and turn.others.get(key):
-            turn.flag_texts(flagged_ranges(turn.content or "", turn.others.pop(key), key))
+            if has_weighed_parts:
+                raise BadValue(f"a message has both {key} and text parts with weights", "keep one of them")
+            ranges = weighed_ranges(turn.content or "", turn.others.pop(key), key)
+            texts = [Stretch("text", text, weight * turn.weight) for text, weight in ranges]
+            turn.weigh([*turn.stretches("reasoning"), *texts, *turn.stretches("call")])
 
 
 def _take_reasoning(turn: Turn, labels: set[str]) -> None:
@@ -340,8 +353,8 @@ def _with_parts(turn: Turn, parts: list[Any], found: Findings) -> list[Turn]:
         given = turn.others.get("tool_calls", [])
         known = {call["id"] for call in given if isinstance(call.get("id"), str)}  # LangChain writes each call twice.
         turn.others["tool_calls"] = given + [call for call in calls if str(call.get("id")) not in known]
-    _flag_parts(turn, pieces)
-    _take_ranges(turn)
+    _weigh_parts(turn, pieces)
+    _take_ranges(turn, has_weighed_parts=any(piece.weight != 1 and piece.kind == "text" for piece in pieces))
     answers = [each for result in results for each in _read_message(result, found)]
     if results and not (turn.content or turn.image_part or turn.reasoning or turn.others.get("tool_calls")):
         return answers
@@ -359,14 +372,12 @@ def _as_paragraphs(blocks: list[str], labels: set[str]) -> str:
     return text
 
 
-def _flag_parts(turn: Turn, pieces: list[Piece]) -> None:
-    if all(piece.trained for piece in pieces):
+def _weigh_parts(turn: Turn, pieces: list[Piece]) -> None:
+    if all(piece.weight == 1 for piece in pieces):
         return
-    written = [piece for piece in pieces if piece.kind in ("text", "reasoning", "call") and piece.value]
-    if all(piece.trained or piece.kind == "text" for piece in written):
-        turn.flag_texts([(piece.value, piece.trained) for piece in written if piece.kind == "text"])
-    elif any(piece.trained for piece in written):
-        cause = "a part that holds reasoning or a call is marked as not trained, while other parts are trained"
-        raise BadValue(cause, "mark only text parts, or the whole message")
-    else:
-        turn.trained = False
+    stretches = []
+    for kind in ("reasoning", "text", "call"):
+        given = [piece for piece in pieces if piece.kind == kind and piece.value]
+        own = [Stretch(kind, "" if kind == "call" else piece.value, piece.weight * turn.weight) for piece in given]
+        stretches += own or turn.stretches(kind)
+    turn.weigh(stretches)

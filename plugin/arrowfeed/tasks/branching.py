@@ -23,6 +23,7 @@ from arrowfeed.rows.packing import Pieces
 from arrowfeed.schema.examples import Chats
 from arrowfeed.tasks.sft_labels import Labeller, with_mask
 from arrowfeed.tasks.stitching import Stitched, along_paths, stitched
+from arrowfeed.tasks.token_spans import Palette, without_starts
 from arrowfeed.tokens.cuts import spans_of_pieces
 
 ABRIDGED = "split turn by turn"
@@ -102,24 +103,24 @@ def _whole(encode: Encode, notes: Notes, splits: Splits) -> Tokens:
     assert isinstance(ids, Ragged)
     assert isinstance(trained, Ragged)
     shared = shareable(ids, trained.values.view(bool), splits.owners)
-    ids, trained = (lists.slice_rows(shared, ids.lengths) for lists in (ids, trained))
-    return tokens | {"input_ids": ids, "trained": trained, SHARED: shared}
+    return without_starts(tokens, shared) | {SHARED: shared}
 
 
 def _abridged(labeller: Labeller, anchors: Sequence[str], failed: np.ndarray, notes: Notes, splits: Splits) -> Tokens:
     """Sets `failed` for the conversations that must be done whole. That also gives a fault its message's number."""
     with notes.of_pieces(splits.owners) as own:
-        written, spans = labeller.render(splits.turns(), own)
+        written, segments = labeller.render(splits.turns(), own)
+        palette, spans = Palette.of(segments, trains_rest=False)
         texts = stitched(splits, written, spans, anchors)
-        shared, ids, trained = _encoded(texts, labeller, own)
+        shared, ids, ranks = _encoded(texts, labeller, own)
         labeller.tokenizing.reject_image_tokens(ids, own)
         failed[splits.owners[texts.failed | ~own.usable(len(splits))]] = True
         own.faults.clear()
         _name_path(own, ABRIDGED)
     failed[_differing(splits, texts, labeller)] = True
-    more = _also_shared(shared, ids, trained, splits.owners)
-    ids, flags = (lists.slice_rows(more, ids.lengths) for lists in (ids, ids.with_values(trained)))
-    return with_mask(ids, flags.values) | {SHARED: shared + more}
+    trained, columns = palette.labels(ids.with_values(ranks))
+    more = _also_shared(shared, ids, ranks > 0, splits.owners)
+    return without_starts(with_mask(ids, trained) | columns, more) | {SHARED: shared + more}
 
 
 def _differing(splits: Splits, texts: Stitched, labeller: Labeller) -> np.ndarray:
@@ -135,7 +136,7 @@ def _differing(splits: Splits, texts: Stitched, labeller: Labeller) -> np.ndarra
 
 
 def _encoded(texts: Stitched, labeller: Labeller, notes: Notes) -> tuple[np.ndarray, Ragged, np.ndarray]:
-    """Return the tokens that each row's shared bytes have, its own ids, and their flags.
+    """Return the tokens that each row's shared bytes have, its own ids, and the values of their spans.
 
     A text is encoded in segments, which end wherever a later row branches from it.
     """
@@ -145,9 +146,9 @@ def _encoded(texts: Stitched, labeller: Labeller, notes: Notes) -> tuple[np.ndar
     edges = np.union1d(texts.own.offsets, forks)
     segments, firsts = Ragged(texts.own.values, edges).to_strings(), np.searchsorted(edges, texts.own.offsets)
     with notes.of_pieces(owners_of(np.diff(firsts))) as own:
-        ids, trained = labeller.tokenizing.ids_and_mask(segments, spans_of_pieces(texts.spans, segments, firsts), own)
+        ids, mask = labeller.tokenizing.ids_and_mask(segments, spans_of_pieces(texts.spans, segments, firsts), own)
     steps = ids.offsets[np.searchsorted(edges, forks)] - ids.offsets[firsts[parents]]
-    return along_paths(len(texts.shared), rows, parents, steps), Ragged(ids.values, ids.offsets[firsts]), trained
+    return along_paths(len(texts.shared), rows, parents, steps), Ragged(ids.values, ids.offsets[firsts]), mask
 
 
 def _also_shared(shared: np.ndarray, ids: Ragged, trained: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -11,9 +11,11 @@ import pyarrow.compute as pc
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import is_valid
+from arrowfeed.schema import repairs
 from arrowfeed.schema.examples import Chats, Conversations, TextPairs
-from arrowfeed.schema.in_loss import answers_in_loss
+from arrowfeed.schema.in_loss import answers_in_loss, has_other_weight
 
+WEIGHT_UNUSED = "a message that is not the assistant's has a weight, but these settings do not train it"
 _NO_ANSWER = (
     "add the assistant's answer. If it is in another column, name the messages as `prompt` and that column as "
     "`completion` in `dataset_columns`. Prompts alone are data for GRPO"
@@ -46,7 +48,23 @@ def scored(
 def trained_where_scored(conversations: Conversations) -> Conversations:
     """Keep every answer that `scored` has not marked out of the loss."""
     trained = answers_in_loss(conversations) | ~conversations.has_role("assistant")
-    return replace(conversations, trained=None if trained.all() else trained)
+    return conversations.with_weights(conversations.every_weight * trained)
+
+
+def with_weights_in_loss(chats: Chats, notes: Notes, *, answers_only: bool, completion_only: bool) -> Chats:
+    """Keep only those weights of prompts that meet trained tokens, and count the rows whose loss is weighted."""
+    conversations = chats.conversations
+    if conversations.weights is None and conversations.part_weights is None:
+        return chats
+    owners, is_answer = conversations.owners, conversations.has_role("assistant")
+    in_loss = ~is_answer & (not answers_only)
+    if completion_only and chats.prompt_lengths is not None:
+        in_loss &= np.arange(len(owners)) >= (conversations.offsets[:-1] + chats.prompt_lengths)[owners]
+    weights, is_weighted = conversations.every_weight, has_other_weight(conversations)
+    notes.mark("repaired", repairs.WEIGHT, owners[in_loss & (weights == 0)])
+    notes.mark("noticed", WEIGHT_UNUSED, owners[is_weighted & ~is_answer & ~in_loss])
+    notes.mark("totals", "weighted", owners[is_weighted & (in_loss | answers_in_loss(conversations))])
+    return replace(chats, conversations=conversations.with_weights(np.where(is_answer | in_loss, weights, 1)))
 
 
 def _reject_cut_off(conversations: Conversations, notes: Notes) -> None:

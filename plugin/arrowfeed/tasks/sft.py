@@ -155,9 +155,9 @@ class SFTJob(Job):
     def _tokens(self, chunk: pa.Table, examples: Examples, owners: np.ndarray | None, notes: Notes) -> Tokens:
         """`owners` has the row of each example, if rows were split."""
         with nullcontext(notes) if owners is None else notes.of_pieces(owners) as piece_notes:
-            ids, trained = self.labeller.label(examples, piece_notes)
+            ids, trained, spans = self.labeller.label(examples, piece_notes)
             self.labeller.tokenizing.reject_image_tokens(ids, piece_notes)
-        return {"input_ids": ids} if self.aliases else with_mask(ids, trained)
+        return {"input_ids": ids} if self.aliases else with_mask(ids, trained) | spans
 
     def select(self, window: Window, notes: Notes) -> Selection:
         pieces, trained = self._pieces(window, notes)

@@ -1,7 +1,7 @@
 """Supervised examples to token ids and labels, before any length limit."""
 
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,17 +10,19 @@ from arrowfeed.chat.compiler.plans import Written
 from arrowfeed.chat.history import PROMPT_KEPT, TRAILING, Cuts
 from arrowfeed.chat.losses import may_lose_reasoning
 from arrowfeed.chat.renderer import Renderer
+from arrowfeed.chat.segments import Segments
 from arrowfeed.chat.turns import Splits, Turns, rows_with_own_template, with_own_template
 from arrowfeed.core.names import IGNORED
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.engine.window import Tokens
 from arrowfeed.rows.lists import after_prefix
-from arrowfeed.schema.examples import Chats, Examples, TextPairs, Texts, Tokenized
-from arrowfeed.schema.in_loss import left_out_in_part
+from arrowfeed.schema.examples import Chats, Examples, TextPairs, Tokenized
+from arrowfeed.schema.in_loss import has_any_weight
 from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.schema.shapes import ExampleShape
-from arrowfeed.tasks.scoring import reject_empty, scored, trained_where_scored
+from arrowfeed.tasks.scoring import reject_empty, scored, trained_where_scored, with_weights_in_loss
+from arrowfeed.tasks.token_spans import Palette
 from arrowfeed.tasks.tokenizing import NEWEST, Rules, Tokenizing
 from arrowfeed.tokens.encoder import Encoder
 from arrowfeed.tokens.reference import Offsets
@@ -40,6 +42,14 @@ class Loss:
     def as_served(self) -> bool:
         """Whether each trained answer follows the prompt that the model's own template gives it at inference."""
         return self.split_turns is True or self.last_turn_only
+
+
+class Labels(NamedTuple):
+    ids: Ragged
+    trained: np.ndarray | None
+    """Whether each id is trained. None stands for all."""
+    spans: Tokens
+    """The columns of the parts and weights, which only chats have."""
 
 
 class Labeller:
@@ -83,10 +93,20 @@ class Labeller:
         is_paired = isinstance(examples, Chats) and examples.prompt_lengths is not None
         if not is_paired or self.loss.assistant_only:
             reject_empty(examples, self._column, notes)
-        examples = scored(examples, notes, in_prompt=not self.loss.completion_only, only_last=self.loss.last_turn_only)
+        examples = self.scored(examples, notes)
         if self._own_renderer is not None and isinstance(examples, Chats):
             examples = self._with_own_template(examples, self._own_renderer)
         return self.tokenizing.fit_answers([examples], notes)[0]
+
+    def scored(self, examples: Examples, notes: Notes) -> Examples:
+        """Return the examples with their answers marked, and with only the weights that this loss meets."""
+        loss = self.loss
+        examples = scored(examples, notes, in_prompt=not loss.completion_only, only_last=loss.last_turn_only)
+        if not isinstance(examples, Chats):
+            return examples
+        return with_weights_in_loss(
+            examples, notes, answers_only=loss.assistant_only, completion_only=loss.completion_only
+        )
 
     def _with_own_template(self, chats: Chats, own: Renderer) -> Chats:
         """Give the rows that will be split the model's own template, in the place of TRL's training template."""
@@ -133,44 +153,43 @@ class Labeller:
         notes.mark("repaired", PROMPT_KEPT, splits.owners[splits.after_prompt.astype(bool)])
         return splits
 
-    def render(self, turns: Turns, notes: Notes) -> tuple[Written, Spans]:
+    def render(self, turns: Turns, notes: Notes) -> tuple[Written, Segments]:
         return self.tokenizing.renderer.render_turns(turns, notes, answers_only=self.loss.assistant_only)
 
-    def label(self, examples: Examples, notes: Notes) -> tuple[Ragged, np.ndarray | None]:
-        """The ids, and whether each is trained. None stands for all."""
+    def label(self, examples: Examples, notes: Notes) -> Labels:
         if isinstance(examples, Tokenized):
-            return examples.ids, examples.trained if examples.labels is None else examples.labels != IGNORED
-        texts, ids, trained = self._encoded(examples, notes)
-        has_prompt = isinstance(examples, TextPairs) or (
-            isinstance(examples, Chats) and examples.prompt_lengths is not None
-        )
-        if has_prompt and self.loss.completion_only:
-            assert not isinstance(examples, Texts)
-            prompts = self.tokenizing.prompts(examples, notes)
-            completion = after_prefix(ids, self.tokenizing.prompt_tokens(prompts, texts, ids, notes))
-            trained = completion if trained is None else trained & completion
-        return ids, trained
+            return Labels(examples.ids, examples.trained if examples.labels is None else examples.labels != IGNORED, {})
+        if isinstance(examples, Chats):
+            return self._label_chats(examples, notes)
+        texts = self.tokenizing.texts(examples, notes)
+        ids = self.tokenizing.ids(texts, notes)
+        prompts = self._prompt_tokens(examples, texts, ids, notes) if isinstance(examples, TextPairs) else None
+        return Labels(ids, None if prompts is None else after_prefix(ids, prompts), {})
 
-    def _encoded(
-        self, examples: Texts | TextPairs | Chats, notes: Notes
-    ) -> tuple[pa.LargeStringArray, Ragged, np.ndarray | None]:
-        """Texts, ids, and which of the ids are trained, prompts aside. None stands for all."""
-        tokenizing = self.tokenizing
-        if isinstance(examples, Turns):
-            written, spans = self.render(examples, notes)
-            return written.texts, *tokenizing.ids_and_mask(written.texts, spans, notes)
-        if isinstance(examples, Chats) and self.loss.assistant_only:
-            texts, spans = tokenizing.renderer.render_with_spans(examples.conversations, notes)
-            ids, trained = tokenizing.ids_and_mask(texts, spans, notes)
-            if tokenizing.rules.masks_by_end_characters:
-                count_misread_spans(texts, spans, ids.with_values(trained), tokenizing.encoder, notes)
-            return texts, ids, trained
-        texts = tokenizing.texts(examples, notes)
-        if isinstance(examples, Chats) and left_out_in_part(examples.conversations).any():
-            spans = tokenizing.renderer.spans_left_out(examples.conversations, notes)
-            ids, left_out = tokenizing.ids_and_mask(texts, spans, notes)
-            return texts, ids, ~left_out
-        return texts, tokenizing.ids(texts, notes), None
+    def _label_chats(self, chats: Chats, notes: Notes) -> Labels:
+        tokenizing, is_whole = self.tokenizing, not (isinstance(chats, Turns) or self.loss.assistant_only)
+        if isinstance(chats, Turns):
+            (texts, *_), segments = self.render(chats, notes)
+        elif is_whole:
+            texts, segments = tokenizing.renderer.render_whole(chats.conversations, notes)
+        else:
+            texts, segments = tokenizing.renderer.render_answers(chats.conversations, notes)
+        palette, spans = Palette.of(segments, trains_rest=is_whole)
+        is_needed = not is_whole or bool(has_any_weight(chats.conversations).any())
+        ids, ranks = tokenizing.ids_and_mask(texts, spans, notes, is_needed=is_needed)
+        if tokenizing.rules.masks_by_end_characters and not (is_whole or isinstance(chats, Turns)):
+            answers = segments.take(segments.weights > 0).whole_answers()
+            count_misread_spans(texts, answers, ids.with_values(ranks > 0), tokenizing.encoder, notes)
+        prompts = None if chats.prompt_lengths is None else self._prompt_tokens(chats, texts, ids, notes)
+        return Labels(ids, *palette.labels(ids.with_values(ranks), prompts))
+
+    def _prompt_tokens(
+        self, examples: TextPairs | Chats, texts: pa.LargeStringArray, ids: Ragged, notes: Notes
+    ) -> np.ndarray | None:
+        """Return how many of each example's ids are its prompt, or None if prompts are trained."""
+        if not self.loss.completion_only:
+            return None
+        return self.tokenizing.prompt_tokens(self.tokenizing.prompts(examples, notes), texts, ids, notes)
 
 
 def with_mask(ids: Ragged, trained: np.ndarray | None) -> Tokens:

@@ -5,6 +5,7 @@ those of the whole.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ def stitched(splits: Splits, written: Written, trained: Spans, anchors: Sequence
     cuts[failed] = 0
     kept = ~failed[rows]
     shared = along_paths(len(splits), rows[kept], parents[kept], (in_parents - cuts[parents])[kept])
-    spans = Spans(trained.rows, trained.starts - cuts[trained.rows], trained.stops - cuts[trained.rows])
+    spans = replace(trained, starts=trained.starts - cuts[trained.rows], stops=trained.stops - cuts[trained.rows])
     return Stitched(shared, data.slice_rows(cuts, data.lengths), spans, failed)
 
 

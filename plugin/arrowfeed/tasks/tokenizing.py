@@ -99,13 +99,22 @@ class Tokenizing:
     def spell(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
         return self.renderer.spelled(conversations, row)
 
-    def ids_and_mask(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
-        """The ids of rendered chats, and for each of the flat ids whether it lies in a span."""
-        ids, mask = self.encoder.encode_with_spans(texts, spans, notes)
+    def ids_and_mask(
+        self, texts: pa.LargeStringArray, spans: Spans, notes: Notes, *, is_needed: bool = True
+    ) -> tuple[Ragged, np.ndarray]:
+        """Return the ids of rendered chats, and for each of the flat ids the value of its span, or 0.
+
+        A mask that is not needed for training has no spans in the rows for which it would be slow.
+        """
+        if is_needed:
+            ids, mask = self.encoder.encode_with_spans(texts, spans, notes)
+        else:
+            ids = self.encoder.encode(texts, notes, add_special_tokens=False)
+            mask = self.encoder.mask_where_known(texts, ids, spans)
         if not self._adds_specials:
             return ids, mask
         whole = framed(ids, *self._frame)
-        inside = np.zeros(len(whole.values), bool)
+        inside = np.zeros(len(whole.values), mask.dtype)
         inside[ranges(whole.offsets[:-1] + len(self._frame[0]), ids.lengths)] = mask
         return whole, inside
 

@@ -58,6 +58,9 @@ class Bpe:
         mask, doubts["token offsets are irregular"] = self._masker.mask(texts, ids, spans)
         return ids, mask, doubts
 
+    def mask_where_known(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> np.ndarray:
+        return self._masker.mask(texts, ids, spans)[0]
+
     @cached_property
     def _masker(self) -> SpanMasker:
         return SpanMasker(self._snapshot, self._vocabulary, self._size + len(self._placeholders))

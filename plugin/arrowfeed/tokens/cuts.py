@@ -54,4 +54,5 @@ def spans_of_pieces(spans: Spans, pieces: pa.LargeStringArray, firsts: np.ndarra
     first = np.minimum(np.searchsorted(edges, starts, "right"), firsts[spans.rows + 1]) - 1
     counts = np.maximum(np.searchsorted(edges, stops) - first, 1)
     rows = ranges(first, counts)
-    return Spans(rows, *(at.repeat(counts).clip(edges[rows], edges[rows + 1]) - edges[rows] for at in (starts, stops)))
+    starts, stops = (at.repeat(counts).clip(edges[rows], edges[rows + 1]) - edges[rows] for at in (starts, stops))
+    return Spans(rows, starts, stops, spans.values.repeat(counts))

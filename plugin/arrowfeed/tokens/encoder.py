@@ -77,10 +77,16 @@ class Encoder:
         return self._engine().encode(texts, notes, add_special_tokens=add_special_tokens)
 
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
-        """Ids without added special tokens, and for each of the flat ids whether its token overlaps a span."""
+        """Ids without added special tokens, and for each of the flat ids the value of a span that it overlaps, or 0."""
         if len(texts) == 0:
-            return from_lists([]), np.empty(0, bool)
+            return from_lists([]), spans.values[:0]
         return self._engine().encode_with_spans(texts, spans, notes)
+
+    def mask_where_known(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> np.ndarray:
+        """Return the mask of `encode_with_spans` for known ids. It is 0 in rows that only the reference could place."""
+        if len(spans.rows) == 0:
+            return np.zeros(len(ids.values), spans.values.dtype)
+        return self._engine().mask_where_known(texts, ids, spans)
 
     def offsets(self, text: str) -> Offsets:
         """The characters that each token covers, at the reference's speed."""

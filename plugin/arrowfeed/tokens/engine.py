@@ -27,6 +27,9 @@ class Engine:
         notes.count("tokenizer", f"reference: {self._reason}", len(texts))
         return self._reference.encode_with_spans(texts, spans)
 
+    def mask_where_known(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> np.ndarray:
+        return np.zeros(len(ids.values), spans.values.dtype)
+
     def offsets(self, text: str) -> Offsets:
         return self._reference.ids_and_offsets(text)[1]
 
@@ -61,6 +64,10 @@ class FastEngine(Engine):
         return with_rows_replaced(ids, rows, new_ids), with_rows_replaced(
             ids.with_values(mask), rows, new_ids.with_values(new_mask)
         ).values
+
+    def mask_where_known(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> np.ndarray:
+        placing = self._fast if isinstance(self._fast, Bpe) else super()
+        return placing.mask_where_known(texts, ids, spans)
 
     def _in_pieces(self, texts: pa.LargeStringArray) -> Ragged:
         """Texts that are in doubt. Of a long one, the reference gets only the pieces that are in doubt themselves."""

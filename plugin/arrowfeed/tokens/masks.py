@@ -27,7 +27,7 @@ class SpanMasker:
     def mask(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
         """The mask over the flat ids, and the rows in which it cannot be trusted."""
         if self._unplaceable:
-            return np.zeros(len(ids.values), bool), np.arange(len(texts))
+            return np.zeros(len(ids.values), spans.values.dtype), np.arange(len(texts))
         edges, irregular = self._place(texts, ids)
         regular = np.ones(len(texts), bool)
         regular[irregular] = False
@@ -48,7 +48,7 @@ class SpanMasker:
             is_first = last - 1 == row_starts[filled]
             last = last - (self._trim.start(ids, edges, last - 1, is_first) >= stops)
             first = first + (self._trim.stop(ids, edges, first, first == row_starts[filled]) <= starts)
-        return _filled(first, last, len(ids.values)), irregular
+        return _filled(first, last, spans.values[usable][filled], len(ids.values)), irregular
 
     def _place(self, texts: pa.LargeStringArray, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
         """Where each token starts in one count of bytes over all rows, and the rows where that is unreliable."""
@@ -97,8 +97,10 @@ def _edges(widths: np.ndarray, text_bytes: int) -> np.ndarray:
     return edges
 
 
-def _filled(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
-    """True in each stretch. They are in order, and neighbours may share a token."""
-    bounds = np.empty(2 * len(starts) + 2, np.int64)
-    bounds[0], bounds[1:-1:2], bounds[2:-1:2], bounds[-1] = 0, starts, stops, size
-    return np.repeat(np.arange(len(bounds) - 1) % 2 == 1, np.diff(np.maximum.accumulate(bounds)))
+def _filled(starts: np.ndarray, stops: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """Return each stretch's value in it, and 0 elsewhere. They are in order, and neighbours may share a token."""
+    bounds, runs = np.empty(2 * len(starts) + 2, np.int64), np.zeros(2 * len(starts) + 1, values.dtype)
+    bounds[0], bounds[1:-1:2], bounds[2:-1:2], bounds[-1], runs[1::2] = 0, starts, stops, size, values
+    mask = np.repeat(runs, np.diff(np.maximum.accumulate(bounds)))
+    np.maximum.at(mask, starts[starts < stops], values[starts < stops])
+    return mask

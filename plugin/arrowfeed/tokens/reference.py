@@ -11,7 +11,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.ragged import Ragged, Spans
+from arrowfeed.core.ragged import Ragged, Spans, ranges
 from arrowfeed.tokens.buffers import from_lists
 from arrowfeed.tokens.snapshot import Snapshot
 
@@ -33,21 +33,25 @@ class Reference:
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans) -> tuple[Ragged, np.ndarray]:
         data, bounds = Ragged.from_strings(texts), np.stack([spans.starts, spans.stops], axis=1)
         first_span = np.searchsorted(spans.rows, np.arange(len(texts) + 1))
-        rows, masks = [], [np.empty(0, bool)]
+        values = spans.values
+        rows, masks = [], [values[:0]]
         for row, text in enumerate(texts.to_pylist()):
             ids, offsets = self.ids_and_offsets(text)
             character_starts = np.flatnonzero((data[row] & 0xC0) != 0x80)
-            in_characters = np.searchsorted(character_starts, bounds[first_span[row] : first_span[row + 1]])
+            own = slice(*first_span[row : row + 2])
             rows.append(ids)
-            masks.append(_overlapping(offsets, in_characters))
+            masks.append(_overlapping(offsets, np.searchsorted(character_starts, bounds[own]), values[own]))
         return from_lists(rows), np.concatenate(masks)
 
 
-def _overlapping(offsets: Offsets, spans: np.ndarray) -> np.ndarray:
-    """Whether each token reaches into the first span that no token so far starts beyond."""
+def _overlapping(offsets: Offsets, spans: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the largest value of the spans that each token reaches into, from the first that none so far is beyond."""
     starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
     following = np.maximum.accumulate(np.searchsorted(spans[:, 1], starts, "right"))
-    return stops > np.append(spans[:, 0], np.iinfo(np.int64).max)[following]
+    counts = np.maximum(np.searchsorted(spans[:, 0], stops) - following, 0)
+    mask = np.zeros(len(starts), values.dtype)
+    np.maximum.at(mask, np.repeat(np.arange(len(starts)), counts), values[ranges(following, counts)])
+    return mask
 
 
 class Copy(Reference):

@@ -115,6 +115,13 @@ class Text(Symbol):
             return self._of(head).derive(kernels.remove_prefix, prefix) + rest
         return self.derive(kernels.remove_prefix, prefix)
 
+    def removesuffix(self, suffix: Any) -> Any:
+        if not _literal(suffix) or not self.endswith(suffix):
+            return self
+        if isinstance(tail := self.pieces[-1], str) and tail.endswith(suffix):
+            return self._of(*self.pieces[:-1], tail.removesuffix(suffix))
+        return self.apply(str.removesuffix, suffix)
+
     def strip(self, characters: Any = None) -> Any:
         return self.lstrip(characters).rstrip(characters)
 

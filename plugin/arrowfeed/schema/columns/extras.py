@@ -1,7 +1,6 @@
 """Columns beside an example that change how it is trained: its weight, ending, reasoning and template variables."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from arrowfeed.schema.dialects.dialect import ENDING_KEYS
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.turn import CUT_OFF
 from arrowfeed.schema.values import BadValue, Reading, checked_json, is_filled, read_flag, read_texts
+from arrowfeed.schema.weights import GIVE_A_NUMBER, read_weight
 
 TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
 """A column with such a name sets that variable, if the chat template reads it."""
@@ -53,25 +53,13 @@ def drop_weightless(table: pa.Table, name: str, notes: Notes, *, weighs: bool) -
     notes.mark("totals", "weighted", others[~is_bad])
     for row in others[is_bad].tolist():
         cause = f"the weight is {table[name][row].as_py()!r:.40}"
-        notes.reject([row], column=name, cause=cause, fix="give a number from 0 up")
+        notes.reject([row], column=name, cause=cause, fix=GIVE_A_NUMBER)
 
 
 def row_weights(column: pa.ChunkedArray) -> np.ndarray:
     """Return the weight of each row. It is 1 where the cell is empty, and NaN where it holds no weight."""
     values, places = distinct_values(plain(column))
-    return np.array(list(map(_weight, values)), np.float64)[places]
-
-
-def _weight(value: Any) -> float:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return 1
-    if (flag := read_flag(value)) is not None:
-        return flag
-    try:
-        weight = float(value)  # A CSV file gives text.
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-    return weight if 0 <= weight <= np.finfo(np.float32).max else math.nan
+    return np.array(list(map(read_weight, values)), np.float64)[places]
 
 
 def reject_cut_off(reading: Reading, name: str | None, wanted: np.ndarray | bool = True) -> None:

@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
     kind: Literal["text", "reasoning", "call", "result", "image", "encrypted", "summary", "nothing"]
     value: Any = None
-    trained: bool = True
+    weight: float = 1.0
 
 
 ReadPart = Callable[[Untaken], Piece]

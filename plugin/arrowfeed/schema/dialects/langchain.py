@@ -11,8 +11,8 @@ from arrowfeed.schema.dialects.dialect import (
     without_null_keys,
 )
 from arrowfeed.schema.fields import Untaken
-from arrowfeed.schema.loss_flags import LOSS_KEYS
 from arrowfeed.schema.values import BadValue, is_filled
+from arrowfeed.schema.weights import LOSS_KEYS
 
 # What a provider's own message had, and LangChain has no field for.
 _PROVIDER_KEYS = ("reasoning_content", "function_call", "refusal", "tool_calls", "name")

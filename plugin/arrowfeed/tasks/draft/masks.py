@@ -15,7 +15,7 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans
 from arrowfeed.core.tables import is_valid
 from arrowfeed.schema.examples import Chats, Conversations, Examples, Texts
-from arrowfeed.schema.in_loss import answers_in_loss
+from arrowfeed.schema.in_loss import answers_in_loss, has_other_weight
 from arrowfeed.schema.shapes import ExampleShape
 from arrowfeed.tasks.draft.delegation import SpecForgeParser
 from arrowfeed.tasks.draft.scanning import own_markers, spans_between, spans_trained, spans_without
@@ -81,13 +81,19 @@ class AnswerMasker:
         # The answers in a prompt are never trained. Of the others, a scan finds the last in the rendered text.
         chats = replace(chats, conversations=trained_where_scored(scored(chats, Notes()).conversations))
         conversations = scored(chats, notes, only_last=self._last_turn_only).conversations
+        is_weighted = has_other_weight(conversations) & answers_in_loss(conversations)
+        cause = "an answer has a weight other than 0 and 1, which a draft's loss cannot honour"
+        notes.reject(conversations.owners[is_weighted], column=None, cause=cause, fix="remove the weight")
+        # Only answers are trained, so the weights of other messages say nothing.
+        is_answer = conversations.has_role("assistant")
+        conversations = conversations.with_weights(np.where(is_answer, conversations.every_weight, 1))
         if self._has_template:
             # SpecForge decodes arguments, whatever the template does with their text.
             conversations = self._renderer.fit(conversations, notes, decodes_arguments=bool(self._template))
-        if self._template and conversations.part_flags is not None:
+        if self._template and conversations.part_weights is not None:
             cause = "a part of an answer is not to be trained, but SpecForge's templates mark whole answers"
             fix = "leave chat_template out, or keep the whole message out of the loss"
-            notes.reject(conversations.owners[is_valid(conversations.part_flags)], column=None, cause=cause, fix=fix)
+            notes.reject(conversations.owners[is_valid(conversations.part_weights)], column=None, cause=cause, fix=fix)
         if self._template is None:
             [conversations] = self._renderer.with_thinking([conversations], notes)
         return Chats(conversations)
@@ -134,5 +140,5 @@ class PlainMasker:
         return self._labeller.fit(examples, notes)
 
     def encode(self, examples: Examples, notes: Notes) -> Masked:
-        ids, trained = self._labeller.label(examples, notes)
+        ids, trained, _ = self._labeller.label(examples, notes)
         return ids, np.ones(len(ids.values), bool) if trained is None else trained

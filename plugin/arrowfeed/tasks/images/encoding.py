@@ -100,14 +100,23 @@ class ImageTokenizing(Tokenizing):
     def ids(self, texts: pa.LargeStringArray, notes: Notes) -> Ragged:
         return super().ids(self._expanded(texts, notes), notes)
 
-    def ids_and_mask(self, texts: pa.LargeStringArray, spans: Spans, notes: Notes) -> tuple[Ragged, np.ndarray]:
+    def ids_and_mask(
+        self, texts: pa.LargeStringArray, spans: Spans, notes: Notes, *, is_needed: bool = True
+    ) -> tuple[Ragged, np.ndarray]:
+        return super().ids_and_mask(self._expanded(texts, notes), self._moved(texts, spans), notes, is_needed=is_needed)
+
+    def mask_where_known(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> np.ndarray:
+        return self.encoder.mask_where_known(self._expanded(texts, Notes()), ids, self._moved(texts, spans))
+
+    def _moved(self, texts: pa.LargeStringArray, spans: Spans) -> Spans:
+        """Return the spans in the expanded texts."""
         mark, data, moved = self.expander.layout.mark.encode(), Ragged.from_strings(texts).to_bytes(), []
         for edges in (spans.starts, spans.stops):
             pairs = zip(spans.rows.tolist(), edges.tolist(), strict=True)
             before = (self._pictures[row][: data[row].count(mark, 0, edge)] for row, edge in pairs)
             gained = [sum(len(each.expansion.text.encode()) - len(mark) for each in own) for own in before]
             moved.append(edges + np.array(gained, np.int64))
-        return super().ids_and_mask(self._expanded(texts, notes), Spans(spans.rows, *moved), notes)
+        return replace(spans, starts=moved[0], stops=moved[1])
 
     def prompt_tokens(
         self, prompts: pa.LargeStringArray, texts: pa.LargeStringArray, ids: Ragged, notes: Notes

@@ -20,13 +20,14 @@ from arrowfeed.rows.lists import after_prefix
 from arrowfeed.rows.packing import Pieces
 from arrowfeed.schema.examples import Chats, Examples, TextPairs
 from arrowfeed.schema.images import count_images
-from arrowfeed.schema.in_loss import left_out_in_part
+from arrowfeed.schema.in_loss import has_any_weight
 from arrowfeed.tasks.images import encoding
 from arrowfeed.tasks.images.encoding import STARTS, STOPS, ImageTokenizing, KeptImages
 from arrowfeed.tasks.images.finding import FOUND
 from arrowfeed.tasks.preference import DPOJob
 from arrowfeed.tasks.sft import Lengths, SFTJob, trees_of
-from arrowfeed.tasks.sft_labels import with_mask
+from arrowfeed.tasks.sft_labels import Labels, Loss, with_mask
+from arrowfeed.tasks.token_spans import Palette
 from arrowfeed.tokens.buffers import joined
 
 IMAGE_TOO_LONG = "an image does not fit max_length"
@@ -84,23 +85,21 @@ class ImageSFTJob(_WithImages, SFTJob):
         labeller.tokenizing = tokenizing = self.tokenizing.of(pictures)
         with nullcontext(notes) if owners is None else notes.of_pieces(owners) as own:
             if isinstance(examples, TextPairs | Chats) and self._encodes_apart(examples):
-                prompts, [answers] = tokenizing.ids_apart([examples], own)
-                ids = joined(prompts, answers)
-                trained = after_prefix(ids, prompts.lengths) if labeller.loss.completion_only else None
+                ids, trained, spans = _labelled_apart(examples, tokenizing, labeller.loss, own)
             else:
-                ids, trained = labeller.label(examples, own)
+                ids, trained, spans = labeller.label(examples, own)
             columns = tokenizing.image_columns(ids, own, were_given=self.shape.kind == "tokenized")
             is_image = ids.values == tokenizing.expander.token
             learned = ids.with_values(is_image if trained is None else is_image & trained).count_nonzero()
             own.mark("noticed", IMAGES_TRAINED, np.flatnonzero(learned))
         if self.already_packed:
             columns["seq_lengths"] = Ragged.from_arrow(chunk["seq_lengths"].cast(pa.list_(pa.int32())))
-        return with_mask(ids, trained) | columns
+        return with_mask(ids, trained) | spans | columns
 
     def _encodes_apart(self, examples: TextPairs | Chats) -> bool:
         if isinstance(examples, TextPairs):
             return True
-        has_spans = self.labeller.loss.assistant_only or bool(left_out_in_part(examples.conversations).any())
+        has_spans = self.labeller.loss.assistant_only or bool(has_any_weight(examples.conversations).any())
         return examples.prompt_lengths is not None and not has_spans
 
     def select(self, window: Window, notes: Notes) -> Selection:
@@ -142,6 +141,16 @@ class ImageSFTJob(_WithImages, SFTJob):
         others = pieces.take(~is_cut[pieces.rows])
         both = np.hstack([[others.rows, others.starts, others.stops], np.array(found, np.int64).reshape(-1, 3).T])
         return Pieces(*both[:, np.argsort(both[0], kind="stable")])
+
+
+def _labelled_apart(examples: TextPairs | Chats, tokenizing: ImageTokenizing, loss: Loss, notes: Notes) -> Labels:
+    prompts, [answers] = tokenizing.ids_apart([examples], notes)
+    ids, untrained = joined(prompts, answers), prompts.lengths * loss.completion_only
+    if isinstance(examples, TextPairs):
+        return Labels(ids, after_prefix(ids, untrained), {})
+    texts, segments = tokenizing.renderer.render_whole(examples.conversations, Notes())
+    palette, spans = Palette.of(segments, trains_rest=True)
+    return Labels(ids, *palette.labels(ids.with_values(tokenizing.mask_where_known(texts, ids, spans)), untrained))
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from transformers import TrainerCallback
 
 from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.names import ChatPart
 from arrowfeed.inspection.run_files import EXAMPLE_FILES, EXAMPLES_FOLDER, ExampleWriter, keep_only
 from arrowfeed.io.provenance import Origins, origins_in
-from arrowfeed.rows.trace import ChatPart
 from arrowfeed.trainers.compat import AFTER_A_STEP, SAVE_CHECKPOINT, ranks_with_same_rows, run_folder
 from arrowfeed.trainers.trl.step_losses import step_losses
 

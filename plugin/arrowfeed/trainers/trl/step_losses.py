@@ -11,8 +11,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from arrowfeed.core.names import ChatPart
 from arrowfeed.inspection.run_files import EXAMPLE
-from arrowfeed.rows.trace import ChatPart
 
 
 class _Pass(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arrowfeed.rows.trace import ChatPart
+from arrowfeed.core.names import ChatPart
 from arrowfeed.trainers.compat import has_own_loss
 from arrowfeed.training.batch_trace import BatchTrace
 from arrowfeed.training.examples import is_trls
