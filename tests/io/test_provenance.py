@@ -54,6 +54,7 @@ FILES = {
     "a.jsonl.bz2": (bz2.compress(LINES.encode()), "line", 1, 1),
     "indented.json": (json.dumps(ROWS, indent=2).encode(), "line", 2, 3),
     "one line.json": (json.dumps(ROWS).encode() + b"\n", "row", 0, 1),
+    "returns.json": (json.dumps(ROWS, indent=2).replace("\n", "\r").encode(), "row", 0, 1),
     "under a key.json": (json.dumps({"data": ROWS}).encode(), "row", 0, 1),
     "a.csv": (as_csv(ROWS), "line", 2, 2),
     "a.parquet": (as_parquet(ROWS), "row", 0, 1),

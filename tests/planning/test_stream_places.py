@@ -22,7 +22,7 @@ from arrowfeed.io.provenance import Origin, has_changed, origins_in
 from arrowfeed.planning import compat
 from tests.planning.sources import prepare, rows, written
 from tests.planning.test_origins import PACKED, check_places, examples
-from tests.support import is_at_least, without_trace
+from tests.support import is_at_least, skip_before, without_trace
 
 ROWS = [row | {"n": n} for n, row in enumerate(rows("text", 80))]
 
@@ -184,6 +184,9 @@ def test_text_has_lines_and_json_has_them_while_they_are_plain(files, small, tmp
         origin.unit for origin in check_places(prepare(by_datasets("json", str(array)), small).dataset, small, 80)
     } == {"row"}
 
+
+def test_json_with_two_objects_on_a_line_has_rows_in_the_place_of_lines(small, tmp_path):
+    skip_before("datasets", 5, 2, because="it refuses such a file")
     joined = Path(written(tmp_path / "joined.jsonl", ROWS))
     joined.write_text(joined.read_text().replace("\n", "", 1))
     found = examples(prepare(by_datasets("json", str(joined)), small).dataset, small)

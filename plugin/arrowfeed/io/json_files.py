@@ -39,7 +39,6 @@ _INDENTED_OBJECT = re.compile(rb'\{([^\r\n]*[,:\[{])?[ \t]*[\r\n]\s*("|(?<=[ \t]
 _LISTS_ON_LINES = re.compile(rb'\[(?=[^\r\n]*"(role|from)")[^\r\n]*\][ \t]*[\r\n]\s*\[')
 _ONE_CONVERSATION = re.compile(rb'\[[ \t]*\{[ \t]*"(role|from)"')
 _SECOND_OBJECT = re.compile(rb'\}[ \t]*\{[ \t]*"')
-_LINE_END = re.compile(rb"[\r\n]")
 _LINES_SUFFIXES = {".jsonl", ".ndjson"}
 
 
@@ -55,7 +54,7 @@ def read_json(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Fi
         starts = row_starts(document := Document(path, chunks))
     else:
         return read_json_lines(path, chunks, bad)
-    if not _LINE_END.search(start.rstrip()):  # The line would be the same for every row.
+    if b"\n" not in start.rstrip():  # The line would be the same for every row.
         starts, bad = (row for row, _ in enumerate(starts)), replace(bad, unit="row")
     names: set[str] = set()
     blocks = _read_document(document, bad, starts)

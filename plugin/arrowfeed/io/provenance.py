@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -13,7 +14,7 @@ from xxhash import xxh32_intdigest
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.io.compat import datasets_read_by, files_read_by, mapped_files, positions_of, readers_of, shards_of
-from arrowfeed.io.files import as_path, full_name
+from arrowfeed.io.files import as_path, full_name, reaching
 from arrowfeed.io.manifest import Record
 from arrowfeed.io.origins import NO_FILE, InputFile, Places, in_order_of, places_of_rows
 from arrowfeed.io.prepared import prepared_splits, splits_with
@@ -188,11 +189,9 @@ def read_rows(origin: Origin, lines: Sequence[int]) -> list[dict[str, Any] | Non
         return [None] * len(lines)
     file, wanted, unit = DataFile(as_path(origin.file)), np.unique(lines), origin.unit.split()[-1]
     found: dict[int, list[dict[str, Any]]] = {}
-    try:
+    with reaching([file.path]), suppress(DataError):  # The rows before a damaged place are still found.
         for table, places in file.read_around(wanted, unit):
             at = np.flatnonzero(np.isin(places, wanted))
             for place, row in zip(places[at].tolist(), rows_from_table(table.take(at)), strict=True):
                 found.setdefault(place, []).append(row)
-    except DataError:
-        pass  # The file is damaged from here on.
     return [found[line][0] if len(found.get(line, ())) == 1 else None for line in map(int, lines)]
