@@ -1,5 +1,6 @@
 """The summary of a run or a step, as text for a terminal or as one self-contained web page without scripts."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -128,6 +129,8 @@ def _chart(summary: Summary) -> dict[str, Any]:
     marked = [step["loss"] for step in summary["steps"] if isinstance(step["loss"], float)]
     losses = [0.0, *marked, *(loss for point in summary["curve"] for loss in point["losses"] if loss is not None)]
     low, high = min(losses), max(losses) or 1.0
+    unit = 4 * 10 ** math.floor(math.log10(high / 4))  # The four intervals of the axis then end at round numbers.
+    high = unit * math.ceil(high / unit)
 
     def at(step: float, loss: float) -> tuple[float, float]:
         return round(100 * (step - first) / max(1, last - first), 2), round(100 * (high - loss) / (high - low), 2)
@@ -142,5 +145,5 @@ def _chart(summary: Summary) -> dict[str, Any]:
         # The golden angle keeps the hues of any number of sources apart.
         curves.append({"name": source["source"] or _NO_SOURCE, "hue": (215 + 137 * number) % 360, "points": points})
     marks = [(step["step"], *at(step["step"], min(high, float(step["loss"])))) for step in summary["steps"]]
-    ticks = [(_loss(high - (high - low) * share / 100), share) for share in range(0, 101, 25)]
+    ticks = [(f"{high - (high - low) * share / 100:.3g}", share) for share in range(0, 101, 25)]
     return {"curves": curves, "marks": marks, "ticks": ticks, "first": first, "last": last}
