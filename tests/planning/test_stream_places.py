@@ -185,12 +185,18 @@ def test_text_has_lines_and_json_has_them_while_they_are_plain(files, small, tmp
     } == {"row"}
 
 
-def test_json_with_two_objects_on_a_line_has_rows_in_the_place_of_lines(small, tmp_path):
+def test_json_with_two_objects_on_a_line_has_rows_in_the_place_of_lines(small, tmp_path, monkeypatch):
     skip_before("datasets", 5, 2, because="it refuses such a file")
     joined = Path(written(tmp_path / "joined.jsonl", ROWS))
     joined.write_text(joined.read_text().replace("\n", "", 1))
     found = examples(prepare(by_datasets("json", str(joined)), small).dataset, small)
     assert [(tag, origin.unit) for tag, origin, _ in found] == [(f"<text-{line}>", "row") for _, _, line in found]
+
+    monkeypatch.setattr("arrowfeed.io.raw.BLOCK_BYTES", 1000)
+    Path(written(joined, ROWS[:40])).write_text(joined.read_text() + "".join(map(json.dumps, ROWS[40:])))
+    found = examples(prepare(by_datasets("json", str(joined)), small).dataset, small)
+    assert {origin.unit for _, origin, _ in found} == {"line", ""}
+    assert all(tag == f"<text-{line - 1}>" for tag, origin, line in found if origin.unit)
 
 
 def test_a_streamed_file_is_judged_by_its_size_and_date(small, tmp_path, monkeypatch):

@@ -144,11 +144,12 @@ def _gives_every_row(builder: Any, kwargs: Mapping[str, Any]) -> bool:
 
 def _places_in_json(file: Origin) -> Iterator[int]:
     """`datasets` does not say which lines it has read, but a second look at a local file is cheap."""
-    rows = 0
+    has_lines = False
     for lines in lines_of_objects(as_path(file.file)):
-        rows += len(lines)
+        has_lines = True
         yield from (_start_of(file, unit="line") + lines).tolist()
-    yield from count(_start_of(file, unit="row") + rows)
+    # A run's record cannot tell the lines of a file from its rows, so a file never has both.
+    yield from repeat(_start_of(file)) if has_lines else count(_start_of(file, unit="row"))
 
 
 def _without_places(function: Callable[..., Any], given: Any, /, *args: Any, **kwargs: Any) -> Any:
