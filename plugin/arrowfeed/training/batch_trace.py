@@ -50,41 +50,46 @@ class BatchTrace:
 
 def token_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool, added_to_first: int = 0) -> BatchTrace:
     """Return the trace of an SFT batch. A collator of images may have added untrained tokens to the first row."""
-    ids, labels = batch.get("input_ids"), batch.get("labels")
-    has_tokens = _is_matrix(ids) and _is_matrix(labels) and ids.shape == labels.shape
+    ids = batch.get("input_ids")
     if _tokens_of(rows[0]) is None:  # The collator has tokenized the rows, as TRL's does for images.
-        is_known = is_trls and has_tokens and "attention_mask" in batch
-        return _trace_of_whole_rows(rows, batch if is_known else None)
+        return _trace_of_whole_rows(rows, batch if is_trls and "attention_mask" in batch else None)
 
     sizes = np.array([len(_tokens_of(row)) for row in rows])
     traces = [_checked_trace(row, size) for row, size in zip(rows, sizes.tolist(), strict=True)]
     lengths = _joined(traces, "length", np.int64)
-    owners = owners_of(lengths)
+    origins, lines = _joined(traces, "origin", np.uint32), _joined(traces, "line", np.uint32)
+    owners, holders = owners_of(lengths), owners_of(np.array([len(trace["length"]) for trace in traces]))
     places = None
-    if has_tokens:
+    if _is_matrix(ids):
         places = _trls_places(sizes, ids.shape, added_to_first) if is_trls else _found_places(rows, ids.numpy())
-    trace = BatchTrace(
-        origins=_joined(traces, "origin", np.uint32),
-        lines=_joined(traces, "line", np.uint32),
-        trained_tokens=np.zeros(len(lengths), np.int64),
-        rows=owners_of(np.array([len(trace["length"]) for trace in traces])),
+    if places is None or (trained := _owners_of_trained(batch, owners, places)) is None:
+        return BatchTrace(origins, lines, np.bincount(owners[_trained_in(rows)], minlength=len(lengths)), holders)
+
+    def by_token(field: str, dtype: type) -> np.ndarray:
+        values = np.repeat(_joined(traces, field, dtype), _joined(traces, "span_length", np.int64))
+        return _laid_out(values, places, ids.shape, 0)
+
+    return BatchTrace(
+        origins,
+        lines,
+        np.bincount(trained, minlength=len(lengths)),
+        holders,
+        owners=_laid_out(owners, places, ids.shape, NOBODY),
+        parts=by_token("span_part", np.int8),
+        weights=by_token("span_weight", np.float32) if has_weights(rows) else None,
     )
-    if places is not None:
-        is_trained = labels.numpy()[:, 1:] != IGNORED
-        owners_in_batch = _laid_out(owners, places, ids.shape, NOBODY)
-        trained = owners_in_batch[:, 1:][is_trained]
-        if NOBODY not in trained:
-            span_lengths = _joined(traces, "span_length", np.int64)
-            parts, weights = _joined(traces, "span_part", np.int8), _joined(traces, "span_weight", np.float32)
-            is_weighted = has_weights(rows)
-            return replace(
-                trace,
-                trained_tokens=np.bincount(trained, minlength=len(lengths)),
-                owners=owners_in_batch,
-                parts=_laid_out(np.repeat(parts, span_lengths), places, ids.shape, 0),
-                weights=_laid_out(np.repeat(weights, span_lengths), places, ids.shape, 0) if is_weighted else None,
-            )
-    return replace(trace, trained_tokens=np.bincount(owners[_trained_in(rows)], minlength=len(lengths)))
+
+
+def _owners_of_trained(batch: Any, owners: np.ndarray, places: np.ndarray) -> np.ndarray | None:
+    """Return the example of each trained token, or None if the collator trains tokens that are in no row."""
+    shape, labels = batch["input_ids"].shape, batch.get("labels")
+    predicted = _laid_out(owners, places, shape, NOBODY)[:, 1:]
+    if labels is None:
+        return predicted[predicted != NOBODY]
+    if not _is_matrix(labels) or labels.shape != shape:
+        return None
+    trained = predicted[labels.numpy()[:, 1:] != IGNORED]
+    return None if NOBODY in trained else trained
 
 
 def pair_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool) -> BatchTrace:

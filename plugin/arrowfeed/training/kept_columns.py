@@ -21,7 +21,7 @@ def kept_inputs(names: Sequence[str], rows: Sequence[Row], trace: BatchTrace, *,
             "keep_columns has to know which tokens of a batch are whose, but your collator has moved or changed them. "
             "Keep the rows in their order, or leave out keep_columns and let your collator give the columns."
         )
-    inputs: dict[str, Any] = {EXAMPLE_INDEX: torch.from_numpy(trace.owners)}
+    inputs: dict[str, Any] = {EXAMPLE_INDEX: torch.tensor(trace.owners)}
     counts = np.bincount(trace.rows, minlength=len(rows)).tolist()
     for name in names:
         if name == LOSS_WEIGHTS:

@@ -18,6 +18,7 @@ from datasets import Dataset
 import arrowfeed
 from arrowfeed.core.errors import DataError
 from tests.support import is_at_least, small_tokenizer
+from tests.trainers.trl import weighted
 from tests.trainers.trl.both import user
 from tests.training.folding.test_same_training import Gradients, rows_for, trainer_of
 
@@ -95,6 +96,20 @@ def too_long_on_one_rank():
         return str(error)
 
 
+def with_weights(name, **settings):
+    """Make one step on all eight rows of a weighted mixture."""
+    own = folder / f"weights-{name}"
+    if rank == 0:
+        own.mkdir()
+        weighted.mixture(own)
+    torch.distributed.barrier()
+    settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    given = {"callbacks": [gradients := WholeGradients()]}
+    trainer = weighted.trainer_on(weighted.entries_in(own), tokenizer, own, given=given, **settings)
+    trainer.train()
+    return {"gradient": gradients.steps[0], "log": trainer.state.log_history[0], "folder": str(own)}
+
+
 def use_fsdp():
     """accelerate chooses FSDP only on accelerators, though FSDP2 runs on CPUs too."""
     create = transformers.Trainer.create_accelerator_and_postprocess
@@ -140,9 +155,12 @@ seen = {
     "uneven, budget": compared(
         "SFT", BUDGET, given={"train_dataset": data_for("SFT").select(range(9))}, max_steps=1, **UNEVEN
     ),
+    "weights": with_weights("plain"),
+    "weights, both": with_weights("planned", **BUDGET | BALANCE),
     "too long": too_long_on_one_rank(),
 }
 use_fsdp()
 seen["FSDP2, SFT"] = compared("SFT", BUDGET | BALANCE, gradient_checkpointing=True, max_steps=2)
 seen["FSDP2, DPO with LoRA"] = compared("DPO", BUDGET, max_steps=2, **lora())
+seen["FSDP2, weights"] = with_weights("sharded")
 (folder / f"{rank}.json").write_text(json.dumps(seen))

@@ -1,11 +1,14 @@
 """`max_batch_tokens` and `balance_ranks` on two real processes, which run every case once."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support import run_ranks
+from tests.trainers.trl import weighted
 
 RESUMED = ["DPO, budget", "SFT, both", "DPO, balance", "stream, both"]
 SHARDED = ["FSDP2, SFT", "FSDP2, DPO with LoRA"]
@@ -57,3 +60,14 @@ def test_balanced_ranks_keep_their_batch_size_and_have_closer_work(ranks):
 def test_all_ranks_name_an_example_that_one_of_them_meets(ranks):
     assert ranks[0]["too long"] == ranks[1]["too long"]
     assert "max_batch_tokens is 80" in ranks[0]["too long"]
+
+
+@pytest.mark.parametrize("case", ["weights", "weights, both", "FSDP2, weights"])
+def test_weights_give_the_gradient_of_a_plain_loop_and_each_source_has_its_loss_alone(ranks, small, tmp_path, case):
+    rows = weighted.trainer_on(weighted.mixture(tmp_path), small, tmp_path).train_dataset
+    _, expected = weighted.plain_loop(rows, weighted.weights_as_said(small), within="layers")
+    for rank in ranks:
+        weighted.assert_close(torch.tensor(rank[case]["gradient"]), expected)
+    for alias in weighted.SOURCES:
+        assert ranks[0][case]["log"][f"{alias}_loss"] == pytest.approx(weighted.alone(alias)[0], abs=1e-4)
+    assert weighted.recorded(Path(ranks[0][case]["folder"]))["line"].tolist() == [1, 2, 3, 4] * 2

@@ -31,7 +31,7 @@ def _loader(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[
 def _loop(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     loader = args[0] if args else kwargs["dataloader"]
     traced_loader(trainer, lambda: loader, is_training=False, remembers=False)  # It may be the user's own.
-    with following_steps(trainer, is_training=False), _planning(trainer):
+    with following_steps(trainer, "prediction_step"), _planning(trainer):
         return method(*args, **kwargs)
 
 

@@ -60,12 +60,10 @@ def with_folding(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: 
         return method(*args, **kwargs)
 
 
-def _followed(
-    trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], *, is_training: bool
-) -> Any:
+def _followed(trainer: Any, name: str, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Inside `train` and `evaluate` the batch is followed already. A loop of the user's own begins here."""
     model = args[0] if args else kwargs["model"]
-    with following(trainer, model, _inputs_of(args, kwargs), is_training=is_training) as inputs:
+    with following(trainer, name, model, _inputs_of(args, kwargs)) as inputs:
         return with_folding(trainer, method, *_with_inputs(args, kwargs, inputs))
 
 
@@ -73,20 +71,20 @@ def training_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs:
     """A step that also generates is not folded as a whole."""
     if compat.generates(trainer):
         return completion_steps.train_on_completions(trainer, method, args, kwargs)
-    return _followed(trainer, method, args, kwargs, is_training=True)
+    return _followed(trainer, "training_step", method, args, kwargs)
 
 
 def prediction_step(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     if compat.generates(trainer):
         return completion_steps.evaluate_completions(trainer, method, args, kwargs)
-    return _followed(trainer, method, args, kwargs, is_training=False)
+    return _followed(trainer, "prediction_step", method, args, kwargs)
 
 
 def compute_loss(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = _inputs_of(args, kwargs)
     positions = inputs.get("position_ids") if trainer._arrowfeed.has_images else None
     with compat.counting_tokens_once(trainer, positions):
-        return _followed(trainer, marked_if_trls(trainer, method), args, kwargs, is_training=trainer.model.training)
+        return _followed(trainer, "compute_loss", marked_if_trls(trainer, method), args, kwargs)
 
 
 def get_batch_samples(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -46,30 +46,24 @@ class TokenLosses:
         self._trace, self._has_whole_rows = trace, not _splits_sequences(trainer)
         self._sums: Tensor | None = None
         """The log-probabilities and the trained tokens, each summed by example and part."""
-        self.was_weighted = False
 
-    def take(self, outputs: Any, *, is_trls_loss: bool) -> None:
-        """Read and weight the outputs of a forward pass on the batch."""
+    def take(self, outputs: Any, *, is_trls_loss: bool) -> Tensor | None:
+        """Read and weight the outputs of a forward pass on the batch. Return the tensor that was weighted, if any."""
         log_probs = getattr(outputs, "log_probs", None)
         # Without a gradient, a pass of the user's may be a teacher's, or the model's without its adapter.
         if log_probs is None or not self._has_whole_rows or not (is_trls_loss or log_probs.requires_grad):
-            return
+            return None
         if self._sums is None:
             self._sums = self._summed(log_probs.detach(), outputs.label_mask)
         if self._trace.weights is None:
-            return
+            return None
         weights = _beside(log_probs, self._trace.weights)
         if is_trls_loss:
-            outputs["log_probs"], self.was_weighted = log_probs * weights, True
+            outputs["log_probs"] = log_probs * weights
         else:
             # The user's loss may be any function of a log-probability, so it gets the true one.
-            log_probs.register_hook(lambda gradient: self._weighted(gradient, weights))
-
-    def _weighted(self, gradient: Tensor | None, weights: Tensor) -> Tensor | None:
-        if gradient is None:
-            return None
-        self.was_weighted = True
-        return gradient * weights
+            log_probs.register_hook(lambda gradient: None if gradient is None else gradient * weights)
+        return outputs["log_probs"]
 
     def _summed(self, log_probs: Tensor, is_trained: Tensor) -> Tensor:
         trace = self._trace

@@ -46,25 +46,24 @@ def _refuse(reason: str) -> NoReturn:
     )
 
 
-def following_steps(trainer: Any, *, is_training: bool) -> AbstractContextManager[None]:
-    """Follow each batch of the training or the evaluation that runs inside the block."""
+def following_steps(trainer: Any, method: str) -> AbstractContextManager[None]:
+    """Follow each batch that the trainer's method of this name gets inside the block."""
 
     def follow(step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with following(trainer, model, inputs, is_training=is_training) as batch:
+        with following(trainer, method, model, inputs) as batch:
             return step(model, batch, *args, **kwargs)
 
-    if compat.generates(trainer):
-        return nullcontext()
-    return wrapped(trainer, "training_step" if is_training else "prediction_step", follow)
+    return nullcontext() if compat.generates(trainer) else wrapped(trainer, method, follow)
 
 
 @contextmanager
-def following(trainer: Any, model: Any, inputs: Any, *, is_training: bool) -> Iterator[Any]:
-    """Follow the batch inside the block, and yield it on the device. Only the outermost block does anything."""
+def following(trainer: Any, method: str, model: Any, inputs: Any) -> Iterator[Any]:
+    """Follow a batch through the trainer's method of this name, and yield it. Only the outermost block counts."""
     state = trainer._arrowfeed
     if state.followed is not None or compat.generates(trainer):
         yield inputs
         return
+    is_training = trainer.model.training if method == "compute_loss" else method == "training_step"
     trace = inputs.trace if is_training and isinstance(inputs, BatchOfRows) else None
     if trace is not None:  # The model then gets these very tensors.
         inputs = remember_source(inputs.to(trainer.args.device, non_blocking=True), inputs)
@@ -73,7 +72,7 @@ def following(trainer: Any, model: Any, inputs: Any, *, is_training: bool) -> It
     followed = _FollowedBatch(trainer, inputs, trace)
     with replaced(state, "followed", followed), followed.watching(model):
         yield inputs
-    followed.finish()
+    followed.finish(was_a_step=method == "training_step")
 
 
 def marked_if_trls(trainer: Any, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,7 +105,7 @@ class _FollowedBatch:
         is_sft = compat.is_a(trainer, "SFTTrainer")
         self._token_losses = TokenLosses(trainer, trace) if trace is not None and is_sft else None
         self._pair_losses: Tensor | None = None
-        self._is_in_trls_loss = self._has_weighted_pairs = False
+        self._is_in_trls_loss = self._was_weighted = False
         if trace is not None and trace.weights is not None:
             _check_the_loss(trainer)
 
@@ -148,14 +147,27 @@ class _FollowedBatch:
                 examples=len(self._trace.origins),
                 weights=self._trace.weights,
             )
-            self._has_weighted_pairs = True
+            self._note_weighted(result[0] if isinstance(result, tuple) else result)
             return result
 
     @torch.compiler.disable
     def _after_forward(self, model: Any, args: tuple, kwargs: dict[str, Any], outputs: Any) -> None:
         assert self._token_losses is not None
         if kwargs.get("fused_lm_head") and kwargs.get("shift_labels") is None and self._holds_the_batch(kwargs):
-            self._token_losses.take(outputs, is_trls_loss=self._is_in_trls_loss)
+            self._note_weighted(self._token_losses.take(outputs, is_trls_loss=self._is_in_trls_loss))
+
+    def _note_weighted(self, tensor: Tensor | None) -> None:
+        """The user's loss may yet leave the tensor unused. One gradient settles that, as they may skip some batches."""
+        state = self._trainer._arrowfeed
+        if tensor is None or self._trace is None or self._trace.weights is None:
+            return
+        self._was_weighted = True
+
+        def note(gradient: Tensor | None) -> None:
+            state.weights_reach_the_gradient |= gradient is not None
+
+        if tensor.requires_grad and not state.weights_reach_the_gradient:
+            tensor.register_hook(note)
 
     def _holds_the_batch(self, inputs: Mapping[str, Any]) -> bool:
         """A loss may change the ids or the labels in their places. Only if both are copies must the device be read."""
@@ -166,11 +178,12 @@ class _FollowedBatch:
             return True
         return any(torch.equal(own.to(given.device), given) for own, given in pairs)
 
-    def finish(self) -> None:
+    def finish(self, *, was_a_step: bool) -> None:
         trace, by_token = self._trace, self._token_losses
         if trace is None:
             return
-        if trace.weights is not None and not (self._has_weighted_pairs or (by_token and by_token.was_weighted)):
+        was_unused = was_a_step and not self._trainer._arrowfeed.weights_reach_the_gradient
+        if trace.weights is not None and (was_unused or not self._was_weighted):
             _refuse("your own loss does not come from TRL's `compute_loss` on the whole batch")
         if trace.counts:
             losses = (self._pair_losses,) if by_token is None else by_token.results()

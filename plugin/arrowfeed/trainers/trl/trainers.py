@@ -49,7 +49,7 @@ def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[s
     own_loader = partial(traced_loader, trainer, is_training=True, remembers=False)
     with (
         wrapped(trainer, "get_train_dataloader", own_loader),
-        following_steps(trainer, is_training=True),
+        following_steps(trainer, "training_step"),
         planning_steps(trainer),
         recording(trainer, args[1] if len(args) > 1 else kwargs.get("trial")),
     ):
