@@ -6,7 +6,7 @@ collators put the tokens at known places. Those of any other collator are looked
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,11 +16,10 @@ from torch import Tensor
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import IGNORED, TRACE, TREE_IDS
 from arrowfeed.core.ragged import offsets_of
-from arrowfeed.core.tables import owners_of
+from arrowfeed.core.tables import Row, owners_of
 from arrowfeed.rows.trees import forest_of
 from arrowfeed.training.collators import has_weights
 
-Row = Mapping[str, Any]
 NOBODY = -1
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids")

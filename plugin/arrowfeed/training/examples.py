@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from accelerate.utils import send_to_device
+from torch import Tensor
 from transformers import BatchEncoding, BatchFeature
 
 from arrowfeed.core.errors import DataError
@@ -69,23 +70,25 @@ class TracingCollator:
     """Gives a batch its trace and its kept columns. The collator inside sees neither."""
 
     collate: Collate
-    is_sft: bool
-    is_training: bool
-    """Evaluation is unweighted."""
-    columns: tuple[str, ...]
-    hidden: frozenset[str]
-    hands_over_weights: bool
+    is_sft: bool = False
+    is_training: bool = False
+    """Evaluation is unweighted, and needs no trace."""
+    columns: tuple[str, ...] = ()
+    hidden: frozenset[str] = frozenset({TRACE})
+    hands_over_weights: bool = False
     """The user's loss applies the weights, so the trace keeps none."""
-    needs_trace: bool
-    """Some rows were prepared with weights."""
+    weighted: Tensor | None = None
+    """Whether the training rows are known to have weights. Of a stream's, the collator is the first to learn it."""
 
     def __call__(self, rows: Any) -> Any:
         if not (isinstance(rows, list) and rows and isinstance(rows[0], Mapping)):  # A user's loader may give anything.
             return self.collate(rows)
-        if self.needs_trace and not any(TRACE in row for row in rows):
+        is_weighted = self.is_training and has_weights(rows)
+        if is_weighted and self.weighted is not None:
+            self.weighted.fill_(True)
+        if self.weighted and not any(TRACE in row for row in rows):
             raise DataError(f"The rows were prepared with weights, but have lost their column {TRACE!r}. Keep it.")
         made = self.collate([{name: value for name, value in row.items() if name not in self.hidden} for row in rows])
-        is_weighted = self.is_training and has_weights(rows)
         # A batch of the user's own class may have methods that their loss needs.
         is_plain = type(made) in (dict, BatchOfRows, BatchEncoding, BatchFeature)
         if not (self.columns or (self.is_training and is_plain) or is_weighted):

@@ -9,7 +9,8 @@ import torch
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import LOSS_WEIGHTS, TRACE
-from arrowfeed.training.batch_trace import BatchTrace, Row
+from arrowfeed.core.tables import Row
+from arrowfeed.training.batch_trace import BatchTrace
 
 EXAMPLE_INDEX = "example_index"
 

@@ -43,6 +43,8 @@ from tests.training.folding.test_same_training import outcome
 
 pytestmark = pytest.mark.filterwarnings("error:Batches are not folded", "error:The batches do not come")
 
+WORTH = {"weight": "worth"}
+
 
 @pytest.fixture(autouse=True)
 def disabled_afterwards():
@@ -72,7 +74,7 @@ def test_the_pieces_of_an_example_keep_its_weight(tmp_path, small, strategy):
         for number in range(1, 8)
     ]
     settings = {"packing": True, "packing_strategy": strategy, "max_length": 24, "assistant_only_loss": False}
-    trainer = trainer_on(Dataset.from_list(rows), small, tmp_path, dataset_columns={"weight": "worth"}, **settings)
+    trainer = trainer_on(Dataset.from_list(rows), small, tmp_path, dataset_columns=WORTH, **settings)
     assert_as_the_loop(trainer, lambda labels: [label // 100 / 4 for label in labels])
 
 
@@ -93,7 +95,7 @@ def test_each_part_has_the_mean_loss_of_its_tokens(tmp_path):
 
 def test_weights_of_1_leave_the_loss_and_the_gradient_bit_for_bit(tmp_path, small):
     data = Dataset.from_list([row | {"worth": 1.0} for row in both.rows_of("chat", 9)])
-    ours = trainer_on(data, small, tmp_path, dataset_columns={"weight": "worth"}, fold_batches=False, **ACCUMULATED)
+    ours = trainer_on(data, small, tmp_path, dataset_columns=WORTH, fold_batches=False, **ACCUMULATED)
     ([log], gradients), ([theirs], expected) = map(
         outcome, (ours, trainer_on(data, small, tmp_path, package=trl, **ACCUMULATED))
     )
@@ -118,15 +120,25 @@ def test_a_budget_keeps_the_weights_where_the_loss_is_a_mean_over_each_micro_bat
 
 def test_a_stream_keeps_its_weights_through_a_worker(tmp_path, small):
     stream = Dataset.from_list(chats(0, count=6)).to_iterable_dataset()
-    settings = {"dataset_columns": {"weight": "worth"}, "dataloader_num_workers": 1, "per_device_train_batch_size": 6}
+    settings = {"dataset_columns": WORTH, "dataloader_num_workers": 1, "per_device_train_batch_size": 6}
     assert_as_the_loop(trainer_on(stream, small, tmp_path, **settings))
+
+
+def test_a_loader_that_makes_a_streams_batches_anew_cannot_lose_their_weights(tmp_path, small):
+    def loader(self):
+        return map(dict, arrowfeed.SFTTrainer.get_train_dataloader(self))
+
+    stream = Dataset.from_list(chats(0)).to_iterable_dataset()
+    own = package_with("subclass", "SFT", {"get_train_dataloader": loader})
+    with pytest.raises(ValueError, match="this batch has lost them"):
+        trainer_on(stream, small, tmp_path, package=own, dataloader_num_workers=1, dataset_columns=WORTH).train()
 
 
 def test_virtual_tokens_do_not_shift_the_weights(tmp_path, small):
     def gradient_with(weight):
         rows = Dataset.from_list([row | {"worth": weight} for row in both.rows_of("chat", 3)])
         adapter = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
-        settings = {"given": {"peft_config": adapter}, "dataset_columns": {"weight": "worth"}, "fold_batches": False}
+        settings = {"given": {"peft_config": adapter}, "dataset_columns": WORTH, "fold_batches": False}
         return outcome(trainer_on(rows, small, tmp_path, **settings))[1]
 
     assert_close(gradient_with(0.5), gradient_with(1.0) / 2)
@@ -138,7 +150,7 @@ def test_a_blank_image_does_not_shift_the_weights(tmp_path, settings):
     def batch_with(has_blank):
         rows = [row | {"worth": 1 + number} for number, row in enumerate(image_chats(tmp_path, 12)[2::4])]
         packing = settings and settings | {"max_length": 64, "per_device_train_batch_size": 8}
-        trainer = built(both.ours, "smolvlm", rows, dataset_columns={"weight": "worth"}, **packing)
+        trainer = built(both.ours, "smolvlm", rows, dataset_columns=WORTH, **packing)
         trainer.data_collator.always_has_image = has_blank
         trainer.args.train_sampling_strategy = "sequential"
         return next(iter(trainer.get_train_dataloader()))

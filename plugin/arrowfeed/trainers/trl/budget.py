@@ -8,13 +8,14 @@ import numpy as np
 from accelerate.utils import gather_object
 
 from arrowfeed.chat.compat import tokenizer_of
+from arrowfeed.core.compat import replaced
 from arrowfeed.core.errors import DataError, printable
 from arrowfeed.core.names import TRACE
 from arrowfeed.io.provenance import origins_in
 from arrowfeed.rows.passes import Limits, PassLayout, Planner
 from arrowfeed.trainers.trl.loaders import remembering_collator, tracing
 from arrowfeed.trainers.trl.passes import PlannedPass, budget_of, pass_limits
-from arrowfeed.training.examples import DrawnRow, RememberingCollator, as_batch, trained_tokens_in
+from arrowfeed.training.examples import DrawnRow, RememberingCollator, TracingCollator, as_batch, trained_tokens_in
 from arrowfeed.training.folding.folding import remember_source
 from arrowfeed.training.row_sizes import can_measure, tokens_of_rows
 from arrowfeed.training.tree_batches import plain_tokens_in
@@ -95,12 +96,13 @@ def precompute(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: di
     """Score with the reference in batches that fit the budget. No row's score depends on its batch."""
     call = dict(zip(("dataset", "name", "batch_size"), args, strict=False)) | kwargs
     budget = budget_of(trainer)
-    if budget is None or not can_measure(call["dataset"]):
-        return method(*args, **kwargs)
-    sizes = tokens_of_rows(call["dataset"], PassLayout.PADDED, trainer.args)
-    [largest] = RememberingCollator(trainer.data_collator)([call["dataset"][int(sizes.argmax())]]).drawn
-    fitting = max(1, budget // _padded_size(largest))
-    return method(call["dataset"], call["name"], min(call["batch_size"], fitting))
+    with replaced(trainer, "data_collator", TracingCollator(trainer.data_collator)):  # TRL gives it every column.
+        if budget is None or not can_measure(call["dataset"]):
+            return method(*args, **kwargs)
+        sizes = tokens_of_rows(call["dataset"], PassLayout.PADDED, trainer.args)
+        [largest] = RememberingCollator(trainer.data_collator)([call["dataset"][int(sizes.argmax())]]).drawn
+        fitting = max(1, budget // _padded_size(largest))
+        return method(call["dataset"], call["name"], min(call["batch_size"], fitting))
 
 
 def _padded_size(drawn: DrawnRow) -> int:

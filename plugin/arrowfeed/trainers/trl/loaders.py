@@ -7,6 +7,9 @@ the object that the user knows.
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from datasets import IterableDataset
+from torch import Tensor
 from transformers.trainer_utils import RemoveColumnsCollator
 
 from arrowfeed.core.names import LOSS_WEIGHTS, TRACE
@@ -27,6 +30,16 @@ def applies_own_weights(trainer: Any) -> bool:
     return overrides(trainer, *LOSS_METHODS) if callable(trainer.compute_loss_func) else has_own_loss(trainer)
 
 
+def weighted_flag(trainer: Any) -> Tensor:
+    """Return whether the training rows are known to have weights, as a flag that a loader's workers can set too."""
+    state = trainer._arrowfeed
+    if state.weighted is None:
+        state.weighted = torch.tensor(trainer.prepare_reports["train"].weighted > 0, device="cpu")
+    if trainer.args.dataloader_num_workers and isinstance(trainer.train_dataset, IterableDataset):
+        state.weighted.share_memory_()
+    return state.weighted
+
+
 def tracing(trainer: Any, collate: Any, *, is_training: bool) -> TracingCollator:
     columns = kept_columns_of(trainer)
     unused = set(columns) - set(compat.columns_for_collator(trainer)) if trainer.args.remove_unused_columns else ()
@@ -37,7 +50,7 @@ def tracing(trainer: Any, collate: Any, *, is_training: bool) -> TracingCollator
         columns=tuple(columns),
         hidden=frozenset({TRACE, *unused}),
         hands_over_weights=applies_own_weights(trainer),
-        needs_trace=is_training and trainer.prepare_reports["train"].weighted > 0,
+        weighted=weighted_flag(trainer) if is_training else None,
     )
 
 
@@ -46,7 +59,7 @@ def traced_loader(trainer: Any, make: Callable[[], Any], *, is_training: bool, r
     if compat.generates(trainer):
         return make()
     columns = kept_columns_of(trainer)
-    if columns or (is_training and trainer.prepare_reports["train"].weighted):
+    if columns or (is_training and weighted_flag(trainer)):
         trainer.accelerator.dataloader_config.dispatch_batches = False  # It would hand on only the tensors.
     with compat.keeping_columns(trainer, [TRACE, *columns]):
         loader = make()

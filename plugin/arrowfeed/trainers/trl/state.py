@@ -33,6 +33,7 @@ class AddedState:
         self.folding_choice: Any = None
         self.followed: Any = None
         """The batch whose loss is being computed."""
+        self.weighted: Any = None
         self.has_untraced_batches = self.weights_reach_the_gradient = False
         self.step_losses: Any = None
         self.lists_sources = False

@@ -17,7 +17,7 @@ from arrowfeed.core.errors import warn
 from arrowfeed.core.names import LOSS_WEIGHTS
 from arrowfeed.hosts import compat
 from arrowfeed.trainers.trl.folding_choice import models_of
-from arrowfeed.trainers.trl.loaders import applies_own_weights, kept_columns_of
+from arrowfeed.trainers.trl.loaders import applies_own_weights, kept_columns_of, weighted_flag
 from arrowfeed.trainers.trl.preference_losses import compute_preference_loss, obstacle_to_weighting_pairs
 from arrowfeed.trainers.trl.step_losses import step_losses
 from arrowfeed.trainers.trl.token_losses import TokenLosses, obstacle_to_weighting_tokens
@@ -29,7 +29,7 @@ from arrowfeed.training.kept_columns import EXAMPLE_INDEX
 
 def check_weights(trainer: Any) -> None:
     """Raise if the training rows are known to have weights that the trainer's loss cannot honour."""
-    if not compat.generates(trainer) and trainer.prepare_reports["train"].weighted and not applies_own_weights(trainer):
+    if not compat.generates(trainer) and weighted_flag(trainer) and not applies_own_weights(trainer):
         _check_the_loss(trainer)
 
 
@@ -84,7 +84,7 @@ def marked_if_trls(trainer: Any, compute_loss: Callable[..., Any]) -> Callable[.
 
 
 def _check_untraced(trainer: Any) -> None:
-    if trainer.prepare_reports["train"].weighted:
+    if weighted_flag(trainer):
         raise ValueError(
             "The rows have weights, but this batch has lost them. Take the batches from the trainer's "
             "`get_train_dataloader`, and let any loader of your own be a DataLoader whose batches are not made anew."
