@@ -10,6 +10,7 @@ import torch
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import LOSS_WEIGHTS, TRACE
 from arrowfeed.core.tables import Row
+from arrowfeed.rows.trace import KEPT
 from arrowfeed.training.batch_trace import BatchTrace
 
 EXAMPLE_INDEX = "example_index"
@@ -35,11 +36,13 @@ def kept_inputs(names: Sequence[str], rows: Sequence[Row], trace: BatchTrace, *,
 
 
 def _values_in(row: Row, name: str, examples: int) -> Any:
-    packed = (row.get(TRACE) or {}).get("columns") or {}
-    if name in packed and len(packed[name]) == examples:
-        return packed[name]
-    if name in row and examples == 1:
+    if examples == 1 and row.get(name) is not None:  # The user may have changed the row's own column since.
         return [row[name]]
+    values = ((row.get(TRACE) or {}).get(KEPT) or {}).get(name)
+    if values is not None and len(values) == examples:
+        return values
+    if examples == 1 and name in row:
+        return [None]
     raise DataError(
         f"keep_columns names {name!r}, but a prepared row has no value of it for each of its examples. Prepare every "
         "dataset with the same keep_columns, and do not change packed rows afterwards."

@@ -82,6 +82,12 @@ def test_preferences(tmp_path, small, kind):
     assert_each_example_has_its_values(trainer, seen)
 
 
+def test_a_column_that_was_changed_after_preparation_has_its_new_values(tmp_path):
+    trainer = trainer_on(named_chats(), tokenizer_for(False), tmp_path, **KEPT)
+    trainer.train_dataset = trainer.train_dataset.map(lambda row: {"size": 9})
+    assert next(iter(trainer.get_train_dataloader()))["size"].tolist() == [9] * len(NAMES)
+
+
 def test_kept_columns_change_no_gradient(tmp_path):
     runs = (trainer_on(named_chats(), tokenizer_for(True), tmp_path, **settings) for settings in (KEPT, {}))
     assert torch.equal(*(outcome(trainer)[1] for trainer in runs))
@@ -99,7 +105,10 @@ def test_a_loss_that_asks_for_the_weights_applies_them_itself(tmp_path):
 
 def test_columns_that_cannot_be_matched_to_the_examples_are_refused(tmp_path):
     trainer = trainer_on(named_chats(), tokenizer_for(True), tmp_path, tree_rows=False, **KEPT)
-    whole, trainer.train_dataset = trainer.train_dataset, trainer.train_dataset.remove_columns("size")
+    whole, trainer.train_dataset = (
+        trainer.train_dataset,
+        trainer.train_dataset.select_columns(["input_ids", "labels", "name"]),
+    )
     with pytest.raises(DataError, match="keep_columns names 'size'"):
         trainer.train()
     trainer.train_dataset, trainer.data_collator = whole, on_the_left_and_longer
