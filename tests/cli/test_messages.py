@@ -236,6 +236,8 @@ REFUSED = {
     "line 2: an answer has the weight 0 while": ([chat("a", 1), chat("b", 0, 1)], {}),
     "line 1: a part of an answer": ([{"messages": [say("user", "So?"), say("assistant", IN_PART)]}], BY_TURN),
     "line 2: the chat opens with": ([chat("a", 0, 1), {"messages": [say("assistant", "Hello")]}], BY_TURN),
+    "2 rows have a weight other": ([chat("a", 0.5), chat("b", 1), chat("c", 0, 2)], BY_TURN),
+    "line 1: a question has the weight 0": ([{"messages": [say("user", "A", weight=0), say("assistant", "B")]}], {}),
     "is tokenized": ([{"input_ids": [5, 6]}], {}),
 }
 
@@ -247,6 +249,14 @@ def test_what_plain_rows_cannot_say_is_refused_and_nothing_is_written(jsonl, mes
     with pytest.raises(DataError, match=message):
         ours.save_messages("out")
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("dialect", ["trl", "openai"])
+def test_an_evaluation_set_is_written_unweighted_as_it_is_evaluated(jsonl, dialect):
+    parts = [{"type": "text", "text": "Because ", "weight": 0.5}, {"type": "text", "text": "b 0."}]
+    test = jsonl([chat("a", 0.5), {"messages": [say("user", "Why b 0?"), say("assistant", parts)]}], "test.jsonl")
+    prepare_dataset(jsonl([chat("c", 1)]), tokenizer(), eval_dataset=test, **BY_TURN).save_messages("out", dialect)
+    assert lines_of("out/test.jsonl") == [chat("a", 1), chat("b", 1)]
 
 
 def test_images_streams_and_rows_that_trl_prepared_are_refused(jsonl, image_model_folder):
@@ -403,7 +413,7 @@ def test_a_folder_with_weights_opens_only_where_they_are_applied(jsonl, run):
             load("out")
     assert prepare_dataset("out", small_tokenizer()).report.weighted == 1
     assert len(arrowfeed.load_data("out/train")) == 2
-    for data in (["out"], [file, "--dataset_columns", '{"weight": "w"}']):
+    for data in (["out"], [file, "--dataset_columns", '{"weight": "w"}'], [jsonl([chat("a", 0.5)], "turns.jsonl")]):
         for trainer in ("specforge", "speculators"):
             with pytest.raises(SystemExit, match="weight"):
                 run(

@@ -127,6 +127,12 @@ class Renderer:
         [bound] = self._templates.of_rows(conversations.take(np.array([row])), Notes())
         return bound.spelled(conversations.messages(row)) if bound else conversations.messages(row)
 
+    def spelled_rows(self, conversations: Conversations) -> list[list[dict[str, Any]]]:
+        """Return `spelled` of every row, at a fraction of the cost of a call for each."""
+        messages, bounds = conversations.flat_messages(), self._templates.of_rows(conversations, Notes())
+        rows = (messages[start:stop] for start, stop in pairwise(conversations.offsets.tolist()))
+        return [bound.spelled(own) if bound else own for bound, own in zip(bounds, rows, strict=True)]
+
     def probe_text(self, conversations: Conversations) -> str:
         """Return a made-up chat as the templates of these rows write it, which shows their markers."""
         bounds = [bound for bound, _ in self._templates.groups(conversations)]

@@ -16,7 +16,7 @@ import numpy as np
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import Row, is_valid, rows_from_table
+from arrowfeed.core.tables import Row, rows_from_table
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
@@ -123,7 +123,7 @@ class SupervisedSource(PlainSource):
     def _refuse(self, rows: np.ndarray, cause: str, fix: str) -> None:
         if len(rows):
             place = locate_row(self.part.inputs.dataset, int(rows[0]))
-            raise DataError(f"{place}: {cause}, which TRL's plain shapes cannot say. {fix}.")
+            raise DataError(f"{place}: {cause}, which plain rows cannot say. {fix}.")
 
 
 class TurnSource(SupervisedSource):
@@ -137,7 +137,7 @@ class TurnSource(SupervisedSource):
     def findings(self, rows: np.ndarray) -> RowFindings:
         conversations = self.examples(rows).conversations
         in_loss, fix = answers_in_loss(conversations), 'The dialect "openai" writes it with weights'
-        in_part = is_valid(conversations.texts("part_weights")) & in_loss
+        in_part = left_out_in_part(conversations) & in_loss
         self._refuse(rows[conversations.owners[in_part]], "a part of an answer has the weight 0", fix)
         needs_prompts = (conversations.has_role("assistant") & ~in_loss).any()
         return replace(_findings_in(conversations), needs_prompts=bool(needs_prompts))
@@ -162,7 +162,7 @@ class OpenAISource(SupervisedSource):
 
     def findings(self, rows: np.ndarray) -> RowFindings:
         conversations = self._scored(rows).conversations
-        in_part = np.flatnonzero(is_valid(conversations.texts("part_weights")) & answers_in_loss(conversations))
+        in_part = np.flatnonzero(left_out_in_part(conversations) & answers_in_loss(conversations))
         lost = [at for at in in_part if any(kind != "text" and not own for kind, _, own in conversations.stretches(at))]
         cause = "an answer's reasoning or calls have the weight 0"
         self._refuse(rows[conversations.owners[lost]], cause, "Give that weight to the whole message")
@@ -173,9 +173,9 @@ class OpenAISource(SupervisedSource):
         messages, in_loss = conversations.flat_messages(), answers_in_loss(conversations)
         for at in np.flatnonzero(conversations.has_role("assistant") & ~in_loss):
             messages[at]["weight"] = 0
-        for at in np.flatnonzero(is_valid(conversations.texts("part_weights")) & in_loss):
+        for at in np.flatnonzero(left_out_in_part(conversations) & in_loss):
             texts = [each for each in conversations.stretches(at) if each.kind == "text"]
-            messages[at]["content"] = [{"type": "text", "text": text, "weight": int(own)} for _, text, own in texts]
+            messages[at]["content"] = [{"type": "text", "text": text, "weight": int(own > 0)} for _, text, own in texts]
         bounds = enumerate(pairwise(conversations.offsets))
         return [[{"messages": messages[slice(*own)]} | template_inputs(conversations, row)] for row, own in bounds]
 
@@ -237,9 +237,11 @@ def _findings_in(conversations: Conversations) -> RowFindings:
 
 
 def _without_weights(examples: Any, tokenizing: Any) -> list[Row]:
-    if isinstance(examples, Chats):
-        examples = replace(examples, conversations=replace(examples.conversations, weights=None))
-    return clean_rows(examples, spell=tokenizing.spell)
+    if not isinstance(examples, Chats):
+        return clean_rows(examples)
+    conversations = replace(examples.conversations, weights=None)
+    spelled = tokenizing.renderer.spelled_rows(conversations)
+    return clean_rows(replace(examples, conversations=conversations), spell=lambda _, row: spelled[row])
 
 
 def _runs_of_answers(row: Row, in_loss: np.ndarray) -> list[Row]:
