@@ -173,7 +173,7 @@ class OpenAISource(SupervisedSource):
         messages, in_loss = conversations.flat_messages(), answers_in_loss(conversations)
         for at in np.flatnonzero(conversations.has_role("assistant") & ~in_loss):
             messages[at]["weight"] = 0
-        for at in np.flatnonzero(left_out_in_part(conversations) & in_loss):
+        for at in np.flatnonzero(left_out_in_part(conversations) & in_loss).tolist():
             texts = [each for each in conversations.stretches(at) if each.kind == "text"]
             messages[at]["content"] = [{"type": "text", "text": text, "weight": int(own > 0)} for _, text, own in texts]
         bounds = enumerate(pairwise(conversations.offsets))
