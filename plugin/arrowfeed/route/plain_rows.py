@@ -171,7 +171,7 @@ class OpenAISource(SupervisedSource):
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
         conversations = self._renderer.fit(self._scored(rows).conversations, Notes())
         messages, in_loss = conversations.flat_messages(), answers_in_loss(conversations)
-        for at in np.flatnonzero(conversations.has_role("assistant") & ~in_loss):
+        for at in np.flatnonzero(conversations.has_role("assistant") & ~in_loss).tolist():
             messages[at]["weight"] = 0
         for at in np.flatnonzero(left_out_in_part(conversations) & in_loss).tolist():
             texts = [each for each in conversations.stretches(at) if each.kind == "text"]
