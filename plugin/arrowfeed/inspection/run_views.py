@@ -29,7 +29,7 @@ def _steps(period: dict[str, Any]) -> str:
 def _headline(summary: Summary) -> str:
     if "step" in summary:
         shown, loss = len(summary["highest"]), _loss(summary["loss"])
-        which = f" These are the {shown:,} with the highest loss." if shown < summary["examples"] else ""
+        which = f" The list ends after {shown:,}." if shown < summary["examples"] else ""
         return f"Step {summary['step']} has {summary['examples']:,} examples, and a loss of {loss}.{which}"
     sentences = ["Steps {first_step} to {last_step} have {examples:,} examples."]
     if summary["steps_missing"]:
