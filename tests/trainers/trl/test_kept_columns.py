@@ -69,6 +69,7 @@ def test_sft(tmp_path, layout, way):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "KTO", "Reward"])
+@pytest.mark.slow(every=3)
 def test_preferences(tmp_path, small, kind):
     seen, rows = [], rows_for(kind, len(NAMES))
     data = Dataset.from_list(
@@ -88,6 +89,7 @@ def test_a_column_that_was_changed_after_preparation_has_its_new_values(tmp_path
     assert next(iter(trainer.get_train_dataloader()))["size"].tolist() == [9] * len(NAMES)
 
 
+@pytest.mark.slow
 def test_kept_columns_change_no_gradient(tmp_path):
     runs = (trainer_on(named_chats(), tokenizer_for(True), tmp_path, **settings) for settings in (KEPT, {}))
     assert torch.equal(*(outcome(trainer)[1] for trainer in runs))

@@ -52,7 +52,10 @@ def disabled_afterwards():
     arrowfeed.disable()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+RARE = ("padding-free", "packed trees", "trees under a budget")
+
+
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in LAYOUTS])
 def test_the_gradient_is_a_plain_loops_and_each_source_has_its_loss_alone(tmp_path, layout):
     trainer = on_a_mixture(tmp_path, **LAYOUTS[layout])
     log, examples = assert_as_the_loop(trainer), recorded(tmp_path)
@@ -134,6 +137,7 @@ def test_a_loader_that_makes_a_streams_batches_anew_cannot_lose_their_weights(tm
         trainer_on(stream, small, tmp_path, package=own, dataloader_num_workers=1, dataset_columns=WORTH).train()
 
 
+@pytest.mark.slow
 def test_virtual_tokens_do_not_shift_the_weights(tmp_path, small):
     def gradient_with(weight):
         rows = Dataset.from_list([row | {"worth": weight} for row in both.rows_of("chat", 3)])
@@ -162,7 +166,7 @@ def test_a_blank_image_does_not_shift_the_weights(tmp_path, settings):
 
 @pytest.mark.parametrize("method", ["compute_loss", "training_step"])
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.slow(every=4)
+@pytest.mark.slow(every=5)
 def test_an_override_that_calls_super_keeps_the_weights(tmp_path, way, method):
     assert_as_the_loop(on_a_mixture(tmp_path, package=package_with(way, "SFT", passing_on("SFT", method))))
 
@@ -202,6 +206,7 @@ def test_a_loop_around_compute_loss_gets_the_weights_or_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["on the left", "joined"])
+@pytest.mark.slow(every=2)
 def test_the_tokens_of_a_users_collator_are_found(tmp_path, form):
     tokenizer = small_tokenizer()
     tokenizer.padding_side = "left"
