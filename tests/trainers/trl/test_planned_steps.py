@@ -91,7 +91,7 @@ def test_each_step_has_the_loss_the_gradient_and_the_figures_of_stock_trl(small,
     assert_same(got, expected)
     assert BUDGET / 2 < max(tokens) <= BUDGET < max(stock_tokens) * (2 if kind in ("SFT", "KTO") else 1)
     for entry, theirs in zip(got[0], expected[0], strict=True):
-        assert entry.keys() == {*theirs, "computed_token_share"}
+        assert entry.keys() - {"loss/answers"} == {*theirs, "computed_token_share"}
         # KTO's are means over each micro-batch's chosen rows, of which the micro-batches have different numbers.
         exact = theirs.keys() & EXACT_METRICS[: 2 if kind == "KTO" else None]
         assert {name: entry[name] for name in exact} == pytest.approx({name: theirs[name] for name in exact}, abs=1e-3)

@@ -16,7 +16,7 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import TRACE
 from tests.images import image_chats
 from tests.schema.forms import write_jsonl
-from tests.support import small_tokenizer
+from tests.support import skip_before, small_tokenizer
 from tests.trainers.trl import both
 from tests.trainers.trl.test_images import built
 from tests.trainers.trl.test_own_loss import WAYS, package_with, passing_on
@@ -71,6 +71,8 @@ def test_the_gradient_is_a_plain_loops_and_each_source_has_its_loss_alone(tmp_pa
 
 @pytest.mark.parametrize("strategy", ["bfd_split", "wrapped"])
 def test_the_pieces_of_an_example_keep_its_weight(tmp_path, small, strategy):
+    if strategy == "wrapped":
+        skip_before("transformers", 5, 27, because="Trainer also counts the first label of each row")
     rng = random.Random(0)  # A token's hundreds are its row's number.
     rows = [
         {"input_ids": [100 * number + rng.randrange(99) for _ in range(rng.randint(5, 50))], "worth": number / 4}
