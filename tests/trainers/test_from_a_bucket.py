@@ -16,6 +16,7 @@ from transformers import LlamaForSequenceClassification
 import arrowfeed
 from arrowfeed import DataError
 from arrowfeed.cli.main import main
+from arrowfeed.core.names import TRACE
 from arrowfeed.engine import blobs
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.hosts import trl as trl_host
@@ -188,7 +189,7 @@ def test_a_config_that_the_rows_do_not_follow_is_a_warning(ready, small):
 
 def test_any_method_of_a_dataset_works(ready, downloads):
     some = ready.shuffle(seed=1).select(range(5, 9)).remove_columns("labels")
-    assert (type(some), len(some), some.column_names, downloads) == (StoredDataset, 4, ["input_ids"], [])
+    assert (type(some), len(some), some.column_names, downloads) == (StoredDataset, 4, ["input_ids", TRACE], [])
     expected = ready.downloaded.shuffle(seed=1).select(range(5, 9)).remove_columns("labels")
     assert (list(some), some[-1], some[:2]) == (expected.to_list(), expected[-1], expected[:2])
     assert some.map(lambda row: {"n": len(row["input_ids"])})["n"] == list(map(len, expected["input_ids"]))

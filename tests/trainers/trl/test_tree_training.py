@@ -11,6 +11,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 import arrowfeed
 from arrowfeed.core.errors import DataError
+from arrowfeed.core.names import TRACE
 from tests.support import run_ranks, skip_before
 from tests.trainers.trl.both import with_template
 from tests.trainers.trl.tree_runs import USUAL, branches_of, chats, model_of, on_branches, on_trees
@@ -217,7 +218,9 @@ def test_a_batch_fails_in_a_loop_of_your_own_and_a_cut_row_is_refused(tmp_path):
     with pytest.raises(AttributeError, match="This batch is a tree"):
         trainer.model(**next(iter(trainer.get_train_dataloader())))
     with pytest.raises(ValueError, match="cannot be cut"):
-        trainer.data_collator([{name: values[:5] for name, values in trainer.train_dataset[3].items()}])
+        trainer.data_collator(
+            [{name: values[:5] for name, values in trainer.train_dataset[3].items() if name != TRACE}]
+        )
 
 
 def test_two_ranks(tmp_path):
