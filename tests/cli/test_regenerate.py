@@ -460,3 +460,12 @@ def test_transformers_serve_gives_reasoning_and_calls_that_are_then_trained_as_i
     assert row["input_ids"][: len(prompt + answer)] == prompt + answer
     assert row["loss_mask"][: len(prompt + answer)] == [0] * len(prompt) + [1] * len(answer)
     assert written()[0]["messages"][1].keys() == {"role", "content", "reasoning_content", "tool_calls"}
+
+
+def test_a_new_answer_has_the_weight_of_the_old_one(regenerate, server):
+    def weighted(messages):
+        return [message | {"weight": weight} for message, weight in zip(messages, (0, 0.1, 0.5, 2), strict=True)]
+
+    expected = [{"messages": weighted(turns("A", "re A", "B", "re A|re A|B"))}]
+    assert regenerate([{"messages": weighted(turns("A", "old", "B", "older"))}]) == expected
+    assert server.requests[-1]["messages"] == turns("A", "re A", "B")

@@ -74,3 +74,14 @@ def test_thinking_is_turned_on_for_an_answer_with_reasoning():
 def test_an_empty_completion_is_a_bad_row(smollm):
     rows = [{"prompt": "One and one is", "completion": completion} for completion in (" two", " ")]
     assert list(tokens_and_notes(rows, smollm, max_length=None)[1].faults) == [1]
+
+
+@pytest.mark.parametrize("name", [None, "qwen"])
+def test_a_draft_refuses_a_weight_that_its_loss_would_meet(smollm, name):
+    rows = [
+        {"messages": [user("Hi") | {"weight": asked}, assistant("Hello", weight=answered)]}
+        for asked, answered in ((1, 1), (0.5, 1), (1, 0.5))
+    ]
+    tokens, notes = tokens_and_notes(rows, smollm, chat_template=name)
+    assert {row: "a draft's loss cannot honour" in fault.cause for row, fault in notes.faults.items()} == {2: True}
+    assert tokens["trained"][0] == tokens["trained"][1]
