@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import AddedToken, pre_tokenizers, processors
 
+from arrowfeed.tokens.widths import Widths
 from tests.tokens.families import (
     BYTE_LEVEL,
     PLAIN,
@@ -23,6 +24,16 @@ def test_each_family_masks_on_the_fast_path(family):
     tokenizer = stand_in(family)
     assert checked_masks(tokenizer, CHATS) == {"gigatoken": 300}
     checked_masks(tokenizer, texts(2, most=12))
+
+
+@pytest.mark.parametrize("family", ["llama2", "metaspace-first", "metaspace-always"])
+def test_added_spaces_are_placed_without_a_search_where_their_count_allows_it(family, monkeypatch):
+    tokenizer, searches, corrected = stand_in(family), [], Widths.corrected
+    monkeypatch.setattr(Widths, "corrected", lambda *given: searches.append(1) or corrected(*given))
+    rows = texts(3, 120, [*PLAIN, *SPECIAL, *SPECIAL, " ", " ", "▁"], most=8)
+    for seed in range(60):
+        checked_masks(tokenizer, rows[2 * seed : 2 * seed + 2], seed)
+    assert 0 < len(searches) < 40
 
 
 @pytest.mark.parametrize("family", ["o200k", *SENTENCEPIECE])

@@ -10,11 +10,11 @@ One that does not write one turn per visit is run on prefixes of the conversatio
 
 import re
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import compress, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from arrowfeed.chat.markers import TAG
-from arrowfeed.chat.marks import Part, answers_of, is_answer
+from arrowfeed.chat.marks import Part, answers_of, is_answer, quick_part
 from arrowfeed.chat.probes import CALL, REASONED, Render, label, probe
 from arrowfeed.chat.template import Message, Transcript
 
@@ -101,24 +101,26 @@ class Derivation:
     def turns(self, transcript: Transcript) -> list[Part] | None:
         """As `parts`, but an answer keeps any replies that the template writes inside its turn."""
         stretches, messages = transcript.stretches(), transcript.messages
-        answers = answers_of([item for _, item in stretches if is_answer(item)], messages)
+        are_answers = [is_answer(item) for _, item in stretches]
+        answers = answers_of([item for _, item in compress(stretches, are_answers)], messages)
         if answers is None:
             return None
-        parts: list[Part] = []
+        parts: list[Any] = []
         remaining, open_answer = iter(answers), None
-        for text, item in stretches:
-            if is_answer(item):
+        for (text, item), is_an_answer in zip(stretches, are_answers, strict=True):
+            if is_an_answer:
                 answer = open_answer = next(remaining)
                 opening = _first_start(text, self._openings_after(messages[answer - 1]["role"] if answer else None))
                 if opening is None:
                     return None
-                parts += [Part(opening), Part(text.removeprefix(opening), answer)]
+                parts += quick_part((opening, None)), quick_part((text.removeprefix(opening), answer))
                 if self._ends_with_a_space and text.endswith(" "):
                     parts[-1:] = [Part(parts[-1].text.removesuffix(" "), answer), Part(" ")]
                 continue
-            if open_answer is not None and (end := _first_start(text, self._ends + self._eos * (item is None))):
+            may_end = open_answer is not None and (self._ends or item is None)
+            if may_end and (end := _first_start(text, self._ends + self._eos * (item is None))):
                 parts[-1], text = Part(parts[-1].text + end, open_answer), text.removeprefix(end)
-            parts.append(Part(text))
+            parts.append(quick_part((text, None)))
             open_answer = None
         return parts
 
@@ -240,7 +242,10 @@ def _shared_blocks(first: list[str], second: list[str]) -> int:
 
 
 def _first_start(text: Any, starts: list[str]) -> str | None:
-    return next((start for start in starts if text.startswith(start)), None)
+    for start in starts:
+        if text.startswith(start):
+            return start
+    return None
 
 
 def _shared_start(cue: str, turn: str) -> str:

@@ -17,7 +17,7 @@ class Part(NamedTuple):
     answer: int | None = None
 
 
-_part = partial(tuple.__new__, Part)  # Three times as quick as `Part(...)`.
+quick_part = partial(tuple.__new__, Part)  # Three times as quick as `Part(...)`.
 
 
 def marked_parts(transcript: Transcript) -> list[Part]:
@@ -29,7 +29,7 @@ def marked_parts(transcript: Transcript) -> list[Part]:
     for (start, text, _), answer in zip(marks, answers, strict=True):
         if not done <= start < len(blocks) or blocks[start] is not text:
             return _parts_by_position(transcript, marks, answers)
-        parts += _part((join(blocks[done:start]), None)), _part((text, answer))
+        parts += quick_part((join(blocks[done:start]), None)), quick_part((text, answer))
         done = start + 1
     return [*parts, Part(join(blocks[done:]))]
 

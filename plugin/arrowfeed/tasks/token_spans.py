@@ -47,7 +47,8 @@ class Palette:
         prompts = np.zeros(len(ranks), np.int64) if prompts is None else prompts
         prompt_stops = ranks.offsets[:-1] + prompts
         changes = np.flatnonzero(ranks.values[1:] != ranks.values[:-1]) + 1
-        edges = np.unique(np.concatenate([changes, ranks.offsets, prompt_stops]))
+        edges = np.sort(np.concatenate([changes, ranks.offsets, prompt_stops]), kind="stable")
+        edges = edges[np.diff(edges, prepend=-1) > 0]  # `np.unique` would not use that they are three sorted runs.
         lengths = Ragged(np.diff(edges), np.searchsorted(edges, ranks.offsets))
         own = ranks.values[edges[:-1]]
         trained = (self.weights[own] > 0) & (edges[:-1] >= np.repeat(prompt_stops, lengths.lengths))

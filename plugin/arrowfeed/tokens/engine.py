@@ -66,8 +66,9 @@ class FastEngine(Engine):
         ).values
 
     def mask_where_known(self, texts: pa.LargeStringArray, ids: Ragged, spans: Spans) -> np.ndarray:
-        placing = self._fast if isinstance(self._fast, Bpe) else super()
-        return placing.mask_where_known(texts, ids, spans)
+        if isinstance(self._fast, Bpe):
+            return self._fast.mask_where_known(texts, ids, spans)
+        return super().mask_where_known(texts, ids, spans)
 
     def _in_pieces(self, texts: pa.LargeStringArray) -> Ragged:
         """Texts that are in doubt. Of a long one, the reference gets only the pieces that are in doubt themselves."""

@@ -60,8 +60,22 @@ class SpanMasker:
                 return edges, np.union1d(irregular, self._trim.irregular_rows(texts))
             if len(irregular) == 0 or not self._widths.strips:
                 return edges, irregular
+        elif self._widths.only_adds_spaces and (quick := self._edges_after_spaces(texts, ids)) is not None:
+            return quick, NO_ROWS
         widths, irregular = self._widths.corrected(texts, ids)
         return _edges(widths, len(data.values)), irregular
+
+    def _edges_after_spaces(self, texts: pa.LargeStringArray, ids: Ragged) -> np.ndarray | None:
+        """Return the edges without searching the texts for added tokens, or None if that is needed."""
+        data, widths = Ragged.from_strings(texts), self._widths.spelled(ids)
+        edges = _edges(widths, len(data.values))
+        spaced = self._widths.spaced_tokens(texts, ids, np.diff(edges[ids.offsets]) - data.lengths)
+        if spaced is None:
+            return None
+        if len(spaced):
+            counts = np.diff(spaced + 1, prepend=0, append=len(edges))
+            edges -= np.repeat(np.arange(len(counts), dtype=edges.dtype), counts)
+        return edges
 
 
 class _Trim:

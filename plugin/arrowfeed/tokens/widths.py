@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged, offsets_of
-from arrowfeed.tokens.buffers import literal, look_up, rows_matching, rows_of
+from arrowfeed.tokens.buffers import NO_ROWS, literal, look_up, rows_matching, rows_of
 from arrowfeed.tokens.guards import BYTE_ALPHABET, BYTE_TOKENS, METASPACE, PREPEND
 from arrowfeed.tokens.snapshot import Snapshot
 
@@ -40,6 +40,11 @@ class Widths:
             step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
             for step in snapshot.steps("pre_tokenizer")
         )
+        schemes = [step["prepend_scheme"] for step in snapshot.steps("pre_tokenizer") if "prepend_scheme" in step]
+        self._spaces_only_first = schemes == ["first"]
+        is_plain = (self._flags <= _ADDED).all() and (self._table == self._content_widths)[self._flags > 0].all()
+        self.only_adds_spaces = self._byte_fallback and bool(is_plain)
+        """Whether, in a text without a metaspace, no token is wider than it is spelled. `spaced_tokens` needs that."""
 
     def _spelled_widths(self, vocabulary: dict[str, int]) -> np.ndarray:
         spellings = pa.array(list(vocabulary), pa.string())
@@ -50,6 +55,22 @@ class Widths:
     def spelled(self, ids: Ragged) -> np.ndarray:
         """Unless a space is added these are never too wide, so they are right in each row whose length they sum to."""
         return look_up(self._table, ids.values)
+
+    def spaced_tokens(self, texts: pa.LargeStringArray, ids: Ragged, surplus: np.ndarray) -> np.ndarray | None:
+        """Return the tokens that begin with an added space, if the rows' surplus bytes show that without a search.
+
+        They do if each row has such a space in all the segments that can have one, or in none.
+        """
+        if len(rows_matching(texts, METASPACE)):
+            return None
+        if not surplus.any():
+            return NO_ROWS
+        starts = ids.offsets[:-1][ids.lengths > 0]
+        if not self._spaces_only_first:
+            starts = np.union1d(starts, np.flatnonzero(look_up(self._flags, ids.values[:-1]).view(bool)) + 1)
+        starts = starts[self._flags[ids.values[starts]] == 0]
+        counts = np.diff(np.searchsorted(starts, ids.offsets))
+        return starts[np.repeat(surplus > 0, counts)] if ((surplus == 0) | (surplus == counts)).all() else None
 
     def corrected(self, texts: pa.LargeStringArray, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
         """The widths, in which an added space counts for nothing, and the rows where they cannot be trusted."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from itertools import chain, compress, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +47,7 @@ class Written(NamedTuple):
 
 def write(plans: list[Plan], chosen: np.ndarray, first_messages: np.ndarray, values: Values) -> Written:
     """Row `i` follows `plans[chosen[i]]`, and its messages start at `first_messages[i]`."""
-    table, slots, is_view = _lay_out([piece for plan in plans for piece in plan.pieces], values)
+    table, slots, is_view = _lay_out(list(chain.from_iterable(plan.pieces for plan in plans)), values)
     pieces, counts = _for_each_row([len(plan.pieces) for plan in plans], chosen)
     slots = slots[pieces] + is_view[pieces] * np.repeat(first_messages, counts)
     data = table.buffer.data
@@ -55,7 +56,8 @@ def write(plans: list[Plan], chosen: np.ndarray, first_messages: np.ndarray, val
     texts = Ragged(written.values, written.offsets[first_pieces])
 
     spans, counts = _for_each_row([len(plan.spans) for plan in plans], chosen)
-    firsts, lasts, answers = np.array([span for plan in plans for span in plan.spans], np.int64).reshape(-1, 3)[spans].T
+    numbers = chain.from_iterable(chain.from_iterable(plan.spans for plan in plans))
+    firsts, lasts, answers = np.fromiter(numbers, np.int64).reshape(-1, 3)[spans].T
     rows = np.repeat(np.arange(len(chosen)), counts)
     starts, stops = (written.offsets[first_pieces[rows] + piece] - texts.offsets[rows] for piece in (firsts, lasts))
     return Written(texts.to_strings(), Spans(rows, starts, stops), answers)
@@ -69,22 +71,19 @@ def _for_each_row(sizes: list[int], chosen: np.ndarray) -> tuple[np.ndarray, np.
 
 def _lay_out(pieces: list[bytes | View], values: Values) -> tuple[Column, np.ndarray, np.ndarray]:
     """One column of all literals and then all formulas' values, each piece's slot in it, and whether it is a view."""
-    literals = [piece for piece in pieces if isinstance(piece, bytes)]
-    bounds = offsets_of(np.array([len(literal) for literal in literals], np.int64))
+    is_view = np.fromiter(map(isinstance, pieces, repeat(View)), bool, len(pieces))
+    literals: list[Any] = list(compress(pieces, (~is_view).tolist()))
+    views: list[Any] = list(compress(pieces, is_view.tolist()))
+    bounds = offsets_of(np.fromiter(map(len, literals), np.int64, len(literals)))
     columns = [Column(Buffer(np.frombuffer(b"".join(literals), np.uint8)), bounds[:-1], bounds[1:])]
     first_slots: dict[Formula, int] = {}
-    slots, next_literal, next_slot = [], 0, len(literals)
-    for piece in pieces:
-        if isinstance(piece, bytes):
-            slots.append(next_literal)
-            next_literal += 1
-            continue
-        if piece.formula not in first_slots:
-            columns.append(values[piece.formula])
-            first_slots[piece.formula], next_slot = next_slot, next_slot + len(columns[-1].starts)
-        slots.append(first_slots[piece.formula] + piece.message)
-    slot_array = np.array(slots, np.int64)
-    return _stacked(columns), slot_array, slot_array >= len(literals)
+    next_slot = len(literals)
+    for formula in dict.fromkeys(view.formula for view in views):
+        columns.append(values[formula])
+        first_slots[formula], next_slot = next_slot, next_slot + len(columns[-1].starts)
+    slots = np.cumsum(~is_view) - 1
+    slots[is_view] = [first_slots[view.formula] + view.message for view in views]
+    return _stacked(columns), slots, is_view
 
 
 def _stacked(columns: list[Column]) -> Column:
