@@ -57,7 +57,7 @@ class RenderBatch:
         messages = np.where(is_known, self._first_messages[spans.rows] + answers, NO_MESSAGE)
         weights = np.where(is_known, conversations.every_weight[messages], np.float32(1))
         parts = np.full(len(answers), ChatPart.ANSWER, np.int8)
-        segments = Segments(spans.rows, spans.starts, spans.stops, messages, parts, weights)
+        segments = Segments(spans.rows, spans.starts, spans.stops, messages, parts, weights, np.arange(len(answers)))
         segments = segments.take(spans.starts < spans.stops)
         if goal is Goal.ANSWERS and conversations.has_role("tool").any():
             for bound, rows in self._templates.groups(conversations):

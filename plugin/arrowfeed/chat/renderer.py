@@ -189,7 +189,7 @@ class Renderer:
     def render_with_spans(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
         """Return the texts and their trained spans."""
         texts, answers = self.render_answers(conversations, notes)
-        return texts, answers.take(answers.weights > 0).whole_answers()
+        return texts, answers.take(answers.weights > 0).as_spans()
 
     def render_answers(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Segments]:
         """Return the texts and the segments of their answers. A row whose answers cannot be found is rejected."""

@@ -24,6 +24,8 @@ class Segments:
     """The place of the answer among all the messages of the batch, or `NO_MESSAGE`."""
     parts: np.ndarray
     weights: np.ndarray
+    spans: np.ndarray
+    """The number of the template's span from which it was cut. An answer may have several."""
 
     @classmethod
     def joined(cls, groups: Sequence[Segments]) -> Segments:
@@ -43,9 +45,9 @@ class Segments:
         """Whether each segment is of another message than the one before it."""
         return (np.diff(self.rows, prepend=-1) != 0) | (np.diff(self.messages, prepend=-2) != 0)
 
-    def whole_answers(self) -> Spans:
-        """Return spans in which the segments of one message that touch are one."""
-        is_first = self.are_first | (self.starts != np.roll(self.stops, 1))
+    def as_spans(self) -> Spans:
+        """Return spans in which the segments that touch are one again, if they were cut from one."""
+        is_first = (np.diff(self.spans, prepend=-1) != 0) | (self.starts != np.roll(self.stops, 1))
         return Spans(self.rows[is_first], self.starts[is_first], self.stops[np.roll(is_first, -1)])
 
     def gaps(self, lengths: np.ndarray) -> Segments:
@@ -59,4 +61,6 @@ class Segments:
         stops = np.concatenate([self.starts, lengths])[np.argsort(np.concatenate([self.rows, own]), kind="stable")]
         messages = np.concatenate([np.full(len(own), NO_MESSAGE), self.messages])[order]
         parts = np.full(len(rows), ChatPart.OTHER, np.int8)
-        return Segments(rows[order], starts, stops, messages, parts, np.ones(len(rows), np.float32))
+        return Segments(
+            rows[order], starts, stops, messages, parts, np.ones(len(rows), np.float32), np.full(len(rows), -1)
+        )

@@ -178,7 +178,7 @@ class Labeller:
         is_needed = not is_whole or bool(has_any_weight(chats.conversations).any())
         ids, ranks = tokenizing.ids_and_mask(texts, spans, notes, is_needed=is_needed)
         if tokenizing.rules.masks_by_end_characters and not (is_whole or isinstance(chats, Turns)):
-            answers = segments.take(segments.weights > 0).whole_answers()
+            answers = segments.take(segments.weights > 0).as_spans()
             count_misread_spans(texts, answers, ids.with_values(ranks > 0), tokenizing.encoder, notes)
         prompts = None if chats.prompt_lengths is None else self._prompt_tokens(chats, texts, ids, notes)
         return Labels(ids, *palette.labels(ids.with_values(ranks), prompts))
