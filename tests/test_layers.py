@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "plugin" / "arrowfeed"
 WITHOUT_TORCH = ["core", "io", "schema", "chat", "tokens", "images", "rows", "engine", "settings", "tasks"]
-WITHOUT_TORCH += ["planning", "hosts", "regenerate", "vocab", "inspection"]
+WITHOUT_TORCH += ["planning", "hosts", "plain", "regenerate", "vocab", "inspection"]
 LAYERS = [*WITHOUT_TORCH, "training", "route", "trainers", "cli"]
 
 

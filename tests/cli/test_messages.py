@@ -14,7 +14,7 @@ from datasets import Dataset, load_dataset, load_from_disk
 import arrowfeed
 from arrowfeed import DataError, prepare_dataset
 from arrowfeed.io.files import as_path
-from arrowfeed.route import plain_sets
+from arrowfeed.plain import sets
 from tests.chat.reference import SHIPPED
 from tests.support import small_tokenizer, tiny_llama
 
@@ -91,7 +91,7 @@ def trained_in_context(dataset):
 
 
 def test_a_mixture_gives_stock_trl_our_rows_in_our_order_with_its_splits(jsonl, monkeypatch):
-    monkeypatch.setattr(plain_sets, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(sets, "CHUNK_BYTES", 500)
     chats = [sharegpt(number % 30) for number in range(40)] + [{"conversations": []}]
     sources = [
         {"path": str(jsonl(chats, "chats.jsonl")), "share": 0.5, "max_repeats": 3},

@@ -128,7 +128,7 @@ def test_each_trained_answer_follows_its_prompt_of_inference(name):
                 assert "C" in kinds, notes.faults  # Not every template can write calls.
                 continue
             fitted = job.read(table_from_rows([row]), Notes()).conversations
-            messages, options = job.labeller.tokenizing.spell(fitted, 0), fitted.template_kwargs_of(0)
+            messages, options = job.labeller.tokenizing.spell(fitted)[0], fitted.template_kwargs_of(0)
             answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
             words = [f"{kind.lower()}{number}z" for number, kind in enumerate(kinds) if kind != "q"]
             for at, word in zip(answers, words, strict=True):

@@ -122,15 +122,9 @@ class Renderer:
                 conversations = with_mentions_as_text(conversations, mask[conversations.owners], notes)
         return conversations
 
-    def spelled(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
-        """Return one row of fitted conversations as the template is given it."""
-        [bound] = self._templates.of_rows(conversations.take(np.array([row])), Notes())
-        return bound.spelled(conversations.messages(row)) if bound else conversations.messages(row)
-
-    def spelled_rows(self, conversations: Conversations) -> list[list[dict[str, Any]]]:
-        """Return `spelled` of every row, at a fraction of the cost of a call for each."""
-        messages, bounds = conversations.flat_messages(), self._templates.of_rows(conversations, Notes())
-        rows = (messages[start:stop] for start, stop in pairwise(conversations.offsets.tolist()))
+    def spelled(self, conversations: Conversations) -> list[list[dict[str, Any]]]:
+        """Return each row of fitted conversations as the template is given it."""
+        bounds, rows = self._templates.of_rows(conversations, Notes()), conversations.messages_by_row()
         return [bound.spelled(own) if bound else own for bound, own in zip(bounds, rows, strict=True)]
 
     def probe_text(self, conversations: Conversations) -> str:

@@ -67,10 +67,10 @@ def _write_messages(argv: list[str]) -> None:
         raise ValueError("Say where the files go with --output_dir: a folder or a URL.")
     from arrowfeed.cli.recipe import read_recipe
     from arrowfeed.cli.splits import kind_of_data, load_splits
-    from arrowfeed.engine.plain_folder import check_plain_destination
     from arrowfeed.io.files import as_path
+    from arrowfeed.plain.folder import check_plain_destination
+    from arrowfeed.plain.writing import check_dialect, write_messages
     from arrowfeed.route.kinds import KINDS
-    from arrowfeed.route.messages import check_dialect, write_messages
     from arrowfeed.route.saving import sets_of_splits
 
     if kind not in (None, *(kinds := [name for name, own in KINDS.items() if own.is_trls])):

@@ -120,7 +120,7 @@ def _chat(conversations: Conversations, row: int, renderer: Renderer, job: Any) 
     template = job.tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
     has_mask = has_marks(template) and not (job.settings.train_only_last_turn or RULES.masks_by_end_characters)
     encoded = job.tokenizer.apply_chat_template(
-        renderer.spelled(conversations, row), **options, return_dict=True, return_assistant_tokens_mask=has_mask
+        renderer.spelled(conversations)[row], **options, return_dict=True, return_assistant_tokens_mask=has_mask
     )
     return {"input_ids": encoded["input_ids"]} | ({"loss_mask": encoded["assistant_masks"]} if has_mask else {})
 

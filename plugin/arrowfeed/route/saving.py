@@ -16,8 +16,9 @@ from arrowfeed.hosts.prepared_labels import has_chats
 from arrowfeed.hosts.prepared_tokens import describe_template, describe_tokenizer
 from arrowfeed.images.files import portable
 from arrowfeed.io.files import as_path
+from arrowfeed.plain.writing import write_messages
 from arrowfeed.planning.plan import SplitPlan
-from arrowfeed.route.messages import write_messages
+from arrowfeed.route.kinds import KINDS
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer
 from arrowfeed.training.eagle3.vocabulary import counts_in
@@ -55,6 +56,8 @@ class Prepared:
 
     def save_messages(self, path_or_url: Any, dialect: str = "trl") -> None:
         """Write the chosen and cleaned rows, untokenized, as JSON Lines for other tools."""
+        if not KINDS[self.kind].is_trls:
+            raise ValueError(f"Only the data of TRL's trainers can be written as messages, not that for {self.kind}.")
         write_messages(self, sets_of_splits(self, {"eval": "test"}), as_path(path_or_url), dialect)
 
 

@@ -9,11 +9,11 @@ from arrowfeed.core.tables import Row
 from arrowfeed.schema.examples import Chats, Conversations, Examples, TextPairs, Texts, Tokenized
 from arrowfeed.schema.preferences import Labelled, Preferred
 
-Spell = Callable[[Conversations, int], list[Row]]
-"""Gives the messages of one row."""
+Spell = Callable[[Conversations], list[list[Row]]]
+"""Gives the messages of each row."""
 
 
-def clean_rows(examples: Examples, text_field: str = "text", spell: Spell = Conversations.messages) -> list[Row]:
+def clean_rows(examples: Examples, text_field: str = "text", spell: Spell = Conversations.messages_by_row) -> list[Row]:
     match examples:
         case Texts(texts):
             return [{text_field: text} for text in texts.to_pylist()]
@@ -21,7 +21,7 @@ def clean_rows(examples: Examples, text_field: str = "text", spell: Spell = Conv
             pairs = zip(prompts.to_pylist(), completions.to_pylist(), strict=True)
             return [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
         case Chats(conversations, prompt_lengths):
-            return [_chat(conversations, row, prompt_lengths, spell) for row in range(len(conversations))]
+            return [_chat(conversations, row, prompt_lengths, own) for row, own in enumerate(spell(conversations))]
         case Tokenized(ids, labels, trained):
             if labels is None:
                 labels = ids.values if trained is None else np.where(trained, ids.values, IGNORED)
@@ -37,8 +37,7 @@ def template_inputs(conversations: Conversations, row: int) -> Row:
     return inputs
 
 
-def _chat(conversations: Conversations, row: int, prompt_lengths: np.ndarray | None, spell: Spell) -> Row:
-    messages = spell(conversations, row)
+def _chat(conversations: Conversations, row: int, prompt_lengths: np.ndarray | None, messages: list[Row]) -> Row:
     if conversations.trained is not None:
         for message, trained in zip(messages, conversations.trained[conversations.offsets[row] :], strict=False):
             message.update({} if trained else {"weight": 0})
@@ -48,7 +47,7 @@ def _chat(conversations: Conversations, row: int, prompt_lengths: np.ndarray | N
     return split | template_inputs(conversations, row)
 
 
-def clean_preferences(examples: Preferred | Labelled, spell: Spell = Conversations.messages) -> list[Row]:
+def clean_preferences(examples: Preferred | Labelled, spell: Spell = Conversations.messages_by_row) -> list[Row]:
     """The prompt is explicit, unless no row has a message in it, as in reward data: TRL fails on an empty list."""
     if isinstance(examples, Labelled):
         labelled = zip(clean_rows(examples.answers, spell=spell), examples.labels.tolist(), strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,10 @@ class Conversations:
     def messages(self, row: int) -> list[dict[str, Any]]:
         """Return one row as `apply_chat_template` takes it."""
         return self.flat_messages(slice(self.offsets[row], self.offsets[row + 1]))
+
+    def messages_by_row(self) -> list[list[dict[str, Any]]]:
+        messages = self.flat_messages()
+        return [messages[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def flat_messages(self, places: slice = slice(None)) -> list[dict[str, Any]]:
         pairs = zip(self.roles[places].to_pylist(), self.contents[places].to_pylist(), strict=True)

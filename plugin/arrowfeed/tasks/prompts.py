@@ -118,8 +118,8 @@ class PromptJob(Job):
         answered = np.zeros(len(lengths), bool)
         if self.shape.names.keys() & CHAT_PARTS:  # An answer that ends a `prompt` is to be continued.
             answered[lengths > 0] = conversations.has_role("assistant")[conversations.offsets[1:][lengths > 0] - 1]
-        prompts, spell = conversations.first(lengths - answered), self.tokenizing.spell
-        stored = {"prompt": json_array([spell(prompts, row) for row in range(len(lengths))]).storage}
+        prompts = conversations.first(lengths - answered)
+        stored = {"prompt": json_array(self.tokenizing.spell(prompts)).storage}
         if self.adds_answer:
             notes.count("noticed", NO_ANSWER, (~answered & notes.usable(len(answered))).sum())
             answers = (

@@ -96,8 +96,8 @@ class Tokenizing:
             return examples
         return replace(examples, conversations=self.renderer.with_markers_as_text(examples.conversations, notes))
 
-    def spell(self, conversations: Conversations, row: int) -> list[dict[str, Any]]:
-        return self.renderer.spelled(conversations, row)
+    def spell(self, conversations: Conversations) -> list[list[dict[str, Any]]]:
+        return self.renderer.spelled(conversations)
 
     def ids_and_mask(
         self, texts: pa.LargeStringArray, spans: Spans, notes: Notes, *, is_needed: bool = True

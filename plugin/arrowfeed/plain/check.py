@@ -18,9 +18,9 @@ from arrowfeed.hosts.compat import alone
 from arrowfeed.hosts.sample_check import TRLFails, calling_trl, sample_rows
 from arrowfeed.hosts.sft import SFTHost
 from arrowfeed.io.compat import stream_of
+from arrowfeed.plain.sets import PlainLayout, PlainSet
+from arrowfeed.plain.sources import PlainSource
 from arrowfeed.planning.parts import MixedSource
-from arrowfeed.route.plain_rows import PlainSource
-from arrowfeed.route.plain_sets import PlainLayout, PlainSet
 from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.tasks.sft import Lengths

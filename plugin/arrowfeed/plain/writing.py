@@ -15,12 +15,11 @@ from datasets import Features, Json, List, Value
 
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS
-from arrowfeed.engine.plain_folder import PlainConfig, check_plain_destination, publish_files, scratch_for
+from arrowfeed.plain.check import name_what_is_not_said
+from arrowfeed.plain.folder import PlainConfig, check_plain_destination, publish_files, scratch_for
+from arrowfeed.plain.sets import JsonLines, PlainLayout, PlainSet, RowGroup
+from arrowfeed.plain.sources import Form, RowFindings
 from arrowfeed.planning.parts import SourceJob
-from arrowfeed.route.kinds import KINDS
-from arrowfeed.route.plain_check import name_what_is_not_said
-from arrowfeed.route.plain_rows import Form, RowFindings
-from arrowfeed.route.plain_sets import JsonLines, PlainLayout, PlainSet, RowGroup
 
 _DIALECTS = ("trl", "openai")
 _SETTINGS = ("max_length", "truncation_mode", "chat_template_path", "eos_token")
@@ -71,8 +70,6 @@ def write_messages(prepared: Any, splits: Mapping[str, Sequence[str]], folder: P
 
 
 def _check_that_it_can_be_said(prepared: Any) -> None:
-    if not KINDS[prepared.kind].is_trls:
-        raise ValueError(f"Only the data of TRL's trainers can be written as messages, not that for {prepared.kind}.")
     if count := prepared.report.weighted:
         raise DataError(
             f"{count:,} rows have a weight other than 0 and 1, on a message, the row or its source, and plain rows "

@@ -143,8 +143,8 @@ class TurnSource(SupervisedSource):
         return replace(_findings_in(conversations), needs_prompts=bool(needs_prompts))
 
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
-        chats = self.examples(rows)
-        whole = _without_weights(Chats(conversations := chats.conversations), self.tokenizing)
+        conversations = self.examples(rows).conversations
+        whole = _without_weights(Chats(conversations), self.tokenizing)
         if form.columns != _PAIR:
             return [[row] for row in whole]
         in_loss, offsets = answers_in_loss(conversations), conversations.offsets
@@ -237,11 +237,9 @@ def _findings_in(conversations: Conversations) -> RowFindings:
 
 
 def _without_weights(examples: Any, tokenizing: Any) -> list[Row]:
-    if not isinstance(examples, Chats):
-        return clean_rows(examples)
-    conversations = replace(examples.conversations, weights=None)
-    spelled = tokenizing.renderer.spelled_rows(conversations)
-    return clean_rows(replace(examples, conversations=conversations), spell=lambda _, row: spelled[row])
+    if isinstance(examples, Chats):
+        examples = replace(examples, conversations=replace(examples.conversations, weights=None))
+    return clean_rows(examples, spell=tokenizing.spell)
 
 
 def _runs_of_answers(row: Row, in_loss: np.ndarray) -> list[Row]:

@@ -19,11 +19,19 @@ from arrowfeed.core.tables import Row
 from arrowfeed.engine.executor import progress_bar
 from arrowfeed.engine.job import CHUNK_BYTES
 from arrowfeed.io.dataset_rows import DatasetRows, cut
+from arrowfeed.plain.sources import (
+    Form,
+    OpenAISource,
+    PlainSource,
+    PreferenceSource,
+    PromptSource,
+    RowFindings,
+    SupervisedSource,
+    TurnSource,
+)
 from arrowfeed.planning.choosing import choose
 from arrowfeed.planning.plan import SplitPlan
-from arrowfeed.route import plain_rows
-from arrowfeed.route.kinds import KINDS
-from arrowfeed.route.plain_rows import Form, PlainSource, RowFindings
+from arrowfeed.tasks.preference import PreferenceJob
 
 _CHUNKS_AT_ONCE = 32
 
@@ -36,10 +44,10 @@ def _source(part: Any, tokens: Any, prepared: Any, dialect: str) -> PlainSource:
                 f'The dialect "openai" is for SFT on the answers of chats, and {part.source.alias!r} is not that. '
                 'Set assistant_only_loss=True, with as_chat=True for plain text, or use the dialect "trl".'
             )
-        return plain_rows.OpenAISource(part, tokens, prepared.processing_class)
+        return OpenAISource(part, tokens, prepared.processing_class)
     if prepared.kind == "sft":
-        return (plain_rows.TurnSource if is_by_turn else plain_rows.SupervisedSource)(part, tokens)
-    return (plain_rows.PromptSource if KINDS[prepared.kind].generates else plain_rows.PreferenceSource)(part, tokens)
+        return (TurnSource if is_by_turn else SupervisedSource)(part, tokens)
+    return (PreferenceSource if isinstance(part.job, PreferenceJob) else PromptSource)(part, tokens)
 
 
 RowGroup = tuple[PlainSource, np.ndarray, np.ndarray]

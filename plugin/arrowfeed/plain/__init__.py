@@ -1,0 +1,1 @@
+"""The rows that a preparation has chosen, written untokenized for other tools."""
