@@ -9,7 +9,7 @@ from benchmarks.made_up import Lengths
 from benchmarks.random_models import GEMMA3_1B, LFM2_350M, QWEN3_06B, QWEN3_4B, QWEN35_08B, SMALL_MOE, Architecture
 from tests.gpu import other_trainers
 from tests.gpu.bench import Training, Trees
-from tests.gpu.comparisons import gradients, no_false_alarm, planted_fault, step_times
+from tests.gpu.comparisons import gradients, no_false_alarm, planted_fault, step_times, weights_and_record
 from tests.gpu.memory import too_large_a_budget, tree_against_plain_row
 from tests.gpu.recipes import RECIPES, launch, recipe
 from tests.gpu.runner import Case
@@ -30,6 +30,7 @@ CONVOLUTIONS = replace(DPO, model=LFM2_350M)
 KTO = Training("KTO", PAIRS, batch=8)
 REWARD = Training("Reward", PAIRS)
 SFT = Training("SFT", SYSTEM_PROMPT, batch=8)
+EQUAL_ANSWERS = replace(SFT, lengths=replace(SYSTEM_PROMPT, answer=(128, 128)))
 SFT_LORA = replace(SFT, lora={})
 SFT_PACKED = Training("SFT", PAIRS, batch=8, settings={"packing": True, "max_length": 2048})
 NOTHING_SHARED = Training("SFT", Lengths(prompt=(256, 256), answer=(256, 256)), rows_as="text", batch=8)
@@ -71,6 +72,8 @@ CASES = [
     _gradients("trees", TREES),
     _gradients("SFT", SFT),
     Case("planted fault: DPO", partial(planted_fault, DPO)),
+    Case("gradients: weights, SFT", partial(weights_and_record, EQUAL_ANSWERS)),
+    Case("gradients: weights, DPO", partial(weights_and_record, DPO)),
     _gradients("SFT, LoRA with dropout", SFT_LORA),
     _gradients("GRPO", GRPO),
     _gradients("GRPO, half the groups equal", GRPO_HALF),

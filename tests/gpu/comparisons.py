@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import pandas as pd
 import torch
 import transformers
 from packaging.version import Version
@@ -59,6 +61,25 @@ def gradients(training: Training, bench: Bench, *, folds: bool = True) -> str:
     workload = _to_check(training, bench, folds=folds)
     with _kernels_for(training):
         return compare_gradients(workload, _expected_path(training, bench) if folds else None)
+
+
+def weights_and_record(training: Training, bench: Bench) -> str:
+    """Weights of 0.5 and 1.5 equal one copy of a row and three of another, if both train as many tokens."""
+    workload = _to_check(replace(training, batch=4), bench)
+    light, heavy = workload.rows[:2]
+    workload = replace(
+        workload,
+        rows=[light | {"worth": 0.5}, heavy | {"worth": 1.5}] * 2,
+        our_settings=workload.our_settings | {"dataset_columns": {"weight": "worth"}},
+        for_stock={"rows": [light, heavy, heavy, heavy]},
+    )
+    with trainer_for(replace(workload, steps=1), ours=True) as trainer:
+        [step] = train(trainer).steps
+        examples = pd.read_parquet(Path(trainer.args.output_dir, "examples")).sort_values("line")
+    del trainer
+    loss = (examples["loss"] * [0.5, 1.5, 0.5, 1.5]).mean()
+    assert math.isclose(loss, step.loss, rel_tol=0.01), f"the examples give the loss {loss}, and the log {step.loss}"
+    return compare_gradients(workload, None)
 
 
 def _to_check(training: Training, bench: Bench, *, folds: bool = True) -> Workload:
@@ -128,7 +149,8 @@ def _gradient(workload: Workload, *, ours: bool, plant: Callable[[Any], None] | 
     if ours:
         report = trainer.prepare_reports["train"]
         assert report.path == "fast", f"the data was left to TRL, because {report.reason}"
-        assert report.tree_rows or not workload.for_stock, f"the rows are no trees, because {report.tree_obstacle}"
+        wants_trees = workload.for_stock and not report.weighted  # Otherwise both sides have the same rows.
+        assert report.tree_rows or not wants_trees, f"the rows are no trees, because {report.tree_obstacle}"
     # The trainer refers to itself, and would keep the gradient until it is collected.
     total, summed.total = summed.total, {}
     return total, result
