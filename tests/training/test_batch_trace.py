@@ -85,3 +85,32 @@ def test_a_kept_column_cannot_take_the_place_of_an_input():
     collate = TracingCollator(TRLS, is_sft=True, columns=("attention_mask",))
     with pytest.raises(ValueError, match="is an input of the model"):
         collate([{"input_ids": [1, 2], "attention_mask": torch.ones(2)}])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"input_ids": [1, 2], "labels": 1}, {"input_ids": [3], "labels": None}],
+        [{"input_ids": [1, 2]}, {"text": "a"}],
+        [{"input_ids": [1, 2]}, None],
+        [{"input_ids": [[1, 2], [3]]}, {"input_ids": "a"}],
+        [BatchEncoding({"input_ids": torch.ones(1, 2)})] * 2,
+    ],
+)
+@pytest.mark.parametrize("is_sft", [True, False])
+def test_the_rows_of_a_users_loader_may_hold_anything(rows, is_sft):
+    def collate(given):
+        assert list(map(id, given)) == list(map(id, rows))
+        return TRLS([{"input_ids": [7, 8, 9]}] * 2)
+
+    trace = getattr(TracingCollator(collate, is_sft=is_sft, is_training=True)(rows), "trace", None)
+    assert trace is None or (trace.owners is None and trace.origins.tolist() == [0, 0])
+
+
+@pytest.mark.parametrize(
+    "own", [{"labels": torch.ones(2)}, {"labels": ["a"]}, {"attention_mask": torch.ones(2, 2, dtype=torch.bfloat16)}]
+)
+def test_a_users_batch_of_pairs_may_hold_more(own):
+    rows = [{"chosen_ids": [1, 2], "rejected_ids": [3, 4]} | traced([1], [1])]
+    batch = {"input_ids": torch.tensor([[1, 2], [3, 4]]), "attention_mask": torch.ones(2, 2)} | own
+    assert trace_of(rows, lambda rows: batch, is_sft=False).trained_tokens.tolist() == [4]

@@ -4,6 +4,7 @@ The private names of `datasets`, transformers and TRL are in the compat modules 
 """
 
 import atexit
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -127,11 +128,17 @@ def _undo(patch: _Patch) -> None:
         setattr(patch.owner, patch.name, patch.covered)
 
 
+class _Wrapper(partial):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the owner would outlive the patch, so it gets the function as it was."""
+        return copy.deepcopy(self.args[-1], memo)
+
+
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Replace a function by `wrapper`, which gets the function as its first argument. It is never wrapped twice."""
     function = getattr(owner, name, None)
     is_wrapped = isinstance(function, partial) and function.func is wrapper
-    return replaced(owner, name, function if is_wrapped else partial(wrapper, function))
+    return replaced(owner, name, function if is_wrapped else _Wrapper(wrapper, function))
 
 
 def keep_while_alive(holder: Any, patch: AbstractContextManager[None]) -> None:

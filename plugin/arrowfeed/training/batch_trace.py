@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class BatchTrace:
 def token_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool, added_to_first: int = 0) -> BatchTrace:
     """Return the trace of an SFT batch. A collator of images may have added untrained tokens to the first row."""
     ids = batch.get("input_ids")
-    if _tokens_of(rows[0]) is None:  # The collator has tokenized the rows, as TRL's does for images.
+    if not all(_is_flat(_tokens_of(row)) for row in rows):  # The collator tokenizes them, as TRL's does for images.
         return _trace_of_whole_rows(rows, batch if is_trls and "attention_mask" in batch else None)
 
     sizes = np.array([len(_tokens_of(row)) for row in rows])
@@ -60,7 +61,8 @@ def token_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool, added_to_firs
     owners, holders = owners_of(lengths), owners_of(np.array([len(trace["length"]) for trace in traces]))
     places = None
     if _is_matrix(ids):
-        places = _trls_places(sizes, ids.shape, added_to_first) if is_trls else _found_places(rows, ids.numpy())
+        are_as_given = is_trls and sizes.max() <= ids.shape[1]  # TRL's collator for images does not read `input_ids`.
+        places = _trls_places(sizes, ids.shape, added_to_first) if are_as_given else _found_places(rows, ids.numpy())
     if places is None or (trained := _owners_of_trained(batch, owners, places)) is None:
         return BatchTrace(origins, lines, np.bincount(owners[_trained_in(rows)], minlength=len(lengths)), holders)
 
@@ -87,7 +89,7 @@ def _owners_of_trained(batch: Any, owners: np.ndarray, places: np.ndarray) -> np
         return predicted[predicted != NOBODY]
     if not _is_matrix(labels) or labels.shape != shape:
         return None
-    trained = predicted[labels.numpy()[:, 1:] != IGNORED]
+    trained = predicted[(labels != IGNORED).numpy()[:, 1:]]
     return None if NOBODY in trained else trained
 
 
@@ -109,14 +111,19 @@ def _trace_of_whole_rows(rows: Sequence[Row], batch: Any | None) -> BatchTrace:
     if batch is None:
         lengths = [sum(len(row[name]) for name in _ANSWERS if name in row) for row in rows]
         return BatchTrace(origins, lines, np.array(lengths), np.arange(len(rows)))
-    is_real = batch["attention_mask"].numpy() != 0
-    if "labels" in batch:
-        is_trained = batch["labels"].numpy()[:, 1:] != IGNORED
-    else:  # A reward model scores all of a sequence.
-        is_trained = batch["completion_mask"].numpy()[:, 1:] != 0 if "completion_mask" in batch else is_real
-    trained_tokens = is_trained.sum(axis=1).reshape(-1, len(rows)).sum(axis=0)
+    is_real = (batch["attention_mask"] != 0).numpy()
+    trained_tokens = _trained_by_sequence(batch).reshape(-1, len(rows)).sum(axis=0)
     owners = np.where(is_real, np.arange(len(is_real))[:, None] % len(rows), NOBODY)
     return BatchTrace(origins, lines, trained_tokens, np.arange(len(rows)), owners, np.zeros(owners.shape, np.int8))
+
+
+def _trained_by_sequence(batch: Any) -> np.ndarray:
+    """A user's collator may give these names to other things, such as a label for each pair."""
+    mask = batch["attention_mask"]
+    for name, untrained in (("completion_mask", 0), ("labels", IGNORED)):
+        if _is_matrix(batch.get(name)) and batch[name].shape == mask.shape:
+            return (batch[name] != untrained).numpy()[:, 1:].sum(axis=1)
+    return (mask != 0).numpy().sum(axis=1)  # A reward model scores all of a sequence.
 
 
 def _checked_trace(row: Row, size: int) -> dict[str, Any]:
@@ -180,7 +187,7 @@ def _has_answers_in_order(rows: Sequence[Row], batch: Any) -> bool:
     """Return whether the batch has the sequences that TRL's collator would give it. Either end may have been cut."""
     answers = [name for name in _ANSWERS if name in rows[0]]
     expected = [[*row.get("prompt_ids", ()), *row[name]] for name in answers for row in rows]
-    ids, is_real = batch["input_ids"].numpy(), batch["attention_mask"].numpy() != 0
+    ids, is_real = batch["input_ids"].numpy(), (batch["attention_mask"] != 0).numpy()
     if len(expected) != len(ids) or ids.shape != is_real.shape:
         return False
     for whole, collated, real in zip(expected, ids, is_real, strict=True):
@@ -198,11 +205,13 @@ def _laid_out(values: np.ndarray, places: np.ndarray, shape: Sequence[int], fill
 
 def _trained_in(rows: Sequence[Row]) -> np.ndarray:
     """Return which of the rows' tokens have a label that is predicted."""
-    labels = [np.asarray(row.get("labels", _tokens_of(row)))[: len(_tokens_of(row))] for row in rows]
-    starts = offsets_of(np.array([len(_tokens_of(row)) for row in rows]))[:-1]
-    return np.concatenate(
-        [start + 1 + np.flatnonzero(own[1:] != IGNORED) for start, own in zip(starts, labels, strict=True)]
-    )
+    trained, start = [], 0
+    for row in rows:
+        tokens = _tokens_of(row)
+        labels = np.asarray(row["labels"] if _is_flat(row.get("labels")) else tokens)[: len(tokens)]
+        trained.append(start + 1 + np.flatnonzero(labels[1:] != IGNORED))
+        start += len(tokens)
+    return np.concatenate(trained)
 
 
 def _tokens_of(row: Row) -> Any:
@@ -211,6 +220,13 @@ def _tokens_of(row: Row) -> Any:
 
 def _joined(traces: Sequence[dict[str, Any]], field: str, dtype: type) -> np.ndarray:
     return np.concatenate([np.asarray(trace[field], dtype) for trace in traces])
+
+
+def _is_flat(value: Any) -> bool:
+    """Return whether a value of a row is a list of numbers. In rows that the user has made, it may be anything."""
+    if isinstance(value, list):
+        return not value or isinstance(value[0], Integral)
+    return isinstance(value, np.ndarray | Tensor) and value.ndim == 1
 
 
 def _is_matrix(value: Any) -> bool:

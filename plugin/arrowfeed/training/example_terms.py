@@ -4,6 +4,9 @@ The model's output becomes a tensor that notes which example each of its rows be
 examples apart passes that on, and a mean over them becomes a term. Any other operation gives a plain tensor, so a loss
 that is not a sum of such means is unknown and never wrong. The operations run on the plain tensors, which leaves the
 loss and its graph as they were. No value is read from the device.
+
+In `-logsigmoid(chosen - rejected).mean() * 0.8`, all up to `logsigmoid` means `_Rows`. The mean makes `ExampleTerms` of
+them, with one `_Term`, and the sign and the number become its factor.
 """
 
 from __future__ import annotations
@@ -51,6 +54,9 @@ class ExampleTerms:
 
     terms: tuple[_Term, ...]
 
+    def times(self, factor: float) -> ExampleTerms:
+        return ExampleTerms(tuple(replace(term, factor=term.factor * factor) for term in self.terms))
+
     def losses(self) -> Tensor:
         """Return the loss of each example, without a gradient and without the terms of the whole batch."""
         parts = []
@@ -79,6 +85,7 @@ class _Followed(Tensor):
     plain: Tensor
     meaning: _Meaning
     changes: int
+    """How often `plain` had been changed in place when it got its meaning. A later change takes the meaning away."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,7 +114,9 @@ def unfollowed(value: Any) -> Any:
 def terms_of(loss: Any) -> ExampleTerms | None:
     """Return the terms of a loss that was computed inside `following_examples`, or None if they are not known."""
     meaning = _meaning_of(loss)
-    return meaning if isinstance(meaning, ExampleTerms) and any(term.rows for term in meaning.terms) else None
+    if isinstance(meaning, ExampleTerms) and any(term.rows is not None for term in meaning.terms):
+        return meaning
+    return None
 
 
 @contextmanager
@@ -178,14 +187,17 @@ def _with_gradient(values: Any) -> list[Tensor]:
 
 def _terms_after(name: str, operands: list[Any], args: Any) -> ExampleTerms | None:
     """Return the terms of an operation's result, if that is linear."""
-    terms = tuple(term for operand in operands for term in operand.terms)
+    loss = ExampleTerms(tuple(term for operand in operands for term in operand.terms))
     number = next((value for value in args if isinstance(value, int | float)), None)
-    if name in ("expand", "mean") or (name == "add" and (len(operands) == 2 or number == 0)):
-        return ExampleTerms(terms)
-    factor = {"neg": -1, "mul": number}.get(name)
-    if factor is None:
-        return None
-    return ExampleTerms(tuple(replace(term, factor=term.factor * factor) for term in terms))
+    if name in ("expand", "mean"):  # DPO repeats its "sft" term for each pair, and takes the mean of that.
+        return loss
+    if name == "add" and (len(operands) == 2 or number == 0):  # A sum of terms may begin with 0.
+        return loss
+    if name == "neg":
+        return loss.times(-1)
+    if name == "mul" and number is not None:
+        return loss.times(number)
+    return None
 
 
 def _rows_after(name: str, operands: list[Any], args: Any, options: dict[str, Any], result: Any) -> _Meaning:
@@ -205,10 +217,10 @@ def _rows_after(name: str, operands: list[Any], args: Any, options: dict[str, An
     if not isinstance(dim, int):
         return None
     if dim % first.ndim:
-        return rows if name in ("sum", "mean", "squeeze") else None
+        return rows if name in ("sum", "mean", "squeeze") else None  # These work within each row.
     if name == "chunk" and rows.owners is None and all(len(part) % rows.examples == 0 for part in result):
-        return rows
-    if name == "index_select":
+        return rows  # The chosen and the rejected answers are each in the batch's order.
+    if name == "index_select":  # KTO divides the examples by their labels, and joins their losses again.
         return replace(rows, owners=rows.owners_of(first)[options.get("index", args[-1])])
     if name == "cat" and len(result) == sum(map(len, tensors)):
         return replace(rows, owners=torch.cat(list(map(_Rows.owners_of, operands, tensors))))
@@ -220,6 +232,6 @@ def _rows_at(index: Any, rows: _Rows, tensor: Tensor, result: Tensor) -> _Rows |
     if isinstance(index, tuple) and all(isinstance(part, slice) for part in index):
         return rows if index[:1] == (slice(None),) else None
     if isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == tensor.shape:
-        counts = index[..., None].flatten(1).sum(1).to(tensor.device)
+        counts = index.reshape(len(index), -1).sum(1).to(tensor.device)
         return replace(rows, owners=rows.owners_of(tensor).repeat_interleave(counts, output_size=len(result)))
     return None

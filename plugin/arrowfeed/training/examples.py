@@ -47,6 +47,8 @@ class BatchOfRows(dict):
     trace: BatchTrace | None = None
     drawn: Sequence[DrawnRow] = ()
     trained_tokens = 0
+    collated_as: type = dict
+    """The class of the batch that the collator gave, which is what the user's code gets in a step."""
 
     def __getattr__(self, name: str) -> Any:
         """The collator may have given one of transformers' mappings, whose keys are also attributes."""
@@ -81,19 +83,19 @@ class TracingCollator:
     """Whether the training rows are known to have weights. Of a stream's, the collator is the first to learn it."""
 
     def __call__(self, rows: Any) -> Any:
-        if not (isinstance(rows, list) and rows and isinstance(rows[0], Mapping)):  # A user's loader may give anything.
-            return self.collate(rows)
+        if not (isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows)):
+            return self.collate(rows)  # A user's loader may give anything.
         is_weighted = self.is_training and has_weights(rows)
         if is_weighted and self.weighted is not None:
             self.weighted.fill_(True)
         if self.weighted and not any(TRACE in row for row in rows):
             raise DataError(f"The rows were prepared with weights, but have lost their column {TRACE!r}. Keep it.")
-        made = self.collate([{name: value for name, value in row.items() if name not in self.hidden} for row in rows])
-        # A batch of the user's own class may have methods that their loss needs.
+        made = self.collate([self._shown(row) for row in rows])
+        # A batch of the user's own class may have attributes that their loss needs.
         is_plain = type(made) in (dict, BatchOfRows, BatchEncoding, BatchFeature)
         if not (self.columns or (self.is_training and is_plain) or is_weighted):
             return made
-        batch = BatchOfRows(made if isinstance(made, Mapping) else {})
+        batch = as_batch(made if isinstance(made, Mapping) else {})
         trace = self._trace_of(rows, batch)
         if is_weighted and trace.owners is None:
             raise ValueError(
@@ -105,6 +107,11 @@ class TracingCollator:
             self._add_columns(batch, kept_inputs(self.columns, rows, trace, by_token=self.is_sft))
         batch.trace = replace(trace, weights=None) if self.hands_over_weights else trace
         return batch
+
+    def _shown(self, row: Any) -> Any:
+        if self.hidden.isdisjoint(row):  # It may be of a class that the user's collator needs.
+            return row
+        return {name: value for name, value in row.items() if name not in self.hidden}
 
     def _trace_of(self, rows: list[Any], batch: BatchOfRows) -> BatchTrace:
         if not self.is_sft:
@@ -140,7 +147,11 @@ class RememberingCollator:
 
 
 def as_batch(made: Any) -> BatchOfRows:
-    return made if isinstance(made, BatchOfRows) else BatchOfRows(made)
+    if isinstance(made, BatchOfRows):
+        return made
+    batch = BatchOfRows(made)
+    batch.collated_as = type(made)
+    return batch
 
 
 def is_trls(collate: Any) -> bool:

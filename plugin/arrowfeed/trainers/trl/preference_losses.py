@@ -45,7 +45,8 @@ def compute_preference_loss(
         loss = terms.weighted(torch.tensor(weights, dtype=torch.float32))
     elif terms is None and loss.requires_grad and not obstacle_to_weighting_pairs(trainer):
         warn_on_this_rank(f"The loss of each source and example is not recorded, because {_why_unknown(trainer)}.")
-    return (loss, *others) if isinstance(result, tuple) else loss, terms and terms.losses()
+    result = (loss, *others) if isinstance(result, tuple) else loss
+    return result, None if terms is None else terms.losses()
 
 
 def _why_unknown(trainer: Any) -> str:

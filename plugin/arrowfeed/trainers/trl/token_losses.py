@@ -46,6 +46,7 @@ class TokenLosses:
         self._trace, self._has_whole_rows = trace, not _splits_sequences(trainer)
         self._sums: Tensor | None = None
         """The log-probabilities and the trained tokens, each summed by example and part."""
+        self._are_of_the_trained_pass = False
 
     def take(self, outputs: Any, *, is_trls_loss: bool) -> Tensor | None:
         """Read and weight the outputs of a forward pass on the batch. Return the tensor that was weighted, if any."""
@@ -53,8 +54,9 @@ class TokenLosses:
         # Without a gradient, a pass of the user's may be a teacher's, or the model's without its adapter.
         if log_probs is None or not self._has_whole_rows or not (is_trls_loss or log_probs.requires_grad):
             return None
-        if self._sums is None:
+        if not self._are_of_the_trained_pass:
             self._sums = self._summed(log_probs.detach(), outputs.label_mask)
+            self._are_of_the_trained_pass = log_probs.requires_grad
         if self._trace.weights is None:
             return None
         weights = _beside(log_probs, self._trace.weights)

@@ -69,6 +69,8 @@ def following(trainer: Any, method: str, model: Any, inputs: Any) -> Iterator[An
         inputs = remember_source(inputs.to(trainer.args.device, non_blocking=True), inputs)
     elif is_training:
         _check_untraced(trainer)
+    if isinstance(inputs, BatchOfRows):
+        inputs = inputs.collated_as(inputs)
     followed = _FollowedBatch(trainer, inputs, trace)
     with replaced(state, "followed", followed), followed.watching(model):
         yield inputs
@@ -80,7 +82,25 @@ def marked_if_trls(trainer: Any, compute_loss: Callable[..., Any]) -> Callable[.
     state = trainer._arrowfeed
     if compat.generates(trainer) or compute_loss.__module__ != state.stock.__module__:
         return compute_loss
-    return lambda *args, **kwargs: state.followed.trls_loss(compute_loss, *args, **kwargs)
+    return partial(_trls_loss, trainer, compute_loss)
+
+
+def _marked(compute_loss: Any) -> Callable[..., Any]:
+    """Return TRL's method for its class. All trainers share that, also on other threads, so it holds no batch."""
+    if hasattr(compute_loss, "arrowfeed_mark"):
+        return compute_loss
+
+    @wraps(compute_loss)
+    def marked(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        return _trls_loss(trainer, partial(compute_loss, trainer), *args, **kwargs)
+
+    vars(marked)["arrowfeed_mark"] = True
+    return marked
+
+
+def _trls_loss(trainer: Any, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    followed = trainer._arrowfeed.followed if hasattr(trainer, "_arrowfeed") else None
+    return compute(*args, **kwargs) if followed is None else followed.trls_loss(compute, *args, **kwargs)
 
 
 def _check_untraced(trainer: Any) -> None:
@@ -89,11 +109,16 @@ def _check_untraced(trainer: Any) -> None:
             "The rows have weights, but this batch has lost them. Take the batches from the trainer's "
             "`get_train_dataloader`, and let any loader of your own be a DataLoader whose batches are not made anew."
         )
-    if step_losses(trainer).step is not None and not trainer._arrowfeed.has_untraced_batches:
-        trainer._arrowfeed.has_untraced_batches = True
+    state = trainer._arrowfeed
+    if (
+        step_losses(trainer).step is not None
+        and state.later_settings.record_examples
+        and not state.has_untraced_batches
+    ):
+        state.has_untraced_batches = True
         warn(
-            "The batches do not come straight from a DataLoader's collator, as under dispatch_batches. So the log has "
-            "no loss by source or part, and no examples are recorded."
+            "The batches do not come as dicts straight from a DataLoader's collator, so the log has no loss by source "
+            "or part, and no examples are recorded. record_examples=False turns this warning off."
         )
 
 
@@ -112,12 +137,12 @@ class _FollowedBatch:
     @contextmanager
     def watching(self, model: Any) -> Iterator[None]:
         trainer, stock = self._trainer, self._trainer._arrowfeed.stock
-        original = stock.compute_loss
 
-        @wraps(original)
-        def compute_loss(caller: Any, *args: Any, **kwargs: Any) -> Any:
-            bound = partial(original, caller)
-            return self.trls_loss(bound, *args, **kwargs) if caller is trainer else bound(*args, **kwargs)
+        # A copy of the model gets its hooks. It shares a function, but for a method it would copy the whole trainer.
+        @torch.compiler.disable
+        def after_forward(caller: Any, args: tuple, kwargs: dict[str, Any], outputs: Any) -> None:
+            if caller is model:
+                self._take_token_losses(kwargs, outputs)
 
         with ExitStack() as hooks:
             if columns := kept_columns_of(trainer):
@@ -126,9 +151,9 @@ class _FollowedBatch:
                     hooks.enter_context(each.register_forward_pre_hook(hide, with_kwargs=True, prepend=True))
             if self._is_located:
                 # The user's classes may stand on either side of arrowfeed's, so TRL's own method is the one to mark.
-                hooks.enter_context(replaced(stock, "compute_loss", compute_loss))
+                hooks.enter_context(replaced(stock, "compute_loss", _marked(stock.compute_loss)))
             if self._is_located and self._token_losses is not None:
-                hooks.enter_context(model.register_forward_hook(self._after_forward, with_kwargs=True))
+                hooks.enter_context(model.register_forward_hook(after_forward, with_kwargs=True))
             yield
 
     def trls_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +162,8 @@ class _FollowedBatch:
             return compute(model, inputs, *args, **kwargs)
         assert self._trace is not None
         with replaced(self, "_is_in_trls_loss", True):
-            if self._token_losses is not None or not self._holds_the_batch(inputs):
+            # Without a gradient, the user's code may ask for a pair's loss only to log it.
+            if self._token_losses is not None or not torch.is_grad_enabled() or not self._holds_the_batch(inputs):
                 return compute(model, inputs, *args, **kwargs)
             result, self._pair_losses = compute_preference_loss(
                 self._trainer,
@@ -150,8 +176,7 @@ class _FollowedBatch:
             self._note_weighted(result[0] if isinstance(result, tuple) else result)
             return result
 
-    @torch.compiler.disable
-    def _after_forward(self, model: Any, args: tuple, kwargs: dict[str, Any], outputs: Any) -> None:
+    def _take_token_losses(self, kwargs: dict[str, Any], outputs: Any) -> None:
         assert self._token_losses is not None
         if kwargs.get("fused_lm_head") and kwargs.get("shift_labels") is None and self._holds_the_batch(kwargs):
             self._note_weighted(self._token_losses.take(outputs, is_trls_loss=self._is_in_trls_loss))
