@@ -217,3 +217,16 @@ def test_evaluate_and_predict_take_paths_and_any_shape(small, tmp_path, request,
     assert trainer.evaluate(eval_dataset={"a": file, "b": Dataset.from_list(rows)})["eval_a_loss"] == expected
     for data in (file, Dataset.from_list(rows), trainer.eval_dataset):
         assert trainer.predict(data).metrics["test_loss"] == expected
+
+
+@pytest.mark.parametrize("change", ["the file's place", "the rows that are drawn"])
+def test_with_a_cache_at_a_url_only_other_rows_are_warned_of(small, tmp_path, change):
+    def trainer(folder, **settings):
+        (tmp_path / folder).mkdir()
+        write_jsonl(path := tmp_path / folder / "rows.jsonl", ROWS[:20])
+        cache = f"memory://{tmp_path.name}/cache"
+        settings |= {"prepare_cache_dir": cache, "total_tokens": 300, "output_dir": tmp_path, **STEPS}
+        return build(arrowfeed, ({"path": str(path), "alias": folder if is_other else "rows"},), small, **settings)
+
+    is_other = change != "the file's place"  # The alias seeds the draw.
+    assert ("other data" in said_on_resuming(trainer("first"), trainer("second"))) == is_other

@@ -37,7 +37,9 @@ _ABOUT_THE_CHAT = frozenset(
 )
 
 
-def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, text_field: str = "text") -> Any:
+def as_chats(
+    data: Any, executor: Executor, mapping: Mapping[str, str] | None, text_field: str = "text", kept: Sequence[str] = ()
+) -> Any:
     """Return the chats of a Dataset that has one message in each row, and any other data as it is."""
     if not isinstance(data, Dataset) or data.format["type"] == "custom" or not len(data):
         return data
@@ -49,7 +51,8 @@ def as_chats(data: Any, executor: Executor, mapping: Mapping[str, str] | None, t
     places = places_of_rows(data)
     planner = ChatPlanner(rows, columns, places.owners, places.lines.astype(np.int64), partial(locate_row, data))
     plan = planner.plan(_unreadable_lines(data, places.files))
-    shared = [name for name in rows.columns if folded(name) in _ABOUT_THE_CHAT or name in (mapping or {}).values()]
+    named = {*(mapping or {}).values(), *kept}
+    shared = [name for name in rows.columns if folded(name) in _ABOUT_THE_CHAT or name in named]
     firsts = plan.rows[plan.offsets[:-1]]
     sizes = np.add.reduceat(rows.sizes(0, len(data), plan.rows), plan.offsets[:-1])
 

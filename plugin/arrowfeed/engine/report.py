@@ -32,6 +32,8 @@ class Lineage(NamedTuple):
 
     input: str
     settings: dict[str, Any]
+    rows: str = ""
+    """A key of the stored rows. Unlike the names of their shards, it stays the same when the source files move."""
 
 
 class Removal(NamedTuple):

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import TRACE
-from arrowfeed.core.tables import as_one_array, plain
+from arrowfeed.core.tables import as_one_array, owners_of, plain
 from arrowfeed.io.provenance import RowOrigins
 from arrowfeed.rows.trace import KEPT, TokenRuns, Trace
 from arrowfeed.schema.columns.extras import row_weights
@@ -22,7 +22,7 @@ class Tracing:
     weight_column: str | None = None
     kept: Sequence[str] = ()
     renumbered: Mapping[int, int] = field(default_factory=dict)
-    """For rows that were prepared before: the new number of each origin, if the source now has another alias."""
+    """For rows that were prepared before: the number that each of their known origins has under the source's alias."""
 
     def columns_in(self, names: Sequence[str]) -> list[str]:
         """Return those of an input's columns that `trace` reads."""
@@ -34,8 +34,7 @@ class Tracing:
         trace = Trace(TokenRuns.whole(spans.tokens, pa.table(values)), spans)
         earlier = Trace.from_arrow(table[TRACE]).take(rows) if TRACE in table.column_names else None
         if earlier is not None:
-            places = np.arange(len(rows)) + len(rows) * _still_fits(earlier, trace)
-            trace = Trace.concatenate([trace, self._renumbered(earlier)]).take(places)
+            trace = self._renumbered(earlier, origins.take(rows)).or_else(trace)
         if self.kept:
             kept = [self._kept(name, table, rows, trace, earlier) for name in self.kept]
             values = trace.examples.values.append_column(KEPT, pa.StructArray.from_arrays(kept, self.kept))
@@ -44,11 +43,17 @@ class Tracing:
             return trace.weighted(self.loss_weight * row_weights(table[self.weight_column])[rows])
         return trace if self.loss_weight == 1 else trace.weighted(np.full(len(rows), self.loss_weight))
 
-    def _renumbered(self, earlier: Trace) -> Trace:
-        examples = replace(earlier.examples, values=earlier.examples.values.select(["origin", "line"]))
+    def _renumbered(self, earlier: Trace, own: RowOrigins) -> Trace:
+        """A copy in a plain file no longer names its origins. Its examples then get their row's `own` place."""
+        examples = earlier.examples
         numbers, places = np.unique(examples.field("origin").values, return_inverse=True)
-        numbers = np.array([self.renumbered.get(number, number) for number in numbers.tolist()], np.uint32)
-        return replace(earlier, examples=examples.with_column("origin", numbers[places]))
+        numbers = np.array([self.renumbered.get(number, -1) for number in numbers.tolist()], np.int64)[places]
+        own, is_known = own.take(owners_of(examples.lengths.lengths)), numbers >= 0
+        values = {
+            "origin": np.where(is_known, numbers, own.numbers).astype(np.uint32),
+            "line": np.where(is_known, examples.field("line").values, own.lines),
+        }
+        return replace(earlier, examples=replace(examples, values=pa.table(values)))
 
     @staticmethod
     def _kept(name: str, table: pa.Table, rows: np.ndarray, trace: Trace, earlier: Trace | None) -> pa.Array:
@@ -61,14 +66,3 @@ class Tracing:
             if KEPT in values.column_names and name in values[KEPT].type.names:
                 return as_one_array(values[KEPT]).field(name)
         raise DataError(f"The prepared rows do not have the column {name!r}. Prepare them with it in keep_columns.")
-
-
-def _still_fits(earlier: Trace, trace: Trace) -> np.ndarray:
-    """Return whether each example has as many tokens as when it was first prepared."""
-    fits = earlier.examples.tokens == trace.examples.tokens
-    if (earlier.has_weights & ~fits).any():
-        raise DataError(
-            "The rows have weights, but their tokens were changed after arrowfeed had prepared them. Change the source "
-            f"data instead. To train without the weights, remove the column {TRACE!r}."
-        )
-    return fits

@@ -13,7 +13,6 @@ from arrowfeed.engine.report import Report, review_outcome
 from arrowfeed.hosts.draft_check import check_draft
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import taken_as_prepared
-from arrowfeed.io.prepared import prepared_splits
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.stored import run_stored
@@ -40,8 +39,6 @@ class DraftHost(Host):
             )
         if "seq_lengths" in self.head.column_names:
             raise DataError(f"The {self.name} dataset is already packed. Give its examples one to a row.")
-        if self.name == "train" and any(split.report.get("weighted") for split in prepared_splits(dataset)):
-            raise DataError("The train dataset was prepared with weights, which a draft cannot apply. Leave them out.")
         reading = ShapeSettings(
             columns=settings.columns,
             is_evaluation=self.name != "train",

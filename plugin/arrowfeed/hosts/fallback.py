@@ -1,6 +1,6 @@
 """Leaving rows to TRL's own preparation: the repairs that they get first, and the errors if it cannot read them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -36,11 +36,11 @@ def warn_of_ignored(options: SFTOptions, reason: str, applied: tuple[str, ...] =
         warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.")
 
 
-def refuse_weights(report: Report, reason: str) -> None:
-    """Raise if the rows that were left to TRL have weights. Evaluation does not use them."""
-    if report.weighted and report.name == "train":
+def refuse_weights(weighted: int, name: str, reason: str) -> None:
+    """Raise if any of the rows that are left to TRL are `weighted`. Evaluation does not use weights."""
+    if weighted and name == "train":
         raise DataError(
-            f"TRL's own preparation is used ({reason}), and it would lose the weights of {report.weighted:,} rows. "
+            f"TRL's own preparation is used ({reason}), and it would lose the weights of {weighted:,} rows. "
             "Only arrowfeed's preparation keeps weights other than 0 and 1."
         )
 
@@ -72,7 +72,7 @@ def unreadable_for_trl(name: str, columns: list[str] | None, reason: str, error:
 
 
 def repaired_for_trl(
-    dataset: Any, head: pa.Table, job: Any, clean: Clean | None, on_bad_row: str, report: Report
+    dataset: Any, head: pa.Table, job: Any, clean: Clean | None, on_bad_row: str, report: Report, kept: Sequence[str]
 ) -> Any:
     """Counts in `report` what is repaired and skipped: for a Dataset at once, and for a stream as it is read."""
     if clean is None:
@@ -85,10 +85,11 @@ def repaired_for_trl(
         is_sound = not (report.dropped or report.repaired)
     else:  # A stream is judged by its first rows, unless its bad rows are to be skipped.
         _read(job, head, notes := Notes(), report.name)
+        refuse_weights(notes.counts["totals"].get("weighted", 0), report.name, str(report.reason))
         is_sound = not (notes.faults or notes.counts["repaired"] or on_bad_row == "skip")
     if job.shape.native and is_sound:
         return dataset
-    rewrite = _Rewrite(job, clean, on_bad_row, None if isinstance(dataset, Dataset) else report)
+    rewrite = _Rewrite(job, clean, on_bad_row, None if isinstance(dataset, Dataset) else report, kept)
     options = {"batched": True, "with_indices": True, "remove_columns": head.column_names}
     return dataset.with_format(None).map(rewrite, **options)
 
@@ -106,6 +107,7 @@ def _record(notes: Notes, places: dict[int, str], on_bad_row: str, report: Repor
         report.skipped.append(fault.describe(places[row]))
     notes.count_faults()
     report.add(notes.counts)
+    refuse_weights(report.weighted, report.name, str(report.reason))
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class _Rewrite:
     clean: Clean
     on_bad_row: str
     report: Report | None
+    kept: Sequence[str]
     counted: set[int] = field(default_factory=set)
     """The first rows of the batches so far, since a stream is read many times."""
 
@@ -124,4 +127,7 @@ class _Rewrite:
             places = {row: f"row {numbers[row]} of the stream" for row in notes.faults}
             _record(notes, places, self.on_bad_row, self.report)
             self.counted.add(numbers[0])
-        return {name: [row[name] for at, row in enumerate(rows) if at not in notes.faults] for name in rows[0]}
+        columns = {name: batch[name] for name in self.kept if name in batch}
+        columns |= {name: [row[name] for row in rows] for name in rows[0]}
+        usable = [at for at in range(len(rows)) if at not in notes.faults]
+        return {name: [values[at] for at in usable] for name, values in columns.items()}

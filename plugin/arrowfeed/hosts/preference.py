@@ -24,7 +24,6 @@ from arrowfeed.hosts.sample_check import Row, SampleCheck, require_equal, with_s
 from arrowfeed.hosts.trl import TRLHost, shuffled_as_trl
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
-from arrowfeed.io.provenance import name_origins, named_origins
 from arrowfeed.planning.plan import Outcome
 from arrowfeed.rows.trace import Trace
 from arrowfeed.schema.clean_rows import clean_preferences
@@ -154,9 +153,7 @@ def _with_kl_completions(dataset: Any, batch_size: int, run: Run) -> Any:
         return [table.append_column("KL_completion_ids", table["completion_ids"].take(before))]
 
     source, stage = DatasetRows(dataset), Stage("kto", {"KL batch": batch_size})
-    rows = map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)
-    name_origins(rows.info, named_origins(dataset))
-    return rows
+    return map_windows(source, source.cut(chain.SHARD_BYTES, batch_size, strict=True), mismatched, stage, run.executor)
 
 
 def _rotated(completions: list[list[int]]) -> dict[str, list[list[int]]]:

@@ -13,7 +13,7 @@ from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.folders import is_untouched, splits_at
 from arrowfeed.engine.report import TOKENS_OUT, TOO_LONG, Report
-from arrowfeed.hosts.prepared_labels import check_labels, check_weight_column, loss_in_words, loss_to_follow
+from arrowfeed.hosts.prepared_labels import check_labels, loss_in_words, loss_to_follow
 from arrowfeed.hosts.prepared_tokens import check_template, check_tokenizer
 from arrowfeed.io.compat import shards_of
 from arrowfeed.io.prepared import PreparedSplit, prepared_splits
@@ -90,8 +90,6 @@ def check_prepared(
         check_template(split, processing_class)
         _warn_of_earlier_cuts(split, getattr(args, "max_length", None))
     check_labels(splits, args, kind, source_settings)
-    if splits and data.column_names is not None:
-        check_weight_column(splits, data.column_names, args, kind)
 
 
 def _warn_of_earlier_cuts(split: PreparedSplit, max_length: int | None) -> None:

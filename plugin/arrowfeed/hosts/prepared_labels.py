@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.names import TRACE
 from arrowfeed.io.prepared import PreparedSplit, prepared_splits
 from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.settings.options import (
@@ -49,12 +50,17 @@ def _weight_column_of(args: Any) -> str | None:
     return (column_mapping(read_setting(args, "dataset_columns", None)) or {}).get("weight")
 
 
-def check_weight_column(splits: Sequence[PreparedSplit], columns: Collection[str], args: Any, kind: str) -> None:
-    """Refuse a weight that the rows were not given when they were prepared, and whose column they have lost."""
+def check_weights_of(splits: Sequence[PreparedSplit], columns: Collection[str], args: Any, kind: str) -> None:
+    """Refuse training rows that have lost their weights, or the column of a weight that they were not given."""
     name = _weight_column_of(args)
-    for split in splits if name and name not in columns else ():
+    for split in splits:
+        if split.report.get("weighted") and TRACE not in columns:
+            raise DataError(
+                f"{split.folder} was prepared with weights, but the rows have lost their column {TRACE!r}. Keep it, "
+                "or prepare the source data without weights."
+            )
         is_applied = any(source.get("weight_column") == name for source in sources_of(split, kind))
-        if split.name == split.record["splits"][0] and not is_applied:
+        if name and name not in columns and not is_applied:
             raise DataError(
                 f"{split.folder} was prepared without the weights in {name!r}, and does not have that column. "
                 "Prepare the source data again, or take the weight out of dataset_columns."

@@ -46,6 +46,11 @@ class SFTHost(TRLHost):
     def ready(self) -> Outcome | None:
         if not self.holds_trees:
             return super().ready()
+        if self.weighs_prepared_rows:
+            raise DataError(
+                "The train dataset holds tree rows, which cannot be given weights afterwards. Give the source data "
+                "instead, or take the weight out of dataset_columns."
+            )
         dataset, report = taken_as_prepared(self.dataset, self.settings.config, self.name)
         report.tree_rows = True
         return Outcome(dataset=dataset, report=report)

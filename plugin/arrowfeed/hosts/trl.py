@@ -13,7 +13,7 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from arrowfeed.chat.compat import image_token_of, takes_images, tokenizer_of
-from arrowfeed.core.errors import DataError
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import IMAGE_REFS, LOSS_WEIGHTS, TRACE
 from arrowfeed.core.parallel import fork_safe
 from arrowfeed.engine.folders import record_of
@@ -25,9 +25,12 @@ from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean, prepared_by_trl, repaired_for_trl, warn_of_ignored
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import taken_as_prepared
+from arrowfeed.hosts.prepared_labels import check_weights_of
 from arrowfeed.hosts.sample_check import outcome_of, sample_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import skipped_lines
+from arrowfeed.io.prepared import prepared_splits
+from arrowfeed.planning.earlier_weights import weighted_in_dataset
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.schema.shapes import ShapeSettings
@@ -111,7 +114,18 @@ class TRLHost(Host):
     @property
     def weighs_prepared_rows(self) -> bool:
         """Whether the mapping names a weight that the rows of a prepared folder have not been given yet."""
-        return (self.settings.columns or {}).get("weight") in self.dataset.column_names
+        name = (self.settings.columns or {}).get("weight")
+        return self.name == "train" and name is not None and name in self.column_names
+
+    @property
+    def column_names(self) -> list[str]:
+        """A stream may not know them, and the first rows of a folder at a URL would have to be fetched."""
+        return self.dataset.column_names or self.head.column_names
+
+    def check_folder(self, *, is_mixed: bool) -> None:
+        super().check_folder(is_mixed=is_mixed)
+        if self.name == "train" and (splits := prepared_splits(self.dataset)):
+            check_weights_of(splits, self.column_names, self.settings.config, self.kind)
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -150,6 +164,7 @@ class TRLHost(Host):
     def part(self) -> SourceJob:
         self._check_images()
         self._check_kept()
+        self._warn_of_unapplied_weight()
         job, head = self.job_for(self.head), self.head
         inputs = self.inputs(job) if isinstance(self.dataset, Dataset) else self.stream(job)
         if isinstance(inputs, IterableDataset) and inputs is not self.dataset:
@@ -164,6 +179,18 @@ class TRLHost(Host):
         for name in self.kept if TRACE not in columns else ():  # A trace may hold them.
             if name not in columns:
                 raise DataError(f"keep_columns has {name!r}, but the columns of the {self.name} dataset are {columns}.")
+
+    def _warn_of_unapplied_weight(self) -> None:
+        """Only a folder records which column gave its weights. Those of other prepared rows may all have been 1."""
+        name, columns = (self.settings.columns or {}).get("weight"), self.head.column_names
+        if name is None or name in columns or TRACE not in columns or self.name != "train":
+            return
+        is_stored = isinstance(self.dataset, Dataset)
+        if is_stored and not prepared_splits(self.dataset) and not weighted_in_dataset(self.dataset):
+            warn(
+                f"dataset_columns maps 'weight' to {name!r}, but the rows were prepared before, and have neither that "
+                "column nor any weight. Give the source data instead."
+            )
 
     def _check_images(self) -> None:
         found = self.image_columns.intersection(self.head.column_names)
@@ -192,7 +219,9 @@ class TRLHost(Host):
         dataset, settings, reason = self.dataset, self.settings, str(report.reason)
         self._refuse_what_trl_would_lose(reason)
         if part is not None:
-            dataset = repaired_for_trl(dataset, self.head, part.job, self.clean(part.job), settings.on_bad_row, report)
+            dataset = repaired_for_trl(
+                dataset, self.head, part.job, self.clean(part.job), settings.on_bad_row, report, self.kept
+            )
         warn_of_ignored(
             settings, reason, () if dataset is self.dataset else ("dataset_columns", "on_bad_row", "as_chat")
         )

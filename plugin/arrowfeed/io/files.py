@@ -62,6 +62,10 @@ def without_secrets(url: str) -> str:
     return _LOGIN.sub("", url.partition("?")[0] if has_query else url)
 
 
+def has_secrets(url: str) -> bool:
+    return "://" in url and _SECRET_IN_URL.search(url) is not None
+
+
 def is_url(path: object) -> bool:
     return bool(getattr(path, "protocol", None))
 

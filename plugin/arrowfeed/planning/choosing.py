@@ -19,6 +19,7 @@ from arrowfeed.engine.report import CUT_TOTALS, DUPLICATE, Report, SourceReport
 from arrowfeed.engine.unread import account_for_unread
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import skipped_lines
+from arrowfeed.planning.earlier_weights import weighted_in_dataset
 from arrowfeed.planning.parts import MixedSource, SourceJob
 from arrowfeed.planning.plan import SplitPlan, naming_source
 from arrowfeed.planning.removals import IN_EVALUATION, Removals, Screened
@@ -66,8 +67,6 @@ def choose(plan: SplitPlan) -> Choice:
             sizes.append(_sizes(part, tokens[-1], own))
             vars(own).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
             part.job.review(own)
-        if part.source.loss_weight != 1:
-            own.weighted = own.rows_in
         report.add_source(own)
     screened = [
         Screened(part, stored, own["rows"] > 0, _trained_extents(own))
@@ -95,6 +94,10 @@ def _tokenized(part: SourceJob, plan: SplitPlan, report: Report) -> StoredTokens
         report.list_unreadable(skipped_lines(part.inputs.dataset))
     is_in_order = plan.takes_one_source_whole and plan.shuffle_seed is None
     tokens = chain.tokenized(part.inputs, part.job, part.run, report, scattered=not is_in_order)
+    if part.source.loss_weight != 1:
+        report.weighted = report.rows_in
+    elif part.job.has_trace:
+        report.weighted = max(report.weighted, weighted_in_dataset(part.inputs.dataset))
     account_for_unread(part.inputs.dataset, part.job, part.run, report, is_trained=plan.run.name == "train")
     return tokens
 

@@ -11,7 +11,7 @@ import datasets
 from datasets import Dataset, IterableDataset
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.io.files import Paths, are_paths, as_path
+from arrowfeed.io.files import Paths, are_paths, as_path, has_secrets, without_secrets
 from arrowfeed.io.hub import explaining_a_refusal, find_splits
 from arrowfeed.io.listing import is_read_here
 
@@ -88,6 +88,7 @@ def aliases_of(entries: Sequence[MixtureEntry]) -> Iterator[str]:
 
 def unused_alias(name: str, taken: set[str]) -> str:
     """Adds it to `taken`."""
+    name = without_secrets(name) if has_secrets(name) else name  # An alias reaches the log and a folder's card.
     word = re.sub(r"\W+", "_", re.sub(r"(\.[a-zA-Z]\w*)+$", "", PurePath(name).name)).strip("_") or "data"
     numbered = (f"{word}_{number}" for number in range(1 + (word not in _TAKEN), len(taken) + 3))
     taken.add(alias := next(each for each in (word, *numbered) if each not in (*taken, *_TAKEN)))

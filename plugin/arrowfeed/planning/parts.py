@@ -70,7 +70,7 @@ class SourceJob:
             loss_weight=self.source.loss_weight,
             weight_column=next(iter(self.job.shape.applied), None),
             kept=self.kept,
-            renumbered={old: origin.number for old, origin in origins.items() if old != origin.number},
+            renumbered={old: origin.number for old, origin in origins.items()},
         )
         return tracing, list(origins.values())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.comparing import Compared, find_duplicates
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.screening import Screen, column_of, hashes_of, task_columns, trained_columns
-from arrowfeed.rows.identity import column_hashes, combined, task_hashes, with_added
+from arrowfeed.rows.identity import column_hashes, combined, task_hashes, weight_hashes, with_added
+from arrowfeed.schema.columns.extras import row_weights
 from arrowfeed.settings.options import MixOptions
 
 IN_EVALUATION = "duplicate of an evaluation row"
@@ -64,9 +66,7 @@ class Removals:
             marks += replace(screen, benchmarks=None).stored_marks(each.part, each.tokens)
         rows = self._in_order_of_preference(np.flatnonzero(usable))
         trains = np.concatenate([each.trains for each in everything]).astype(np.uint64)
-        columns = [
-            hashes_of(each.part, each.tokens, trained_columns(each.part.job), column_hashes) for each in everything
-        ]
+        columns = list(map(_trained_column_hashes, everything))
         compared = Compared(
             rows=rows,
             evaluated=int(np.count_nonzero(rows >= self._training_rows)),
@@ -125,3 +125,16 @@ def _comparable_tasks(sources: Sequence[Screened], evaluated: Sequence[Screened]
 
     names = names_in(sources) & names_in(evaluated)
     return np.concatenate([hashes_of(each.part, each.tokens, names, task_hashes) for each in (*sources, *evaluated)])
+
+
+def _trained_column_hashes(source: Screened) -> np.ndarray:
+    """Hash each row's weight, and its other columns that training reads. A weight of 1 is the same as none."""
+
+    def of_weights(columns: dict[str, Any], rows: int) -> np.ndarray:
+        [column] = columns.values()
+        return weight_hashes(row_weights(column).astype(np.float32))
+
+    part = source.part
+    weight = part.job.shape.applied if part.job.has_trace else ()
+    others = hashes_of(part, source.tokens, set(trained_columns(part.job)).difference(weight), column_hashes)
+    return others + hashes_of(part, source.tokens, weight, of_weights)

@@ -19,7 +19,7 @@ from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Entry
 from arrowfeed.engine.executor import Stage, Task
 from arrowfeed.engine.job import Job, Selection
-from arrowfeed.engine.keys import table_key
+from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import CUT_TOTALS, Report
 from arrowfeed.engine.seen import RowKeys
@@ -53,7 +53,7 @@ def run_stored(plan: SplitPlan) -> Outcome:
 
     tokens = [entry for own in choice.tokens for entry in own.entries]
     report.add_shards(entries, tokens)
-    report.lineage = chain.lineage_of(job, tokens)
+    report.lineage = chain.lineage_of(job, tokens)._replace(rows=chosen.key_without_places(entries))
     for alias, source in report.sources.items():
         report.lineage.settings.update({f"share_asked of {alias}": source.share_asked, f"rows of {alias}": source.rows})
     report.seconds = time.perf_counter() - started
@@ -78,14 +78,14 @@ class _TracedRows:
         dataset = part.inputs.dataset
         self._tracing, earlier = part.tracing(is_alone=is_alone)
         origins, self._places = origins_of_rows(dataset, part.source.alias, is_held_out=part.source.is_held_out)
-        self.origins = [*origins, *earlier]
+        self.origins, self._settings = [*origins, *earlier], key_of(repr(self._tracing))
         self._rows = DatasetRows(dataset, self._tracing.columns_in(dataset.column_names))
         self._keys = RowKeys(self._rows, part.run.executor.store.seen) if self._rows.columns else None
 
     def key(self, rows: np.ndarray) -> Any:
         places = self._places.take(rows)
         columns = self._keys and self._keys.of(rows, partial(self._rows.take, rows))
-        return [repr(self._tracing), table_key(pa.table([places.numbers, places.lines], ["origin", "line"])), columns]
+        return [self._settings, table_key(pa.table([places.numbers, places.lines], ["origin", "line"])), columns]
 
     def tracer(self, rows: np.ndarray) -> Tracer:
         read = Lazy(partial(self._rows.take, rows) if self._keys else partial(pa.table, {}))
@@ -181,6 +181,12 @@ class _ChosenRows:
             return [table_key(pa.table([owners], ["source"])), *keys]
 
         return steps.assembling(self._job, self._selecting(bounds, traces=True), bounds[1] - bounds[0], parents)
+
+    def key_without_places(self, entries: Sequence[Entry]) -> str:
+        """Return a key of the tokens in these shards of rows."""
+        tokens = [[entry.name for entry in source.tokens.entries] for source in self._sources]
+        picks = self._picks and table_key(pa.table(list(self._picks), ["source", "row"]))
+        return key_of(tokens, picks, self.stage.settings, [entry.rows for entry in entries])
 
     def place_of(self, windows: Sequence[Bounds], entries: Sequence[Entry], row: int) -> str:
         """Return where a row that is not packed came from. Its window's examples are selected again to find out."""

@@ -171,12 +171,14 @@ class _BatchFunction:
         columns = given.items() if isinstance(given, dict) else ()  # With `input_columns`, it is the first of those.
         before = {name: list(values) for name, values in columns if name not in (PLACE, *self.removed)}
         result = _without_places(self.function, given, *args, **kwargs)
-        if not result or any(_are_same(values, result.get(name, values)) for name, values in before.items()):
+        if not result or any(name not in result or _shows_order(own, result[name]) for name, own in before.items()):
             return result
         result = result if result is given else dict(result)
         result[PLACE] = [self.unknown] * len(next(iter(result.values())))
         return result
 
 
-def _are_same(before: list[Any], after: Any) -> bool:
-    return len(before) == len(after) and all(map(is_, before, after))
+def _shows_order(before: list[Any], after: Any) -> bool:
+    """A column of few values, such as flags, may look the same in another order."""
+    are_same = len(before) == len(after) and all(map(is_, before, after))
+    return are_same and 2 * len(set(map(id, before))) > len(before)

@@ -28,6 +28,7 @@ from arrowfeed.io.compat import can_seek
 from arrowfeed.io.provenance import Origin, RowOrigins
 from arrowfeed.io.reader import LINES_SKIPPED_IN
 from arrowfeed.planning.compat import fresh_reader, undivided
+from arrowfeed.planning.earlier_weights import weighted_in_table
 from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.screening import Screen, task_columns
@@ -170,9 +171,10 @@ class StreamSource:
         places = taken_from(batch, self._unknown)
         part, nulls = self.part, [None] * len(places.lines)
         table, stand_ins = table_of_batch(dict.fromkeys(part.head.column_names, nulls) | batch)
-        for name in set(stand_ins).intersection(part.kept):
+        if unusable := self._tracing.columns_in(stand_ins):
             raise DataError(
-                f"keep_columns has {name!r}, whose values are Python objects. Give it numbers, text or lists."
+                f"The stream's column {unusable[0]!r} holds Python objects, which cannot be a weight or be kept. "
+                "Give it numbers, text or lists."
             )
         job: Any = part.job
         if part.detect is not None and table.num_columns > part.head.num_columns:
@@ -222,6 +224,8 @@ class StreamSource:
         window.add(notes.counts)
         if self.part.source.loss_weight != 1:
             window.weighted = len(rows.table)
+        elif rows.job.has_trace:
+            window.weighted = max(window.weighted, weighted_in_table(rows.table))
         vars(window).update(dict.fromkeys(CUT_TOTALS, 0))  # Cuts are counted later, on the rows that are drawn.
         self._report.add_source(window)
         own.add(notes.counts)

@@ -81,7 +81,9 @@ def _with_chats(split: DataSplit) -> DataSplit:
         own = split.settings_of(source)
         if own.formatting_func is None:
             with naming_source(source.alias, len(split.sources)):
-                chats = as_chats(source.dataset, own.open_executor(), own.columns, own.dataset_text_field)
+                chats = as_chats(
+                    source.dataset, own.open_executor(), own.columns, own.dataset_text_field, own.keep_columns or ()
+                )
             source = replace(source, dataset=chats)
         sources.append(source)
     return split.with_sources(sources)

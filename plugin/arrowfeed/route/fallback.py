@@ -13,6 +13,7 @@ from arrowfeed.hosts.held_out import HostOpenings, split_for_host
 from arrowfeed.hosts.prepared import add_earlier_report
 from arrowfeed.hosts.trl import shuffled_as_trl
 from arrowfeed.planning.choosing import choose
+from arrowfeed.planning.earlier_weights import weighted_in_dataset
 from arrowfeed.planning.parts import MixedSource
 from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.stored import held_out_rows
@@ -62,19 +63,21 @@ def left_to_the_host(split: DataSplit, kind: Kind, reason: str) -> Outcome:
         )
         train, test = split_for_host(source.dataset, split.name, openings, size, settings.mixing_seed)
         source, held_out = replace(source, dataset=train), {} if test is None else {0: test}
+    weighted = weighted_in_dataset(source.dataset)
     if settings.unprepared:
+        report.weighted = weighted
         return Outcome(dataset=source.dataset, report=report, held_out=held_out)
     host = kind.host_of(source, settings, split.processing_class, split.name)
+    refuse_weights(weighted, split.name, reason)
     dataset = host.fall_back(report, host.part() if reason == MISMATCH else None)
     add_earlier_report(report, source.dataset)
-    refuse_weights(report, reason)
     return Outcome(dataset=dataset, report=report, held_out=held_out)
 
 
 def mixed_by_the_host(split: DataSplit, kind: Kind, plan: SplitPlan) -> Outcome:
     """After a failed sample check, arrowfeed still chooses the stored rows, and the host prepares each source's."""
     choice, prepared = choose(plan), []
-    refuse_weights(choice.report, MISMATCH)
+    refuse_weights(choice.report.weighted, split.name, MISMATCH)
     for owner, at in groups_of(choice.owners).items():
         source = split.sources[owner]
         chosen = replace(source, dataset=source.dataset.select(choice.rows[at], keep_in_memory=True))

@@ -138,14 +138,14 @@ class Override:
 
 
 def _keeps_a_column(given: Dataset, mapped: Dataset) -> bool:
-    """A batch may come back in another order. A column that is as it was shows that it has not."""
+    """A batch may come back in another order. A column of varied values that is as it was shows that it has not."""
     shared = [name for name in given.column_names if name in mapped.column_names]
     before, after = (DatasetRows(dataset, shared).read(0, _ROWS_COMPARED) for dataset in (given, mapped))
-    return any(before[name].equals(after[name]) and not _is_constant(before[name]) for name in shared)
+    return any(before[name].equals(after[name]) and _is_varied(before[name]) for name in shared)
 
 
-def _is_constant(column: pa.ChunkedArray) -> bool:
-    return len(column) > 1 and column[1:].equals(column[:-1])
+def _is_varied(column: pa.ChunkedArray) -> bool:
+    return 2 * len(np.unique(column_hashes({"values": column}, len(column)))) > len(column)
 
 
 def _seen(call: PrepareCall, *, has_called_super: bool) -> _Seen:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.core.errors import warn
+from arrowfeed.core.errors import DataError, warn
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import in_stream
 from arrowfeed.hosts.host import Host
@@ -21,6 +21,7 @@ from arrowfeed.hosts.prepared import add_earlier_report
 from arrowfeed.hosts.sample_check import Mismatch
 from arrowfeed.io.origins import locate_row
 from arrowfeed.io.prepared import prepared_splits
+from arrowfeed.planning.earlier_weights import weighted_in_dataset
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.plan import Outcome, SplitPlan, naming_place, naming_source
 from arrowfeed.planning.stored import run_stored
@@ -195,6 +196,8 @@ def _plan(split: DataSplit, hosts: Sequence[Host], kind: Kind, compared: Sequenc
 
 def _check_weights(split: DataSplit, kind: Kind) -> None:
     for source in split.sources:
+        if split.name == "train" and not kind.host.has_trace and weighted_in_dataset(source.dataset):
+            raise DataError(f"The rows were prepared with weights, which {kind.title} cannot apply. Leave them out.")
         settings = split.settings_of(source)
         asked = {
             "loss_weight": source.loss_weight != 1,

@@ -10,7 +10,7 @@ from arrowfeed.engine.report import Report
 from arrowfeed.planning.parts import MixedSource
 from arrowfeed.planning.plan import SplitPlan
 from arrowfeed.route.kinds import Kind
-from arrowfeed.settings.options import entry_settings
+from arrowfeed.settings.options import column_mapping, entry_settings
 from arrowfeed.settings.resolved import Settings
 from arrowfeed.tasks.images.detection import holds_images
 
@@ -58,6 +58,9 @@ class DataSplit(Mixture):
             )
             if (applied := self._fitting(parts, source) | self._fitting(weight, source)) != mapping:
                 own.setdefault("dataset_columns", applied or None)
+            layout = column_mapping(source.settings.get("dataset_columns"))
+            if layout and weight and _may_have(source.dataset, set(weight.values())):
+                own["dataset_columns"] = weight | layout
         return self.settings.changed(**own) if own else self.settings
 
     def _fitting(self, mapping: dict[str, str], source: MixedSource) -> dict[str, str]:

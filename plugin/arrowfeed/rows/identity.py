@@ -117,7 +117,7 @@ def _of_chats(chats: Chats, turns: TrainedTurns) -> np.ndarray:
     numbers = _numbers_among(conversations, ~is_context(conversations))
     is_left_out = _is_left_out(conversations, chats.prompt_lengths, turns).astype(np.uint64)
     weights = conversations.every_weight
-    of_weights = _weight_hashes(np.where((weights == 0) | (is_left_out > 0), np.float32(1), weights))
+    of_weights = weight_hashes(np.where((weights == 0) | (is_left_out > 0), np.float32(1), weights))
     of_messages = combined([is_left_out, _text_hashes(conversations.part_weights, len(numbers)) + of_weights])
     sums = _sums(mixed(of_messages * (2 * numbers.astype(np.uint64) + 1)))
     is_chat = np.ones(len(conversations), np.uint64)  # The same words as plain text are trained without a template.
@@ -125,7 +125,7 @@ def _of_chats(chats: Chats, turns: TrainedTurns) -> np.ndarray:
     return combined([is_chat, np.diff(sums[conversations.offsets]), switches])
 
 
-def _weight_hashes(weights: np.ndarray) -> np.ndarray:
+def weight_hashes(weights: np.ndarray) -> np.ndarray:
     """The weight 1 hashes to 0."""
     return mixed(weights.view(np.uint32).astype(np.uint64)) * (weights != 1)
 
@@ -135,7 +135,7 @@ def _weights_of_tokens(lengths: Ragged, weights: Ragged) -> np.ndarray:
     edges = offsets_of(lengths.values)
     origins = np.repeat(edges[lengths.offsets[:-1]], lengths.lengths)
     starts, stops = (mixed((each - origins).astype(np.uint64)) for each in (edges[:-1], edges[1:]))
-    return np.diff(_sums(_weight_hashes(weights.values) * (stops - starts))[lengths.offsets])
+    return np.diff(_sums(weight_hashes(weights.values) * (stops - starts))[lengths.offsets])
 
 
 def _sums(hashes: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import ChatPart
 from arrowfeed.core.ragged import Ragged, offsets_of, ranges
 from arrowfeed.core.tables import as_one_array, owners_of
@@ -158,6 +159,22 @@ class Trace:
         """Whether each sequence has a weight other than 1."""
         weights = self.spans.field("weight")
         return weights.with_values(weights.values != 1).count_nonzero() > 0
+
+    def or_else(self, other: Trace) -> Trace:
+        """Take `other`'s sequence wherever that has another length, since the user has then changed the row."""
+        fits = self.examples.tokens == other.examples.tokens
+        if (self.has_weights & ~fits).any():
+            raise DataError(
+                "The rows have weights, but their tokens were changed after arrowfeed had prepared them. Change the "
+                "source data instead."
+            )
+        return Trace.concatenate([other, self]).take(np.arange(len(fits)) + len(fits) * fits)
+
+    def fitted(self, tokens: np.ndarray) -> Trace:
+        """Return the trace of rows that now have these lengths. One that was changed is from an unknown place."""
+        nowhere, schema = np.zeros(len(tokens), np.uint32), self.examples.values.schema
+        values = [pa.nulls(len(tokens), field.type) if field.name == KEPT else nowhere for field in schema]
+        return self.or_else(Trace(TokenRuns.whole(tokens, pa.table(values, schema=schema)), plain_spans(tokens)))
 
     def in_rows(self, lengths: np.ndarray) -> pa.StructArray:
         """Return the column for rows of these lengths, which the sequences fill in their order."""

@@ -1,21 +1,27 @@
 """`pack_dataset` and `truncate_dataset`: the operations of `rows/` on every kind of dataset."""
 
 import copy
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from datasets.table import InMemoryTable
 
+from arrowfeed.core.names import TRACE
 from arrowfeed.core.parallel import map_in_threads
+from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.executor import Executor, Stage
 from arrowfeed.engine.load import Operation, open_dataset, store_tables
 from arrowfeed.io.compat import fingerprint_of, format_type_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.features import features_of
-from arrowfeed.rows.packing import TRL_BATCH_ROWS, check_packing, pack_table
-from arrowfeed.rows.truncation import check_truncation, truncate_table
+from arrowfeed.io.provenance import name_origins, named_origins
+from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces, check_packing, pack_table
+from arrowfeed.rows.trace import Trace
+from arrowfeed.rows.truncation import check_truncation, kept_range, truncate_table
 
 _Datasets = TypeVar("_Datasets", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
 
@@ -38,7 +44,7 @@ def pack_dataset(
     The others tune `Dataset.map`, which is not used.
     """
     check_packing(seq_length, strategy)
-    operation = partial(pack_table, seq_length=seq_length, strategy=strategy)
+    operation = partial(_packed, seq_length=seq_length, strategy=strategy)
     return _apply(dataset, operation, Stage("pack", operation.keywords), map_kwargs or {}, STREAM_WINDOW_ROWS)
 
 
@@ -54,7 +60,18 @@ def truncate_dataset(
     return _apply(dataset, operation, Stage("truncate", operation.keywords), map_kwargs or {}, TRL_BATCH_ROWS)
 
 
+def _packed(table: pa.Table, seq_length: int, strategy: str) -> Iterable[pa.Table]:
+    if TRACE not in table.column_names:
+        return pack_table(table, seq_length, strategy)
+    return pack_table(table.drop_columns(TRACE), seq_length, strategy, Trace.from_arrow(table[TRACE]))
+
+
 def _truncated(table: pa.Table, max_length: int, mode: str) -> list[pa.Table]:
+    if {TRACE, "input_ids"} <= set(table.column_names):  # The trace of a pair does not count tokens.
+        lengths = lengths_of(table["input_ids"])
+        kept = Pieces(np.arange(len(table)), *kept_range(lengths, max_length, mode))
+        trace = Trace.from_arrow(table[TRACE]).fitted(lengths).cut(kept)
+        table = table.set_column(table.column_names.index(TRACE), TRACE, trace.to_arrow())
     return [truncate_table(table, max_length, mode)]
 
 
@@ -93,7 +110,9 @@ def _on_dataset(dataset: Dataset, operation: Operation, stage: Stage, options: d
 def map_windows(rows: DatasetRows, windows: list[Bounds], operation: Operation, stage: Stage, on: Executor) -> Dataset:
     """Apply the operation to each window of the rows. Each result is a shard in the store."""
     entries = store_tables(on, stage, [partial(rows.read, *window) for window in windows], operation)
-    return open_dataset(entries, rows.dataset.features, executor=on)
+    mapped = open_dataset(entries, rows.dataset.features, executor=on)
+    name_origins(mapped.info, named_origins(rows.dataset))
+    return mapped
 
 
 def _is_large(dataset: Dataset) -> bool:

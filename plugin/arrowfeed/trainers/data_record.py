@@ -21,7 +21,7 @@ from arrowfeed.core.tables import is_list
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage, Report, SourceReport
 from arrowfeed.hosts import compat
-from arrowfeed.io.compat import fingerprint_of, shards_of
+from arrowfeed.io.compat import fingerprint_of, positions_of, shards_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.training.shard_order import global_batch
 
@@ -173,7 +173,10 @@ def _order_of(trainer: Any) -> DataDescription:
 def _content_of(dataset: Dataset, lineage: Lineage) -> list[Any]:
     """Of a large dataset only a sample is read, and the key of its input stands for the rest."""
     if shards_of(dataset) is not None:
-        return [fingerprint_of(dataset)]
+        if not lineage.rows:
+            return [fingerprint_of(dataset)]
+        positions = positions_of(dataset)
+        return [lineage.rows, None if positions is None else table_key(pa.table({"row": positions}))]
     rows = DatasetRows(dataset, [name for name in _TOKEN_COLUMNS if name in dataset.column_names] or None)
     step = -(-max(1, rows.size) // _MOST_BYTES)
     table = rows.take(np.arange(0, len(rows), step))

@@ -6,6 +6,7 @@ import torch
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import arrowfeed
+from tests.schema.forms import write_jsonl
 from tests.support import tiny_llama
 from tests.trainers.trl.both import ours, stock
 from tests.trainers.trl.test_preferences import pairs
@@ -13,14 +14,14 @@ from tests.trainers.trl.test_preferences import pairs
 COLUMNS = {"DPO": ["ref_chosen_logps", "ref_rejected_logps"], "KTO": ["ref_logps", "ref_KL_logps"]}
 
 
-def precomputed(tokenizer, kind="DPO", reference=None, side=ours, collator=None, **settings):
+def precomputed(tokenizer, kind="DPO", reference=None, side=ours, collator=None, data=None, **settings):
     """The values, and whether the reference ran."""
     reference, calls = reference or tiny_llama(tokenizer, seed=1), []
     reference.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1))
     given = {"ref_model": reference, "data_collator": collator}
     settings |= {"given": given, "precompute_ref_log_probs": True, "per_device_train_batch_size": 3}
     unfolded = {"fold_batches": False} if side is ours else {}  # Folding rounds otherwise, and these compare bits.
-    dataset = side(pairs("plain", 5), tokenizer, kind=kind, **unfolded | settings).train_dataset
+    dataset = side(data or pairs("plain", 5), tokenizer, kind=kind, **unfolded | settings).train_dataset
     return [list(dataset[name]) for name in COLUMNS[kind]], bool(calls)
 
 
@@ -89,3 +90,16 @@ def test_values_are_reused_only_under_trls_collator_with_the_same_fields(small):
     kinds = [DataCollatorForPreference] * 3 + [Own] * 2
     collators = [kind(small.pad_token_id, max_length=n) for kind, n in zip(kinds, (50, 6, 6, 6, 6), strict=True)]
     assert [precomputed(small, collator=each)[1] for each in collators] == [True, True, False, True, True]
+
+
+@pytest.mark.parametrize("kind", COLUMNS)
+def test_values_outlast_a_move_of_the_file_and_another_weight_but_not_other_rows(kind, small, tmp_path):
+    def run(name, rows, **entry):
+        (tmp_path / name).mkdir()
+        write_jsonl(path := tmp_path / name / "pairs.jsonl", rows)
+        return precomputed(small, kind, data=({"path": str(path), **entry},))
+
+    rows = list(pairs("plain", 5))
+    values, _ = run("first", rows)
+    assert run("moved", rows, loss_weight=2) == (values, False)
+    assert run("reversed", rows[::-1])[1]

@@ -21,10 +21,13 @@ from datasets import Dataset, concatenate_datasets
 from datasets.fingerprint import get_temporary_cache_files_directory
 from xxhash import xxh3_128
 
-from arrowfeed.engine.keys import key_of
+from arrowfeed.core.names import TRACE
+from arrowfeed.engine.chain import SHARD_BYTES
+from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.store import open_store
 from arrowfeed.hosts.compat import PRECOMPUTE
 from arrowfeed.io.compat import fingerprint_of, indices_of, set_fingerprint, without_dataset_caching
+from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.settings.options import read_setting
 from arrowfeed.trainers.compat import overrides
 from arrowfeed.trainers.trl.steps import folding_batches
@@ -90,9 +93,15 @@ def _key(trainer: Any, dataset: Dataset) -> str | None:
     model = trainer.accelerator.unwrap_model(reference)
     settings = [[getattr(trainer.args, name, None) for name in _SETTINGS], vars(collator), _adapters(model)]
     described = json.dumps(settings, default=lambda value: sorted(value) if isinstance(value, set) else repr(value))
-    return key_of(
-        fingerprint_of(dataset), described, trl.__version__, model.config.to_json_string(use_diff=False), digests
-    )
+    return key_of(_rows_key(dataset), described, trl.__version__, model.config.to_json_string(use_diff=False), digests)
+
+
+def _rows_key(dataset: Dataset) -> Any:
+    """The trace does not count, so that the values outlast a move of the source files, and other weights."""
+    if dataset.format["type"] == "custom":
+        return fingerprint_of(dataset)
+    rows = DatasetRows(dataset, [name for name in dataset.format["columns"] if name != TRACE])
+    return [code_key(), *(table_key(rows.read(*bounds)) for bounds in rows.cut(SHARD_BYTES, 1))]
 
 
 def _adapters(model: Any) -> list[Any]:
