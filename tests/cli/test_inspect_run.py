@@ -40,7 +40,7 @@ def usual_run(seed=0, count=5000, batch=8):
 
 
 def store(examples, origins=ORIGINS, kind="sft"):
-    writer = ExampleWriter(Path("run/examples"), "0a", kind)
+    writer = ExampleWriter(Path("run/examples"), "0a", kind, {})
     writer.add(examples)
     writer.write(origins)
 

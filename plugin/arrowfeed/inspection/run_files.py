@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from arrowfeed.core.errors import DataError
@@ -73,7 +72,7 @@ def _read(path: Path, **options: Any) -> pa.Table:
         raise DataError(f"{path} is damaged ({error}). Delete it to go on without its steps.") from error
 
 
-def keep_only(folder: Path, last_steps: Mapping[str, int]) -> None:
+def _keep_only(folder: Path, last_steps: Mapping[str, int]) -> None:
     """Show the steps of these attempts, each up to its last step, and set all others aside."""
     kept: dict[str, Path] = {}
     for file in sorted(_files_in(folder), key=lambda file: file.first_step):
@@ -84,8 +83,13 @@ def keep_only(folder: Path, last_steps: Mapping[str, int]) -> None:
         if is_kept:
             kept[file.attempt] = path
     for attempt, path in kept.items():  # Only an attempt's last file can go on past its last step.
-        table, last = _read(path), last_steps[attempt]
-        if within := pc.sum(pc.less_equal(table["step"], last)).as_py() % len(table):
+        try:
+            table, last = _read(path), last_steps[attempt]
+        except DataError:  # A machine that loses power can leave such a file. It must not stop the record.
+            path.replace(path.with_name(f"_{path.name}"))
+            continue
+        within = int(np.searchsorted(table["step"], last, "right"))
+        if within < len(table):
             _replace(path, table.slice(0, within))
             _replace(_path(folder, last + 1, attempt, is_set_aside=True), table.slice(within))
 
@@ -93,8 +97,11 @@ def keep_only(folder: Path, last_steps: Mapping[str, int]) -> None:
 class ExampleWriter:
     """Writes one attempt's examples, which come in the order of their steps."""
 
-    def __init__(self, folder: Path, attempt: str, kind: str) -> None:
+    def __init__(self, folder: Path, attempt: str, kind: str, earlier: Mapping[str, int]) -> None:
+        """`earlier` has the attempts that led to this one, each with its last step that counts."""
         self.folder, self._attempt, self._kind = folder, attempt, kind
+        self._earlier: Mapping[str, int] | None = earlier
+        """It is None once all other steps have been set aside."""
         self._examples: list[np.ndarray] = []
         """Those of the newest file."""
         self._is_written = True
@@ -106,6 +113,9 @@ class ExampleWriter:
 
     def write(self, origins: Origins) -> None:
         """If this fails, the examples are kept for the next call."""
+        if self._earlier is not None:  # Nothing is added before that, or a step could be there twice.
+            _keep_only(self.folder, self._earlier)
+            self._earlier = None
         if self._is_written:
             return
         self.folder.mkdir(parents=True, exist_ok=True)

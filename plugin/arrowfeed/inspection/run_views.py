@@ -144,6 +144,9 @@ def _chart(summary: Summary) -> dict[str, Any]:
         ]
         # The golden angle keeps the hues of any number of sources apart.
         curves.append({"name": source["source"] or _NO_SOURCE, "hue": (215 + 137 * number) % 360, "points": points})
-    marks = [(step["step"], *at(step["step"], min(high, float(step["loss"])))) for step in summary["steps"]]
+    marks = []
+    for step in summary["steps"]:
+        loss = step["loss"] if isinstance(step["loss"], float) else high  # One that is not finite is marked at the top.
+        marks.append((step["step"], *at(step["step"], loss)))
     ticks = [(f"{high - (high - low) * share / 100:.3g}", share) for share in range(0, 101, 25)]
     return {"curves": curves, "marks": marks, "ticks": ticks, "first": first, "last": last}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -28,12 +29,12 @@ class Kill(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def train(folder, checkpoint=None, callbacks=()):
-    data = tuple({"path": f"{alias}.jsonl", "alias": alias} for alias in ("one", "two"))
+def train(folder, checkpoint=None, callbacks=(), files=".", **others):
+    data = tuple({"path": f"{files}/{alias}.jsonl", "alias": alias} for alias in ("one", "two"))
     settings = {"save_strategy": "steps", "save_steps": 3, "logging_steps": 1, "num_train_epochs": 1}
     settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
     given = {"callbacks": list(callbacks)}
-    trainer = build(arrowfeed, data, small_tokenizer(), output_dir=folder, given=given, **settings)
+    trainer = build(arrowfeed, data, small_tokenizer(), output_dir=folder, given=given, **settings | others)
     trainer.train(checkpoint)
     Path(folder, f"log-{distributed.get_rank()}.json").write_text(json.dumps(trainer.state.log_history))
 
@@ -43,3 +44,7 @@ if sys.argv[1] == "killed":
     train("run", callbacks=[Kill()])
 else:
     train("run", checkpoint=True)
+    (copy := Path(f"copy-{distributed.get_rank()}")).mkdir()
+    for file in Path().glob("*.jsonl"):
+        shutil.copy(file, copy)
+    train("apart", files=copy, logging_steps=8)

@@ -3,11 +3,13 @@
 import json
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from datasets import Dataset
 from huggingface_hub import HfApi, constants
 from transformers import Trainer, TrainerCallback
 
@@ -167,6 +169,34 @@ def test_training_goes_on_while_the_folder_cannot_be_written(trainer_on):
     assert sum("cannot be written" in str(each.message) for each in caught) == 1 and len(recorded()) == 12
 
 
+def test_no_step_is_there_twice_if_the_old_ones_cannot_be_set_aside_at_once(tmp_path, monkeypatch):
+    def attempt(name, steps, earlier):
+        examples = np.zeros(len(steps), run_files.EXAMPLE)
+        examples["step"] = steps
+        writer = run_files.ExampleWriter(tmp_path / "run/examples", name, "sft", earlier)
+        writer.add(examples)
+        return writer
+
+    attempt("a", [1, 2, 3], {}).write({})
+    resumed = attempt("b", [3, 4, 5], {"a": 2})
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(pq, "write_table", Mock(side_effect=OSError("The disk is full")))
+        resumed.write({})
+    resumed.write({})
+    assert [row["step"] for row in recorded()] == [1, 2, 3, 4, 5]
+
+    Path("run/examples/arrowfeed-000000001-a.parquet").write_bytes(b"")
+    attempt("c", [5], {"a": 2, "b": 4}).write({})
+    assert [row["step"] for row in recorded()] == [3, 4, 5]
+
+
+def test_rows_that_arrowfeed_has_not_prepared_are_of_an_unknown_place(small):
+    rows = Dataset.from_dict({"input_ids": [[5, 6, 7]] * 2, "labels": [[5, 6, 7]] * 2})
+    skipping = {"dataset_kwargs": {"skip_prepare_dataset": True}, "per_device_train_batch_size": 2}
+    build(arrowfeed, rows, small, output_dir="run", max_steps=1, **skipping).train()
+    assert [(row["step"], row["file"], row["trained_tokens"]) for row in recorded()] == [(1, None, 2)] * 2
+
+
 @pytest.mark.slow(every=4)
 @pytest.mark.parametrize("strategy", ["every_save", "checkpoint", "all_checkpoints", "end"])
 def test_the_examples_stay_off_the_hub_and_a_users_own_files_stay_as_they_are(strategy, trainer_on, monkeypatch):
@@ -210,3 +240,11 @@ def test_two_ranks_that_are_killed_and_resumed_leave_the_record_of_an_unbroken_r
             tokens = [row["trained_tokens"] for row in rows]
             expected = pytest.approx(np.average([row["loss"] for row in rows], weights=tokens)) if rows else None
             assert log.get("one_loss") == expected
+
+    # In the script's last run, each rank has its own copy of the files.
+    assert {Path(row["file"]).parent.name for row in recorded("apart")} == {"copy-0", "copy-1"}
+    [log] = [log for log in json.loads(Path("apart/log-0.json").read_text()) if "loss" in log]
+    rows = [row for row in recorded("apart") if row["source"] == "one"]
+    tokens = [row["trained_tokens"] for row in rows]
+    assert log["one_loss"] == pytest.approx(np.average([row["loss"] for row in rows], weights=tokens))
+    assert len(rows) == 16

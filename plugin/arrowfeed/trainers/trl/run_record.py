@@ -20,10 +20,10 @@ from huggingface_hub import HfApi
 from transformers import TrainerCallback
 
 from arrowfeed.core.compat import replaced, wrapped
-from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.errors import warn
 from arrowfeed.core.names import ChatPart
-from arrowfeed.inspection.run_files import EXAMPLE_FILES, EXAMPLES_FOLDER, ExampleWriter, keep_only
-from arrowfeed.io.provenance import Origins, origins_in
+from arrowfeed.inspection.run_files import EXAMPLE_FILES, EXAMPLES_FOLDER, ExampleWriter
+from arrowfeed.io.provenance import Origin, origins_in
 from arrowfeed.trainers.compat import AFTER_A_STEP, SAVE_CHECKPOINT, ranks_with_same_rows, run_folder
 from arrowfeed.trainers.trl.step_losses import step_losses
 
@@ -50,7 +50,7 @@ class RunRecord(TrainerCallback):
     def __init__(self, trainer: Any, trial: Any) -> None:
         self._trainer, self._search_trial, self._queue = trainer, trial, step_losses(trainer)
         self._writer: ExampleWriter | None = None
-        self._origins: Origins = {}
+        self._origins: dict[int, Origin] = {}
         self._seen_origins: set[int] = set()
         self._aliases: set[str] = set()
         self._sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
@@ -67,10 +67,11 @@ class RunRecord(TrainerCallback):
         state.stateful_callbacks[_ATTEMPTS] = attempts
         if self._trainer._arrowfeed.later_settings.record_examples and state.is_world_process_zero:
             folder = Path(run_folder(self._trainer, self._search_trial), EXAMPLES_FOLDER)
-            self._writer = ExampleWriter(folder, attempt, self._trainer._arrowfeed.kind.name)
-            with self._going_on_without_the_folder(folder):
-                # An attempt counts up to the step from which the next one went on.
-                keep_only(folder, {name: step for (name, _), (_, step) in pairwise(attempts)})
+            # An attempt counts up to the step from which the next one went on.
+            earlier = {name: step for (name, _), (_, step) in pairwise(attempts)}
+            self._writer = ExampleWriter(folder, attempt, self._trainer._arrowfeed.kind.name, earlier)
+            self._write()
+        self._written_at = -np.inf
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._collect()
@@ -123,11 +124,17 @@ class RunRecord(TrainerCallback):
     def _keep(self, examples: np.ndarray) -> None:
         if new := set(np.unique(examples["origin"]).tolist()) - self._seen_origins:
             self._seen_origins |= new
-            if not new <= self._origins.keys():  # A stream may name its files only as it comes to them.
-                self._origins = {**self._origins, **origins_in(self._trainer.train_dataset)}
-                self._aliases = {origin.source for origin in self._origins.values() if origin.source}
+            self._look_up(new)
         if self._writer is not None:
             self._writer.add(examples)
+
+    def _look_up(self, numbers: set[int]) -> None:
+        """Every rank is asked, because each may read its own copy of a file, under another path and number."""
+        if not numbers <= self._origins.keys():  # A stream may name its files only as it comes to them.
+            self._origins.update(origins_in(self._trainer.train_dataset))
+        for known in gather_object([{number: self._origins[number] for number in numbers & self._origins.keys()}]):
+            self._origins.update(known)
+        self._aliases = {origin.source for origin in self._origins.values() if origin.source}
 
     def _add_sources(self, examples: np.ndarray) -> None:
         """SFT's loss is a mean over tokens, and that of the others a mean over examples."""
@@ -143,19 +150,15 @@ class RunRecord(TrainerCallback):
 
     def _write(self) -> None:
         self._written_at = time.monotonic()
-        if self._writer is not None:
-            with self._going_on_without_the_folder(self._writer.folder):
-                self._writer.write(self._origins)
-
-    @contextmanager
-    def _going_on_without_the_folder(self, folder: Path) -> Iterator[None]:
+        if self._writer is None:
+            return
         try:
-            yield
-        except (OSError, DataError) as error:
+            self._writer.write(self._origins)
+        except OSError as error:
             if not self._has_warned:
                 warn(
-                    f"The examples of the steps cannot be written to {folder} ({error}). Training goes on, and they "
-                    "are written once that is possible. record_examples=False turns them off."
+                    f"The examples of the steps cannot be written to {self._writer.folder} ({error}). Training goes "
+                    "on, and they are written once that is possible. record_examples=False turns them off."
                 )
             self._has_warned = True
 
