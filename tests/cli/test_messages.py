@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import trl
 import yaml
 from datasets import Dataset, load_dataset, load_from_disk
+from tokenizers.processors import TemplateProcessing
 
 import arrowfeed
 from arrowfeed import DataError, prepare_dataset
@@ -150,6 +150,14 @@ def test_packing_changes_nothing_that_is_written_and_kept_columns_stay(jsonl):
     assert lines_of("out/train.jsonl") == [chat(name, 1) | {"level": 0.7} for name in "abc"]
 
 
+@pytest.mark.parametrize("strategy", ["bfd_split", "wrapped"])
+def test_the_settings_on_the_card_keep_the_ends_that_packing_keeps(jsonl, strategy):
+    file = jsonl([{"text": f"Salt {number}. " * 20} for number in range(3)])
+    ours = prepare_dataset(file, tokenizer(), packing=True, packing_strategy=strategy, max_length=32)
+    ours.save_messages("out")
+    assert sorted(values(by_stock_trl("out"), "input_ids")) == sorted(values(ours.dataset, "input_ids"))
+
+
 PAIRS = [
     {
         "prompt": [say("user", f"Pick {number}")],
@@ -248,7 +256,7 @@ def test_what_plain_rows_cannot_say_is_refused_and_nothing_is_written(jsonl, mes
     ours = prepare_dataset([{"path": str(jsonl(rows)), **entry}], tokenizer())
     with pytest.raises(DataError, match=message):
         ours.save_messages("out")
-    assert not Path("out").exists()
+    assert not list(Path("out").glob("*"))
 
 
 @pytest.mark.parametrize("dialect", ["trl", "openai"])
@@ -283,6 +291,25 @@ def test_what_another_tool_would_train_otherwise_is_named(jsonl):
     unknown.chat_template += " "
     with pytest.warns(UserWarning, match="stock TRL fails"):
         prepare_dataset(jsonl([chat("a", 1)]), unknown, **BY_TURN).save_messages("unknown")
+
+
+def test_a_rare_row_that_trl_ends_otherwise_is_named_also_beside_another_warning(jsonl):
+    """gpt-oss ends the last answer of a chat with a token of its own."""
+    rows = [chat(f"{number:02}", 1, 1, 1) for number in range(40)]
+    rows[3], rows[5] = chat("a", 1, 0), chat("<|end|>", 1)
+    own = tokenizer("gptoss")
+    own.add_tokens(["<|end|>", "<|start|>", "<|message|>"], special_tokens=True)
+    with pytest.warns(UserWarning, match="spell a marker"), pytest.warns(UserWarning, match="On a sample of what"):
+        prepare_dataset(jsonl(rows), own, **BY_TURN).save_messages("out")
+
+
+def test_a_repair_of_the_tokens_is_named_for_pairs_too(jsonl):
+    own = tokenizer()
+    ending = [(own.eos_token, own.eos_token_id)]
+    own.backend_tokenizer.post_processor = TemplateProcessing(single=f"$A {own.eos_token}", special_tokens=ending)
+    ours = prepare_dataset(jsonl([{"chosen": "Blue", "rejected": "Green"}]), own, "reward")
+    with pytest.warns(UserWarning, match="doubled EOS"):
+        ours.save_messages("out")
 
 
 def test_a_number_that_datasets_misreads_is_written_exactly_and_named(jsonl):
@@ -324,18 +351,22 @@ def test_load_dataset_does_not_give_its_copy_of_an_earlier_export(jsonl):
 
 
 def test_an_interrupted_export_leaves_no_training_set_beside_another_test_set(jsonl, monkeypatch):
-    file, move = jsonl([chat(number, 1) for number in range(20)]), shutil.move
+    file, move = jsonl([chat(number, 1) for number in range(20)]), Path.replace
     prepare_dataset(file, tokenizer(), test_split_size=0.3, seed=1).save_messages("out")
     again = prepare_dataset(file, tokenizer(), test_split_size=0.3, seed=2)
 
     def move_one(source, target):
         move(source, target)
-        raise KeyboardInterrupt
+        if target.suffix == ".jsonl":
+            assert source.is_relative_to(Path("out").resolve())  # The folder may be a disk of its own.
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shutil, "move", move_one)
+        patch.setattr(Path, "replace", move_one)
         again.save_messages("out")
     assert {own.name for own in Path("out").iterdir()} == {"README.md", "test.jsonl"}
+    with pytest.raises((FileNotFoundError, DataError), match="train"):
+        prepare_dataset("out", tokenizer())
     again.save_messages("out")
     assert len(lines_of("out/train.jsonl")) == len(again.dataset)
 

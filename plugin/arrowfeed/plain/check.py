@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from arrowfeed.chat.batch import END_MARKER
+from arrowfeed.chat.history import PROMPT_KEPT
 from arrowfeed.chat.markers import KEPT_AS_TEXT
 from arrowfeed.core.errors import warn
 from arrowfeed.core.names import IGNORED
@@ -19,49 +21,57 @@ from arrowfeed.hosts.sample_check import TRLFails, calling_trl, sample_rows
 from arrowfeed.hosts.sft import SFTHost
 from arrowfeed.io.compat import stream_of
 from arrowfeed.plain.sets import PlainLayout, PlainSet
-from arrowfeed.plain.sources import PlainSource
+from arrowfeed.plain.sources import PlainSource, RowFindings
 from arrowfeed.planning.parts import MixedSource
 from arrowfeed.schema.repairs import SPLIT
 from arrowfeed.settings.resolved import Settings
+from arrowfeed.tasks.plain_text import DOUBLED_BOS, DOUBLED_EOS
 from arrowfeed.tasks.sft import Lengths
+from arrowfeed.tasks.sft_labels import SPAN_EDGE
 
 _NOT_SAID = {
-    SPLIT: "are trained here with each answer after the history that it is served with. They are written whole, so "
-    "another tool leaves their earlier reasoning out, or shows it to later answers",
-    KEPT_AS_TEXT: "spell a marker of the chat template in a message. It stays text here, but another tool may read it "
-    "as that token",
+    SPLIT: "conversations are trained here with each answer after the history that it is served with. They are written "
+    "whole, so another tool leaves their earlier reasoning out, or shows it to later answers",
+    KEPT_AS_TEXT: "conversations spell a marker of the chat template in a message. It stays text here, but another "
+    "tool may read it as that token",
+    **{
+        label: f"rows have a repair that their text cannot hold ({label}), so another tool may train other tokens"
+        for label in (END_MARKER, PROMPT_KEPT, SPAN_EDGE, DOUBLED_BOS, DOUBLED_EOS)
+    },
 }
 
 
-def name_what_is_not_said(files: Sequence[str], chosen: PlainSet, layout: PlainLayout, prepared: Any) -> None:
-    if files[1:]:
-        warn(
-            f"The training set is in {' and '.join(files)}, because its rows differ in their shape or their loss. "
-            "Stock TRL reads one of those in a run. With as_chat=True and assistant_only_loss=True, prompts and chats "
-            "fit in one file, and a prepared folder holds any mixture."
-        )
-    repaired = {label: prepared.report.repaired[label] for label in _NOT_SAID if label in prepared.report.repaired}
-    for label, count in repaired.items():
-        warn(f"{count:,} conversations {_NOT_SAID[label]}. A prepared folder has them as they are trained here.")
-    if prepared.kind != "sft" or layout.dialect != "trl" or repaired:
+def name_what_is_not_said(chosen: PlainSet, findings: RowFindings, layout: PlainLayout, prepared: Any) -> None:
+    for label, words in _NOT_SAID.items():
+        if count := prepared.report.repaired.get(label):
+            warn(f"{count:,} {words}. A prepared folder has them as they are trained here.")
+    if prepared.kind != "sft" or layout.dialect != "trl":
         return
     for owner, at in groups_of(chosen.owners).items():
         source = chosen.sources[owner]
-        rows = chosen.rows[at][sample_rows(chosen.sizes[at])]
+        rows, alias = chosen.rows[at][sample_rows(chosen.sizes[at])], source.part.source.alias
+        if (interrupted := findings.interrupted.get(alias)) is not None:
+            rows = np.union1d(rows, [interrupted])
         if problem := _difference_from_trl(source, rows, layout, prepared):
             warn(
-                f"On a sample of what is written for {source.part.source.alias!r}, stock TRL {problem}. "
+                f"On a sample of what is written for {alias!r}, stock TRL {problem}. "
                 "A prepared folder has the labels as they are trained here."
             )
 
 
 def _difference_from_trl(source: PlainSource, rows: np.ndarray, layout: PlainLayout, prepared: Any) -> str | None:
     """A chat may have become several rows, so the trained tokens are compared, each with all that precedes it."""
-    rows = rows[source.part.run.executor.call(partial(source.are_trained, rows))]
-    if len(rows) == 0:
+    part, job = source.part, source.job.with_lengths(Lengths())
+    ours: list[Row] = []
+    compared = []
+    for row in rows[part.run.executor.call(partial(source.are_trained, rows))]:
+        own, report, _ = prepare_sample(part.inputs.take(np.array([row])), job, part.run)
+        if _NOT_SAID.keys().isdisjoint(report.repaired):  # The others have had their warning.
+            ours += own
+            compared.append(row)
+    if not compared:
         return None
-    ours = prepare_sample(source.part.inputs.take(rows), source.job.with_lengths(Lengths()), source.part.run)[0]
-    written = list(chain.from_iterable(layout.rows(source, rows)))
+    written = list(chain.from_iterable(layout.rows(source, np.array(compared))))
     form = layout.form_of(source.form)
     settings = Settings.of(prepared.args).changed(
         **dict.fromkeys(("packing", "shuffle_dataset", "last_turn_only", "split_turns"), False),

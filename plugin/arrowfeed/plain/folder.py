@@ -1,12 +1,11 @@
 """A folder of JSON Lines files, local or at a URL, with a card from which `load_dataset` takes their splits and types.
 
-The card also says which files are arrowfeed's. All are first written elsewhere. Then the earlier ones are removed, the
-card is replaced, and the new ones are moved in with the training set last. So a kill never leaves the training set of
-one run beside the held-out rows of another.
+The card also says which files are arrowfeed's. All are first written in a hidden place. Then the earlier ones are
+removed, the card is replaced, and the new ones are moved in with the training set last. So a kill never leaves the
+training set of one run beside the held-out rows of another.
 """
 
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,9 +55,13 @@ def check_plain_destination(folder: Path) -> None:
 
 @contextmanager
 def scratch_for(folder: Path) -> Iterator[Path]:
-    """Give an empty local folder, in which to write the files that are then published."""
-    place = local_cache() / "messages" if is_url(folder) else folder.resolve()
-    with explaining_no_room(str(place), "choose another folder, then run again"), scratch_beside(place) as scratch:
+    """Give an empty local folder, in which to write the files that are then published.
+
+    It is hidden inside `folder`, which may be a disk of its own. From beside it, files would be copied and not renamed.
+    """
+    place = local_cache() if is_url(folder) else folder.resolve()
+    fix = "choose another folder, then run again"
+    with explaining_no_room(str(place), fix), scratch_beside(place / "messages") as scratch:
         (new := scratch / "new").mkdir()
         yield new
 
@@ -66,14 +69,18 @@ def scratch_for(folder: Path) -> Iterator[Path]:
 def publish_files(scratch: Path, folder: Path, configs: Sequence[PlainConfig], order: Sequence[str]) -> None:
     """Replace an earlier export by the files of these configs, which arrive in `order`. The user's own files stay."""
     check_plain_destination(folder)
+    present = names_in(folder)  # Before the card is read, since another rank may be publishing the same files.
     earlier_configs, earlier = _listed_on(read_card(folder)[0])
-    for name in sorted(names_in(folder).intersection(order).difference(earlier)):
+    if in_the_way := present.intersection(order).difference(earlier):
         raise FileExistsError(
-            f"{printable(str(folder / name))} is in the way, and arrowfeed did not write it. "
+            f"{printable(str(folder / min(in_the_way)))} is in the way, and arrowfeed did not write it. "
             "Move it, or choose another folder."
         )
     for name in earlier:
-        remove_object(folder / name) if is_url(folder) else (folder / name).unlink(missing_ok=True)
+        if is_url(folder):
+            remove_object(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
     write_object(folder / "README.md", card_with(folder, _sections(configs, scratch), earlier_configs, _CARD))
     for name in order:
         _move(scratch / name, folder / name)
@@ -112,4 +119,4 @@ def _move(file: Path, target: Path) -> None:
     if is_url(target):
         request(target, lambda files, name: files.put_file(str(file), name), "Writing")
     else:
-        shutil.move(file, target)
+        file.replace(target)

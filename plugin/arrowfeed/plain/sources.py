@@ -55,9 +55,13 @@ class RowFindings:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The keys that they have and that TRL then needs in every row, with the value for a row that lacks one."""
     needs_prompts: bool = False
+    interrupted: Mapping[str, int] = field(default_factory=dict)
+    """By a source's alias, a row with a trained answer before an untrained one. Its first plain row then ends early,
+    and some templates write a last answer in another way, so the comparison with TRL must include such a row."""
 
     def __or__(self, other: "RowFindings") -> "RowFindings":
-        return RowFindings({**self.defaults, **other.defaults}, self.needs_prompts or other.needs_prompts)
+        defaults, interrupted = {**self.defaults, **other.defaults}, {**self.interrupted, **other.interrupted}
+        return RowFindings(defaults, self.needs_prompts or other.needs_prompts, interrupted)
 
 
 class PlainSource(ABC):
@@ -139,8 +143,11 @@ class TurnSource(SupervisedSource):
         in_loss, fix = answers_in_loss(conversations), 'The dialect "openai" writes it with weights'
         in_part = left_out_in_part(conversations) & in_loss
         self._refuse(rows[conversations.owners[in_part]], "a part of an answer has the weight 0", fix)
-        needs_prompts = (conversations.has_role("assistant") & ~in_loss).any()
-        return replace(_findings_in(conversations), needs_prompts=bool(needs_prompts))
+        answers = conversations.has_role("assistant")
+        is_trained, owners = in_loss[answers], conversations.owners[answers]
+        interrupted = owners[1:][is_trained[:-1] & ~is_trained[1:] & (owners[:-1] == owners[1:])]
+        example = {self.part.source.alias: int(rows[interrupted[0]])} if len(interrupted) else {}
+        return replace(_findings_in(conversations), needs_prompts=not is_trained.all(), interrupted=example)
 
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
         conversations = self.examples(rows).conversations

@@ -22,7 +22,13 @@ from arrowfeed.plain.sources import Form, RowFindings
 from arrowfeed.planning.parts import SourceJob
 
 _DIALECTS = ("trl", "openai")
-_SETTINGS = ("max_length", "truncation_mode", "chat_template_path", "eos_token")
+_TRLS_DEFAULTS = {
+    "truncation_mode": "keep_start",
+    "packing": False,
+    "eval_packing": None,
+    "chat_template_path": None,
+    "eos_token": None,
+}
 
 
 def check_dialect(dialect: str) -> None:
@@ -37,9 +43,12 @@ def write_messages(prepared: Any, splits: Mapping[str, Sequence[str]], folder: P
     check_plain_destination(folder)
     sets = {name: PlainSet(plan, prepared, dialect) for name, plan in prepared.plans.items()}
     findings: defaultdict[Form, RowFindings] = defaultdict(RowFindings)
-    for chosen in sets.values():
+    of_training = RowFindings()
+    for name, chosen in sets.items():
         for form, found in chain.from_iterable(chosen.each(_findings, "Checking")):
             findings[form] |= found
+            if name == "train":
+                of_training |= found
     layout = PlainLayout(findings, dialect)
 
     files: dict[tuple[str, Form], _File] = {}
@@ -59,8 +68,13 @@ def write_messages(prepared: Any, splits: Mapping[str, Sequence[str]], folder: P
             f"`datasets.load_dataset` will change a number in a message of {file.misread:,} rows of {file.path.name}, "
             "as it reads 0.7 as 0.7000000000000001. The file has it exactly, and `arrowfeed.load_data` reads it so."
         )
-    trained = [file.path.name for (split, _), file in files.items() if split == next(iter(splits))]
-    name_what_is_not_said(trained, sets["train"], layout, prepared)
+    if len(trained := [file.path.name for (split, _), file in files.items() if split == next(iter(splits))]) > 1:
+        warn(
+            f"The training set is in {' and '.join(trained)}, because its rows differ in their shape or their loss. "
+            "Stock TRL reads one of those in a run. With as_chat=True and assistant_only_loss=True, prompts and chats "
+            "fit in one file, and a prepared folder holds any mixture."
+        )
+    name_what_is_not_said(sets["train"], of_training, layout, prepared)
     return [
         f"{file.path.name}: {file.rows:,} rows, for TRL with {_in_words(_settings_for_trl(form, prepared))}"
         if dialect == "trl"
@@ -148,12 +162,16 @@ def _features(form: Form, files: Sequence[_File], prepared: Any, dialect: str) -
 
 
 def _settings_for_trl(form: Form, prepared: Any) -> dict[str, Any]:
-    settings = {name: getattr(prepared.args, name, None) for name in _SETTINGS}
-    if settings["truncation_mode"] == "keep_start":
-        del settings["truncation_mode"]
-    settings |= {"assistant_only_loss": form.assistant_only_loss, "completion_only_loss": form.completion_only_loss}
-    unlimited = {"max_length": None} if hasattr(prepared.args, "max_length") else {}
-    return unlimited | {name: value for name, value in settings.items() if value is not None}
+    """Rows are written whole, so these include how they are cut. Packing decides whether long ones lose their end."""
+    args = prepared.args
+    settings = {"max_length": args.max_length} if hasattr(args, "max_length") else {}
+    for name, default in _TRLS_DEFAULTS.items():
+        if (value := getattr(args, name, default)) != default:
+            settings[name] = value
+    if settings.get("packing") or settings.get("eval_packing"):
+        settings["packing_strategy"] = args.packing_strategy
+    losses = {"assistant_only_loss": form.assistant_only_loss, "completion_only_loss": form.completion_only_loss}
+    return settings | {name: value for name, value in losses.items() if value is not None}
 
 
 def _in_words(settings: Mapping[str, Any]) -> str:

@@ -13,6 +13,8 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
 
+DOUBLED_BOS, DOUBLED_EOS = "doubled BOS removed", "doubled EOS removed"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextEnds:
@@ -39,7 +41,7 @@ class TextEnds:
             return ids
         doubled = ids.lengths > 1
         doubled[doubled] = ids.values[ids.offsets[:-1][doubled] + 1] == self.added_bos_id
-        notes.repaired("doubled BOS removed", doubled.sum())
+        notes.repaired(DOUBLED_BOS, doubled.sum())
         return ids.slice_rows(doubled.astype(np.int64), ids.lengths) if doubled.any() else ids
 
     def with_eos(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
@@ -52,7 +54,7 @@ class TextEnds:
             return ids
         doubled = ids.lengths > 1
         doubled[doubled] = ids.values[ids.offsets[1:][doubled] - 2] == self.added_eos_id
-        notes.repaired("doubled EOS removed", doubled.sum())
+        notes.repaired(DOUBLED_EOS, doubled.sum())
         return ids.slice_rows(0, ids.lengths - doubled)
 
 
