@@ -153,7 +153,8 @@ def test_each_turn_of_a_split_conversation_is_trained_once_with_its_weight(setti
         weights |= {f"Q{turn}?": 0 if settings else 0.25, f"A{turn}.": turn}
         weights |= {f"R{turn}.": turn / 2} if turn else {}
     outcome = prepared([{"messages": messages}], "qwen3", tree_rows=False, **settings)
-    assert (len(outcome.rows), any(branching.ABRIDGED in path for path in outcome.report.template)) >= (7, is_abridged)
+    assert len(outcome.rows) >= 7
+    assert any(branching.DIFFERS in path for path in outcome.report.template) != is_abridged
     assert weights_of(outcome, *weights) == list(weights.values())
 
 

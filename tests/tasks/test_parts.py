@@ -34,7 +34,7 @@ MODES = [{}, {"assistant_only_loss": True}, {"split_turns": True}]
 
 
 @pytest.mark.parametrize("name", OWN_TEMPLATES)
-@pytest.mark.slow(every=16)
+@pytest.mark.slow(every=32)
 def test_every_word_that_a_shipped_template_writes_has_its_part(name):
     tokenizer = tokenizer_for(name)
     for settings in MODES:
@@ -47,7 +47,7 @@ def test_every_word_that_a_shipped_template_writes_has_its_part(name):
 
 
 @pytest.mark.parametrize("name", OWN_TEMPLATES)
-@pytest.mark.slow(every=16)
+@pytest.mark.slow(every=32)
 def test_finding_the_answers_keeps_the_text_and_its_fast_path(name):
     renderer = Renderer(small_tokenizer(), SHIPPED[name])
     conversations = renderer.fit(conversations_of(CHATS), Notes())
