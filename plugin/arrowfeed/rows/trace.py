@@ -63,8 +63,12 @@ class TokenRuns:
         edges = offsets_of(self.lengths.values)
         origins = edges[self.lengths.offsets[pieces.rows]]
         starts, stops = origins + pieces.starts, origins + pieces.stops
-        firsts = np.searchsorted(edges, starts, "right") - 1
-        counts = np.where(starts < stops, np.searchsorted(edges, stops) - firsts, 0)
+        # Most pieces are whole sequences, and need no search.
+        firsts, lasts = self.lengths.offsets[pieces.rows], self.lengths.offsets[pieces.rows + 1]
+        inner = np.flatnonzero((pieces.starts > 0) | (stops != edges[lasts]))
+        firsts[inner] = np.searchsorted(edges, starts[inner], "right") - 1
+        lasts[inner] = np.searchsorted(edges, stops[inner])
+        counts = np.where(starts < stops, lasts - firsts, 0)
         runs, owners = ranges(firsts, counts), owners_of(counts)
         is_filled = edges[runs] < edges[runs + 1]
         runs, owners = runs[is_filled], owners[is_filled]
