@@ -1,24 +1,18 @@
 """TRL's three packing strategies. Rows are planned over lengths alone, and then gathered a block at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
-from arrowfeed.core.names import TRACE
 from arrowfeed.core.ragged import offsets_of, ranges
 from arrowfeed.core.tables import is_list, lengths_of
 from arrowfeed.rows.best_fit import plan_best_fit
 from arrowfeed.rows.lists import Items
 from arrowfeed.rows.truncation import kept_range
-
-if TYPE_CHECKING:
-    from arrowfeed.rows.trace import Trace
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
 TRL_BATCH_ROWS = 1000
@@ -44,13 +38,13 @@ class Pieces:
     stops: np.ndarray
 
     @classmethod
-    def whole(cls, lengths: np.ndarray) -> Pieces:
+    def whole(cls, lengths: np.ndarray) -> "Pieces":
         return cls(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
 
     @classmethod
     def limited(
         cls, lengths: np.ndarray, max_length: int | None, packing: str | None, mode: str = "keep_start"
-    ) -> Pieces:
+    ) -> "Pieces":
         """What fits of lists of these lengths, if packed with this strategy or else truncated in this mode."""
         if max_length is None or packing == "wrapped":
             return cls.whole(lengths)
@@ -64,7 +58,7 @@ class Pieces:
     def lengths(self) -> np.ndarray:
         return self.stops - self.starts
 
-    def take(self, picks: np.ndarray | slice) -> Pieces:
+    def take(self, picks: np.ndarray | slice) -> "Pieces":
         return Pieces(self.rows[picks], self.starts[picks], self.stops[picks])
 
 
@@ -103,17 +97,17 @@ def pack(
         yield pa.table({**packed, "seq_lengths": block.with_values(documents.lengths.astype(np.int32)).to_arrow()})
 
 
-def pack_table(table: pa.Table, seq_length: int, strategy: str, trace: Trace | None = None) -> Iterator[pa.Table]:
-    lengths = _common_lengths(table)
-    trace = trace and trace.fitted(lengths)
-    if strategy == "wrapped":  # It ignores where lists end, so it takes them as one.
-        lengths, trace = lengths.sum(keepdims=True), trace and trace.joined(np.array([0, len(table)]))
+def pack_table(table: pa.Table, seq_length: int, strategy: str, others: Gather | None = None) -> Iterator[pa.Table]:
+    """`others` gives further columns, which are not lists."""
+    lengths = token_counts(table)
+    # Wrapping ignores where lists end, so it takes them as one.
+    lengths = lengths.sum(keepdims=True) if strategy == "wrapped" and others is None else lengths
     columns, offsets = {name: Items.of(table[name]) for name in table.column_names}, offsets_of(lengths)
 
     def gather(pieces: Pieces) -> dict[str, Packable]:
         starts, stops = offsets[pieces.rows] + pieces.starts, offsets[pieces.rows] + pieces.stops
         lists = {name: items.gather(starts, stops) for name, items in columns.items()}
-        return {**lists, **({} if trace is None else {TRACE: trace.cut(pieces)})}
+        return {**lists, **({} if others is None else others(pieces))}
 
     return pack(Pieces.limited(lengths, seq_length, strategy), gather, seq_length, strategy)
 
@@ -124,7 +118,8 @@ def row_blocks(rows: int, seq_length: int) -> Iterator[tuple[int, int]]:
     return ((first, min(first + step, rows)) for first in range(0, max(rows, 1), step))
 
 
-def _common_lengths(table: pa.Table) -> np.ndarray:
+def token_counts(table: pa.Table) -> np.ndarray:
+    """Return the length of each row, which must be the same in all columns."""
     if others := [field.name for field in table.schema if not is_list(field.type)]:
         raise TypeError(f"Only list columns can be packed, and {others} are not. Remove them with `remove_columns`.")
     first, *rest = table.column_names

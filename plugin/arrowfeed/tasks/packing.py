@@ -19,7 +19,7 @@ from arrowfeed.io.compat import fingerprint_of, format_type_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.features import features_of
 from arrowfeed.io.provenance import name_origins, named_origins
-from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces, check_packing, pack_table
+from arrowfeed.rows.packing import TRL_BATCH_ROWS, Pieces, check_packing, pack_table, token_counts
 from arrowfeed.rows.trace import Trace
 from arrowfeed.rows.truncation import check_truncation, kept_range, truncate_table
 
@@ -63,7 +63,9 @@ def truncate_dataset(
 def _packed(table: pa.Table, seq_length: int, strategy: str) -> Iterable[pa.Table]:
     if TRACE not in table.column_names:
         return pack_table(table, seq_length, strategy)
-    return pack_table(table.drop_columns(TRACE), seq_length, strategy, Trace.from_arrow(table[TRACE]))
+    lists = table.drop_columns(TRACE)
+    trace = Trace.from_arrow(table[TRACE]).fitted(token_counts(lists))
+    return pack_table(lists, seq_length, strategy, lambda pieces: {TRACE: trace.cut(pieces)})
 
 
 def _truncated(table: pa.Table, max_length: int, mode: str) -> list[pa.Table]:
