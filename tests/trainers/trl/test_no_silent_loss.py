@@ -16,7 +16,7 @@ from arrowfeed.schema.shapes import GLUED
 from tests.chat.reference import shipped
 from tests.schema.dialects import schema
 from tests.schema.forms import write_jsonl
-from tests.support import small_tokenizer
+from tests.support import small_tokenizer, without_trace
 from tests.trainers.trl import test_preferences as preferences
 from tests.trainers.trl.both import assistant, build, examples, ours, stock, trained_text, user, with_template
 
@@ -238,4 +238,4 @@ def test_a_users_own_apply_chat_template_runs_and_its_result_is_the_key(on_the_i
 def test_reward_ids_under_their_old_names_are_renamed_as_trl_renames_them(small):
     rows = [{"chosen_input_ids": [3, 4], "rejected_input_ids": [5], "margin": 0.5}] * 2
     mine, theirs = (side("Reward", rows, small).train_dataset for side in (preferences.ours, preferences.stock))
-    assert mine.to_list() == theirs.to_list()
+    assert without_trace(mine.to_list()) == theirs.to_list()
