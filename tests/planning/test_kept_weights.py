@@ -55,7 +55,7 @@ def test_a_stream_of_prepared_rows_counts_their_weights(weighted, small):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"fast_prepare": False, "packing": True}, "would lose the weights of 2 rows"),
+        ({"fast_prepare": False, "packing": True}, "would lose the weights in the data"),
         ({"kind": "draft"}, "cannot apply"),
     ],
 )
@@ -114,10 +114,11 @@ def test_a_python_object_in_a_stream_is_no_weight(small):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_messages_weight_is_not_left_to_trl(streamed, mismatching, small):
-    chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two", "weight": 0.5}]
+@pytest.mark.parametrize("weight", [0, 0.5])
+def test_a_messages_weight_is_not_left_to_trl(weight, streamed, mismatching, small):
+    chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two", "weight": weight}]
     rows = Dataset.from_dict({"messages": [chat]})
-    with pytest.raises(DataError, match="would lose the weights of 1 rows"):
+    with pytest.raises(DataError, match="would lose the weights in the data"):
         prepare_dataset(rows.to_iterable_dataset() if streamed else rows, small, **QUIET)
 
 

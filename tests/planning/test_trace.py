@@ -249,6 +249,8 @@ def test_kept_columns_of_several_types_get_one(small):
         ({}, {"dataset_columns": {"weight": "score"}}, "maps 'weight' to 'score', but the columns are"),
         ({}, {"keep_columns": ["score"]}, "keep_columns has 'score', but the columns of the train dataset are"),
         ({"loss_weight": -1}, {}, "`loss_weight` is -1 in entry 1"),
+        ({"loss_weight": 3e38}, WEIGHTED, "multiply to 6e.38, which float32 cannot hold"),
+        ({}, {"dataset_columns": {"weight": "prompt"}}, "maps 'weight' to 'prompt', which is also trained on"),
         ({"loss_weight": 0}, {}, "Every `loss_weight` of the mixture is 0"),
         ({"loss_weight": 2}, {"fast_prepare": False}, "Only arrowfeed's own preparation applies loss_weight"),
         ({}, {"fast_prepare": False, **WEIGHTED}, "Only arrowfeed's own preparation applies the weight"),

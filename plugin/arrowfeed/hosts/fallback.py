@@ -15,6 +15,7 @@ from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import Batch, table_of_batch
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
+from arrowfeed.schema import repairs
 from arrowfeed.schema.columns.unread import account_for_columns
 from arrowfeed.settings.options import NO_MIXING, SFTOptions
 
@@ -36,12 +37,12 @@ def warn_of_ignored(options: SFTOptions, reason: str, applied: tuple[str, ...] =
         warn(f"TRL's own preparation is used ({reason}), and it ignores {', '.join(ignored)}.")
 
 
-def refuse_weights(weighted: int, name: str, reason: str) -> None:
-    """Raise if any of the rows that are left to TRL are `weighted`. Evaluation does not use weights."""
-    if weighted and name == "train":
+def refuse_weights(name: str, reason: str) -> None:
+    """Raise for rows with weights that are left to TRL. Evaluation does not use weights."""
+    if name == "train":
         raise DataError(
-            f"TRL's own preparation is used ({reason}), and it would lose the weights of {weighted:,} rows. "
-            "Only arrowfeed's preparation keeps weights other than 0 and 1."
+            f"TRL's own preparation is used ({reason}), and it would lose the weights in the data. "
+            "Only arrowfeed's preparation applies them. To train without them, remove them from the data."
         )
 
 
@@ -85,7 +86,7 @@ def repaired_for_trl(
         is_sound = not (report.dropped or report.repaired)
     else:  # A stream is judged by its first rows, unless its bad rows are to be skipped.
         _read(job, head, notes := Notes(), report.name)
-        refuse_weights(notes.counts["totals"].get("weighted", 0), report.name, str(report.reason))
+        _refuse_weights_in(notes, report)
         is_sound = not (notes.faults or notes.counts["repaired"] or on_bad_row == "skip")
     if job.shape.native and is_sound:
         return dataset
@@ -107,7 +108,13 @@ def _record(notes: Notes, places: dict[int, str], on_bad_row: str, report: Repor
         report.skipped.append(fault.describe(places[row]))
     notes.count_faults()
     report.add(notes.counts)
-    refuse_weights(report.weighted, report.name, str(report.reason))
+    _refuse_weights_in(notes, report)
+
+
+def _refuse_weights_in(notes: Notes, report: Report) -> None:
+    """TRL would also train the messages that have the weight 0."""
+    if notes.counts["totals"].get("weighted") or notes.counts["repaired"].get(repairs.WEIGHT):
+        refuse_weights(report.name, str(report.reason))
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def left_to_the_host(split: DataSplit, kind: Kind, reason: str) -> Outcome:
         report.weighted = weighted
         return Outcome(dataset=source.dataset, report=report, held_out=held_out)
     host = kind.host_of(source, settings, split.processing_class, split.name)
-    refuse_weights(weighted, split.name, reason)
+    if weighted:
+        refuse_weights(split.name, reason)
     dataset = host.fall_back(report, host.part() if reason == MISMATCH else None)
     add_earlier_report(report, source.dataset)
     return Outcome(dataset=dataset, report=report, held_out=held_out)
@@ -77,7 +78,8 @@ def left_to_the_host(split: DataSplit, kind: Kind, reason: str) -> Outcome:
 def mixed_by_the_host(split: DataSplit, kind: Kind, plan: SplitPlan) -> Outcome:
     """After a failed sample check, arrowfeed still chooses the stored rows, and the host prepares each source's."""
     choice, prepared = choose(plan), []
-    refuse_weights(choice.report.weighted, split.name, MISMATCH)
+    if choice.report.weighted:
+        refuse_weights(split.name, MISMATCH)
     for owner, at in groups_of(choice.owners).items():
         source = split.sources[owner]
         chosen = replace(source, dataset=source.dataset.select(choice.rows[at], keep_in_memory=True))

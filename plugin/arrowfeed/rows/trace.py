@@ -155,8 +155,10 @@ class Trace:
     def weighted(self, factors: np.ndarray) -> Trace:
         """Multiply the weights of each sequence."""
         weights = self.spans.field("weight")
-        products = (weights.values * np.repeat(factors, weights.lengths)).astype(np.float32)
-        return replace(self, spans=self.spans.with_column("weight", products))
+        products = weights.values * np.repeat(factors, weights.lengths).astype(np.float64)
+        if (largest := products.max(initial=0)) > np.finfo(np.float32).max:
+            raise DataError(f"The weights of a token multiply to {largest:.3g}, which float32 cannot hold. Lower them.")
+        return replace(self, spans=self.spans.with_column("weight", products.astype(np.float32)))
 
     @property
     def has_weights(self) -> np.ndarray:

@@ -164,6 +164,10 @@ def with_other_columns(shape: Any, table: pa.Table, settings: ShapeSettings, use
     """Tell the shape of the table's other columns. The trainer itself reads those that are `used`."""
     others = unread_columns(table.column_names, [*shape.columns, *used, TRACE])
     variables = tuple(name for name in others if name in settings.template_variables and shape.is_conversational)
+    if settings.weight in (*shape.columns, *used):
+        raise DataError(
+            f"dataset_columns maps 'weight' to {settings.weight!r}, which is also trained on. Map a copy of it."
+        )
     weight = settings.weight or weight_column(table.select(others))
     has_one_answer = shape.kind not in ("text", "tokenized") and "chosen" not in shape.names
     ending = next((name for name in others if name in ENDING_COLUMNS and has_one_answer), None)
