@@ -20,7 +20,7 @@ from arrowfeed.engine.disk import explaining_no_room, local_cache
 from arrowfeed.engine.export import card_with, names_in, read_card, scratch_beside
 from arrowfeed.io.compat import features_for_a_card
 from arrowfeed.io.files import is_url
-from arrowfeed.io.objects import remove_object, request, write_object
+from arrowfeed.io.objects import remove_object, request
 
 _SECTION = "arrowfeed_settings"
 _FILE_NAME = re.compile(r"\w[\w.-]*\.jsonl")
@@ -76,13 +76,13 @@ def publish_files(scratch: Path, folder: Path, configs: Sequence[PlainConfig], o
             f"{printable(str(folder / min(in_the_way)))} is in the way, and arrowfeed did not write it. "
             "Move it, or choose another folder."
         )
+    (scratch / "README.md").write_bytes(card_with(folder, _sections(configs, scratch), earlier_configs, _CARD))
     for name in earlier:
         if is_url(folder):
             remove_object(folder / name)
         else:
             (folder / name).unlink(missing_ok=True)
-    write_object(folder / "README.md", card_with(folder, _sections(configs, scratch), earlier_configs, _CARD))
-    for name in order:
+    for name in ("README.md", *order):
         _move(scratch / name, folder / name)
 
 
