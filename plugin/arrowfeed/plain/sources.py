@@ -21,7 +21,7 @@ from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.origins import locate_row
 from arrowfeed.planning.parts import SourceJob
-from arrowfeed.schema.clean_rows import clean_rows, template_inputs
+from arrowfeed.schema.clean_rows import clean_preferences, clean_rows, template_inputs
 from arrowfeed.schema.examples import Chats, Conversations
 from arrowfeed.schema.in_loss import answers_in_loss, left_out_in_part
 from arrowfeed.schema.preferences import Labelled
@@ -206,19 +206,18 @@ class PreferenceSource(PlainSource):
 
     def written(self, rows: np.ndarray, form: Form) -> list[list[Row]]:
         examples = self.job.read(self.part.inputs.take(rows), Notes())
-        plain = partial(_without_weights, tokenizing=self.job.tokenizing)
-        if isinstance(examples, Labelled):
-            labelled = zip(plain(examples.answers), examples.labels.tolist(), strict=True)
-            return [[row | {"label": label}] for row, label in labelled]
-        return list(map(self._pair, plain(examples.chosen), plain(examples.rejected)))
+        return list(map(self._in_one_shape, clean_preferences(examples, self.job.tokenizing.spell)))
 
-    def _pair(self, chosen: Row, rejected: Row) -> list[Row]:
+    def _in_one_shape(self, row: Row) -> list[Row]:
+        if "label" in row:
+            return [row]
+        prompt, chosen, rejected = row.pop("prompt", []), row.pop("chosen"), row.pop("rejected")
         if self.job.kind == "kto":
-            return [chosen | {"label": True}, rejected | {"label": False}]
-        if self.job.kind == "dpo":
-            sides = {"chosen": chosen.pop("completion"), "rejected": rejected["completion"]}
-            return [{"prompt": chosen.pop("prompt")} | sides | chosen]
-        return [{"chosen": _popped_whole(chosen), "rejected": _popped_whole(rejected)} | chosen]
+            answers = ((chosen, True), (rejected, False))
+            return [{"prompt": prompt, "completion": answer} | row | {"label": label} for answer, label in answers]
+        if self.job.kind == "reward":
+            return [{"chosen": prompt + chosen, "rejected": prompt + rejected} | row]
+        return [{"prompt": prompt, "chosen": chosen, "rejected": rejected} | row]
 
 
 class PromptSource(PlainSource):
@@ -263,10 +262,3 @@ def _runs_of_answers(row: Row, in_loss: np.ndarray) -> list[Row]:
             rows.append({"prompt": messages[:start], "completion": []} | row)
         rows[-1]["completion"] = messages[start : at + 1]
     return rows
-
-
-def _popped_whole(side: Row) -> Any:
-    """Take the text or the messages out of one side of a pair."""
-    if "prompt" in side:
-        return side.pop("prompt") + side.pop("completion")
-    return side.pop("text" if "text" in side else "messages")

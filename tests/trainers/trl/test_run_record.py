@@ -63,7 +63,8 @@ def pairs(alias):
 @pytest.mark.slow(every=2)
 @pytest.mark.parametrize("packing", [True, False])
 def test_a_sources_loss_is_that_of_a_run_on_it_alone(packing, trainer_on):
-    whole = {"learning_rate": 0.0, "per_device_train_batch_size": 16}
+    # Earlier releases of Trainer count a row's first token in their mean if it has a label, though it has no loss.
+    whole = {"learning_rate": 0.0, "per_device_train_batch_size": 16, "assistant_only_loss": True}
     packed = {"packing": packing, "max_length": 512}
     mixed = trainer_on("one", "two", **whole, **packed)
     mixed.train()
