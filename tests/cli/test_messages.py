@@ -259,6 +259,15 @@ def test_what_plain_rows_cannot_say_is_refused_and_nothing_is_written(jsonl, mes
     assert not list(Path("out").glob("*"))
 
 
+def test_the_weights_of_pairs_that_were_prepared_before_are_refused_too(jsonl):
+    file = jsonl([row | {"w": 2} for row in PAIRS])
+    weighted = prepare_dataset(file, tokenizer(), "dpo", dataset_columns={"weight": "w"})
+    weighted.save("folder")
+    for data in (weighted.dataset, [{"path": "folder"}, {"path": str(jsonl(PAIRS, "others.jsonl"))}]):
+        with pytest.raises(DataError, match="a weight other than 0 and 1"):
+            prepare_dataset(data, tokenizer(), "dpo").save_messages("out")
+
+
 @pytest.mark.parametrize("dialect", ["trl", "openai"])
 def test_an_evaluation_set_is_written_unweighted_as_it_is_evaluated(jsonl, dialect):
     parts = [{"type": "text", "text": "Because ", "weight": 0.5}, {"type": "text", "text": "b 0."}]
