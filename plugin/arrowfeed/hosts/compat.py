@@ -86,6 +86,11 @@ def alone(module: ModuleType, *, quiet: bool = False) -> Iterator[None]:
         yield
 
 
+def loss_method_of(trainer_type: type) -> str:
+    """Return the name of the innermost method in which one of TRL's trainers computes its loss."""
+    return "_compute_loss" if hasattr(trainer_type, "_compute_loss") else "compute_loss"
+
+
 def uses_vision_collator(trainer: Any) -> bool:
     """Return whether TRL's collator prepares the data, as it does for rows with a column of images."""
     return getattr(trainer, "_is_vision_dataset", False)

@@ -77,8 +77,6 @@ class TracingCollator:
     """Evaluation is unweighted, and needs no trace."""
     columns: tuple[str, ...] = ()
     hidden: frozenset[str] = frozenset({TRACE})
-    hands_over_weights: bool = False
-    """The user's loss applies the weights, so the trace keeps none."""
     weighted: Tensor | None = None
     """Whether the training rows are known to have weights. Of a stream's, the collator is the first to learn it."""
 
@@ -105,7 +103,7 @@ class TracingCollator:
         trace = trace if self.is_training else replace(trace, weights=None)
         if self.columns:
             self._add_columns(batch, kept_inputs(self.columns, rows, trace, by_token=self.is_sft))
-        batch.trace = replace(trace, weights=None) if self.hands_over_weights else trace
+        batch.trace = trace
         return batch
 
     def _shown(self, row: Any) -> Any:

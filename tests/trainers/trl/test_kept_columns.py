@@ -105,6 +105,21 @@ def test_a_loss_that_asks_for_the_weights_applies_them_itself(tmp_path):
         assert_as_the_loop(on_a_mixture(tmp_path, package=package, keep_columns=["loss_weights"], **LAYOUTS["packed"]))
 
 
+def half_trls(self, model, inputs, num_items_in_batch=None):
+    own = -(model(**inputs, fused_lm_head=True).log_probs * inputs["loss_weights"][:, 1:]).sum() / num_items_in_batch
+    return (own + arrowfeed.SFTTrainer.compute_loss(self, model, inputs, num_items_in_batch=num_items_in_batch)) / 2
+
+
+def test_trls_loss_keeps_its_weights_beside_a_term_that_asks_for_them(tmp_path):
+    settings = {
+        "package": package_with("subclass", "SFT", {"compute_loss": half_trls}),
+        "keep_columns": ["loss_weights"],
+    }
+    assert_as_the_loop(on_a_mixture(tmp_path, **settings))
+    with pytest.raises(ValueError, match="'dft'"):
+        on_a_mixture(tmp_path, loss_type="dft", **settings).train()
+
+
 def test_columns_that_cannot_be_matched_to_the_examples_are_refused(tmp_path):
     trainer = trainer_on(named_chats(), tokenizer_for(True), tmp_path, tree_rows=False, **KEPT)
     whole, trainer.train_dataset = (

@@ -490,7 +490,8 @@ def test_without_the_settings_nothing_is_planned(small, tmp_path):
     trainer = build(arrowfeed, "SFT", small, tmp_path, max_steps=1, balance_ranks=True)  # One rank needs no balance.
     passes = watch_passes(trainer)
     trainer.train()
-    assert [(inputs.drawn, len(inputs["input_ids"])) for _, inputs in passes] == [((), 3)] * 4
+    assert [len(inputs["input_ids"]) for _, inputs in passes] == [3] * 4
+    assert {batch.drawn for batch in trainer.get_train_dataloader()} == {()}
 
 
 REFUSED = {

@@ -287,6 +287,21 @@ def test_a_term_that_the_user_adds_has_no_weight(small, tmp_path, way):
     assert_same_examples(recorded(tmp_path), loop.losses)
 
 
+@pytest.mark.parametrize("columns", [None, ["loss_weights"]])
+@pytest.mark.parametrize(("kind", "way"), [("DPO", "subclass"), slow("KTO", "enable"), slow("DPO", "behind the mixin")])
+def test_an_override_of_the_inner_loss_gets_the_model_and_trls_weighted_loss(small, tmp_path, kind, way, columns):
+    def inner(self, model, inputs, return_outputs):
+        loss = super(own, self)._compute_loss(model, inputs, return_outputs)
+        assert model is self.model and type(loss) is torch.Tensor
+        return loss + 0 * loss.square()
+
+    package, rows = package_with(way, kind, {"_compute_loss": inner}), weighted_rows(kind, 6)
+    own = next(base for base in getattr(package, f"{kind}Trainer").__mro__ if base.__name__ == "Own")
+    loop = looped(kind, small, tmp_path, rows, max_steps=1)
+    assert_same_steps(weighted(kind, small, tmp_path, rows, package=package, keep_columns=columns, max_steps=1), loop)
+    assert_same_examples(recorded(tmp_path), loop.losses)
+
+
 @pytest.mark.slow
 def test_two_ranks_have_the_gradients_and_the_losses_of_a_loop(tmp_path):
     script = "tests.trainers.trl.preference_ranks_script"

@@ -12,22 +12,14 @@ from datasets import IterableDataset
 from torch import Tensor
 from transformers.trainer_utils import RemoveColumnsCollator
 
-from arrowfeed.core.names import LOSS_WEIGHTS, TRACE
+from arrowfeed.core.names import TRACE
 from arrowfeed.hosts import compat
 from arrowfeed.settings.options import column_names, read_setting
-from arrowfeed.trainers.compat import LOSS_METHODS, has_own_loss, overrides
 from arrowfeed.training.examples import RememberingCollator, TracingCollator
 
 
 def kept_columns_of(trainer: Any) -> list[str]:
     return column_names(read_setting(trainer.args, "keep_columns", None)) or []
-
-
-def applies_own_weights(trainer: Any) -> bool:
-    """Return whether the user's loss has asked for the weights. A `compute_loss_func` is not given the batch."""
-    if LOSS_WEIGHTS not in kept_columns_of(trainer):
-        return False
-    return overrides(trainer, *LOSS_METHODS) if callable(trainer.compute_loss_func) else has_own_loss(trainer)
 
 
 def weighted_flag(trainer: Any) -> Tensor:
@@ -49,7 +41,6 @@ def tracing(trainer: Any, collate: Any, *, is_training: bool) -> TracingCollator
         is_training=is_training,
         columns=tuple(columns),
         hidden=frozenset({TRACE, *unused}),
-        hands_over_weights=applies_own_weights(trainer),
         weighted=weighted_flag(trainer) if is_training else None,
     )
 

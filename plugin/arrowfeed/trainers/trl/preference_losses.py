@@ -53,5 +53,5 @@ def _why_unknown(trainer: Any) -> str:
     if obstacle := obstacle_to_weighting_pairs(trainer):
         return obstacle
     if has_own_loss(trainer):
-        return "your own loss is not a mean over the examples that arrowfeed can follow"
+        return "your own code changes TRL's loss into one that arrowfeed cannot follow"
     return "this release of TRL computes its loss in a way that this release of arrowfeed cannot follow"

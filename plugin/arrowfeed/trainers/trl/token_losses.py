@@ -42,8 +42,9 @@ def _splits_sequences(trainer: Any) -> bool:
 class TokenLosses:
     """The losses of one batch whose tokens' owners are known."""
 
-    def __init__(self, trainer: Any, trace: BatchTrace) -> None:
+    def __init__(self, trainer: Any, trace: BatchTrace, user_applies_weights: bool) -> None:
         self._trace, self._has_whole_rows = trace, not _splits_sequences(trainer)
+        self._user_applies_weights = user_applies_weights
         self._sums: Tensor | None = None
         """The log-probabilities and the trained tokens, each summed by example and part."""
         self._are_of_the_trained_pass = False
@@ -57,7 +58,7 @@ class TokenLosses:
         if not self._are_of_the_trained_pass:
             self._sums = self._summed(log_probs.detach(), outputs.label_mask)
             self._are_of_the_trained_pass = log_probs.requires_grad
-        if self._trace.weights is None:
+        if self._trace.weights is None or (self._user_applies_weights and not is_trls_loss):
             return None
         weights = _beside(log_probs, self._trace.weights)
         if is_trls_loss:

@@ -16,8 +16,9 @@ from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.core.errors import warn
 from arrowfeed.core.names import LOSS_WEIGHTS
 from arrowfeed.hosts import compat
+from arrowfeed.trainers.compat import LOSS_METHODS, has_own_loss, overrides
 from arrowfeed.trainers.trl.folding_choice import models_of
-from arrowfeed.trainers.trl.loaders import applies_own_weights, kept_columns_of, weighted_flag
+from arrowfeed.trainers.trl.loaders import kept_columns_of, weighted_flag
 from arrowfeed.trainers.trl.preference_losses import compute_preference_loss, obstacle_to_weighting_pairs
 from arrowfeed.trainers.trl.step_losses import step_losses
 from arrowfeed.trainers.trl.token_losses import TokenLosses, obstacle_to_weighting_tokens
@@ -29,8 +30,15 @@ from arrowfeed.training.kept_columns import EXAMPLE_INDEX
 
 def check_weights(trainer: Any) -> None:
     """Raise if the training rows are known to have weights that the trainer's loss cannot honour."""
-    if not compat.generates(trainer) and weighted_flag(trainer) and not applies_own_weights(trainer):
+    if not compat.generates(trainer) and weighted_flag(trainer) and not _applies_own_weights(trainer):
         _check_the_loss(trainer)
+
+
+def _applies_own_weights(trainer: Any) -> bool:
+    """Return whether the user's loss has asked for the weights. A `compute_loss_func` is not given the batch."""
+    if LOSS_WEIGHTS not in kept_columns_of(trainer):
+        return False
+    return overrides(trainer, *LOSS_METHODS) if callable(trainer.compute_loss_func) else has_own_loss(trainer)
 
 
 def _check_the_loss(trainer: Any) -> None:
@@ -41,8 +49,8 @@ def _check_the_loss(trainer: Any) -> None:
 
 def _refuse(reason: str) -> NoReturn:
     raise ValueError(
-        f"The rows have weights, but {reason}. Change that, or remove the weights. To apply them in a compute_loss "
-        f"of your own, list {LOSS_WEIGHTS!r} in keep_columns."
+        f"The rows have weights, but {reason}. Change that, or remove the weights. To apply them in a loss of your "
+        f"own, in the place of TRL's, list {LOSS_WEIGHTS!r} in keep_columns."
     )
 
 
@@ -79,10 +87,9 @@ def following(trainer: Any, method: str, model: Any, inputs: Any) -> Iterator[An
 
 def marked_if_trls(trainer: Any, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
     """Mark a `compute_loss` that was looked up before the batch was followed, if it is TRL's own."""
-    state = trainer._arrowfeed
-    if compat.generates(trainer) or compute_loss.__module__ != state.stock.__module__:
-        return compute_loss
-    return partial(_trls_loss, trainer, compute_loss)
+    stock = trainer._arrowfeed.stock
+    is_trls = compute_loss.__module__ == stock.__module__ and compat.loss_method_of(stock) == "compute_loss"
+    return partial(_trls_loss, trainer, compute_loss) if is_trls else compute_loss
 
 
 def _marked(compute_loss: Any) -> Callable[..., Any]:
@@ -127,11 +134,14 @@ class _FollowedBatch:
         self._trainer, self._trace = trainer, trace
         self._is_located = trace is not None and trace.owners is not None
         self._tokens = {name: inputs[name] for name in ("input_ids", "labels") if self._is_located and name in inputs}
+        self._has_weights = trace is not None and trace.weights is not None
+        self._is_handed_over = self._has_weights and _applies_own_weights(trainer)
+        """The user then weights the terms that their own code computes. TRL's loss is weighted as always."""
         is_sft = compat.is_a(trainer, "SFTTrainer")
-        self._token_losses = TokenLosses(trainer, trace) if trace is not None and is_sft else None
+        self._token_losses = TokenLosses(trainer, trace, self._is_handed_over) if trace and is_sft else None
         self._pair_losses: Tensor | None = None
         self._is_in_trls_loss = self._was_weighted = False
-        if trace is not None and trace.weights is not None:
+        if self._has_weights and not self._is_handed_over:
             _check_the_loss(trainer)
 
     @contextmanager
@@ -151,16 +161,19 @@ class _FollowedBatch:
                     hooks.enter_context(each.register_forward_pre_hook(hide, with_kwargs=True, prepend=True))
             if self._is_located:
                 # The user's classes may stand on either side of arrowfeed's, so TRL's own method is the one to mark.
-                hooks.enter_context(replaced(stock, "compute_loss", _marked(stock.compute_loss)))
+                name = compat.loss_method_of(stock)
+                hooks.enter_context(replaced(stock, name, _marked(getattr(stock, name))))
             if self._is_located and self._token_losses is not None:
                 hooks.enter_context(model.register_forward_hook(after_forward, with_kwargs=True))
             yield
 
     def trls_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run TRL's own `compute_loss`."""
+        """Run TRL's own loss."""
         if self._is_in_trls_loss or not self._is_located:
             return compute(model, inputs, *args, **kwargs)
         assert self._trace is not None
+        if self._is_handed_over and torch.is_grad_enabled() and not callable(self._trainer.compute_loss_func):
+            _check_the_loss(self._trainer)
         with replaced(self, "_is_in_trls_loss", True):
             # Without a gradient, the user's code may ask for a pair's loss only to log it.
             if self._token_losses is not None or not torch.is_grad_enabled() or not self._holds_the_batch(inputs):
@@ -184,7 +197,7 @@ class _FollowedBatch:
     def _note_weighted(self, tensor: Tensor | None) -> None:
         """The user's loss may yet leave the tensor unused. One gradient settles that, as they may skip some batches."""
         state = self._trainer._arrowfeed
-        if tensor is None or self._trace is None or self._trace.weights is None:
+        if tensor is None or not self._has_weights:
             return
         self._was_weighted = True
 
@@ -208,7 +221,7 @@ class _FollowedBatch:
         if trace is None:
             return
         was_unused = was_a_step and not self._trainer._arrowfeed.weights_reach_the_gradient
-        if trace.weights is not None and (was_unused or not self._was_weighted):
+        if self._has_weights and not self._is_handed_over and (was_unused or not self._was_weighted):
             _refuse("your own loss does not come from TRL's `compute_loss` on the whole batch")
         if trace.counts:
             losses = (self._pair_losses,) if by_token is None else by_token.results()
