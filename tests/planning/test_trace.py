@@ -215,6 +215,12 @@ def test_what_is_no_weight_makes_a_bad_row(weight, small, tmp_path):
         prepare_dataset(path, small, **WEIGHTED, **QUIET)
 
 
+def test_a_tiny_weight_stays_above_zero(small):
+    entries = [{"path": Dataset.from_dict({"text": ["one"], "w": [1e-30]}), "loss_weight": 1e-30}]
+    [weight] = prepare_dataset(entries, small, **WEIGHTED, **QUIET).dataset[0][TRACE]["span_weight"]
+    assert 0 < weight < 1e-37
+
+
 def test_a_column_weights_nothing_unless_it_is_named(small):
     with pytest.warns(UserWarning, match='add "weight": "weight" to `dataset_columns`'):
         prepared = prepare_dataset(Dataset.from_dict({"text": ["one"], "weight": [70]}), small, **QUIET)

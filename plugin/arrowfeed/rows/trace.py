@@ -158,6 +158,8 @@ class Trace:
         products = weights.values * np.repeat(factors, weights.lengths).astype(np.float64)
         if (largest := products.max(initial=0)) > np.finfo(np.float32).max:
             raise DataError(f"The weights of a token multiply to {largest:.3g}, which float32 cannot hold. Lower them.")
+        # A trained token's weight must not round to 0.
+        products[products > 0] = products[products > 0].clip(min=np.finfo(np.float32).tiny)
         return replace(self, spans=self.spans.with_column("weight", products.astype(np.float32)))
 
     @property
