@@ -90,7 +90,7 @@ def test_a_statistic_is_no_weight():
     assert outcome.warned("loss is neither 0 nor 1")
 
 
-@pytest.mark.parametrize("weight", [-1, float("nan"), float("inf"), 1e39, 1e-50, "high", [1]], ids=str)
+@pytest.mark.parametrize("weight", [-1, float("inf"), 1e39, 1e-50, "high", [1]], ids=str)
 def test_what_is_no_weight_makes_a_bad_row(weight):
     rows = [{"messages": [ASK, say("assistant", "Aone", weight=own)]} for own in (1, weight)]
     with pytest.raises(DataError, match=r"line 2, column 'messages': a message's weight is .*a number from 0 up"):
@@ -214,3 +214,18 @@ def test_a_stream_has_the_same_weights():
 def test_preference_training_refuses_the_weight_of_a_message(kind, answer):
     with pytest.raises(DataError, match="preference training scores whole answers"):
         prepared([{"prompt": [ASK], "chosen": [answer], "rejected": [say("assistant", "Atwo")]}], "qwen3", kind)
+
+
+@pytest.mark.parametrize("missing", [None, float("nan")])
+def test_a_table_may_pad_the_weights(missing):
+    answers = [say("assistant", "Aone", weight=missing), say("assistant", [text("Atwo", weight=missing)], loss=missing)]
+    outcome = prepared([{"messages": [ASK | {"weight": missing}, answer]} for answer in answers], "qwen2_5")
+    assert (weights_of(outcome, "Aone", "Atwo"), outcome.report.weighted, outcome.warnings) == ([1, 1], 0, [])
+
+
+def test_a_skipped_row_does_not_move_the_weights_of_split_questions():
+    answer = say("assistant", "Aone", reasoning_content="Rone")
+    bad = [ASK, say("critic", "Xone"), answer, ASK, answer]  # The template leaves out the second message.
+    good = [say("user", "Qtwo", weight=0.5), answer, say("user", "Qsix", weight=2), answer, say("user", "Qten"), answer]
+    outcome = prepared([{"messages": bad}, {"messages": good}], "qwen3", tree_rows=False, on_bad_row="skip")
+    assert weights_of(outcome, "Qtwo", "Qsix", "Qten") == [0.5, 2, 1]

@@ -21,7 +21,7 @@ from arrowfeed.chat.parts import division_of, has_several_parts, without_replies
 from arrowfeed.chat.segments import NO_MESSAGE, Segments
 from arrowfeed.chat.selection import Templates
 from arrowfeed.chat.template import Message, Tools
-from arrowfeed.chat.weighing import with_part_weights
+from arrowfeed.chat.weighing import with_part_weights, with_prompts
 from arrowfeed.core import exact_json
 from arrowfeed.core.errors import printable
 from arrowfeed.core.names import ChatPart
@@ -67,6 +67,11 @@ class RenderBatch:
         if conversations.part_weights is None:
             return segments
         return with_part_weights(texts, segments, conversations, self._notes)
+
+    def segments(self, written: Written, goal: Goal) -> Segments:
+        """Return the segments of the answers and of all that lies between them."""
+        lengths = Column.of(written.texts).sizes
+        return with_prompts(self.answers(written, goal), lengths, self._conversations, self._notes)
 
     def _with_parts(self, texts: pa.LargeStringArray, segments: Segments) -> Segments:
         """Divide the answers that have reasoning or calls."""

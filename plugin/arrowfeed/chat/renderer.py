@@ -32,7 +32,6 @@ from arrowfeed.chat.segments import NO_MESSAGE, Segments
 from arrowfeed.chat.selection import Templates
 from arrowfeed.chat.turns import Turns, bounds_of
 from arrowfeed.chat.unread import account_for_template_inputs
-from arrowfeed.chat.weighing import with_prompts
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged, Spans, common_lengths
 from arrowfeed.schema.columns.extras import TEMPLATE_VARIABLES
@@ -176,9 +175,7 @@ class Renderer:
     ) -> pa.LargeStringArray:
         if add_generation_prompt:  # A prompt's losses are found in its whole conversation.
             return RenderBatch(self._templates, self._compiler, conversations, notes).texts(Goal.PROMPT)
-        texts = self._checked_batch(conversations, notes, Goal.TEXT).texts(Goal.TEXT)
-        self._notice_shortened(conversations, texts, notes)
-        return texts
+        return self._written(conversations, notes, Goal.TEXT)[1].texts
 
     def render_with_spans(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Spans]:
         """Return the texts and their trained spans."""
@@ -187,8 +184,8 @@ class Renderer:
 
     def render_answers(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Segments]:
         """Return the texts and the segments of their answers. A row whose answers cannot be found is rejected."""
-        written, answers = self._answers(conversations, notes, Goal.SPANS)
-        return written.texts, answers
+        batch, written = self._written(conversations, notes, Goal.SPANS)
+        return written.texts, batch.answers(written, Goal.SPANS)
 
     def render_whole(self, conversations: Conversations, notes: Notes) -> tuple[pa.LargeStringArray, Segments]:
         """Return what `render` does, with the segments of the answers that are cheap to find.
@@ -196,15 +193,15 @@ class Renderer:
         A row that has any weight gets all its segments, or is rejected.
         """
         rows = np.flatnonzero(conversations.count_per_row(has_any_weight(conversations)))
-        written, answers = self._answers(replace(conversations, part_weights=None), notes, Goal.ANSWERS)
+        batch, written = self._written(replace(conversations, part_weights=None), notes, Goal.ANSWERS)
+        answers = batch.answers(written, Goal.ANSWERS)
         if len(rows) == 0:
             return written.texts, answers
-        weighted, lengths = conversations.take(rows), Ragged.from_strings(written.texts).lengths
         with notes.only_faults(rows) as own:
-            batch = RenderBatch(self._templates, self._compiler, weighted, own)
-            exact = with_prompts(batch.answers(batch.write(Goal.SPANS), Goal.SPANS), lengths[rows], weighted, own)
+            batch = RenderBatch(self._templates, self._compiler, conversations.take(rows), own)
+            exact = batch.segments(batch.write(Goal.SPANS), Goal.SPANS)
         exact = replace(exact, rows=rows[exact.rows], messages=np.full(len(exact), NO_MESSAGE))
-        exact = exact.take(lengths[exact.rows] > 0)  # A rejected row has no text.
+        exact = exact.take(Ragged.from_strings(written.texts).lengths[exact.rows] > 0)  # A rejected row has no text.
         return written.texts, Segments.joined([answers.take(~np.isin(answers.rows, rows)), exact])
 
     def render_turns(self, turns: Turns, notes: Notes, *, answers_only: bool) -> tuple[Written, Segments]:
@@ -213,9 +210,9 @@ class Renderer:
         Without `answers_only`, that is all from the answer at which the row before ends up to the row's own last.
         An answer that stands there again is not trained again, with its reasoning or without.
         """
-        written, answers = self._answers(turns.conversations, notes, Goal.TURNS)
+        batch, written = self._written(turns.conversations, notes, Goal.TURNS)
         if answers_only:
-            return written, answers
+            return written, batch.answers(written, Goal.TURNS)
         texts, rows = Ragged.from_strings(written.texts), np.arange(len(turns.previous))
         starts = bounds_of(written, rows, turns.previous)[0]
         if turns.prompts is not None:
@@ -223,7 +220,7 @@ class Renderer:
             starts = np.maximum(starts, common_lengths(Ragged.from_strings(prompts), texts))
         stops = bounds_of(written, rows, turns.conversations.lengths - 1)[1]
         stops = np.where(turns.is_last | (stops == 0), texts.lengths, stops)
-        whole = with_prompts(answers, texts.lengths, turns.conversations, notes)
+        whole = batch.segments(written, Goal.TURNS)
         within = replace(
             whole, starts=np.maximum(whole.starts, starts[whole.rows]), stops=np.minimum(whole.stops, stops[whole.rows])
         )
@@ -233,11 +230,11 @@ class Renderer:
         """Return just the texts of `render_turns`."""
         return RenderBatch(self._templates, self._compiler, turns.conversations, Notes()).texts(Goal.TURNS)
 
-    def _answers(self, conversations: Conversations, notes: Notes, goal: Goal) -> tuple[Written, Segments]:
+    def _written(self, conversations: Conversations, notes: Notes, goal: Goal) -> tuple[RenderBatch, Written]:
         batch = self._checked_batch(conversations, notes, goal)
         written = batch.write(goal)
         self._notice_shortened(conversations, written.texts, notes)
-        return written, batch.answers(written, goal)
+        return batch, written
 
     def _by_habits(self, conversations: Conversations) -> dict[Habits, np.ndarray]:
         """Return the mask of the rows for each template."""

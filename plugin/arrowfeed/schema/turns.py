@@ -36,7 +36,6 @@ from arrowfeed.schema.weights import (
     OPPOSITE_KEYS,
     RANGE_KEYS,
     UNWEIGHTED,
-    WEIGHT_KEYS,
     Stretch,
     asks_for_loss,
     take_weight,
@@ -135,8 +134,7 @@ def _with_plain_keys(message: Any, labels: set[str]) -> Object:
         raise BadValue(cause, fix)
     keys = {key.lower() if key.lower() in _MAIN_KEYS else key: value for key, value in message.items()}
     if float in map(type, keys.values()):
-        # A weight that is NaN may as well be a computation that failed.
-        keys = {key: None if is_missing(value) and key not in WEIGHT_KEYS else value for key, value in keys.items()}
+        keys = {key: None if is_missing(value) else value for key, value in keys.items()}
     if keys.keys() != message.keys():
         labels.add(repairs.RENAMED)
     filled = [key for key in CONTENT_KEYS if keys.get(key) and isinstance(keys[key], str | list | dict)]
@@ -251,8 +249,6 @@ def _take_weight(turn: Turn, found: Findings) -> None:
         asking = [key for key in FLAG_KEYS if key in rest and asks_for_loss(key, rest[key]) is not False]
         flags = {key: rest.pop(key) for key in asking}
         found.leave_out(Untaken({key: flag for key, flag in flags.items() if key not in OPPOSITE_KEYS}))
-        # A table in which only the answers have weights is padded with NaN.
-        rest |= {key: None for key in WEIGHT_KEYS if key in rest and is_missing(rest[key])}
     turn.weight = take_weight(rest, "a message", found.labels)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrowfeed.schema.values import BadValue, read_flag
+from arrowfeed.schema.values import BadValue, is_missing, read_flag
 
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
 OPPOSITE_KEYS = ("masked", "ignore")
@@ -57,7 +57,8 @@ def take_weight(holder: dict[str, Any], what: str, labels: set[str]) -> float:
     """Remove the weights and the flags of a message, a part or a range, and return its weight."""
     factors = set()  # Data for several tools may give one weight under each tool's name.
     for key in sorted(LOSS_KEYS.intersection(holder)):
-        given = holder.pop(key)
+        if is_missing(given := holder.pop(key)):
+            continue
         if key in WEIGHT_KEYS:
             factors.add(checked_weight(given, f"{what}'s {key}"))
         elif (flag := asks_for_loss(key, given)) is None:
@@ -81,7 +82,7 @@ def weighed_ranges(text: str, ranges: Any, key: str) -> list[tuple[str, float]]:
     texts, done = [], 0
     for each in ranges:
         begin, end = each.get("begin_offset"), each.get("end_offset")
-        given = {name: value for name, value in each.items() if name in LOSS_KEYS and value is not None}
+        given = {name: value for name, value in each.items() if name in LOSS_KEYS and not is_missing(value)}
         is_in_order = type(begin) is int and type(end) is int and done <= begin <= min(end, len(text))
         doubts: set[str] = set()
         weight = take_weight(given, "a range", doubts) if given else None
