@@ -22,8 +22,13 @@ from benchmarks.sft import WORKLOADS, ours
 STAGES = {
     "load the engine": [(Encoder, "_engine"), (Encoder, "_snapshot")],
     "gigatoken": [(Native, "encode")],
-    "guards and masks": [(Encoder, "encode"), (Encoder, "encode_with_spans"), (Encoder, "shared_prefix")],
-    "render": [(Renderer, "render"), (Renderer, "render_with_spans")],
+    "guards and masks": [
+        (Encoder, "encode"),
+        (Encoder, "encode_with_spans"),
+        (Encoder, "mask_where_known"),
+        (Encoder, "shared_prefix"),
+    ],
+    "render": [(Renderer, "render"), (Renderer, "render_answers"), (Renderer, "render_whole")],
     "read and label": [(SFTJob, "tokenize")],
     "cut and pack": [
         (packing, "plan_best_fit"),

@@ -10,7 +10,7 @@ One that does not write one turn per visit is run on prefixes of the conversatio
 
 import re
 from functools import cached_property
-from itertools import compress, pairwise, takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from arrowfeed.chat.markers import TAG
@@ -77,11 +77,12 @@ class Derivation:
             return None
         replies = dict(zip(answers, map(_reply_in, own, relabelled, unanswered), strict=True))
         parts = []
-        for before, (text, answer) in zip([Part(""), *turns], turns, strict=False):
+        openings = {at: self._opening("".join(blocks), messages, at) for at, blocks in zip(answers, own, strict=True)}
+        for text, answer in turns:
             if answer is None or (reply := replies[answer]) is None:
                 parts.append(Part(text, answer))
                 continue
-            start, stop = (edge - len(before.text) for edge in reply)  # The part before is the turn's opening.
+            start, stop = (edge - len(openings[answer] or "") for edge in reply)
             if start < 0:
                 return None
             parts += [Part(text[:start], answer), Part(text[start:stop]), Part(text[stop:], answer)]
@@ -101,28 +102,26 @@ class Derivation:
     def turns(self, transcript: Transcript) -> list[Part] | None:
         """As `parts`, but an answer keeps any replies that the template writes inside its turn."""
         stretches, messages = transcript.stretches(), transcript.messages
-        are_answers = [is_answer(item) for _, item in stretches]
-        answers = answers_of([item for _, item in compress(stretches, are_answers)], messages)
-        if answers is None:
+        places = [place for place, (_, item) in enumerate(stretches) if is_answer(item)]
+        if (answers := answers_of([stretches[place][1] for place in places], messages)) is None:
             return None
-        parts: list[Any] = []
-        remaining, open_answer = iter(answers), None
-        for (text, item), is_an_answer in zip(stretches, are_answers, strict=True):
-            if is_an_answer:
-                answer = open_answer = next(remaining)
-                opening = _first_start(text, self._openings_after(messages[answer - 1]["role"] if answer else None))
-                if opening is None:
-                    return None
-                parts += quick_part((opening, None)), quick_part((text.removeprefix(opening), answer))
-                if self._ends_with_a_space and text.endswith(" "):
-                    parts[-1:] = [Part(parts[-1].text.removesuffix(" "), answer), Part(" ")]
-                continue
-            may_end = open_answer is not None and (self._ends or item is None)
-            if may_end and (end := _first_start(text, self._ends + self._eos * (item is None))):
-                parts[-1], text = Part(parts[-1].text + end, open_answer), text.removeprefix(end)
-            parts.append(quick_part((text, None)))
-            open_answer = None
-        return parts
+        texts, parts = [text for text, _ in stretches], list[Any]()
+        between = transcript.join(texts[: places[0]] if places else texts)
+        for (place, following), answer in zip(pairwise([*places, len(texts)]), answers, strict=True):
+            if (opening := self._opening(texts[place], messages, answer)) is None:
+                return None
+            before, text = between + opening, texts[place].removeprefix(opening)
+            between = transcript.join(texts[place + 1 : following])
+            is_last = following > place + 1 and stretches[place + 1][1] is None  # The loop is over.
+            if (self._ends or is_last) and (end := _first_start(between, self._ends + self._eos * is_last)):
+                text, between = text + end, between.removeprefix(end)
+            elif self._ends_with_a_space and text.endswith(" "):
+                text, between = text.removesuffix(" "), " " + between
+            parts += quick_part((before, None)), quick_part((text, answer))
+        return [*parts, Part(between)] if between or not parts else parts
+
+    def _opening(self, turn: Any, messages: list[Message], answer: int) -> str | None:
+        return _first_start(turn, self._openings_after(messages[answer - 1]["role"] if answer else None))
 
     def _openings_after(self, role: str | None) -> list[str]:
         """What the generation prompt supplies of an answer's turn, longest first. Empty if that is not known."""

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import jinja2
@@ -57,7 +58,8 @@ class Transcript:
 
     def stretches(self) -> list[tuple[Any, Any]]:
         """The text written during each visit, with the item visited. Visits that wrote nothing are left out."""
-        return [(text, item) for blocks, item in self.blocks_by_visit() if blocks and (text := self.join(blocks))]
+        blocks, join, visits = self.blocks, self.join, pairwise([*self.visits, (None, None)])
+        return [(text, item) for (start, item), (stop, _) in visits if (text := join(blocks[start:stop]))]
 
 
 class Template:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged
 
@@ -105,10 +106,10 @@ def dumps_all(values: list[Any], dump: Callable[[Any], bytes] = dumps) -> pa.Lar
         texts = [None if value is None else orjson.dumps(value, option=_NO_DATES) for value in values]
     except orjson.JSONEncodeError:
         return _as_array([None if value is None else dump(value) for value in values])
-    for row, text in enumerate(texts):
-        if text and b"null" in text and orjson.loads(text) != values[row]:  # The null may stand for NaN.
-            texts[row] = dump(values[row])
-    return _as_array(texts)
+    written = _as_array(texts)
+    with_null = pc.indices_nonzero(pc.match_substring_regex(written, "null")).to_pylist()  # It may stand for NaN.
+    exact = {row: dump(values[row]) for row in with_null if orjson.loads(texts[row] or "") != values[row]}
+    return _as_array([exact.get(row, text) for row, text in enumerate(texts)]) if exact else written
 
 
 def _as_array(texts: list[bytes | None]) -> pa.LargeStringArray:

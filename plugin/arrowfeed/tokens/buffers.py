@@ -12,6 +12,7 @@ Doubts = dict[str, np.ndarray]
 """For each reason, the rows whose fast result cannot be trusted."""
 
 NO_ROWS = np.empty(0, np.int64)
+_BLOCK = 2**15
 _NOTHING = pa.scalar(b"", pa.large_binary())
 
 
@@ -60,8 +61,11 @@ def any_of(code_points: Iterable[Sequence[int]]) -> str:
 
 
 def look_up(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """`table[ids]`, read-only, without the 64-bit copy of `ids` that numpy would make."""
-    return pc.take(table, ids).to_numpy()
+    """Return `table[ids]`. It goes block by block, so that numpy's 64-bit copy of the ids stays in the cache."""
+    found = np.empty(len(ids), table.dtype)
+    for start in range(0, len(ids), _BLOCK):
+        table.take(ids[start : start + _BLOCK], out=found[start : start + _BLOCK], mode="wrap")
+    return found
 
 
 def as_binary(ids: Ragged) -> pa.LargeBinaryArray:

@@ -7,7 +7,7 @@ All further work is per span, not per token.
 import numpy as np
 import pyarrow as pa
 
-from arrowfeed.core.ragged import INT32_MAX, Ragged, Spans
+from arrowfeed.core.ragged import INT32_MAX, Ragged, Spans, ranges
 from arrowfeed.tokens.buffers import NO_ROWS, rows_matching
 from arrowfeed.tokens.snapshot import Snapshot
 from arrowfeed.tokens.widths import WHITESPACE, Widths
@@ -52,30 +52,17 @@ class SpanMasker:
 
     def _place(self, texts: pa.LargeStringArray, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
         """Where each token starts in one count of bytes over all rows, and the rows where that is unreliable."""
-        data = Ragged.from_strings(texts)
-        if not self._widths.adds_space:
-            edges = _edges(self._widths.spelled(ids), len(data.values))
-            irregular = np.flatnonzero(np.diff(edges[ids.offsets]) != data.lengths)
-            if self._trim:
-                return edges, np.union1d(irregular, self._trim.irregular_rows(texts))
-            if len(irregular) == 0 or not self._widths.strips:
-                return edges, irregular
-        elif self._widths.only_adds_spaces and (quick := self._edges_after_spaces(texts, ids)) is not None:
-            return quick, NO_ROWS
-        widths, irregular = self._widths.corrected(texts, ids)
-        return _edges(widths, len(data.values)), irregular
-
-    def _edges_after_spaces(self, texts: pa.LargeStringArray, ids: Ragged) -> np.ndarray | None:
-        """Return the edges without searching the texts for added tokens, or None if that is needed."""
-        data, widths = Ragged.from_strings(texts), self._widths.spelled(ids)
+        data, widths = Ragged.from_strings(texts), self._widths.narrowest(ids)
         edges = _edges(widths, len(data.values))
-        spaced = self._widths.spaced_tokens(texts, ids, np.diff(edges[ids.offsets]) - data.lengths)
-        if spaced is None:
-            return None
-        if len(spaced):
-            counts = np.diff(spaced + 1, prepend=0, append=len(edges))
-            edges -= np.repeat(np.arange(len(counts), dtype=edges.dtype), counts)
-        return edges
+        doubted = np.flatnonzero((np.diff(edges[ids.offsets]) != data.lengths) | self._widths.may_be_too_wide)
+        if self._trim:
+            return edges, np.union1d(doubted, self._trim.irregular_rows(texts))
+        if len(doubted) == 0 or not (self._widths.strips or self._widths.adds_space):
+            return edges, doubted
+        own = ids.take(doubted)
+        corrected, irregular = self._widths.corrected(texts.take(doubted), own)
+        widths[ranges(ids.offsets[doubted], own.lengths)] = corrected
+        return _edges(widths, len(data.values)), doubted[irregular]
 
 
 class _Trim:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arrowfeed.core.ragged import Ragged, offsets_of
-from arrowfeed.tokens.buffers import NO_ROWS, literal, look_up, rows_matching, rows_of
+from arrowfeed.tokens.buffers import literal, look_up, rows_matching, rows_of
 from arrowfeed.tokens.guards import BYTE_ALPHABET, BYTE_TOKENS, METASPACE, PREPEND
 from arrowfeed.tokens.snapshot import Snapshot
 
@@ -43,8 +43,7 @@ class Widths:
         schemes = [step["prepend_scheme"] for step in snapshot.steps("pre_tokenizer") if "prepend_scheme" in step]
         self._spaces_only_first = schemes == ["first"]
         is_plain = (self._flags <= _ADDED).all() and (self._table == self._content_widths)[self._flags > 0].all()
-        self.only_adds_spaces = self._byte_fallback and bool(is_plain)
-        """Whether, in a text without a metaspace, no token is wider than it is spelled. `spaced_tokens` needs that."""
+        self.may_be_too_wide = self.adds_space and not (self._byte_fallback and bool(is_plain))
 
     def _spelled_widths(self, vocabulary: dict[str, int]) -> np.ndarray:
         spellings = pa.array(list(vocabulary), pa.string())
@@ -52,29 +51,22 @@ class Widths:
             return pc.binary_length(pc.replace_substring(spellings, METASPACE, " ")).to_numpy()
         return pc.utf8_length(spellings).to_numpy()
 
-    def spelled(self, ids: Ragged) -> np.ndarray:
-        """Unless a space is added these are never too wide, so they are right in each row whose length they sum to."""
-        return look_up(self._table, ids.values)
+    def narrowest(self, ids: Ragged) -> np.ndarray:
+        """Return the widths if no token swallows whitespace, and a space was added wherever one can be.
 
-    def spaced_tokens(self, texts: pa.LargeStringArray, ids: Ragged, surplus: np.ndarray) -> np.ndarray | None:
-        """Return the tokens that begin with an added space, if the rows' surplus bytes show that without a search.
-
-        They do if each row has such a space in all the segments that can have one, or in none.
+        Unless they `may_be_too_wide`, they are right in each row whose length they sum to.
         """
-        if len(rows_matching(texts, METASPACE)):
-            return None
-        if not surplus.any():
-            return NO_ROWS
-        starts = ids.offsets[:-1][ids.lengths > 0]
-        if not self._spaces_only_first:
-            starts = np.union1d(starts, np.flatnonzero(look_up(self._flags, ids.values[:-1]).view(bool)) + 1)
-        starts = starts[self._flags[ids.values[starts]] == 0]
-        counts = np.diff(np.searchsorted(starts, ids.offsets))
-        return starts[np.repeat(surplus > 0, counts)] if ((surplus == 0) | (surplus == counts)).all() else None
+        widths = look_up(self._table, ids.values)
+        if self.adds_space:
+            starts = ids.offsets[:-1][ids.lengths > 0]
+            if not self._spaces_only_first:
+                starts = np.append(starts, np.flatnonzero(look_up(self._flags, ids.values[:-1]) > 0) + 1)
+            widths[starts[self._flags[ids.values[starts]] == 0]] -= 1  # A token that is named twice loses only one.
+        return widths
 
     def corrected(self, texts: pa.LargeStringArray, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
         """The widths, in which an added space counts for nothing, and the rows where they cannot be trusted."""
-        widths, flags = self.spelled(ids).copy(), look_up(self._flags, ids.values)
+        widths, flags = look_up(self._table, ids.values), look_up(self._flags, ids.values)
         added = np.flatnonzero(flags > 0)
         widths[added] = self._content_widths[ids.values[added]]
         elusive = (flags[added] & _ELUSIVE) > 0
