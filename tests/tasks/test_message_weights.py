@@ -136,6 +136,17 @@ def test_the_pieces_of_a_reply_keep_their_weights(answers, weights):
     assert weights_of(answered(*answers, **ONLY_ANSWERS), *weights) == list(weights.values())
 
 
+@pytest.mark.parametrize(
+    ("template", "parts", "trained"),
+    [
+        ("qwen2_5", [text("Aone."), text("\t\t", weight=0), text("1")], "Aone.1"),
+        ("gemma3", [text("<think>Rone</think>Aone.", weight=0), text("1")], "1"),
+    ],
+)
+def test_a_part_may_be_blank_or_hold_a_think_block_that_stays_text(template, parts, trained):
+    assert answered(say("assistant", parts), template=template, **ONLY_ANSWERS).trained().startswith(trained)
+
+
 def test_calls_of_one_answer_need_one_weight():
     with pytest.raises(DataError, match="the calls of one answer have different weights"):
         answered(AS_CALL | {"weight": 2}, AS_CALL)

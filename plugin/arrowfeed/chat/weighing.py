@@ -30,7 +30,9 @@ def with_part_weights(
     pieces = []
     for message, at in groups_of(weighed.messages).items():
         own, row = weighed.take(at), weighed.rows[at[0]]
-        found = _located(data[row].tobytes(), own, _with_block_apart(conversations.stretches(message)))
+        text, stretches = data[row].tobytes(), conversations.stretches(message)
+        if (found := _located(text, own, _with_block_apart(stretches))) is None:
+            found = _located(text, own, stretches)  # The template may write a think block as it is.
         if found is None:
             cause = "a part of an answer has a weight of its own, but the chat template rewrites that answer's text"
             notes.reject([row], column=None, cause=cause, fix="give the weight to the whole message")
@@ -108,7 +110,10 @@ def _searched(text: bytes, start: int, stop: int, stretches: list[Stretch], usua
             continue
         last = first + len(bare)
         # White space belongs to the part as far as the template has kept it.
-        leading, _, trailing = given.partition(bare) if bare else (given, b"", b"")
+        if bare:
+            leading, _, trailing = given.partition(bare)
+        else:  # At the very start, it lies before the place where the search began.
+            leading, trailing = (b"", given) if text.startswith(given, first, stop) else (given, b"")
         first -= len(leading) * text.endswith(leading, found[-1][1] if found else start, first)
         position = last + len(trailing) * text.startswith(trailing, last, stop)
         found += [] if is_usual else [(first, position, weight)]
