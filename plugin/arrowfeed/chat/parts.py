@@ -101,7 +101,10 @@ def division_of(written: Column, conversations: Conversations, messages: np.ndar
     spells_calls = ~has_calls & kernels.ends_with(text, _CALL_CLOSING) & kernels.contains(text, _CALL_OPENING)
     before_calls = np.where(spells_calls, kernels.before(text, _CALL_OPENING).stops, text.stops)
     text = _stripped(replace(text, stops=np.where(has_calls | spells_calls, before_calls, text.starts)))
-    ending = _ending(replace(written, starts=reasoning_stops), text, [*(markers.after_text or ()), _CALL_OPENING])
+    after_text = [*(markers.after_text or ()), _CALL_OPENING]
+    if markers.calls_come_first:  # The marker after such a text may belong to the next turn.
+        after_text.append("")
+    ending = _ending(replace(written, starts=reasoning_stops), text, after_text)
     has_both = ending.stops > reasoning_stops
     calls_lead = (has_calls & markers.calls_come_first) | ((has_calls | spells_calls) & ~has_both)
     middles = np.where(calls_lead, ending.text_stops - text.sizes, ending.marker_starts)
