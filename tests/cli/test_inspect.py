@@ -23,6 +23,17 @@ def test_the_margin_shows_what_is_trained_without_colour(run, jsonl):
     assert "        │ ⟨<|im_start|>⟩user↵" in lines
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_weights_show_in_the_margin_and_on_the_page(packing, run, jsonl, tmp_path):
+    parts = [{"type": "text", "text": "One", "weight": 0.5}, {"type": "text", "text": " two"}]
+    file = jsonl([{"messages": [user("Hi"), assistant(parts), user("More"), assistant("Three", weight=3)]}] * 2)
+    flags = ["--dataset_name", file, "--assistant_only_loss", "--packing", packing, "--html", tmp_path / "page.html"]
+    lines = run("inspect", *flags).splitlines()
+    marked = [line.strip() for line in lines if "│" in line and not line.strip().startswith("│")]
+    assert marked == ["x0.5 │ One", "train │  two⟨<|im_end|>⟩↵", "x3 │ Three⟨<|im_end|>⟩↵"] * 2
+    assert (tmp_path / "page.html").read_text().count("<kbd>weight 3</kbd><mark>Three") == 2
+
+
 def test_json_has_the_lengths_and_what_each_limit_loses(run, jsonl):
     file = jsonl([{"input_ids": [50] * length} for length in (3, 8, 9, 40)])
     summary = json.loads(run("inspect", "--dataset_name", file, "--max_length", 8, "--json"))

@@ -33,6 +33,7 @@ def usual_run(seed=0, count=5000, batch=8):
     rng, examples = np.random.default_rng(seed), np.zeros(count, EXAMPLE)
     examples["step"], examples["line"] = np.arange(count) // batch + 1, rng.permutation(count) + 1
     examples["origin"], examples["has_loss"] = rng.integers(1, 3, count), True
+    examples["weight"] = 1
     tokens = np.where(rng.random(count) < 0.3, rng.integers(1, 6, count), rng.integers(30, 300, count))
     level = np.where(examples["origin"] == 1, 0.7, 3.0) + 3 * np.exp(-np.arange(count) / 300)
     examples["trained_tokens"], examples["loss"] = tokens, np.abs(level + rng.normal(0, np.sqrt(0.04 + 9 / tokens)))
@@ -49,7 +50,7 @@ def store(examples, origins=ORIGINS, kind="sft"):
 def test_a_garbled_row_comes_first_though_many_have_a_higher_loss(seed, inspect):
     examples = usual_run(seed)
     at = 3000 + 400 * seed
-    examples[at] = (examples["step"][at], 1, 9999, 60, 4.5, True)
+    examples[at] = (examples["step"][at], 1, 9999, 60, 4.5, True, 1)
     assert np.count_nonzero(examples["loss"] > 4.5) > 200
     store(examples)
     first = inspect("--json")["highest"][0]
@@ -64,6 +65,26 @@ def test_a_spike_and_the_start_of_a_lasting_jump_stand_out(inspect):
     store(examples)
     steps = [step["step"] for step in inspect("--json")["steps"]]
     assert steps[0] == 200 and 400 in steps and all(400 <= step < 420 for step in steps[1:])
+
+
+def test_the_usual_loss_soon_leaves_the_first_steps_behind(inspect):
+    examples = usual_run(count=60, batch=2)
+    examples["origin"], examples["trained_tokens"] = 1, 80
+    examples["loss"] = np.where(examples["step"] <= 8, 4, 3) + np.random.default_rng(0).normal(0, 0.1, 60)
+    examples["loss"][41] = 6
+    store(examples)
+    found = inspect("--json")
+    assert found["highest"][0]["usual_loss"] == pytest.approx(3, abs=0.2)
+    assert [step["step"] for step in found["steps"]] == [21]
+
+
+def test_a_step_shows_the_weights_that_its_logged_loss_has(inspect):
+    examples = usual_run(count=16)
+    examples["weight"][9] = 50
+    store(examples)
+    assert "and an unweighted loss of" in (shown := inspect("--step", 2))
+    assert shown.count(" of weight ") == shown.count("trained tokens of weight 50") == 1
+    assert "weight" not in inspect("--step", 1)
 
 
 def test_no_step_of_a_calm_run_stands_out(inspect):
@@ -98,14 +119,14 @@ def test_the_example_that_broke_the_model_comes_first_and_not_those_after_it(ins
 def test_a_row_of_several_epochs_is_listed_once(inspect):
     examples = usual_run(count=800)
     for at in (300, 700):
-        examples[at] = (examples["step"][at], 1, 9999, 60, 20, True)
+        examples[at] = (examples["step"][at], 1, 9999, 60, 20, True, 1)
     store(examples)
     assert [example["line"] for example in inspect("--json")["highest"]].count(9999) == 1
 
 
 @pytest.mark.parametrize("has_loss", [False, True])
 def test_one_example_of_an_unknown_place_is_shown(has_loss, inspect):
-    store(np.array([(7, 99, 5, 3, 0.0, has_loss)], EXAMPLE))
+    store(np.array([(7, 99, 5, 3, 0.0, has_loss, 1)], EXAMPLE))
     assert pq.read_table("run/examples").to_pylist() == [
         {"step": 7, "source": None, "file": None, "line": None, "trained_tokens": 3, "loss": 0.0 if has_loss else None}
     ]
@@ -141,6 +162,7 @@ def test_a_step_lists_its_examples_by_loss_with_their_text(data, inspect):
 def test_a_file_that_has_changed_or_gone_is_named(data, inspect):
     data.write_text(data.read_text().replace("fine", "good"))
     assert inspect("--step", 1).count("The file has changed") == 3
+    assert ".jsonl has changed since the run" in inspect()
     data.write_text(data.read_text().splitlines()[0] + "\n")
     assert "The file has changed" in inspect("--step", 1)
     data.unlink()

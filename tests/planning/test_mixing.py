@@ -298,7 +298,7 @@ def test_after_a_failed_sample_check_trl_prepares_the_same_choice(small, monkeyp
 
 PACKED = {"path": Dataset.from_dict({"input_ids": [[5, 6, 7]], "seq_lengths": [[1, 2]]})}
 MISTAKES = {
-    "Unknown setting weight in entry 1 of the mixture. Did you mean share or loss_weight?": (
+    "Unknown setting weight in entry 1 of the mixture. Did you mean share, loss_weight or max_repeats": (
         [source("text", weight=1)],
         {},
     ),

@@ -243,6 +243,13 @@ def test_a_source_with_no_weight_is_left_out(small, mixture):
     assert {source for _, source, *_ in by_token(prepared)} == {"b"}
 
 
+def test_a_kept_column_of_numbers_has_no_empty_cell(small, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"text": "one", "n": 1, "note": "a"}, {"text": "two"}])
+    assert len(prepare_dataset(path, small, keep_columns="note", **QUIET).dataset) == 2
+    with pytest.raises(DataError, match=r"a\.jsonl line 3, column 'n': the cell is empty"):
+        prepare_dataset(path, small, keep_columns="n", **QUIET)
+
+
 def test_kept_columns_of_several_types_get_one(small):
     entries = [{"path": Dataset.from_dict({"text": ["one"], "n": [value]})} for value in (1, 0.5)]
     [row] = prepare_dataset(entries, small, keep_columns="n", packing=True, **QUIET).dataset
@@ -257,6 +264,7 @@ def test_kept_columns_of_several_types_get_one(small):
         ({"loss_weight": -1}, {}, "`loss_weight` is -1 in entry 1"),
         ({"loss_weight": 3e38}, WEIGHTED, "multiply to 6e.38, which float32 cannot hold"),
         ({}, {"dataset_columns": {"weight": "prompt"}}, "maps 'weight' to 'prompt', which is also trained on"),
+        ({}, {"dataset_columns": {"loss_weight": "w"}}, "For the weight of each row, the key is 'weight'"),
         ({"loss_weight": 0}, {}, "Every `loss_weight` of the mixture is 0"),
         ({"loss_weight": 2}, {"fast_prepare": False}, "Only arrowfeed's own preparation applies loss_weight"),
         ({}, {"fast_prepare": False, **WEIGHTED}, "Only arrowfeed's own preparation applies the weight"),

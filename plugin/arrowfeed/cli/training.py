@@ -13,6 +13,7 @@ from arrowfeed.engine.peers import Peers, set_patience
 from arrowfeed.settings.written import mark_written
 
 _SPLIT = "test_split_size"
+_AXOLOTLS = ("base_model", "sequence_len", "sample_packing", "micro_batch_size", "train_on_inputs", "val_set_size")
 _WITHOUT_WEIGHTS = ("inspect", "prepare", "compare")
 _HELP = """\
 usage: arrowfeed {command} [--config FILE.yaml] [--FLAG VALUE ...]
@@ -127,7 +128,9 @@ def _refuse_unknown(unknown: Iterable[str], known: list[str], where: str, comman
     for name in unknown:
         close = difflib.get_close_matches(name, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else "--help-all lists the settings."
-        if command in _WITHOUT_WEIGHTS:
+        if name in _AXOLOTLS:
+            fix = "It is one of axolotl's. docs/other-tools.md has its settings beside arrowfeed's."
+        elif command in _WITHOUT_WEIGHTS:
             fix += " For another trainer than SFT, give --format."
         elif command.endswith("--format messages"):
             fix += " For another trainer than SFT, give --kind."

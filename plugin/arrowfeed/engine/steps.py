@@ -13,6 +13,7 @@ from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Task
 from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.keys import table_key
+from arrowfeed.engine.tracing import EmptyCell
 from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import Bounds
@@ -96,7 +97,10 @@ def assemble(window: Window, job: Job, notes: Notes, locate: Locate | None) -> I
 
 
 def select(window: Window, job: Job, notes: Notes, locate: Locate | None) -> Selection:
-    selection = job.select(window, own := Notes())
+    try:
+        selection = job.select(window, own := Notes())
+    except EmptyCell as cell:
+        raise cell.fault.error((locate or str)(cell.row)) from None
     if own.faults and locate is not None:
         raise own.faults[min(own.faults)].error(locate(min(own.faults)))
     notes.add_counts(own.counts)

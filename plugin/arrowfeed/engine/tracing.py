@@ -8,10 +8,21 @@ import pyarrow as pa
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.names import TRACE
-from arrowfeed.core.tables import as_one_array, owners_of, plain
+from arrowfeed.core.notes import Fault
+from arrowfeed.core.tables import as_one_array, is_valid, owners_of, plain
 from arrowfeed.io.provenance import RowOrigins
 from arrowfeed.rows.trace import KEPT, TokenRuns, Trace
 from arrowfeed.schema.columns.extras import row_weights
+
+_NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+
+
+class EmptyCell(Exception):
+    """A kept column of numbers lacks a value, so a batch with that row could not have it as a tensor."""
+
+    def __init__(self, column: str, row: int) -> None:
+        fix = "give it a number, since keep_columns makes a tensor of this column"
+        self.row, self.fault = row, Fault(column=column, cause="the cell is empty", fix=fix, skippable=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +71,12 @@ class Tracing:
         """Return the column's value for each of the trace's examples."""
         counts = trace.examples.lengths.lengths
         if name in table.column_names:
-            return plain(table[name]).take(np.repeat(rows, counts))
+            values = plain(table[name]).take(owners := np.repeat(rows, counts))
+            if values.null_count and any(is_a(values.type) for is_a in _NUMBERS):
+                raise EmptyCell(name, int(owners[is_valid(values).argmin()]))
+            return values
         if earlier is not None and np.array_equal(earlier.examples.lengths.lengths, counts):
-            values = earlier.examples.values
-            if KEPT in values.column_names and name in values[KEPT].type.names:
-                return as_one_array(values[KEPT]).field(name)
+            stored = earlier.examples.values
+            if KEPT in stored.column_names and name in stored[KEPT].type.names:
+                return as_one_array(stored[KEPT]).field(name)
         raise DataError(f"The prepared rows do not have the column {name!r}. Prepare them with it in keep_columns.")

@@ -24,7 +24,15 @@ EXAMPLES_FOLDER = "examples"
 EXAMPLE_FILES = f"*{EXAMPLES_FOLDER}/*arrowfeed-[0-9]*-*.parquet*"
 """A pattern for the paths of all files that are written here, which leaves out a user's own."""
 EXAMPLE = np.dtype(
-    [("step", "i4"), ("origin", "u4"), ("line", "u4"), ("trained_tokens", "i4"), ("loss", "f4"), ("has_loss", "?")]
+    [
+        ("step", "i4"),
+        ("origin", "u4"),
+        ("line", "u4"),
+        ("trained_tokens", "i4"),
+        ("loss", "f4"),
+        ("has_loss", "?"),
+        ("weight", "f4"),
+    ]
 )
 _VERSION = 1
 _NAME = re.compile(r"_?arrowfeed-(\d+)-([0-9a-f]+)\.parquet")
@@ -144,6 +152,8 @@ def _table_of(examples: np.ndarray, origins: Origins, kind: str) -> pa.Table:
         "trained_tokens": pa.array(examples["trained_tokens"], pa.int64()),
         "loss": pa.array(examples["loss"], mask=~examples["has_loss"]),
     }
+    if (examples["weight"] != 1).any():
+        columns["weight"] = pa.array(examples["weight"])
     facts = {"version": _VERSION, "kind": kind, "origins": [asdict(origin) for origin in used if origin]}
     return pa.table(columns, metadata={_FACTS: json.dumps(facts)})
 
@@ -185,6 +195,7 @@ def _examples_of(table: pa.Table, origins: list[Origin], places: dict[Origin | N
     examples = np.zeros(len(table), EXAMPLE)
     for name in ("step", "line", "trained_tokens", "loss"):
         examples[name] = table[name].fill_null(0).to_numpy()
+    examples["weight"] = table["weight"].to_numpy() if "weight" in table.column_names else 1
     examples["has_loss"] = table["loss"].is_valid().to_numpy()
     sources, files = (table[name].combine_chunks() for name in ("source", "file"))
     source_codes, file_codes = (names.indices.fill_null(-1).to_numpy().astype(np.int64) for names in (sources, files))

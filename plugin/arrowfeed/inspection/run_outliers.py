@@ -57,11 +57,13 @@ class RunLosses:
 
     def _usual_among(self, rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Return the median of the medians of the last blocks of `rows`. A block holds at least a step's examples."""
-        size = min(len(rows), max(_BLOCK, len(rows) // len(self.steps)))
+        size = int(np.clip(len(rows) // (2 * _BLOCKS_BEFORE), _FEWEST_OF_A_SOURCE, _BLOCK))
+        size = min(len(rows), max(size, len(rows) // len(self.steps)))
         blocks = rows[: len(rows) // size * size].reshape(-1, size)
-        medians = np.pad(np.median(self.losses[blocks], axis=1), (_BLOCKS_BEFORE, 0), "edge")
-        before = np.median(sliding_window_view(medians, _BLOCKS_BEFORE), axis=1)
-        return before[np.searchsorted(blocks[:, -1], wanted)]
+        medians = np.pad(np.median(self.losses[blocks], axis=1), (_BLOCKS_BEFORE - 1, 0), constant_values=np.nan)
+        up_to = np.nanmedian(sliding_window_view(medians, _BLOCKS_BEFORE), axis=1)
+        # The first block has none before it, and is compared with itself.
+        return up_to[np.maximum(np.searchsorted(blocks[:, -1], wanted) - 1, 0)]
 
     @cached_property
     def steps_that_break(self) -> np.ndarray:

@@ -27,6 +27,8 @@ def summarize_run(losses: RunLosses, examples: int) -> dict[str, Any]:
     steps, outstanding = losses.steps, losses.outstanding_steps()
     step_losses, usual = losses.by_step(losses.losses), losses.by_step(losses.usual)
     broken = np.bincount(losses.step_of, losses.is_broken)
+    highest = list(islice(losses.highest_examples(), examples))
+    shown = dict.fromkeys(losses.run.origins[number] for number in losses.examples["origin"][highest].tolist())
     return {
         "version": _VERSION,
         "kind": losses.run.kind,
@@ -51,7 +53,8 @@ def summarize_run(losses: RunLosses, examples: int) -> dict[str, Any]:
             }
             for at in outstanding[:_STEPS_SHOWN]
         ],
-        "highest": [_example(losses, at) for at in islice(losses.highest_examples(), examples)],
+        "highest": [_example(losses, at) for at in highest],
+        "files_changed": sorted({origin.file for origin in shown if origin and origin.file and has_changed(origin)}),
     }
 
 
@@ -73,7 +76,7 @@ def _mean(value: float) -> float | None:
 
 def _example(losses: RunLosses, at: int) -> dict[str, Any]:
     """JSON has no number for a loss that is not finite, so that is given as text."""
-    step, number, line, trained_tokens, loss, has_loss = losses.examples[at].tolist()
+    step, number, line, trained_tokens, loss, has_loss, weight = losses.examples[at].tolist()
     origin = losses.run.origins[number]
     if not math.isfinite(loss):
         loss = str(loss)
@@ -86,6 +89,7 @@ def _example(losses: RunLosses, at: int) -> dict[str, Any]:
         "trained_tokens": trained_tokens,
         "loss": loss if has_loss else None,
         "usual_loss": _mean(losses.usual[at]),
+        "weight": weight,
     }
 
 
@@ -111,6 +115,7 @@ def summarize_step(losses: RunLosses, step: int, examples: int | None) -> dict[s
         "kind": losses.run.kind,
         "step": step,
         "loss": "nan" if losses.is_broken[rows].any() else _mean(loss),
+        "has_weights": bool((losses.examples["weight"][rows] != 1).any()),
         "examples": len(rows),
         "highest": listed,
     }

@@ -29,8 +29,10 @@ def _steps(period: dict[str, Any]) -> str:
 def _headline(summary: Summary) -> str:
     if "step" in summary:
         shown, loss = len(summary["highest"]), _loss(summary["loss"])
-        which = f" The list ends after {shown:,}." if shown < summary["examples"] else ""
-        return f"Step {summary['step']} has {summary['examples']:,} examples, and a loss of {loss}.{which}"
+        count = f"{summary['examples']:,} example{'s' * (summary['examples'] != 1)}"
+        kind = "an unweighted loss" if summary["has_weights"] else "a loss"
+        which = f" The list has the first {shown:,}." if shown < summary["examples"] else ""
+        return f"Step {summary['step']} has {count}, and {kind} of {loss}.{which}"
     sentences = ["Steps {first_step} to {last_step} have {examples:,} examples."]
     if summary["steps_missing"]:
         sentences.append("{steps_missing:,} earlier steps are not recorded here.")
@@ -38,7 +40,8 @@ def _headline(summary: Summary) -> str:
         sentences.append("The loss of {losses_unknown:,} examples is not known.")
     if summary["losses_not_finite"]:
         sentences.append("The loss of {losses_not_finite:,} examples is not finite, and is left out of the means.")
-    return " ".join(sentences).format(**summary)
+    changed = (f"{file} has changed since the run, so its rows may have moved." for file in summary["files_changed"])
+    return " ".join([" ".join(sentences).format(**summary), *changed])
 
 
 def _tables(summary: Summary) -> Iterator[tuple[str, list[list[str]]]]:
@@ -68,6 +71,8 @@ def _tables(summary: Summary) -> Iterator[tuple[str, list[list[str]]]]:
 
 def _heading(example: dict[str, Any]) -> str:
     figures = f"Loss {_loss(example['loss'])}, {example['trained_tokens']:,} trained tokens"
+    if example["weight"] != 1:
+        figures += f" of weight {example['weight']:.3g}"
     return f"{figures}, {example['source'] or _NO_SOURCE}: {_place(example)}"
 
 

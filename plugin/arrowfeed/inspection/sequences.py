@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, TREE_IDS
+from arrowfeed.core.names import BRANCH_LENGTHS, BRANCH_STARTS, IGNORED, TRACE, TREE_IDS
 from arrowfeed.inspection.limits import ANSWER_COLUMNS
 from arrowfeed.rows.forest import Forest
 from arrowfeed.rows.trees import TREE_COLUMNS, forest_of, plain_rows
 
-_COLUMNS = ("input_ids", "loss_mask", "seq_lengths", "prompt_ids", *ANSWER_COLUMNS, "label", *TREE_COLUMNS)
+_COLUMNS = ("input_ids", "loss_mask", "seq_lengths", "prompt_ids", *ANSWER_COLUMNS, "label", *TREE_COLUMNS, TRACE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class TokenSequence:
     labels: np.ndarray
     tree: Forest | None = None
     """The branches that the tokens belong to, if there are several."""
+    weights: np.ndarray | None = None
+    """The weight of each token, unless all of its row's are 1."""
 
 
 def sequences_of(dataset: Dataset) -> Iterator[TokenSequence]:
@@ -57,7 +59,7 @@ def _trees(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
         title = f"document {position} of {len(roots)}" if len(roots) > 1 else ""
         tree = Forest(forest.starts[first:stop], forest.lengths[first:stop]) if stop - first > 1 else None
         own = slice(forest.offsets[first], forest.offsets[stop])
-        yield TokenSequence(number, title, row[TREE_IDS][own], row["labels"][own], tree)
+        yield TokenSequence(number, title, row[TREE_IDS][own], row["labels"][own], tree, _weights_in(row, own))
 
 
 def _documents(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
@@ -66,7 +68,9 @@ def _documents(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
     lengths = row.get("seq_lengths", [len(ids)])
     for position, (start, stop) in enumerate(pairwise(accumulate(lengths, initial=0)), start=1):
         title = f"document {position} of {len(lengths)}" if "seq_lengths" in row else ""
-        yield TokenSequence(number, title, ids[start:stop], labels[start:stop])
+        yield TokenSequence(
+            number, title, ids[start:stop], labels[start:stop], None, _weights_in(row, slice(start, stop))
+        )
 
 
 def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
@@ -78,4 +82,12 @@ def _answers(number: int, row: dict[str, Any]) -> Iterator[TokenSequence]:
             answer = np.asarray(row[name], np.int64)
             title = name.removesuffix("_ids") if name != "completion_ids" else "good" if row["label"] else "bad"
             ignored = np.full(len(prompt), IGNORED)
-            yield TokenSequence(number, title, np.concatenate([prompt, answer]), np.concatenate([ignored, answer]))
+            ids, weight = np.concatenate([prompt, answer]), _weights_in(row, slice(1))
+            weights = None if weight is None else weight.repeat(len(ids))
+            yield TokenSequence(number, title, ids, np.concatenate([ignored, answer]), None, weights)
+
+
+def _weights_in(row: dict[str, Any], tokens: slice) -> np.ndarray | None:
+    if not (trace := row.get(TRACE)) or len(trace["span_weight"]) == 0:
+        return None
+    return np.repeat(trace["span_weight"], trace["span_length"])[tokens]

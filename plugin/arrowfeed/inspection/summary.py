@@ -130,6 +130,8 @@ def _piece_edges(item: TokenSequence, tokenizer: Any, images: Mapping[int, tuple
     trained, special = item.labels != IGNORED, np.isin(item.ids, list(_special_ids(tokenizer)))
     begins = np.ones(len(item.ids) + 1, bool)
     begins[1:-1] = (trained[1:] != trained[:-1]) | special[1:] | special[:-1]
+    if item.weights is not None:
+        begins[1:-1] |= trained[1:] & (item.weights[1:] != item.weights[:-1])
     for first, (end, _) in images.items():
         begins[first:end], begins[[first, end]] = False, True
     if item.tree is not None:
@@ -148,8 +150,15 @@ def _pieces(
             "special": int(item.ids[start]) in special_ids,
         }
         | ({"image": images[start][1]} if start in images else {})
+        | _weight_at(item, start)
         for start, stop in pairwise(edges)
     ]
+
+
+def _weight_at(item: TokenSequence, token: int) -> dict[str, float]:
+    if item.weights is None or item.weights[token] == 1 or item.labels[token] == IGNORED:
+        return {}
+    return {"weight": float(f"{item.weights[token]:.6g}")}
 
 
 def _text(ids: np.ndarray, start: int, stop: int, tokenizer: Any) -> str:

@@ -87,6 +87,8 @@ def _folding(summary: Summary) -> Iterator[str]:
 
 def _samples(summary: Summary, colour: bool, piece_limit: int | None) -> Iterator[str]:
     yield "Lines marked `train` are learned; the others are context. ⟨ ⟩ holds a special token, and ↵ is a newline."
+    if summary["report"]["weighted"]:
+        yield "A mark such as `x0.5` stands for `train` with that weight."
     for sample in summary["samples"]:
         yield ""
         source = f" of {sample['source']}" if "source" in sample else ""
@@ -136,11 +138,12 @@ def _texts_of_runs(runs: list[DrawnRun], colour: bool, piece_limit: int | None) 
 
 
 def _lines_of_text(pieces: list[dict[str, Any]], colour: bool, piece_limit: int | None) -> Iterator[str]:
-    for trained, alike in groupby(pieces, lambda piece: piece["trained"]):
+    for (trained, weight), alike in groupby(pieces, lambda piece: (piece["trained"], piece.get("weight"))):
+        mark = f"x{weight:.3g}" if weight else "train" * trained
         style = (_TRAINED if trained else _CONTEXT) if colour else ""
         text = "".join(_piece(piece, style, piece_limit) for piece in alike)
         for line in text.removesuffix("\n").split("\n"):
-            yield f"  {'train' if trained else '     '} │ {style}{line}{_RESET if colour else ''}"
+            yield f"  {mark:>5} │ {style}{line}{_RESET if colour else ''}"
 
 
 def _piece(piece: dict[str, Any], style: str, limit: int | None) -> str:

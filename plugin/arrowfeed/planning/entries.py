@@ -28,7 +28,9 @@ def checked_entry(given: Any, known: Sequence[str], where: str) -> MixtureEntry:
     is_entry = isinstance(given, Mapping) and not isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict)
     entry = {str(key): value for key, value in given.items()} if is_entry else {"path": given}
     for key in entry.keys() - known:
-        close = ["share or loss_weight"] * (key == "weight") or difflib.get_close_matches(key, known, n=1)
+        close = ["share, loss_weight or max_repeats, which is what axolotl means by it"] * (
+            key == "weight"
+        ) or difflib.get_close_matches(key, known, n=1)
         fix = f"Did you mean {close[0]}?" if close else f"An entry takes {', '.join(known)}."
         raise ValueError(f"Unknown setting {key} in {where}. {fix}")
     path = entry.get("path")

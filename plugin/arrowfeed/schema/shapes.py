@@ -282,6 +282,8 @@ def detect_shape(table: pa.Table, settings: ShapeSettings) -> ExampleShape:
 def with_weight_apart(settings: ShapeSettings, table: pa.Table) -> ShapeSettings:
     """Take the weight out of the mapping, since it is no part of a layout. Evaluation needs none."""
     mapping = dict(settings.columns or {})
+    for key in (key for key in mapping if key != "weight" and "weight" in key.lower()):
+        raise DataError(f"dataset_columns has the key {key!r}. For the weight of each row, the key is 'weight'.")
     if (weight := mapping.pop("weight", None)) is None:
         return settings
     if weight not in table.column_names and not settings.is_evaluation:

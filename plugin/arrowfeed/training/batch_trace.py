@@ -39,6 +39,8 @@ class BatchTrace:
     """The `ChatPart` of each token, in SFT."""
     weights: np.ndarray | None = None
     """The weight of each token in SFT, and otherwise of each example. It is None if all are 1."""
+    mean_weights: np.ndarray | float = 1.0
+    """For the record, the mean of the weights that the data gives each example's trained tokens."""
     counts: bool = True
     """Whether the batch is trained on. A pass that is only tried, or that fills a step, is not."""
 
@@ -70,15 +72,14 @@ def token_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool, added_to_firs
         values = np.repeat(_joined(traces, field, dtype), _joined(traces, "span_length", np.int64))
         return _laid_out(values, places, ids.shape, 0)
 
-    return BatchTrace(
-        origins,
-        lines,
-        np.bincount(trained, minlength=len(lengths)),
-        holders,
-        owners=_laid_out(owners, places, ids.shape, NOBODY),
-        parts=by_token("span_part", np.int8),
-        weights=by_token("span_weight", np.float32) if has_weights(rows) else None,
-    )
+    counts, laid_out = np.bincount(trained, minlength=len(lengths)), _laid_out(owners, places, ids.shape, NOBODY)
+    trace = BatchTrace(origins, lines, counts, holders, laid_out, by_token("span_part", np.int8))
+    if not has_weights(rows):
+        return trace
+    weights = by_token("span_weight", np.float32)
+    is_trained = (batch["labels"] != IGNORED).numpy() if batch.get("labels") is not None else laid_out != NOBODY
+    sums = np.bincount(trained, weights[:, 1:][is_trained[:, 1:]], len(lengths))
+    return replace(trace, weights=weights, mean_weights=np.where(counts > 0, sums / counts.clip(min=1), 1))
 
 
 def _owners_of_trained(batch: Any, owners: np.ndarray, places: np.ndarray) -> np.ndarray | None:
@@ -100,8 +101,8 @@ def pair_trace(rows: Sequence[Row], batch: Any, *, is_trls: bool) -> BatchTrace:
     trace = _trace_of_whole_rows(rows, batch if is_known else None)
     if not has_weights(rows):
         return trace
-    weights = [next(iter(row[TRACE]["span_weight"]), 1) if row.get(TRACE) else 1 for row in rows]
-    return replace(trace, weights=np.array(weights, np.float32))
+    weights = np.array([next(iter(row[TRACE]["span_weight"]), 1) if row.get(TRACE) else 1 for row in rows], np.float32)
+    return replace(trace, weights=weights, mean_weights=weights)
 
 
 def _trace_of_whole_rows(rows: Sequence[Row], batch: Any | None) -> BatchTrace:

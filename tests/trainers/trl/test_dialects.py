@@ -49,7 +49,10 @@ def test_random_conversations_in_each_dialect_get_the_tokens_of_the_canonical_fo
     for message in (message for row in plain for message in row["messages"] if isinstance(message["content"], dict)):
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
     settings = LONG | {"assistant_only_loss": template != "glm4moe", "max_steps": 1}
-    mine = ours(file_of(list(map(write, rows)), tmp_path), tokenizer, split_turns=False, **settings)
+    written = list(map(write, rows))
+    if dialect == "llama-factory" and not settings["assistant_only_loss"]:  # It gives questions the weight 0.
+        written = [row | {"messages": [each | {"loss_weight": 1} for each in row["messages"]]} for row in written]
+    mine = ours(file_of(written, tmp_path), tokenizer, split_turns=False, **settings)
     assert examples(mine.train_dataset) == examples(stock(as_it_is(plain), tokenizer, **settings).train_dataset)
 
 
@@ -163,7 +166,7 @@ def test_each_spelling_of_weight_zero_keeps_a_turn_out_of_the_loss(small, flag, 
         (user([{"inlineData": {"data": "AA=="}}]), "without its data"),
         (user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), "without its data"),
         ({"type": "web_search_call", "status": "completed"}, "has no role"),
-        (assistant("Yes.", weight=0.5), "weight is 0.5"),
+        (assistant("Yes.", weight=-0.5), "weight is -0.5"),
     ],
 )
 def test_what_cannot_be_read_is_a_bad_row_with_its_line(small, message, said, tmp_path):
@@ -201,7 +204,7 @@ def test_rows_inside_one_object_are_unwrapped_with_their_lines(small, indent, tm
     file = tmp_path / "rows.json"
     file.write_text(json.dumps({"tags": ["a"], "data": [{"text": "a"}, {"text": None}], "version": 2}, indent=indent))
     assert arrowfeed.load_data(file).to_list() == [{"text": "a"}, {"text": None}]
-    with pytest.raises(DataError, match=f"line {9 if indent else 1}, column 'text'"):
+    with pytest.raises(DataError, match=f"{'line 9' if indent else 'row 1'}, column 'text'"):
         ours(str(file), small)
 
 

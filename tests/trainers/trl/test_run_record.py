@@ -60,6 +60,17 @@ def pairs(alias):
     ]
 
 
+@pytest.mark.parametrize(("kind", "settings"), [("SFT", {"packing": True, "max_length": 256}), ("DPO", {})])
+def test_a_tiny_weight_is_recorded_and_keeps_each_steps_examples(kind, settings, trainer_on, small):
+    settings = settings | {"given": {"ref_model": tiny_llama(small)} if kind == "DPO" else None}
+    rows = pairs("plain") if kind == "DPO" else rows_of("chat", 8)
+    trainer_on(rows=lambda _: rows, kind=kind, **settings).train()
+    before, weighted = recorded(), [row | {"w": 1e-9 if at == 3 else None} for at, row in enumerate(rows)]
+    trainer_on(rows=lambda _: weighted, kind=kind, dataset_columns={"weight": "w"}, **settings).train()
+    expected = [(row["step"], row["line"], pytest.approx(1e-9 if row["line"] == 4 else 1)) for row in before]
+    assert [(row["step"], row["line"], row["weight"]) for row in recorded()] == expected
+
+
 @pytest.mark.slow(every=2)
 @pytest.mark.parametrize("packing", [True, False])
 def test_a_sources_loss_is_that_of_a_run_on_it_alone(packing, trainer_on):
@@ -112,7 +123,7 @@ def test_losses_leave_the_device_once_for_each_log(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append(1) or tensor)
     for queue.step in (1, 2, 3):
         losses = None if queue.step == 2 else torch.tensor([queue.step, np.nan], dtype=torch.bfloat16)
-        queue.add(one, one, one, losses, torch.arange(4.0), np.arange(4))
+        queue.add(one, one, one, 1, losses, torch.arange(4.0), np.arange(4))
     assert not transfers
     taken = queue.take()
     assert len(transfers) == 1 and taken.parts.tolist() == [[0, 3, 6, 9]] * 2

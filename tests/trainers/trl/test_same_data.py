@@ -11,6 +11,7 @@ from datasets import ClassLabel, Dataset, IterableDataset, concatenate_datasets
 from trl.chat_template_utils import qwen3_chat_template
 
 from arrowfeed import DataError
+from arrowfeed.core.names import TRACE
 from tests.support import fresh_tokenizer
 from tests.trainers.trl.both import (
     SHAPES,
@@ -92,7 +93,7 @@ def test_extra_columns_keep_their_values_and_features_beside_dropped_rows(small)
     data = data.cast_column("topic", ClassLabel(names=["a", "b"])).add_column("number", range(40))
     theirs, mine = (side(data, small, max_length=8).train_dataset for side in (stock, ours))
     assert 0 < len(mine) < 40
-    assert set(mine.column_names) == set(theirs.column_names)
+    assert set(mine.column_names) == {*theirs.column_names, TRACE}
     assert mine.select_columns(["topic", "number"]).to_list() == theirs.select_columns(["topic", "number"]).to_list()
     assert mine.features["topic"].names == ["a", "b"]
 

@@ -20,6 +20,7 @@ class _Pass(NamedTuple):
     origins: np.ndarray
     lines: np.ndarray
     trained_tokens: np.ndarray
+    weights: np.ndarray | float
     losses: Tensor | None
     part_sums: Tensor | None
     part_tokens: np.ndarray | Tensor | None
@@ -46,6 +47,7 @@ class StepLosses:
         origins: np.ndarray,
         lines: np.ndarray,
         trained_tokens: np.ndarray,
+        weights: np.ndarray | float,
         losses: Tensor | None,
         part_sums: Tensor | None = None,
         part_tokens: np.ndarray | Tensor | None = None,
@@ -56,15 +58,18 @@ class StepLosses:
         the tokens' losses for each `ChatPart`, and `part_tokens` has their number. All tensors must be detached.
         """
         if self.step is not None:
-            self._passes.append(_Pass(self.step, origins, lines, trained_tokens, losses, part_sums, part_tokens))
+            self._passes.append(
+                _Pass(self.step, origins, lines, trained_tokens, weights, losses, part_sums, part_tokens)
+            )
 
     def take(self) -> CollectedLosses:
         """Empty the queue, and return what was in it."""
         passes, self._passes = _on_the_host(self._passes), []
         examples, parts = [np.zeros(0, EXAMPLE)], np.zeros((2, len(ChatPart)))
-        for step, origins, lines, trained_tokens, losses, part_sums, part_tokens in passes:
+        for step, origins, lines, trained_tokens, weights, losses, part_sums, part_tokens in passes:
             own = np.zeros(len(origins), EXAMPLE)
             own["step"], own["origin"], own["line"], own["trained_tokens"] = step, origins, lines, trained_tokens
+            own["weight"] = weights
             if losses is not None:
                 # An example without a trained token has no mean.
                 own["loss"], own["has_loss"] = losses, own["trained_tokens"] > 0

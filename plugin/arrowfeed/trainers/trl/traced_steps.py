@@ -225,7 +225,9 @@ class _FollowedBatch:
             _refuse("your own loss does not come from TRL's `compute_loss` on the whole batch")
         if trace.counts:
             losses = (self._pair_losses,) if by_token is None else by_token.results()
-            step_losses(self._trainer).add(trace.origins, trace.lines, trace.trained_tokens, *losses)
+            step_losses(self._trainer).add(
+                trace.origins, trace.lines, trace.trained_tokens, trace.mean_weights, *losses
+            )
 
 
 def _without(names: set[str], model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
