@@ -1,6 +1,7 @@
 """This checkout against an earlier revision: the time to prepare, the size of the rows, and the time of a step.
 
-The two take turns, each run in a new process with empty caches, and the medians are compared.
+The two take turns, and the medians are compared. A difference of a few percent shows only in many runs, so each side
+imports once, and then forks a process with empty caches for each run.
 """
 
 import argparse
@@ -11,11 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.harness import cold_module, print_table, stopwatch, use_caches_in
+from benchmarks.harness import print_table, stopwatch, use_caches_in
 from benchmarks.random_models import shipped_template
 
 ROOT = Path(__file__).parent.parent
@@ -76,12 +79,12 @@ def step(name: str, output_dir: str) -> dict[str, float]:
     return {"seconds": (ends[-1] - ends[-1 - _STEPS_TIMED]) / _STEPS_TIMED}
 
 
-def _compared(job: dict[str, str], sources: list[Path], runs: int) -> list[Any]:
+def _compared(job: dict[str, str], sides: list[Any], runs: int) -> list[Any]:
     results: list[list[dict[str, float]]] = [[], []]
     for run in range(runs):
         for side in (run % 2, 1 - run % 2):
-            os.environ["PYTHONPATH"] = str(sources[side])
-            results[side].append(cold_module("benchmarks.revisions", **job))
+            print(json.dumps(job), file=sides[side].stdin, flush=True)
+            results[side].append(json.loads(sides[side].stdout.readline()))
     cells: list[Any] = []
     for figure in results[0][0]:
         before, now = (statistics.median(each[figure] for each in own) for own in results)
@@ -89,21 +92,27 @@ def _compared(job: dict[str, str], sources: list[Path], runs: int) -> list[Any]:
     return cells
 
 
+def _started(source: Path) -> subprocess.Popen:
+    command, environment = [sys.executable, "-m", "benchmarks.revisions"], os.environ | {"PYTHONPATH": str(source)}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("revision", help="A commit or a tag of this repository.")
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--runs", type=int, default=21)
     parser.add_argument("--only", default="", help="A part of the names of the workloads to run.")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         archive = subprocess.run(["git", "archive", args.revision, "plugin"], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
         sources = [Path(folder, "plugin"), ROOT / "plugin"]
         subprocess.run([sys.executable, "-m", "compileall", "-q", *sources], check=True)
+        sides = [running.enter_context(_started(source)) for source in sources]
         for work, names, figures in (("prepare", PREPARATIONS, ["Seconds", "MB"]), ("step", STEPS, ["Seconds"])):
             header = [cell for figure in figures for cell in (f"{figure} before", "Now", "Change")]
             chosen = (name for name in names if args.only in f"{work} {name}")
-            rows = ([name, *_compared({"work": work, "name": name}, sources, args.runs)] for name in chosen)
+            rows = ([name, *_compared({"work": work, "name": name}, sides, args.runs)] for name in chosen)
             print_table([work.title(), *header], rows)
 
 
@@ -111,11 +120,21 @@ def _run_job(work: str, name: str) -> None:
     out, sys.stdout = sys.stdout, sys.stderr  # Trainer prints its log.
     with tempfile.TemporaryDirectory() as scratch:
         use_caches_in(scratch)
-        json.dump(prepare(name) if work == "prepare" else step(name, scratch), out)
+        print(json.dumps(prepare(name) if work == "prepare" else step(name, scratch)), file=out, flush=True)
+
+
+def _serve() -> None:
+    from arrowfeed import SFTTrainer, prepare_dataset  # noqa: F401
+
+    for line in sys.stdin:
+        (process := get_context("fork").Process(target=_run_job, kwargs=json.loads(line))).start()
+        process.join()
+        if process.exitcode:
+            sys.exit(process.exitcode)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         main()
     else:
-        _run_job(**json.load(sys.stdin))
+        _serve()

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from datasets import Dataset, concatenate_datasets
 
@@ -193,6 +194,19 @@ def test_a_pair_has_its_line_and_weight(kind, small, tmp_path):
     prepared = prepare_dataset(entries, small, kind=kind, **WEIGHTED, **QUIET).dataset
     found = Counter((row["n"], *row[TRACE]["line"], *(row[TRACE]["span_weight"] or [1])) for row in prepared)
     assert found == {(n, 2 * n + 1, n): 2 if kind == "kto" else 1 for n in range(1, 6)}
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_labels_are_stored_only_if_some_token_is_not_trained(is_mixed, small):
+    def prepared(weight):
+        chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two", "weight": weight}]
+        data = Dataset.from_dict({"messages": [chat * 2]})
+        texts = Dataset.from_dict({"text": ["three"]})
+        rows = prepare_dataset([data, texts] if is_mixed else data, small, **QUIET).dataset
+        stored = pa.ipc.open_stream(rows.cache_files[0]["filename"]).schema.names
+        return "labels" in stored, rows[0]["labels"] == rows[0]["input_ids"]
+
+    assert [prepared(weight) for weight in (1, 0.5, 0)] == [(False, True), (False, True), (True, False)]
 
 
 def test_a_formatted_row_has_its_weight(small):

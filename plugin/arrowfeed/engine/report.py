@@ -19,7 +19,7 @@ _NO_SPLIT_AT_FIRST = "no conversation is split in the stream's first rows. Set t
 _NOTHING = ("", "0", "0.0%", "0.00")
 _SKIPPED_SHOWN, _LABELS_SHOWN = 5, 20
 CUT_TOTALS = ("tokens_cut", "trained_cut", "rows_cut", "images_cut")
-_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "weighted", *CUT_TOTALS)
+_TOTALS_IN = ("rows_in", "rows_added", "tokens_in", "tokens_masked", "weighted", *CUT_TOTALS)
 TOKENS_OUT = ("tokens_out", "tokens_trained", "tree_tokens", "tokens_shareable")
 _TOTALS_OUT = ("rows_out", *TOKENS_OUT, "images", "image_tokens")
 WORTH_SHARING = 0.25
@@ -139,6 +139,8 @@ class Report:
         """The rows that `dedup` and `decontaminate` took out."""
         self.mixing: dict[str, Any] = {}
         """The settings that chose the rows."""
+        self.tokens_masked = 0
+        """Those of `tokens_in` that SFT does not train."""
         self._tokens_were_stored = False
 
     @classmethod

@@ -6,6 +6,7 @@ keys of its tokens and by how they are cut and packed, so another length tokeniz
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.tree_choice import in_final_form
 from arrowfeed.rows.packing import Pieces
 from arrowfeed.rows.tree_packing import FittedTrees
+from arrowfeed.tasks.sft import SFTJob
 
 
 @WORKERS.kept()
@@ -42,6 +44,8 @@ def run_stored(plan: SplitPlan) -> Outcome:
     started = time.perf_counter()
     choice = choose(plan)
     plan = in_final_form(plan, choice.report, has_splits=lambda: choice.report.rows_added > 0)
+    if not choice.report.tokens_masked:
+        plan = replace(plan, parts=[replace(part, job=_without_labels(part.job)) for part in plan.parts])
     job, report, executor = plan.parts[0].job, choice.report, plan.run.executor
     chosen = _ChosenRows(plan, choice)
     windows = chosen.windows_of_all(report) if plan.takes_one_source_whole else chosen.windows_of_drawn(report)
@@ -63,6 +67,10 @@ def run_stored(plan: SplitPlan) -> Outcome:
         _warn_of_cuts(job, report)
     locate = None if job.has_trace or job.row_capacity else partial(chosen.place_of, windows, entries)
     return Outcome(dataset=dataset, report=report, held_out=held_out_rows(plan, choice), entries=entries, locate=locate)
+
+
+def _without_labels(job: Job) -> Job:
+    return job.training_every_token() if isinstance(job, SFTJob) else job
 
 
 def held_out_rows(plan: SplitPlan, choice: Choice) -> dict[int, Dataset]:
@@ -133,6 +141,7 @@ class _ChosenRows:
         self.aliases = (self._merger or self._job).aliases
         settings = {
             "sources": [source.job.row_settings() for source in self._sources],
+            "aliases": self.aliases,
             "columns": self._merger and self._merger.types,
         }
         # A worker would have to import `datasets` for the merger, so several sources are arranged on threads.

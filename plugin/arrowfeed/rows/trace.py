@@ -186,7 +186,10 @@ class Trace:
 
     def in_rows(self, lengths: np.ndarray) -> pa.StructArray:
         """Return the column for rows of these lengths, which the sequences fill in their order."""
-        ends, whole = offsets_of(lengths), self.joined(np.array([0, len(self.examples.lengths)]))
+        ends, own_ends = offsets_of(lengths), offsets_of(self.examples.tokens)
+        if np.array_equal(own_ends[firsts := np.searchsorted(own_ends, ends)], ends):  # No sequence is divided.
+            return self.joined(firsts).to_arrow()
+        whole = self.joined(np.array([0, len(self.examples.lengths)]))
         return whole.cut(Pieces(np.zeros(len(lengths), np.int64), ends[:-1], ends[1:])).to_arrow()
 
     def to_arrow(self) -> pa.StructArray:

@@ -36,6 +36,8 @@ NO_TARGET_LEFT = "no token to train on within max_length"
 CUT_BEFORE_ANSWER = "max_length seems to end before the first answer, so only the prompt is trained. Raise it"
 WRAPPED = 'wrapped packing lets documents see each other, which packing_strategy="bfd_split" prevents'
 
+_IDS_AS_LABELS = {"labels": "input_ids"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
@@ -77,11 +79,18 @@ class SFTJob(Job):
         self.already_packed, self.formatted = already_packed, formatted
         self.row_form = "rows that are already packed" if already_packed else Job.row_form
         if shape.kind == "text" or (shape.kind == "text_pairs" and not labeller.loss.completion_only):
-            self.aliases = {"labels": "input_ids"}
+            self.aliases = _IDS_AS_LABELS
         self._set_lengths(lengths)
 
     def with_lengths(self, lengths: Lengths) -> "SFTJob":
         (job := copy.copy(self))._set_lengths(lengths)
+        return job
+
+    def training_every_token(self) -> "SFTJob":
+        """Return a job that stores no labels, for chats whose tokens have all turned out to be trained."""
+        job = copy.copy(self)
+        if self.shape.is_conversational and not self.lengths.tree_rows:
+            job.aliases = _IDS_AS_LABELS
         return job
 
     def _set_lengths(self, lengths: Lengths) -> None:
@@ -125,6 +134,7 @@ class SFTJob(Job):
         usable, lengths = notes.usable(len(chunk)), ids.lengths + tokens.get(SHARED, 0)
         notes.count("totals", "rows_added", usable[owners].sum() - usable.sum())
         notes.count("totals", "tokens_in", lengths[usable[owners]].sum())
+        notes.count("totals", "tokens_masked", (lengths - tokens.get("targets", lengths))[usable[owners]].sum())
         if isinstance(examples, Tokenized) and examples.labels is not None:
             tokens["labels"] = ids.with_values(examples.labels)
         if isinstance(examples, Chats) and examples.prompt_lengths is None and not self.labeller.loss.assistant_only:
@@ -203,7 +213,7 @@ class SFTJob(Job):
     def _table(self, window: Window, pieces: Pieces) -> pa.Table:
         ids = window.lists("input_ids", pieces)
         columns = {"input_ids": ids}
-        if "labels" in window or "trained" in window:
+        if not self.aliases:
             columns["labels"] = ids.with_values(_labels(window, pieces, ids))
         own = {}
         if self.keeps_columns:

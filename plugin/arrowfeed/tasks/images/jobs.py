@@ -68,6 +68,9 @@ class ImageSFTJob(_WithImages, SFTJob):
         vars(self).update(vars(job), keeps_columns=False, aliases={}, labeller=copy.copy(job.labeller))
         self.labeller.tokenizing = self.tokenizing = ImageTokenizing(job.labeller.tokenizing, expander)
 
+    def training_every_token(self) -> SFTJob:
+        return self
+
     def _set_lengths(self, lengths: Lengths) -> None:
         super()._set_lengths(lengths)
         self.keeps_columns = False
