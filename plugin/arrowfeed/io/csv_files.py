@@ -26,7 +26,7 @@ def read_csv(path: Path, chunks: Iterator[bytes], bad: BadLines, usual_delimiter
         [line.decode(errors="surrogateescape") for line in lines.to_bytes()]
         for _, lines in raw.line_blocks(path, chunks)
     )
-    head = list(chain.from_iterable(islice(blocks, 2)))
+    head = list(chain.from_iterable(islice(blocks, 2)))  # The first 2 MiB decide the dialect of the whole file.
     delimiters = usual_delimiter + DELIMITERS
     if head and (declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[0])):  # Excel's way of saying it.
         head[0], delimiters = "\n", declared[1]

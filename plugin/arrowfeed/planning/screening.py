@@ -113,7 +113,11 @@ def column_of(entries: Sequence[Entry], name: str, executor: Executor) -> np.nda
 
 
 def trained_columns(job: Job) -> tuple[str, ...]:
-    """The user's columns that change what training on a row does, although they are no part of its text."""
+    """The user's columns that change what training on a row does, although they are no part of its text.
+
+    In GRPO those are the columns that the rewards get. An id, an index or a timestamp counts only if `dataset_columns`
+    or a parameter of a reward function names it.
+    """
     return getattr(job, "reward_columns", _TRAINED_COLUMNS.get(job.kind, ()))
 
 

@@ -54,6 +54,7 @@ def _end_of_block(text: str) -> re.Match[str] | None:
 
 
 def _is_mention(tag: re.Match[str]) -> bool:
+    """Return whether the tag is quoted, in a code block or inside a sentence."""
     text, start, end = tag.string, tag.start(), tag.end()
     before, after = text[max(0, start - 16) : start], text[end : end + 16]
     if text.count(_FENCE, 0, start) % 2 and text.count(_FENCE, end) % 2:

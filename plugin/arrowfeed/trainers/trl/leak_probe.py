@@ -33,7 +33,7 @@ def refuse_leaky_packing(trainer: Any) -> None:
     state.has_probed_packing = True
     if trainer.place_model_on_device and not is_sharded(trainer):
         _probe(trainer)
-    else:
+    else:  # As under FSDP, DeepSpeed, tensor parallelism, a `device_map` over several devices or `bf16_full_eval`.
         trainer.add_callback(_ProbeOncePlaced(trainer))
 
 
