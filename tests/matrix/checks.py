@@ -23,7 +23,7 @@ _UNREADABLE = "unreadable line"
 
 def listed_refusals():
     """Return the rows of the docs' table, each as its ways, its routes and a piece of its error."""
-    table = (ROOT / "docs/ways-in.md").read_text().partition("## What is refused")[2]
+    table = (ROOT / "docs/mixtures.md").read_text().partition("## What is refused")[2]
     rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("| ")][1:]
     return [(ways.lower().split(", "), routes.lower().split(", "), says.strip('"')) for ways, routes, says, _ in rows]
 
