@@ -1,4 +1,7 @@
-"""Every case of the GPU suite, the most important first."""
+"""Every case of the GPU suite, the most important first.
+
+Rows are random words, and the tokenizer is trained on the example chats.
+"""
 
 from dataclasses import replace
 from functools import partial

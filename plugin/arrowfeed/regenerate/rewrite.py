@@ -67,6 +67,7 @@ async def rewrite_all(chats: Iterable[Chat | str], server: Server, concurrency: 
 
 
 async def rewrite(chat: Chat, server: Server, sample: str) -> Rewritten:
+    """A chat that ends with a question gets an answer. One that fails part of the way keeps its earlier answers."""
     result, history = Rewritten(), []
     is_open = bool(chat.messages) and chat.messages[-1]["role"] in ("user", "tool")
 

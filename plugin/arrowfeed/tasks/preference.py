@@ -186,6 +186,7 @@ class KTOJob(PreferenceJob):
 
     @property
     def rows_together(self) -> int:  # type: ignore[override]
+        # The order of the rows, and so the KL completions, depend on TRL's batches of pairs.
         return TRL_BATCH_ROWS if self.shape.is_paired else 1
 
     def _tokens(self, examples: Preferred | Labelled, notes: Notes) -> Tokens:

@@ -33,5 +33,6 @@ def save_folder(dataset: Dataset, counts: TokenCounts, folder: Path) -> None:
         # Its loader counts on the format that is saved with the rows.
         Dataset.from_file(str(rows)).with_format("torch").save_to_disk(str(finished))
         met = np.flatnonzero(counts.counts)
+        # speculators reads only this format here. A dict of integers loads with `weights_only`.
         torch.save(dict(zip(met.tolist(), counts.counts[met].tolist(), strict=True)), finished / "token_freq.pt")
         finished.replace(folder)

@@ -1,4 +1,10 @@
-"""`train_tokenizer`: BPE, BNE, Boundless BPE and SuperBPE as settings of one engine."""
+"""`train_tokenizer`: BPE, BNE, Boundless BPE and SuperBPE as settings of one engine.
+
+All four follow one rule. A text is a group of words, a word a group of units, and a unit a group of bytes. A group with
+one member left is that member. A candidate is a run of adjacent tokens in one group, so a unit or a word must be one
+token before it joins its neighbours. Each step merges the candidate with the highest (length - 1) * count, from left
+to right. Overlapping runs all count, and a tie goes to the candidate that was met first.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -47,6 +47,7 @@ def resolve_template(name: str | None, tokenizer: Any) -> NamedTemplate | None:
     return NamedTemplate(
         name=name,
         header=entry.assistant_header or "",
+        # Some entries, such as deepseek-r1-distill, have no end marker.
         end=entry.end_of_turn_token or tokenizer.eos_token,
         system_prompt=entry.system_prompt or "",
         ignored=tuple(entry.ignore_token or ()),

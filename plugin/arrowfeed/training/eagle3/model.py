@@ -39,6 +39,7 @@ class Eagle3Draft(nn.Module):
         self.rotary = LlamaRotaryEmbedding(config)
         for name, table in vocabulary_map(np.arange(config.draft_vocab_size), config.vocab_size).items():
             # vLLM refuses a map for a draft that has all of the target's tokens.
+            # SpecForge needs the map, so it cannot load such a draft.
             self.register_buffer(name, table, persistent=config.draft_vocab_size < config.vocab_size)
         self.register_load_state_dict_pre_hook(_drop_needless_map)
 

@@ -170,7 +170,10 @@ def one_state_each(states: Tensor, config: PretrainedConfig, tokens: int) -> Ten
 
 
 def is_trained(position_ids: Tensor, loss_mask: Tensor) -> Tensor:
-    """A document's first token has no slot before it to predict from."""
+    """A document's first token has no slot before it to predict from.
+
+    A position counts when the draft's input there is an answer token, as in serving. SpecForge's mask lags by one.
+    """
     return loss_mask.bool() & (position_ids > 0)
 
 
