@@ -34,6 +34,7 @@ class Prepared:
     reports: dict[str, Report]
     """Under "train", and the name of each evaluation set."""
     collator: Callable[[list[Any]], dict[str, Any]]
+    """Makes the batch that the trainer would get. A batch of prompts stays a list."""
     processing_class: Any
     args: Any = field(repr=False)
     """The settings, with their defaults."""
@@ -76,6 +77,7 @@ def sets_of_splits(prepared: Prepared, split_names: Mapping[str, str]) -> dict[s
 
 
 def _stored(data: Any) -> Any:
+    """Return the rows to save. Those of MLM are saved unmasked, because each epoch draws new masks."""
     return unmasked(data) if isinstance(data, StreamingMLMDataset) else data
 
 

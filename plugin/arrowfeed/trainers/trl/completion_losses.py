@@ -75,7 +75,8 @@ def has_no_gradient(trainer: Any, completions: Completions) -> np.ndarray:
     """Return for each row whether its gradient is exactly zero, whatever the model computes.
 
     Rounding can leave a group of equal rewards with small advantages. TRL trains on those, and an optimizer such as
-    Adam can make a whole update of them, so only an advantage of exactly zero counts.
+    Adam can make a whole update of them, so only an advantage of exactly zero counts. It happens with fractional
+    rewards in RLOO and in TRL 1.20's GRPO, where such advantages reach 0.07 for rewards near 100.
     """
     is_masked = completions.trained == 0
     # RLOO's KL penalty is part of its rewards. GRPO's is a term of the loss, on every token that is not masked.
