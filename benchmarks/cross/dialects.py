@@ -92,7 +92,7 @@ def openai_responses(session: Row) -> Row:
         return [thought(task), turn("assistant", _typed(task["answer"], "output_text"), type="message")]
 
     tools = [{"type": "function", **tool} for tool in session["tools"]]
-    return {"instructions": session["system"], "messages": _messages(session, question, call, answer), "tools": tools}
+    return {"instructions": session["system"], "input": _messages(session, question, call, answer), "tools": tools}
 
 
 def anthropic(session: Row) -> Row:

@@ -75,6 +75,7 @@ _DIALECTS = {
         f"dialect-{each.__name__.replace('_', '-')}": replace(_WHOLE_SESSIONS, dialect=each)
         for each in dialects.FOREIGN
     },
+    "dialect-atif-files": replace(_WHOLE_SESSIONS, dialect=dialects.atif, writer=formats.file_for_each_row),
     "dialect-message-rows": replace(_OUR_CHAT, writer=formats.message_for_each_row),
 }
 _FORMATS = {

@@ -52,8 +52,8 @@ class Cell:
         return getattr(package, KINDS[self.feature.kind].title + suffix)
 
     def python_data(self) -> Any:
-        """In Python, a stream is an object and not a flag."""
-        if not self.feature.is_streamed:
+        """In Python a stream is an object and not a flag, except for a kind that reads its files itself."""
+        if not self.feature.is_streamed or KINDS[self.feature.kind].reads_files:
             return self.data
         if isinstance(self.data, str):
             return _loaded(self.data, streaming=True)
