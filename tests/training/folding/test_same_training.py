@@ -70,7 +70,9 @@ def trainer_of(package, kind, tokenizer, folder, family="llama", *, model=None, 
 def outcome(trainer, checkpoint=None):
     trainer.train(checkpoint)
     [gradients] = (each.steps for each in trainer.callback_handler.callbacks if isinstance(each, Gradients))
-    return [entry for entry in trainer.state.log_history if "loss" in entry], torch.stack(gradients).cpu()
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    untimed = [{name: value for name, value in entry.items() if name != "data_wait"} for entry in logs]
+    return untimed, torch.stack(gradients).cpu()
 
 
 def assert_same_training(*args, folded=True, tolerance=1e-4, **settings):

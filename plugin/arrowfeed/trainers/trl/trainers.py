@@ -15,6 +15,7 @@ from arrowfeed.trainers.compat import LOAD_BEST_MODEL, LOAD_CHECKPOINT, TRAIN_SA
 from arrowfeed.trainers.stream_resume import install
 from arrowfeed.trainers.trl import completion_scoring, datasets, renamed_weights, steps
 from arrowfeed.trainers.trl.construction import arguments_of, construct
+from arrowfeed.trainers.trl.data_wait import logging_data_wait
 from arrowfeed.trainers.trl.folding_choice import folding_choice
 from arrowfeed.trainers.trl.loaders import traced_loader
 from arrowfeed.trainers.trl.planned_evaluation import EVALUATION_HOOKS
@@ -51,6 +52,7 @@ def _train(trainer: Any, method: Callable[..., Any], args: tuple, kwargs: dict[s
         wrapped(trainer, "get_train_dataloader", own_loader),
         following_steps(trainer, "training_step"),
         planning_steps(trainer),
+        logging_data_wait(trainer),
         recording(trainer, args[1] if len(args) > 1 else kwargs.get("trial")),
     ):
         output = stream_resume.train(trainer, method, args, kwargs)
