@@ -1,0 +1,45 @@
+"""Cold runs in turns, so that a slow minute of the machine falls on every contestant.
+
+This process imports the libraries once and does no other work. Each run is a child of it, with empty caches.
+"""
+
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from multiprocessing import get_context
+from typing import Any
+
+from benchmarks.harness import use_caches_in
+
+Figures = dict[str, float]
+
+
+def medians(contestants: Mapping[str, Callable[[], Figures]], runs: int) -> dict[str, Figures]:
+    """Return the median of each figure of each contestant."""
+    results: dict[str, list[Figures]] = {name: [] for name in contestants}
+    for _ in range(runs):
+        for name, contestant in contestants.items():
+            results[name].append(in_a_child(contestant))
+    return {
+        name: {figure: statistics.median(each[figure] for each in own) for figure in own[0]}
+        for name, own in results.items()
+    }
+
+
+def in_a_child(function: Callable[[], Any]) -> Any:
+    """The result must be small, because it waits in a pipe until the child has ended."""
+
+    def run(scratch: str) -> None:
+        use_caches_in(scratch)
+        warnings.simplefilter("ignore")
+        results.put(function())
+
+    context = get_context("fork")
+    results = context.SimpleQueue()
+    with tempfile.TemporaryDirectory() as scratch:
+        (child := context.Process(target=run, args=(scratch,))).start()
+        child.join()
+    if child.exitcode:
+        raise RuntimeError(f"A run ended with status {child.exitcode}.")
+    return results.get()
