@@ -16,7 +16,8 @@ from arrowfeed.io.dataset_rows import DatasetRows, cut, row_sizes
 from arrowfeed.io.origins import PLACE
 from arrowfeed.rows.packing import TRL_BATCH_ROWS
 
-Batch = dict[str, list[Any]]
+Batch = dict[str, Any]
+"""Each column is a list, or else an Arrow array."""
 
 PACKING_WINDOW_ROWS = 4 * TRL_BATCH_ROWS
 """Larger windows fill rows better, but delay the first batch."""
@@ -55,7 +56,8 @@ def table_of_batch(batch: Batch) -> tuple[pa.Table, list[str]]:
     columns, stand_ins = {}, []
     for name, values in batch.items():
         try:
-            columns[name] = table_from_rows([{name: value} for value in values])[name]
+            is_arrow = isinstance(values, pa.Array)
+            columns[name] = values if is_arrow else table_from_rows([{name: value} for value in values])[name]
         except DataError:
             if name in PART_COLUMNS:
                 raise

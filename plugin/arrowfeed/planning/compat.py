@@ -12,10 +12,16 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Features, IterableDataset, Value
+from datasets.formatting import get_formatter
 from datasets.iterable_dataset import ExamplesIterable, _BaseExamplesIterable, shift_ex_examples_rngs
 
 from arrowfeed.core.compat import replaced
+from arrowfeed.core.tables import as_one_array
+from arrowfeed.engine.streams import Batch
+from arrowfeed.io.origins import PLACE
+from arrowfeed.io.uniform_json import is_uniform
 
 _START = {"window": None, "rows": 0}
 # `datasets` loads only the keys that a state has, so it needs these to take one that 0.2.0 saved.
@@ -40,6 +46,9 @@ _CARRYING = {
     *("CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"),
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
+KNOWN_STEPS = {*_CARRYING, "ExamplesIterable", "ArrowExamplesIterable"}
+CALLING_STEPS = {"MappedExamplesIterable", "FilteredExamplesIterable"}
+"""Those that call a function, which may be the user's."""
 
 
 class PreparedRows(_BaseExamplesIterable):
@@ -115,9 +124,42 @@ def mixture_behind(stream: Any) -> Any:
     return None
 
 
-def fresh_reader(stream: IterableDataset) -> IterableDataset:
-    """Return the stream with plain values and a position of its own."""
-    return _with_step(stream, _copied(stream._ex_iterable))
+class BatchReader:
+    """Reads a stream from a state on, with plain values and a position of its own.
+
+    If the stream is made of tables, a column stays Arrow where its Python values would only become that column again.
+    """
+
+    def __init__(self, stream: IterableDataset, state: Any, known: pa.Schema) -> None:
+        """`known` has the types that the values of the first rows were given."""
+        stream = _with_step(stream, _copied(stream._ex_iterable))
+        self.has_tables, self.known = bool(stream._prepare_ex_iterable_for_iteration().iter_arrow), known
+        self.stream = stream.with_format("arrow") if self.has_tables else stream
+        self.stream.load_state_dict(state)
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        # Unlike plain iteration, `iter` does not divide the rows between loader workers once more.
+        return map(self.batch_of, self.stream.iter(size)) if self.has_tables else self.stream.iter(size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.stream.state_dict()
+
+    def batch_of(self, table: pa.Table) -> Batch:
+        known = dict(zip(self.known.names, self.known.types, strict=True)) | {PLACE: pa.int64()}
+        typed = {own.name: as_one_array(table[own.name]) for own in table.schema if own.type == known.get(own.name)}
+        kept = {name: column for name, column in typed.items() if is_uniform(pa.table({"column": column}))}
+        formatter = get_formatter(None, features=self.stream.features)
+        columns = kept | formatter.format_batch(table.drop_columns(list(kept)))
+        return {name: columns[name] for name in table.column_names}
+
+
+def kinds_of_steps(stream: IterableDataset) -> set[str]:
+    kinds, steps = set(), [stream._ex_iterable]
+    while steps:
+        if (step := steps.pop()) is not None:
+            kinds.add(type(step).__name__)
+            steps += getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
+    return kinds
 
 
 def with_column(

@@ -46,9 +46,15 @@ def with_places(part: SourceJob) -> SourceJob:
 
 def taken_from(batch: Batch, unknown: Origin) -> RowOrigins:
     """Remove the column from a batch, and return its places."""
-    given = batch.pop(PLACE, None) or [None] * len(next(iter(batch.values())))
+    given = batch.pop(PLACE) if PLACE in batch else [None] * len(next(iter(batch.values())))
     places = pa.array(given, pa.int64()).fill_null(_start_of(unknown)).to_numpy()
     return RowOrigins((places >> 32).astype(np.uint32), places.astype(np.uint32))
+
+
+def own_reader(read: _Read) -> _Read:
+    """Return a reader of shards as it was before `with_places`."""
+    adds_places = isinstance(read, partial) and isinstance(getattr(read.func, "__self__", None), _Shards)
+    return read.args[0] if adds_places else read  # type: ignore[attr-defined]
 
 
 def _start_of(origin: Origin, **changes: str) -> int:
@@ -67,7 +73,7 @@ class _Shards:
         # A row that has no file is known by its number only if all the rows are counted together.
         self._is_one = len(readers := readers_of(part.inputs)) == part.inputs.num_shards == 1
         for read, kwargs in readers:
-            for name in files_read_by(kwargs) if read is file_rows or _builder_of(read) else ():
+            for name in files_read_by(kwargs) if read is file_rows or file_builder_of(read) else ():
                 self._add_file(name)
             for dataset in datasets_read_by(read, kwargs):
                 self._add_dataset(dataset, part.order)
@@ -111,7 +117,7 @@ class _Shards:
     def _places_in(self, read: _Read, kwargs: Mapping[str, Any]) -> Iterator[int]:
         if datasets := datasets_read_by(read, kwargs):
             return iter(self._stored[fingerprint_of(datasets[0])])
-        if (builder := _builder_of(read)) is None:
+        if (builder := file_builder_of(read)) is None:
             return count(_start_of(self.unknown, unit="row")) if self._is_one else repeat(_start_of(self.unknown))
         file, format = self._files[files_read_by(kwargs)[0]], builder.info.builder_name
         is_one_file = format_of(PurePath(file.file)) is not None  # An archive or a folder may hold several.
@@ -128,7 +134,7 @@ class _Shards:
         return _BatchFunction(function, batch_step.remove_columns or (), _start_of(self.unknown))
 
 
-def _builder_of(read: _Read) -> Any:
+def file_builder_of(read: _Read) -> Any:
     """Return the builder of `datasets` that reads files of a plain format, or None for any other reader."""
     builder = getattr(read, "__self__", None)
     return builder if getattr(getattr(builder, "info", None), "builder_name", None) in _FORMATS else None

@@ -27,13 +27,15 @@ from arrowfeed.engine.window import Shard, Window
 from arrowfeed.io.compat import can_seek
 from arrowfeed.io.provenance import Origin, RowOrigins
 from arrowfeed.io.reader import LINES_SKIPPED_IN
-from arrowfeed.planning.compat import fresh_reader, undivided
+from arrowfeed.planning.compat import BatchReader, undivided
 from arrowfeed.planning.earlier_weights import weighted_in_table
 from arrowfeed.planning.look_ahead import BATCH_ROWS, MarkedBatch
 from arrowfeed.planning.parts import SourceJob
 from arrowfeed.planning.screening import Screen, task_columns
+from arrowfeed.planning.stream_ahead import Ahead, made_ahead
 from arrowfeed.planning.stream_places import taken_from
 from arrowfeed.planning.stream_rows import undecoded
+from arrowfeed.planning.stream_safety import ahead_for
 from arrowfeed.rows.held_out import Split
 from arrowfeed.rows.identity import task_hashes, with_added
 from arrowfeed.schema.columns.unread import account_for_columns
@@ -92,6 +94,22 @@ class _Rows:
     places: RowOrigins
 
 
+class _ReadWindow(NamedTuple):
+    start: Cursor
+    rows: _Rows
+    objects: dict[str, list[Any]]
+    """The columns that Arrow cannot hold."""
+
+
+class _MadeWindow(NamedTuple):
+    """It has not been counted yet."""
+
+    rows: _Rows
+    examples: WindowExamples
+    notes: Notes
+    marks: pa.Table | None
+
+
 class StreamSource:
     def __init__(self, part: SourceJob, screen: Screen, report: Report, *, is_alone: bool = True) -> None:
         """`report` is that of all sources together."""
@@ -101,6 +119,7 @@ class StreamSource:
         self.evaluated = 0
         """How many of its held-out rows are in the evaluation set."""
         self._screen, self._report, self._size = screen, report, window_rows(part.head, part.job)
+        self._ahead = ahead_for(part)
         self._warned: set[str] | None = None
         self._tracing, earlier = part.tracing(is_alone=is_alone) if part.job.has_trace else (Tracing(), [])
         self.origins = [*part.origins, *earlier]
@@ -119,29 +138,40 @@ class StreamSource:
 
     def windows(self, stream: IterableDataset, start: Cursor) -> Iterator[WindowExamples]:
         """Yield the windows of one pass, whose examples have no places yet. Only the first pass is counted."""
-        stream = fresh_reader(stream)
-        stream.load_state_dict(start.state)
-        # Unlike plain iteration, `iter` does not divide the rows between loader workers once more.
-        batches, seeks = stream.iter(self._size), _HAS_EXACT_STATES and can_seek(stream)
-        if self.is_whole(stream):
-            batches = undivided(batches)
-        for batch in islice(batches, 0 if start.state else start.row // self._size, None):
-            after = start._replace(row=start.row + self._size, state=stream.state_dict() if seeks else None)
-            rows, notes = self._rows_of(batch, range(start.row, after.row)), Notes()
-            table, objects = rows.table, {}
-            for name in rows.stand_ins:
-                objects[name] = {id(value): value for value in batch[name]}
-                table = table.set_column(table.column_names.index(name), name, [list(map(id, batch[name]))])
-            select_from = self._tokenized(replace(rows, table=table), notes)
-            selection = select_from(np.arange(len(table)), notes)
-            is_cut = any(notes.counts["totals"].get(name) for name in CUT_TOTALS)
-            if start.repeat == 0:
+        is_counted = start.repeat == 0
+        for rows, examples, notes, marks in made_ahead(self._made, self._read(stream, start), self._ahead):
+            if is_counted:
                 self._count_unreadable()
                 self._count(rows, notes)
-            selection = self._screened(rows, selection, counts=start.repeat == 0)
-            yield WindowExamples(start, selection, objects, select_from if is_cut else None, np.empty(0))
-            start = after
+            if marks is not None:
+                kept = self._screened(rows, examples.selection, marks, counts=is_counted)
+                examples = replace(examples, selection=kept)
+            yield examples
         self._count_unreadable()
+
+    def _read(self, stream: IterableDataset, start: Cursor) -> Iterator[_ReadWindow]:
+        """This and `_made` may run ahead of the training, so they neither count nor warn."""
+        reader, seeks = BatchReader(stream, start.state, self.part.head.schema), _HAS_EXACT_STATES and can_seek(stream)
+        batches = reader.batches(self._size)
+        if self.is_whole(stream) and self._ahead is not Ahead.ALL:
+            batches = undivided(batches)
+        for batch in islice(batches, 0 if start.state else start.row // self._size, None):
+            after = start._replace(row=start.row + self._size, state=reader.state_dict() if seeks else None)
+            rows = self._rows_of(batch, range(start.row, after.row))
+            yield _ReadWindow(start, rows, {name: batch[name] for name in rows.stand_ins})
+            start = after
+
+    def _made(self, window: _ReadWindow) -> _MadeWindow:
+        rows, table, objects, notes = window.rows, window.rows.table, {}, Notes()
+        for name, values in window.objects.items():
+            objects[name] = {id(value): value for value in values}
+            table = table.set_column(table.column_names.index(name), name, [list(map(id, values))])
+        select_from = self._tokenized(replace(rows, table=table), notes)
+        selection = select_from(np.arange(len(table)), notes)
+        is_cut = any(notes.counts["totals"].get(name) for name in CUT_TOTALS)
+        examples = WindowExamples(window.start, selection, objects, select_from if is_cut else None, np.empty(0))
+        marks = self._screen.marks(rows.table, rows.job) if self._screen.is_needed else None
+        return _MadeWindow(rows, examples, notes, marks)
 
     def first_examples(self) -> Selection:
         """Return the examples of the first rows, which show the source's columns. They are not counted."""
@@ -243,11 +273,9 @@ class StreamSource:
                 warn_on_this_rank(own.warning_of(label))
         self._warned = {*(self._warned or ()), *own.noticed}
 
-    def _screened(self, rows: _Rows, selection: Selection, *, counts: bool) -> Selection:
+    def _screened(self, rows: _Rows, selection: Selection, marks: pa.Table, *, counts: bool) -> Selection:
         """Take out the rows that contain a test question, and those that are held out."""
-        if not self._screen.is_needed:
-            return selection
-        marks, notes = self._screen.marks(rows.table, rows.job), Notes()
+        notes = Notes()
         if benchmarks := self._screen.benchmarks:
             questions = marks["question"].to_numpy()
             selection = selection.take(np.flatnonzero(questions[selection.rows] < 0))

@@ -22,14 +22,12 @@ from datasets import IterableDataset, concatenate_datasets
 from arrowfeed.core.errors import warn
 from arrowfeed.core.names import TRACE
 from arrowfeed.core.notes import Notes
-from arrowfeed.core.tables import rows_from_table
-from arrowfeed.engine.job import CHUNK_BYTES, Selection
+from arrowfeed.engine.job import Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.steps import arrange, tokenize
 from arrowfeed.engine.streams import head_of, in_stream
 from arrowfeed.io.compat import is_split_between_ranks, of_all_ranks
-from arrowfeed.io.dataset_rows import cut, row_sizes
 from arrowfeed.io.provenance import Origin, name_origins
 from arrowfeed.planning.compat import stream_from
 from arrowfeed.planning.look_ahead import split_streams
@@ -38,6 +36,7 @@ from arrowfeed.planning.plan import Outcome, SplitPlan
 from arrowfeed.planning.screening import Screen
 from arrowfeed.planning.stream_places import with_places
 from arrowfeed.planning.stream_source import Cursor, StreamSource, WindowExamples
+from arrowfeed.planning.stream_values import python_rows
 from arrowfeed.planning.tree_choice import in_final_form
 from arrowfeed.rows.mixing import places_of
 
@@ -285,11 +284,9 @@ def _at_most(window: list[WindowExamples], tokens: float) -> list[WindowExamples
 
 
 def _as_rows(table: pa.Table, window: Sequence[WindowExamples]) -> Iterator[dict[str, Any]]:
-    """Make Python values a block at a time, since a list of ids takes ten times the room of their buffer."""
     objects: dict[str, dict[int, Any]] = {}
     for each in window:
         for name in each.objects.keys() & set(table.column_names):
             objects.setdefault(name, {}).update(each.objects[name])
-    for bounds in cut(row_sizes(table), CHUNK_BYTES) if len(table) else ():
-        for row in rows_from_table(table[slice(*bounds)]):
-            yield row | {name: by_id.get(row[name], row[name]) for name, by_id in objects.items()}
+    for row in python_rows(table):
+        yield row | {name: by_id.get(row[name], row[name]) for name, by_id in objects.items()}

@@ -83,8 +83,8 @@ class FileCorpus(Corpus):
         super().__init__(column, on_bad_row)
         self.name, self.shard_count = name, len(files)
         self.outline = [whole, [(file.name, file.stat().st_size) for file in files]]
-        self._paths, self._whole = [file.absolute() for file in files], whole
-        self._opened = DataFile(self._paths[0])
+        self.paths, self._whole = [file.absolute() for file in files], whole
+        self._opened = DataFile(self.paths[0])
 
     def part_count(self, shard: int) -> int:
         return 1 if self._whole else len(self._file(shard).part_sizes)
@@ -102,8 +102,8 @@ class FileCorpus(Corpus):
 
     def _file(self, shard: int) -> DataFile:
         """Only the last one stays open, because a Parquet footer can take megabytes."""
-        if self._opened.path != self._paths[shard]:
-            self._opened = DataFile(self._paths[shard])
+        if self._opened.path != self.paths[shard]:
+            self._opened = DataFile(self.paths[shard])
         return self._opened
 
 

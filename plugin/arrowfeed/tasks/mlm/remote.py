@@ -45,7 +45,7 @@ class StreamCorpus(Corpus):
             self.shard_count = stream.num_shards if self._splits else 1
             if column in (stream.column_names or ()):  # So that images and audio are not decoded.
                 stream = stream.select_columns([column])
-        self._stream, self.outline = stream, self.version or self.shard_count
+        self.stream, self.outline = stream, self.version or self.shard_count
         self._opened: tuple[int, Any] | None = None
 
     def at_commit(self, commit: str) -> Corpus | None:
@@ -69,14 +69,14 @@ class StreamCorpus(Corpus):
             where = f"shard {shard} part {part} " if self._splits else ""
             return f"{self.name}, {where}row {done + row}"
 
-        source = self._parts_of(shard).shard(self.part_count(shard), part) if self._splits else self._stream
+        source = self._parts_of(shard).shard(self.part_count(shard), part) if self._splits else self.stream
         while values := self._retried(next_values):
             yield self._texts(pa.table({self.column: array_from_values(values)}), locate)
             done += len(values)
 
     def _parts_of(self, shard: int) -> Any:
         if self._opened is None or self._opened[0] != shard:
-            whole = self._stream.shard(self.shard_count, shard)
+            whole = self.stream.shard(self.shard_count, shard)
             # It reads the file's footer, so it too may have to be tried again.
             parts = self._retried(whole.reshard)
             self._opened = shard, parts if parts.num_shards == 1 or _reshards_correctly() else whole

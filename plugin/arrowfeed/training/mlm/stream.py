@@ -5,21 +5,19 @@ shards and parts in shuffled order, and hands their rows out in shuffled order. 
 current buffer began and how many of its rows are used, and resuming costs one seek and the tokenizing of one buffer.
 """
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from xxhash import xxh3_64
 
 from arrowfeed.core.errors import DataError, warn_on_this_rank
 from arrowfeed.core.notes import Notes
-from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import UNREADABLE, Lineage, Report
-from arrowfeed.engine.steps import assemble, tokenize, whole_window
 from arrowfeed.planning.compat import mixture_behind
 from arrowfeed.tasks.mlm.corpus import Corpus
 from arrowfeed.tasks.mlm.reading import CorpusReader, Place
@@ -27,6 +25,7 @@ from arrowfeed.tasks.mlm.rows import Leftover, MLMJob, RowFormat, UnmaskedRows
 from arrowfeed.tasks.mlm.source import Source
 from arrowfeed.tasks.mlm.vocabulary import open_tokenizer, read_vocabulary
 from arrowfeed.tokens.encoder import Encoder
+from arrowfeed.training.mlm.buffers import buffers
 from arrowfeed.training.mlm.dataset import check_positive
 from arrowfeed.training.mlm.items import Item, ItemMaker
 from arrowfeed.training.mlm.masking import MaskRate, row_keys, row_seeds
@@ -196,15 +195,13 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
 
     def _rest_of_epoch(self, at: _Position) -> Iterator[Item]:
         index, readers = (0, 1) if at.reads_all else self._reader()
-        reader = CorpusReader(self._corpus, index, readers, (self.seed, at.epoch) if self.shuffle else None)
-        for texts, after in reader.blocks(at.place, self.shuffle_buffer):
-            job, notes = replace(self._job, leftover=at.leftover, is_last=after is None), Notes()
-            tokens = tokenize(pa.table({"text": texts}), job, Run(), notes, locate=None)
-            [rows] = assemble(whole_window(tokens, len(texts)), job, notes, locate=None)
-            self._record(notes)
-            yield from self._rest_of_buffer(UnmaskedRows.from_arrow(rows), at, reader)
-            if after is not None:
-                at.place, at.leftover, at.used = after, job.leftover, 0
+        corpus = copy.copy(self._corpus)  # The thread of an earlier iterator may still have a file open.
+        reader = CorpusReader(corpus, index, readers, (self.seed, at.epoch) if self.shuffle else None)
+        for buffer in buffers(reader, at.place, self.shuffle_buffer, replace(self._job, leftover=at.leftover)):
+            self._record(buffer.notes, buffer.skipped)
+            yield from self._rest_of_buffer(buffer.rows, at, reader)
+            if buffer.after is not None:
+                at.place, at.leftover, at.used = buffer.after, buffer.leftover, 0
 
     def _rest_of_buffer(self, rows: UnmaskedRows, at: _Position, reader: CorpusReader) -> Iterator[Item]:
         def keys_of(ids: np.ndarray) -> np.ndarray:
@@ -233,13 +230,12 @@ class IterableMLMDataset(torch.utils.data.IterableDataset):
             )
         return digest.hexdigest()
 
-    def _record(self, notes: Notes) -> None:
-        known, skipped = set(self.report.skipped), self._corpus.bad.skipped
+    def _record(self, notes: Notes, skipped: list[str]) -> None:
+        known = set(self.report.skipped)
         if new := [problem for problem in skipped if problem not in known]:
             warn_on_this_rank(f"Bad rows skipped: {len(new)}. The first is {new[0]}")
             self.report.skipped += new
             notes.dropped(UNREADABLE, self._corpus.count_unreadable(new))
-        skipped.clear()
         self.report.add(notes.counts)
         if self._mixture is not None:
             self.report.take_inputs_from(self._mixture.report)
