@@ -108,7 +108,7 @@ def name_of(reference: str) -> str:
 
 @contextmanager
 def _opened(reference: str) -> Iterator[tuple[Any, IO[bytes]]]:
-    images, name = pillow().Image, name_of(reference)
+    images = pillow().Image
     try:
         with _bytes_of(reference.removeprefix(ALPHA)) as file:
             picture = images.open(file)
@@ -118,17 +118,18 @@ def _opened(reference: str) -> Iterator[tuple[Any, IO[bytes]]]:
                 raise images.UnidentifiedImageError
             yield picture, file
     except FileNotFoundError:
-        raise BadValue(
-            f"{name} does not exist", "restore it, or correct its path. Relative ones start at image_dir"
-        ) from None
+        problem, fix = "does not exist", "restore it, or correct its path. Relative ones start at image_dir"
     except (images.DecompressionBombError, images.DecompressionBombWarning):
-        cause = f"{name} has more than {images.MAX_IMAGE_PIXELS:,} pixels"
-        raise BadValue(cause, "shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS") from None
+        problem = f"has more than {images.MAX_IMAGE_PIXELS:,} pixels"
+        fix = "shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS"
     except images.UnidentifiedImageError:
-        raise BadValue(f"{name} is in no format that can be read", "save it as JPEG or PNG") from None
+        problem, fix = "is in no format that can be read", "save it as JPEG or PNG"
     except Exception as error:  # Each decoder and each file system has errors of its own.
-        cause = f"{name} cannot be read ({type(error).__name__}: {printable(str(error)[:200])})"
-        raise BadValue(cause, "restore it, or the access to it") from None
+        problem = f"cannot be read ({type(error).__name__}: {printable(str(error)[:200])})"
+        fix = "restore it, or the access to it"
+    else:
+        return
+    raise BadValue(f"{name_of(reference)} {problem}", fix) from None
 
 
 def _bytes_of(reference: str) -> IO[bytes]:

@@ -125,10 +125,12 @@ def _fullest(sizes: list[tuple[int, int]], tokens: int, images: int, worth: int)
         last = sums[-1]
         added = [bits | (fewer << length) & within for bits, fewer in zip(last[count:], last, strict=False)]
         sums.append(last[:count] + added)
+        if sums[-1][-1] >> tokens:  # The room is full, so no later size would be chosen.
+            break
     reached = [(bits.bit_length() - 1, count) for count, bits in enumerate(sums[-1]) if bits]
     tokens, images = max(reached, key=lambda each: (each[0] + worth * each[1], each[1]))
     chosen = []
-    for at in reversed(range(len(sizes))):
+    for at in reversed(range(len(sums) - 1)):
         if not sums[at][images] >> tokens & 1:
             chosen.append(at)
             tokens, images = tokens - sizes[at][0], images - sizes[at][1]
