@@ -108,16 +108,18 @@ def key_of_rows(path: Path) -> str | None:
         document = Document(path, raw.as_utf8(path, chunks))
         try:
             for key in _keys(document):
-                if _is_row(_skip_value(document)):
+                items = _items_of_value(document)
+                if _is_row(next(items, None)):
                     lists.append(key)
                 else:
                     others.add(key)
+                if others & PART_COLUMNS or {"agent", "steps"} <= others:  # A trajectory may list its subagents' too.
+                    return None
+                _skip(items)
             is_alone = not document.peek()
         except DataError:  # Reading it as a row then says where it is broken.
             return None
-    # A trajectory may list those of its subagents.
-    is_example = bool(others & PART_COLUMNS) or {"agent", "steps"} <= others
-    return lists[0] if is_alone and len(lists) == 1 and not is_example and lists[0] != "tools" else None
+    return lists[0] if is_alone and len(lists) == 1 and lists[0] != "tools" else None
 
 
 def row_starts_under(document: Document, wanted: str) -> Iterator[int]:
@@ -126,7 +128,7 @@ def row_starts_under(document: Document, wanted: str) -> Iterator[int]:
         if key == wanted:
             yield from document.items("[", "]")
         else:
-            _skip_value(document)
+            _skip(_items_of_value(document))
 
 
 def _is_row(value: Any) -> bool:
@@ -137,16 +139,18 @@ def _is_row(value: Any) -> bool:
     )
 
 
-def _skip_value(document: Document) -> Any:
-    """Gives the first item of a list, which is passed an item at a time, since it may be of any size."""
+def _items_of_value(document: Document) -> Iterator[Any]:
+    """Pass the next value. If it is a list, which may be of any size, yield its items one at a time."""
     if document.peek() != "[":
         document.value()
-        return None
-    first = None
-    for index, _ in enumerate(document.items("[", "]")):
-        value, _ = document.value()
-        first = first if index else value
-    return first
+        return
+    for _ in document.items("[", "]"):
+        yield document.value()[0]
+
+
+def _skip(items: Iterator[Any]) -> None:
+    for _ in items:
+        continue
 
 
 def _keys(document: Document) -> Iterator[str]:
