@@ -23,6 +23,7 @@ def plugin_of(revision: str) -> Iterator[Path]:
 def started(module: str, plugin: Path) -> subprocess.Popen:
     """Start the module with pipes for its input and its output."""
     subprocess.run([sys.executable, "-m", "compileall", "-q", plugin], check=True)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(plugin), str(ROOT)])}
+    # TRL's trainers would otherwise report to the Hub, on a thread, while they are timed.
+    environment = os.environ | {"PYTHONPATH": f"{plugin}{os.pathsep}{ROOT}", "HF_HUB_DISABLE_TELEMETRY": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-m", module], env=environment, **pipes)
