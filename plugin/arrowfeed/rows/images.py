@@ -123,6 +123,9 @@ def _fullest(sizes: list[tuple[int, int]], tokens: int, images: int, worth: int)
     sums = [[1] + [0] * min(images, sum(count for _, count in sizes))]
     for length, count in sizes:
         last = sums[-1]
+        if length > tokens:
+            sums.append(last)
+            continue
         added = [bits | (fewer << length) & within for bits, fewer in zip(last[count:], last, strict=False)]
         sums.append(last[:count] + added)
         if sums[-1][-1] >> tokens:  # The room is full, so no later size would be chosen.
