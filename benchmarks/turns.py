@@ -3,13 +3,16 @@
 This process imports the libraries once and does no other work. Each run is a child of it, with empty caches.
 """
 
+import os
 import statistics
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from multiprocessing import get_context
 from typing import Any
 
+from arrowfeed.tokens import native
 from benchmarks.harness import use_caches_in
 
 Figures = dict[str, float]
@@ -31,6 +34,8 @@ def in_a_child(function: Callable[[], Any]) -> Any:
     """The result must be small, because it waits in a pipe until the child has ended."""
 
     def run(scratch: str) -> None:
+        if "gigatoken" not in sys.modules:  # Then the child may use its thread pool, as a new process would.
+            native._FIRST_PROCESS = os.getpid()
         use_caches_in(scratch)
         warnings.simplefilter("ignore")
         results.put(function())
