@@ -77,7 +77,7 @@ def test_a_vocabulary_with_gaps_is_refused():
 def test_each_distinct_word_is_encoded_once(monkeypatch):
     cache, seen = WordCache(Snapshot.of(backend("wordpiece"))), []
     original = cache._encode_words
-    monkeypatch.setattr(cache, "_encode_words", lambda new: seen.extend(new) or original(new))
+    monkeypatch.setattr(cache, "_encode_words", lambda new: seen.extend(new.to_pylist()) or original(new))
     cache.encode(strings(["the model the", "model\nlearns"]))
     cache.encode(strings(["learns the,rest"]))
     assert seen == ["the", "model", "learns", ",", "rest"]
@@ -115,3 +115,20 @@ def test_words_with_chinese_characters_get_the_references_ids(parts_chinese):
     tokenizer.add_tokens([AddedToken("中文", normalized=False)])
     pieces = [*"\u4dff\u4e00\u4fff\u9fff\ua000中文日本のaÉ\u0301\u200b,。 ", "[MASK]"]
     assert checked_ids(wrapped(tokenizer), texts(3, 300, pieces)) == {"word cache": 300}
+
+
+@pytest.mark.parametrize("lowercase", [True, False, None])
+@pytest.mark.parametrize("added", [[], ["ing", "Z", "[x", "."]])
+def test_plain_words_go_straight_to_the_model_and_get_the_references_ids(lowercase, added):
+    tokenizer = Tokenizer.from_str(real("google-bert/bert-base-uncased").backend_tokenizer.to_str())
+    tokenizer.normalizer = None if lowercase is None else normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
+    pieces = ["The", "un", "ing", "Z", "q", "07", "x" * 99, "##", "[", "[MASK]", "[x", "é", ".", " ", " ", "\n"]
+    assert WordCache(Snapshot.of(tokenizer))._plain is not None
+    assert checked_ids(wrapped(tokenizer), texts(4, 300, pieces)) == {"word cache": 300}
+
+
+def test_a_vocabulary_that_does_not_mark_its_later_pieces_takes_the_whole_pipeline():
+    tokenizer = Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "b": 2}, continuing_subword_prefix=""))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    assert checked_ids(wrapped(tokenizer), ["ab a, bab c"]) == {"word cache": 1}
