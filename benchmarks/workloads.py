@@ -1,17 +1,22 @@
 """The benchmark workloads, cut from 35 MB of text that does not repeat or, with `large`, from 350 MB."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import Dataset, load_from_disk
+from xxhash import xxh3_64_hexdigest
 
+from arrowfeed.io.raw import read_chunks
 from benchmarks import corpus
 from benchmarks.corpus import FOLDER
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_OWN_TEXTS = ("content", "reasoning_content", "id", "tool_call_id")
 
 Message = dict[str, str]
 
@@ -91,6 +96,41 @@ def agent_file() -> Path:
             yield {"messages": messages[:at] + steps + messages[at:], "tools": json.dumps(tools)}
 
     return _written("agent.jsonl", rows)
+
+
+def agent_pairs_file() -> Path:
+    """The chats of `agent_file`, with their own last answer as chosen and the next one's as rejected."""
+
+    def rows() -> Iterator[dict]:
+        chats = list(map(json.loads, agent_file().read_bytes().splitlines()))
+        for own, other in zip(chats, chats[1:] + chats[:1], strict=True):
+            *prompt, chosen = own["messages"]
+            yield {"prompt": prompt, "chosen": [chosen], "rejected": other["messages"][-1:], "tools": own["tools"]}
+
+    return _written("agent-pairs.jsonl", rows)
+
+
+def traces_file(paths: Sequence[Path], size: int = 20_000_000) -> Path:
+    """The agent runs of these JSONL files, over and over until they have about this many bytes.
+
+    Each round has texts and ids of its own, so that only the tools and the system prompts repeat, as in the files.
+    """
+    lines = [line for path in paths for line in b"".join(read_chunks(path)).splitlines()]
+
+    def numbered(value: Any, number: int) -> Any:
+        if isinstance(value, list):
+            return [numbered(item, number) for item in value]
+        if not isinstance(value, dict) or value.get("role") == "system":
+            return value
+        own = {key: f"{value[key]}{number}" for key in _OWN_TEXTS if value.get(key) and isinstance(value[key], str)}
+        return {key: numbered(item, number) for key, item in value.items()} | own
+
+    def rows() -> Iterator[dict]:
+        for number in range(max(1, round(size / sum(map(len, lines))))):
+            for row in map(json.loads, lines):
+                yield {"messages": numbered(row["messages"], number), "tools": row.get("tools")}
+
+    return _written(f"traces-{xxh3_64_hexdigest(b''.join(lines))}-{size}.jsonl", rows)
 
 
 def _written(name: str, rows: Callable[[], Iterable[dict]]) -> Path:
