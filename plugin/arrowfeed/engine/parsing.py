@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from arrowfeed.io.schemas import common_schema, conform
 from arrowfeed.io.versions import version_by_content
 
 _MOST_SHARDS = 16_384  # Each takes one of a process's 65,530 memory maps.
+_SMALL_BYTES, _JOINED = 2**17, 256
 
 
 class Extent(NamedTuple):
@@ -103,11 +104,24 @@ def _extents(files: list[DataFile], shard_bytes: int) -> Iterator[tuple[int, int
 
 
 def build_shard(extents: Sequence[Extent], on_bad_row: str, facts: Facts, advance: Advance) -> Iterator[pa.Table]:
-    contents, schema = Contents(), None
-    for table in parse_extents(extents, on_bad_row, contents):
-        advance(0)
-        yield conform(table, schema := common_schema(schema, table.schema))
+    def tables() -> Iterator[pa.Table]:
+        schema = None
+        for table in parse_extents(extents, on_bad_row, contents):
+            advance(0)
+            yield conform(table, schema := common_schema(schema, table.schema))
+
+    contents = Contents()
+    yield from _with_small_ones_joined(tables())
     facts.update(asdict(contents))
+
+
+def _with_small_ones_joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Every later step pays for each batch, and a folder may have a file for each row."""
+    for (is_small, *_), run in groupby(
+        tables, lambda own: (own.nbytes < _SMALL_BYTES, own.schema, own.schema.metadata)
+    ):
+        for first in run:
+            yield pa.concat_tables([first, *islice(run, _JOINED - 1)]).combine_chunks() if is_small else first
 
 
 def widen_shard(entry: Entry, schema: pa.Schema, facts: Facts, advance: Advance) -> Iterator[pa.Table]:

@@ -123,7 +123,9 @@ def _files_by_shape(dataset: Any, settings: Settings) -> dict[str, Dataset]:
     files = rows_by_file(dataset) if isinstance(dataset, Dataset) else []
     if len(files) < 2 or settings.formatting_func:
         return {}
-    reading = ShapeSettings(text_field=settings.dataset_text_field, columns=settings.columns, is_evaluation=True)
+    reading = ShapeSettings(
+        text_field=settings.dataset_text_field, columns=settings.columns, is_evaluation=True, suggests=False
+    )
     rows = DatasetRows(dataset)
 
     def look_at(own: range) -> tuple[Any, list[str]]:

@@ -83,6 +83,8 @@ class ShapeSettings:
     """The columns that the user's own loss reads."""
     weight: str | None = None
     """The column that `columns` names as the rows' weight. `detected` moves it here."""
+    suggests: bool = True
+    """Whether an error suggests a mapping, which takes longer than finding a shape."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,10 +311,11 @@ def detected(
     try:
         return under(mapping)
     except ColumnError as error:
-        for columns in (error.mapping, {}) * settings.is_evaluation:
+        for columns in (error.mapping, {}) if settings.is_evaluation else ():
             with suppress(ColumnError):
-                return under(columns)
-        raise with_suggestion(error, table, suggested, under) from None
+                if columns != mapping:
+                    return under(columns)
+        raise with_suggestion(error, table, suggested if settings.suggests else (), under) from None
 
 
 def _detect(table: pa.Table, settings: ShapeSettings) -> ExampleShape:

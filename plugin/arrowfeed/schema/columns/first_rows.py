@@ -1,6 +1,7 @@
 """What a column holds, judged by its first rows, since one column of JSON or of text may hold anything."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ SPAN_INPUTS = {
 """For each part, its key among the attributes of an OpenTelemetry span."""
 
 
+@lru_cache(maxsize=4096)
 def folded(name: str) -> str:
     """Return a column's name, the same for `System Prompt`, `systemPrompt` and `system_prompt`."""
     return re.sub(r"(?<=[^\W_])[ _-](?=[^\W_])", "", name.strip()).casefold()
