@@ -3,8 +3,13 @@
 Jinja's private names are here too. tests/test_compat.py fails when one of them goes.
 """
 
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import Any
 
 from jinja2 import nodes
@@ -30,18 +35,41 @@ class OutputThroughEnvironment(CodeGenerator):
         self.write(")")
 
 
+_TEMPLATE_UTILS = "transformers.utils.chat_template_utils"
+_imported_alone: list[ModuleType] = []
+
+
+def import_template_utils_alone() -> None:
+    """Import the one module that rendering needs. The `__init__` files above it take as long as all else in a worker.
+
+    No trace stays in `sys.modules`, so transformers can still be imported whole. No other thread may be importing.
+    """
+    if "transformers" in sys.modules:
+        return
+    try:
+        for package in ("transformers", "transformers.utils"):
+            if (spec := find_spec(package)) is not None:
+                sys.modules[package] = module_from_spec(spec)
+        with suppress(ImportError):  # In this release it needs its packages, and so is imported with them later.
+            _imported_alone.append(import_module(_TEMPLATE_UTILS))
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
+
+
+def _template_utils() -> Any:
+    return _imported_alone[0] if _imported_alone else import_module(_TEMPLATE_UTILS)
+
+
 def template_environment() -> Any:
     """The Jinja environment in which chat templates run."""
-    from transformers.utils import chat_template_utils  # It imports torch.
-
-    return chat_template_utils._compile_jinja_template("").environment
+    return _template_utils()._compile_jinja_template("").environment
 
 
 @cache
 def message_rewrites() -> tuple[bool, Callable[[list], list]]:
     """Whether `apply_chat_template` drops null fields, and how it renames reasoning. Earlier releases do neither."""
-    from transformers.utils import chat_template_utils as utils
-
+    utils = _template_utils()
     return hasattr(utils, "_normalize_chat_messages"), getattr(utils, "_alias_reasoning_fields", list)
 
 
@@ -118,11 +146,18 @@ def has_own_method(processing_class: Any) -> bool:
     """Whether `apply_chat_template` may do more with text than run the template, on the class or on the instance."""
     if "apply_chat_template" in vars(processing_class):
         return True
-    method = type(processing_class).apply_chat_template
+    if (method := getattr(type(processing_class), "apply_chat_template", None)) is None:
+        return False
     module = getattr(method, "__globals__", {}).get("__name__", "")  # `functools.wraps` copies `__module__`.
     if is_processor(processing_class):  # Those of transformers differ only in how they treat other media.
         return not module.startswith("transformers.")
     return module != "transformers.tokenization_utils_base"
+
+
+def has_own_choice(tokenizer: Any) -> bool:
+    """Whether `get_chat_template` is not transformers' own."""
+    names = getattr(tokenizer.get_chat_template, "__globals__", {})
+    return names.get("__name__") != "transformers.tokenization_utils_base"
 
 
 def adds_special_tokens(processing_class: Any) -> bool:

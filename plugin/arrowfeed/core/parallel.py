@@ -24,6 +24,7 @@ _Result = TypeVar("_Result")
 # Beyond this the Python between the kernels is the limit, and each thread holds a chunk in memory.
 MOST_THREADS = 16
 _OBJECTS_PER_COLLECTION, _LARGEST_KEPT_BLOCK = 200_000, 30 * 2**20
+_TURN_SECONDS = 0.0005
 
 
 def thread_count() -> int:
@@ -42,6 +43,17 @@ def cheap_allocation() -> Iterator[None]:
             restore.callback(gc.set_threshold, young, *older)
             gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
         yield
+
+
+@contextmanager
+def quick_turns() -> Iterator[None]:
+    """Let a thread that only passes work on have the GIL soon, while another runs Python without a pause."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _TURN_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 def map_in_threads(

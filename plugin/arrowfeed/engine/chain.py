@@ -22,9 +22,9 @@ from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.seen import RowKeys
-from arrowfeed.engine.steps import assemble, tokenizing, whole_window
+from arrowfeed.engine.steps import assemble, has_varied_values, tokenizing, warm_up, whole_window
 from arrowfeed.engine.window import StoredTokens
-from arrowfeed.engine.workers import Lazy
+from arrowfeed.engine.workers import WORTH_A_WORKER, Lazy
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.origins import locate_row
 from arrowfeed.rows.best_fit import fill_of
@@ -34,9 +34,10 @@ SHARD_BYTES = 16 * 2**20
 """How much input one shard of tokens is made from."""
 PACKED_ROWS = 400
 """A window fills at least this many packed rows, so that its last one, which is seldom full, costs little."""
-START_SECONDS = 2.5
-"""A worker imports transformers, and loads the tokenizer and its engine."""
+START_SECONDS = 0.8
+"""A worker imports its few libraries, and loads the tokenizer's engine."""
 
+_WARM_UP_ROWS = 2
 _FULL_ENOUGH, _MOST_EXAMPLES = 0.997, 256_000
 _FEW_SHARDS, _MOST_SHARDS = 16, 16_384
 
@@ -61,7 +62,7 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
 
     `scattered` says that the rows will be read in another order.
     """
-    shards, locate = inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS), partial(locate_row, inputs.dataset)
+    shards, locate = _token_shards(inputs, job), partial(locate_row, inputs.dataset)
     keys = RowKeys(inputs, run.executor.store.seen)
 
     def task_of(index: int) -> Task:
@@ -70,13 +71,43 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
             read()  # On this thread, because it may run a user's function.
         return tokenizing(job, run, read, RowPlaces(inputs.dataset, rows), partial(keys.of, rows, read))
 
-    stage = replace(token_stage(job, run), start_seconds=START_SECONDS)
+    stage = replace(
+        token_stage(job, run),
+        start_seconds=START_SECONDS,
+        warm_up=partial(warm_up, job, Lazy(partial(_first_rows, inputs))),
+        holds_the_gil=_holds_the_gil(inputs, job),
+    )
     entries = run.executor.run(stage, counts(shards), task_of, run.label("Tokenizing"))
     for (start, _), entry in zip(shards, entries, strict=True):
         report.add(entry.facts["counts"])
         faults = [(row, Fault(**fault)) for row, fault in entry.facts["faults"]]
         report.skipped += [fault.describe(locate(start + row)) for row, fault in faults if not fault.is_wanted]
     return StoredTokens(entries, shards, keeps_open=scattered)
+
+
+def start_workers(inputs: DatasetRows, job: Job, run: Run) -> None:
+    """Start workers that `tokenized` is sure to need, so that they load the tokenizer while this process does."""
+    if run.executor.is_remote or job.runs_own_code or not _holds_the_gil(inputs, job) or inputs.size < WORTH_A_WORKER:
+        return
+    shards, store = _token_shards(inputs, job), run.executor.store
+    key = RowKeys(inputs, store.seen).of(range(*shards[-1]), partial(inputs.read, *shards[-1]))
+    if store.find(token_stage(job, run).name_for(key)) is None:
+        run.executor.start_workers(len(shards), partial(warm_up, job, Lazy(partial(_first_rows, inputs))))
+
+
+def _first_rows(inputs: DatasetRows) -> pa.Table:
+    return inputs.read(0, min(len(inputs), _WARM_UP_ROWS))
+
+
+def _holds_the_gil(inputs: DatasetRows, job: Job) -> bool:
+    features = inputs.dataset.features.arrow_schema
+    return has_varied_values(field for field in features if field.name in job.inputs)
+
+
+def _token_shards(inputs: DatasetRows, job: Job) -> list[Bounds]:
+    if _holds_the_gil(inputs, job) and inputs.size < _FEW_SHARDS * SHARD_BYTES:
+        return inputs.cut(SHARD_BYTES // 6, 1)  # Processes share the work evenly only if it has many pieces.
+    return inputs.cut(_shard_bytes(inputs.size), TRL_BATCH_ROWS)
 
 
 def token_stage(job: Job, run: Run, kind: str = TOKENS) -> Stage:

@@ -20,8 +20,9 @@ from arrowfeed.engine.executor import Executor, Stage, Task
 from arrowfeed.engine.folders import listing_of, open_prepared
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse_extents, widen_shard
+from arrowfeed.engine.steps import has_varied_values, import_for_chats
 from arrowfeed.engine.stored import ShardList, StoredDataset
-from arrowfeed.engine.workers import Lazy
+from arrowfeed.engine.workers import WORTH_A_WORKER, Lazy
 from arrowfeed.io.compat import stream_of
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.io.features import exact_features, features_of
@@ -40,7 +41,7 @@ Operation = Callable[[pa.Table], Iterable[pa.Table]]
 
 # On disk, each of many columns that are nearly all null takes room for every row.
 _SPARSE_FACTOR = 128
-_START_SECONDS = 0.4
+_START_SECONDS, _BYTES_PER_WORKER = 0.4, 4 * 2**20
 
 
 def load_data(path_or_paths: Paths, *, on_bad_row: str = "error") -> Dataset:
@@ -69,7 +70,7 @@ def _load(executor: Executor, names: list[Path], on_bad_row: str) -> Dataset:
     files = FileShards(paths, FILE_BYTES_PER_SHARD, executor)
     stage = Stage("loaded", {"on_bad_row": on_bad_row}, start_seconds=_START_SECONDS)
     is_stored = executor.is_remote or executor.store.find(stage.name_for(files.keys[0]))
-    small = None if is_stored else _in_memory(files, on_bad_row)
+    small = None if is_stored else _in_memory(files, on_bad_row, executor)
     if small is None:
         entries, schema, contents = _through_the_store(files, stage, executor)
     else:
@@ -172,13 +173,15 @@ def open_dataset(
     return Dataset(table, DatasetInfo(features=features_of(table.schema, source_features)), fingerprint=fingerprint)
 
 
-def _in_memory(files: FileShards, on_bad_row: str) -> tuple[Table, Contents] | None:
+def _in_memory(files: FileShards, on_bad_row: str, executor: Executor) -> tuple[Table, Contents] | None:
     """Return None if the rows are too large for memory, which a compressed file shows only when it is read."""
     contents, tables, size, limit = Contents(versions=files.versions), [], 0, MEMORY_BYTES * _SPARSE_FACTOR
     for table in parse_extents(files.files, on_bad_row, contents) if files.size <= limit else ():
         tables.append(table)
         limit = limit if tables[1:] or _sparse_columns(table) else MEMORY_BYTES
         if max(files.size, size := size + table.get_total_buffer_size()) > limit:
+            if files.size >= WORTH_A_WORKER and has_varied_values(table.schema):
+                executor.start_workers(files.size // _BYTES_PER_WORKER, import_for_chats)
             return None
     if not tables:
         return None

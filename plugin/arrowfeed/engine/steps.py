@@ -1,14 +1,16 @@
 """What the chain does to one shard, here or in a worker: input rows to tokens, and a window on tokens to rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from arrowfeed.core.notes import Locate, Notes
+from arrowfeed.core.tables import JSON
 from arrowfeed.engine.entry import Facts
 from arrowfeed.engine.executor import Advance, Task
 from arrowfeed.engine.job import Job, Run, Selection
@@ -18,7 +20,6 @@ from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import Bounds
 
-"""Says where a row of a shard or a window came from."""
 Select = Callable[[Notes], Selection]
 """Drops and cuts the examples of a window, and counts that in the notes."""
 
@@ -47,6 +48,22 @@ def _build_tokens(
     faults = [(row, asdict(fault)) for row, fault in notes.faults.items()]
     facts.update(input=content(), counts=notes.counts, faults=faults)
     return [tokens]
+
+
+def has_varied_values(fields: Iterable[pa.Field]) -> bool:
+    """Return whether these columns have JSON values or tool calls, which are read and rendered in Python."""
+    return any(mark in f"{field.name} {field.type}" for field in fields for mark in (str(JSON), "tool"))
+
+
+def import_for_chats() -> None:
+    """Have a worker import what it will need, before the job is known."""
+    for module in ("arrowfeed.chat.renderer", "arrowfeed.schema.shapes", "arrowfeed.tokens.literal", "awkward"):
+        import_module(module)
+
+
+def warm_up(job: Job, read: Callable[[], pa.Table]) -> None:
+    """Have a worker load the tokenizer's engine and study the template."""
+    job.tokenize(read(), Notes())
 
 
 def assembling(job: Job, select: Select, rows: int, parents: Callable[[], Any]) -> Task:

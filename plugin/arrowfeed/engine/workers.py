@@ -15,13 +15,15 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import IO, Any, Generic, TypeVar
 
 import pyarrow as pa
 
+from arrowfeed.chat.compat import import_template_utils_alone
 from arrowfeed.core import parallel
 from arrowfeed.core.machine import core_count, free_memory
 from arrowfeed.core.mapped import reference_to
@@ -31,6 +33,8 @@ _Value = TypeVar("_Value")
 
 WORKER_BYTES = 3 * 2**29
 """The memory set aside for each. It covers the largest vocabularies, and text in which every word is new."""
+WORTH_A_WORKER = 12 * 2**20
+"""Work in Python on less data than this is done before a worker could help."""
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from arrowfeed.engine.workers import serve; serve(sys.argv[1])"
 _ENVIRONMENT = {
@@ -74,17 +78,22 @@ class WorkerError(Exception):
 
 
 class Workers:
-    """Workers start when they are needed, and last while some caller is inside `kept`."""
+    """Workers start when they are needed or a little before, and last while some caller is inside `kept`."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock, self._users = threading.RLock(), 0
+        self._all: list[_Worker] = []
         self._idle: list[_Worker] = []
         self._pickles: dict[int, tuple[Shared, str, bytes]] = {}
         self._level = 0
 
+    def __len__(self) -> int:
+        return len(self._all)
+
     @property
-    def are_running(self) -> bool:
-        return bool(self._idle)
+    def ready(self) -> int:
+        """How many have finished starting, whether or not they are at work."""
+        return sum(worker.is_ready for worker in self._all)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -95,29 +104,39 @@ class Workers:
         finally:
             with self._lock:
                 self._users -= 1
-                while self._idle and not self._users:
-                    self._idle.pop().stop()
                 if not self._users:
+                    while self._idle:
+                        self._stop(self._idle.pop())
                     self._pickles, self._level = {}, 0
+
+    def start(self, count: int, warm_up: Callable[[], Any]) -> None:
+        """Have so many workers, and return while each is still importing and running `warm_up`.
+
+        Outside `kept` nothing starts. Whatever goes wrong here is left for the first `call` to find.
+        """
+        with self._lock, suppress(WorkerError):
+            if self._users and count > 0:
+                request = self._request(partial(_without_result, warm_up))
+                while len(self._all) < count:
+                    self._idle.append(self._new())
+                for worker in self._idle:
+                    worker.warm_up(*request)
 
     def call(self, function: Callable[[], _Value], on_wait: Callable[[], None]) -> _Value:
         """From as many threads as there should be workers. If `on_wait` raises, the worker is stopped."""
-        try:
-            (pickler := _Pickler(file := io.BytesIO(), self._pickled)).dump(function)
-        except Exception as error:  # Pickling can raise anything.
-            raise WorkerError(f"it cannot be sent to one ({error})") from error
+        request = self._request(function)
         while True:
             with self._lock:
-                worker = self._idle.pop() if self._idle else None
-            worker = worker or _Worker(self._level)
+                self._idle.sort(key=lambda worker: worker.is_ready)
+                worker = self._idle.pop() if self._idle else self._new()
             try:
-                outcome, value = worker.call(file.getvalue(), pickler.shared, on_wait)
+                outcome, value = worker.call(*request, on_wait)
             except BaseException:
-                worker.stop()
+                self._stop(worker)
                 raise
             if outcome != "not loaded":
                 break
-            worker.stop()
+            self._stop(worker)
             if not _HIDDEN[worker.level]:
                 raise WorkerError(f"a new process cannot load the tokenizer or the settings ({value})")
             self._level = max(self._level, worker.level + 1)
@@ -126,6 +145,22 @@ class Workers:
         if outcome == "failed":
             raise WorkerError(f"it fails only there, with {value}")
         return value
+
+    def _new(self) -> _Worker:
+        self._all.append(_Worker(self._level))
+        return self._all[-1]
+
+    def _stop(self, worker: _Worker) -> None:
+        with self._lock:
+            self._all.remove(worker)
+        worker.stop()
+
+    def _request(self, function: Callable[[], Any]) -> tuple[bytes, dict[str, bytes]]:
+        try:
+            (pickler := _Pickler(file := io.BytesIO(), self._pickled)).dump(function)
+        except Exception as error:  # Pickling can raise anything.
+            raise WorkerError(f"it cannot be sent to one ({error})") from error
+        return file.getvalue(), pickler.shared
 
     def _pickled(self, shared: Shared) -> tuple[str, bytes]:
         with self._lock:
@@ -166,8 +201,9 @@ class _Pickler(pickle.Pickler):
 
 class _Worker:
     def __init__(self, level: int) -> None:
-        self.level, self._is_ready = level, False
+        self.level, self._has_greeted = level, False
         self._known: list[str] = []
+        self._warming: Future[Any] | None = None
         command = [sys.executable, "-c", _START, _HIDDEN[level], *map(str, sys.path)]
         try:
             self._process = subprocess.Popen(
@@ -177,19 +213,29 @@ class _Worker:
             raise WorkerError(f"no process can be started: {error}") from error
         self._pipes = ThreadPoolExecutor(1, thread_name_prefix="arrowfeed-worker")
 
+    @property
+    def is_ready(self) -> bool:
+        return self._warming is None or self._warming.done()
+
+    def warm_up(self, function: bytes, shared: dict[str, bytes]) -> None:
+        self._warming = self._submit(function, shared)
+
     def call(self, function: bytes, shared: dict[str, bytes], on_wait: Callable[[], None]) -> tuple[str, Any]:
-        new = {name: data for name, data in shared.items() if name not in self._known}
-        self._known = [*[name for name in self._known if name not in shared][-_MOST_SHARED:], *shared]
-        reply = self._pipes.submit(self._exchange, (function, new, self._known))
+        reply = self._submit(function, shared)
         while not wait([reply], _POLL_SECONDS).done:
             on_wait()
         return reply.result()
 
+    def _submit(self, function: bytes, shared: dict[str, bytes]) -> Future[tuple[str, Any]]:
+        new = {name: data for name, data in shared.items() if name not in self._known}
+        self._known = [*[name for name in self._known if name not in shared][-_MOST_SHARED:], *shared]
+        return self._pipes.submit(self._exchange, (function, new, self._known))
+
     def _exchange(self, request: Any) -> tuple[str, Any]:
         assert self._process.stdin and self._process.stdout
         try:
-            while not self._is_ready:  # Python's start-up files and imports may have printed something first.
-                self._is_ready = next(self._process.stdout).endswith(_READY)
+            while not self._has_greeted:  # Python's start-up files and imports may have printed something first.
+                self._has_greeted = next(self._process.stdout).endswith(_READY)
             _send(request, self._process.stdin)
             return pickle.load(self._process.stdout)
         except (OSError, EOFError, StopIteration, pickle.UnpicklingError):
@@ -213,6 +259,10 @@ def _kept_object(name: str) -> Any:
     return _kept[name]
 
 
+def _without_result(function: Callable[[], Any]) -> None:
+    function()
+
+
 def _send(value: Any, pipe: IO[bytes]) -> None:
     pickle.dump(value, pipe)
     pipe.flush()
@@ -224,6 +274,7 @@ def serve(hidden: str) -> None:
     os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     _hide(hidden.split())
+    import_template_utils_alone()
     parallel.MOST_THREADS = 1
     with suppress(EOFError, OSError, pickle.UnpicklingError), replies, parallel.cheap_allocation():
         replies.write(_READY)

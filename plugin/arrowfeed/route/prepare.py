@@ -14,8 +14,10 @@ import numpy as np
 from datasets import Dataset
 
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.engine.chain import start_workers
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import in_stream
+from arrowfeed.engine.workers import WORKERS
 from arrowfeed.hosts.host import Host
 from arrowfeed.hosts.prepared import add_earlier_report
 from arrowfeed.hosts.sample_check import Mismatch
@@ -57,6 +59,7 @@ class PreparedRequest:
         return datasets.get(None, datasets or None)
 
 
+@WORKERS.kept()
 def prepare_splits(
     request: Request, processing_class: Any, reports: dict[str, Report], override: Override | None = None
 ) -> PreparedRequest:
@@ -141,6 +144,8 @@ def _prepared(split: DataSplit, kind: Kind, compared: Sequence[DataSplit]) -> Sp
             return by_the_host(reason)
 
     plan = _plan(split, hosts, kind, compared)
+    for part in () if split.is_streamed else plan.parts:
+        start_workers(part.inputs, part.job, part.run)
     try:
         check = _checked(hosts, plan.parts)
     except Mismatch as mismatch:

@@ -13,6 +13,7 @@ from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.ranks import reading_own_rows
 from arrowfeed.engine.folders import named_splits
 from arrowfeed.engine.report import Report
+from arrowfeed.engine.workers import WORKERS
 from arrowfeed.hosts.tokenizer import set_tokens_and_template
 from arrowfeed.images.expansion import Expander
 from arrowfeed.io.files import is_url
@@ -28,6 +29,7 @@ from arrowfeed.training.images import ImageCollator
 
 
 @reading_own_rows()  # A rank may be the only one that makes this call.
+@WORKERS.kept()
 def prepare_dataset(
     source: Any,
     processing_class: Any,

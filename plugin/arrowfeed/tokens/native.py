@@ -36,7 +36,7 @@ class Native:
         self._stateful = byte_level
         self._serial_worker = threading.Lock()
         self._borrowers, self._returned = 0, threading.Condition()
-        self._renew()
+        self._start()
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
         data = Ragged.from_strings(texts)
@@ -61,7 +61,9 @@ class Native:
             # An old instance that is still at work would count as part of what the new one starts from.
             self._returned.wait_for(lambda: not self._borrowers or not self._is_spent())
             if not self._borrowers and self._is_spent():
-                self._renew()
+                self._instance = None
+                _return_freed_memory()
+                self._start()
             self._bytes_seen += size
             self._borrowers += 1
         try:
@@ -74,9 +76,8 @@ class Native:
     def _is_spent(self) -> bool:
         return self._bytes_seen >= BYTES_PER_INSTANCE or _own_memory() >= self._memory_limit
 
-    def _renew(self) -> None:
+    def _start(self) -> None:
         self._instance, self._bytes_seen = _load(self._json), 0
-        _return_freed_memory()
         self._memory_limit = _own_memory() + GROWTH_PER_INSTANCE + GROWTH_PER_THREAD * thread_count()
         self._memory_limit += GROWTH_PER_JSON_BYTE * len(self._json)
 

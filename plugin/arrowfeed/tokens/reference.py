@@ -55,7 +55,7 @@ def _overlapping(offsets: Offsets, spans: np.ndarray, values: np.ndarray) -> np.
 
 
 class Copy(Reference):
-    """A private copy of a Rust tokenizer, built when first needed.
+    """A Rust tokenizer as it was at its snapshot, built when first needed.
 
     Each text is a batch of one. That releases the GIL, so the callers' threads run in parallel, yet it never waits for
     tokenizers' thread pool, whose threads a forked child lacks.
@@ -65,12 +65,14 @@ class Copy(Reference):
         self._snapshot = snapshot
         self._lock = threading.Lock()
         self._backend: Any = None
+        self._shares_model = False
 
     def load(self) -> Any:
         with self._lock:
-            if self._backend is None:
-                self._backend = self._snapshot.build()
-        return self._backend
+            if self._backend is None or (self._shares_model and not self._snapshot.model_is_unchanged()):
+                shared = self._snapshot.sharing_the_model()
+                self._backend, self._shares_model = shared or self._snapshot.build(), shared is not None
+            return self._backend
 
     def ids(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.load().encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

@@ -6,6 +6,7 @@ The vocabulary and merges, nearly all of the JSON, stay text until an engine nee
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 # A quote inside a JSON string is escaped, so no token can spell one of these.
 _MODEL, _VOCAB, _MERGES = b',"model":{"type":"', b',"vocab":', b',"merges":['
 _STEPS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "post_processor": "processors"}
+_ENTRY, _TAIL_BYTES = re.compile(rb'(?<=\d,)"[^"\\]+":\d+(?=[,}])'), 2000
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -35,7 +37,7 @@ class Snapshot:
     model_json: bytes
     split_special_tokens: bool
     live_model: Any = field(default=None, compare=False)
-    """The user's Unigram model, which is shared because its vocabulary cannot change and takes seconds to load."""
+    """The user's own model. Sharing it saves up to seconds, for which loading a copy would hold the GIL."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> Snapshot:
@@ -50,8 +52,7 @@ class Snapshot:
         head = orjson.loads(data[:cut] + b"}")
         # Truncation and padding are left out: transformers leaves them behind after any call that used them.
         pipeline = {key: head[key] for key in ("added_tokens", *_STEPS)}
-        live_model = backend.model if isinstance(backend.model, tokenizers.models.Unigram) else None
-        return cls(pipeline, data[data.index(b"{", cut) : -1], split_special_tokens, live_model)
+        return cls(pipeline, data[data.index(b"{", cut) : -1], split_special_tokens, backend.model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.pipeline, self.model_json, self.split_special_tokens)
@@ -109,11 +110,33 @@ class Snapshot:
 
     def build(self) -> tokenizers.Tokenizer:
         """A private copy of the tokenizer."""
-        if self.model["type"] == "Unigram":
-            backend = self.around(self.live_model or self._exact_unigram())
-            backend.add_tokens(list(map(_added_token, self.pipeline["added_tokens"])))
-        else:
-            backend = tokenizers.Tokenizer.from_buffer(self.to_json())
+        if self.model["type"] == "Unigram":  # Nothing can change such a model.
+            return self._with_added_tokens(self.live_model or self._exact_unigram())
+        backend = tokenizers.Tokenizer.from_buffer(self.to_json())
+        backend.encode_special_tokens = self.split_special_tokens
+        return backend
+
+    def sharing_the_model(self) -> tokenizers.Tokenizer | None:
+        """Return the tokenizer around the user's BPE model, or None. It is right only while `model_is_unchanged`."""
+        return self._with_added_tokens(self.live_model) if self.model_is_unchanged() else None
+
+    def model_is_unchanged(self) -> bool:
+        """Return whether the user's model is a BPE that has been given no other options, and not been trained anew."""
+        live = self.live_model
+        if not isinstance(live, tokenizers.models.BPE):
+            return False
+        has_options = all(getattr(live, name) == value for name, value in self.model.items() if name != "type")
+        return has_options and all(live.token_to_id(token) == id for token, id in self._last_tokens.items())
+
+    @cached_property
+    def _last_tokens(self) -> dict[str, int]:
+        stop = self.model_json.index(_MERGES)
+        entries = _ENTRY.findall(self.model_json, max(self._vocabulary_start, stop - _TAIL_BYTES), stop)
+        return orjson.loads(b"{" + b",".join(entries) + b"}")
+
+    def _with_added_tokens(self, model: Any) -> tokenizers.Tokenizer:
+        backend = self.around(model)
+        backend.add_tokens(list(map(_added_token, self.pipeline["added_tokens"])))
         backend.encode_special_tokens = self.split_special_tokens
         return backend
 

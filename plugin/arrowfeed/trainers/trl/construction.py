@@ -21,6 +21,7 @@ from arrowfeed.engine.entry import TOKENS
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import head_of
+from arrowfeed.engine.workers import WORKERS
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import warn_of_ignored
 from arrowfeed.hosts.images import LeftToTRL
@@ -69,7 +70,7 @@ def construct(trainer: Any, constructor: Callable[..., None], call: Arguments) -
         has_own_collator=call.get("data_collator") is not None,
         task_columns=frozenset(parameter.name for _, parameter in reward_parameters(call.get("reward_funcs"))),
     )
-    with ExitStack() as meanwhile, ExitStack() as relaxed:
+    with WORKERS.kept(), ExitStack() as meanwhile, ExitStack() as relaxed:
         meanwhile.enter_context(_loading_the_engine(call, settings))
         with Peers.of_process_group().together():
             request = resolve(state.kind, call.get("train_dataset"), call.get("eval_dataset"), settings)
