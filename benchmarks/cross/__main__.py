@@ -36,7 +36,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--megabytes", type=float, default=0.5, help="the size of the small input")
     parser.add_argument("--trl", action="store_true", help="also time stock TRL on the small input, where it reads it")
     parser.add_argument("--against", metavar="REVISION", help="fail unless this revision gives the same ids and labels")
-    return parser.parse_args(argv)
+    return parser.parse_intermixed_args(argv)
 
 
 def _print(timings: list[Timing], notes: dict[str, dict[str, str]]) -> None:

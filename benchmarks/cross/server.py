@@ -17,6 +17,7 @@ from typing import Any
 import datasets
 
 import arrowfeed
+from arrowfeed.tokens import native
 from benchmarks.cross.features import FEATURES
 from benchmarks.cross.interfaces import Cell, measure, run_earlier
 from benchmarks.cross.models import save_model
@@ -36,6 +37,7 @@ def _work(scratch: str, *, feature: str, interface: str | None, folder: str, **i
 
 def _in_the_child(job: dict[str, Any], parent: Connection) -> None:
     known = set(sys.modules)
+    native._FIRST_PROCESS = os.getpid()  # The parent encodes nothing, so the child may start gigatoken's threads.
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         use_caches_in(f"{scratch}/cache")
         for stream in (sys.stdout, sys.stderr):
