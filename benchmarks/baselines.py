@@ -20,9 +20,9 @@ PEER_VERSION = "1.0.1"
 
 
 def peer(
-    source: Dataset | Path, tokenizer: Any, runs: int, max_length: int, packing: bool = False, **_: Any
+    source: Dataset | Path, tokenizer: Any, max_length: int, packing: bool = False, **_: Any
 ) -> tuple[float, tuple[int, int]]:
-    """The median seconds with the faster number of processes, and the counts of tokens."""
+    """Return the seconds with the faster number of processes, and the counts of tokens."""
     files = [str(source)] if isinstance(source, Path) else [file["filename"] for file in source.cache_files]
     job = {
         "environment": str(_peer_environment()),
@@ -42,8 +42,7 @@ def peer(
 
     # One process encodes on threads. Two also share the rendering, which is most of the work wherever there is any.
     choices = (1, 2) if isinstance(source, Dataset) and "text" in source.features else (2,)
-    (first, counts), processes = min((once(processes), processes) for processes in choices)
-    return statistics.median([first, *(once(processes)[0] for _ in range(runs - 1))]), counts
+    return min(map(once, choices))
 
 
 def _peer_environment() -> Path:
@@ -57,8 +56,8 @@ def _peer_environment() -> Path:
     return folder
 
 
-def floor(dataset: Dataset, tokenizer: Any, runs: int) -> float:
-    """The median seconds."""
+def floor(dataset: Dataset, tokenizer: Any, runs: int = 3) -> float:
+    """Return the median seconds."""
     texts = [text for batch in dataset.iter(1000) for text in _rendered(batch, tokenizer)]
     table = pa.table({"text": pa.array(texts, pa.large_string())})
     with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,8 @@ import pyarrow.compute as pc
 from transformers import AutoTokenizer
 
 import arrowfeed
-from arrowfeed.engine.executor import Executor, Stage, Task
+from arrowfeed.engine.executor import Executor
+from arrowfeed.engine.stage import Stage, Task
 from benchmarks import workloads
 from benchmarks.corpus import FOLDER
 from benchmarks.harness import cold, print_table, stopwatch

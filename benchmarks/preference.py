@@ -1,32 +1,53 @@
-"""Preference preparation on 10,000 conversational pairs, against stock TRL."""
+"""Preference preparation against stock TRL on two processes: 10,000 chats in pairs, and 6,000 with tool calls."""
 
-import statistics
-from importlib import import_module
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import arrowfeed
+from arrowfeed import DPOTrainer, KTOTrainer, RewardTrainer  # noqa: F401 - so that no run has to import a trainer
 from benchmarks import workloads
-from benchmarks.harness import cold, print_table
-from benchmarks.trainers import preparation, tokenizer_with
+from benchmarks.harness import print_table
+from benchmarks.trainers import preparation, tokenizer_with, with_stock
+from benchmarks.turns import Figures, in_a_child, medians
 
 
-def run(package: str, kind: str, num_proc: int | None = None) -> tuple[float, int]:
-    settings = {"max_length": 2048, "dataset_num_proc": num_proc}
-    with arrowfeed.fork_safe(num_proc):
-        seconds, trainer = preparation(
-            import_module(package), kind, workloads.preference(), tokenizer_with(), **settings
-        )
-    return seconds, len(trainer.train_dataset)
+class Case(NamedTuple):
+    kind: str
+    source: Callable[[], Any] = workloads.preference
+    template: str | None = None
+    max_length: int = 2048
+
+
+CASES = {
+    "DPO": Case("DPO"),
+    "KTO": Case("KTO"),
+    "Reward": Case("Reward"),
+    "DPO-tools": Case("DPO", workloads.agent_pairs_file, "qwen3", 8192),
+}
+
+
+def run(prepare: Callable[..., tuple[float, Any]], case: Case) -> Figures:
+    seconds, trainer = prepare(case.kind, case.source(), tokenizer_with(case.template), max_length=case.max_length)
+    return {"seconds": seconds, "rows": len(trainer.train_dataset)}
+
+
+def row_of(case: Case, runs: int) -> list[Any]:
+    in_a_child(lambda: bool(case.source()))
+    sides = {"TRL": partial(run, with_stock, case), "arrowfeed": partial(run, partial(preparation, arrowfeed), case)}
+    stock, ours = medians(sides, runs).values()
+    rows = f"{stock['rows']:,.0f} / {ours['rows']:,.0f}"
+    return [rows, stock["seconds"], ours["seconds"], f"{stock['seconds'] / ours['seconds']:.3g}x"]
 
 
 def main() -> None:
-    workloads.preference()
-    rows = []
-    for kind in ("DPO", "KTO", "Reward"):
-        (one, their_rows), (two, _) = (cold(run, "trl", kind, num_proc) for num_proc in (None, 2))
-        times, (our_rows, *_) = zip(*(cold(run, "arrowfeed", kind) for _ in range(3)), strict=True)
-        ours = statistics.median(times)
-        rows.append([kind, f"{their_rows:,} / {our_rows:,}", one, two, ours, f"{min(one, two) / ours:.0f}x"])
-    print_table(["trainer", "rows, TRL / arrowfeed", "TRL", "TRL, 2 processes", "arrowfeed", "speed-up"], rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="of each side, in turns")
+    args = parser.parse_args()
+    header = ["case", "rows, TRL / arrowfeed", "TRL, 2 processes", "arrowfeed", "speed-up"]
+    print_table(header, ([name, *row_of(CASES[name], args.runs)] for name in args.only))
 
 
 if __name__ == "__main__":

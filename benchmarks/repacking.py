@@ -44,7 +44,7 @@ def fills(long: bool) -> list[str]:
 def seconds(name: str, cache: str, max_length: int) -> float:
     os.environ["ARROWFEED_CACHE"] = cache
     workload = sft.WORKLOADS[name]
-    return sft.ours(sft.Workload(workload.dataset, workload.settings | {"max_length": max_length}))[0]
+    return sft.ours(sft.Workload(workload.dataset, workload.settings | {"max_length": max_length}))["seconds"]
 
 
 def cold_and_repacked(name: str) -> list[float]:

@@ -64,7 +64,7 @@ def profile(name: str) -> list[float]:
     for stage, places in STAGES.items():
         for owner, attribute in places:
             setattr(owner, attribute, timed(stage, getattr(owner, attribute)))
-    total, _ = ours(WORKLOADS[name])
+    total = ours(WORKLOADS[name])["seconds"]
     return [*(float(spent[stage]) for stage in STAGES), total + spent["other"], total]
 
 

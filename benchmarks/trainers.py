@@ -1,9 +1,12 @@
-"""Times a real trainer's `_prepare_dataset`, whole: for arrowfeed, the engine's loading and the sample check too."""
+"""Times a real trainer from the call of its constructor until its data is prepared."""
 
+import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import trl
+from datasets import Dataset, load_dataset
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
 
 import arrowfeed
@@ -20,14 +23,13 @@ def tokenizer_with(template: str | None = None, stand_in: str | None = None) -> 
 
 
 def preparation(package: Any, kind: str, dataset: Any, tokenizer: Any, **settings: Any) -> tuple[float, Any]:
-    """The seconds, and the trainer."""
-    seconds = []
+    """Return the seconds, and the trainer."""
+    ends = []
 
     class Timed(getattr(package, f"{kind}Trainer")):
         def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
-            with stopwatch() as watch:
-                prepared = super()._prepare_dataset(*args, **kwargs)
-            seconds.append(watch.seconds)
+            prepared = super()._prepare_dataset(*args, **kwargs)
+            ends.append(time.perf_counter())
             return prepared
 
     warnings.simplefilter("ignore")
@@ -35,10 +37,20 @@ def preparation(package: Any, kind: str, dataset: Any, tokenizer: Any, **setting
     args = getattr(package, f"{kind}Config")("outputs/benchmark", use_cpu=True, bf16=False, **quiet, **settings)
     references = {"ref_model": _tiny_model(kind, tokenizer)} if kind in ("DPO", "KTO") else {}
     model = _tiny_model(kind, tokenizer)
+    start = time.perf_counter()
     trainer = Timed(model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **references)
     if package is arrowfeed and trainer.prepare_reports["train"].path != "fast":
         raise RuntimeError(f"The fast path did not run.\n{trainer.prepare_reports['train']}")
-    return sum(seconds), trainer
+    return ends[-1] - start, trainer
+
+
+def with_stock(kind: str, source: Dataset | Path, tokenizer: Any, **settings: Any) -> tuple[float, Any]:
+    """Like `preparation`, for stock TRL on two processes. It takes no path, so the time to load a file is added."""
+    with stopwatch() as loading:
+        dataset = load_dataset("json", data_files=str(source), split="train") if isinstance(source, Path) else source
+    with arrowfeed.fork_safe(2):
+        seconds, trainer = preparation(trl, kind, dataset, tokenizer, dataset_num_proc=2, **settings)
+    return loading.seconds + seconds, trainer
 
 
 def _tiny_model(kind: str, tokenizer: Any) -> Any:

@@ -30,8 +30,11 @@ def medians(contestants: Mapping[str, Callable[[], Figures]], runs: int) -> dict
     }
 
 
-def in_a_child(function: Callable[[], Any]) -> Any:
-    """The result must be small, because it waits in a pipe until the child has ended."""
+def in_a_child(function: Callable[[], Any], caches: str | None = None) -> Any:
+    """Call the function with empty caches, or with those in this folder.
+
+    The result must be small, because it waits in a pipe until the child has ended.
+    """
 
     def run(scratch: str) -> None:
         if "gigatoken" not in sys.modules:  # Then the child may use its thread pool, as a new process would.
@@ -43,7 +46,7 @@ def in_a_child(function: Callable[[], Any]) -> Any:
     context = get_context("fork")
     results = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as scratch:
-        (child := context.Process(target=run, args=(scratch,))).start()
+        (child := context.Process(target=run, args=(caches or scratch,))).start()
         child.join()
     if child.exitcode:
         raise RuntimeError(f"A run ended with status {child.exitcode}.")

@@ -2,18 +2,34 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pyarrow as pa
 
-from arrowfeed.engine.executor import Executor, Stage, Task
+from arrowfeed.engine.executor import Executor
+from arrowfeed.engine.stage import Stage, Task
 
 PORTABLE = Stage("rows", {}, start_seconds=0)
 
 
 def pid_table(*_):
     return [pa.table({"pid": [os.getpid()]})]
+
+
+def slow_pid_table(*_):
+    time.sleep(0.05)
+    return pid_table()
+
+
+def waits_for(file):
+    while not file.exists():
+        time.sleep(0.01)
+
+
+def heavy_imports():
+    return sorted({"torch", "transformers", "datasets", "trl"} & sys.modules.keys())
 
 
 def dies_in_a_worker(parent, *_):

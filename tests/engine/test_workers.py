@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -17,9 +18,9 @@ from datasets import Dataset
 from arrowfeed import DataError, prepare_dataset
 from arrowfeed.core import machine
 from arrowfeed.core.mapped import backdate, mapped
-from arrowfeed.engine import chain, executor, load, workers
-from arrowfeed.engine.executor import Stage
-from tests.engine.builds import builders, dies_in_a_worker, pid_table
+from arrowfeed.engine import chain, executor, load, stage_run, workers
+from arrowfeed.engine.stage import Stage
+from tests.engine.builds import builders, dies_in_a_worker, heavy_imports, pid_table, slow_pid_table, waits_for
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples" / "data"
@@ -34,8 +35,8 @@ def built_here(monkeypatch):
         (load, "MEMORY_BYTES", 0),
     ):
         monkeypatch.setattr(module, name, size)
-    kinds, write = set(), executor._Pass._write_here
-    monkeypatch.setattr(executor._Pass, "_write_here", lambda *args: kinds.add(args[1].parent.name) or write(*args))
+    kinds, write = set(), stage_run.StageRun._write_here
+    monkeypatch.setattr(stage_run.StageRun, "_write_here", lambda *args: kinds.add(args[1].parent.name) or write(*args))
     return kinds
 
 
@@ -119,36 +120,82 @@ def test_a_mapped_table_reaches_a_worker_without_its_bytes(tmp_path):
     assert sizes[0] < (2000 if sys.platform == "linux" else 20_000) and 10_000 < sizes[1] < 20_000
 
 
+@pytest.fixture
+def started(monkeypatch):
+    """For each start of workers, how many were asked for. None is started, so the threads do all the work."""
+    counts = []
+    monkeypatch.setattr(workers.WORKERS, "start", lambda count, warm_up: counts.append(count))
+    return counts
+
+
+def with_cores(monkeypatch, cores):
+    for module in (executor, stage_run):
+        monkeypatch.setattr(module, "worker_count", lambda: cores)
+
+
 @pytest.mark.parametrize(
     ("cpu_per_second", "start_seconds", "shards", "moves"),
     [(1, 2, 60, True), (7.5, 2, 60, False), (1, 2, 6, False), (1, 100, 60, False), (1, None, 60, False)],
 )
-def test_by_default_workers_take_over_only_where_they_would_finish_sooner(
-    monkeypatch, cpu_per_second, start_seconds, shards, moves
+def test_by_default_workers_start_only_where_they_would_finish_sooner(
+    monkeypatch, started, cpu_per_second, start_seconds, shards, moves
 ):
     """Each shard takes the threads half a second by this clock, and there are eight cores."""
-    built, sent = [], []
-    monkeypatch.setattr(executor, "worker_count", lambda: 8)
+    built = []
+    with_cores(monkeypatch, 8)
     clock = {"perf_counter": lambda: len(built) / 2, "process_time": lambda: len(built) / 2 * cpu_per_second}
-    monkeypatch.setattr(executor, "time", type("Clock", (), clock))
-    monkeypatch.setattr(workers.WORKERS, "call", lambda call, on_wait: sent.append(call) or call())
+    monkeypatch.setattr(stage_run, "time", type("Clock", (), clock))
     stage = Stage("rows", {}, start_seconds=start_seconds)
-    assert (
-        len(builders("auto", lambda *_: built.append(1) or pid_table(), shards, stage, threads=1))
-        == len(built)
-        == shards
-    )
-    assert len(sent) == moves * (shards - 2)
+    builders("auto", lambda *_: built.append(1) or pid_table(), shards, stage, threads=1)
+    assert len(built) == shards and started[:1] == [8] * moves
 
 
-def test_with_many_threads_the_choice_is_made_after_four_shards(monkeypatch):
-    built, sent = [], []
-    monkeypatch.setattr(executor, "worker_count", lambda: 64)
+def test_with_many_threads_the_choice_is_made_after_four_shards(monkeypatch, started):
+    with_cores(monkeypatch, 64)
     clocks = {"perf_counter": count().__next__, "process_time": count().__next__}
-    monkeypatch.setattr(executor, "time", type("Clock", (), clocks))
-    monkeypatch.setattr(workers.WORKERS, "call", lambda call, on_wait: sent.append(call) or call())
-    builders("auto", lambda *_: built.append(1) or pid_table(), 40, threads=16)
-    assert len(built) == 40 and len(sent) >= 36
+    monkeypatch.setattr(stage_run, "time", type("Clock", (), clocks))
+    builders("auto", pid_table, 40, threads=16)
+    assert started[0] >= 35
+
+
+def test_this_process_builds_while_a_worker_starts_and_then_shares_the_shards_with_it(tmp_path):
+    stage = Stage("rows", {}, start_seconds=0, holds_the_gil=True)
+    with workers.WORKERS.kept():
+        workers.WORKERS.start(1, partial(waits_for, tmp_path / "go"))
+        deadline, pids = time.monotonic() + 60, builders("auto", pid_table, 1, stage)
+        (tmp_path / "go").touch()
+        while not workers.WORKERS.ready and time.monotonic() < deadline:
+            time.sleep(0.01)
+        later = builders("auto", slow_pid_table, 12, replace(stage, kind="later"))
+    assert pids == [os.getpid()] and len(set(later)) == 2 and os.getpid() in later
+    assert psutil.Process().children() == []
+
+
+@pytest.mark.parametrize(("has_tools", "is_cached", "starts"), [(True, False, True), (True, True, False), (False,) * 3])
+def test_workers_start_ahead_only_for_tool_calls_that_are_not_cached(
+    smollm, tmp_path, monkeypatch, started, has_tools, is_cached, starts
+):
+    monkeypatch.setattr(chain, "WORTH_A_WORKER", 0)
+    row = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+    data = Dataset.from_list([row | {"tools": "[]"} if has_tools else row])
+    if is_cached:
+        prepare_dataset(data, smollm)
+        started.clear()
+    prepare_dataset(data, smollm)
+    assert bool(started) == starts
+
+
+def test_a_worker_prepares_chats_without_importing_transformers_or_datasets(smollm, monkeypatch):
+    imported, write = [], stage_run.StageRun._write_in_a_worker
+
+    def watched(*args):
+        facts = write(*args)
+        imported.append(workers.WORKERS.call(heavy_imports, int))
+        return facts
+
+    monkeypatch.setattr(stage_run.StageRun, "_write_in_a_worker", watched)
+    prepare_dataset(EXAMPLES / "chat.jsonl", smollm, executor="processes", assistant_only_loss=True)
+    assert imported and not any(imported)
 
 
 UNGUARDED = """

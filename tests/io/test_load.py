@@ -313,3 +313,13 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_dataset(tmp_path, monkeypatch):
     monkeypatch.chdir(tree(tmp_path, "mine/a.jsonl"))
     assert all(map(is_path, ["mine", "data/typo.jsonl.gz", "./typo", "~/typo", "data/*", "a/b/c", "s3://a/b"]))
     assert not any(map(is_path, ["trl-lib/Capybara", "imdb", "org/name-v1.5"]))
+
+
+def test_small_files_share_their_batches_and_keep_their_names(tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    rows = [{"text": f"{number} " * 1500, "note": "late" if number > 290 else None} for number in range(300)]
+    for number, row in enumerate(rows):
+        (folder / f"{number:03}.json").write_text(json.dumps(row))
+    loaded = load_data(folder)
+    assert loaded.to_list() == rows and loaded.data["text"].num_chunks <= 3
+    assert locate_row(loaded, 299) == f"{folder / '299.json'} line 1"

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import sentencepiece
-from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from arrowfeed.core.errors import DataError
@@ -16,6 +16,8 @@ from arrowfeed.core.ragged import Spans
 from arrowfeed.tokens import encoder as encoder_module
 from arrowfeed.tokens import native
 from arrowfeed.tokens.encoder import Encoder, encode
+from arrowfeed.tokens.reference import Copy
+from arrowfeed.tokens.snapshot import Snapshot
 from tests.support import fresh_tokenizer, without_digit_split
 from tests.tokens.families import (
     AWKWARD,
@@ -165,6 +167,21 @@ def test_a_changed_tokenizer_gets_a_new_identity_and_spares_earlier_encoders(cha
     assert Encoder(tokenizer).identity != identity
     assert ids_of(before, rows) == expected != tokenizer(rows).input_ids
     checked_ids(tokenizer, rows)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda backend: setattr(backend.model, "dropout", 1.0),
+        lambda backend: backend.train_from_iterator(["another text"], trainers.BpeTrainer(show_progress=False)),
+    ],
+)
+def test_the_reference_shares_the_users_model_only_until_that_changes(change):
+    tokenizer, text = stand_in("llama3"), " ".join(texts(1, 20))
+    reference, expected = Copy(Snapshot.of(tokenizer)), tokenizer(text).input_ids
+    assert reference.ids(text, True) == expected and reference._shares_model
+    change(tokenizer.backend_tokenizer)
+    assert reference.ids(text, True) == expected != tokenizer(text).input_ids
 
 
 def test_equal_tokenizers_share_one_engine_that_loads_on_first_use(monkeypatch):

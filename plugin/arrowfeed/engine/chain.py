@@ -17,11 +17,11 @@ from datasets import Dataset
 from arrowfeed.core.notes import Fault, Notes
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import TOKENS, Entry
-from arrowfeed.engine.executor import Stage, Task
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.report import Lineage, Report
 from arrowfeed.engine.seen import RowKeys
+from arrowfeed.engine.stage import Stage, Task
 from arrowfeed.engine.steps import assemble, has_varied_values, tokenizing, warm_up, whole_window
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.engine.workers import WORTH_A_WORKER, Lazy

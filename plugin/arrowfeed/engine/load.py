@@ -16,10 +16,11 @@ from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import mapped
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import Entry, as_stream
-from arrowfeed.engine.executor import Executor, Stage, Task
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.folders import listing_of, open_prepared
 from arrowfeed.engine.keys import code_key, key_of, table_key
 from arrowfeed.engine.parsing import FileShards, build_shard, parse_extents, widen_shard
+from arrowfeed.engine.stage import Stage, Task
 from arrowfeed.engine.steps import has_varied_values, import_for_chats
 from arrowfeed.engine.stored import ShardList, StoredDataset
 from arrowfeed.engine.workers import WORTH_A_WORKER, Lazy

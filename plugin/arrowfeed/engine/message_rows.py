@@ -16,9 +16,10 @@ from datasets import Dataset, DatasetInfo, Features
 
 from arrowfeed.core.errors import DataError, printable
 from arrowfeed.core.tables import owners_of, plain, values_of
-from arrowfeed.engine.executor import Executor, Stage
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.keys import key_of
 from arrowfeed.engine.load import sent_to_the_cluster, store_tables, traced_table
+from arrowfeed.engine.stage import Stage
 from arrowfeed.io.dataset_rows import DatasetRows, cut
 from arrowfeed.io.features import exact_features
 from arrowfeed.io.origins import PLACE, Contents, InputFile, locate_row, places_of_rows, skipped_lines

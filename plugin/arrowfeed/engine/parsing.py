@@ -12,9 +12,10 @@ import pyarrow as pa
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import stamp_of
 from arrowfeed.engine.entry import Entry, Facts
-from arrowfeed.engine.executor import Advance, Executor
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.keys import code_key, key_of
 from arrowfeed.engine.seen import WORTH_BYTES
+from arrowfeed.engine.stage import Advance
 from arrowfeed.io.files import full_name, is_url
 from arrowfeed.io.objects import request
 from arrowfeed.io.origins import PLACE, Contents
@@ -117,11 +118,14 @@ def build_shard(extents: Sequence[Extent], on_bad_row: str, facts: Facts, advanc
 
 def _with_small_ones_joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Every later step pays for each batch, and a folder may have a file for each row."""
-    for (is_small, *_), run in groupby(
-        tables, lambda own: (own.nbytes < _SMALL_BYTES, own.schema, own.schema.metadata)
-    ):
-        for first in run:
-            yield pa.concat_tables([first, *islice(run, _JOINED - 1)]).combine_chunks() if is_small else first
+    runs = groupby(tables, lambda own: (own.nbytes < _SMALL_BYTES, own.schema, own.schema.metadata))
+    for (is_small, *_), run in runs:
+        yield from _joined(run) if is_small else run
+
+
+def _joined(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    while some := list(islice(tables, _JOINED)):
+        yield pa.concat_tables(some).combine_chunks()
 
 
 def widen_shard(entry: Entry, schema: pa.Schema, facts: Facts, advance: Advance) -> Iterator[pa.Table]:

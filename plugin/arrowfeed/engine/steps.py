@@ -12,9 +12,9 @@ import pyarrow as pa
 from arrowfeed.core.notes import Locate, Notes
 from arrowfeed.core.tables import JSON
 from arrowfeed.engine.entry import Facts
-from arrowfeed.engine.executor import Advance, Task
 from arrowfeed.engine.job import Job, Run, Selection
 from arrowfeed.engine.keys import table_key
+from arrowfeed.engine.stage import Advance, Task
 from arrowfeed.engine.tracing import EmptyCell
 from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
 from arrowfeed.engine.workers import Lazy

@@ -20,8 +20,9 @@ from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.engine.blobs import KEPT_SHARDS
 from arrowfeed.engine.entry import Facts
-from arrowfeed.engine.executor import Advance, Executor, Stage, Task
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.keys import key_of
+from arrowfeed.engine.stage import Advance, Stage, Task
 from arrowfeed.io.compat import FORMAT_TYPE
 from arrowfeed.io.dataset_rows import TableRows, row_sizes
 from arrowfeed.io.origins import PLACE, Contents, Places, traced_as

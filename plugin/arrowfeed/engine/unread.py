@@ -12,10 +12,10 @@ from datasets import Dataset
 
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine.entry import Facts
-from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.job import Job, Run
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.seen import RowKeys
+from arrowfeed.engine.stage import Advance, Stage, Task
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import DatasetRows
 from arrowfeed.schema.columns.unread import account_for_columns

@@ -13,9 +13,9 @@ from arrowfeed.chat.renderer import variables_read
 from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.names import TRACE
 from arrowfeed.engine import chain
-from arrowfeed.engine.executor import Stage
 from arrowfeed.engine.folders import record_of
 from arrowfeed.engine.job import Run
+from arrowfeed.engine.stage import Stage
 from arrowfeed.engine.streams import Detect
 from arrowfeed.hosts import compat
 from arrowfeed.hosts.fallback import Clean

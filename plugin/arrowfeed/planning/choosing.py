@@ -14,8 +14,8 @@ from arrowfeed.core.errors import DataError, warn
 from arrowfeed.core.notes import Notes
 from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Facts
-from arrowfeed.engine.executor import Advance, Stage, Task
 from arrowfeed.engine.report import CUT_TOTALS, DUPLICATE, Report, SourceReport
+from arrowfeed.engine.stage import Advance, Stage, Task
 from arrowfeed.engine.unread import account_for_unread
 from arrowfeed.engine.window import StoredTokens
 from arrowfeed.io.origins import skipped_lines

@@ -14,9 +14,10 @@ import pyarrow as pa
 from arrowfeed.core.ragged import Ragged, offsets_of
 from arrowfeed.core.tables import as_one_array
 from arrowfeed.engine.entry import Entry, Facts
-from arrowfeed.engine.executor import Advance, Executor, Stage, Task
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.keys import table_key
+from arrowfeed.engine.stage import Advance, Stage, Task
 from arrowfeed.io.dataset_rows import Bounds, TableRows, cut
 from arrowfeed.planning.screening import KIND
 from arrowfeed.rows import duplicates

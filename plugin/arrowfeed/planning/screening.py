@@ -18,8 +18,9 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import Ragged
 from arrowfeed.engine.chain import counts
 from arrowfeed.engine.entry import Entry, Facts
-from arrowfeed.engine.executor import Advance, Executor, Stage, Task
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.job import Job
+from arrowfeed.engine.stage import Advance, Stage, Task
 from arrowfeed.engine.window import Shard, StoredTokens
 from arrowfeed.images.files import ALPHA, portable
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut, row_sizes

@@ -18,12 +18,12 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import groups_of, offsets_of
 from arrowfeed.engine import chain, steps
 from arrowfeed.engine.entry import Entry
-from arrowfeed.engine.executor import Stage, Task
 from arrowfeed.engine.job import Job, Selection
 from arrowfeed.engine.keys import key_of, table_key
 from arrowfeed.engine.load import open_dataset
 from arrowfeed.engine.report import CUT_TOTALS, Report
 from arrowfeed.engine.seen import RowKeys
+from arrowfeed.engine.stage import Stage, Task
 from arrowfeed.engine.window import StoredTokens, Tracer
 from arrowfeed.engine.workers import WORKERS, Lazy
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows, cut

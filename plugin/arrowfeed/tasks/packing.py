@@ -13,8 +13,9 @@ from datasets.table import InMemoryTable
 from arrowfeed.core.names import TRACE
 from arrowfeed.core.parallel import map_in_threads
 from arrowfeed.core.tables import lengths_of
-from arrowfeed.engine.executor import Executor, Stage
+from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.load import Operation, open_dataset, store_tables
+from arrowfeed.engine.stage import Stage
 from arrowfeed.io.compat import fingerprint_of, format_type_of
 from arrowfeed.io.dataset_rows import Bounds, DatasetRows
 from arrowfeed.io.features import features_of

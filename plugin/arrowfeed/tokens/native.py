@@ -36,6 +36,7 @@ class Native:
         self._stateful = byte_level
         self._serial_worker = threading.Lock()
         self._borrowers, self._returned = 0, threading.Condition()
+        self._instance: Any = None
         self._start()
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:

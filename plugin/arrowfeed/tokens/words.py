@@ -180,7 +180,7 @@ def _token_starts(snapshot: Snapshot) -> np.ndarray | None:
 
 
 def _may_hold_token(words: Ragged, token_starts: np.ndarray) -> np.ndarray:
-    at = np.flatnonzero(token_starts.any(axis=1)[words.values])
+    at = np.flatnonzero(np.logical_or.reduce(token_starts, axis=1)[words.values])
     found = np.zeros(len(words), bool)
     found[rows_of(at[token_starts[words.values[at], words.values.take(at + 1, mode="clip")]], words)] = True
     return found

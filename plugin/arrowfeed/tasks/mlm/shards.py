@@ -18,9 +18,10 @@ from datasets import Dataset
 from arrowfeed.core.tables import lengths_of
 from arrowfeed.engine.chain import lineage_of, token_stage
 from arrowfeed.engine.entry import Entry, Facts
-from arrowfeed.engine.executor import Advance, Stage, Task, progress_bar
+from arrowfeed.engine.executor import progress_bar
 from arrowfeed.engine.job import Run
 from arrowfeed.engine.report import UNREADABLE, Report
+from arrowfeed.engine.stage import Advance, Stage, Task
 from arrowfeed.engine.steps import assembling, select_from, tokenizing, whole_window
 from arrowfeed.engine.stored import StoredDataset
 from arrowfeed.io.compat import positions_of
