@@ -160,7 +160,7 @@ class Pipeline:
     def _rendered(self, batch: pa.Table | list[bytes]) -> list[list[str]]:
         if isinstance(batch, list):
             rows = map(orjson.loads, batch)
-            return [self._pieces(row["messages"], orjson.loads(row.get("tools", "null"))) for row in rows]
+            return [self._pieces(row["messages"], _tools(row.get("tools"))) for row in rows]
         if "messages" in batch.column_names:
             return list(map(self._pieces, _chats(batch["messages"])))
         # The completion is the last assistant turn, so the prompt need not be rendered again.
@@ -169,6 +169,10 @@ class Pipeline:
 
     def _pieces(self, messages: list[dict], tools: list[dict] | None = None) -> list[str]:
         return self._template.render(messages=messages, tools=tools, **self._job.special_tokens).split(_EDGE)
+
+
+def _tools(tools: str | list[dict] | None) -> list[dict] | None:
+    return orjson.loads(tools) if isinstance(tools, str) else tools
 
 
 def _strings(column: Any) -> list[str]:

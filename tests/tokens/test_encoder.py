@@ -181,7 +181,7 @@ def test_the_reference_shares_the_users_model_only_until_that_changes(change):
     reference, expected = Copy(Snapshot.of(tokenizer)), tokenizer(text).input_ids
     assert reference.ids(text, True) == expected and reference._shares_model
     change(tokenizer.backend_tokenizer)
-    assert reference.ids(text, True) == expected != tokenizer(text).input_ids
+    assert reference.ids(text, True) == expected and not reference._shares_model
 
 
 def test_equal_tokenizers_share_one_engine_that_loads_on_first_use(monkeypatch):

@@ -22,13 +22,11 @@ from arrowfeed.chat.segments import NO_MESSAGE, Segments
 from arrowfeed.chat.selection import Templates
 from arrowfeed.chat.template import Message, Tools
 from arrowfeed.chat.weighing import with_part_weights, with_prompts
-from arrowfeed.core import exact_json
 from arrowfeed.core.errors import printable
 from arrowfeed.core.names import ChatPart
 from arrowfeed.core.notes import Notes
 from arrowfeed.schema.examples import Conversations
 from arrowfeed.schema.in_loss import has_any_weight
-from arrowfeed.schema.values import TEXT
 
 BY_TURN = "compiled turn by turn"
 FAILED_GUARD = "Jinja: the faster code gave another result"
@@ -125,7 +123,7 @@ class RenderBatch:
         own, bounds = self._conversations.take(rows), templates[rows].tolist()
         path = _path(own, bounds, goal, reason)
         messages, (codes, texts) = own.flat_messages(), codes_of(own.tools, len(own))
-        tools = exact_json.loads_all(pa.array(texts, TEXT))
+        tools = self._templates.tool_lists.parsed(texts)
         planned: dict[BoundTemplate, dict[int, Plan]] = {}
         for row, bound, code, (start, stop) in zip(
             rows.tolist(), bounds, codes.tolist(), pairwise(own.offsets.tolist()), strict=True

@@ -3,6 +3,7 @@
 Jinja's private names are here too. tests/test_compat.py fails when one of them goes.
 """
 
+import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,6 +60,15 @@ def import_template_utils_alone() -> None:
 
 def _template_utils() -> Any:
     return _imported_alone[0] if _imported_alone else import_module(_TEMPLATE_UTILS)
+
+
+def json_encoder() -> Callable[[Any], str]:
+    """Return `json.dumps` with `ensure_ascii=False`. It keeps its encoder, which `JSONEncoder` makes on each call."""
+    # The arguments: no check for cycles, no indent, the separators, unsorted and unskipped keys, and NaN allowed.
+    in_pieces = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+        None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ": ", ", ", False, False, True
+    )
+    return lambda value: "".join(in_pieces(value, 0))
 
 
 def template_environment() -> Any:

@@ -9,7 +9,6 @@ This code runs only on a batch for which `chat.inlining_guard` has compared it w
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +20,7 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
-from arrowfeed.chat.compat import MACRO_BODY
+from arrowfeed.chat.compat import MACRO_BODY, json_encoder
 
 NodesByType = defaultdict[type, list[Any]]
 
@@ -38,7 +37,7 @@ _OWNER_OF_METHOD = {
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
 }
 _LISTS = frozenset((list, range, type({}.items())))
-_SCHEMA_KEYS, _MOST_SCHEMAS = frozenset(("function", "parameters", "properties")), 512
+_SCHEMA_KEYS, _MOST_SCHEMAS = frozenset(("function", "parameters", "properties")), 4096
 _PLAIN_FUNCTIONS = frozenset(("namespace", "range"))
 _HIDDEN_PARAMETERS = frozenset(("caller", "kwargs", "varargs"))
 
@@ -282,8 +281,8 @@ def _with_one_encoder(tojson: Callable[..., str]) -> Callable[..., str]:
 
     Rows that have the same tools are given the same objects, so those are written once.
     """
-    encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False)
-    if tojson(sample := {"b": ["é<'", 1.0], "a": None}) != encoder.encode(sample):
+    encode = json_encoder()
+    if tojson(sample := {"b": ["é<'", 1.0], "a": None}) != encode(sample):
         return tojson
 
     schemas: dict[int, tuple[Any, str]] = {}
@@ -292,11 +291,11 @@ def _with_one_encoder(tojson: Callable[..., str]) -> Callable[..., str]:
         if ensure_ascii or arguments or keywords:
             return tojson(value, ensure_ascii, *arguments, **keywords)
         if type(value) is not dict or _SCHEMA_KEYS.isdisjoint(value):
-            return encoder.encode(value)
+            return encode(value)
         if (known := schemas.get(id(value))) is None:
             if len(schemas) >= _MOST_SCHEMAS:
                 schemas.clear()
-            known = schemas[id(value)] = value, encoder.encode(value)  # Holding the value keeps its id from reuse.
+            known = schemas[id(value)] = value, encode(value)  # Holding the value keeps its id from reuse.
         return known[1]
 
     return written

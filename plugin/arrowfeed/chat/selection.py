@@ -14,6 +14,7 @@ from arrowfeed.chat.compat import has_own_method, is_processor, tokenizer_of
 from arrowfeed.chat.compiler.shapes import codes_of
 from arrowfeed.chat.habits import Habits
 from arrowfeed.chat.template import Template
+from arrowfeed.chat.tool_lists import ToolLists
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
 from arrowfeed.core.ragged import groups_of
@@ -32,7 +33,7 @@ class Templates:
     def __init__(self, processing_class: Any, template: str | None, today: date) -> None:
         self._owner, self._tokenizer, self._name = processing_class, tokenizer_of(processing_class), template
         self._variables = {**self._tokenizer.special_tokens_map, "strftime_now": lambda format: today.strftime(format)}
-        self._compiled = cache(_compiled)
+        self._compiled, self.tool_lists = cache(_compiled), ToolLists()
         self._bound = lru_cache(maxsize=1024)(self._bind)
         self._habits = cache(self._new_habits)
         self.choose = lru_cache(maxsize=1024)(self._choose)

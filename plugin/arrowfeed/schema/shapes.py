@@ -245,7 +245,7 @@ class ExampleShape(Shape):
     def _messages(self, reading: Reading, names: dict[str, str], key: str, role: str) -> Conversations:
         if key in self.plain_columns or self.kind == "text_pairs":
             return as_messages(role, read_texts(reading, names[key]))
-        return read_messages(reading, names[key])
+        return reading.once(read_messages, names[key])
 
 
 def _finished(reading: Reading, chats: Chats, names: dict[str, str]) -> Chats:

@@ -31,7 +31,7 @@ _BUILT_IN_KEYS = re.compile(
 
 def read_tools(reading: Reading, name: str) -> pa.LargeStringArray | None:
     """Bare schemas stay bare in rows that TRL can read, since many templates write whatever they are given."""
-    tools = _read_json(reading, name, _tools, repairs.TOOL_SCHEMAS)
+    tools = reading.once(_read_json, name, _tools, repairs.TOOL_SCHEMAS)
     if tools is None:
         return None
     is_foreign = reading.repaired([*FOREIGN, repairs.CONVERSATIONS]) | (name.lower() != "tools")

@@ -1,8 +1,8 @@
 """One column as the type a shape needs. Rows that hold something else are rejected, each with its own cause."""
 
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ from arrowfeed.core.notes import Notes
 from arrowfeed.core.tables import array_from_values, is_list, is_string, is_valid, plain, values_of
 from arrowfeed.schema import repairs
 from arrowfeed.schema.printed import LossyPrint, read_printed
+
+_Value = TypeVar("_Value")
 
 TEXT = pa.large_string()
 FILL_IT_IN = "fill it in or remove the row"
@@ -34,6 +36,7 @@ class Reading:
     def __init__(self, table: pa.Table, notes: Notes, *, takes_images: bool = False) -> None:
         self.table, self.notes, self.rows, self.takes_images = table, notes, len(table), takes_images
         self._marked: dict[tuple[str, str], np.ndarray] = {}
+        self._results: dict[Hashable, Any] = {}
         self.unwrapped: dict[str, pa.Array] = {}
         """Columns that were taken out of the objects in another, and stand in for the table's."""
         self.left_out: list[tuple[int, str, Any]] = []
@@ -45,6 +48,12 @@ class Reading:
         if name in self.unwrapped:
             return self.unwrapped[name]
         return plain(self.table[name]) if name in self.table.column_names else pa.nulls(self.rows)
+
+    def once(self, read: Callable[..., _Value], *arguments: Hashable) -> _Value:
+        """Return `read(self, *arguments)`, which is kept, since the sides of a pair read the same prompt and tools."""
+        if (key := (read, *arguments)) not in self._results:
+            self._results[key] = read(self, *arguments)
+        return self._results[key]
 
     def repair(self, label: str, rows: np.ndarray | int | slice = slice(None)) -> None:
         self._mark("repaired", label)[rows] = True
