@@ -6,7 +6,7 @@ Names load on first use, so `import arrowfeed` costs nothing and never imports t
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOME_OF = {
     "DataError": "core.errors",

@@ -218,8 +218,8 @@ def test_gigatoken_is_renewed_so_that_its_cache_stays_bounded(monkeypatch):
 
 
 def test_threads_renew_gigatoken_only_while_it_is_idle(monkeypatch):
-    borrowers, renew = [], native.Native._renew
-    monkeypatch.setattr(native.Native, "_renew", lambda self: borrowers.append(self._borrowers) or renew(self))
+    borrowers, start = [], native.Native._start
+    monkeypatch.setattr(native.Native, "_start", lambda self: borrowers.append(self._borrowers) or start(self))
     monkeypatch.setattr(native, "BYTES_PER_INSTANCE", 1_000_000)
     tokenizer, batches = stand_in("gpt2"), [[f"the model {seed} " * 60] * 500 for seed in range(24)]
     encoder = Encoder(tokenizer)
