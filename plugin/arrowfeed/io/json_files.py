@@ -65,7 +65,8 @@ def read_json_lines(path: Path, chunks: Iterator[bytes], bad: BadLines) -> Itera
     names: set[str] = set()
     schema = None
     for first, lines in raw.line_blocks(path, chunks):
-        schema = _uniform_schema(lines) if first == 1 else schema
+        # A folder may have a file for each row, which would be parsed once for its types and once more for its values.
+        schema = _uniform_schema(lines) if first == 1 and len(lines) > 1 else schema
         if schema is not None and (table := read_uniform(lines, schema)) is not None:
             yield FileBatch(table, range(first, first + len(lines)))
             continue
