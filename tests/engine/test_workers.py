@@ -185,6 +185,19 @@ def test_workers_start_ahead_only_for_tool_calls_that_are_not_cached(
     assert bool(started) == starts
 
 
+def test_workers_of_an_earlier_stage_do_not_take_work_from_the_threads():
+    with workers.WORKERS.kept():
+        assert builders("processes", pid_table, 1) != [os.getpid()]
+        assert builders("auto", pid_table, 12, Stage("later", {}, start_seconds=100)) == [os.getpid()] * 12
+
+
+def test_a_worker_follows_a_rows_own_template_kwargs(smollm):
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    data = Dataset.from_list([{"messages": chat, "chat_template_kwargs": {"continue_final_message": True}}])
+    [row] = prepare_dataset(data, smollm, executor="processes").dataset
+    assert smollm.decode(row["input_ids"]).endswith("assistant\na")
+
+
 def test_a_worker_prepares_chats_without_importing_transformers_or_datasets(smollm, monkeypatch):
     imported, write = [], stage_run.StageRun._write_in_a_worker
 

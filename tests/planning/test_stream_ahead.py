@@ -16,7 +16,7 @@ import pytest
 from datasets import Dataset, IterableDataset, load_dataset
 from torch.utils.data import DataLoader
 
-from arrowfeed import DataError, IterableMLMDataset
+from arrowfeed import DataError, IterableMLMDataset, prepare_dataset
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.load import stream_data
 from arrowfeed.planning import stream_source
@@ -284,3 +284,11 @@ def test_the_iterable_mlm_dataset_makes_one_buffer_ahead_and_counts_it_when_it_i
     next(reader), settle()
     assert [caller is threading.main_thread() for caller in callers] == [True, False]
     assert stream.report.rows_in == WINDOW and stream.state_dict()["position"]["place"] == [0, 0, 0]
+
+
+def test_template_kwargs_that_first_appear_late_reach_the_tokenizer(smollm):
+    chat = {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
+    rows = [chat] * 1100 + [chat | {"chat_template_kwargs": {"continue_final_message": True}}]
+    stream = prepare_dataset(IterableDataset.from_generator(lambda: iter(rows)), smollm).dataset
+    *others, last = (smollm.decode(row["input_ids"]) for row in stream)
+    assert len(others) == 1100 and last.endswith("assistant\na") and others[0].startswith(f"{last}<|im_end|>")

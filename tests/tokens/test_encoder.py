@@ -179,9 +179,11 @@ def test_a_changed_tokenizer_gets_a_new_identity_and_spares_earlier_encoders(cha
 def test_the_reference_shares_the_users_model_only_until_that_changes(change):
     tokenizer, text = stand_in("llama3"), " ".join(texts(1, 20))
     reference, expected = Copy(Snapshot.of(tokenizer)), tokenizer(text).input_ids
-    assert reference.ids(text, True) == expected and reference._shares_model
+    assert list(reference.encode(pa.array([text]), add_special_tokens=True)[0]) == expected and reference._shares_model
     change(tokenizer.backend_tokenizer)
-    assert reference.ids(text, True) == expected and not reference._shares_model
+    assert (
+        list(reference.encode(pa.array([text]), add_special_tokens=True)[0]) == expected and not reference._shares_model
+    )
 
 
 def test_equal_tokenizers_share_one_engine_that_loads_on_first_use(monkeypatch):

@@ -22,10 +22,7 @@ class TemplateOwner:
 
 
 def reduced(processing_class: Any) -> Any:
-    """Return a `TemplateOwner` if one can stand in, and otherwise the object itself.
-
-    It is not for rows with `chat_template_kwargs`, which may ask for what only `apply_chat_template` does.
-    """
+    """Return a `TemplateOwner` if one can stand in, and otherwise the object itself."""
     if is_processor(processing_class) or not isinstance(processing_class.chat_template, str):
         return processing_class
     if has_own_method(processing_class) or has_own_choice(processing_class):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,7 @@ from arrowfeed.chat.inlining_guard import ENOUGH_MESSAGES, inlining_is_exact
 from arrowfeed.chat.losses import TEXT_LEFT_OUT, loses_reasoning, losses_of, may_lose_reasoning, shortened_rows
 from arrowfeed.chat.markers import with_markers_as_text
 from arrowfeed.chat.outlines import Outline, Outlines
+from arrowfeed.chat.owner import reduced
 from arrowfeed.chat.reasoning import THINKING_ON, reasons, with_mentions_as_text, with_variable
 from arrowfeed.chat.segments import NO_MESSAGE, Segments
 from arrowfeed.chat.selection import Templates
@@ -68,14 +69,29 @@ class Renderer:
     `template` is a template or the name of one of the tokenizer's. Calls may come from several threads at once.
     """
 
-    def __init__(self, processing_class: Any, template: str | None = None, today: date | None = None) -> None:
+    def __init__(
+        self,
+        processing_class: Any,
+        template: str | None = None,
+        today: date | None = None,
+        *,
+        has_row_kwargs: bool = True,
+    ) -> None:
+        self._has_row_kwargs = has_row_kwargs
         self._owner, self._template, self._today = processing_class, template, today or date.today()
         self._templates, self._compiler = Templates(processing_class, template, self._today), Compiler()
         self._verdicts: dict[tuple[Any, ...], Any] = {}
         self._splitter = lru_cache(maxsize=1024)(Splitter)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self._owner, self._template, self._today)
+        return partial(Renderer, has_row_kwargs=self._has_row_kwargs), (self._owner, self._template, self._today)
+
+    def reduce_for_a_worker(self) -> tuple[Any, ...]:
+        """Rows' own `chat_template_kwargs` may ask for what only the real tokenizer does.
+
+        A stream's may first appear late, so only the workers of stored data get a stand-in.
+        """
+        return Renderer, (self._owner if self._has_row_kwargs else reduced(self._owner), self._template, self._today)
 
     @property
     def identity(self) -> str:

@@ -71,10 +71,13 @@ def tokenized(inputs: DatasetRows, job: Job, run: Run, report: Report, *, scatte
             read()  # On this thread, because it may run a user's function.
         return tokenizing(job, run, read, RowPlaces(inputs.dataset, rows), partial(keys.of, rows, read))
 
+    first_rows = Lazy(partial(_first_rows, inputs))
+    if inputs.table_and_positions() is None and not run.executor.is_remote:
+        first_rows()  # For the same reason.
     stage = replace(
         token_stage(job, run),
         start_seconds=START_SECONDS,
-        warm_up=partial(warm_up, job, Lazy(partial(_first_rows, inputs))),
+        warm_up=partial(warm_up, job, first_rows),
         holds_the_gil=_holds_the_gil(inputs, job),
     )
     entries = run.executor.run(stage, counts(shards), task_of, run.label("Tokenizing"))

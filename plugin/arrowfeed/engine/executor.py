@@ -79,10 +79,14 @@ class Executor:
             return StageRun(self, stage, rows, task_of, lambda done: done and progress.update(done)).entries()
 
     def start_workers(self, shards: int, warm_up: Callable[[], Any]) -> None:
-        """Start the workers for so many shards, and do not wait for them. A few share the cores with this process."""
-        if self.kind in ("auto", "processes"):
-            most = worker_count()
-            WORKERS.start(min(shards // self.peers.size - 1, most - (most <= FEW_WORKERS + 1)), warm_up)
+        """Start the workers for so many shards, and do not wait for them."""
+        if self.kind not in ("auto", "processes"):
+            return
+        most = worker_count()
+        if most <= FEW_WORKERS + 1:  # This process goes on building, and so needs a core.
+            most -= 1
+        later_shards = shards // self.peers.size - 1  # The first is built here while they start.
+        WORKERS.start(min(later_shards, most), warm_up)
 
     def run_one(self, stage: Stage, task: Task) -> Entry:
         return self.run(stage, [0], lambda _: task)[0]

@@ -14,6 +14,7 @@ from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable,
 
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.mapped import mapped
+from arrowfeed.core.names import PART_COLUMNS
 from arrowfeed.core.tables import rows_from_table
 from arrowfeed.engine.entry import Entry, as_stream
 from arrowfeed.engine.executor import Executor
@@ -181,7 +182,8 @@ def _in_memory(files: FileShards, on_bad_row: str, executor: Executor) -> tuple[
         tables.append(table)
         limit = limit if tables[1:] or _sparse_columns(table) else MEMORY_BYTES
         if max(files.size, size := size + table.get_total_buffer_size()) > limit:
-            if files.size >= WORTH_A_WORKER and has_varied_values(table.schema):
+            parts = (field for field in table.schema if field.name in PART_COLUMNS)
+            if files.size >= WORTH_A_WORKER and has_varied_values(parts):
                 executor.start_workers(files.size // _BYTES_PER_WORKER, import_for_chats)
             return None
     if not tables:

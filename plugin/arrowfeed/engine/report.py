@@ -370,9 +370,10 @@ def review_outcome(report: Report, max_length: int | str | None, against_cutting
     if report.tokens_cut:
         dropped = sum(rows for reason, rows in report.dropped.items() if "max_length" in reason)
         besides = f" It also drops {dropped:,} rows, whose tokens are lost too." if dropped else ""
+        so_far = " read so far" if report.streamed else ""
         warn(
             f"max_length={max_length} cuts {report.share_cut:.1%} of the tokens of the {report.name} dataset, from "
-            f"{report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows{report.cut_of_trained}. "
+            f"{report.rows_cut:,} of {report.rows_in + report.rows_added:,} rows{so_far}{report.cut_of_trained}. "
             f"{against_cutting}.{besides}"
         )
     elif report.trained_cut:

@@ -34,8 +34,8 @@ _READY_POLL_SECONDS = 0.01
 class StageRun:
     """One stage over its shards. Each is built here or, if one is free and ready, in a worker.
 
-    Workers may have been started ahead of the stage. Otherwise they start as soon as they would finish it sooner, and
-    this process goes on building while they do.
+    Workers may have been started ahead of a stage that holds the GIL. Otherwise they start as soon as they would finish
+    it sooner, and this process goes on building while they do.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class StageRun:
         self._workers = 0
         if self._can_move and executor.kind == "processes":
             self._workers = worker_count()
-        elif self._can_move and (stage.holds_the_gil or len(rows) > 2 * self._in_flight + len(WORKERS)):
+        elif self._can_move and stage.holds_the_gil:  # Other work may well be quicker on threads.
             self._workers = len(WORKERS)
         self._waiting = dict.fromkeys(executor.peers.rotated(len(rows)))
         self._retrying = threading.Lock()

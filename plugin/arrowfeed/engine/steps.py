@@ -1,5 +1,6 @@
 """What the chain does to one shard, here or in a worker: input rows to tokens, and a window on tokens to rows."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -19,6 +20,8 @@ from arrowfeed.engine.tracing import EmptyCell
 from arrowfeed.engine.window import Shard, Tokens, Window, as_shard, narrowed
 from arrowfeed.engine.workers import Lazy
 from arrowfeed.io.dataset_rows import Bounds
+
+_VARIED_TYPE = re.compile(rf"{re.escape(str(JSON))}|\btool_calls:")
 
 Select = Callable[[Notes], Selection]
 """Drops and cuts the examples of a window, and counts that in the notes."""
@@ -52,7 +55,7 @@ def _build_tokens(
 
 def has_varied_values(fields: Iterable[pa.Field]) -> bool:
     """Return whether these columns have JSON values or tool calls, which are read and rendered in Python."""
-    return any(mark in f"{field.name} {field.type}" for field in fields for mark in (str(JSON), "tool"))
+    return any(field.name == "tools" or _VARIED_TYPE.search(str(field.type)) for field in fields)
 
 
 def import_for_chats() -> None:

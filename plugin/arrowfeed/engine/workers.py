@@ -179,7 +179,7 @@ class _WithoutOwnCode(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if hasattr(type(value), "own_code") and value.own_code:
             raise pickle.PicklingError(value.own_code)
-        return NotImplemented
+        return value.reduce_for_a_worker() if hasattr(type(value), "reduce_for_a_worker") else NotImplemented
 
 
 class _Pickler(pickle.Pickler):

@@ -73,7 +73,8 @@ class _WindowThread(threading.Thread):
             self.made.set_exception(error)
 
     def wait(self, seconds: float) -> None:
-        if self is not threading.current_thread():  # The garbage collector can close an iterator on any thread.
+        # The garbage collector can close an iterator on any thread, and also once Python has begun to shut down.
+        if self.is_alive() and self is not threading.current_thread():
             self.join(seconds)
 
 

@@ -74,7 +74,7 @@ class Labeller:
         self._spare_template = spare_template or chat_template
         self.tokenizing = Tokenizing(tokenizer, shape, None if loss.as_served else chat_template, rules)
         has_two = self.may_split and not loss.as_served and chat_template is not None
-        self._own_renderer = Renderer(self.tokenizing.template_owner) if has_two else None
+        self._own_renderer = Renderer(tokenizer, has_row_kwargs=self.tokenizing.has_row_kwargs) if has_two else None
 
     def settings(self) -> dict[str, Any]:
         names = ("completion_only_loss", "assistant_only_loss", "last_turn_only", "split_turns")

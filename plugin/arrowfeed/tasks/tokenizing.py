@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from arrowfeed.chat.compat import adds_special_tokens, is_processor, tokenizer_of
-from arrowfeed.chat.owner import reduced
 from arrowfeed.chat.renderer import Renderer
 from arrowfeed.core.errors import DataError
 from arrowfeed.core.notes import Notes
@@ -58,10 +57,8 @@ class Tokenizing:
                     f"Column {shape.columns[0]!r} holds conversations, but the {owner} has no chat template. "
                     "Set `chat_template_path` to a template file or to a model that has one."
                 )
-            self.template_owner = (
-                processing_class if "chat_template_kwargs" in shape.names else reduced(processing_class)
-            )
-            self.renderer = Renderer(self.template_owner, chat_template)
+            self.has_row_kwargs = "chat_template_kwargs" in shape.names
+            self.renderer = Renderer(processing_class, chat_template, has_row_kwargs=self.has_row_kwargs)
             self.runs_own_code = self.renderer.runs_own_code
             self._frame = _frame_of_chats(processing_class, self.renderer)
             self._adds_specials = any(self._frame)

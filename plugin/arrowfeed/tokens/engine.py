@@ -31,6 +31,7 @@ class Engine:
         return np.zeros(len(ids.values), spans.values.dtype)
 
     def offsets(self, text: str) -> Offsets:
+        self._reference.load()
         return self._reference.ids_and_offsets(text)[1]
 
 

@@ -21,6 +21,9 @@ Offsets = list[tuple[int, int]]
 class Reference:
     """Subclasses say how to encode one text."""
 
+    def load(self) -> Any:
+        """Get ready for a batch of texts."""
+
     def ids(self, text: str, add_special_tokens: bool) -> list[int]:
         raise NotImplementedError
 
@@ -28,9 +31,11 @@ class Reference:
         raise NotImplementedError
 
     def encode(self, texts: pa.LargeStringArray, *, add_special_tokens: bool = False) -> Ragged:
+        self.load()
         return from_lists([self.ids(text, add_special_tokens) for text in texts.to_pylist()])
 
     def encode_with_spans(self, texts: pa.LargeStringArray, spans: Spans) -> tuple[Ragged, np.ndarray]:
+        self.load()
         data, bounds = Ragged.from_strings(texts), np.stack([spans.starts, spans.stops], axis=1)
         first_span = np.searchsorted(spans.rows, np.arange(len(texts) + 1))
         values = spans.values
@@ -75,10 +80,10 @@ class Copy(Reference):
             return self._backend
 
     def ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.load().encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return (self._backend or self.load()).encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def ids_and_offsets(self, text: str) -> tuple[list[int], Offsets]:
-        (encoding,) = self.load().encode_batch([text], add_special_tokens=False)
+        (encoding,) = (self._backend or self.load()).encode_batch([text], add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 
+import dill
 import pytest
 import torch
 import trl
@@ -12,6 +13,7 @@ import arrowfeed
 from arrowfeed.settings.options import SFTOptions, read_setting, with_settings
 from tests.schema.forms import write_jsonl
 from tests.trainers.trl.both import QUIET, assistant, build, examples, rows_of, stock, user
+from tests.training.folding.test_same_training import trainer_of
 
 KINDS = ("SFT", "DPO", "KTO", "Reward", "GRPO")
 # Each has one batch of TRL's default size.
@@ -190,3 +192,10 @@ def test_rows_that_trl_cannot_read_are_an_error_that_names_fast_prepare(small, m
 def test_an_error_of_a_formatting_function_stays_its_own(small):
     with pytest.raises(KeyError, match="mistyped"):
         build(arrowfeed, ALPACA, small, fast_prepare=False, given={"formatting_func": lambda row: row["mistyped"]})
+
+
+def test_a_trainer_can_be_sent_to_another_process_as_trls_can(small, tmp_path):
+    trainer = trainer_of(arrowfeed, "SFT", small, tmp_path)
+    copy = dill.loads(dill.dumps(trainer))
+    assert id(copy.train_dataset) in copy._arrowfeed.prepared
+    assert copy.train().training_loss == pytest.approx(trainer.train().training_loss)

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import accelerate.data_loader
-from accelerate.utils import gather_object
+import torch
 
 from arrowfeed.core.compat import wrapped
 from arrowfeed.trainers.compat import AFTER_A_STEP
@@ -38,7 +38,8 @@ class _Clock:
             return write(logs, *args, **kwargs)
 
         now = perf_counter()
-        share = max(gather_object([self._waited / (now - self._since)]))
+        own = torch.tensor([self._waited / (now - self._since)], device=self._trainer.args.device)
+        share = self._trainer.accelerator.gather(own).max().item()
         self._waited, self._since = 0.0, now
         with wrapped(self._trainer, "log", log):
             return method(*args, **kwargs)

@@ -41,6 +41,13 @@ class AddedState:
         self.trls_attributes: dict[str, Any] | None = None
         """The `attributes_of` the trainer as TRL's constructor has set them."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Weak references cannot be pickled, and the copies of the datasets will have other ids."""
+        return vars(self) | {"prepared": list(self.prepared.values())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, prepared=WeakValueDictionary({id(each): each for each in state["prepared"]}))
+
     def changed_attributes(self, trainer: Any) -> dict[str, Any]:
         before = self.trls_attributes or {}
         return {name: value for name, value in attributes_of(trainer).items() if value != before.get(name)}
