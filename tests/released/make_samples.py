@@ -16,7 +16,6 @@ from pathlib import Path
 
 import fsspec
 import torch
-from datasets import load_from_disk
 from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 
 import arrowfeed
@@ -116,7 +115,7 @@ def make():
     expected = {
         "versions": {name: version(name) for name in ("datasets", "tokenizers", "torch", "transformers", "trl")},
         "prepared": {name: runs.train_on_prepared(name) for name in runs.PREPARED},
-        "splits": {name: runs.splits_of(name, load_from_disk) for name in runs.PREPARED},
+        "splits": {name: runs.splits_of(name, arrowfeed.load_data) for name in runs.PREPARED},
         "resumed": {name: make_checkpoint(name) for name in runs.RESUMED},
         "tokenizer": make_tokenizer(),
         "mlm_state": make_mlm_state(),
@@ -139,4 +138,6 @@ if __name__ == "__main__":
         os.chdir(scratch)
         os.environ["ARROWFEED_CACHE"] = str(Path(scratch, "outputs", "cache"))
         make()
+        for manifest in Path("prepared").glob("*/arrowfeed.json"):  # It names the source files by absolute paths.
+            manifest.write_text(manifest.read_text().replace(os.getcwd(), "/samples"))
         shutil.copytree(".", samples, ignore=shutil.ignore_patterns("outputs", "*.jsonl", "*.yaml"))

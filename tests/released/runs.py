@@ -66,6 +66,7 @@ def write_data():
             for row, (prompt, answer, _) in enumerate(triples)
         ],
         "pictures": [chat | {"images": [_picture(row)]} for row, chat in enumerate(chats[:6])],
+        "weighted": [chat | {"quality": 0.5 + row % 3} for row, chat in enumerate(chats)],
         "many": [{"text": text} for text in sentences(9, 260, 8)],
     }
     for name, rows in files.items():
@@ -205,6 +206,8 @@ PREPARED = {
     "grpo": ("grpo", "--model_name_or_path model --dataset_name chat.jsonl"),
     "mlm": ("mlm", "--model_name_or_path encoder --dataset_name text.jsonl --max_length 32"),
     "draft": ("draft", _DRAFT),
+    "trees": ("sft", f"{_CHAT} --assistant_only_loss --packing --tree_rows true"),
+    "weighted": ("sft", "--model_name_or_path model --dataset_name weighted.jsonl --dataset_columns weight=quality"),
 }
 
 

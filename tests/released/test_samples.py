@@ -94,7 +94,8 @@ def test_a_prepared_mixture_is_evaluated_on_each_sources_held_out_rows(expected)
 
 def test_a_prepared_folder_is_replaced_by_a_new_one(expected):
     runs.prepare("unpacked", "--output_dir", "prepared/packed")
-    assert without_trace(arrowfeed.load_data("prepared/packed")) == arrowfeed.load_data("prepared/unpacked").to_list()
+    new, earlier = (without_trace(arrowfeed.load_data(f"prepared/{name}")) for name in ("packed", "unpacked"))
+    assert new == earlier
 
 
 @for_each("resumed", but=["mixture-held-out"])
