@@ -1,4 +1,7 @@
-"""Times a real trainer from the call of its constructor until its data is prepared."""
+"""Times a real trainer's `_prepare_dataset`, whole: for arrowfeed, the engine's loading and the sample check too.
+
+arrowfeed begins to read a path and to load the engine earlier, so then the time starts at the call of the constructor.
+"""
 
 import time
 import warnings
@@ -24,10 +27,11 @@ def tokenizer_with(template: str | None = None, stand_in: str | None = None) -> 
 
 def preparation(package: Any, kind: str, dataset: Any, tokenizer: Any, **settings: Any) -> tuple[float, Any]:
     """Return the seconds, and the trainer."""
-    ends = []
+    starts, ends = [], []
 
     class Timed(getattr(package, f"{kind}Trainer")):
         def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
+            starts.append(time.perf_counter())
             prepared = super()._prepare_dataset(*args, **kwargs)
             ends.append(time.perf_counter())
             return prepared
@@ -37,11 +41,12 @@ def preparation(package: Any, kind: str, dataset: Any, tokenizer: Any, **setting
     args = getattr(package, f"{kind}Config")("outputs/benchmark", use_cpu=True, bf16=False, **quiet, **settings)
     references = {"ref_model": _tiny_model(kind, tokenizer)} if kind in ("DPO", "KTO") else {}
     model = _tiny_model(kind, tokenizer)
-    start = time.perf_counter()
+    if isinstance(dataset, str | Path):
+        starts.append(time.perf_counter())
     trainer = Timed(model=model, args=args, train_dataset=dataset, processing_class=tokenizer, **references)
     if package is arrowfeed and trainer.prepare_reports["train"].path != "fast":
         raise RuntimeError(f"The fast path did not run.\n{trainer.prepare_reports['train']}")
-    return ends[-1] - start, trainer
+    return ends[-1] - starts[0], trainer
 
 
 def with_stock(kind: str, source: Dataset | Path, tokenizer: Any, **settings: Any) -> tuple[float, Any]:

@@ -139,5 +139,5 @@ if __name__ == "__main__":
         os.environ["ARROWFEED_CACHE"] = str(Path(scratch, "outputs", "cache"))
         make()
         for manifest in Path("prepared").glob("*/arrowfeed.json"):  # It names the source files by absolute paths.
-            manifest.write_text(manifest.read_text().replace(os.getcwd(), "/samples"))
+            manifest.write_text(manifest.read_text().replace(str(Path.cwd()), "/samples"))
         shutil.copytree(".", samples, ignore=shutil.ignore_patterns("outputs", "*.jsonl", "*.yaml"))

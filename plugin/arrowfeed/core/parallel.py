@@ -49,11 +49,11 @@ def cheap_allocation() -> Iterator[None]:
 def quick_turns() -> Iterator[None]:
     """Let a thread that only passes work on have the GIL soon, while another runs Python without a pause."""
     before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, _TURN_SECONDS))
-    try:
+    with ExitStack() as restore:
+        if before > 2 * _TURN_SECONDS:  # Otherwise another block may have shortened it, and will restore it.
+            restore.callback(sys.setswitchinterval, before)
+            sys.setswitchinterval(_TURN_SECONDS)
         yield
-    finally:
-        sys.setswitchinterval(before)
 
 
 def map_in_threads(

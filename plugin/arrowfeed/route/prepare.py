@@ -14,6 +14,7 @@ import numpy as np
 from datasets import Dataset
 
 from arrowfeed.core.errors import DataError, warn
+from arrowfeed.core.parallel import cheap_allocation
 from arrowfeed.engine.chain import start_workers
 from arrowfeed.engine.report import Report
 from arrowfeed.engine.streams import in_stream
@@ -60,6 +61,7 @@ class PreparedRequest:
 
 
 @WORKERS.kept()
+@cheap_allocation()
 def prepare_splits(
     request: Request, processing_class: Any, reports: dict[str, Report], override: Override | None = None
 ) -> PreparedRequest:

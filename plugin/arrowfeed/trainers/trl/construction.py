@@ -17,6 +17,7 @@ from transformers import AutoProcessor, AutoTokenizer
 from arrowfeed.chat.compat import tokenizer_of
 from arrowfeed.core.compat import replaced, wrapped
 from arrowfeed.core.errors import warn
+from arrowfeed.core.parallel import cheap_allocation
 from arrowfeed.engine.entry import TOKENS
 from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.report import Report
@@ -72,7 +73,7 @@ def construct(trainer: Any, constructor: Callable[..., None], call: Arguments) -
     )
     with WORKERS.kept(), ExitStack() as meanwhile, ExitStack() as relaxed:
         meanwhile.enter_context(_loading_the_engine(call, settings))
-        with Peers.of_process_group().together():
+        with Peers.of_process_group().together(), cheap_allocation():
             request = resolve(state.kind, call.get("train_dataset"), call.get("eval_dataset"), settings)
         call["args"] = request.settings.config
         if is_saved_adapter(call["model"]) and state.kind.name != "reward":
