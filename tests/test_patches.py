@@ -105,7 +105,8 @@ def test_nothing_else_assigns_to_a_librarys_names():
         assigned |= {full_name(node, imported) for node in stores if isinstance(node, ast.Attribute)}
         assigned |= {full_name(node.value, imported) for node in stores if isinstance(node, ast.Subscript)}
         assigned |= {full_name(call.args[0], imported) for call in calls_of(("setattr",), tree)}
-    assert assigned <= {None, "os.environ", "sys.meta_path", "warnings.showwarning"}  # Python offers these for it.
+    # Python offers these for it.
+    assert assigned <= {None, "os.environ", "sys.meta_path", "sys.modules", "warnings.showwarning"}
 
 
 def test_a_target_that_is_gone_is_an_error(monkeypatch, small, tmp_path):

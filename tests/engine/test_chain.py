@@ -48,7 +48,7 @@ def test_another_length_packing_or_seed_tokenizes_nothing(small, monkeypatch, tm
 def test_a_change_to_the_code_reaches_what_is_cached(small, monkeypatch, tmp_path):
     (file := tmp_path / "arrowfeed/chat/renderer.py").parent.mkdir(parents=True)
     monkeypatch.setattr(arrowfeed, "__file__", str(tmp_path / "arrowfeed/__init__.py"))
-    monkeypatch.setattr("arrowfeed.engine.executor.code_key", keys.code_key.__wrapped__)
+    monkeypatch.setattr("arrowfeed.engine.stage.code_key", keys.code_key.__wrapped__)
     seen = []
     for code in ("wrong", "wrong", "right"):
         file.write_text(code)

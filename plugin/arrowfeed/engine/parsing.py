@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import accumulate, chain, groupby, islice
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from arrowfeed.engine.executor import Executor
 from arrowfeed.engine.keys import code_key, key_of
 from arrowfeed.engine.seen import WORTH_BYTES
 from arrowfeed.engine.stage import Advance
+from arrowfeed.io import raw
 from arrowfeed.io.files import full_name, is_url
 from arrowfeed.io.objects import request
 from arrowfeed.io.origins import PLACE, Contents
@@ -25,7 +26,6 @@ from arrowfeed.io.schemas import common_schema, conform
 from arrowfeed.io.versions import version_by_content
 
 _MOST_SHARDS = 16_384  # Each takes one of a process's 65,530 memory maps.
-_SMALL_BYTES, _JOINED = 2**17, 256
 
 
 class Extent(NamedTuple):
@@ -118,14 +118,20 @@ def build_shard(extents: Sequence[Extent], on_bad_row: str, facts: Facts, advanc
 
 def _with_small_ones_joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Every later step pays for each batch, and a folder may have a file for each row."""
-    runs = groupby(tables, lambda own: (own.nbytes < _SMALL_BYTES, own.schema, own.schema.metadata))
+    runs = groupby(tables, lambda own: (8 * own.nbytes < raw.BLOCK_BYTES, own.schema, own.schema.metadata))
     for (is_small, *_), run in runs:
         yield from _joined(run) if is_small else run
 
 
 def _joined(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    while some := list(islice(tables, _JOINED)):
-        yield pa.concat_tables(some).combine_chunks()
+    held, size = [], 0
+    for table in tables:
+        held.append(table)
+        if (size := size + table.nbytes) >= raw.BLOCK_BYTES:
+            yield pa.concat_tables(held).combine_chunks()
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
 
 
 def widen_shard(entry: Entry, schema: pa.Schema, facts: Facts, advance: Advance) -> Iterator[pa.Table]:

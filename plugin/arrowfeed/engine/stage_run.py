@@ -1,7 +1,5 @@
 """One stage on this machine: which shard is built next, and whether on a thread or in a worker."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time
@@ -10,18 +8,17 @@ from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
 from arrowfeed.core.errors import warn_on_this_rank
 from arrowfeed.core.parallel import map_in_threads, quick_turns
 from arrowfeed.engine.entry import BuildEntry, Entry, Facts, write_entry
+from arrowfeed.engine.peers import Peers
 from arrowfeed.engine.stage import Advance, Stage, Task, name_and_build
+from arrowfeed.engine.store import Store
 from arrowfeed.engine.workers import WORKERS, WorkerError, worker_count
-
-if TYPE_CHECKING:
-    from arrowfeed.engine.executor import Executor
 
 FEW_WORKERS = 3
 """Up to this many share the cores with the process that started them."""
@@ -29,6 +26,20 @@ FEW_WORKERS = 3
 # How long the threads are watched before they are compared with processes, and by how much those must then win.
 _WATCHED_SECONDS, _MARGIN = 0.25, 0.85
 _READY_POLL_SECONDS = 0.01
+
+
+class Resources(Protocol):
+    """What a stage needs of its executor."""
+
+    @property
+    def store(self) -> Store: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def peers(self) -> Peers: ...
+    @property
+    def kind(self) -> str: ...
+    def start_workers(self, shards: int, warm_up: Callable[[], Any]) -> None: ...
 
 
 class StageRun:
@@ -40,7 +51,7 @@ class StageRun:
 
     def __init__(
         self,
-        executor: Executor,
+        executor: Resources,
         stage: Stage,
         rows: Sequence[int],
         task_of: Callable[[int], Task],

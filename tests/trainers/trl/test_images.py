@@ -103,6 +103,8 @@ def test_pixels_are_trls_in_any_colour_mode(tmp_path, mode, given_as):
     if given_as == "object" and mode != "RGBA" and not MASKS_BESIDE_IMAGES:
         pytest.skip("the processor of this release fails on such an object")
     (image := picture(0, mode=mode)).save(path := str(tmp_path / "a.png"))
+    if mode == "P":  # `datasets` stores such an object as TIFF, whose palette has no transparency.
+        image.putpalette(image.getpalette("RGB"))
     rows = [{"messages": [user("What?"), assistant("Noise.")], "images": [path if given_as == "path" else image]}]
     assert_same_batch(*(batch_of(built(side, "smolvlm", rows)) for side in (both.ours, both.stock)))
 
