@@ -63,7 +63,10 @@ MAIN = {
 LARGE = {
     "text-350mb": Workload(partial(workloads.text, large=True), _PACKED, stand_in="qwen"),
     "chat-350mb": Workload(partial(workloads.chat, large=True), _CHAT, stand_in="qwen"),
-    "prompt-completion-350mb": Workload(partial(workloads.prompt_completion, large=True), _CUT, stand_in="qwen"),
+    # The peer takes the completion from the training template, which for Qwen3 writes other text than TRL trains here.
+    "prompt-completion-350mb": Workload(
+        partial(workloads.prompt_completion, large=True), _CUT, template="qwen2_5", stand_in="qwen"
+    ),
 }
 AGENT = {
     f"agent-{template}": replace(MAIN["agent-jsonl"], template=template)
