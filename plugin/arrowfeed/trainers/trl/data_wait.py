@@ -1,6 +1,6 @@
 """Logs `data_wait`: the share of the time since the last log in which the training loop waited for batches.
 
-Only the host's clock is read, so measuring never waits for the device. Of several ranks, the longest wait is logged.
+Only the host's clock is read, so nothing waits for the device between logs. The longest wait of any rank is logged.
 """
 
 from collections.abc import Callable, Iterator
